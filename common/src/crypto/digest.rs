@@ -1,0 +1,47 @@
+use std::io::{self, Read};
+
+use openssl::hash::{Hasher, MessageDigest};
+use serde::{Deserialize, Serialize};
+
+/// The values of Salt's `hash_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HashType {
+    Md5,
+    Sha1,
+    Sha224,
+    Sha256,
+    Sha384,
+    Sha512,
+}
+
+impl HashType {
+    pub fn name(self) -> &'static str {
+        self.described().0
+    }
+
+    /// The hex digest of all that `input` yields.
+    pub fn hex(self, mut input: impl Read) -> io::Result<String> {
+        let mut hasher = Hasher::new(self.described().1)?;
+        io::copy(&mut input, &mut hasher)?;
+        Ok(hex::encode(hasher.finish()?))
+    }
+
+    fn described(self) -> (&'static str, MessageDigest) {
+        match self {
+            Self::Md5 => ("md5", MessageDigest::md5()),
+            Self::Sha1 => ("sha1", MessageDigest::sha1()),
+            Self::Sha224 => ("sha224", MessageDigest::sha224()),
+            Self::Sha256 => ("sha256", MessageDigest::sha256()),
+            Self::Sha384 => ("sha384", MessageDigest::sha384()),
+            Self::Sha512 => ("sha512", MessageDigest::sha512()),
+        }
+    }
+}
+
+/// A key's fingerprint, as `salt-call key.finger` prints it on the minion.
+pub fn fingerprint(pem: &str, hash: HashType) -> io::Result<String> {
+    let inner = pem.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("-----"));
+    let digits = hash.hex(inner.flat_map(|line| [line, "\n"]).collect::<String>().as_bytes())?;
+    Ok((0..digits.len()).step_by(2).map(|at| &digits[at..at + 2]).collect::<Vec<_>>().join(":"))
+}

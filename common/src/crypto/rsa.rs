@@ -1,0 +1,165 @@
+//! The three things that Salt does with RSA: wrap, sign, and X9.31.
+
+use openssl::encrypt::{Decrypter, Encrypter};
+use openssl::hash::MessageDigest;
+use openssl::pkey::{PKey, Private, Public};
+use openssl::rsa::{Padding, Rsa};
+use openssl::sign::{Signer, Verifier};
+use openssl::symm::Cipher;
+
+use super::{Error, Secret};
+
+/// OpenSSL's `RSA_X931_PADDING`, which its Rust binding does not name.
+const X931: i32 = 5;
+
+/// A peer's `enc_algo`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encryption {
+    OaepSha1,
+    OaepSha224,
+}
+
+/// A peer's `sig_algo`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signing {
+    Pkcs1Sha1,
+    Pkcs1Sha224,
+}
+
+impl Encryption {
+    /// A peer that names no algorithm means SHA-1.
+    pub fn parse(name: Option<&str>) -> Option<Self> {
+        match name {
+            None | Some("OAEP-SHA1") => Some(Self::OaepSha1),
+            Some("OAEP-SHA224") => Some(Self::OaepSha224),
+            Some(_) => None,
+        }
+    }
+
+    fn digest(self) -> MessageDigest {
+        if self == Self::OaepSha1 { MessageDigest::sha1() } else { MessageDigest::sha224() }
+    }
+}
+
+impl Signing {
+    /// A peer that names no algorithm means SHA-1.
+    pub fn parse(name: Option<&str>) -> Option<Self> {
+        [Self::Pkcs1Sha1, Self::Pkcs1Sha224]
+            .into_iter()
+            .find(|known| name.is_none_or(|name| name == known.name()))
+    }
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Pkcs1Sha1 { "PKCS1v15-SHA1" } else { "PKCS1v15-SHA224" }
+    }
+
+    fn digest(self) -> MessageDigest {
+        if self == Self::Pkcs1Sha1 { MessageDigest::sha1() } else { MessageDigest::sha224() }
+    }
+}
+
+/// The form in which two PEM texts are compared.
+pub fn clean_pem(pem: &str) -> String {
+    pem.trim_start_matches('\u{feff}').trim().lines().collect::<Vec<_>>().join("\n")
+}
+
+#[derive(Clone)]
+pub struct PublicKey(PKey<Public>);
+
+impl PublicKey {
+    pub fn parse(pem: &str) -> Result<Self, Error> {
+        let rsa = Rsa::public_key_from_pem(pem.as_bytes())
+            .or_else(|_| Rsa::public_key_from_pem_pkcs1(pem.as_bytes()))
+            .map_err(|_| Error::BadKey("not an RSA public key in PEM form"))?;
+        // Strangers choose these numbers, and large ones make every use of the key slow.
+        if !(1024..=16384).contains(&rsa.n().num_bits()) || !(2..=64).contains(&rsa.e().num_bits())
+        {
+            return Err(Error::BadKey(
+                "an RSA key must have 1024 to 16384 bits and an ordinary exponent",
+            ));
+        }
+        Ok(Self(PKey::from_rsa(rsa)?))
+    }
+
+    pub fn wrap(&self, secret: &[u8], algorithm: Encryption) -> Result<Vec<u8>, Error> {
+        let mut encrypter = Encrypter::new(&self.0)?;
+        encrypter.set_rsa_padding(Padding::PKCS1_OAEP)?;
+        encrypter.set_rsa_oaep_md(algorithm.digest())?;
+        encrypter.set_rsa_mgf1_md(algorithm.digest())?;
+        let mut wrapped = vec![0; self.0.size()];
+        encrypter.encrypt(secret, &mut wrapped)?;
+        Ok(wrapped)
+    }
+
+    pub fn verifies(&self, data: &[u8], signature: &[u8], algorithm: Signing) -> bool {
+        Verifier::new(algorithm.digest(), &self.0)
+            .and_then(|mut verifier| verifier.verify_oneshot(signature, data))
+            .unwrap_or(false)
+    }
+
+    pub fn verifies_x931(&self, data: &[u8], signature: &[u8]) -> bool {
+        let mut recovered = vec![0; self.0.size()];
+        signature.len() == recovered.len()
+            && (self.0.rsa())
+                .and_then(|rsa| {
+                    rsa.public_decrypt(signature, &mut recovered, Padding::from_raw(X931))
+                })
+                .is_ok_and(|len| recovered[..len] == *data)
+    }
+}
+
+#[derive(Clone)]
+pub struct PrivateKey(PKey<Private>);
+
+impl PrivateKey {
+    pub fn generate(bits: u32) -> Result<Self, Error> {
+        Ok(Self(PKey::from_rsa(Rsa::generate(bits)?)?))
+    }
+
+    pub fn parse(pem: &[u8], passphrase: Option<&Secret>) -> Result<Self, Error> {
+        // Given no passphrase at all, OpenSSL would ask for one on the terminal.
+        let passphrase = passphrase.map_or("", Secret::expose).replace('\0', "");
+        let key = PKey::private_key_from_pem_passphrase(pem, passphrase.as_bytes())
+            .ok()
+            .filter(|key| key.rsa().is_ok());
+        key.map(Self)
+            .ok_or(Error::BadKey("not an RSA private key in PEM form, or the wrong passphrase"))
+    }
+
+    pub fn pem(&self, passphrase: Option<&Secret>) -> Result<Secret, Error> {
+        let rsa = self.0.rsa()?;
+        let pem = match passphrase {
+            Some(passphrase) => rsa.private_key_to_pem_passphrase(
+                Cipher::aes_256_cbc(),
+                passphrase.expose().as_bytes(),
+            )?,
+            None => rsa.private_key_to_pem()?,
+        };
+        Ok(Secret::new(String::from_utf8_lossy(&pem)))
+    }
+
+    pub fn public_pem(&self) -> Result<String, Error> {
+        Ok(String::from_utf8_lossy(&self.0.public_key_to_pem()?).into_owned())
+    }
+
+    pub fn unwrap(&self, wrapped: &[u8], algorithm: Encryption) -> Result<Vec<u8>, Error> {
+        let mut decrypter = Decrypter::new(&self.0)?;
+        decrypter.set_rsa_padding(Padding::PKCS1_OAEP)?;
+        decrypter.set_rsa_oaep_md(algorithm.digest())?;
+        decrypter.set_rsa_mgf1_md(algorithm.digest())?;
+        let mut secret = vec![0; self.0.size()];
+        let len = decrypter.decrypt(wrapped, &mut secret)?;
+        secret.truncate(len);
+        Ok(secret)
+    }
+
+    pub fn sign(&self, data: &[u8], algorithm: Signing) -> Result<Vec<u8>, Error> {
+        Ok(Signer::new(algorithm.digest(), &self.0)?.sign_oneshot_to_vec(data)?)
+    }
+
+    pub fn sign_x931(&self, data: &[u8]) -> Result<Vec<u8>, Error> {
+        let mut signature = vec![0; self.0.size()];
+        self.0.rsa()?.private_encrypt(data, &mut signature, Padding::from_raw(X931))?;
+        Ok(signature)
+    }
+}

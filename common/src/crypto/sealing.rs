@@ -1,0 +1,130 @@
+//! AES-192-CBC, then HMAC-SHA256, under one "key string".
+
+use openssl::hash::MessageDigest;
+use openssl::pkey::{PKey, Private};
+use openssl::sign::Signer;
+use openssl::symm::{self, Cipher, Crypter, Mode};
+
+use super::{Error, Secret, base64, from_base64, random, same_bytes};
+
+const CIPHER_KEY_LEN: usize = 24;
+const KEY_LEN: usize = CIPHER_KEY_LEN + 32;
+const IV_LEN: usize = 16;
+const MAC_LEN: usize = 32;
+/// Starts every plaintext. No pickle is involved.
+const MARK: &[u8] = b"pickle::";
+
+#[derive(Clone)]
+pub struct SealingKey {
+    bytes: [u8; KEY_LEN],
+    mac_key: PKey<Private>,
+}
+
+impl SealingKey {
+    pub fn generate() -> Result<Self, Error> {
+        Self::from_bytes(&random::<KEY_LEN>()?)
+    }
+
+    pub fn parse(key_string: &str) -> Result<Self, Error> {
+        Self::from_bytes(&from_base64(key_string).unwrap_or_default())
+    }
+
+    /// A key that depends on this one and on `context`, and reveals neither.
+    pub fn derive(&self, context: &[&[u8]]) -> Result<Self, Error> {
+        let mut signer = Signer::new(MessageDigest::sha512(), &self.mac_key)?;
+        for part in context {
+            signer.update(&(part.len() as u64).to_be_bytes())?;
+            signer.update(part)?;
+        }
+        Self::from_bytes(&signer.sign_to_vec()?[..KEY_LEN])
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
+        let bytes: [u8; KEY_LEN] =
+            bytes.try_into().map_err(|_| Error::BadKey("a key string holds 56 bytes"))?;
+        Ok(Self { mac_key: PKey::hmac(&bytes[CIPHER_KEY_LEN..])?, bytes })
+    }
+
+    pub fn key_string(&self) -> Secret {
+        Secret::new(base64(&self.bytes))
+    }
+
+    /// `nonce` is the request's in a reply, and otherwise empty.
+    pub fn seal(&self, nonce: &str, packed: &[u8]) -> Result<Vec<u8>, Error> {
+        let iv = random::<IV_LEN>()?;
+        let plaintext = [MARK, nonce.as_bytes(), packed].concat();
+        let ciphertext =
+            symm::encrypt(Cipher::aes_192_cbc(), self.cipher_key(), Some(&iv), &plaintext)?;
+        let mut sealed = Vec::with_capacity(IV_LEN + ciphertext.len() + MAC_LEN);
+        sealed.extend(iv);
+        sealed.extend(ciphertext);
+        sealed.extend(self.mac(&sealed)?);
+        Ok(sealed)
+    }
+
+    pub fn open(&self, nonce: &str, sealed: &[u8]) -> Result<Vec<u8>, Error> {
+        let (signed, mac) = sealed.split_last_chunk::<MAC_LEN>().ok_or(Error::NotAuthentic)?;
+        let (iv, ciphertext) = signed.split_first_chunk::<IV_LEN>().ok_or(Error::NotAuthentic)?;
+        if !same_bytes(&self.mac(signed)?, mac) {
+            return Err(Error::NotAuthentic);
+        }
+        let mut plaintext =
+            symm::decrypt(Cipher::aes_192_cbc(), self.cipher_key(), Some(iv), ciphertext)?;
+        if !plaintext.strip_prefix(MARK).is_some_and(|rest| rest.starts_with(nonce.as_bytes())) {
+            return Err(Error::NotAuthentic);
+        }
+        plaintext.drain(..MARK.len() + nonce.len());
+        Ok(plaintext)
+    }
+
+    /// The first bytes of the content, **not authenticated**: fit to choose a queue, and no more.
+    pub fn glimpse(&self, sealed: &[u8]) -> Option<Vec<u8>> {
+        const LEN: usize = 64;
+        let (iv, rest) = sealed.split_first_chunk::<IV_LEN>()?;
+        let mut crypter =
+            Crypter::new(Cipher::aes_192_cbc(), Mode::Decrypt, self.cipher_key(), Some(iv)).ok()?;
+        crypter.pad(false);
+        let mut plaintext = [0; LEN + IV_LEN];
+        let len = crypter.update(rest.get(..LEN)?, &mut plaintext).ok()?;
+        plaintext[..len].strip_prefix(MARK).map(<[u8]>::to_vec)
+    }
+
+    fn cipher_key(&self) -> &[u8] {
+        &self.bytes[..CIPHER_KEY_LEN]
+    }
+
+    fn mac(&self, data: &[u8]) -> Result<Vec<u8>, Error> {
+        Ok(Signer::new(MessageDigest::sha256(), &self.mac_key)?.sign_oneshot_to_vec(data)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_untouched_message_opens_and_only_with_its_nonce() {
+        let key = SealingKey::generate().unwrap();
+        let sealed = key.seal("nonce", b"content").unwrap();
+        assert_eq!(
+            SealingKey::parse(key.key_string().expose()).unwrap().open("nonce", &sealed).unwrap(),
+            b"content"
+        );
+        assert!(key.open("other", &sealed).is_err());
+        for at in 0..sealed.len() {
+            let mut altered = sealed.clone();
+            altered[at] ^= 1;
+            assert!(
+                key.open("nonce", &altered).is_err() && key.open("nonce", &sealed[..at]).is_err()
+            );
+        }
+    }
+
+    #[test]
+    fn derived_keys_depend_on_where_the_context_is_split() {
+        let key = SealingKey::generate().unwrap();
+        let derive = |context: &[&[u8]]| key.derive(context).unwrap().bytes;
+        assert_eq!(derive(&[b"ab", b"c"]), derive(&[b"ab", b"c"]));
+        assert_ne!(derive(&[b"ab", b"c"]), derive(&[b"a", b"bc"]));
+    }
+}

@@ -1,0 +1,142 @@
+//! Events, and their frames on Salt's event bus.
+
+use bytes::{Buf, Bytes, BytesMut};
+use jiff::Timestamp;
+
+use crate::{Map, Series, Value, map, msgpack};
+
+/// The most that one event from a local writer may take.
+pub const MAX_FRAME: usize = 64 << 20;
+const TAG_END: &[u8] = b"\n\n";
+/// What Salt's own tools expect in place of a value that was too large.
+const TRIMMED: &str = "VALUE_TRIMMED";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Event {
+    pub tag: String,
+    pub data: Map,
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FrameError {
+    #[error("an event of more than {MAX_FRAME} bytes")]
+    TooLarge,
+    #[error("not an event frame")]
+    Malformed,
+}
+
+impl Event {
+    pub fn new(tag: impl Into<String>, data: Map) -> Self {
+        Self { tag: tag.into(), data }
+    }
+
+    /// Stamps the event and packs it as a frame's body, dropping its largest values if it must.
+    pub fn pack(mut self, series: Series, max_size: usize) -> Bytes {
+        let zone = if series == Series::V3008 { "+00:00" } else { "" };
+        self.data
+            .set("_stamp", format!("{}{zone}", Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f")));
+        let mut packed = msgpack::encode_map(&self.data);
+        // First spare the maps and trim what is in them. If that is not enough, they go whole.
+        for spare_maps in [true, false] {
+            let mut threshold = max_size / 2;
+            while packed.len() > max_size && threshold >= 256 {
+                trim(&mut self.data, threshold, spare_maps);
+                packed = msgpack::encode_map(&self.data);
+                threshold /= 8;
+            }
+        }
+        if packed.len() > max_size {
+            packed = msgpack::encode_map(&self.data.pick(&["id", "jid", "_stamp"]));
+        }
+        [self.tag.as_bytes(), TAG_END, &packed].concat().into()
+    }
+
+    pub fn unpack(body: &[u8]) -> Option<Self> {
+        let end = body.windows(TAG_END.len()).position(|window| window == TAG_END)?;
+        let data = msgpack::decode_map(&body[end + TAG_END.len()..]).ok()?;
+        Some(Self::new(String::from_utf8_lossy(&body[..end]), data))
+    }
+}
+
+fn trim(data: &mut Map, threshold: usize, spare_maps: bool) {
+    for value in data.values_mut() {
+        match value {
+            Value::Map(inner) if spare_maps => trim(inner, threshold, spare_maps),
+            _ if msgpack::encode(value).len() > threshold => *value = TRIMMED.into(),
+            _ => {}
+        }
+    }
+}
+
+/// Frames a body with its length in front, as writers and 3006 readers have it.
+pub fn frame(body: &[u8]) -> Bytes {
+    let packed = msgpack::encode_map(&map! { "head" => Map::new(), "body" => body.to_vec() });
+    [&(packed.len() as u32).to_be_bytes()[..], &packed].concat().into()
+}
+
+/// The part of a [`frame`] that a reader of `series` expects.
+pub fn frame_for_reader(frame: &Bytes, series: Series) -> Bytes {
+    match series {
+        Series::V3006 => frame.clone(),
+        Series::V3008 => frame.slice(4..),
+    }
+}
+
+/// Takes one whole frame of either kind off `buffer`, and returns its body.
+pub fn take_body(buffer: &mut BytesMut) -> Result<Option<Bytes>, FrameError> {
+    // As a length, the first byte of a small map would declare over 2 GiB.
+    let (start, len) = match buffer.first_chunk::<4>() {
+        None => return Ok(None),
+        Some([0x80..=0x8f, ..]) => match msgpack::measure(buffer) {
+            Ok(len) => (0, len),
+            Err(msgpack::Error::Truncated) => (0, buffer.len() + 1),
+            Err(_) => return Err(FrameError::Malformed),
+        },
+        Some(prefix) => (4, u32::from_be_bytes(*prefix) as usize),
+    };
+    if len > MAX_FRAME {
+        return Err(FrameError::TooLarge);
+    }
+    if buffer.len() < start + len {
+        return Ok(None);
+    }
+    buffer.advance(start);
+    let frame = buffer.split_to(len).freeze();
+    let body = msgpack::peek(&frame, &["body"]).ok_or(FrameError::Malformed)?;
+    Ok(Some(frame.slice_ref(body)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_framings_are_read_byte_by_byte() {
+        for series in [Series::V3006, Series::V3008] {
+            let body = Event::new("a/b", map! { "n" => 1 }).pack(series, 1024);
+            let mut buffer = BytesMut::new();
+            let mut bodies = Vec::new();
+            for byte in frame_for_reader(&frame(&body), series).repeat(2) {
+                buffer.extend([byte]);
+                bodies.extend(take_body(&mut buffer).unwrap());
+            }
+            assert_eq!(bodies, [body.clone(), body]);
+        }
+    }
+
+    #[test]
+    fn only_the_large_value_is_trimmed() {
+        let data =
+            map! { "id" => "web", "return" => map! { "big" => "x".repeat(9000), "small" => 1 } };
+        let event = Event::unpack(&Event::new("t", data).pack(Series::V3008, 4096)).unwrap();
+        assert_eq!(event.data.field("return"), &map! { "big" => TRIMMED, "small" => 1 }.into());
+    }
+
+    #[test]
+    fn a_huge_declared_frame_is_refused_at_once() {
+        assert_eq!(
+            take_body(&mut BytesMut::from(&b"\x7f\xff\xff\xff"[..])),
+            Err(FrameError::TooLarge)
+        );
+    }
+}

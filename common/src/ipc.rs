@@ -1,0 +1,114 @@
+//! What the master and its workers say to each other. Both are always the same binary.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::crypto::Secret;
+use crate::{Jid, MinionId};
+
+pub type Generation = u64;
+pub type RequestId = u64;
+
+/// Which queue a request waits in, so that a flood of one kind cannot starve the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Lane {
+    /// A minion discards a result that is not taken within about 15 s.
+    Returns,
+    SignIns,
+    General,
+}
+
+/// Threads per worker for the lanes other than [`Lane::Returns`], which has its own.
+pub const GENERAL_THREADS: usize = 2;
+
+/// These arrive in the order sent, so a request never overtakes a snapshot.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToWorker {
+    Keys(Keys),
+    Snapshot(Snapshot),
+    Request(Request),
+    Ping,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToMaster {
+    Hello,
+    Confirmed(Generation),
+    Response(RequestId, Response),
+    Pong,
+    /// The worker was sent SIGTERM, and asks to be replaced.
+    Retiring,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Keys {
+    pub master_pem: Secret,
+    pub publish_key: Secret,
+    pub session_secret: Secret,
+    /// Rises with every rotation.
+    pub epoch: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub generation: Generation,
+    /// The resolved settings, as msgpack.
+    pub settings: Bytes,
+    /// The secret with which each local user may publish.
+    pub user_keys: BTreeMap<String, Secret>,
+    /// The users whom no ACL binds: the master's own, and root.
+    pub administrators: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Request {
+    pub id: RequestId,
+    pub lane: Lane,
+    /// Unique, and the same when the request is repeated: the jid of any job that it starts.
+    pub stamp: Timestamp,
+    /// The master could not look inside, and would like [`Effect::LearnSession`].
+    pub session_unknown: bool,
+    pub payload: Bytes,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Response {
+    /// `None` leaves the request unanswered, so that the minion sends it again.
+    pub reply: Option<Bytes>,
+    pub effects: Vec<Effect>,
+    /// For the metrics: one of the known command names, or `invalid`.
+    pub command: String,
+}
+
+/// What only the master may do. It does so once, however often the request was handled.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Effect {
+    Fire(Bytes),
+    /// Fires unless this return has been seen before.
+    FireReturn {
+        jid: Jid,
+        minion: MinionId,
+        events: Vec<Bytes>,
+    },
+    /// `job` is msgpack without a serial. `topics` is for `zmq_filtering`.
+    Publish {
+        job: Bytes,
+        topics: Option<Vec<String>>,
+    },
+    LearnSession {
+        minion: MinionId,
+        key: Secret,
+    },
+}
+
+pub fn encode(message: &impl Serialize) -> Bytes {
+    rmp_serde::to_vec(message).expect("these types always serialize").into()
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, rmp_serde::decode::Error> {
+    rmp_serde::from_slice(bytes)
+}

@@ -1,0 +1,61 @@
+use std::fmt;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+/// A job id that is safe inside an event tag. Usually the UTC time as 20 digits.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Jid(String);
+
+impl Jid {
+    /// Callers may choose their own jids, so this takes more than digits.
+    pub fn parse(text: &str) -> Option<Self> {
+        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+        ((1..=128).contains(&text.len()) && text.bytes().all(plain)).then(|| Self(text.into()))
+    }
+
+    pub fn at(time: Timestamp) -> Self {
+        Self(time.strftime("%Y%m%d%H%M%S%6f").to_string())
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Jid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Hands out times for jids that rise even when the clock stands still or steps back.
+#[derive(Default)]
+pub struct JidSequence {
+    last_microsecond: i64,
+}
+
+impl JidSequence {
+    pub fn next(&mut self, now: Timestamp) -> Timestamp {
+        self.last_microsecond = now.as_microsecond().max(self.last_microsecond + 1);
+        Timestamp::from_microsecond(self.last_microsecond).unwrap_or(now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn jids_rise_when_the_clock_steps_back() {
+        let mut sequence = JidSequence::default();
+        let jids = ["2026-01-02T03:04:05Z", "2026-01-01T00:00:00Z"]
+            .map(|now| Jid::at(sequence.next(now.parse().unwrap())).0);
+        assert_eq!(jids, ["20260102030405000000", "20260102030405000001"]);
+    }
+
+    #[test]
+    fn a_jid_cannot_reach_into_a_path_or_tag() {
+        assert_eq!(["", "../x", "1/new", "1\n\n"].map(Jid::parse), [None, None, None, None]);
+    }
+}

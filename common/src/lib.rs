@@ -1,0 +1,22 @@
+//! Formats and pure logic that every other crate shares. Nothing here touches a disk or a socket.
+
+pub mod crypto;
+pub mod event;
+pub mod glob;
+pub mod ipc;
+pub mod msgpack;
+pub mod python;
+pub mod regex;
+pub mod target;
+pub mod text;
+pub mod zmtp;
+
+mod jid;
+mod minion_id;
+mod series;
+mod value;
+
+pub use jid::{Jid, JidSequence};
+pub use minion_id::{InvalidId, MinionId};
+pub use series::Series;
+pub use value::{Map, Value};

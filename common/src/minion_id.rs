@@ -1,0 +1,44 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Value;
+
+/// Leaves room in a 255-byte file name for the `.p` of the cache.
+const MAX_LEN: usize = 253;
+
+/// A minion's id, known to name one visible file directly inside a directory.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct MinionId(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "a minion id has 1 to {MAX_LEN} bytes, no leading dot, and no slash, backslash or control character"
+)]
+pub struct InvalidId;
+
+impl MinionId {
+    pub fn parse(text: &str) -> Result<Self, InvalidId> {
+        let forbidden = |c: char| c == '/' || c == '\\' || c.is_control();
+        let valid = (1..=MAX_LEN).contains(&text.len())
+            && !text.starts_with('.')
+            && !text.contains(forbidden);
+        valid.then(|| Self(text.into())).ok_or(InvalidId)
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for MinionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl From<&MinionId> for Value {
+    fn from(id: &MinionId) -> Self {
+        id.as_str().into()
+    }
+}

@@ -1,0 +1,268 @@
+//! msgpack as Salt uses it, with limits that hold for hostile input.
+
+use rmp::Marker;
+use rmp::encode::{self, ByteBuf};
+
+use crate::{Map, Value};
+
+pub const MAX_DEPTH: usize = 200;
+/// One byte of input can cost 32 in memory, so a limit on bytes alone is too weak.
+pub const MAX_VALUES: usize = 2_000_000;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the msgpack ends too early")]
+    Truncated,
+    #[error("not msgpack")]
+    Malformed,
+    #[error("msgpack nested deeper than {MAX_DEPTH} levels")]
+    TooDeep,
+    #[error("msgpack with more than {MAX_VALUES} values")]
+    TooManyValues,
+}
+
+pub fn decode(input: &[u8]) -> Result<Value, Error> {
+    let mut reader = Reader::new(input);
+    let value = reader.value(0)?;
+    if reader.rest.is_empty() { Ok(value) } else { Err(Error::Malformed) }
+}
+
+pub fn decode_map(input: &[u8]) -> Result<Map, Error> {
+    decode(input)?.into_map().ok_or(Error::Malformed)
+}
+
+/// How many bytes the value at the start of `input` takes.
+pub fn measure(input: &[u8]) -> Result<usize, Error> {
+    let mut reader = Reader::new(input);
+    reader.skip()?;
+    Ok(input.len() - reader.rest.len())
+}
+
+/// Follows `path` through nested maps to a string, building nothing. What comes after it may be
+/// cut off.
+pub fn peek<'a>(input: &'a [u8], path: &[&str]) -> Option<&'a [u8]> {
+    let mut reader = Reader::new(input);
+    for wanted in path {
+        let Token::Map(mut entries) = reader.token().ok()? else { return None };
+        loop {
+            entries = entries.checked_sub(1)?;
+            let Token::Raw(key) = reader.token().ok()? else { return None };
+            if key == wanted.as_bytes() {
+                break;
+            }
+            reader.skip().ok()?;
+        }
+    }
+    if let Token::Raw(found) = reader.token().ok()? { Some(found) } else { None }
+}
+
+pub fn encode(value: &Value) -> Vec<u8> {
+    let mut out = ByteBuf::new();
+    write(&mut out, value);
+    out.into_vec()
+}
+
+pub fn encode_map(map: &Map) -> Vec<u8> {
+    let mut out = ByteBuf::new();
+    write_map(&mut out, map);
+    out.into_vec()
+}
+
+fn write(out: &mut ByteBuf, value: &Value) {
+    // A `ByteBuf` cannot fail, and no input is long enough to overflow a length.
+    let _ = match value {
+        Value::Nil => encode::write_nil(out).is_ok(),
+        Value::Bool(flag) => encode::write_bool(out, *flag).is_ok(),
+        Value::Int(number) => match (u64::try_from(*number), i64::try_from(*number)) {
+            (Ok(unsigned), _) => encode::write_uint(out, unsigned).is_ok(),
+            (_, Ok(signed)) => encode::write_sint(out, signed).is_ok(),
+            _ => encode::write_str(out, &number.to_string()).is_ok(),
+        },
+        Value::Float(number) => encode::write_f64(out, *number).is_ok(),
+        Value::Text(text) => encode::write_str(out, text).is_ok(),
+        Value::Bytes(bytes) => encode::write_bin(out, bytes).is_ok(),
+        Value::Ext(kind, bytes) => {
+            let _ = encode::write_ext_meta(out, bytes.len() as u32, *kind);
+            return out.as_mut_vec().extend_from_slice(bytes);
+        }
+        Value::List(items) => {
+            let _ = encode::write_array_len(out, items.len() as u32);
+            return items.iter().for_each(|item| write(out, item));
+        }
+        Value::Map(map) => return write_map(out, map),
+    };
+}
+
+fn write_map(out: &mut ByteBuf, map: &Map) {
+    let _ = encode::write_map_len(out, map.len() as u32);
+    for (key, value) in map.iter() {
+        write(out, key);
+        write(out, value);
+    }
+}
+
+enum Token<'a> {
+    Scalar(Value),
+    /// `str` and `bin` alike: Salt sends ciphertext as `str`.
+    Raw(&'a [u8]),
+    Ext(i8, &'a [u8]),
+    List(usize),
+    Map(usize),
+}
+
+struct Reader<'a> {
+    rest: &'a [u8],
+    values_left: usize,
+}
+
+impl<'a> Reader<'a> {
+    fn new(input: &'a [u8]) -> Self {
+        Self { rest: input, values_left: MAX_VALUES }
+    }
+
+    fn value(&mut self, depth: usize) -> Result<Value, Error> {
+        if depth > MAX_DEPTH {
+            return Err(Error::TooDeep);
+        }
+        // Collections grow as their items arrive: a declared length proves nothing.
+        Ok(match self.token()? {
+            Token::Scalar(value) => value,
+            Token::Raw(raw) => Value::from_raw(raw),
+            Token::Ext(kind, bytes) => Value::Ext(kind, bytes.into()),
+            Token::List(len) => {
+                Value::List((0..len).map(|_| self.value(depth + 1)).collect::<Result<_, _>>()?)
+            }
+            Token::Map(len) => Value::Map(
+                (0..len)
+                    .map(|_| Ok((self.key(depth + 1)?, self.value(depth + 1)?)))
+                    .collect::<Result<_, _>>()?,
+            ),
+        })
+    }
+
+    /// Python cannot read a collection as a key, so one would break whoever we relay it to.
+    fn key(&mut self, depth: usize) -> Result<Value, Error> {
+        match self.value(depth)? {
+            Value::List(_) | Value::Map(_) => Err(Error::Malformed),
+            key => Ok(key),
+        }
+    }
+
+    fn skip(&mut self) -> Result<(), Error> {
+        let mut pending = 1usize;
+        while pending > 0 {
+            pending = (pending - 1).saturating_add(match self.token()? {
+                Token::List(len) => len,
+                Token::Map(len) => len.saturating_mul(2),
+                _ => 0,
+            });
+        }
+        Ok(())
+    }
+
+    fn token(&mut self) -> Result<Token<'a>, Error> {
+        self.values_left = self.values_left.checked_sub(1).ok_or(Error::TooManyValues)?;
+        let int = |number: i128| Token::Scalar(Value::Int(number));
+        Ok(match Marker::from_u8(self.array::<1>()?[0]) {
+            Marker::Null => Token::Scalar(Value::Nil),
+            Marker::True => Token::Scalar(true.into()),
+            Marker::False => Token::Scalar(false.into()),
+            Marker::FixPos(number) => int(number.into()),
+            Marker::FixNeg(number) => int(number.into()),
+            Marker::U8 => int(u8::from_be_bytes(self.array()?).into()),
+            Marker::U16 => int(u16::from_be_bytes(self.array()?).into()),
+            Marker::U32 => int(u32::from_be_bytes(self.array()?).into()),
+            Marker::U64 => int(u64::from_be_bytes(self.array()?).into()),
+            Marker::I8 => int(i8::from_be_bytes(self.array()?).into()),
+            Marker::I16 => int(i16::from_be_bytes(self.array()?).into()),
+            Marker::I32 => int(i32::from_be_bytes(self.array()?).into()),
+            Marker::I64 => int(i64::from_be_bytes(self.array()?).into()),
+            Marker::F32 => Token::Scalar(f64::from(f32::from_be_bytes(self.array()?)).into()),
+            Marker::F64 => Token::Scalar(f64::from_be_bytes(self.array()?).into()),
+            Marker::FixStr(len) => Token::Raw(self.take(len.into())?),
+            Marker::Str8 | Marker::Bin8 => self.raw(1)?,
+            Marker::Str16 | Marker::Bin16 => self.raw(2)?,
+            Marker::Str32 | Marker::Bin32 => self.raw(4)?,
+            Marker::FixArray(len) => Token::List(len.into()),
+            Marker::Array16 => Token::List(self.length(2)?),
+            Marker::Array32 => Token::List(self.length(4)?),
+            Marker::FixMap(len) => Token::Map(len.into()),
+            Marker::Map16 => Token::Map(self.length(2)?),
+            Marker::Map32 => Token::Map(self.length(4)?),
+            Marker::FixExt1 => self.ext(1)?,
+            Marker::FixExt2 => self.ext(2)?,
+            Marker::FixExt4 => self.ext(4)?,
+            Marker::FixExt8 => self.ext(8)?,
+            Marker::FixExt16 => self.ext(16)?,
+            Marker::Ext8 => self.length(1).and_then(|len| self.ext(len))?,
+            Marker::Ext16 => self.length(2).and_then(|len| self.ext(len))?,
+            Marker::Ext32 => self.length(4).and_then(|len| self.ext(len))?,
+            Marker::Reserved => return Err(Error::Malformed),
+        })
+    }
+
+    fn raw(&mut self, width: usize) -> Result<Token<'a>, Error> {
+        self.length(width).and_then(|len| self.take(len)).map(Token::Raw)
+    }
+
+    fn ext(&mut self, len: usize) -> Result<Token<'a>, Error> {
+        Ok(Token::Ext(i8::from_be_bytes(self.array()?), self.take(len)?))
+    }
+
+    fn length(&mut self, width: usize) -> Result<usize, Error> {
+        Ok(self.take(width)?.iter().fold(0, |len, byte| len << 8 | usize::from(*byte)))
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N], Error> {
+        self.take(N)?.try_into().map_err(|_| Error::Truncated)
+    }
+
+    fn take(&mut self, len: usize) -> Result<&'a [u8], Error> {
+        self.rest.split_off(..len).ok_or(Error::Truncated)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::map;
+
+    #[test]
+    fn values_and_their_order_survive() {
+        let map = map! {
+            "z" => u64::MAX, 7 => i64::MIN, "a" => vec![Value::Nil, 1.5.into(), "é".into()],
+            "bytes" => vec![0xff_u8, 0], "ext" => Value::Ext(78, b"20260101T00:00:00.0"[..].into()),
+        };
+        let decoded = decode_map(&encode_map(&map)).unwrap();
+        assert!(decoded.iter().eq(map.iter()));
+    }
+
+    #[test]
+    fn a_str_that_is_not_utf8_is_bytes() {
+        assert_eq!(decode(b"\xa2\xff\xfe"), Ok(Value::Bytes(vec![0xff, 0xfe])));
+    }
+
+    #[test]
+    fn a_huge_integer_travels_as_digits() {
+        assert_eq!(decode(&encode(&Value::Int(1 << 70))), Ok("1180591620717411303424".into()));
+    }
+
+    #[test]
+    fn hostile_input_is_refused() {
+        assert_eq!(decode(&[0x91; 100_000]), Err(Error::TooDeep));
+        assert_eq!(decode(b"\xdd\xff\xff\xff\xff"), Err(Error::Truncated));
+        assert_eq!(decode(b"\x81\x90\xc0"), Err(Error::Malformed));
+        let flood = [&b"\xdd\xff\xff\xff\xff"[..], &vec![0xc0; MAX_VALUES]].concat();
+        assert_eq!(decode(&flood), Err(Error::TooManyValues));
+        assert_eq!(measure(&flood), Err(Error::TooManyValues));
+    }
+
+    #[test]
+    fn peek_reads_a_prefix() {
+        let packed = encode_map(
+            &map! { "x" => map! { 1 => 2 }, "load" => map! { "cmd" => "go", "more" => "text" } },
+        );
+        assert_eq!(peek(&packed[..packed.len() - 3], &["load", "cmd"]), Some(&b"go"[..]));
+        assert_eq!(peek(&packed, &["cmd"]), None);
+    }
+}

@@ -1,0 +1,165 @@
+//! Python's regular expressions, translated where the engine underneath spells things differently.
+
+use fancy_regex::RegexBuilder;
+
+use crate::glob;
+
+const BACKTRACK_LIMIT: usize = 1_000_000;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("`{pattern}` is not a regular expression that saltern can use: {cause}")]
+pub struct Error {
+    pattern: String,
+    cause: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct Regex(fancy_regex::Regex);
+
+impl Regex {
+    /// Matches anywhere, as `re.search` does.
+    pub fn search(pattern: &str) -> Result<Self, Error> {
+        Self::build(pattern, "", "")
+    }
+
+    /// Matches at the start, as `re.match` does.
+    pub fn prefix(pattern: &str) -> Result<Self, Error> {
+        Self::build(pattern, r"\A(?:", ")")
+    }
+
+    fn build(pattern: &str, before: &str, after: &str) -> Result<Self, Error> {
+        let error = |cause: String| Error { pattern: pattern.into(), cause };
+        let translated = translate(pattern).map_err(|cause| error(cause.into()))?;
+        let mut builder = RegexBuilder::new(&format!("{before}{translated}{after}"));
+        builder
+            .backtrack_limit(BACKTRACK_LIMIT)
+            .build()
+            .map(Self)
+            .map_err(|cause| error(cause.to_string()))
+    }
+
+    /// For rules that grant: a match that takes too long to decide is none.
+    pub fn matches(&self, text: &str) -> bool {
+        self.0.is_match(text).unwrap_or(false)
+    }
+
+    /// For rules that deny: a match that takes too long to decide is one.
+    pub fn may_match(&self, text: &str) -> bool {
+        self.0.is_match(text).unwrap_or(true)
+    }
+
+    pub fn engine(&self) -> &fancy_regex::Regex {
+        &self.0
+    }
+}
+
+/// A line of a Salt allow or deny list, which counts both as a glob and as a whole-text regex.
+#[derive(Clone, Debug)]
+pub struct NamePattern {
+    glob: String,
+    regex: Option<Regex>,
+}
+
+impl NamePattern {
+    pub fn new(pattern: &str) -> Self {
+        let is_plain = !pattern.contains(|c| r".^$*+?{[(|\".contains(c));
+        let regex = if is_plain { None } else { Regex::build(pattern, r"\A", r"\z").ok() };
+        Self { glob: pattern.into(), regex }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.glob
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        glob::matches(&self.glob, name)
+            || self.regex.as_ref().is_some_and(|regex| regex.matches(name))
+    }
+
+    pub fn may_match(&self, name: &str) -> bool {
+        glob::matches(&self.glob, name)
+            || self.regex.as_ref().is_some_and(|regex| regex.may_match(name))
+    }
+}
+
+fn translate(pattern: &str) -> Result<String, &'static str> {
+    let flags = pattern
+        .strip_prefix("(?")
+        .and_then(|rest| rest.split_once(')'))
+        .map_or("", |(flags, _)| flags);
+    let multiline = flags.contains('m') && flags.chars().all(|c| c.is_ascii_alphabetic());
+    let mut out = String::new();
+    let mut characters = pattern.chars().peekable();
+    let (mut in_class, mut open_groups) = (false, 0usize);
+    while let Some(character) = characters.next() {
+        match character {
+            '\\' => match characters.next().ok_or("it ends in a backslash")? {
+                'Z' => out.push_str(r"\z"),
+                known if known.is_ascii_digit() || "AbBdDsSwWafnrtvxuU".contains(known) => {
+                    out.extend(['\\', known])
+                }
+                unknown if unknown.is_ascii_alphabetic() => {
+                    return Err("it has an escape that Python lacks");
+                }
+                literal => out.push_str(&format!(r"\x{{{:x}}}", u32::from(literal))),
+            },
+            // Plain characters in a Python class, but set operators here.
+            '[' | '&' | '~' if in_class => out.extend(['\\', character]),
+            '-' if in_class && out.ends_with('-') => out.push_str(r"\x2d"),
+            ']' if in_class => {
+                in_class = false;
+                out.push(']');
+            }
+            _ if in_class => out.push(character),
+            '[' => {
+                in_class = true;
+                out.push('[');
+                out.extend(characters.next_if_eq(&'^'));
+                out.extend(characters.next_if_eq(&']').map(|_| r"\]"));
+            }
+            '$' if !multiline => out.push_str(r"(?=\n?\z)"),
+            '(' => {
+                open_groups += 1;
+                out.push('(');
+            }
+            // Left alone, a stray one would close the group that anchors the pattern.
+            ')' => {
+                open_groups =
+                    open_groups.checked_sub(1).ok_or("it has a `)` that nothing opened")?;
+                out.push(')');
+            }
+            _ => out.push(character),
+        }
+    }
+    Ok(out)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_patterns_as_python_does() {
+        let cases = [
+            (r"web\d$", "web1\n", true),
+            (r"web\d\Z", "web1\n", false),
+            (r"\<a", "<a", true),
+            (r"[[a]+$", "[a", true),
+            (r"[a&&b]", "&", true),
+            (r"eb", "web", false),
+            (r"(?!db)(\w)\1", "ww", true),
+            (r"(?i)WEB|db", "web", true),
+        ];
+        for (pattern, text, expected) in cases {
+            assert_eq!(Regex::prefix(pattern).unwrap().matches(text), expected, "{pattern}");
+        }
+        assert!(Regex::prefix("a)|(b").is_err());
+    }
+
+    #[test]
+    fn a_name_pattern_is_a_glob_or_a_whole_regex() {
+        assert!(NamePattern::new("*.example").matches("web.example"));
+        assert!(NamePattern::new(r"web\d+").matches("web12"));
+        assert!(!NamePattern::new(r"web\d+").matches("web12.evil"));
+    }
+}

@@ -1,0 +1,19 @@
+use serde::{Deserialize, Serialize};
+
+/// The Salt series whose commands share this machine. They differ in bus framing and cache layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Series {
+    #[serde(rename = "3006")]
+    V3006,
+    #[serde(rename = "3008")]
+    V3008,
+}
+
+impl Series {
+    pub fn number(self) -> u16 {
+        match self {
+            Self::V3006 => 3006,
+            Self::V3008 => 3008,
+        }
+    }
+}

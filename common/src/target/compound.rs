@@ -1,0 +1,103 @@
+//! Compound expressions: `not` binds tightest, then `and`, then `or`.
+
+use super::{Dialect, Error, Target};
+
+const MAX_DEPTH: usize = 100;
+
+pub(super) fn is_operator(word: &str) -> bool {
+    matches!(word, "and" | "or" | "not" | "(" | ")")
+}
+
+/// `words` has its nodegroups expanded already.
+pub(super) fn parse(words: &[String], dialect: Dialect<'_>) -> Result<Target, Error> {
+    let mut parser = Parser { words, dialect };
+    let target = parser.any(0)?;
+    match parser.words.first() {
+        None => Ok(target),
+        Some(word) => Err(Error::Syntax(format!("expected `and` or `or` before `{word}`"))),
+    }
+}
+
+struct Parser<'a> {
+    words: &'a [String],
+    dialect: Dialect<'a>,
+}
+
+impl Parser<'_> {
+    fn any(&mut self, depth: usize) -> Result<Target, Error> {
+        let mut parts = vec![self.all(depth)?];
+        while self.skip("or") {
+            parts.push(self.all(depth)?);
+        }
+        Ok(Target::Any(parts))
+    }
+
+    fn all(&mut self, depth: usize) -> Result<Target, Error> {
+        let mut parts = vec![self.operand(depth)?];
+        // `a not b` is short for `a and not b`.
+        while self.skip("and") || self.next_is("not") {
+            parts.push(self.operand(depth)?);
+        }
+        Ok(Target::All(parts))
+    }
+
+    fn operand(&mut self, depth: usize) -> Result<Target, Error> {
+        let syntax = |message: String| Err(Error::Syntax(message));
+        if depth > MAX_DEPTH {
+            return syntax(format!("the expression nests deeper than {MAX_DEPTH} levels"));
+        }
+        match self.words.split_off_first().map(String::as_str) {
+            None => syntax("the expression ends where a target should follow".into()),
+            Some("not") => Ok(Target::Not(Box::new(self.operand(depth + 1)?))),
+            Some("(") => {
+                let inner = self.any(depth + 1)?;
+                if self.skip(")") {
+                    Ok(inner)
+                } else {
+                    syntax("a `(` is not closed; brackets need spaces around them".into())
+                }
+            }
+            Some(word) if is_operator(word) => syntax(format!("expected a target before `{word}`")),
+            Some(word) => self.word(word),
+        }
+    }
+
+    fn word(&self, word: &str) -> Result<Target, Error> {
+        let (kind, delimiter, pattern) = split_engine(word).unwrap_or(("glob", ":", word));
+        Target::simple(kind, pattern, Dialect { delimiter, ..self.dialect })
+    }
+
+    fn next_is(&self, word: &str) -> bool {
+        self.words.first().is_some_and(|next| next == word)
+    }
+
+    fn skip(&mut self, word: &str) -> bool {
+        self.next_is(word) && self.words.split_off_first().is_some()
+    }
+}
+
+/// Splits `G@os:Debian`, or `G|@os|Debian` with its own delimiter.
+fn split_engine(word: &str) -> Option<(&'static str, &str, &str)> {
+    let (engine, rest) = word.split_at_checked(1)?;
+    let kind = match engine {
+        "G" => "grain",
+        "P" => "grain_pcre",
+        "I" => "pillar",
+        "J" => "pillar_pcre",
+        "L" => "list",
+        "S" => "ipcidr",
+        "E" => "pcre",
+        "R" => "range",
+        "T" => "resource",
+        "M" => "managing_minion",
+        _ => return None,
+    };
+    fn after_at(text: &str) -> Option<&str> {
+        text.strip_prefix('@').filter(|pattern| !pattern.is_empty())
+    }
+    let (delimiter, after_delimiter) = rest.split_at(rest.chars().next()?.len_utf8());
+    match after_at(after_delimiter) {
+        Some(pattern) if "GPIJ".contains(engine) => Some((kind, delimiter, pattern)),
+        _ => Some((kind, ":", after_at(rest)?)),
+    }
+}

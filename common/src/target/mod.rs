@@ -1,0 +1,216 @@
+//! Which minions an expression selects, decided as a minion would decide it.
+
+mod compound;
+mod data;
+mod nodegroups;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+pub use data::{DataPattern, Mode, traverse};
+pub use nodegroups::Nodegroups;
+
+use crate::regex::{self, Regex};
+use crate::{Value, glob, python};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the target type `{0}` is not supported")]
+    UnknownType(String),
+    #[error("there is no nodegroup `{0}`")]
+    UnknownNodegroup(String),
+    #[error("nodegroups refer to each other in a circle: {0}")]
+    Cycle(String),
+    #[error("`{0}` is neither an IP address nor a network")]
+    BadNetwork(String),
+    #[error("{0}")]
+    Syntax(String),
+    #[error(transparent)]
+    Regex(#[from] regex::Error),
+}
+
+/// What is known of a minion. Grains and pillar are asked for only if the target needs them.
+pub trait Subject {
+    fn id(&self) -> &str;
+    fn grains(&self) -> &Value;
+    fn pillar(&self) -> &Value;
+}
+
+#[derive(Debug)]
+pub enum Target {
+    Glob(String),
+    Pcre(Regex),
+    List(BTreeSet<String>),
+    Grain(DataPattern),
+    Pillar(DataPattern),
+    Network(IpNet),
+    Not(Box<Target>),
+    All(Vec<Target>),
+    Any(Vec<Target>),
+}
+
+/// What a target's meaning depends on, besides its text.
+#[derive(Clone, Copy)]
+pub struct Dialect<'a> {
+    pub nodegroups: &'a Nodegroups,
+    pub delimiter: &'a str,
+    /// For targets that a minion sends: with wildcards it could guess others' pillar piece by piece.
+    pub exact_pillar: bool,
+}
+
+impl<'a> Dialect<'a> {
+    pub fn new(nodegroups: &'a Nodegroups) -> Self {
+        Self { nodegroups, delimiter: ":", exact_pillar: false }
+    }
+}
+
+impl Target {
+    /// `kind` is Salt's `tgt_type`.
+    pub fn parse(kind: &str, expression: &Value, dialect: Dialect<'_>) -> Result<Self, Error> {
+        match (kind, expression) {
+            ("list", Value::List(ids)) => Ok(Self::List(ids.iter().map(python::str).collect())),
+            ("compound" | "nodegroup", _) => {
+                compound::parse(&dialect.nodegroups.expand(kind, expression)?, dialect)
+            }
+            (_, Value::Text(text)) => Self::simple(kind, text, dialect),
+            _ => Err(Error::Syntax(format!(
+                "a {kind} target must be text, not {}",
+                expression.kind()
+            ))),
+        }
+    }
+
+    fn simple(kind: &str, text: &str, dialect: Dialect<'_>) -> Result<Self, Error> {
+        let data = |mode| DataPattern::new(text, dialect.delimiter, mode);
+        Ok(match kind {
+            "glob" => Self::Glob(text.into()),
+            "pcre" => Self::Pcre(Regex::prefix(text)?),
+            "list" => {
+                Self::List(text.split(',').filter(|id| !id.is_empty()).map(Into::into).collect())
+            }
+            "grain" => Self::Grain(data(Mode::Glob)?),
+            "grain_pcre" => Self::Grain(data(Mode::Regex)?),
+            "pillar" if !dialect.exact_pillar => Self::Pillar(data(Mode::Glob)?),
+            "pillar_pcre" if !dialect.exact_pillar => Self::Pillar(data(Mode::Regex)?),
+            "pillar" | "pillar_pcre" | "pillar_exact" => Self::Pillar(data(Mode::Exact)?),
+            "ipcidr" => Self::Network(network(text).ok_or_else(|| Error::BadNetwork(text.into()))?),
+            _ => return Err(Error::UnknownType(kind.into())),
+        })
+    }
+
+    pub fn matches(&self, minion: &impl Subject) -> bool {
+        match self {
+            Self::Glob(pattern) => glob::matches(pattern, minion.id()),
+            Self::Pcre(regex) => regex.matches(minion.id()),
+            Self::List(ids) => ids.contains(minion.id()),
+            Self::Grain(pattern) => pattern.matches(minion.grains()),
+            Self::Pillar(pattern) => pattern.matches(minion.pillar()),
+            Self::Network(network) => {
+                let addresses =
+                    minion.grains().field(if network.addr().is_ipv4() { "ipv4" } else { "ipv6" });
+                (addresses.as_list().unwrap_or_default().iter())
+                    .filter_map(|address| address.as_str()?.parse::<IpAddr>().ok())
+                    .any(|address| network.contains(&address))
+            }
+            Self::Not(inner) => !inner.matches(minion),
+            Self::All(parts) => parts.iter().all(|part| part.matches(minion)),
+            Self::Any(parts) => parts.iter().any(|part| part.matches(minion)),
+        }
+    }
+
+    /// The ids that the target asks for by name.
+    pub fn listed(&self) -> Vec<&str> {
+        match self {
+            Self::List(ids) => ids.iter().map(String::as_str).collect(),
+            Self::All(parts) | Self::Any(parts) => parts.iter().flat_map(Self::listed).collect(),
+            _ => Vec::new(),
+        }
+    }
+}
+
+/// As Python reads it: a mask may be dotted, and host bits must be zero.
+fn network(text: &str) -> Option<IpNet> {
+    let Some((address, mask)) = text.split_once('/') else {
+        return text.parse::<IpAddr>().ok().map(Into::into);
+    };
+    let address = address.parse().ok()?;
+    let network = match mask.parse() {
+        Ok(length) => IpNet::new(address, length),
+        Err(_) => IpNet::with_netmask(address, mask.parse().ok()?),
+    };
+    network.ok().filter(|network| network.network() == address)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::map;
+
+    struct Web(Value, Value);
+
+    impl Subject for Web {
+        fn id(&self) -> &str {
+            "web1"
+        }
+        fn grains(&self) -> &Value {
+            &self.0
+        }
+        fn pillar(&self) -> &Value {
+            &self.1
+        }
+    }
+
+    fn selects(expression: &str, exact_pillar: bool) -> Result<bool, Error> {
+        let groups = map! { "a" => Value::from_iter(["web1", "db"]), "b" => "N@a", "c" => Value::from_iter(["N@a and not web1"]) };
+        let groups = Nodegroups::new(&groups).unwrap();
+        let grains = map! { "os" => "Debian", "ipv4" => Value::from_iter(["10.1.2.3"]), "disk" => map! { "sda" => map! { "size" => 40 } } };
+        let minion = Web(grains.into(), map! { "role" => "web" }.into());
+        let dialect = Dialect { exact_pillar, ..Dialect::new(&groups) };
+        Ok(Target::parse("compound", &expression.into(), dialect)?.matches(&minion))
+    }
+
+    #[test]
+    fn compound_expressions_select() {
+        for hit in [
+            "N@b",
+            "G@os:deb* and not db*",
+            "db or web* and S@10.0.0.0/8",
+            "G|@disk|sda|size|40",
+            "web1 not ( db or E@x )",
+            "J@role:w.b",
+        ] {
+            assert!(selects(hit, false).unwrap(), "{hit}");
+        }
+        for miss in ["N@c", "L@web,web11", "G@os", "S@::1", "not not db"] {
+            assert!(!selects(miss, false).unwrap(), "{miss}");
+        }
+    }
+
+    #[test]
+    fn mistakes_are_errors() {
+        for wrong in [
+            "",
+            "and a",
+            "a b",
+            "( a",
+            "a )",
+            "N@none",
+            "R@x",
+            "S@10.0.0.1/8",
+            "E@(",
+            &"( ".repeat(9999),
+        ] {
+            assert!(selects(wrong, false).is_err(), "{wrong}");
+        }
+    }
+
+    #[test]
+    fn a_minion_cannot_guess_pillar_with_wildcards() {
+        assert_eq!(
+            ["I@role:web", "I@role:w*", "J@role:w.*"].map(|target| selects(target, true).unwrap()),
+            [true, false, false]
+        );
+    }
+}

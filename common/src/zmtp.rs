@@ -1,0 +1,341 @@
+//! ZMTP 3.0 and 3.1 with the NULL mechanism: as much of ZeroMQ's wire format as Salt uses.
+//!
+//! zmq.rs has no size limits, so it cannot face the network. The decoder here is plain data, and
+//! refuses a frame by its header.
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+
+pub const MAX_MESSAGE: usize = 64 << 20;
+pub const MAX_PARTS: usize = 8;
+const MAX_COMMAND: usize = 4096;
+const GREETING_LEN: usize = 64;
+const MORE: u8 = 1;
+const LONG: u8 = 2;
+const COMMAND: u8 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketType {
+    Router,
+    Req,
+    Pub,
+    Sub,
+}
+
+impl SocketType {
+    fn name(self) -> &'static [u8] {
+        match self {
+            Self::Router => b"ROUTER",
+            Self::Req => b"REQ",
+            Self::Pub => b"PUB",
+            Self::Sub => b"SUB",
+        }
+    }
+
+    fn accepts(self, peer: &[u8]) -> bool {
+        match self {
+            Self::Router => matches!(peer, b"REQ" | b"DEALER"),
+            Self::Req => matches!(peer, b"ROUTER" | b"REP"),
+            Self::Pub => matches!(peer, b"SUB" | b"XSUB"),
+            Self::Sub => matches!(peer, b"PUB" | b"XPUB"),
+        }
+    }
+
+    fn max_message(self) -> usize {
+        match self {
+            // A subscriber sends nothing but topics.
+            Self::Pub => 256,
+            Self::Router => MAX_MESSAGE,
+            // Sealing makes the largest job a little larger than its request.
+            Self::Req | Self::Sub => 2 * MAX_MESSAGE,
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("the peer does not speak ZMTP 3 with the NULL mechanism")]
+    Greeting,
+    #[error("the peer is the wrong kind of socket for this port")]
+    WrongSocketType,
+    #[error("a message of {declared} bytes; the limit is {limit}")]
+    TooLarge { declared: u64, limit: usize },
+    #[error("a message of more than {MAX_PARTS} frames")]
+    TooManyParts,
+    #[error("a malformed frame")]
+    Malformed,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Incoming {
+    Ready,
+    Message(Vec<Bytes>),
+    Subscribe(Bytes),
+    Cancel(Bytes),
+    /// To be answered with [`pong`] of this context.
+    Ping(Bytes),
+    /// A pong, or a command that we have no use for. Either shows that the peer lives.
+    Alive,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Stage {
+    Greeting,
+    Handshake,
+    Traffic,
+}
+
+#[derive(Debug)]
+pub struct Decoder {
+    own_type: SocketType,
+    stage: Stage,
+    peer_knows_ping: bool,
+    parts: Vec<Bytes>,
+    declared: usize,
+}
+
+impl Decoder {
+    pub fn new(own_type: SocketType) -> Self {
+        Self {
+            own_type,
+            stage: Stage::Greeting,
+            peer_knows_ping: false,
+            parts: Vec::new(),
+            declared: 0,
+        }
+    }
+
+    /// PING came with 3.1, and some 3.0 peers hang up on it.
+    pub fn peer_knows_ping(&self) -> bool {
+        self.peer_knows_ping
+    }
+
+    /// The size of the unfinished message, as far as its headers have told; 0 between messages.
+    pub fn declared(&self) -> usize {
+        self.declared
+    }
+
+    /// The bytes of the unfinished message that have left the buffer already.
+    pub fn held(&self) -> usize {
+        self.parts.iter().map(Bytes::len).sum()
+    }
+
+    pub fn decode(&mut self, buffer: &mut BytesMut) -> Result<Option<Incoming>, Error> {
+        if self.stage == Stage::Greeting && !self.greeting(buffer)? {
+            return Ok(None);
+        }
+        while let Some((flags, body)) = self.frame(buffer)? {
+            if flags & COMMAND != 0 {
+                self.declared = self.held();
+                return self.command(body).map(Some);
+            }
+            self.parts.push(body);
+            if flags & MORE == 0 {
+                self.declared = 0;
+                return Ok(Some(self.message()));
+            }
+        }
+        Ok(None)
+    }
+
+    fn greeting(&mut self, buffer: &mut BytesMut) -> Result<bool, Error> {
+        let wrong =
+            |at: usize, is_wrong: fn(u8) -> bool| buffer.get(at).copied().is_some_and(is_wrong);
+        if wrong(0, |byte| byte != 0xff)
+            || wrong(9, |byte| byte & 1 == 0)
+            || wrong(10, |major| major < 3)
+        {
+            return Err(Error::Greeting);
+        }
+        if buffer.len() < GREETING_LEN {
+            return Ok(false);
+        }
+        if !buffer[12..].starts_with(b"NULL\0") {
+            return Err(Error::Greeting);
+        }
+        self.peer_knows_ping = (buffer[10], buffer[11]) > (3, 0);
+        self.stage = Stage::Handshake;
+        buffer.advance(GREETING_LEN);
+        Ok(true)
+    }
+
+    fn frame(&mut self, buffer: &mut BytesMut) -> Result<Option<(u8, Bytes)>, Error> {
+        let Some(&flags) = buffer.first() else { return Ok(None) };
+        let is_command = flags & COMMAND != 0;
+        if flags > (MORE | LONG | COMMAND) || (!is_command && self.stage != Stage::Traffic) {
+            return Err(Error::Malformed);
+        }
+        if !is_command && self.parts.len() == MAX_PARTS {
+            return Err(Error::TooManyParts);
+        }
+        let header = if flags & LONG == 0 { 2 } else { 9 };
+        let Some(size) = buffer.get(1..header) else { return Ok(None) };
+        let size = size.iter().fold(0u64, |size, byte| size << 8 | u64::from(*byte));
+        let held = self.held();
+        let (declared, limit) = match is_command {
+            true => (size, MAX_COMMAND),
+            false => (size.saturating_add(held as u64), self.own_type.max_message()),
+        };
+        if declared > limit as u64 {
+            return Err(Error::TooLarge { declared, limit });
+        }
+        self.declared = held + size as usize;
+        if buffer.len() < header + size as usize {
+            return Ok(None);
+        }
+        buffer.advance(header);
+        Ok(Some((flags, buffer.split_to(size as usize).freeze())))
+    }
+
+    fn command(&mut self, mut body: Bytes) -> Result<Incoming, Error> {
+        let name = take_counted(&mut body, 1)?;
+        if self.stage == Stage::Traffic {
+            return Ok(match &name[..] {
+                b"SUBSCRIBE" => Incoming::Subscribe(body),
+                b"CANCEL" => Incoming::Cancel(body),
+                b"PING" if (2..=18).contains(&body.len()) => Incoming::Ping(body.slice(2..)),
+                _ => Incoming::Alive,
+            });
+        }
+        while name == "READY" && !body.is_empty() {
+            let (property, value) = (take_counted(&mut body, 1)?, take_counted(&mut body, 4)?);
+            if property.eq_ignore_ascii_case(b"Socket-Type") && self.own_type.accepts(&value) {
+                self.stage = Stage::Traffic;
+                return Ok(Incoming::Ready);
+            }
+        }
+        Err(Error::WrongSocketType)
+    }
+
+    fn message(&mut self) -> Incoming {
+        let parts = std::mem::take(&mut self.parts);
+        // 3.0 has no commands for subscriptions, and marks them with a first byte instead.
+        match (self.own_type, &parts[..]) {
+            (SocketType::Pub, [part]) if part.first() == Some(&1) => {
+                Incoming::Subscribe(part.slice(1..))
+            }
+            (SocketType::Pub, [part]) if part.first() == Some(&0) => {
+                Incoming::Cancel(part.slice(1..))
+            }
+            _ => Incoming::Message(parts),
+        }
+    }
+}
+
+fn take_counted(body: &mut Bytes, width: usize) -> Result<Bytes, Error> {
+    let len = body.try_get_uint(width).map_err(|_| Error::Malformed)? as usize;
+    if len > body.len() { Err(Error::Malformed) } else { Ok(body.split_to(len)) }
+}
+
+/// The greeting and READY together: under NULL, neither waits for the peer.
+pub fn handshake(own_type: SocketType) -> Bytes {
+    let mut greeting = [0; GREETING_LEN];
+    greeting[0] = 0xff;
+    greeting[9..16].copy_from_slice(b"\x7f\x03\x01NULL");
+    let name = own_type.name();
+    let property = [b"\x0bSocket-Type", &(name.len() as u32).to_be_bytes()[..], name].concat();
+    [&greeting[..], &command("READY", &property)].concat().into()
+}
+
+pub fn message<Part: AsRef<[u8]>>(parts: &[Part]) -> Bytes {
+    let mut out = BytesMut::with_capacity(parts.iter().map(|part| 9 + part.as_ref().len()).sum());
+    for (index, part) in parts.iter().enumerate() {
+        put_frame(&mut out, if index + 1 < parts.len() { MORE } else { 0 }, part.as_ref());
+    }
+    out.freeze()
+}
+
+/// A frame that announces more: what is written next completes its message.
+pub fn leading_frame(body: &[u8]) -> Bytes {
+    let mut out = BytesMut::new();
+    put_frame(&mut out, MORE, body);
+    out.freeze()
+}
+
+pub fn subscribe(topic: &[u8]) -> Bytes {
+    command("SUBSCRIBE", topic)
+}
+
+pub fn ping() -> Bytes {
+    command("PING", &[0, 0])
+}
+
+pub fn pong(context: &[u8]) -> Bytes {
+    command("PONG", context)
+}
+
+fn command(name: &str, data: &[u8]) -> Bytes {
+    let mut out = BytesMut::new();
+    put_frame(&mut out, COMMAND, &[&[name.len() as u8], name.as_bytes(), data].concat());
+    out.freeze()
+}
+
+fn put_frame(out: &mut BytesMut, flags: u8, body: &[u8]) {
+    match u8::try_from(body.len()) {
+        Ok(len) => out.put_slice(&[flags, len]),
+        Err(_) => {
+            out.put_u8(flags | LONG);
+            out.put_u64(body.len() as u64);
+        }
+    }
+    out.put_slice(body);
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn read(own_type: SocketType, input: &[u8], chunk: usize) -> Result<Vec<Incoming>, Error> {
+        let (mut decoder, mut buffer, mut seen) =
+            (Decoder::new(own_type), BytesMut::new(), Vec::new());
+        for piece in input.chunks(chunk) {
+            buffer.extend_from_slice(piece);
+            while let Some(incoming) = decoder.decode(&mut buffer)? {
+                seen.push(incoming);
+            }
+        }
+        Ok(seen)
+    }
+
+    fn after_handshake(bytes: &[u8]) -> Result<Vec<Incoming>, Error> {
+        read(SocketType::Router, &[&handshake(SocketType::Req), bytes].concat(), 1)
+    }
+
+    #[test]
+    fn bad_peers_are_refused_by_their_first_bytes() {
+        assert_eq!(read(SocketType::Router, b"G", 1), Err(Error::Greeting));
+        assert_eq!(
+            read(SocketType::Router, &handshake(SocketType::Sub), 1),
+            Err(Error::WrongSocketType)
+        );
+        assert_eq!(
+            after_handshake(b"\x02\0\x04\0\0\0\0\0\0"),
+            Err(Error::TooLarge { declared: 1 << 50, limit: MAX_MESSAGE })
+        );
+        assert_eq!(after_handshake(&[MORE, 0].repeat(9)), Err(Error::TooManyParts));
+    }
+
+    #[test]
+    fn subscriptions_come_in_both_forms() {
+        let input = [handshake(SocketType::Sub), subscribe(b"a"), message(&[b"\x01b"])].concat();
+        let expected =
+            [Incoming::Ready, Incoming::Subscribe("a".into()), Incoming::Subscribe("b".into())];
+        assert_eq!(read(SocketType::Pub, &input, 7).unwrap(), expected);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn messages_survive_any_chunking(
+            parts in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..600), 1..=MAX_PARTS),
+            chunk in 1usize..700,
+        ) {
+            let input = [handshake(SocketType::Req), message(&parts)].concat();
+            let expected = Incoming::Message(parts.into_iter().map(Bytes::from).collect());
+            prop_assert_eq!(read(SocketType::Router, &input, chunk), Ok(vec![Incoming::Ready, expected]));
+        }
+    }
+}
