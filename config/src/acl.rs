@@ -1,0 +1,270 @@
+//! Who may run what, compiled from Salt's access lists.
+//!
+//! An entry that cannot be understood is an error. Salt skips it, which hides a mistake in a
+//! grant and voids a denial.
+
+use saltern_common::regex::{NamePattern, Regex};
+use saltern_common::target::{Dialect, Nodegroups, Target};
+use saltern_common::{Map, Value, python};
+
+use crate::settings::{Invalid, Setting, entries};
+
+#[derive(Debug)]
+pub struct PublisherAcl(Vec<(NamePattern, Vec<Grant>)>);
+
+/// Functions that may be run: on any minion, or on those of a compound `target`.
+#[derive(Debug)]
+pub struct Grant {
+    pub target: Option<String>,
+    functions: Vec<FunctionRule>,
+}
+
+#[derive(Debug)]
+struct FunctionRule {
+    name: Regex,
+    /// If present, the arguments must satisfy one of these.
+    arguments: Option<Vec<ArgumentRule>>,
+}
+
+/// `None` in place of a regex asks only that the argument be there.
+#[derive(Debug)]
+struct ArgumentRule {
+    positional: Vec<Option<Regex>>,
+    named: Vec<(String, Option<Regex>)>,
+}
+
+#[derive(Debug)]
+pub struct Blacklist {
+    users: Vec<NamePattern>,
+    functions: Vec<NamePattern>,
+}
+
+/// Regexes of minion ids, each with the regexes of the functions that it is granted.
+#[derive(Debug)]
+pub struct FunctionsByMinion(Vec<(Regex, Vec<Regex>)>);
+
+impl PublisherAcl {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn users(&self) -> impl Iterator<Item = &NamePattern> {
+        self.0.iter().map(|(user, _)| user)
+    }
+
+    pub fn grants(&self, user: &str) -> Vec<&Grant> {
+        self.0
+            .iter()
+            .filter(|(pattern, _)| pattern.matches(user))
+            .flat_map(|(_, grants)| grants)
+            .collect()
+    }
+
+    pub(crate) fn check_targets(&self, nodegroups: &Nodegroups) -> Result<(), Invalid> {
+        self.0.iter().try_for_each(|(user, grants)| {
+            check_targets(grants, nodegroups).map_err(|invalid| invalid.inside(user.as_str()))
+        })
+    }
+}
+
+fn check_targets(grants: &[Grant], nodegroups: &Nodegroups) -> Result<(), Invalid> {
+    for target in grants.iter().filter_map(|grant| grant.target.as_ref()) {
+        Target::parse("compound", &target.into(), Dialect::new(nodegroups))
+            .map_err(|error| Invalid::new(error.to_string()))?;
+    }
+    Ok(())
+}
+
+impl Grant {
+    /// `arguments` is a job's `arg`, with any keyword arguments in maps marked `__kwarg__`.
+    pub fn allows(&self, function: &str, arguments: &[Value]) -> bool {
+        self.functions.iter().any(|rule| {
+            rule.name.matches(function)
+                && rule
+                    .arguments
+                    .as_ref()
+                    .is_none_or(|rules| rules.iter().any(|rule| rule.allows(arguments)))
+        })
+    }
+
+    fn parse_list(value: &Value) -> Result<Vec<Self>, Invalid> {
+        let grant = |item: &Value| match single_entry(item) {
+            Some((target, functions)) => {
+                let functions = one_or_more(functions)
+                    .iter()
+                    .map(FunctionRule::parse)
+                    .collect::<Result<_, _>>()?;
+                Ok(Self { target: Some(target).filter(|target| target != "*"), functions })
+            }
+            None => Ok(Self {
+                target: None,
+                functions: vec![FunctionRule { name: prefix(item)?, arguments: None }],
+            }),
+        };
+        // `@runner`, `@wheel` and `@jobs` grant nothing that is published.
+        let is_for_master = |item: &&Value| {
+            single_entry(item).map_or_else(|| python::str(item), |(key, _)| key).starts_with('@')
+        };
+        one_or_more(value).iter().filter(|item| !is_for_master(item)).map(grant).collect()
+    }
+}
+
+impl FunctionRule {
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        let Some((name, rules)) = single_entry(value) else {
+            return Ok(Self { name: prefix(value)?, arguments: None });
+        };
+        let rules = one_or_more(rules).iter().map(ArgumentRule::parse).collect::<Result<_, _>>()?;
+        Ok(Self { name: prefix(&name.into())?, arguments: Some(rules) })
+    }
+}
+
+impl ArgumentRule {
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        let rule = only_keys(value, ["args", "kwargs"])?;
+        let pattern = |value: &Value| {
+            (!value.is_nil()).then(|| prefix(&python::str(value).into())).transpose()
+        };
+        Ok(Self {
+            positional: one_or_more(rule.field("args"))
+                .iter()
+                .map(pattern)
+                .collect::<Result<_, _>>()?,
+            named: entries(rule.field("kwargs"), |name, value| Ok((name.into(), pattern(value)?)))?,
+        })
+    }
+
+    fn allows(&self, arguments: &[Value]) -> bool {
+        let (keywords, positional): (Vec<_>, Vec<_>) =
+            arguments.iter().partition(|argument| argument.field("__kwarg__").is_truthy());
+        let fits = |pattern: &Option<Regex>, value: &Value| {
+            pattern.as_ref().is_none_or(|regex| regex.matches(&python::str(value)))
+        };
+        // A minion also reads `name=value` text as a keyword, so every spelling has to fit.
+        let named_fits = |(name, pattern): &(String, Option<Regex>)| {
+            let spelled = positional.iter().filter_map(|text| {
+                Some(Value::from(text.as_str()?.strip_prefix(name)?.strip_prefix('=')?))
+            });
+            let given: Vec<_> = keywords
+                .iter()
+                .filter_map(|map| map.as_map()?.get(name.as_str()).cloned())
+                .chain(spelled)
+                .collect();
+            !given.is_empty() && given.iter().all(|value| fits(pattern, value))
+        };
+        self.positional.len() <= positional.len()
+            && self.positional.iter().zip(&positional).all(|(pattern, value)| fits(pattern, value))
+            && self.named.iter().all(named_fits)
+    }
+}
+
+impl Blacklist {
+    pub fn has_user(&self, user: &str) -> bool {
+        self.users.iter().any(|pattern| pattern.may_match(user))
+    }
+
+    pub fn has_function(&self, function: &str) -> bool {
+        self.functions.iter().any(|pattern| pattern.may_match(function))
+    }
+}
+
+impl FunctionsByMinion {
+    pub fn allows(&self, minion: &str, function: &str) -> bool {
+        self.0.iter().any(|(id, functions)| {
+            id.matches(minion) && functions.iter().any(|name| name.matches(function))
+        })
+    }
+}
+
+impl Setting for PublisherAcl {
+    fn kind() -> String {
+        "a map of users to lists of functions".into()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        entries(value, |user, grants| Ok((NamePattern::new(user), Grant::parse_list(grants)?)))
+            .map(Self)
+    }
+}
+
+impl Setting for Blacklist {
+    fn kind() -> String {
+        "a map with the lists `users` and `modules`".into()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        let lists = only_keys(value, ["users", "modules"])?;
+        let list = |key| Vec::parse(lists.field(key)).map_err(|invalid| invalid.inside(key));
+        Ok(Self { users: list("users")?, functions: list("modules")? })
+    }
+}
+
+impl Setting for FunctionsByMinion {
+    fn kind() -> String {
+        "a map of minion regexes to lists of function regexes".into()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        let entry = |id: &str, functions: &Value| {
+            Ok((
+                prefix(&id.into())?,
+                one_or_more(functions).iter().map(prefix).collect::<Result<_, _>>()?,
+            ))
+        };
+        entries(value, entry).map(Self)
+    }
+}
+
+fn prefix(value: &Value) -> Result<Regex, Invalid> {
+    Regex::prefix(&String::parse(value)?).map_err(|error| Invalid::new(error.to_string()))
+}
+
+fn one_or_more(value: &Value) -> &[Value] {
+    if value.is_nil() { &[] } else { value.as_list().unwrap_or(std::slice::from_ref(value)) }
+}
+
+fn single_entry(value: &Value) -> Option<(String, &Value)> {
+    let (key, inner) = value.as_map().filter(|map| map.len() == 1)?.first()?;
+    Some((python::str(key), inner))
+}
+
+fn only_keys(value: &Value, known: [&str; 2]) -> Result<Map, Invalid> {
+    let map = Map::parse(value)?;
+    match map.keys().map(python::str).find(|key| !known.contains(&key.as_str())) {
+        Some(key) => Err(Invalid::new(format!(
+            "means nothing here; the keys are `{}` and `{}`",
+            known[0], known[1]
+        ))
+        .inside(key)),
+        None => Ok(map),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::yaml;
+
+    fn allows(arguments: &str) -> bool {
+        let acl = yaml::parse(
+            "dev.*: [{'*': [{pkg.install: {args: ['vim$'], kwargs: {refresh: 'False'}}}]}]",
+        )
+        .unwrap();
+        let arguments = yaml::parse(arguments).unwrap();
+        PublisherAcl::parse(&acl).unwrap().grants("dev1")[0]
+            .allows("pkg.install", arguments.as_list().unwrap())
+    }
+
+    #[test]
+    fn arguments_must_fit_in_every_spelling() {
+        assert!(allows("[vim, {__kwarg__: true, refresh: false}]"));
+        assert!(!allows("[vim2, {__kwarg__: true, refresh: false}]"));
+        assert!(!allows("[vim]"));
+        assert!(!allows("[vim, refresh=True, {__kwarg__: true, refresh: false}]"));
+    }
+
+    #[test]
+    fn a_misspelt_blacklist_is_an_error_not_an_empty_list() {
+        assert!(Blacklist::parse(&yaml::parse("module: [cmd.*]").unwrap()).is_err());
+    }
+}

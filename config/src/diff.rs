@@ -1,0 +1,95 @@
+//! What changes from one generation to the next.
+
+use saltern_common::{Map, Value, python};
+use serde::{Deserialize, Serialize};
+
+use crate::secrets;
+use crate::settings::{self, Applies};
+
+/// Secrets are masked already. `null` stands for "not set".
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    /// The top-level key.
+    pub setting: String,
+    /// The keys down to what changed, joined by dots.
+    pub path: String,
+    pub old: serde_json::Value,
+    pub new: serde_json::Value,
+}
+
+impl Change {
+    pub fn needs_restart(&self) -> bool {
+        settings::declaration(&self.setting)
+            .is_some_and(|declaration| declaration.applies == Applies::Restart)
+    }
+}
+
+pub fn changes(old: &Map, new: &Map) -> Vec<Change> {
+    let mut changes = Vec::new();
+    compare(&mut Vec::new(), old, new, &mut changes);
+    changes
+}
+
+fn compare(path: &mut Vec<String>, old: &Map, new: &Map, changes: &mut Vec<Change>) {
+    // Pillar environments are merged in the order written, so that order is part of the value.
+    let order = |map: &Map, other: &Map| {
+        map.keys().filter(|key| other.contains_key(*key)).collect::<Value>()
+    };
+    if *path == ["pillar_roots"] && order(old, new) != order(new, old) {
+        changes.push(change(path, &order(old, new), &order(new, old)));
+    }
+    for key in old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))) {
+        path.push(python::str(&secrets::mask_url(key)));
+        match (old.get(key), new.get(key)) {
+            (Some(Value::Map(old)), Some(Value::Map(new))) => compare(path, old, new, changes),
+            (old, new) if old == new => {}
+            (old, new) => {
+                changes.push(change(path, old.unwrap_or(&Value::Nil), new.unwrap_or(&Value::Nil)))
+            }
+        }
+        path.pop();
+    }
+}
+
+fn change(path: &[String], old: &Value, new: &Value) -> Change {
+    let shown = |value| secrets::mask_strictly(path, value).to_json();
+    Change { setting: path[0].clone(), path: path.join("."), old: shown(old), new: shown(new) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::yaml;
+
+    fn between(old: &str, new: &str) -> Vec<String> {
+        let [old, new] = [old, new].map(|text| yaml::parse(text).unwrap().into_map().unwrap());
+        changes(&old, &new)
+            .iter()
+            .map(|change| format!("{} {} {}", change.path, change.old, change.new))
+            .collect()
+    }
+
+    #[test]
+    fn names_what_changed_and_shows_no_secret() {
+        let found = between(
+            "{nodegroups: {a: x, b: y}, db: {conn: old}}",
+            "{db: {conn: new}, nodegroups: {b: z, a: x}, key_pass: k}",
+        );
+        assert_eq!(
+            found,
+            [
+                r#"nodegroups.b "y" "z""#,
+                r#"db.conn "********" "********""#,
+                r#"key_pass null "********""#
+            ]
+        );
+    }
+
+    #[test]
+    fn the_order_of_pillar_environments_counts() {
+        assert_eq!(
+            between("pillar_roots: {a: [], b: []}", "pillar_roots: {b: [], a: []}"),
+            [r#"pillar_roots ["a","b"] ["b","a"]"#]
+        );
+    }
+}

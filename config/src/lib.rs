@@ -1,0 +1,24 @@
+//! From Salt's `master` and `master.d/*.conf` to one validated, immutable [`Config`].
+//!
+//! [`Files`] are read and merged, then compiled into [`Loaded`]. Only the master does that; a
+//! worker rebuilds the same `Config` from the resolved settings, without touching a disk.
+
+pub mod acl;
+pub mod diff;
+pub mod secrets;
+pub mod settings;
+pub mod yaml;
+
+mod files;
+mod load;
+mod problem;
+mod resolve;
+mod review;
+mod shown;
+
+pub use files::{Files, Origin, ReadFile, Source, read_plainly};
+pub use load::{Loaded, Report};
+pub use problem::Problem;
+pub use review::{Support, support};
+pub use settings::Config;
+pub use shown::{Place, Provenance, Shown};

@@ -1,0 +1,36 @@
+use std::fmt;
+use std::path::Path;
+
+use saltern_common::text::printable;
+use serde::{Deserialize, Serialize};
+
+/// An error or a warning, and where to mend it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Problem {
+    pub file: Option<String>,
+    pub line: Option<usize>,
+    pub message: String,
+}
+
+impl Problem {
+    pub fn new(message: impl Into<String>) -> Self {
+        Self { file: None, line: None, message: message.into() }
+    }
+
+    pub fn at(file: &Path, line: Option<usize>, message: impl Into<String>) -> Self {
+        Self { file: Some(file.to_string_lossy().into()), line, message: message.into() }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.file, self.line) {
+            (Some(file), Some(line)) => write!(f, "{}:{line}: ", printable(file))?,
+            (Some(file), None) => write!(f, "{}: ", printable(file))?,
+            (None, _) => {}
+        }
+        f.write_str(&printable(&self.message))
+    }
+}
+
+impl std::error::Error for Problem {}

@@ -1,0 +1,174 @@
+//! Settles everything that depends on this machine, so that compiling a `Config` needs no disk.
+
+use std::path::{Component, Path, PathBuf};
+use std::{env, fs};
+
+use saltern_common::glob::has_wildcards;
+use saltern_common::{Map, Series, Value, python};
+
+use crate::settings::{self, Invalid};
+
+/// Salt puts `root_dir` in front of these, even when they are absolute.
+const UNDER_ROOT_DIR: [&str; 8] = [
+    "pki_dir",
+    "cachedir",
+    "pidfile",
+    "sock_dir",
+    "autosign_file",
+    "autoreject_file",
+    "autosign_grains_dir",
+    "log_file",
+];
+
+/// The settings with no includes, and nothing that depends on the working directory or on a glob.
+pub(crate) fn pin(written: &Map) -> Result<Map, Invalid> {
+    let mut settings = written.clone();
+    settings.take("include");
+    settings.take("default_include");
+    if let Some(Value::Text(root_dir)) = settings.get_mut("root_dir") {
+        *root_dir = absolute(root_dir);
+    }
+    for key in ["file_roots", "pillar_roots"] {
+        let Some(Value::Map(environments)) = settings.get_mut(key) else { continue };
+        for (name, roots) in environments.iter_mut() {
+            if let Value::List(roots) = roots {
+                *roots = expand_roots(roots)
+                    .map_err(|cause| Invalid::new(cause).inside(python::str(name)).inside(key))?;
+            }
+        }
+    }
+    Ok(settings)
+}
+
+/// Adds the defaults, and derives paths from each other as Salt does.
+pub(crate) fn complete(pinned: &Map) -> Map {
+    let mut settings = settings::defaults();
+    let own = settings.take("saltern");
+    settings.extend(pinned.clone());
+    if let (Value::Map(mut own), Value::Nil | Value::Map(_)) = (own, settings.field("saltern")) {
+        own.extend(settings.take("saltern").into_map().unwrap_or_default());
+        if own.field("salt_version").is_nil() {
+            own.set("salt_version", installed_series().unwrap_or(Series::V3008).number());
+        }
+        settings.set("saltern", own);
+    }
+    if let (Some(dir), Some(file)) =
+        (pinned.text("log_dir"), pinned.text("log_file").or(Some("master")))
+    {
+        settings.set("log_file", text(&Path::new(dir).join(file)));
+    }
+    // Stock commands look for the sockets here when their path might grow too long.
+    if let (Some(sock_dir), Some(cachedir)) = (settings.text("sock_dir"), settings.text("cachedir"))
+        && sock_dir.chars().count() > cachedir.chars().count() + 10
+    {
+        settings.set("sock_dir", format!("{cachedir}/.salt-unix"));
+    }
+    let root_dir = PathBuf::from(settings.text("root_dir").unwrap_or("/"));
+    for key in UNDER_ROOT_DIR {
+        let Some(Value::Text(path)) = settings.get_mut(key) else { continue };
+        if !path.is_empty() && !path.contains("://") {
+            let relative = Path::new(path)
+                .strip_prefix(&root_dir)
+                .unwrap_or(Path::new(path.trim_start_matches('/')));
+            *path = absolute(&text(&root_dir.join(relative)));
+        }
+    }
+    settings
+}
+
+fn expand_roots(roots: &[Value]) -> Result<Vec<Value>, String> {
+    let mut expanded = Vec::new();
+    for root in roots {
+        match root.as_str() {
+            Some(pattern) if has_wildcards(pattern) => {
+                expanded.extend(
+                    expand_glob(Path::new("/"), &absolute(pattern))?
+                        .iter()
+                        .map(|path| Value::from(text(path))),
+                );
+            }
+            Some(path) if !path.is_empty() => expanded.push(absolute(path).into()),
+            _ => expanded.push(root.clone()),
+        }
+    }
+    Ok(expanded)
+}
+
+/// What matches `pattern`, sorted. As in Python, a wildcard skips names that begin with a dot.
+pub(crate) fn expand_glob(dir: &Path, pattern: &str) -> Result<Vec<PathBuf>, String> {
+    let mut found = vec![dir.to_owned()];
+    for step in Path::new(pattern) {
+        let step = step.to_string_lossy();
+        if !has_wildcards(&step) {
+            found.iter_mut().for_each(|path| path.push(&*step));
+            continue;
+        }
+        let mut matching = Vec::new();
+        for dir in found {
+            let names =
+                list(&dir).map_err(|error| format!("cannot list {}: {error}", dir.display()))?;
+            let visible =
+                names.into_iter().filter(|name| step.starts_with('.') || !name.starts_with('.'));
+            matching.extend(
+                visible
+                    .filter(|name| saltern_common::glob::matches(&step, name))
+                    .map(|name| dir.join(name)),
+            );
+        }
+        found = matching;
+    }
+    // What cannot be examined stays in, so that reading it reports why.
+    found.retain(|path| !path.symlink_metadata().is_err_and(|error| is_absent(&error)));
+    found.sort_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
+    Ok(found)
+}
+
+fn list(dir: &Path) -> std::io::Result<Vec<String>> {
+    match fs::read_dir(dir) {
+        Ok(entries) => {
+            entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+        }
+        Err(error) if is_absent(&error) => Ok(Vec::new()),
+        Err(error) => Err(error),
+    }
+}
+
+fn is_absent(error: &std::io::Error) -> bool {
+    matches!(error.kind(), std::io::ErrorKind::NotFound | std::io::ErrorKind::NotADirectory)
+}
+
+pub(crate) fn expand_home(path: &str) -> String {
+    match (path.strip_prefix("~/"), env::home_dir()) {
+        (Some(rest), Some(home)) => text(&home.join(rest)),
+        _ => path.into(),
+    }
+}
+
+/// Absolute and without `.` or `..`, by spelling alone.
+fn absolute(path: &str) -> String {
+    let mut clean = PathBuf::new();
+    for step in std::path::absolute(path).unwrap_or_else(|_| path.into()).components() {
+        match step {
+            Component::ParentDir => _ = clean.pop(),
+            _ => clean.push(step),
+        }
+    }
+    text(&clean)
+}
+
+fn text(path: &Path) -> String {
+    path.to_string_lossy().into()
+}
+
+/// Finds the package metadata beside the `salt` on `PATH`. Asking Python would take a second.
+fn installed_series() -> Option<Series> {
+    let salt = env::split_paths(&env::var_os("PATH")?)
+        .map(|dir| dir.join("salt"))
+        .find(|path| path.is_file())?;
+    let salt = fs::canonicalize(salt).ok()?;
+    let mut metadata = (salt.ancestors().skip(1).take(2)).flat_map(|prefix| {
+        expand_glob(prefix, "lib/python3*/*-packages/salt-3*-info").unwrap_or_default()
+    });
+    let name = metadata.next()?.file_name()?.to_str()?.to_owned();
+    Some(if name.get(5..9)?.parse::<u16>().ok()? <= 3006 { Series::V3006 } else { Series::V3008 })
+}

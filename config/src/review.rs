@@ -1,0 +1,151 @@
+//! Accounts for every key in the files, so that none of Salt's is ignored in silence.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use saltern_common::{Value, python};
+use serde::Serialize;
+
+use crate::settings::{self, Config, Own};
+use crate::{Files, Report, yaml};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Support {
+    /// Served natively.
+    Native,
+    /// Needs Salt's Python inside the master.
+    Python,
+    /// Read only by stock commands, or by minions.
+    Stock,
+    Unsupported,
+    /// Not one of Salt's keys. Plug-ins read keys of their own, so that is no error.
+    FreeForm,
+}
+
+/// A key of Salt's that is not in our table.
+struct Foreign {
+    support: Support,
+    is_error: bool,
+    /// Values that ask for nothing beyond what saltern does anyway.
+    harmless: Vec<Value>,
+    consequence: String,
+}
+
+static FOREIGN: LazyLock<HashMap<String, Foreign>> = LazyLock::new(|| {
+    let groups =
+        yaml::parse(include_str!("foreign_keys.yaml")).expect("the list of Salt's keys is YAML");
+    let mut keys = HashMap::new();
+    for group in groups.as_list().unwrap_or_default() {
+        let support = match group.field("support").as_str() {
+            Some("python") => Support::Python,
+            Some("stock") => Support::Stock,
+            _ => Support::Unsupported,
+        };
+        let mut add = |key: String, harmless: &[Value]| {
+            let (is_error, consequence) =
+                (group.field("error").is_truthy(), python::str(group.field("consequence")));
+            keys.insert(
+                key,
+                Foreign { support, is_error, harmless: harmless.to_vec(), consequence },
+            );
+        };
+        group
+            .field("keys")
+            .as_str()
+            .unwrap_or_default()
+            .split_whitespace()
+            .for_each(|key| add(key.into(), &[]));
+        for (key, harmless) in group.field("unless").as_map().into_iter().flat_map(|map| map.iter())
+        {
+            add(python::str(key), harmless.as_list().unwrap_or_default());
+        }
+    }
+    keys
+});
+
+pub fn support(key: &str) -> Support {
+    if settings::declaration(key).is_some() || matches!(key, "include" | "default_include") {
+        return Support::Native;
+    }
+    FOREIGN.get(key).map_or(Support::FreeForm, |foreign| foreign.support)
+}
+
+pub(crate) fn review(files: &Files, report: &mut Report) {
+    for (key, value) in files.settings.iter() {
+        let key = python::str(key);
+        let problem = |message: String| files.problem(std::slice::from_ref(&key), message);
+        match FOREIGN.get(&key) {
+            Some(foreign) if foreign.support == Support::Stock || foreign.is_harmless(value) => {}
+            Some(foreign) => {
+                let verdict = if foreign.support == Support::Python {
+                    "needs Salt's Python, which saltern does not run"
+                } else {
+                    "is not supported"
+                };
+                let list = if foreign.is_error { &mut report.errors } else { &mut report.warnings };
+                list.push(problem(format!("`{key}` {verdict}: {}", foreign.consequence)));
+            }
+            None if support(&key) == Support::Native => {}
+            None => {
+                let known = Config::TABLE
+                    .iter()
+                    .map(|row| row.name)
+                    .chain(FOREIGN.keys().map(String::as_str))
+                    .chain(["include"]);
+                let hint = nearest(&key, known)
+                    .map(|near| format!("`{key}` is not a Salt setting; did you mean `{near}`?"));
+                report.warnings.extend(hint.map(problem));
+            }
+        }
+    }
+    // Nobody else reads this key, so a name that we do not know can only be a mistake.
+    let own = || Own::TABLE.iter().map(|row| row.name);
+    for key in files
+        .settings
+        .field("saltern")
+        .as_map()
+        .into_iter()
+        .flat_map(|map| map.keys())
+        .map(python::str)
+    {
+        if !own().any(|name| name == key)
+            && !(key == "python"
+                && files.settings.field("saltern").field("python") == &false.into())
+        {
+            let remedy = nearest(&key, own()).map_or_else(
+                || format!("this version has {}", own().collect::<Vec<_>>().join(", ")),
+                |near| format!("did you mean `{near}`?"),
+            );
+            report.errors.push(files.problem(
+                &["saltern".into(), key.clone()],
+                format!("there is no setting `saltern.{key}`; {remedy}"),
+            ));
+        }
+    }
+}
+
+impl Foreign {
+    fn is_harmless(&self, value: &Value) -> bool {
+        if self.harmless.is_empty() {
+            !value.is_truthy()
+        } else {
+            self.harmless.iter().any(|harmless| python::equal(harmless, value))
+        }
+    }
+}
+
+fn nearest<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let key = key.trim().to_lowercase().replace(['-', ' '], "_");
+    let tolerance = match key.len() {
+        0..5 => 0,
+        5..12 => 1,
+        _ => 2,
+    };
+    let similar = known.filter(|name| name.len().abs_diff(key.len()) <= tolerance);
+    similar
+        .map(|name| (strsim::osa_distance(&key, name), name))
+        .filter(|(distance, _)| *distance <= tolerance)
+        .min()
+        .map(|(_, name)| name)
+}

@@ -1,0 +1,91 @@
+//! Hides secrets before settings are shown.
+
+use saltern_common::{Value, python};
+
+use crate::settings;
+
+pub const MASK: &str = "********";
+
+/// Hides what looks secret: by the name of a key on its path, or as the login in a URL.
+pub fn mask(path: &[String], value: &Value) -> Value {
+    // Below these, keys are the names of groups, users and environments, and may be any word.
+    let has_free_names =
+        |top: &String| settings::declaration(top).is_some() && !is_secret_name(top);
+    match path.first() {
+        Some(top) if has_free_names(top) => value.clone(),
+        _ if path.iter().any(|key| is_secret_name(key)) => mask_all(value, true),
+        _ => match value {
+            Value::Map(map) => Value::Map(
+                map.iter()
+                    .map(|(key, inner)| {
+                        (mask_url(key), mask(&[path, &[python::str(key)]].concat(), inner))
+                    })
+                    .collect(),
+            ),
+            Value::List(items) => items.iter().map(|item| mask(path, item)).collect(),
+            _ => mask_url(value),
+        },
+    }
+}
+
+/// Also hides all the text of a setting that is not ours, where no name says what is secret.
+pub fn mask_strictly(path: &[String], value: &Value) -> Value {
+    let masked = mask(path, value);
+    if path.first().is_some_and(|top| settings::declaration(top).is_some()) {
+        masked
+    } else {
+        mask_all(&masked, false)
+    }
+}
+
+/// Hides the login of a URL, which may stand anywhere in the text.
+pub fn mask_url(value: &Value) -> Value {
+    let masked = value.as_str().and_then(|text| {
+        let (scheme, rest) = text.split_once("://")?;
+        Some(format!("{scheme}://{MASK}@{}", rest.rsplit_once('@')?.1))
+    });
+    masked.map_or_else(|| value.clone(), Value::from)
+}
+
+fn mask_all(value: &Value, numbers_too: bool) -> Value {
+    match value {
+        Value::Map(map) => Value::Map(
+            map.iter().map(|(key, inner)| (mask_url(key), mask_all(inner, numbers_too))).collect(),
+        ),
+        Value::List(items) => items.iter().map(|item| mask_all(item, numbers_too)).collect(),
+        Value::Nil | Value::Bool(_) => value.clone(),
+        Value::Int(_) | Value::Float(_) if !numbers_too => value.clone(),
+        _ => MASK.into(),
+    }
+}
+
+fn is_secret_name(key: &str) -> bool {
+    let key = key.to_lowercase();
+    let last_word = key.rsplit(['_', '.', '-']).next().unwrap_or_default();
+    ["password", "passwd", "passphrase", "secret", "credential", "apikey", "webhook"]
+        .iter()
+        .any(|word| key.contains(word))
+        || ["pass", "pw", "pwd", "bindpw", "token", "key", "keyid", "dsn", "authorization"]
+            .contains(&last_word)
+        || key.ends_with("role_id")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::yaml;
+
+    #[test]
+    fn secrets_are_hidden_and_the_rest_is_not() {
+        let settings = "{key_pass: s1, mysql.pass: 5151, vault: {auth: {token: s1}, url: 'https://u:s1@host/x'}, \
+            gitfs_remotes: [{'https://s1@git/r': [{password: s1}]}], nodegroups: {secret: web*}, rotate_aes_key: true}";
+        let shown = python::repr(&mask(&[], &yaml::parse(settings).unwrap()));
+        assert!(!shown.contains("s1") && !shown.contains("5151"), "{shown}");
+        assert!(
+            shown.contains("@host/x")
+                && shown.contains("'secret': 'web*'")
+                && shown.contains("True"),
+            "{shown}"
+        );
+    }
+}

@@ -1,0 +1,130 @@
+//! Every setting that saltern serves, declared once. The parser, `check`, the diff and the
+//! settings page all derive from the tables in this module.
+
+mod kinds;
+mod table;
+mod types;
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use saltern_common::{Map, Value};
+
+pub(crate) use kinds::entries;
+pub use kinds::{Bounded, Port, Seconds};
+pub use table::{Config, Own};
+pub use types::{Interface, JinjaOptions, LogFormat, LogLevel, LogTarget, MergeStrategy, Roots};
+
+use crate::yaml;
+
+/// How a change to a setting takes effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Applies {
+    Live,
+    Restart,
+}
+
+#[derive(Debug)]
+pub struct Declaration {
+    pub name: &'static str,
+    pub kind: fn() -> String,
+    /// As YAML.
+    pub default: &'static str,
+    pub applies: Applies,
+    pub help: &'static str,
+}
+
+/// A type that a setting can have.
+pub trait Setting: Sized {
+    /// Completes "must be ...".
+    fn kind() -> String;
+
+    fn parse(value: &Value) -> Result<Self, Invalid>;
+
+    fn mismatch(found: &Value) -> Invalid {
+        Invalid::new(format!("must be {}, but here it is {}", Self::kind(), found.kind()))
+    }
+
+    fn out_of_range() -> Invalid {
+        Invalid::new(format!("must be {}", Self::kind()))
+    }
+}
+
+/// A wrong value, and the keys that lead to it.
+#[derive(Debug, thiserror::Error)]
+pub struct Invalid {
+    pub path: Vec<String>,
+    cause: String,
+}
+
+impl Invalid {
+    pub fn new(cause: impl Into<String>) -> Self {
+        Self { path: Vec::new(), cause: cause.into() }
+    }
+
+    pub fn inside(mut self, key: impl Into<String>) -> Self {
+        self.path.insert(0, key.into());
+        self
+    }
+}
+
+impl fmt::Display for Invalid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}`: {}", self.path.join("."), self.cause)
+    }
+}
+
+pub fn declaration(name: &str) -> Option<&'static Declaration> {
+    Config::TABLE.iter().find(|declaration| declaration.name == name)
+}
+
+pub(crate) fn defaults() -> Map {
+    fn of(table: &[Declaration]) -> Map {
+        let default = |row: &Declaration| yaml::parse(row.default).expect("every default is YAML");
+        table.iter().map(|row| (row.name.into(), default(row))).collect()
+    }
+    static DEFAULTS: LazyLock<Map> = LazyLock::new(|| {
+        let mut defaults = of(Config::TABLE);
+        defaults.set("saltern", of(Own::TABLE));
+        defaults
+    });
+    DEFAULTS.clone()
+}
+
+/// Declares a struct of settings, with its table and its parser.
+macro_rules! settings {
+    (
+        $(#[$meta:meta])*
+        pub struct $name:ident {$(
+            $(#[doc = $help:literal])+
+            $field:ident: $kind:ty = $default:literal, $applies:ident;
+        )*}
+    ) => {
+        $(#[$meta])*
+        #[derive(Debug)]
+        pub struct $name {$(
+            $(#[doc = $help])+
+            pub $field: $kind,
+        )*}
+
+        impl $name {
+            pub const TABLE: &[Declaration] = &[$(Declaration {
+                name: stringify!($field),
+                kind: <$kind as Setting>::kind,
+                default: $default,
+                applies: Applies::$applies,
+                help: concat!($($help),+),
+            }),*];
+
+            /// Reports every wrong value, not only the first.
+            fn parse_fields(settings: &Map) -> Result<Self, Vec<Invalid>> {
+                let mut errors = Vec::new();
+                $(let $field = <$kind as Setting>::parse(settings.field(stringify!($field)))
+                    .map_err(|invalid| errors.push(invalid.inside(stringify!($field))));)*
+                let all = || Some(Self { $($field: $field.ok()?),* });
+                all().ok_or(errors)
+            }
+        }
+    };
+}
+use settings;

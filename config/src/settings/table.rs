@@ -1,0 +1,278 @@
+//! The settings themselves. The comment on each is its help text.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use saltern_common::crypto::{HashType, Secret, Signing};
+use saltern_common::regex::{NamePattern, Regex};
+use saltern_common::target::Nodegroups;
+use saltern_common::{Map, Series, Value};
+
+use super::{
+    Applies, Bounded, Declaration, Interface, Invalid, JinjaOptions, LogFormat, LogLevel,
+    LogTarget, MergeStrategy, Port, Roots, Seconds, Setting, settings,
+};
+use crate::acl::{Blacklist, FunctionsByMinion, PublisherAcl};
+
+settings! {
+    /// One generation of the configuration. It never changes; a reload makes another.
+    pub struct Config {
+        /// The account to switch to, if started as root. Unset, the master stays who it is.
+        user: Option<String> = "null", Restart;
+        /// Put in front of every path below, except the file and pillar roots.
+        root_dir: PathBuf = "/", Restart;
+        /// Where the master's keys and the minions' keys are.
+        pki_dir: PathBuf = "/etc/salt/pki/master", Restart;
+        /// Where jobs, minion data and saltern's own state are.
+        cachedir: PathBuf = "/var/cache/salt/master", Restart;
+        /// Where the event bus and the control socket are.
+        sock_dir: PathBuf = "/var/run/salt/master", Restart;
+        /// Holds the master's process id while it runs.
+        pidfile: PathBuf = "/var/run/salt-master.pid", Live;
+        /// How many worker processes answer requests.
+        worker_threads: Bounded<1, 256> = "5", Live;
+        /// The limit on descriptors to ask for. The system's hard limit caps it.
+        max_open_files: Bounded<0, 1_000_000_000> = "100000", Live;
+
+        /// The address to listen on.
+        interface: Interface = "0.0.0.0", Live;
+        /// With `interface` at 0.0.0.0, listen on IPv6 as well.
+        ipv6: bool = "false", Live;
+        /// The port on which jobs go out.
+        publish_port: Port = "4505", Live;
+        /// The port on which requests and returns come in.
+        ret_port: Port = "4506", Live;
+        /// How many connections may wait to be accepted.
+        zmq_backlog: Bounded<1, 1_000_000> = "1000", Live;
+        /// Send glob, regex and list jobs only to the minions that they match. Minions must set it too.
+        zmq_filtering: bool = "false", Live;
+        /// Use TCP keepalive on new connections.
+        tcp_keepalive: bool = "true", Live;
+        /// Seconds of silence before the first keepalive probe; -1 for the system's default.
+        tcp_keepalive_idle: Bounded<-1, 32767> = "300", Live;
+        /// Seconds between keepalive probes; -1 for the system's default.
+        tcp_keepalive_intvl: Bounded<-1, 32767> = "-1", Live;
+        /// Unanswered probes before a connection is dropped; -1 for the system's default.
+        tcp_keepalive_cnt: Bounded<-1, 127> = "-1", Live;
+
+        /// What is logged to standard error.
+        log_level: LogLevel = "warning", Live;
+        /// The log file. Every reload reopens it.
+        log_file: Option<LogTarget> = "/var/log/salt/master", Live;
+        /// The directory of a `log_file` that is not absolute.
+        log_dir: Option<PathBuf> = "null", Live;
+        /// What is logged to the file; `log_level` if unset.
+        log_level_logfile: Option<LogLevel> = "null", Live;
+
+        /// Accept every new key.
+        auto_accept: bool = "false", Live;
+        /// Accept every key, even in place of one that is accepted or rejected. Never safe on a real network.
+        open_mode: bool = "false", Live;
+        /// A file of ids, globs or regexes whose new keys are accepted.
+        autosign_file: Option<PathBuf> = "null", Live;
+        /// A file of ids, globs or regexes whose new keys are rejected. It wins over every way of accepting.
+        autoreject_file: Option<PathBuf> = "null", Live;
+        /// A directory with a file for each grain, listing the values that get a new key accepted.
+        autosign_grains_dir: Option<PathBuf> = "null", Live;
+        /// Minutes for which a file in `minions_autosign` counts; 0 for ever.
+        autosign_timeout: Bounded<0, 100_000_000> = "120", Live;
+        /// Trust an autosign file that its group can write.
+        permissive_pki_access: bool = "false", Live;
+        /// Fire `salt/auth` for each sign-in.
+        auth_events: bool = "true", Live;
+        /// Let a minion delete its own key.
+        allow_minion_key_revoke: bool = "true", Live;
+        /// Keep the grains, pillar and mine of a minion whose key is deleted.
+        preserve_minion_cache: bool = "false", Live;
+        /// Rotate the publish key when a minion's key is deleted.
+        rotate_aes_key: bool = "true", Live;
+        /// Rotate the publish and session keys at this age; 0 for never.
+        publish_session: Seconds = "86400", Live;
+        /// Ping every minion after a rotation, so that all sign in at once.
+        ping_on_rotate: bool = "false", Live;
+        /// Bits in the master's key, when one has to be made.
+        keysize: Bounded<2048, 16384> = "2048", Live;
+        /// The passphrase of `master.pem`, which is read at the start.
+        key_pass: Option<Secret> = "null", Live;
+        /// Refuse a request whose timestamp is older than this; 0 for no limit. Clocks must agree.
+        request_server_ttl: Seconds = "0", Live;
+        /// Sign each job.
+        sign_pub_messages: bool = "true", Live;
+        /// How jobs are signed.
+        publish_signing_algorithm: Signing = "PKCS1v15-SHA1", Live;
+        /// Drop returns that carry no signature.
+        require_minion_sign_messages: bool = "false", Live;
+        /// Drop returns whose signature is wrong, rather than only logging them.
+        drop_messages_signature_fail: bool = "false", Live;
+
+        /// Which functions other local users may publish, and to which minions.
+        publisher_acl: PublisherAcl = "{}", Live;
+        /// The `users` who may publish nothing, and the `modules` that nobody may.
+        publisher_acl_blacklist: Blacklist = "{}", Live;
+        /// Apply `publisher_acl` to those who come through sudo as well.
+        sudo_acl: bool = "false", Live;
+        /// Which minions may read which mine functions.
+        mine_get: FunctionsByMinion = "{'.*': ['.*']}", Live;
+        /// The external pillars that a minion may ask for. saltern can run none, and answers with an error.
+        on_demand_ext_pillar: Vec<String> = "[libvirt, virtkey]", Live;
+
+        /// Named targets.
+        nodegroups: Nodegroups = "{}", Live;
+        /// Keep returns in the job cache.
+        job_cache: bool = "true", Live;
+        /// Record when each job's last return came.
+        job_cache_store_endtime: bool = "false", Live;
+        /// How long jobs stay in the cache; 0 for ever.
+        keep_jobs_seconds: Seconds = "86400", Live;
+        /// The older form of `keep_jobs_seconds`, in hours. It counts only if that has its default.
+        keep_jobs: Seconds = "24", Live;
+        /// Keep each minion's grains and pillar, which targeting by them needs.
+        minion_data_cache: bool = "true", Live;
+        /// Fire an event when a minion's cached data is refreshed.
+        minion_data_cache_events: bool = "true", Live;
+        /// Keep mine data even without `minion_data_cache`.
+        enforce_mine_cache: bool = "false", Live;
+        /// Bytes of data in an event, beyond which its largest values are trimmed.
+        max_event_size: Bounded<1024, 60_000_000> = "1048576", Live;
+        /// Sent with each job, for minions that have several masters.
+        master_id: Option<String> = "null", Live;
+        /// How long `saltern run` waits before it asks silent minions whether they are still working.
+        timeout: Seconds = "5", Live;
+        /// How long `saltern run` waits for the answer to that.
+        gather_job_timeout: Seconds = "10", Live;
+
+        /// The directories that the file server serves.
+        file_roots: Roots = "{base: [/srv/salt, /srv/spm/salt]}", Live;
+        /// Files not to serve, by regex.
+        file_ignore_regex: Vec<Regex> = "[]", Live;
+        /// Files not to serve, by glob.
+        file_ignore_glob: Vec<String> = "[]", Live;
+        /// Follow links, even out of a root.
+        fileserver_followsymlinks: bool = "true", Live;
+        /// Leave links out of file lists.
+        fileserver_ignoresymlinks: bool = "false", Live;
+        /// Bytes of a file in one reply.
+        file_buffer_size: Bounded<1, 33_554_432> = "1048576", Live;
+        /// The hash of served files, of job directories and of key fingerprints.
+        hash_type: HashType = "sha256", Live;
+        /// Let minions upload files to `cachedir/minions/ID/files`.
+        file_recv: bool = "false", Live;
+        /// The largest upload, in MiB.
+        file_recv_max_size: Bounded<0, 100_000_000> = "100", Live;
+
+        /// The directories that hold pillar.
+        pillar_roots: Roots = "{base: [/srv/pillar, /srv/spm/pillar]}", Live;
+        /// The one pillar environment to use, when a minion names none.
+        pillarenv: Option<String> = "null", Live;
+        /// Use a minion's `saltenv` as its `pillarenv`.
+        pillarenv_from_saltenv: bool = "false", Live;
+        /// The `saltenv` of a minion that names none.
+        saltenv: Option<String> = "null", Live;
+        /// How the data of several pillar files is merged.
+        pillar_source_merging_strategy: MergeStrategy = "smart", Live;
+        /// Join lists when merging, rather than replacing them.
+        pillar_merge_lists: bool = "false", Live;
+        /// Let included pillar files win over the file that includes them.
+        pillar_includes_override_sls: bool = "false", Live;
+        /// Tell a minion only that a pillar file failed, and keep the reason for the master's log.
+        pillar_safe_render_error: bool = "true", Live;
+        /// The renderers of a file that names none. Pillar can use `jinja`, `yaml` and `json`.
+        renderer: String = "jinja|yaml", Live;
+        /// If set, the only renderers that pillar may use.
+        renderer_whitelist: Vec<NamePattern> = "[]", Live;
+        /// Renderers that pillar may not use.
+        renderer_blacklist: Vec<NamePattern> = "[]", Live;
+        /// Jinja options for top files and templates.
+        jinja_env: JinjaOptions = "{}", Live;
+        /// Jinja options for SLS files.
+        jinja_sls_env: JinjaOptions = "{}", Live;
+        /// Drop the newline after a Jinja tag.
+        jinja_trim_blocks: bool = "false", Live;
+        /// Drop the indentation before a Jinja tag.
+        jinja_lstrip_blocks: bool = "false", Live;
+        /// The name of the top file, for states and for pillar.
+        state_top: String = "top.sls", Live;
+        /// The order in which environments are merged.
+        env_order: Vec<String> = "[]", Live;
+
+        /// Passed on to minions: the one environment whose top file counts.
+        state_top_saltenv: Value = "null", Live;
+        /// Passed on to minions: how top files are merged.
+        top_file_merging_strategy: Value = "merge", Live;
+        /// Passed on to minions: the top file for environments that have none.
+        default_top: Value = "base", Live;
+        /// Passed on to minions: stop a state run at its first failure.
+        failhard: Value = "false", Live;
+        /// Passed on to minions: run states in the order written.
+        state_auto_order: Value = "true", Live;
+        /// Passed on to minions: fire an event after each state.
+        state_events: Value = "false", Live;
+        /// Passed on to minions: combine states where they can be.
+        state_aggregate: Value = "false", Live;
+
+        /// The settings that Salt lacks. Stock commands ignore this key.
+        saltern: Own = "{}", Live;
+    }
+}
+
+settings! {
+    /// What is under the key `saltern`.
+    pub struct Own {
+        /// The series of the stock commands on this machine, which decides the event bus framing and the cache layout.
+        /// Unset, it is detected from the `salt` on `PATH`, and is otherwise 3008.
+        salt_version: Series = "null", Live;
+        /// Reload when the files change.
+        watch: bool = "false", Live;
+        /// The form of log lines.
+        log_format: LogFormat = "text", Live;
+        /// Serve Prometheus metrics at this address.
+        metrics: Option<SocketAddr> = "null", Live;
+        /// How many keys may wait in `minions_pre`, or be rejected by rule. Further ones are not stored.
+        max_pending_keys: Bounded<1, 10_000_000> = "20000", Live;
+    }
+}
+
+impl Setting for Own {
+    fn kind() -> String {
+        Map::kind()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        let settings = value.as_map().ok_or_else(|| Self::mismatch(value))?;
+        Self::parse_fields(settings).map_err(|mut invalid| invalid.swap_remove(0))
+    }
+}
+
+impl Config {
+    pub(crate) fn compile(resolved: &Map) -> Result<Self, Vec<Invalid>> {
+        let config = Self::parse_fields(resolved)?;
+        if config.publish_port == config.ret_port {
+            return Err(vec![Invalid::new("must differ from `ret_port`").inside("publish_port")]);
+        }
+        config
+            .publisher_acl
+            .check_targets(&config.nodegroups)
+            .map_err(|invalid| vec![invalid.inside("publisher_acl")])?;
+        Ok(config)
+    }
+
+    pub fn listen_address(&self, port: Port) -> SocketAddr {
+        let both_families = self.ipv6 && self.interface.0.is_unspecified();
+        SocketAddr::new(
+            if both_families { std::net::Ipv6Addr::UNSPECIFIED.into() } else { self.interface.0 },
+            port.number(),
+        )
+    }
+
+    /// How long jobs are kept, if not for ever.
+    pub fn job_lifetime(&self) -> Option<std::time::Duration> {
+        let in_hours = self.keep_jobs_seconds.0.as_secs() == 86400;
+        Seconds(if in_hours { self.keep_jobs.0 * 3600 } else { self.keep_jobs_seconds.0 })
+            .unless_zero()
+    }
+
+    /// The level below which nothing is logged anywhere.
+    pub fn max_log_level(&self) -> log::LevelFilter {
+        self.log_level.0.max(self.log_level_logfile.unwrap_or(self.log_level).0)
+    }
+}

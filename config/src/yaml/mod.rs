@@ -1,0 +1,333 @@
+//! Salt's YAML: version 1.1 as PyYAML reads it, except that `0644` is decimal, a date stays text
+//! and a repeated key is an error.
+
+mod emit;
+mod scalar;
+
+use std::collections::HashMap;
+
+use granit_parser::{Event, Options, Parser, ScalarStyle, StrInput, Tag};
+use saltern_common::{Map, Value, python};
+
+pub use emit::emit;
+pub use scalar::resolve;
+
+pub const MAX_DEPTH: usize = 100;
+/// What aliases may add to a document, counting 32 bytes for a value and the length of its text.
+pub const MAX_ALIAS_BYTES: usize = 64 << 20;
+const VALUE_BYTES: usize = 32;
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub line: usize,
+    pub message: String,
+    /// The text may well be valid for Salt, and is beyond this reader.
+    pub unsupported: bool,
+}
+
+/// The line of each key, by its path. Keys inside lists have none.
+pub type Lines = HashMap<Vec<String>, usize>;
+
+pub fn parse(text: &str) -> Result<Value, Error> {
+    Loader::new(text, None).document()
+}
+
+pub fn parse_with_lines(text: &str) -> Result<(Value, Lines), Error> {
+    let mut loader = Loader::new(text, Some(Lines::new()));
+    Ok((loader.document()?, loader.lines.unwrap_or_default()))
+}
+
+struct Anchored {
+    value: Value,
+    bytes: usize,
+    height: usize,
+}
+
+struct Loader<'a> {
+    text: &'a str,
+    parser: Parser<'a, StrInput<'a>>,
+    line: usize,
+    anchors: HashMap<usize, Anchored>,
+    copied_bytes: usize,
+    lines: Option<Lines>,
+}
+
+impl<'a> Loader<'a> {
+    fn new(text: &'a str, lines: Option<Lines>) -> Self {
+        let mut options = Options::default();
+        options.set_emit_comments(false);
+        options.block_scalar_eof_without_line_feed = true;
+        options.block_scalar_indent_at_least_one = true;
+        let parser = Parser::new_from_str_with_options(text, options);
+        Self { text, parser, line: 1, anchors: HashMap::new(), copied_bytes: 0, lines }
+    }
+
+    fn document(&mut self) -> Result<Value, Error> {
+        self.check_characters()?;
+        let mut document = None;
+        loop {
+            match self.next()? {
+                Event::StreamEnd { .. } => return Ok(document.unwrap_or_default()),
+                Event::DocumentStart { .. } if document.is_some() => {
+                    return Err(self.error("a second YAML document starts here; remove the `---`"));
+                }
+                Event::StreamStart { .. }
+                | Event::DocumentStart { .. }
+                | Event::DocumentEnd { .. } => {}
+                event => document = Some(self.node(event, 0, Some(&[]))?),
+            }
+        }
+    }
+
+    fn check_characters(&mut self) -> Result<(), Error> {
+        // YAML 1.1 ends a line at the last three; the parser underneath does not.
+        let odd = |c: char| {
+            (c.is_control() && !"\t\n\r".contains(c))
+                || matches!(c, '\u{85}' | '\u{2028}' | '\u{2029}')
+        };
+        let Some((at, character)) = self.text.char_indices().find(|(_, c)| odd(*c)) else {
+            return Ok(());
+        };
+        self.line = 1 + self.text[..at].matches('\n').count();
+        Err(self.unsupported(format!(
+            "the invisible character U+{:04X} is here; remove it",
+            u32::from(character)
+        )))
+    }
+
+    fn next(&mut self) -> Result<Event<'a>, Error> {
+        match self.parser.next_event() {
+            None => Ok(Event::stream_end()),
+            Some(Ok((event, span))) => {
+                self.line = span.start.line();
+                Ok(event)
+            }
+            Some(Err(error)) => {
+                self.line = error.marker().line().min(self.text.lines().count()).max(1);
+                Err(self.error(format!("not valid YAML: {}", error.info())))
+            }
+        }
+    }
+
+    /// `path` is `None` inside a list.
+    fn node(
+        &mut self,
+        event: Event<'a>,
+        depth: usize,
+        path: Option<&[String]>,
+    ) -> Result<Value, Error> {
+        self.check_depth(depth)?;
+        let (anchor, value) = match event {
+            Event::Alias { anchor_id, .. } => return self.alias(anchor_id, depth),
+            Event::Scalar { value, style, anchor_id, tag, .. } => {
+                let value = match tag {
+                    Some(tag) => scalar::tagged(tag.core_suffix().or(binary(&tag)), &value),
+                    None if matches!(style, ScalarStyle::Plain { .. }) => resolve(&value),
+                    None => Ok(value.as_ref().into()),
+                };
+                (anchor_id, value.map_err(|cause| self.unsupported(cause))?)
+            }
+            Event::SequenceStart { anchor_id, tag, .. } if is_plain(tag.as_deref(), "seq") => {
+                (anchor_id, self.list(depth)?)
+            }
+            Event::MappingStart { anchor_id, tag, .. } if is_plain(tag.as_deref(), "map") => {
+                (anchor_id, self.map(depth, path)?)
+            }
+            _ => return Err(self.unsupported(scalar::UNKNOWN_TAG)),
+        };
+        if anchor != 0 {
+            let (bytes, height) = weigh(&value);
+            self.charge(bytes)?;
+            self.anchors.insert(anchor, Anchored { value: value.clone(), bytes, height });
+        }
+        Ok(value)
+    }
+
+    fn alias(&mut self, anchor: usize, depth: usize) -> Result<Value, Error> {
+        let Some(&Anchored { bytes, height, .. }) = self.anchors.get(&anchor) else {
+            return Err(self.error("this alias is inside the value that it refers to"));
+        };
+        self.check_depth(depth + height)?;
+        self.charge(bytes)?;
+        Ok(self.anchors[&anchor].value.clone())
+    }
+
+    fn list(&mut self, depth: usize) -> Result<Value, Error> {
+        let mut items = Vec::new();
+        loop {
+            match self.next()? {
+                Event::SequenceEnd { .. } => return Ok(items.into()),
+                event => items.push(self.node(event, depth + 1, None)?),
+            }
+        }
+    }
+
+    fn map(&mut self, depth: usize, path: Option<&[String]>) -> Result<Value, Error> {
+        let (mut own, mut inherited) = (Map::new(), Vec::new());
+        loop {
+            let key =
+                match self.next()? {
+                    Event::MappingEnd { .. } => break,
+                    Event::Scalar {
+                        value, style: ScalarStyle::Plain { .. }, tag: None, ..
+                    } if value == "<<" => {
+                        inherited.extend(self.merged_maps(depth)?);
+                        continue;
+                    }
+                    Event::Scalar {
+                        value, style: ScalarStyle::Plain { .. }, tag: None, ..
+                    } if value == "=" => "=".into(),
+                    event => self.node(event, depth + 1, None)?,
+                };
+            if matches!(key, Value::List(_) | Value::Map(_)) {
+                return Err(
+                    self.error("a list or map cannot be a key; if this is text, put it in quotes")
+                );
+            }
+            self.check_unique(&own, &key)?;
+            let path = path
+                .filter(|_| self.lines.is_some())
+                .map(|path| [path, &[python::str(&key)]].concat());
+            if let (Some(lines), Some(path)) = (&mut self.lines, &path) {
+                lines.insert(path.clone(), self.line);
+            }
+            let event = self.next()?;
+            own.insert(key, self.node(event, depth + 1, path.as_deref())?);
+        }
+        // Inherited keys come first. A map's own keys hide them, but they may not hide each other.
+        let mut map = Map::new();
+        for (key, value) in
+            inherited.into_iter().flatten().filter(|(key, _)| !own.contains_key(key))
+        {
+            self.check_unique(&map, &key)?;
+            map.insert(key, value);
+        }
+        map.extend(own);
+        Ok(map.into())
+    }
+
+    fn merged_maps(&mut self, depth: usize) -> Result<Vec<Map>, Error> {
+        let event = self.next()?;
+        let maps = match self.node(event, depth + 1, None)? {
+            Value::List(items) => items.into_iter().rev().map(Value::into_map).collect(),
+            single => single.into_map().map(|map| vec![map]),
+        };
+        maps.ok_or_else(|| self.error("`<<` needs a map or a list of maps"))
+    }
+
+    fn check_unique(&self, map: &Map, key: &Value) -> Result<(), Error> {
+        // To Python, `1`, `1.0` and `true` are one key.
+        let twins = match *key {
+            Value::Bool(flag) => vec![i32::from(flag).into(), f64::from(flag).into()],
+            Value::Int(int @ (0 | 1)) => vec![(int == 1).into(), (int as f64).into()],
+            Value::Int(int) => vec![(int as f64).into()],
+            Value::Float(float) if float.fract() == 0.0 => vec![Value::Int(float as i128)],
+            _ => Vec::new(),
+        };
+        if map.contains_key(key) || twins.iter().any(|twin: &Value| map.contains_key(twin)) {
+            return Err(self.error(format!(
+                "the key `{}` is set twice in one map; keep one",
+                python::str(key)
+            )));
+        }
+        Ok(())
+    }
+
+    fn check_depth(&self, depth: usize) -> Result<(), Error> {
+        if depth > MAX_DEPTH {
+            Err(self.error(format!("values nest deeper than {MAX_DEPTH} levels")))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn charge(&mut self, bytes: usize) -> Result<(), Error> {
+        self.copied_bytes += bytes;
+        if self.copied_bytes > MAX_ALIAS_BYTES {
+            return Err(self.error(format!(
+                "aliases expand to more than {} MiB; use fewer",
+                MAX_ALIAS_BYTES >> 20
+            )));
+        }
+        Ok(())
+    }
+
+    fn error(&self, message: impl Into<String>) -> Error {
+        Error { line: self.line, message: message.into(), unsupported: false }
+    }
+
+    fn unsupported(&self, message: impl Into<String>) -> Error {
+        Error { unsupported: true, ..self.error(message) }
+    }
+}
+
+fn is_plain(tag: Option<&Tag>, name: &str) -> bool {
+    tag.is_none_or(|tag| tag.is_yaml_core_schema_tag(name))
+}
+
+fn binary(tag: &Tag) -> Option<&'static str> {
+    (tag.parts() == ("tag:yaml.org,2002:", "binary")).then_some("binary")
+}
+
+/// The memory that a copy takes, and how deep it nests.
+fn weigh(value: &Value) -> (usize, usize) {
+    let add = |(bytes, height): (usize, usize), child: &Value| {
+        let (child_bytes, child_height) = weigh(child);
+        (bytes + child_bytes, height.max(child_height + 1))
+    };
+    match value {
+        Value::List(items) => items.iter().fold((VALUE_BYTES, 0), add),
+        Value::Map(map) => {
+            map.iter().flat_map(|(key, value)| [key, value]).fold((4 * VALUE_BYTES, 0), add)
+        }
+        _ => (VALUE_BYTES + value.as_bytes().map_or(0, <[u8]>::len), 0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use saltern_common::map;
+
+    use super::*;
+
+    fn error(text: &str) -> (usize, String) {
+        parse(text).map_err(|error| (error.line, error.message)).unwrap_err()
+    }
+
+    #[test]
+    fn merge_keys_follow_salt() {
+        let document = parse("a: &a {x: 1, y: 2}\nb:\n  y: 3\n  <<: *a\n").unwrap();
+        assert!(
+            document.field("b").as_map().unwrap().iter().eq(map! { "x" => 1, "y" => 3 }.iter())
+        );
+    }
+
+    #[test]
+    fn errors_have_a_line_and_a_cause() {
+        assert_eq!(
+            error("a: 1\nb: 2\na: 3\n"),
+            (3, "the key `a` is set twice in one map; keep one".into())
+        );
+        assert_eq!(error("a: 1\nreactor: [\n").0, 2);
+        assert_eq!(error("a: 1\n---\nb: 2\n").0, 2);
+        assert!(error("a: {{ x }}").1.contains("cannot be a key"));
+        assert!(error("a: &a [*a]").1.contains("inside the value"));
+    }
+
+    #[test]
+    fn bombs_are_refused() {
+        let wide: String =
+            (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)).collect();
+        assert!(error(&format!("a0: &a0 x\n{wide}")).1.contains("aliases expand"));
+        let deep: String = (1..500).map(|n| format!("a{n}: &a{n} [*a{}]\n", n - 1)).collect();
+        assert!(error(&format!("a0: &a0 x\n{deep}")).1.contains("nest deeper"));
+        assert!(parse(&"[".repeat(100_000)).is_err());
+    }
+
+    #[test]
+    fn keys_know_their_lines() {
+        let (_, lines) = parse_with_lines("# note\na:\n  b: 1\n").unwrap();
+        assert_eq!(lines[&vec!["a".to_owned(), "b".to_owned()]], 3);
+    }
+}
