@@ -1,0 +1,131 @@
+//! The job cache: a directory for each job, named by the hash of its jid.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use saltern_common::crypto::HashType;
+use saltern_common::{Jid, Map, MinionId, Value, msgpack};
+
+use crate::disk::{self, At, Draft, Result, SHARED_FILE};
+
+const JID: &str = "jid";
+const REQUEST: &str = ".load.p";
+const MINIONS: &str = ".minions.p";
+/// Marks a job whose returns are not to be kept.
+const NO_CACHE: &str = "nocache";
+
+pub struct JobCache {
+    root: PathBuf,
+    hash: HashType,
+}
+
+impl JobCache {
+    pub fn new(cachedir: &Path, hash: HashType) -> Self {
+        Self { root: cachedir.join("jobs"), hash }
+    }
+
+    pub fn has(&self, jid: &Jid) -> Result<bool> {
+        Ok(self.dir(jid)?.join(REQUEST).exists())
+    }
+
+    /// The request is written last, since readers take it to mean that the job exists.
+    pub fn save_job(
+        &self,
+        jid: &Jid,
+        request: &Map,
+        minions: &[MinionId],
+        keep_returns: bool,
+    ) -> Result<()> {
+        let dir = self.dir(jid)?;
+        let write =
+            |name, content: &[u8]| Draft::new(&dir.join(name), content, SHARED_FILE)?.replace();
+        write(JID, jid.as_str().as_bytes())?;
+        if !keep_returns {
+            write(NO_CACHE, b"")?;
+        }
+        write(MINIONS, &msgpack::encode(&minions.iter().collect()))?;
+        write(REQUEST, &msgpack::encode_map(request))
+    }
+
+    /// The first return of a minion stands; a later one changes nothing.
+    pub fn save_return(&self, jid: &Jid, minion: &MinionId, load: &Map) -> Result<()> {
+        let dir = self.dir(jid)?;
+        if dir.join(NO_CACHE).is_file() {
+            return Ok(());
+        }
+        let add = |name, packed: &[u8]| {
+            Draft::new(&dir.join(minion.as_str()).join(name), packed, SHARED_FILE)?.create()
+        };
+        if let Some(outputter) = load.get("out") {
+            add("out.p", &msgpack::encode(outputter))?;
+        }
+        add("return.p", &msgpack::encode_map(&load.pick(&["return", "retcode", "success"])))
+            .map(drop)
+    }
+
+    pub fn save_end_time(&self, jid: &Jid, time: &str) -> Result<()> {
+        Draft::new(&self.dir(jid)?.join("endtime"), time.as_bytes(), SHARED_FILE)?.replace()
+    }
+
+    pub fn request(&self, jid: &Jid) -> Result<Value> {
+        disk::read_value(&self.dir(jid)?.join(REQUEST))
+    }
+
+    /// Nil if that minion has not returned.
+    pub fn return_of(&self, jid: &Jid, minion: &MinionId) -> Result<Value> {
+        disk::read_value(&self.dir(jid)?.join(minion.as_str()).join("return.p"))
+    }
+
+    /// Removes the jobs older than `lifetime`, and says how many there were.
+    pub fn expire(&self, lifetime: Duration) -> Result<usize> {
+        let mut removed = 0;
+        for bucket in disk::list(&self.root)? {
+            let bucket = self.root.join(bucket);
+            for job in disk::list(&bucket)? {
+                let dir = bucket.join(job);
+                let begun = fs::metadata(dir.join(JID))
+                    .or_else(|_| fs::metadata(&dir))
+                    .and_then(|file| file.modified());
+                if begun.is_ok_and(|begun| begun.elapsed().is_ok_and(|age| age > lifetime)) {
+                    removed += usize::from(fs::remove_dir_all(&dir).if_present(&dir)?.is_some());
+                }
+            }
+        }
+        Ok(removed)
+    }
+
+    fn dir(&self, jid: &Jid) -> Result<PathBuf> {
+        let hash = self.hash.hex(jid.as_str().as_bytes()).at(&self.root)?;
+        Ok(self.root.join(&hash[..2]).join(&hash[2..]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::SystemTime;
+
+    use saltern_common::map;
+
+    use super::*;
+
+    #[test]
+    fn the_first_return_stands_until_the_job_expires() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = JobCache::new(dir.path(), HashType::Sha256);
+        let (old, new, web) =
+            (Jid::parse("1").unwrap(), Jid::parse("2").unwrap(), MinionId::parse("web").unwrap());
+        for jid in [&old, &new] {
+            cache.save_job(jid, &map! { "fun" => "f" }, &[], true).unwrap();
+            cache.save_return(jid, &web, &map! { "return" => "first" }).unwrap();
+            cache.save_return(jid, &web, &map! { "return" => "second" }).unwrap();
+        }
+        fs::File::open(cache.dir(&old).unwrap().join(JID))
+            .unwrap()
+            .set_modified(SystemTime::UNIX_EPOCH)
+            .unwrap();
+        assert_eq!(cache.expire(Duration::from_secs(60)).unwrap(), 1);
+        assert!(!cache.has(&old).unwrap());
+        assert_eq!(cache.return_of(&new, &web).unwrap(), map! { "return" => "first" }.into());
+    }
+}

@@ -1,0 +1,113 @@
+//! Minions' public keys: one file each, in a directory for each state.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use saltern_common::MinionId;
+use saltern_common::crypto::clean_pem;
+
+use crate::disk::{self, At, Draft, Result, SHARED_DIR, SHARED_FILE};
+
+/// The file in `cachedir` by which `salt-key -d` asks for a new publish key.
+pub const ROTATION_REQUEST: &str = ".dfn";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyState {
+    Accepted,
+    Pending,
+    Rejected,
+    /// Offered under an id that already has another key.
+    Denied,
+}
+
+impl KeyState {
+    pub const ALL: [Self; 4] = [Self::Accepted, Self::Pending, Self::Rejected, Self::Denied];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Accepted => "accepted",
+            Self::Pending => "pending",
+            Self::Rejected => "rejected",
+            Self::Denied => "denied",
+        }
+    }
+
+    fn dir_name(self) -> &'static str {
+        match self {
+            Self::Accepted => "minions",
+            Self::Pending => "minions_pre",
+            Self::Rejected => "minions_rejected",
+            Self::Denied => "minions_denied",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct KeyStore<'a> {
+    pki_dir: &'a Path,
+}
+
+impl<'a> KeyStore<'a> {
+    pub fn new(pki_dir: &'a Path) -> Self {
+        Self { pki_dir }
+    }
+
+    pub fn create_dirs(self) -> Result<()> {
+        KeyState::ALL
+            .iter()
+            .try_for_each(|state| disk::create_dir(&self.dir(*state), SHARED_DIR))?;
+        disk::create_dir(&self.autosign_dir(), SHARED_DIR)
+    }
+
+    pub fn dir(self, state: KeyState) -> PathBuf {
+        self.pki_dir.join(state.dir_name())
+    }
+
+    /// A file here, named for a minion, gets its key accepted once.
+    pub fn autosign_dir(self) -> PathBuf {
+        self.pki_dir.join("minions_autosign")
+    }
+
+    pub fn list(self, state: KeyState) -> Result<Vec<MinionId>> {
+        let mut ids: Vec<_> = disk::list(&self.dir(state))?
+            .iter()
+            .filter_map(|name| MinionId::parse(name).ok())
+            .collect();
+        ids.sort();
+        Ok(ids)
+    }
+
+    /// The PEM text, cleaned for comparing.
+    pub fn read(self, state: KeyState, id: &MinionId) -> Result<Option<String>> {
+        Ok(disk::read_text(&self.path(state, id))?.map(|pem| clean_pem(&pem)))
+    }
+
+    /// Does nothing, and says so, if the id has a key in that state already.
+    pub fn add(self, state: KeyState, id: &MinionId, pem: &str) -> Result<bool> {
+        Draft::new(&self.path(state, id), pem.as_bytes(), SHARED_FILE)?.create()
+    }
+
+    pub fn replace(self, state: KeyState, id: &MinionId, pem: &str) -> Result<()> {
+        Draft::new(&self.path(state, id), pem.as_bytes(), SHARED_FILE)?.replace()
+    }
+
+    /// Whether the key was still there to be moved.
+    pub fn transfer(self, id: &MinionId, from: KeyState, to: KeyState) -> Result<bool> {
+        let from = self.path(from, id);
+        disk::create_dir(&self.dir(to), SHARED_DIR)?;
+        Ok(fs::rename(&from, self.path(to, id)).if_present(&from)?.is_some())
+    }
+
+    pub fn remove(self, state: KeyState, id: &MinionId) -> Result<bool> {
+        disk::remove(&self.path(state, id))
+    }
+
+    /// Asks for a new publish key, as `salt-key` does.
+    pub fn request_rotation(cachedir: &Path) -> Result<()> {
+        Draft::new(&cachedir.join(ROTATION_REQUEST), b"", 0o400)?.replace()
+    }
+
+    fn path(self, state: KeyState, id: &MinionId) -> PathBuf {
+        self.dir(state).join(id.as_str())
+    }
+}

@@ -1,0 +1,15 @@
+//! Salt's layouts on disk. Stock commands read and write the same files, at any time, so the disk
+//! is the truth and every file lands whole, by rename.
+
+pub mod disk;
+pub mod master_key;
+pub mod user_keys;
+
+mod jobs;
+mod keys;
+mod minion_data;
+
+pub use disk::{Error, Result};
+pub use jobs::JobCache;
+pub use keys::{KeyState, KeyStore, ROTATION_REQUEST};
+pub use minion_data::MinionData;

@@ -1,0 +1,32 @@
+//! The secrets with which local users publish: `cachedir/.USER_key`, readable by that user alone.
+
+use std::os::unix::fs::fchown;
+use std::path::{Path, PathBuf};
+
+use saltern_common::crypto::{SealingKey, Secret};
+
+use crate::disk::{self, At, Draft, Error, PRIVATE_FILE, Result};
+
+pub fn read(cachedir: &Path, user: &str) -> Result<Option<Secret>> {
+    Ok(disk::read_text(&path(cachedir, user)?)?.map(Secret::new))
+}
+
+/// Keeps a sound key that is there already, so that a running `salt-api` outlives a restart.
+pub fn ensure(cachedir: &Path, user: &str, owner: Option<u32>) -> Result<Secret> {
+    if let Some(key) = read(cachedir, user)?.filter(|key| SealingKey::parse(key.expose()).is_ok()) {
+        return Ok(key);
+    }
+    let path = path(cachedir, user)?;
+    let key = SealingKey::generate().map_err(|error| Error::other(&path, error))?.key_string();
+    let draft = Draft::new(&path, key.expose().as_bytes(), PRIVATE_FILE)?;
+    fchown(draft.file(), owner, None).at(&path)?;
+    draft.replace()?;
+    Ok(key)
+}
+
+fn path(cachedir: &Path, user: &str) -> Result<PathBuf> {
+    if user.contains('/') {
+        return Err(Error::other(cachedir, "a user's name cannot hold a slash"));
+    }
+    Ok(cachedir.join(format!(".{user}_key")))
+}
