@@ -1,0 +1,205 @@
+//! Other templates: `import`, `from`, `include`, and the macros that they bring.
+
+use minijinja::machinery::ast::{BinOpKind, Expr, FromImport, Import, Include, Spanned};
+use minijinja::machinery::{Span, parse};
+use minijinja::syntax::SyntaxConfig;
+
+use super::arguments::Arguments;
+use super::object::Object;
+use super::{Evaluator, GLOBALS, ScopeId, Unit, filters, location, tags};
+use crate::error::{Error, Result, outside};
+use crate::sls;
+
+impl<'a> Evaluator<'a, '_> {
+    /// Renders a template in a scope of its own, which is kept for whoever imports from it.
+    pub(super) fn run(
+        &mut self,
+        path: &str,
+        source: &str,
+        parent: ScopeId,
+    ) -> Result<(String, ScopeId)> {
+        let mut syntax = SyntaxConfig::builder();
+        syntax
+            .trim_blocks(self.whitespace.trim_blocks)
+            .lstrip_blocks(self.whitespace.lstrip_blocks);
+        let syntax = syntax.build().map_err(|error| tags::unparsed(&error, path))?;
+        self.renderer.budget.spend(source.len() * 8)?;
+        let path = self.texts.alloc(path.into()).as_str();
+        let source = self.texts.alloc(tags::standardize(source, path, &syntax)?).as_str();
+        let tree = &*self
+            .trees
+            .alloc(parse(source, path, syntax).map_err(|error| tags::unparsed(&error, path))?);
+        let outer = std::mem::replace(&mut self.unit, Unit { path, source });
+        let rendered = self.scoped(parent, |this| {
+            this.pinned_scopes = this.scopes.len();
+            let mut out = String::new();
+            this.block(std::slice::from_ref(tree), &mut out)?;
+            Ok((out, this.scope))
+        });
+        self.unit = outer;
+        rendered.map_err(|error| error.at(path, None))
+    }
+
+    pub(super) fn import(&mut self, import: &'a Spanned<Import<'a>>) -> Result<()> {
+        let Expr::Var(name) = &import.name else { return outside("this import") };
+        let with_context = self.context_clause(import.span()) == Some(true);
+        let value = match self.marked_format(&import.expr)? {
+            Some((format, path)) => {
+                let (text, _) =
+                    self.run_file(&path, with_context)?.ok_or_else(|| not_found(&path))?;
+                filters::load(format, &text)?
+            }
+            None => Object::Module(self.module(&import.expr, with_context)?),
+        };
+        self.define(name.id, value);
+        Ok(())
+    }
+
+    pub(super) fn import_names(&mut self, import: &'a Spanned<FromImport<'a>>) -> Result<()> {
+        let module = self.module(&import.expr, self.context_clause(import.span()) == Some(true))?;
+        for (name, alias) in &import.names {
+            let (Expr::Var(name), Expr::Var(alias)) = (name, alias.as_ref().unwrap_or(name)) else {
+                return outside("this import");
+            };
+            self.define(alias.id, self.export(module, name.id)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn include(
+        &mut self,
+        include: &'a Spanned<Include<'a>>,
+        out: &mut String,
+    ) -> Result<()> {
+        let path = self.evaluate(&include.name)?;
+        match self.run_file(path.as_text()?, self.context_clause(include.span()) != Some(false))? {
+            Some((text, _)) => self.emit(&text, out),
+            None if include.ignore_missing => Ok(()),
+            None => Err(not_found(path.as_text()?)),
+        }
+    }
+
+    pub(super) fn export(&self, module: ScopeId, name: &str) -> Result<Object> {
+        match self.scopes[module].variables.get(name) {
+            _ if name.starts_with('_') => outside("a module's private name"),
+            found => Ok(found
+                .cloned()
+                .unwrap_or_else(|| Object::Undefined(format!("the import `{name}`").into()))),
+        }
+    }
+
+    pub(super) fn call_macro(&mut self, index: usize, arguments: Arguments) -> Result<Object> {
+        let callee = self.macros[index];
+        let definition = callee.definition;
+        let parameters: Vec<_> = definition
+            .args
+            .iter()
+            .filter_map(|arg| if let Expr::Var(var) = arg { Some(var.id) } else { None })
+            .collect();
+        let arguments = arguments.bind_all(&parameters)?;
+        let first_default = parameters.len().saturating_sub(definition.defaults.len());
+        let outer = std::mem::replace(&mut self.unit, callee.unit);
+        let result = self.scoped(callee.scope, |this| {
+            for (index, (name, argument)) in parameters.iter().zip(arguments).enumerate() {
+                let value = match (argument, index.checked_sub(first_default)) {
+                    (Some(argument), _) => argument,
+                    (None, Some(default)) => this.evaluate(&definition.defaults[default])?,
+                    (None, None) => Object::Undefined(format!("the parameter `{name}`").into()),
+                };
+                this.define(name, value);
+            }
+            this.capture(&definition.body)
+        });
+        self.unit = outer;
+        result
+    }
+
+    /// Without context a template runs once, and all who import it share its values.
+    fn module(&mut self, path: &'a Expr<'a>, with_context: bool) -> Result<ScopeId> {
+        let path = self.evaluate(path)?;
+        let path = path.as_text()?;
+        if let Some(module) = self.modules.get(path).filter(|_| !with_context) {
+            return Ok(*module);
+        }
+        let (_, module) = self.run_file(path, with_context)?.ok_or_else(|| not_found(path))?;
+        self.modules.extend((!with_context).then(|| (path.into(), module)));
+        Ok(module)
+    }
+
+    fn run_file(&mut self, name: &str, with_context: bool) -> Result<Option<(String, ScopeId)>> {
+        let current_dir = self.location.text("tpldir").unwrap_or(".").to_owned();
+        let is_relative = name.starts_with("./") || name.starts_with("../");
+        let path = if is_relative {
+            normalize(&format!("{current_dir}/{name}"))
+        } else {
+            Some(name.into())
+        };
+        let Some(path) = path else { return Ok(None) };
+        if path.starts_with('/') || path.contains("..") || path.contains("://") {
+            return outside("a template path that leaves the pillar tree");
+        }
+        let dir = if is_relative {
+            &*current_dir
+        } else {
+            path.rsplit_once('/').map_or("", |(dir, _)| dir)
+        };
+        self.location = location(name, dir);
+        let Some(content) = sls::read(self.renderer.source, self.environment, &path)? else {
+            return Ok(None);
+        };
+        let source = sls::decode(&content, &path)?;
+        if with_context {
+            return self.run(&path, &source, self.scope).map(Some);
+        }
+        self.scoped(GLOBALS, |this| {
+            for (name, value) in this.location.clone() {
+                this.define(name.as_str().unwrap_or_default(), (&value).into());
+            }
+            this.run(&path, &source, this.scope).map(Some)
+        })
+    }
+
+    /// Undoes what [`tags::standardize`] made of `import_yaml` and its kin.
+    fn marked_format(&mut self, expression: &'a Expr<'a>) -> Result<Option<(&'a str, String)>> {
+        let Expr::BinOp(joined) = expression else { return Ok(None) };
+        let start = match &joined.left {
+            Expr::Var(mark) => {
+                mark.id.strip_prefix(tags::IMPORT_MARK).map(|format| (format, String::new()))
+            }
+            left => self.marked_format(left)?,
+        };
+        let Some((format, start)) = start else { return Ok(None) };
+        if !matches!(joined.op, BinOpKind::Concat | BinOpKind::Add) {
+            return outside("this way of naming a file to import");
+        }
+        Ok(Some((format, start + &self.evaluate(&joined.right)?.to_text()?)))
+    }
+
+    /// The parser drops `with context` and `without context`, so they are read from the source.
+    fn context_clause(&self, statement: Span) -> Option<bool> {
+        let tag = self.unit.source.get(statement.start_offset as usize..)?.split("%}").next()?;
+        let mut words = tag.trim_end_matches(['-', '+']).split_whitespace().rev();
+        words.next().filter(|word| *word == "context").and(words.next()).and_then(|word| match word
+        {
+            "with" => Some(true),
+            "without" => Some(false),
+            _ => None,
+        })
+    }
+}
+
+fn not_found(path: &str) -> Error {
+    Error::new(format!("there is no template `{path}`"))
+}
+
+/// `None` if the path climbs out of the tree.
+fn normalize(path: &str) -> Option<String> {
+    let mut steps = Vec::new();
+    for step in path.split('/').filter(|step| !matches!(*step, "" | ".")) {
+        match step {
+            ".." => _ = steps.pop()?,
+            _ => steps.push(step),
+        }
+    }
+    Some(steps.join("/"))
+}

@@ -1,0 +1,330 @@
+//! The values of a template. As in Python, lists and dicts are shared and can be changed.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use indexmap::IndexMap;
+use saltern_common::{Value, python};
+
+use super::ScopeId;
+use super::budget::{self, ITEM_BYTES, MAX_DEPTH};
+use crate::error::{Error, Result, outside};
+
+pub(super) type List = Rc<RefCell<Vec<Object>>>;
+pub(super) type Dict = Rc<RefCell<IndexMap<Value, Object>>>;
+
+#[derive(Clone)]
+pub(super) enum Object {
+    /// Fails, with this name, on any use but a test or `default`.
+    Undefined(Rc<str>),
+    /// What `a if false` gives: undefined, but it prints as nothing.
+    Blank,
+    None,
+    Bool(bool),
+    Int(i128),
+    Float(f64),
+    Text(Rc<str>),
+    /// Text from a serializing filter, which Python would HTML-escape other text to join.
+    Markup(Rc<str>),
+    List(List),
+    Tuple(Rc<[Object]>),
+    Dict(Dict),
+    /// A range, or a dict's keys, values or items.
+    View(Rc<[Object]>),
+    /// A generator, which can be read once.
+    Stream(Rc<Cell<Option<Vec<Object>>>>),
+    /// `namespace()` or `loop`.
+    Namespace(Dict),
+    /// Bytes and the like, which can only be passed along.
+    Opaque(Rc<Value>),
+    Macro(usize),
+    Module(ScopeId),
+    Function(&'static str),
+    /// `salt`, or the part of a function's name that has been looked up in it.
+    Salt(Rc<str>),
+    Opts,
+}
+
+impl Object {
+    pub(super) fn list(items: impl IntoIterator<Item = Object>) -> Self {
+        Self::List(Rc::new(RefCell::new(items.into_iter().collect())))
+    }
+
+    pub(super) fn dict(entries: impl IntoIterator<Item = (Value, Object)>) -> Self {
+        Self::Dict(Rc::new(RefCell::new(entries.into_iter().collect())))
+    }
+
+    pub(super) fn stream(items: Vec<Object>) -> Self {
+        Self::Stream(Rc::new(Cell::new(Some(items))))
+    }
+
+    pub(super) fn pair(key: &Value, value: &Object) -> Self {
+        Self::Tuple([key.into(), value.clone()].into())
+    }
+
+    pub(super) fn is_defined(&self) -> bool {
+        !matches!(self, Self::Undefined(_) | Self::Blank)
+    }
+
+    /// The error for using this value to do `what`.
+    pub(super) fn refuse<T>(&self, what: &str) -> Result<T> {
+        let kind = match self {
+            Self::Undefined(name) => return Err(Error::new(format!("{name} is undefined"))),
+            Self::Blank => "an `if` without `else`",
+            Self::None => "None",
+            Self::Bool(_) => "a bool",
+            Self::Int(_) | Self::Float(_) => "a number",
+            Self::Text(_) => "text",
+            Self::Markup(_) => "the output of a serializing filter",
+            Self::List(_) | Self::Tuple(_) => "a list",
+            Self::Dict(_) => "a dict",
+            Self::View(_) | Self::Stream(_) => "an iterator (add `| list`)",
+            Self::Opaque(_) => "binary data",
+            Self::Namespace(_) | Self::Module(_) | Self::Opts | Self::Salt(_) => "an object",
+            Self::Macro(_) | Self::Function(_) => "a function",
+        };
+        outside(format!("{what} with {kind}"))
+    }
+
+    pub(super) fn truth(&self) -> Result<bool> {
+        match self {
+            Self::Blank | Self::None => Ok(false),
+            Self::Bool(flag) => Ok(*flag),
+            Self::Int(int) => Ok(*int != 0),
+            Self::Float(float) => Ok(*float != 0.0),
+            Self::Text(text) | Self::Markup(text) => Ok(!text.is_empty()),
+            Self::Stream(_) | Self::Namespace(_) | Self::Macro(_) | Self::Module(_) => Ok(true),
+            _ => Ok(self.len()? > 0),
+        }
+    }
+
+    pub(super) fn len(&self) -> Result<usize> {
+        match self {
+            Self::Text(text) | Self::Markup(text) => Ok(text.chars().count()),
+            Self::List(items) => Ok(items.borrow().len()),
+            Self::Tuple(items) | Self::View(items) => Ok(items.len()),
+            Self::Dict(entries) => Ok(entries.borrow().len()),
+            _ => self.refuse("a length or a truth test"),
+        }
+    }
+
+    /// The memory that this takes, without what its items refer to.
+    pub(super) fn shallow_size(&self) -> usize {
+        if let Self::Text(text) | Self::Markup(text) = self {
+            text.len()
+        } else {
+            self.len_or_zero() * ITEM_BYTES
+        }
+    }
+
+    fn len_or_zero(&self) -> usize {
+        if matches!(self, Self::List(_) | Self::Tuple(_) | Self::View(_) | Self::Dict(_)) {
+            self.len().unwrap_or(0)
+        } else {
+            0
+        }
+    }
+
+    pub(super) fn items(&self) -> Result<Vec<Object>> {
+        match self {
+            Self::Text(text) => budget::check_size(text.len() * ITEM_BYTES)
+                .map(|()| text.chars().map(|c| c.to_string().into()).collect()),
+            Self::List(items) => Ok(items.borrow().clone()),
+            Self::Tuple(items) | Self::View(items) => Ok(items.to_vec()),
+            Self::Dict(entries) => Ok(entries.borrow().keys().map(Into::into).collect()),
+            Self::Stream(items) => items
+                .take()
+                .ok_or_else(|| Error::outside("a second use of an iterator (add `| list`)")),
+            _ => self.refuse("a loop"),
+        }
+    }
+
+    pub(super) fn as_text(&self) -> Result<&str> {
+        if let Self::Text(text) = self { Ok(text) } else { self.refuse("an operation on text") }
+    }
+
+    pub(super) fn as_int(&self) -> Result<i128> {
+        match self {
+            Self::Int(int) => Ok(*int),
+            Self::Bool(flag) => Ok((*flag).into()),
+            _ => self.refuse("an operation on whole numbers"),
+        }
+    }
+
+    pub(super) fn as_dict(&self) -> Result<&Dict> {
+        if let Self::Dict(entries) = self {
+            Ok(entries)
+        } else {
+            self.refuse("an operation on dicts")
+        }
+    }
+
+    /// Python would take `1.0` and `True` as the key `1`; neither is needed, so neither is guessed at.
+    pub(super) fn as_key(&self) -> Result<Value> {
+        match self {
+            Self::Text(_) | Self::Markup(_) | Self::Int(_) | Self::None | Self::Bool(_) => {
+                self.to_value()
+            }
+            _ => self.refuse("a dict key"),
+        }
+    }
+
+    /// Python's `str()`. That of a dict depends on which class of dict Salt happened to use.
+    pub(super) fn to_text(&self) -> Result<Rc<str>> {
+        match self {
+            Self::Text(text) | Self::Markup(text) => Ok(text.clone()),
+            Self::Blank => Ok("".into()),
+            _ => self.represent(false).map(Into::into),
+        }
+    }
+
+    /// What `{{ }}` prints.
+    pub(super) fn printed(&self) -> Result<Rc<str>> {
+        if matches!(self, Self::List(_) | Self::Tuple(_) | Self::Dict(_)) {
+            self.represent(true).map(Into::into)
+        } else {
+            self.to_text()
+        }
+    }
+
+    fn represent(&self, with_dicts: bool) -> Result<String> {
+        self.measure(None)?;
+        self.represent_measured(with_dicts)
+    }
+
+    fn represent_measured(&self, with_dicts: bool) -> Result<String> {
+        let join = |items: &[Object]| {
+            Ok(items
+                .iter()
+                .map(|item| item.represent_measured(with_dicts))
+                .collect::<Result<Vec<_>>>()?
+                .join(", "))
+        };
+        let entry = |(key, value): (&Value, &Object)| match value.represent_measured(true)? {
+            shown if matches!(value, Self::Text(_)) && shown.contains('\\') => {
+                outside("the printing of a dict whose text needs escapes (add `| json`)")
+            }
+            shown => Ok(format!("{}: {shown}", python::repr(key))),
+        };
+        match self {
+            Self::None | Self::Bool(_) | Self::Int(_) | Self::Float(_) | Self::Text(_) => {
+                Ok(python::repr(&self.convert()?))
+            }
+            Self::List(items) => Ok(format!("[{}]", join(&items.borrow())?)),
+            Self::Tuple(items) => {
+                Ok(format!("({}{})", join(items)?, if items.len() == 1 { "," } else { "" }))
+            }
+            Self::Dict(entries) if with_dicts => Ok(format!(
+                "{{{}}}",
+                entries.borrow().iter().map(entry).collect::<Result<Vec<_>>>()?.join(", ")
+            )),
+            Self::Undefined(_) if with_dicts => {
+                outside("the printing of a list or dict that holds something undefined")
+            }
+            _ => self.refuse("printing"),
+        }
+    }
+
+    pub(super) fn to_value(&self) -> Result<Value> {
+        self.measure(None)?;
+        self.convert()
+    }
+
+    fn convert(&self) -> Result<Value> {
+        let list = |items: &[Object]| {
+            items.iter().map(Self::convert).collect::<Result<_>>().map(Value::List)
+        };
+        match self {
+            Self::None => Ok(Value::Nil),
+            Self::Bool(flag) => Ok((*flag).into()),
+            Self::Int(int) => Ok(Value::Int(*int)),
+            Self::Float(float) => Ok((*float).into()),
+            Self::Text(text) | Self::Markup(text) => Ok(text.as_ref().into()),
+            Self::Opaque(value) => Ok(value.as_ref().clone()),
+            Self::List(items) => list(&items.borrow()),
+            Self::Tuple(items) => list(items),
+            Self::Dict(entries) => entries
+                .borrow()
+                .iter()
+                .map(|(key, value)| Ok((key.clone(), value.convert()?)))
+                .collect::<Result<_>>()
+                .map(Value::Map),
+            _ => self.refuse("making plain data"),
+        }
+    }
+
+    /// Refuses a value too deep or too large to walk, and one that holds `container`: storing it
+    /// there would make a cycle.
+    pub(super) fn measure(&self, container: Option<&Object>) -> Result<()> {
+        self.walk(container.and_then(Self::address), 0, &mut 0)
+    }
+
+    fn walk(&self, container: Option<*const ()>, depth: usize, bytes: &mut usize) -> Result<()> {
+        *bytes += self.shallow_size();
+        budget::check_size(*bytes)?;
+        if depth > MAX_DEPTH || (container.is_some() && container == self.address()) {
+            return outside(format!(
+                "a value that holds itself, or nests deeper than {MAX_DEPTH} levels"
+            ));
+        }
+        let visit = |item: &Object| item.walk(container, depth + 1, bytes);
+        match self {
+            Self::List(items) => items.borrow().iter().try_for_each(visit),
+            Self::Tuple(items) | Self::View(items) => items.iter().try_for_each(visit),
+            Self::Dict(entries) | Self::Namespace(entries) => {
+                entries.borrow().values().try_for_each(visit)
+            }
+            Self::Stream(_) if container.is_some() => self.refuse("storing"),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn address(&self) -> Option<*const ()> {
+        match self {
+            Self::List(items) => Some(Rc::as_ptr(items).cast()),
+            Self::Dict(entries) | Self::Namespace(entries) => Some(Rc::as_ptr(entries).cast()),
+            _ => None,
+        }
+    }
+}
+
+impl From<&Value> for Object {
+    fn from(value: &Value) -> Self {
+        match value {
+            Value::Nil => Self::None,
+            Value::Bool(flag) => Self::Bool(*flag),
+            Value::Int(int) => Self::Int(*int),
+            Value::Float(float) => Self::Float(*float),
+            Value::Text(text) => text.as_str().into(),
+            Value::List(items) => Self::list(items.iter().map(Into::into)),
+            Value::Map(map) => {
+                Self::dict(map.iter().map(|(key, value)| (key.clone(), value.into())))
+            }
+            Value::Bytes(_) | Value::Ext(..) => Self::Opaque(Rc::new(value.clone())),
+        }
+    }
+}
+
+impl From<&str> for Object {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<String> for Object {
+    fn from(text: String) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+impl From<bool> for Object {
+    fn from(flag: bool) -> Self {
+        Self::Bool(flag)
+    }
+}
+
+impl From<usize> for Object {
+    fn from(count: usize) -> Self {
+        Self::Int(count as i128)
+    }
+}

@@ -1,0 +1,279 @@
+//! Indexing and slicing, and the filters that work on collections.
+
+use std::cmp::Ordering;
+
+use minijinja::machinery::ast::BinOpKind;
+
+use super::arguments::{Arguments, flag, given, text_or};
+use super::budget::check_size;
+use super::object::Object;
+use super::{filters, methods, operators, predicates};
+use crate::error::{Result, outside};
+
+/// `holder[key]`.
+pub(super) fn item(holder: &Object, key: &Object) -> Result<Object> {
+    let at = |index: i128, len: usize| {
+        usize::try_from(if index < 0 { index + len as i128 } else { index }).ok()
+    };
+    let found = match (holder, key) {
+        (Object::Dict(entries) | Object::Namespace(entries), _) => {
+            entries.borrow().get(&key.as_key()?).cloned()
+        }
+        (Object::List(items), Object::Int(index)) => {
+            at(*index, holder.len()?).and_then(|index| items.borrow().get(index).cloned())
+        }
+        (Object::Tuple(items), Object::Int(index)) => {
+            at(*index, items.len()).and_then(|index| items.get(index).cloned())
+        }
+        (Object::Text(text), Object::Int(index)) => at(*index, holder.len()?)
+            .and_then(|index| text.chars().nth(index))
+            .map(|c| c.to_string().into()),
+        (Object::None | Object::Text(_) | Object::List(_) | Object::Tuple(_), Object::Text(_)) => {
+            None
+        }
+        _ => return holder.refuse("a lookup"),
+    };
+    match (found, key) {
+        (Some(found), _) => Ok(found),
+        (None, Object::Text(name)) if methods::exists(holder, name) => {
+            outside(format!("the attribute `{name}`, other than to call it"))
+        }
+        (None, _) => Ok(Object::Undefined(format!("the key or index `{}`", key.to_text()?).into())),
+    }
+}
+
+pub(super) fn stride(start: i128, stop: i128, step: i128) -> impl Iterator<Item = i128> {
+    std::iter::successors(Some(start), move |at| at.checked_add(step))
+        .take_while(move |at| if step > 0 { *at < stop } else { *at > stop })
+}
+
+pub(super) fn slice(
+    subject: &Object,
+    start: Option<i128>,
+    stop: Option<i128>,
+    step: i128,
+) -> Result<Object> {
+    if step == 0 || !matches!(subject, Object::Text(_) | Object::List(_) | Object::Tuple(_)) {
+        return subject.refuse("this slice");
+    }
+    let items = subject.items()?;
+    let len = items.len() as i128;
+    let (first, last) = if step > 0 { (0, len) } else { (len - 1, -1) };
+    let clamp = |bound: i128| {
+        if bound < 0 { bound + len } else { bound }.clamp(first.min(last), first.max(last))
+    };
+    let picked = stride(start.map_or(first, clamp), stop.map_or(last, clamp), step)
+        .map(|index| items[index as usize].clone());
+    match subject {
+        Object::Text(_) => join(&picked.collect::<Vec<_>>(), ""),
+        Object::Tuple(_) => Ok(Object::Tuple(picked.collect())),
+        _ => Ok(Object::list(picked)),
+    }
+}
+
+pub(super) fn join(items: &[Object], separator: &str) -> Result<Object> {
+    let texts = items.iter().map(Object::to_text).collect::<Result<Vec<_>>>()?;
+    check_size(texts.iter().map(|text| text.len() + separator.len()).sum())?;
+    Ok(texts.join(separator).into())
+}
+
+/// A stable sort. Jinja's filters ignore case unless told not to; Python's `sort` does not.
+pub(super) fn sorted(
+    items: Vec<Object>,
+    key: impl Fn(&Object) -> Result<Object>,
+    exact_case: bool,
+    reverse: bool,
+) -> Result<Vec<Object>> {
+    let fold = |key: Object| {
+        if let (Object::Text(text), false) = (&key, exact_case) {
+            text.to_lowercase().into()
+        } else {
+            key
+        }
+    };
+    let mut keyed =
+        items.into_iter().map(|item| Ok((fold(key(&item)?), item))).collect::<Result<Vec<_>>>()?;
+    // Sorting needs an order that cannot fail, so each key must be comparable with every other.
+    let is_flat = |key: &Object| !matches!(key, Object::List(_) | Object::Tuple(_));
+    for (index, (key, _)) in keyed.iter().enumerate() {
+        let others = &keyed[..if is_flat(key) { index.min(1) } else { index }];
+        check_size(others.len() * 4096)?;
+        others.iter().try_for_each(|(other, _)| operators::compare(key, other).map(drop))?;
+    }
+    let order = |a: &Object, b: &Object| operators::compare(a, b).unwrap_or(Ordering::Equal);
+    keyed.sort_by(|(a, _), (b, _)| if reverse { order(b, a) } else { order(a, b) });
+    Ok(keyed.into_iter().map(|(_, item)| item).collect())
+}
+
+/// Follows a filter's `attribute`, such as `address.0`.
+fn attribute(subject: &Object, path: Option<&Object>) -> Result<Object> {
+    let Some(path) = path else { return Ok(subject.clone()) };
+    let step = |here: Object, step: &str| {
+        item(&here, &step.parse::<usize>().map_or_else(|_| step.into(), Object::from))
+    };
+    path.to_text()?.split('.').try_fold(subject.clone(), step)
+}
+
+fn attributes(input: &Object, path: Option<Object>) -> Result<Vec<Object>> {
+    let path = given(path);
+    input.items()?.iter().map(|item| attribute(item, path.as_ref())).collect()
+}
+
+pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object> {
+    let name = arguments.callee.clone();
+    let missing = || Object::Undefined(format!("the {name} item of an empty list").into());
+    Ok(match name.as_str() {
+        "length" | "count" => arguments.none().and_then(|()| input.len())?.into(),
+        "list" => Object::list(arguments.none().and_then(|()| input.items())?),
+        "first" => arguments
+            .none()
+            .and_then(|()| input.items())?
+            .into_iter()
+            .next()
+            .unwrap_or_else(missing),
+        "last" => arguments
+            .none()
+            .and_then(|()| input.len())
+            .and_then(|_| input.items())?
+            .pop()
+            .unwrap_or_else(missing),
+        "reverse" if matches!(input, Object::Text(_)) => {
+            arguments.none().and_then(|()| slice(input, None, None, -1))?
+        }
+        "reverse" => Object::stream(
+            arguments
+                .none()
+                .and_then(|()| input.len())
+                .and_then(|_| input.items())?
+                .into_iter()
+                .rev()
+                .collect(),
+        ),
+        "items" => Object::stream(methods::call(input, arguments)?.items()?),
+        "join" => {
+            let [separator, path] = arguments.optional(["d", "attribute"])?;
+            join(&attributes(input, path)?, &text_or(separator, "")?)?
+        }
+        "sum" => {
+            let [path, start] = arguments.optional(["attribute", "start"])?;
+            let add = |sum: Object, item: &Object| match item {
+                // Python 3.12 began to add fractions more exactly than 3.11.
+                Object::Float(_) | Object::Text(_) => item.refuse("`sum`"),
+                _ => operators::binary(&BinOpKind::Add, &sum, item)
+                    .and_then(|sum| check_size(sum.shallow_size()).map(|()| sum)),
+            };
+            attributes(input, path)?.iter().try_fold(start.unwrap_or(Object::Int(0)), add)?
+        }
+        "sort" => {
+            let [reverse, exact_case, path] =
+                arguments.optional(["reverse", "case_sensitive", "attribute"])?;
+            let path = given(path);
+            if path.as_ref().is_some_and(|path| path.as_text().is_ok_and(|path| path.contains(',')))
+            {
+                return outside("`sort` by several attributes");
+            }
+            Object::list(sorted(
+                input.items()?,
+                |item| attribute(item, path.as_ref()),
+                flag(exact_case)?,
+                flag(reverse)?,
+            )?)
+        }
+        "dictsort" => {
+            let [exact_case, by, reverse] =
+                arguments.optional(["case_sensitive", "by", "reverse"])?;
+            let column = Object::Int((text_or(by, "key")? == "value").into());
+            let pairs = input
+                .as_dict()?
+                .borrow()
+                .iter()
+                .map(|(key, value)| Object::pair(key, value))
+                .collect();
+            Object::list(sorted(
+                pairs,
+                |pair| item(pair, &column),
+                flag(exact_case)?,
+                flag(reverse)?,
+            )?)
+        }
+        // Salt replaces these three of Jinja's with its own, which mind the case.
+        "min" | "max" => match arguments
+            .none()
+            .and_then(|()| sorted(input.items()?, |item| Ok(item.clone()), true, name == "max"))?
+            .first()
+        {
+            Some(extreme) => extreme.clone(),
+            None => return outside(format!("`{name}` of nothing")),
+        },
+        "unique" | "union" | "intersect" | "difference" => set_operation(input, arguments)?,
+        "map" if arguments.positional.is_empty() => {
+            let ([path], [default]) = arguments.bind(["attribute"], ["default"])?;
+            let default = given(default);
+            let or_default =
+                |item: Object| default.clone().filter(|_| !item.is_defined()).unwrap_or(item);
+            if default.is_some() && path.to_text()?.contains('.') {
+                return outside("`map` with a default and a nested attribute");
+            }
+            Object::stream(attributes(input, Some(path))?.into_iter().map(or_default).collect())
+        }
+        "map" => {
+            arguments.callee = arguments.positional.remove(0).as_text()?.into();
+            let mut size = 0;
+            let apply = |item: &Object| {
+                let mapped = filters::apply(item, arguments.clone())?;
+                size += mapped.shallow_size();
+                check_size(size).map(|()| mapped)
+            };
+            Object::stream(input.items()?.iter().map(apply).collect::<Result<_>>()?)
+        }
+        "select" | "reject" | "selectattr" | "rejectattr" => {
+            let mut rest = arguments.positional.into_iter();
+            let path = if name.ends_with("attr") { rest.next() } else { None };
+            let test = rest.next().map(|test| test.as_text().map(String::from)).transpose()?;
+            let test = test.map(|callee| Arguments {
+                callee,
+                positional: rest.collect(),
+                named: arguments.named,
+            });
+            let mut kept = Vec::new();
+            for item in input.items()? {
+                let subject = attribute(&item, path.as_ref())?;
+                let passes = test
+                    .clone()
+                    .map_or_else(|| subject.truth(), |test| predicates::apply(&subject, test))?;
+                kept.extend((passes == name.starts_with("select")).then_some(item));
+            }
+            Object::stream(kept)
+        }
+        _ => return outside(format!("the filter `{name}`")),
+    })
+}
+
+/// Of lists only: for anything hashable Salt makes a set, whose order differs from run to run.
+fn set_operation(input: &Object, arguments: Arguments) -> Result<Object> {
+    let name = arguments.callee.clone();
+    let list = |object: &Object| {
+        if matches!(object, Object::List(_)) {
+            object.items()
+        } else {
+            object.refuse(&format!("`{name}`"))
+        }
+    };
+    let other = if name == "unique" {
+        arguments.none().map(|()| Vec::new())?
+    } else {
+        list(&arguments.required(["lst2"])?[0])?
+    };
+    let mut items = list(input)?;
+    items.extend(if name == "union" { &other[..] } else { &[] }.to_vec());
+    check_size((items.len() + other.len()) * 2048)?;
+    let mut kept = Vec::new();
+    for item in items {
+        let is_wanted = matches!(&*name, "unique" | "union")
+            || operators::position(&other, &item)?.is_some() == (name == "intersect");
+        if is_wanted && operators::position(&kept, &item)?.is_none() {
+            kept.push(item);
+        }
+    }
+    Ok(Object::list(kept))
+}

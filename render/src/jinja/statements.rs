@@ -1,0 +1,258 @@
+//! `{% %}` tags, and the scopes that they open.
+
+use std::collections::HashMap;
+
+use minijinja::machinery::ast::{Expr, ForLoop, Stmt};
+use saltern_common::Value;
+
+use super::budget::{self, MAX_DEPTH};
+use super::object::Object;
+use super::{Evaluator, Macro, Scope, ScopeId};
+use crate::error::{Error, Result, outside};
+
+#[derive(PartialEq, Eq)]
+pub(super) enum Flow {
+    Onward,
+    Continue,
+    Break,
+}
+
+impl<'a> Evaluator<'a, '_> {
+    pub(super) fn block(&mut self, body: &'a [Stmt<'a>], out: &mut String) -> Result<Flow> {
+        for statement in body {
+            let flow = self.nested(|this| this.statement(statement, out))?;
+            if flow != Flow::Onward {
+                return Ok(flow);
+            }
+        }
+        Ok(Flow::Onward)
+    }
+
+    fn statement(&mut self, statement: &'a Stmt<'a>, out: &mut String) -> Result<Flow> {
+        match statement {
+            Stmt::Template(template) => return self.block(&template.children, out),
+            Stmt::EmitRaw(raw) => self.emit(raw.raw, out)?,
+            Stmt::EmitExpr(emit) => {
+                let text = self
+                    .evaluate(&emit.expr)?
+                    .printed()
+                    .map_err(|error| self.place(error, &emit.expr))?;
+                self.emit(&text, out)?;
+            }
+            Stmt::IfCond(branch) => {
+                let body =
+                    if self.holds(&branch.expr)? { &branch.true_body } else { &branch.false_body };
+                return self.block(body, out);
+            }
+            Stmt::ForLoop(each) => {
+                self.repeat(each, out).map_err(|error| self.place(error, &each.iter))?
+            }
+            Stmt::Continue(_) => return Ok(Flow::Continue),
+            Stmt::Break(_) => return Ok(Flow::Break),
+            Stmt::Set(set) => {
+                self.evaluate(&set.expr).and_then(|value| self.assign(&set.target, value))?
+            }
+            Stmt::SetBlock(set) => {
+                let text = self.capture(&set.body)?;
+                let value = set
+                    .filter
+                    .as_ref()
+                    .map_or(Ok(text.clone()), |filter| self.filter_chain(filter, text))?;
+                self.assign(&set.target, value)?;
+            }
+            Stmt::FilterBlock(block) => {
+                let text = self
+                    .capture(&block.body)
+                    .and_then(|text| self.filter_chain(&block.filter, text))?
+                    .to_text()?;
+                self.emit(&text, out)?;
+            }
+            Stmt::WithBlock(with) => {
+                let values: Vec<_> = with
+                    .assignments
+                    .iter()
+                    .map(|(_, value)| self.evaluate(value))
+                    .collect::<Result<_>>()?;
+                return self.scoped(self.scope, |this| {
+                    with.assignments
+                        .iter()
+                        .zip(values)
+                        .try_for_each(|((target, _), value)| this.assign(target, value))?;
+                    this.block(&with.body, out)
+                });
+            }
+            Stmt::Do(statement) => {
+                let line = statement.span().start_line as usize;
+                self.call(&statement.call).map_err(|error| error.at(self.unit.path, Some(line)))?;
+            }
+            Stmt::Macro(definition) => {
+                self.pinned_scopes = self.scopes.len();
+                self.macros.push(Macro { definition, scope: self.scope, unit: self.unit });
+                self.define(definition.name, Object::Macro(self.macros.len() - 1));
+            }
+            Stmt::Import(import) => {
+                self.import(import).map_err(|error| self.place(error, &import.name))?
+            }
+            Stmt::FromImport(import) => {
+                self.import_names(import).map_err(|error| self.place(error, &import.expr))?
+            }
+            Stmt::Include(include) => {
+                self.include(include, out).map_err(|error| self.place(error, &include.name))?
+            }
+            Stmt::AutoEscape(_) | Stmt::Block(_) | Stmt::Extends(_) | Stmt::CallBlock(_) => {
+                return outside("the tags `autoescape`, `block`, `extends` and `call`");
+            }
+        }
+        Ok(Flow::Onward)
+    }
+
+    fn repeat(&mut self, each: &'a ForLoop<'a>, out: &mut String) -> Result<()> {
+        if each.recursive {
+            return outside("a recursive loop");
+        }
+        let collection = self.evaluate(&each.iter)?;
+        let mut items = collection.items()?;
+        let length_before = items.len();
+        if let Some(condition) = &each.filter_expr {
+            let mut kept = Vec::new();
+            for item in items {
+                let holds = self.scoped(self.scope, |this| {
+                    this.assign(&each.target, item.clone()).and_then(|()| this.holds(condition))
+                })?;
+                kept.extend(holds.then_some(item));
+            }
+            items = kept;
+        }
+        if items.is_empty() {
+            return self.scoped(self.scope, |this| this.block(&each.else_body, out)).map(drop);
+        }
+        for (index, item) in items.iter().enumerate() {
+            let flow = self.scoped(self.scope, |this| {
+                this.define("loop", loop_variable(&items, index));
+                this.assign(&each.target, item.clone())?;
+                this.block(&each.body, out)
+            })?;
+            if collection.address().is_some() && collection.len()? != length_before {
+                return outside("a loop that changes the size of what it loops over");
+            }
+            match flow {
+                // Jinja runs the `else` unless some turn reached the end of the body.
+                Flow::Break | Flow::Continue if !each.else_body.is_empty() => {
+                    return outside("`break` or `continue` in a loop with `else`");
+                }
+                Flow::Break => break,
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn assign(&mut self, target: &'a Expr<'a>, value: Object) -> Result<()> {
+        let targets = match target {
+            Expr::Var(variable) => {
+                self.define(variable.id, value);
+                return Ok(());
+            }
+            Expr::GetAttr(attribute) => {
+                let holder = self.evaluate(&attribute.expr)?;
+                let Object::Namespace(entries) = &holder else {
+                    return holder.refuse("setting an attribute");
+                };
+                value.measure(Some(&holder))?;
+                entries.borrow_mut().insert(attribute.name.into(), value);
+                return Ok(());
+            }
+            Expr::List(list) => &list.items,
+            Expr::Tuple(tuple) => &tuple.items,
+            _ => return outside("this assignment"),
+        };
+        let values = value.items()?;
+        if values.len() != targets.len() {
+            return Err(Error::new(format!(
+                "{} values cannot be unpacked into {} names",
+                values.len(),
+                targets.len()
+            )));
+        }
+        targets.iter().zip(values).try_for_each(|(target, value)| self.assign(target, value))
+    }
+
+    pub(super) fn define(&mut self, name: &str, value: Object) {
+        self.scopes[self.scope].variables.insert(name.into(), value);
+    }
+
+    pub(super) fn capture(&mut self, body: &'a [Stmt<'a>]) -> Result<Object> {
+        let mut text = String::new();
+        match self.scoped(self.scope, |this| this.block(body, &mut text))? {
+            Flow::Onward => Ok(text.into()),
+            _ => outside("`break` or `continue` inside a captured block"),
+        }
+    }
+
+    pub(super) fn emit(&self, text: &str, out: &mut String) -> Result<()> {
+        budget::check_size(out.len() + text.len())?;
+        out.push_str(text);
+        self.renderer.budget.spend(text.len())
+    }
+
+    pub(super) fn scoped<T>(
+        &mut self,
+        parent: ScopeId,
+        inside: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        self.renderer.budget.step()?;
+        let (outer, inner) = (self.scope, self.scopes.len());
+        self.scopes.push(Scope { variables: HashMap::new(), parent: Some(parent) });
+        self.scope = inner;
+        let result = inside(self);
+        self.scope = outer;
+        self.scopes.truncate(inner.max(self.pinned_scopes));
+        result
+    }
+
+    pub(super) fn nested<T>(&mut self, inside: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.renderer.budget.step()?;
+        if self.depth == MAX_DEPTH {
+            return outside(format!(
+                "calls, includes or expressions that nest deeper than {MAX_DEPTH} levels"
+            ));
+        }
+        self.depth += 1;
+        let result = inside(self);
+        self.depth -= 1;
+        result
+    }
+
+    pub(super) fn place(&self, error: Error, expression: &Expr<'_>) -> Error {
+        error.at(self.unit.path, Some(expression.span().start_line as usize))
+    }
+}
+
+fn loop_variable(items: &[Object], index: usize) -> Object {
+    let neighbour = |index: Option<usize>| {
+        index
+            .and_then(|index| items.get(index))
+            .cloned()
+            .unwrap_or(Object::Undefined("the item".into()))
+    };
+    let fields = [
+        ("index", (index + 1).into()),
+        ("index0", index.into()),
+        ("revindex", (items.len() - index).into()),
+        ("revindex0", (items.len() - index - 1).into()),
+        ("first", (index == 0).into()),
+        ("last", (index + 1 == items.len()).into()),
+        ("length", items.len().into()),
+        ("depth", Object::Int(1)),
+        ("depth0", Object::Int(0)),
+        ("previtem", neighbour(index.checked_sub(1))),
+        ("nextitem", neighbour(Some(index + 1))),
+    ];
+    Object::Namespace(std::rc::Rc::new(
+        fields
+            .into_iter()
+            .map(|(name, value)| (Value::from(name), value))
+            .collect::<indexmap::IndexMap<_, _>>()
+            .into(),
+    ))
+}

@@ -1,0 +1,22 @@
+//! Pillar without Python: top files, SLS files, and a strict subset of Jinja.
+//!
+//! The rule throughout is Salt's result or none. Whatever is not known to behave exactly as in
+//! Salt fails as [`Error::outside`] the subset.
+
+mod error;
+mod jinja;
+mod pillar;
+mod sls;
+
+use std::io;
+
+pub use error::Error;
+pub use pillar::{Compiled, Request, compile};
+
+/// Where templates come from. Paths are relative to an environment's root.
+pub trait FileSource {
+    /// `None` if there is no such file.
+    fn read(&self, environment: &str, path: &str) -> io::Result<Option<Vec<u8>>>;
+
+    fn list(&self, environment: &str) -> io::Result<Vec<String>>;
+}
