@@ -1,0 +1,77 @@
+//! Who is publishing, and what they may.
+
+use saltern_common::target::{Dialect, Target};
+use saltern_common::{Map, MinionId, Value};
+use saltern_config::acl::Grant;
+
+use crate::context::Context;
+use crate::fleet;
+
+/// The stock `salt` command needs this to wait for any job at all.
+const ALWAYS_ALLOWED: &str = "saltutil.find_job";
+
+pub(crate) enum Rights<'a> {
+    Everything,
+    Only(Vec<&'a Grant>),
+}
+
+#[derive(PartialEq, Eq)]
+pub(crate) enum Permission {
+    Refused,
+    Anywhere,
+    /// Holds for the minions that were checked, and for no other that might match the target.
+    OnTheseMinions,
+}
+
+/// The key decides who someone is. The name in the request is believed only of the master's own user.
+pub(crate) fn authenticate<'a>(context: &Context<'a>, load: &Map) -> Option<Rights<'a>> {
+    let (config, options) = (context.config, load.field("kwargs"));
+    if options.field("eauth").is_truthy() || options.field("token").is_truthy() {
+        return None;
+    }
+    let (offered, claimed) = (load.field("key").as_bytes()?, load.text("user")?);
+    let (owner, _) = context.snapshot.user_keys.iter().find(|(_, key)| key.is(offered))?;
+    let restricted_user = match claimed.strip_prefix("sudo_") {
+        _ if !context.snapshot.administrators.contains(owner) => {
+            Some(claimed).filter(|claimed| claimed == owner)?
+        }
+        Some(user) if config.sudo_acl && !config.publisher_acl.is_empty() => user,
+        _ => return Some(Rights::Everything),
+    };
+    Some(config.publisher_acl.grants(restricted_user))
+        .filter(|grants| !grants.is_empty())
+        .map(Rights::Only)
+}
+
+impl Rights<'_> {
+    /// Every call must be granted, each for all of `minions`.
+    pub(crate) fn permit(
+        &self,
+        context: &Context<'_>,
+        calls: &[(&str, &[Value])],
+        minions: &[MinionId],
+    ) -> Permission {
+        let Self::Only(grants) = self else { return Permission::Anywhere };
+        let covers = |target: &String| {
+            let target =
+                Target::parse("compound", &target.into(), Dialect::new(&context.config.nodegroups));
+            target.is_ok_and(|target| {
+                minions.iter().all(|id| fleet::is_selected(context, &target, id))
+            })
+        };
+        let mut permission = Permission::Anywhere;
+        for (function, arguments) in
+            calls.iter().filter(|(function, _)| *function != ALWAYS_ALLOWED)
+        {
+            let fitting = || grants.iter().filter(|grant| grant.allows(function, arguments));
+            if fitting().any(|grant| grant.target.is_none()) {
+                continue;
+            }
+            if !fitting().filter_map(|grant| grant.target.as_ref()).any(covers) {
+                return Permission::Refused;
+            }
+            permission = Permission::OnTheseMinions;
+        }
+        permission
+    }
+}

@@ -1,0 +1,103 @@
+//! All that a handler may use.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use bytes::Bytes;
+use jiff::Timestamp;
+use saltern_common::crypto::{self, HashType, PrivateKey, SealingKey, Secret};
+use saltern_common::event::Event;
+use saltern_common::ipc::{self, Effect};
+use saltern_common::{Map, msgpack};
+use saltern_config::Config;
+use saltern_store::{JobCache, KeyStore, MinionData};
+
+use crate::files::FileCache;
+
+/// One generation. What is cached under its settings goes with it.
+pub(crate) struct Snapshot {
+    pub(crate) config: Config,
+    pub(crate) settings: Map,
+    pub(crate) user_keys: BTreeMap<String, Secret>,
+    pub(crate) administrators: Vec<String>,
+    pub(crate) files: FileCache,
+}
+
+pub(crate) struct Keys {
+    pub(crate) master: PrivateKey,
+    pub(crate) master_public_pem: String,
+    pub(crate) publish: Secret,
+    /// Proves to a minion that the publish key is ours. It is the same for all, so it is made once.
+    publish_signature: std::sync::OnceLock<Vec<u8>>,
+    pub(crate) session_secret: SealingKey,
+    pub(crate) epoch: u64,
+}
+
+pub(crate) struct Context<'a> {
+    pub(crate) snapshot: &'a Snapshot,
+    pub(crate) config: &'a Config,
+    pub(crate) keys: &'a Keys,
+    /// When the master took the request. Unique, and the same if the request is repeated.
+    pub(crate) stamp: Timestamp,
+    pub(crate) effects: Vec<Effect>,
+}
+
+impl Snapshot {
+    pub(crate) fn new(sent: ipc::Snapshot) -> Result<Self> {
+        let settings = msgpack::decode_map(&sent.settings)?;
+        Ok(Self {
+            config: Config::from_resolved(&settings)?,
+            settings,
+            user_keys: sent.user_keys,
+            administrators: sent.administrators,
+            files: FileCache::default(),
+        })
+    }
+}
+
+impl Keys {
+    pub(crate) fn new(sent: ipc::Keys) -> Result<Self> {
+        let master = PrivateKey::parse(sent.master_pem.expose().as_bytes(), None)?;
+        Ok(Self {
+            master_public_pem: crypto::clean_pem(&master.public_pem()?),
+            master,
+            publish: sent.publish_key,
+            publish_signature: Default::default(),
+            session_secret: SealingKey::parse(sent.session_secret.expose())?,
+            epoch: sent.epoch,
+        })
+    }
+
+    pub(crate) fn publish_signature(&self) -> Result<Vec<u8>> {
+        if let Some(signature) = self.publish_signature.get() {
+            return Ok(signature.clone());
+        }
+        let signature = self
+            .master
+            .sign_x931(HashType::Sha256.hex(self.publish.expose().as_bytes())?.as_bytes())?;
+        Ok(self.publish_signature.get_or_init(|| signature).clone())
+    }
+}
+
+impl<'a> Context<'a> {
+    pub(crate) fn key_store(&self) -> KeyStore<'a> {
+        KeyStore::new(&self.config.pki_dir)
+    }
+
+    pub(crate) fn jobs(&self) -> JobCache {
+        JobCache::new(&self.config.cachedir, self.config.hash_type)
+    }
+
+    pub(crate) fn minion_data(&self) -> MinionData<'a> {
+        MinionData::new(&self.config.cachedir, self.config.saltern.salt_version)
+    }
+
+    pub(crate) fn pack(&self, tag: impl Into<String>, data: Map) -> Bytes {
+        Event::new(tag, data)
+            .pack(self.config.saltern.salt_version, self.config.max_event_size.count())
+    }
+
+    pub(crate) fn fire(&mut self, tag: impl Into<String>, data: Map) {
+        self.effects.push(Effect::Fire(self.pack(tag, data)));
+    }
+}

@@ -1,0 +1,145 @@
+//! From a request's bytes to its handler, by two fixed lists of commands.
+
+use std::panic::{self, AssertUnwindSafe};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use saltern_common::ipc::{Effect, Request, Response};
+use saltern_common::{Map, Value, map, msgpack};
+
+use crate::context::{Context, Keys, Snapshot};
+use crate::session::{Caller, Sessions};
+use crate::{events, files, mine, options, pillar, publish, returns, sign_in};
+
+const PROTOCOL_VERSION: i64 = 3;
+/// Makes a minion sign in again and resend.
+const BAD_LOAD: &str = "bad load";
+
+type ClearHandler = fn(&mut Context<'_>, Map) -> Result<Value>;
+type SealedHandler = fn(&mut Context<'_>, &Caller, Map) -> Result<Value>;
+
+/// Open to anyone who can reach the port.
+const CLEAR: &[(&str, ClearHandler)] = &[
+    ("_auth", sign_in::sign_in),
+    ("publish", publish::publish),
+    ("ping", |_, load| Ok(load.pick(&["cmd"]).into())),
+    ("mk_token", |_, _| Ok(Map::new().into())),
+    ("get_token", |_, _| Ok(false.into())),
+    ("runner", |_, _| {
+        Ok(publish::refusal("AuthenticationError", "saltern does not serve runners"))
+    }),
+    ("wheel", |_, _| {
+        Ok(publish::refusal("AuthenticationError", "saltern does not serve the wheel"))
+    }),
+];
+
+/// Open to accepted minions.
+const SEALED: &[(&str, SealedHandler)] = &[
+    ("_return", returns::store),
+    ("_minion_event", events::relay),
+    ("_pillar", pillar::serve),
+    ("_master_opts", options::master_opts),
+    ("_master_tops", |_, _, _| Ok(Map::new().into())),
+    ("_register_resources", options::register_resources),
+    ("revoke_auth", sign_in::revoke),
+    ("_mine", mine::update),
+    ("_mine_get", mine::get),
+    ("_mine_delete", mine::delete),
+    ("_mine_flush", mine::flush),
+    ("_file_envs", files::environments),
+    ("_file_list", files::list_files),
+    ("_dir_list", files::list_dirs),
+    ("_file_list_emptydirs", files::list_empty_dirs),
+    ("_symlink_list", files::list_links),
+    ("_file_find", files::find),
+    ("_file_hash", files::hash),
+    ("_file_hash_and_stat", files::hash_and_stat),
+    ("_serve_file", files::chunk),
+    ("_file_recv", files::receive),
+];
+
+pub(crate) fn respond(
+    request: &Request,
+    snapshot: &Snapshot,
+    keys: &Keys,
+    sessions: &Sessions,
+) -> Response {
+    let mut context = Context {
+        snapshot,
+        config: &snapshot.config,
+        keys,
+        stamp: request.stamp,
+        effects: Vec::new(),
+    };
+    let mut command = "invalid";
+    let answer = panic::catch_unwind(AssertUnwindSafe(|| {
+        answer(&mut context, request, sessions, &mut command)
+    }));
+    let reply = answer.unwrap_or_else(|_| bail!("its handler panicked")).unwrap_or_else(|error| {
+        // Until the command is known, this may be any stranger, who must not fill the log.
+        let level = if command == "invalid" { log::Level::Info } else { log::Level::Error };
+        log::log!(level, "refused a request ({command}): {error:#}");
+        Some(BAD_LOAD.into())
+    });
+    Response {
+        reply: reply.map(|reply| msgpack::encode(&reply).into()),
+        effects: context.effects,
+        command: command.into(),
+    }
+}
+
+fn answer(
+    context: &mut Context<'_>,
+    request: &Request,
+    sessions: &Sessions,
+    command: &mut &'static str,
+) -> Result<Option<Value>> {
+    let mut envelope = msgpack::decode_map(&request.payload)?;
+    if envelope.field("version").as_int().is_none_or(|version: i64| version < PROTOCOL_VERSION) {
+        log::warn!(
+            "refused a peer with a protocol older than version {PROTOCOL_VERSION}; it needs Salt 3006.12, 3007.4 or later"
+        );
+        return Ok(Some(BAD_LOAD.into()));
+    }
+    if envelope.text("enc") == Some("clear") {
+        let load = envelope.take("load").into_map().context("the load is not a map")?;
+        let Some((name, handler)) = CLEAR.iter().find(|(name, _)| load.text("cmd") == Some(name))
+        else {
+            return Ok(Some(Map::new().into()));
+        };
+        *command = name;
+        return handler(context, load).map(Some);
+    }
+
+    ensure!(envelope.text("enc") == Some("aes"), "the envelope is neither clear nor sealed");
+    let (caller, load) = sessions.authenticate(context, &envelope)?;
+    if request.session_unknown {
+        context.effects.push(Effect::LearnSession {
+            minion: caller.id.clone(),
+            key: caller.session.key_string(),
+        });
+    }
+    let Some((name, handler)) = SEALED.iter().find(|(name, _)| load.text("cmd") == Some(name))
+    else {
+        log::warn!(
+            "{} asked for {:.64}, which saltern does not serve",
+            caller.id,
+            load.text("cmd").unwrap_or("no command")
+        );
+        return caller.seal(&Map::new().into()).map(Some);
+    };
+    *command = name;
+    let result = handler(context, &caller, load)
+        .inspect_err(|error| log::error!("{name} from {} failed: {error:#}", caller.id));
+    match (*name, result) {
+        // With no answer the minion sends its return again. With any answer it would not.
+        ("_return", Err(_)) => Ok(None),
+        ("_pillar", result) => caller
+            .seal_privately(context, result.unwrap_or_else(|_| unavailable_pillar()))
+            .map(Some),
+        (_, result) => caller.seal(&result.unwrap_or_else(|_| "".into())).map(Some),
+    }
+}
+
+fn unavailable_pillar() -> Value {
+    map! { "_errors" => Value::from_iter(["The pillar could not be compiled. Please see master log for details."]) }.into()
+}

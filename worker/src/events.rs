@@ -1,0 +1,82 @@
+//! A minion puts events on the master's bus.
+
+use anyhow::Result;
+use saltern_common::{Map, Value, glob, map};
+
+use crate::context::Context;
+use crate::session::Caller;
+
+pub(crate) const MAX_BATCH: usize = 10_000;
+const MAX_TAG: usize = 4096;
+
+/// Listeners take these tags as the master's own word.
+const RESERVED: [&str; 13] = [
+    "salt/job/*/publish",
+    "salt/job/*/new",
+    "salt/job/*/return",
+    "salt/job/*/ret/*",
+    "salt/key",
+    "salt/auth",
+    "salt/presence/*",
+    "salt/run/*",
+    "salt/cloud/*",
+    "salt/cluster/*",
+    "salt/wheel/*",
+    "saltern/*",
+    "key",
+];
+
+/// A blank line ends a tag on the bus, so one inside it could smuggle in a reserved tag.
+pub(crate) fn is_open_to_minions(tag: &str) -> bool {
+    tag.len() <= MAX_TAG
+        && !tag.contains(char::is_control)
+        && !RESERVED.iter().any(|reserved| glob::matches(reserved, tag))
+}
+
+pub(crate) fn relay(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
+    load.take("sig");
+    let Value::List(batch) = load.take("events") else {
+        let tag = load.text("tag").map(String::from);
+        tag.into_iter().for_each(|tag| fire(context, caller, tag, load.clone()));
+        return Ok(Value::Nil);
+    };
+    if batch.len() > MAX_BATCH {
+        log::warn!(
+            "{} sent {} events at once; those after {MAX_BATCH} are dropped",
+            caller.id,
+            batch.len()
+        );
+    }
+    for mut event in batch.into_iter().take(MAX_BATCH).filter_map(Value::into_map) {
+        let Some(tag) = event.text("tag").map(String::from) else { continue };
+        let data = match event.get("data").is_some().then(|| event.take("data")) {
+            Some(Value::Map(data)) => data,
+            Some(other) => map! { "data" => other },
+            None => event,
+        };
+        if let Some(pretag) = load.text("pretag") {
+            fire(
+                context,
+                caller,
+                if pretag.is_empty() { tag.clone() } else { format!("{pretag}/{tag}") },
+                data.clone(),
+            );
+        }
+        fire(context, caller, tag, data);
+    }
+    Ok(Value::Nil)
+}
+
+fn fire(context: &mut Context<'_>, caller: &Caller, tag: String, mut data: Map) {
+    if !is_open_to_minions(&tag) {
+        return log::warn!(
+            "dropped an event from {} with the reserved or malformed tag {tag:.100}",
+            caller.id
+        );
+    }
+    // Stock `salt` takes any event under its job's tag for the result of the minion named here.
+    if tag.starts_with("salt/job/") {
+        data.set("id", &caller.id);
+    }
+    context.fire(tag, data);
+}

@@ -1,0 +1,49 @@
+//! What a minion asks about the master, and tells it, before a state run.
+
+use anyhow::Result;
+use saltern_common::{Map, Value};
+
+use crate::context::Context;
+use crate::files;
+use crate::session::Caller;
+
+const FOR_TOP_FILES: [&str; 3] = ["top_file_merging_strategy", "env_order", "default_top"];
+const FOR_STATES: [&str; 11] = [
+    "renderer",
+    "failhard",
+    "state_top",
+    "state_top_saltenv",
+    "state_auto_order",
+    "state_events",
+    "state_aggregate",
+    "jinja_env",
+    "jinja_sls_env",
+    "jinja_lstrip_blocks",
+    "jinja_trim_blocks",
+];
+
+pub(crate) fn master_opts(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
+    let settings = &context.snapshot.settings;
+    let mut options = settings.pick(&FOR_TOP_FILES);
+    let environments = files::environment_names(context).into_iter();
+    options.set(
+        "file_roots",
+        environments.map(|name| (name.into(), Value::List(Vec::new()))).collect::<Map>(),
+    );
+    if !load.field("env_only").is_truthy() {
+        options.extend(settings.pick(&FOR_STATES));
+        options.set("nodegroups", context.config.nodegroups.to_map());
+    }
+    Ok(options.into())
+}
+
+/// Every 3008 minion sends this as it starts, nearly always with nothing in it.
+pub(crate) fn register_resources(_: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
+    if load.field("resources").is_truthy() {
+        log::warn!(
+            "{} manages resources, which saltern does not support; they cannot be targeted",
+            caller.id
+        );
+    }
+    Ok(true.into())
+}

@@ -1,0 +1,159 @@
+//! A local user starts a job.
+
+use anyhow::Result;
+use saltern_common::crypto::HashType;
+use saltern_common::ipc::Effect;
+use saltern_common::target::{self, Dialect, Target};
+use saltern_common::{Jid, Map, MinionId, Value, map, msgpack};
+use saltern_store::KeyState;
+
+use crate::access::{self, Permission};
+use crate::context::Context;
+use crate::fleet;
+
+/// The options that travel with a job.
+const JOB_OPTIONS: [&str; 8] = [
+    "delimiter",
+    "master_id",
+    "metadata",
+    "ret_config",
+    "ret_kwargs",
+    "module_executors",
+    "executor_opts",
+    "start_event",
+];
+
+pub(crate) fn refusal(name: &str, message: impl Into<Value>) -> Value {
+    map! { "error" => map! { "name" => name, "message" => message.into() } }.into()
+}
+
+pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
+    let Some(rights) = access::authenticate(context, &load) else {
+        log::warn!(
+            "refused a job from {:.64}: not authenticated",
+            load.text("user").unwrap_or("nobody")
+        );
+        return Ok(refusal("AuthenticationError", "Authentication error occurred."));
+    };
+    load.take("key");
+    if let Some(Value::Map(options)) = load.get_mut("kwargs") {
+        options.retain(|name, _| !matches!(name.as_str(), Some("key" | "password" | "token")));
+    }
+    let invalid = |message: String| Ok(refusal("SaltInvocationError", message));
+    let (target, jid) = match (
+        read_target(context, &mut load),
+        load.text("jid").filter(|jid| !jid.is_empty()).map(Jid::parse),
+    ) {
+        (Err(error), _) => return invalid(error.to_string()),
+        (_, Some(None)) => {
+            return invalid("a jid has up to 128 letters, digits, `_` and `-`".into());
+        }
+        (Ok(target), chosen) => {
+            (target, chosen.flatten().unwrap_or_else(|| Jid::at(context.stamp)))
+        }
+    };
+    let Some(calls) = calls(&load) else {
+        return invalid("`fun` and `arg` do not describe calls".into());
+    };
+
+    let accepted = context.key_store().list(KeyState::Accepted)?;
+    let minions: Vec<_> =
+        accepted.iter().filter(|id| fleet::is_selected(context, &target, id)).cloned().collect();
+    let (blacklist, user) =
+        (&context.config.publisher_acl_blacklist, load.text("user").unwrap_or_default());
+    let is_barred = blacklist.has_user(user)
+        || calls.iter().any(|(function, _)| blacklist.has_function(function));
+    let permission =
+        if is_barred { Permission::Refused } else { rights.permit(context, &calls, &minions) };
+    if permission == Permission::Refused {
+        log::warn!("refused a job from {user:.64}: not authorized for {:.64}", calls[0].0);
+        return Ok(refusal("AuthorizationError", "Authorization error occurred."));
+    }
+    let mut reply = map! { "jid" => Value::Nil, "minions" => minions.iter().collect::<Value>() };
+    if !minions.is_empty() {
+        let is_accepted =
+            |id: &str| accepted.binary_search_by(|known| known.as_str().cmp(id)).is_ok();
+        reply.set(
+            "missing",
+            target.listed().into_iter().filter(|id| !is_accepted(id)).collect::<Value>(),
+        );
+        reply.set("jid", jid.as_str());
+        load.set("jid", jid.as_str());
+        start(context, &jid, &load, &minions, &reply, permission == Permission::OnTheseMinions)?;
+    }
+    Ok(map! { "enc" => "clear", "load" => reply }.into())
+}
+
+/// Minions do not know our nodegroups, so the load is left with those spelled out.
+fn read_target(context: &Context<'_>, load: &mut Map) -> Result<Target, target::Error> {
+    let nodegroups = &context.config.nodegroups;
+    let mut kind = load.text("tgt_type").unwrap_or("glob").to_owned();
+    if matches!(kind.as_str(), "nodegroup" | "compound") {
+        let words = nodegroups.expand(&kind, load.field("tgt"))?;
+        let has_spaces = words.iter().any(|word| word.contains(char::is_whitespace));
+        load.set(
+            "tgt",
+            if has_spaces { words.into_iter().collect() } else { Value::from(words.join(" ")) },
+        );
+        kind = "compound".into();
+    }
+    load.set("tgt_type", &kind);
+    let delimiter = load.field("kwargs").field("delimiter").as_str().unwrap_or(":");
+    Target::parse(&kind, load.field("tgt"), Dialect { delimiter, ..Dialect::new(nodegroups) })
+}
+
+/// A job is one function with its arguments, or a list of each.
+fn calls(load: &Map) -> Option<Vec<(&str, &[Value])>> {
+    let arguments = load.field("arg").as_list()?;
+    match load.field("fun") {
+        Value::Text(function) => Some(vec![(function, arguments)]),
+        Value::List(functions) if !functions.is_empty() => {
+            let arguments =
+                |index: usize| arguments.get(index).map_or(Some(&[][..]), Value::as_list);
+            functions
+                .iter()
+                .enumerate()
+                .map(|(index, function)| Some((function.as_str()?, arguments(index)?)))
+                .collect()
+        }
+        _ => None,
+    }
+}
+
+fn start(
+    context: &mut Context<'_>,
+    jid: &Jid,
+    load: &Map,
+    minions: &[MinionId],
+    reply: &Map,
+    by_name: bool,
+) -> Result<()> {
+    let options = load.field("kwargs").as_map().cloned().unwrap_or_default();
+    // Stock `salt` reads this as soon as it has the reply.
+    context.jobs().save_job(jid, load, minions, !options.field("nocache").is_truthy())?;
+
+    let mut announcement = load.pick(&["jid", "tgt_type", "tgt", "user", "fun", "arg"]);
+    announcement.extend(reply.pick(&["minions", "missing"]));
+    context.fire(format!("salt/job/{jid}/new"), announcement);
+
+    let mut job = load.pick(&["fun", "arg", "tgt", "tgt_type", "jid", "user"]);
+    job.set("ret", load.get("ret").cloned().unwrap_or_else(|| "".into()));
+    job.extend(context.config.master_id.as_ref().map(|id| ("master_id".into(), id.into())));
+    job.extend(options.pick(&JOB_OPTIONS));
+    if by_name {
+        // Each minion matches the target for itself, and our cached grains may be out of date.
+        job.extend(map! { "tgt" => reply.field("minions"), "tgt_type" => "list" });
+    }
+    let topics = match job.text("tgt_type") {
+        _ if !context.config.zmq_filtering => None,
+        Some("glob" | "pcre" | "list") => Some(
+            minions
+                .iter()
+                .map(|id| HashType::Sha1.hex(id.as_str().as_bytes()))
+                .collect::<Result<_, _>>()?,
+        ),
+        _ => Some(vec!["broadcast".into()]),
+    };
+    context.effects.push(Effect::Publish { job: msgpack::encode_map(&job).into(), topics });
+    Ok(())
+}

@@ -1,0 +1,120 @@
+//! A minion reports the result of a job.
+
+use anyhow::Result;
+use bytes::Bytes;
+use saltern_common::ipc::Effect;
+use saltern_common::{Jid, Map, Value, map, msgpack};
+
+use crate::context::Context;
+use crate::events;
+use crate::session::Caller;
+
+/// The jid of a job that the minion started by itself.
+const NO_JID: &str = "req";
+
+/// An error means that the return is not stored, and so must not be acknowledged.
+pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
+    if !is_signed_well_enough(context, caller, &mut load) {
+        return Ok(false.into());
+    }
+    // We know of no resources, so nobody is entitled to speak for one.
+    load.take("resource_id");
+    if load.text("jid") == Some(NO_JID) {
+        let arguments =
+            load.get("arg").or(load.get("fun_args")).cloned().unwrap_or(Value::List(Vec::new()));
+        load.extend(map! { "jid" => Jid::at(context.stamp).as_str(), "arg" => arguments, "tgt_type" => "glob", "tgt" => &caller.id });
+    }
+    let Some(jid) = load.text("jid").and_then(Jid::parse).filter(|_| load.contains_key("return"))
+    else {
+        log::warn!("dropped a return from {} that has no valid jid, or no result", caller.id);
+        return Ok(false.into());
+    };
+
+    let mut fired = vec![context.pack(format!("salt/job/{jid}/ret/{}", caller.id), load.clone())];
+    fired.extend(failed_states(context, caller, &load));
+    // Whoever waits for the result should have it even if the disk is full.
+    context.effects.push(Effect::FireReturn {
+        jid: jid.clone(),
+        minion: caller.id.clone(),
+        events: fired,
+    });
+
+    if context.config.job_cache && jid.as_str() != "nocache" {
+        let jobs = context.jobs();
+        if !jobs.has(&jid)? {
+            jobs.save_job(
+                &jid,
+                &load,
+                std::slice::from_ref(&caller.id),
+                !load.field("nocache").is_truthy(),
+            )?;
+        }
+        jobs.save_return(&jid, &caller.id, &load)?;
+        if context.config.job_cache_store_endtime {
+            jobs.save_end_time(
+                &jid,
+                &context.stamp.strftime("%Y, %b %d %H:%M:%S.%6f").to_string(),
+            )?;
+        }
+    }
+    Ok(Value::Nil)
+}
+
+fn is_signed_well_enough(context: &Context<'_>, caller: &Caller, load: &mut Map) -> bool {
+    let (complaint, is_fatal) = match load.take("sig").as_bytes() {
+        None if context.config.require_minion_sign_messages => ("is not signed", true),
+        Some(signature)
+            if !caller.public_key().verifies(
+                &msgpack::encode_map(load),
+                signature,
+                caller.signing,
+            ) =>
+        {
+            ("has a wrong signature", context.config.drop_messages_signature_fail)
+        }
+        _ => return true,
+    };
+    log::warn!(
+        "a return from {} {complaint}, and is {}",
+        caller.id,
+        if is_fatal { "dropped" } else { "kept" }
+    );
+    !is_fatal
+}
+
+/// Salt fires two more events for each state that failed, and reactors rely on them.
+fn failed_states(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<Bytes> {
+    let function =
+        load.text("fun").filter(|function| matches!(*function, "state.highstate" | "state.sls"));
+    let (Some(function), Some(states), true) =
+        (function, load.field("return").as_map(), load.field("retcode").is_truthy())
+    else {
+        return Vec::new();
+    };
+    let mut fired = Vec::new();
+    for (name, state) in states
+        .iter()
+        .filter(|(_, state)| state.field("result") == &false.into())
+        .take(events::MAX_BATCH)
+    {
+        let (Some(name), Some(mut data)) = (name.as_str(), state.as_map().cloned()) else {
+            continue;
+        };
+        let kind = format!(
+            "{}.{}",
+            name.split("_|-").next().unwrap_or(name),
+            name.rsplit("_|-").next().unwrap_or(name)
+        );
+        data.set("retcode", load.field("retcode"));
+        fired.extend(
+            (events::is_open_to_minions(&kind) && !kind.contains('/'))
+                .then(|| context.pack(&kind, data.clone())),
+        );
+        data.extend(load.pick(&["jid", "id", "fun", "user"]));
+        data.extend(map! { "success" => false, "return" => format!("Error: {kind}") });
+        let jid = load.text("jid").unwrap_or_default();
+        fired
+            .push(context.pack(format!("salt/job/{jid}/sub/{}/error/{function}", caller.id), data));
+    }
+    fired
+}

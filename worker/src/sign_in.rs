@@ -1,0 +1,171 @@
+//! A minion offers its key, and if that is accepted, gets the publish key and a session.
+
+use anyhow::{Result, bail};
+use saltern_common::crypto::{Encryption, PublicKey, Signing, clean_pem};
+use saltern_common::ipc::Effect;
+use saltern_common::{Map, MinionId, Value, map, msgpack};
+use saltern_store::{KeyState, KeyStore};
+
+use crate::autosign;
+use crate::context::Context;
+use crate::session::{Caller, session_key};
+
+const MAX_PEM: usize = 8192;
+const MAX_NONCE: usize = 64;
+
+struct Offer {
+    id: MinionId,
+    pem: String,
+    key: PublicKey,
+}
+
+pub(crate) fn sign_in(context: &mut Context<'_>, load: Map) -> Result<Value> {
+    let unsigned =
+        |complaint| Ok(map! { "enc" => "clear", "load" => map! { "ret" => complaint } }.into());
+    let Some(signing) = Signing::parse(load.text("sig_algo")) else {
+        return unsigned("bad sig algo");
+    };
+    let Some(encryption) = Encryption::parse(load.text("enc_algo")) else {
+        return unsigned("bad enc algo");
+    };
+
+    let mut reply = match Offer::parse(&load) {
+        Err(error) => {
+            log::info!("refused a sign-in: {error:#}");
+            map! { "ret" => false }
+        }
+        Ok(offer) => match settle(context, &offer, load.field("autosign_grains"))? {
+            KeyState::Accepted => welcome(context, &offer, load.field("token"), encryption)?,
+            state => map! { "ret" => state == KeyState::Pending },
+        },
+    };
+    // We sign what a stranger chose, so it is held to the size and type of a nonce.
+    reply.set("nonce", load.text("nonce").filter(|nonce| nonce.len() <= MAX_NONCE));
+    let packed = msgpack::encode_map(&reply);
+    let signature = context.keys.master.sign(&packed, signing)?;
+    Ok(map! { "enc" => "clear", "load" => packed, "sig" => signature }.into())
+}
+
+impl Offer {
+    fn parse(load: &Map) -> Result<Self> {
+        let id = MinionId::parse(load.text("id").unwrap_or_default())?;
+        let pem =
+            clean_pem(load.text("pub").filter(|pem| pem.len() <= MAX_PEM).unwrap_or_default());
+        Ok(Self { id, key: PublicKey::parse(&pem)?, pem })
+    }
+}
+
+fn settle(context: &mut Context<'_>, offer: &Offer, grains: &Value) -> Result<KeyState> {
+    // `salt-key` or another worker may move the key between our look and our write.
+    for _ in 0..3 {
+        let Some(state) = try_to_settle(context, offer, grains)? else { continue };
+        let (level, act) = match state {
+            KeyState::Accepted => (log::Level::Info, "accept"),
+            KeyState::Pending => (log::Level::Info, "pend"),
+            KeyState::Rejected => (log::Level::Info, "reject"),
+            KeyState::Denied => (log::Level::Warn, "denied"),
+        };
+        log::log!(level, "sign-in of {}: the key is {}", offer.id, state.name());
+        if context.config.auth_events {
+            let result = matches!(state, KeyState::Accepted | KeyState::Pending);
+            context.fire(
+                "salt/auth",
+                map! { "result" => result, "act" => act, "id" => &offer.id, "pub" => &offer.pem },
+            );
+        }
+        return Ok(state);
+    }
+    bail!("the key of {} keeps changing", offer.id)
+}
+
+fn try_to_settle(context: &Context<'_>, offer: &Offer, grains: &Value) -> Result<Option<KeyState>> {
+    let (config, keys, Offer { id, pem, .. }) = (context.config, context.key_store(), offer);
+    if config.open_mode {
+        if keys.read(KeyState::Accepted, id)?.as_ref() != Some(pem) {
+            keys.replace(KeyState::Accepted, id, pem)?;
+            keys.remove(KeyState::Pending, id).and_then(|_| keys.remove(KeyState::Rejected, id))?;
+        }
+        return Ok(Some(KeyState::Accepted));
+    }
+    if keys.read(KeyState::Rejected, id)?.is_some() {
+        return Ok(Some(KeyState::Rejected));
+    }
+    // Pending before accepted: a key moves that way, so it cannot slip between the two reads.
+    let pending = keys.read(KeyState::Pending, id)?;
+    let accepted = keys.read(KeyState::Accepted, id)?;
+    let is_other_key = accepted.as_ref().or(pending.as_ref()).is_some_and(|stored| stored != pem);
+    let state = match &accepted {
+        None if autosign::rejects(config, id)? => KeyState::Rejected,
+        _ if is_other_key => {
+            return keys
+                .replace(KeyState::Denied, id, pem)
+                .map(|()| Some(KeyState::Denied))
+                .map_err(Into::into);
+        }
+        Some(_) => return Ok(Some(KeyState::Accepted)),
+        None if autosign::accepts(config, id, grains) => KeyState::Accepted,
+        None => KeyState::Pending,
+    };
+    let is_stored = match pending {
+        Some(_) => state == KeyState::Pending || keys.transfer(id, KeyState::Pending, state)?,
+        None if state != KeyState::Accepted
+            && keys.list(state)?.len() >= config.saltern.max_pending_keys.count() =>
+        {
+            log::warn!(
+                "the key of {id} is not stored: saltern.max_pending_keys is reached for {} keys",
+                state.name()
+            );
+            true
+        }
+        None => keys.add(state, id, pem)?,
+    };
+    if is_stored && state == KeyState::Accepted {
+        autosign::use_up(config, id)?;
+    }
+    Ok(is_stored.then_some(state))
+}
+
+fn welcome(
+    context: &mut Context<'_>,
+    offer: &Offer,
+    token: &Value,
+    encryption: Encryption,
+) -> Result<Map> {
+    let keys = context.keys;
+    let session = session_key(keys, keys.epoch, &offer.id, &offer.pem)?.key_string();
+    let mut reply = map! {
+        "enc" => "pub",
+        "pub_key" => &keys.master_public_pem,
+        "publish_port" => context.config.publish_port.number(),
+        "aes" => offer.key.wrap(keys.publish.expose().as_bytes(), encryption)?,
+        "session" => offer.key.wrap(session.expose().as_bytes(), encryption)?,
+        "sig" => keys.publish_signature()?,
+    };
+    // A token for another master's key is left out, and the minion draws its own conclusion.
+    if let Some(token) =
+        token.as_bytes().and_then(|token| keys.master.unwrap(token, encryption).ok())
+    {
+        reply.set("token", offer.key.wrap(&token, encryption)?);
+    }
+    context.effects.push(Effect::LearnSession { minion: offer.id.clone(), key: session });
+    Ok(reply)
+}
+
+/// Deletes the caller's own key, whatever else the request names.
+pub(crate) fn revoke(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
+    let config = context.config;
+    if !config.allow_minion_key_revoke {
+        log::warn!("{} asked to revoke its key, but allow_minion_key_revoke is off", caller.id);
+        return Ok(false.into());
+    }
+    // The key goes last: once it has, this request can no longer be repeated.
+    if !config.preserve_minion_cache && !load.field("preserve_minion_cache").is_truthy() {
+        context.minion_data().forget(&caller.id)?;
+    }
+    if config.rotate_aes_key {
+        KeyStore::request_rotation(&config.cachedir)?;
+    }
+    context.key_store().remove(KeyState::Accepted, &caller.id)?;
+    context.fire("salt/key", map! { "result" => true, "act" => "delete", "id" => &caller.id });
+    Ok(true.into())
+}
