@@ -1,0 +1,150 @@
+//! What each control command does.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use crossbeam_channel::Sender;
+use nix::unistd::{Uid, User};
+use saltern_config::{Loaded, Shown, diff};
+use serde_json::{Value as Json, to_value};
+use tokio::net::unix::UCred;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::protocol::{Command, Generations, Site, Status, Workers};
+use crate::hub::{self, Input};
+use crate::reload::{Asker, History, Order};
+use crate::shared::Shared;
+
+const DISK_DEADLINE: Duration = Duration::from_secs(10);
+const RESTART_DEADLINE: Duration = Duration::from_secs(300);
+const STOPPING: &str = "the master is stopping";
+
+pub(super) struct Commands {
+    pub(super) shared: Arc<Shared>,
+    pub(super) orders: Sender<(Order, Asker)>,
+}
+
+impl Commands {
+    pub(super) async fn run(&self, command: Command, peer: UCred) -> Result<Json> {
+        let running = self.shared.running();
+        Ok(match command {
+            Command::Status {} => to_value(self.status().await?)?,
+            Command::Reload { dry_run } => {
+                self.order(if dry_run { Order::DryRun } else { Order::Reload }, "command", peer)
+                    .await?
+            }
+            Command::ConfigRollback { generation } => {
+                self.order(Order::Rollback(generation), "rollback", peer).await?
+            }
+            Command::ConfigShow { all } => {
+                let settings = move || {
+                    Shown::of(
+                        &running.loaded.files,
+                        if all { &running.loaded.resolved } else { &running.loaded.files.settings },
+                    )
+                };
+                let mut shown = to_value(off_loop(settings).await?)?;
+                shown["generation"] = self.shared.running().generation().into();
+                shown
+            }
+            Command::ConfigHistory {} => to_value(Generations {
+                generations: off_loop(move || History::new(&running.config().cachedir).entries())
+                    .await??,
+            })?,
+            Command::WorkersRestart {} => {
+                let restarted =
+                    timeout(RESTART_DEADLINE, hub::ask(&self.shared, Input::RestartWorkers)).await;
+                restarted
+                    .context(
+                        "the workers are still being replaced; `saltern status` shows how far",
+                    )?
+                    .context(STOPPING)?;
+                to_value(Workers {
+                    workers: hub::ask(&self.shared, Input::Describe)
+                        .await
+                        .context(STOPPING)?
+                        .workers,
+                })?
+            }
+            Command::Site {} => to_value(Site::of(running.config()))?,
+        })
+    }
+
+    async fn order(&self, order: Order, trigger: &'static str, peer: UCred) -> Result<Json> {
+        let (reply, report) = oneshot::channel();
+        let asker = Asker {
+            trigger,
+            user: Some(off_loop(move || user_name(peer)).await?),
+            reply: Some(reply),
+        };
+        self.orders
+            .try_send((order, asker))
+            .ok()
+            .context("too many reloads are waiting; try again")?;
+        Ok(to_value(report.await.context(STOPPING)?)?)
+    }
+
+    async fn status(&self) -> Result<Status> {
+        let shared = Arc::clone(&self.shared);
+        let on_disk = off_loop(move || {
+            Loaded::compile(
+                saltern_config::Files::read(&shared.config_dir).with_overrides(&shared.overrides),
+            )
+        })
+        .await;
+        let load = hub::ask(&self.shared, Input::Describe).await.context(STOPPING)?;
+        let running = self.shared.running();
+        let (pending_changes, file_errors) = match on_disk {
+            Ok(Ok(loaded)) => (
+                diff::changes(&running.loaded.resolved, &loaded.resolved)
+                    .into_iter()
+                    .map(|change| change.path)
+                    .collect(),
+                Vec::new(),
+            ),
+            Ok(Err(rejection)) => (Vec::new(), rejection.errors),
+            Err(error) => (Vec::new(), vec![saltern_config::Problem::new(error.to_string())]),
+        };
+        Ok(Status {
+            pid: std::process::id(),
+            release: env!("CARGO_PKG_VERSION").into(),
+            generation: running.generation(),
+            restored_from: running.restored_from,
+            files_differ: !pending_changes.is_empty() || !file_errors.is_empty(),
+            pending_changes,
+            file_errors,
+            last_reload: (**self.shared.last_reload.load()).clone(),
+            workers: load.workers,
+            crash_loop: load.crash_loop,
+            minions_connected: load.minions_connected,
+            event_readers: load.event_readers,
+            requests_in_flight: load.requests_in_flight,
+            queued: load.queued,
+        })
+    }
+}
+
+async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    Ok(timeout(DISK_DEADLINE, tokio::task::spawn_blocking(work))
+        .await
+        .context("the disk does not answer")??)
+}
+
+/// With the login that it came from, where the kernel knows one: `root (alice)` after sudo.
+fn user_name(peer: UCred) -> String {
+    let name = |uid: u32| {
+        User::from_uid(Uid::from_raw(uid))
+            .ok()
+            .flatten()
+            .map_or_else(|| uid.to_string(), |user| user.name)
+    };
+    let login = peer.pid().and_then(|pid| {
+        std::fs::read_to_string(format!("/proc/{pid}/loginuid")).ok()?.parse().ok()
+    });
+    match login.filter(|login| ![peer.uid(), u32::MAX].contains(login)) {
+        Some(login) => format!("{} ({})", name(peer.uid()), name(login)),
+        None => name(peer.uid()),
+    }
+}

@@ -1,0 +1,136 @@
+//! The control socket: who may use it, and the lines that pass over it.
+
+mod commands;
+pub mod protocol;
+
+use std::io;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use crossbeam_channel::Sender;
+use nix::unistd::geteuid;
+use saltern_common::crypto::HashType;
+use saltern_store::disk::PRIVATE_FILE;
+use serde_json::{Value as Json, json};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+
+use crate::reload::{Asker, Order};
+use crate::shared::Shared;
+use crate::{net, premises};
+use commands::Commands;
+
+const MAX_LINE: u64 = 64 << 10;
+const IDLE: Duration = Duration::from_secs(300);
+
+pub fn socket_path(sock_dir: &Path) -> PathBuf {
+    sock_dir.join("saltern.sock")
+}
+
+/// A second address, in the abstract namespace, that follows from the configuration's directory
+/// alone. `saltern reload` needs it most when the files cannot say where `sock_dir` is.
+pub fn locator(config_dir: &Path) -> io::Result<SocketAddr> {
+    // Containers that share a network may each have an /etc/salt of their own.
+    let root = Path::new("/").metadata()?;
+    let identity = format!(
+        "{}:{}:{}",
+        root.dev(),
+        root.ino(),
+        config_dir.components().collect::<PathBuf>().display()
+    );
+    SocketAddr::from_abstract_name(format!(
+        "saltern/{}",
+        HashType::Sha256.hex(identity.as_bytes())?
+    ))
+}
+
+/// Done before giving up root, since a client can see who began to listen.
+pub(crate) fn bind_locator(config_dir: &Path) -> io::Result<UnixListener> {
+    let listener = UnixListener::bind_addr(&locator(config_dir)?)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+pub(crate) fn listen(
+    shared: &Shared,
+    locator: io::Result<UnixListener>,
+) -> Result<Vec<tokio::net::UnixListener>> {
+    let mut listeners =
+        vec![premises::listen(&socket_path(&shared.running().config().sock_dir), PRIVATE_FILE)?];
+    match locator.and_then(TryInto::try_into) {
+        Ok(locator) => listeners.push(locator),
+        Err(error) => {
+            log::warn!("commands will not find this master while its files are broken: {error}")
+        }
+    }
+    Ok(listeners)
+}
+
+pub(crate) fn serve(
+    shared: &Arc<Shared>,
+    orders: Sender<(Order, Asker)>,
+    listeners: Vec<tokio::net::UnixListener>,
+) {
+    let commands = Rc::new(Commands { shared: Arc::clone(shared), orders });
+    for listener in listeners {
+        let commands = Rc::clone(&commands);
+        spawn_local(net::accept_local(listener, move |stream| {
+            converse(Rc::clone(&commands), stream)
+        }));
+    }
+}
+
+async fn converse(commands: Rc<Commands>, mut stream: UnixStream) -> io::Result<()> {
+    let peer = stream.peer_cred()?;
+    if peer.uid() != 0 && peer.uid() != geteuid().as_raw() {
+        log::info!("refused the control socket to uid {}", peer.uid());
+        return send(&mut stream, json!({ "error": "permission denied: only root and the master's own user may control it", "denied": true })).await;
+    }
+    let mut stream = BufReader::new(stream);
+    loop {
+        let mut line = Vec::new();
+        if timeout(IDLE, (&mut stream).take(MAX_LINE).read_until(b'\n', &mut line)).await?? == 0 {
+            return Ok(());
+        }
+        if line.len() as u64 == MAX_LINE {
+            return send(
+                stream.get_mut(),
+                json!({ "error": format!("a line must be shorter than {MAX_LINE} bytes") }),
+            )
+            .await;
+        }
+        if !line.trim_ascii().is_empty() {
+            let answer = async { commands.run(parse(&line)?, peer).await }.await;
+            send(
+                stream.get_mut(),
+                answer.unwrap_or_else(|error| json!({ "error": format!("{error:#}") })),
+            )
+            .await?;
+        }
+    }
+}
+
+fn parse(line: &[u8]) -> Result<protocol::Command> {
+    let mut request: serde_json::Map<_, _> = serde_json::from_slice(line)
+        .context(r#"expected a JSON object, such as {"command":"status"}"#)?;
+    let version = request.remove("version").unwrap_or(protocol::VERSION.into());
+    ensure!(
+        version == protocol::VERSION,
+        "this master speaks version {} of the protocol",
+        protocol::VERSION
+    );
+    Ok(serde_json::from_value(request.into())?)
+}
+
+async fn send(stream: &mut UnixStream, mut answer: Json) -> io::Result<()> {
+    answer["version"] = protocol::VERSION.into();
+    timeout(IDLE, stream.write_all(format!("{answer}\n").as_bytes())).await?
+}

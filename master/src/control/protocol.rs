@@ -1,0 +1,196 @@
+//! The control protocol: one JSON object on a line, answered by one. `docs/control.md` describes it.
+//!
+//! Fields may be added within a version, so readers ignore those that they do not know.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+
+use jiff::Timestamp;
+use saltern_common::Series;
+use saltern_common::crypto::HashType;
+use saltern_common::ipc::Generation;
+use saltern_config::diff::Change;
+use saltern_config::{Config, Problem};
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u64 = 1;
+
+/// A misspelt field is refused: `dryrun` must not make a real reload.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Command {
+    Status {},
+    Reload {
+        #[serde(default)]
+        dry_run: bool,
+    },
+    ConfigShow {
+        #[serde(default)]
+        all: bool,
+    },
+    ConfigHistory {},
+    ConfigRollback {
+        generation: Option<Generation>,
+    },
+    WorkersRestart {},
+    Site {},
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Applied,
+    Unchanged,
+    Rejected,
+    /// Of a dry run that would not be rejected.
+    Valid,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ReloadReport {
+    pub result: Outcome,
+    /// The one in force afterwards.
+    pub generation: Generation,
+    pub time: Timestamp,
+    pub trigger: String,
+    pub user: Option<String>,
+    pub changes: Vec<Change>,
+    pub errors: Vec<Problem>,
+    pub warnings: Vec<Problem>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub pid: u32,
+    pub release: String,
+    pub generation: Generation,
+    /// The generation whose settings run in place of the files', after a rollback or `--last-good`.
+    pub restored_from: Option<Generation>,
+    pub files_differ: bool,
+    /// What a reload would change, or why it would be rejected.
+    pub pending_changes: Vec<String>,
+    pub file_errors: Vec<Problem>,
+    pub last_reload: ReloadReport,
+    pub workers: Vec<WorkerStatus>,
+    pub crash_loop: Option<CrashLoop>,
+    pub minions_connected: usize,
+    pub event_readers: usize,
+    pub requests_in_flight: usize,
+    pub queued: BTreeMap<String, usize>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct WorkerStatus {
+    pub pid: u32,
+    /// `None` while it is starting.
+    pub generation: Option<Generation>,
+    pub state: WorkerState,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WorkerState {
+    Starting,
+    Serving,
+    Draining,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct CrashLoop {
+    pub failures: u32,
+    pub retry_in_seconds: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Workers {
+    pub workers: Vec<WorkerStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Generations {
+    /// Oldest first.
+    pub generations: Vec<HistoryEntry>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HistoryEntry {
+    pub generation: Generation,
+    pub time: Timestamp,
+    pub trigger: String,
+    pub user: Option<String>,
+    pub changes: Vec<Change>,
+}
+
+/// What a client needs to work with a master, whatever has since become of its files.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Site {
+    pub request_address: SocketAddr,
+    pub pki_dir: PathBuf,
+    pub cachedir: PathBuf,
+    pub event_reader_socket: PathBuf,
+    pub event_writer_socket: PathBuf,
+    pub user: Option<String>,
+    pub salt_version: Series,
+    pub hash_type: HashType,
+    pub timeout: f64,
+    pub gather_job_timeout: f64,
+    pub rotate_aes_key: bool,
+    pub preserve_minion_cache: bool,
+}
+
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Applied => "applied",
+            Self::Unchanged => "unchanged",
+            Self::Rejected => "rejected",
+            Self::Valid => "valid",
+        }
+    }
+}
+
+impl ReloadReport {
+    pub(crate) fn new(trigger: &str, user: Option<String>) -> Self {
+        let (changes, errors, warnings) = (Vec::new(), Vec::new(), Vec::new());
+        Self {
+            result: Outcome::Rejected,
+            generation: 0,
+            time: Timestamp::now(),
+            trigger: trigger.into(),
+            user,
+            changes,
+            errors,
+            warnings,
+        }
+    }
+
+    pub(crate) fn history_entry(&self) -> HistoryEntry {
+        let Self { generation, time, trigger, user, changes, .. } = self.clone();
+        HistoryEntry { generation, time, trigger, user, changes }
+    }
+}
+
+impl Site {
+    pub fn of(config: &Config) -> Self {
+        let host = match config.interface.0 {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+            host => host,
+        };
+        Self {
+            request_address: SocketAddr::new(host, config.ret_port.number()),
+            pki_dir: config.pki_dir.clone(),
+            cachedir: config.cachedir.clone(),
+            event_reader_socket: config.sock_dir.join(crate::bus::READERS),
+            event_writer_socket: config.sock_dir.join(crate::bus::WRITERS),
+            user: config.user.clone(),
+            salt_version: config.saltern.salt_version,
+            hash_type: config.hash_type,
+            timeout: config.timeout.0.as_secs_f64(),
+            gather_job_timeout: config.gather_job_timeout.0.as_secs_f64(),
+            rotate_aes_key: config.rotate_aes_key,
+            preserve_minion_cache: config.preserve_minion_cache,
+        }
+    }
+}

@@ -1,0 +1,407 @@
+//! The master's one loop: every request, reply, commit and rotation passes through here, in order.
+
+use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use jiff::Timestamp;
+use saltern_common::crypto::PrivateKey;
+use saltern_common::ipc::{Effect, Keys, Lane, Request, RequestId, Response, ToMaster, ToWorker};
+use saltern_common::{JidSequence, Map, Value, map, msgpack};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::MissedTickBehavior;
+
+use crate::bus::Bus;
+use crate::control::protocol::{CrashLoop, WorkerStatus};
+use crate::net::{Accepting, Listeners, Network};
+use crate::pool::{Action, Death, Pool, Processes, Ticket, WorkerId};
+use crate::premises::private_dir;
+use crate::publisher::Publisher;
+use crate::shared::{Running, Shared};
+use crate::systemd::{self, Watchdog};
+use crate::triage::{SeenReturns, Triage};
+
+pub(crate) const INBOX: usize = 1024;
+const TICK: Duration = Duration::from_millis(50);
+const START_DEADLINE: Duration = Duration::from_secs(30);
+/// For the requests in flight at a stop...
+const DRAIN_DEADLINE: Duration = Duration::from_secs(20);
+/// ...and then for peers to read what they have been sent.
+const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
+
+pub(crate) enum Input {
+    /// `reply` is dropped if the request is to go unanswered.
+    Request {
+        payload: Bytes,
+        reply: oneshot::Sender<Bytes>,
+    },
+    Worker(WorkerId, ToMaster),
+    WorkerEnded {
+        id: WorkerId,
+        death: Death,
+        how: String,
+    },
+    Commit {
+        running: Arc<Running>,
+        listeners: Listeners,
+        confirmed: oneshot::Sender<()>,
+    },
+    Rotate(Keys),
+    Fire(String, Map),
+    Describe(oneshot::Sender<Load>),
+    RestartWorkers(oneshot::Sender<()>),
+}
+
+/// What the hub is doing just now.
+pub(crate) struct Load {
+    pub(crate) workers: Vec<WorkerStatus>,
+    pub(crate) crash_loop: Option<CrashLoop>,
+    pub(crate) minions_connected: usize,
+    pub(crate) event_readers: usize,
+    pub(crate) requests_in_flight: usize,
+    pub(crate) queued: BTreeMap<String, usize>,
+}
+
+pub(crate) async fn ask<T>(
+    shared: &Shared,
+    question: impl FnOnce(oneshot::Sender<T>) -> Input,
+) -> Option<T> {
+    let (reply, answer) = oneshot::channel();
+    shared.hub.send(question(reply)).await.ok()?;
+    answer.await.ok()
+}
+
+struct Pending {
+    request: Request,
+    arrived: Instant,
+    reply: oneshot::Sender<Bytes>,
+}
+
+pub(crate) struct Hub {
+    shared: Arc<Shared>,
+    inbox: mpsc::Receiver<Input>,
+    tick: tokio::time::Interval,
+    watchdog: Watchdog,
+    keys: Keys,
+    pool: Pool,
+    processes: Processes,
+    network: Rc<Network>,
+    accepting: Vec<Accepting>,
+    publisher: Publisher,
+    bus: Bus,
+    triage: Triage,
+    seen_returns: SeenReturns,
+    jids: JidSequence,
+    pending: HashMap<RequestId, Pending>,
+    last_request: RequestId,
+    awaiting_confirmation: Option<oneshot::Sender<()>>,
+    awaiting_restart: Vec<oneshot::Sender<()>>,
+}
+
+impl Hub {
+    pub(crate) async fn new(
+        shared: &Arc<Shared>,
+        inbox: mpsc::Receiver<Input>,
+        master_key: PrivateKey,
+        keys: Keys,
+    ) -> Result<Self> {
+        let running = shared.running();
+        let publisher = Publisher::new(shared, master_key, &keys)?;
+        let mut tick = tokio::time::interval(TICK);
+        tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Ok(Self {
+            shared: Arc::clone(shared),
+            inbox,
+            tick,
+            watchdog: Watchdog::new(),
+            keys,
+            pool: Pool::new(
+                running.generation(),
+                running.config().worker_threads.count(),
+                Instant::now(),
+            ),
+            processes: Processes::listen(
+                &private_dir(&running.config().sock_dir),
+                shared.hub.clone(),
+            )
+            .await?,
+            network: Network::new(shared, &publisher.subscribers),
+            accepting: Vec::new(),
+            publisher,
+            bus: Bus::open(shared)?,
+            triage: Triage::default(),
+            seen_returns: SeenReturns::default(),
+            jids: JidSequence::default(),
+            pending: HashMap::new(),
+            last_request: 0,
+            awaiting_confirmation: None,
+            awaiting_restart: Vec::new(),
+        })
+    }
+
+    /// Returns once the ports are served and every worker is ready, or a stop was asked for.
+    pub(crate) async fn start(&mut self, listeners: &Listeners) -> Result<()> {
+        self.listen(listeners);
+        if !self
+            .run_until(Some(START_DEADLINE), |hub| {
+                !hub.pool.is_replacing() || hub.shared.is_stopping()
+            })
+            .await
+        {
+            bail!("the workers do not start; the log says why");
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn serve(&mut self) {
+        self.run_until(None, |hub| hub.shared.is_stopping()).await;
+    }
+
+    pub(crate) async fn stop(mut self) {
+        systemd::stopping();
+        log::info!("stopping, with {} requests to finish", self.pending.len());
+        self.accepting.clear();
+        tokio::task::yield_now().await;
+        if !self
+            .run_until(Some(DRAIN_DEADLINE), |hub| {
+                hub.pending.is_empty() && hub.network.is_drained()
+            })
+            .await
+        {
+            log::warn!("stopped with {} requests unanswered", self.pending.len());
+        }
+        self.run_until(Some(FLUSH_DEADLINE), |hub| {
+            hub.bus.is_flushed() && hub.publisher.subscribers.is_flushed()
+        })
+        .await;
+        self.processes.kill_all();
+        let reaped = async {
+            while !self.processes.is_empty() {
+                if let Some(Input::WorkerEnded { id, .. }) = self.inbox.recv().await {
+                    self.processes.forget(id);
+                }
+            }
+        };
+        let _ = tokio::time::timeout(FLUSH_DEADLINE, reaped).await;
+    }
+
+    /// Whether `done` came true in time.
+    async fn run_until(&mut self, limit: Option<Duration>, done: impl Fn(&Self) -> bool) -> bool {
+        let deadline = limit.map(|limit| Instant::now() + limit);
+        let mut inputs = Vec::new();
+        while !done(self) {
+            tokio::select! {
+                _ = self.inbox.recv_many(&mut inputs, 64) => {}
+                _ = self.tick.tick() => {}
+            }
+            let now = Instant::now();
+            if deadline.is_some_and(|deadline| now > deadline) {
+                return false;
+            }
+            inputs.drain(..).for_each(|input| self.take(input, now));
+            for action in self.pool.advance(now) {
+                self.perform(action, now).await;
+            }
+            if !self.awaiting_restart.is_empty() && !self.pool.is_replacing() {
+                self.awaiting_restart.drain(..).for_each(|waiter| _ = waiter.send(()));
+            }
+            self.watchdog.feed(now);
+        }
+        true
+    }
+
+    fn take(&mut self, input: Input, now: Instant) {
+        match input {
+            Input::Request { payload, reply } => self.enqueue(payload, reply, now),
+            Input::Worker(id, ToMaster::Hello) => self.pool.greeted(id, now),
+            Input::Worker(id, ToMaster::Confirmed(generation)) => {
+                self.pool.confirmed(id, generation, now)
+            }
+            Input::Worker(id, ToMaster::Pong) => self.pool.ponged(id, now),
+            Input::Worker(id, ToMaster::Retiring) if !self.shared.is_stopping() => {
+                self.pool.replace(Some(id))
+            }
+            Input::Worker(id, ToMaster::Response(request, response))
+                if self.pool.answered(id, request, now) =>
+            {
+                self.finish(request, response, now)
+            }
+            Input::Worker(..) => {}
+            Input::WorkerEnded { id, death, how } => {
+                if self.pool.died(id, death, now) {
+                    log::error!(
+                        "worker {} died ({how}); its requests go to another",
+                        self.processes.pid(id)
+                    );
+                    self.shared.metrics.workers_lost.inc();
+                }
+                self.processes.forget(id);
+            }
+            Input::Commit { running, listeners, confirmed } if !self.shared.is_stopping() => {
+                self.pool.commit(
+                    running.generation(),
+                    running.config().worker_threads.count(),
+                    now,
+                );
+                self.shared.running.store(running);
+                self.listen(&listeners);
+                self.awaiting_confirmation = Some(confirmed);
+            }
+            Input::Commit { .. } => {}
+            Input::Rotate(keys) => self.rotate(keys, now),
+            Input::Fire(tag, data) => self.bus.fire(&tag, data),
+            Input::Describe(reply) => _ = reply.send(self.describe(now)),
+            Input::RestartWorkers(waiter) => {
+                self.pool.replace(None);
+                self.awaiting_restart.retain(|waiter| !waiter.is_closed());
+                self.awaiting_restart.push(waiter);
+            }
+        }
+    }
+
+    async fn perform(&mut self, action: Action, now: Instant) {
+        match action {
+            Action::Spawn(id) => {
+                if let Err(error) = self.processes.spawn(id) {
+                    log::error!("cannot start a worker: {error:#}");
+                    self.pool.died(id, Death::Crashed, now);
+                }
+            }
+            Action::SendKeys(id) => {
+                self.processes.send(id, &ToWorker::Keys(self.keys.clone())).await
+            }
+            Action::SendSnapshot(id) => {
+                self.processes
+                    .send(id, &ToWorker::Snapshot(self.shared.running().snapshot.clone()))
+                    .await
+            }
+            Action::Ping(id) => self.processes.send(id, &ToWorker::Ping).await,
+            Action::Send(id, request) => {
+                if let Some(pending) = self.pending.get(&request) {
+                    self.processes.send(id, &ToWorker::Request(pending.request.clone())).await;
+                }
+            }
+            Action::Kill(id, fault) => {
+                if let Some(fault) = fault {
+                    log::error!("worker {} {fault}, and is replaced", self.processes.pid(id));
+                    self.shared.metrics.workers_lost.inc();
+                }
+                self.processes.kill(id);
+            }
+            Action::GiveUp(request) => {
+                log::error!("gave up on a request that hangs or kills its workers");
+                self.shared.metrics.dropped("request").inc();
+                let reply = msgpack::encode(&"the master could not handle this request".into());
+                self.pending.remove(&request).map(|pending| pending.reply.send(reply.into()));
+            }
+            Action::Confirmed(generation) if generation == self.shared.running().generation() => {
+                self.awaiting_confirmation.take().map(|waiter| waiter.send(()));
+            }
+            Action::Confirmed(_) => {}
+        }
+    }
+
+    fn enqueue(&mut self, payload: Bytes, reply: oneshot::Sender<Bytes>, now: Instant) {
+        self.last_request += 1;
+        let (id, sorting) = (self.last_request, self.triage.sort(&payload));
+        let stamp = self.jids.next(Timestamp::now());
+        let request = Request {
+            id,
+            lane: sorting.lane,
+            stamp,
+            session_unknown: sorting.session_unknown,
+            payload,
+        };
+        self.pending.insert(id, Pending { request, arrived: now, reply });
+        self.pool.submit(Ticket::new(id, sorting.lane, sorting.in_order_for));
+    }
+
+    /// Effects come before the reply, so whoever has the reply can count on them.
+    fn finish(&mut self, request: RequestId, response: Response, now: Instant) {
+        let Some(pending) = self.pending.remove(&request) else { return };
+        for effect in response.effects {
+            match effect {
+                Effect::Fire(event) => self.bus.relay(&event),
+                Effect::FireReturn { jid, minion, events }
+                    if self.seen_returns.is_first(&jid, &minion) =>
+                {
+                    events.iter().for_each(|event| self.bus.relay(event));
+                }
+                Effect::FireReturn { .. } => {}
+                Effect::LearnSession { minion, key } => self.triage.learn(minion, &key),
+                Effect::Publish { job, topics } => {
+                    if let Err(error) = self.publisher.publish(&job, topics.as_deref()) {
+                        return log::error!("cannot publish a job: {error:#}");
+                    }
+                }
+            }
+        }
+        self.shared.metrics.answered(response.command, now - pending.arrived);
+        response.reply.map(|reply| pending.reply.send(reply));
+    }
+
+    /// Workers are sent the new keys ahead of any sign-in that a job under them can cause.
+    fn rotate(&mut self, keys: Keys, now: Instant) {
+        if let Err(error) = self.publisher.rotate(&keys) {
+            return log::error!("cannot use the new publish key: {error:#}");
+        }
+        self.keys = keys;
+        self.pool.share_keys();
+        self.shared.metrics.rotations.inc();
+        self.bus.fire("key", map! { "rotate_aes_key" => true });
+
+        let running = self.shared.running();
+        let own_key = running
+            .snapshot
+            .administrators
+            .iter()
+            .find_map(|user| running.snapshot.user_keys.get_key_value(user));
+        if let Some((user, key)) = own_key.filter(|_| running.config().ping_on_rotate) {
+            let mut ping = map! { "cmd" => "publish", "tgt" => "*", "fun" => "test.ping", "arg" => Value::List(Vec::new()) };
+            ping.extend(map! { "user" => user, "key" => key.expose() });
+            let payload =
+                msgpack::encode_map(&map! { "enc" => "clear", "version" => 3, "load" => ping });
+            self.enqueue(payload.into(), oneshot::channel().0, now);
+        }
+    }
+
+    fn listen(&mut self, listeners: &Listeners) {
+        let mut before = std::mem::take(&mut self.accepting);
+        for (role, listener) in &listeners.active {
+            let kept = before
+                .extract_if(.., |old| old.role == *role && Arc::ptr_eq(&old.listener, listener))
+                .next();
+            match kept.map_or_else(|| self.network.accept(*role, Arc::clone(listener)), Ok) {
+                Ok(accepting) => self.accepting.push(accepting),
+                Err(error) => log::error!("cannot accept connections for {role:?}: {error}"),
+            }
+        }
+    }
+
+    fn describe(&self, now: Instant) -> Load {
+        let lanes =
+            [("returns", Lane::Returns), ("sign_ins", Lane::SignIns), ("general", Lane::General)];
+        Load {
+            workers: self
+                .pool
+                .workers()
+                .map(|(id, state, generation)| WorkerStatus {
+                    pid: self.processes.pid(id),
+                    generation,
+                    state,
+                })
+                .collect(),
+            crash_loop: self.pool.crash_loop(now),
+            minions_connected: self.publisher.subscribers.len(),
+            event_readers: self.bus.reader_count(),
+            requests_in_flight: self.pool.in_flight(),
+            queued: lanes
+                .into_iter()
+                .map(|(name, lane)| (name.into(), self.pool.queued(lane)))
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! The chores that need a disk and a clock: key rotation, serial reservation and job expiry.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant, SystemTime};
+use std::{fs, io, thread};
+
+use anyhow::Result;
+use jiff::Timestamp;
+use saltern_common::crypto::Secret;
+use saltern_common::ipc::Keys;
+use saltern_config::Config;
+use saltern_store::{JobCache, KeyState, KeyStore, ROTATION_REQUEST, disk};
+
+use crate::hub::Input;
+use crate::keyring::{Keyring, SERIAL_BLOCK};
+use crate::premises::private_dir;
+use crate::shared::Shared;
+
+const TICK: Duration = Duration::from_millis(500);
+/// A rotation makes the whole fleet sign in, so it waits for a run of deletions to end...
+const QUIET: Duration = Duration::from_secs(5);
+/// ...but until it happens, a deleted minion can read jobs.
+const LONGEST_DELAY: Duration = Duration::from_secs(60);
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
+
+pub(crate) struct Keeper {
+    ring: Keyring,
+    master_pem: Secret,
+    /// The first and the latest deletion that the next rotation is for.
+    deletions: Option<(Instant, Instant)>,
+    /// When the directory of accepted keys had last changed, as of our last look inside.
+    listed: Option<SystemTime>,
+}
+
+impl Keeper {
+    /// Also gives the serial that the next job must exceed.
+    pub(crate) fn open(config: &Config, master_pem: Secret) -> Result<(Self, u64)> {
+        let mut keeper = Self {
+            ring: Keyring::open(&private_dir(&config.cachedir))?,
+            master_pem,
+            deletions: None,
+            listed: None,
+        };
+        // Keys may have been deleted while we were away, even under a stock master.
+        keeper.notice_deletions(config)?;
+        if keeper.ring.rotation_owed || keeper.is_key_old(config) {
+            keeper.rotate()?;
+        }
+        let serial = keeper.ring.serials_reserved;
+        keeper.ring.update(|ring| ring.serials_reserved += SERIAL_BLOCK)?;
+        Ok((keeper, serial))
+    }
+
+    pub(crate) fn keys(&self) -> Keys {
+        self.ring.keys(self.master_pem.clone())
+    }
+
+    pub(crate) fn spawn_threads(mut self, shared: &Arc<Shared>) -> io::Result<()> {
+        every_tick("keeper", shared, move |shared| self.tend(shared))?;
+        // A sweep of a large cache is slow, and must not delay a rotation.
+        let mut swept = Instant::now();
+        every_tick("expiry", shared, move |shared| {
+            let running = shared.running();
+            let config = running.config();
+            if let Some(lifetime) = config
+                .job_lifetime()
+                .filter(|lifetime| swept.elapsed() >= EXPIRY_INTERVAL.min(*lifetime / 2))
+            {
+                swept = Instant::now();
+                let removed = JobCache::new(&config.cachedir, config.hash_type).expire(lifetime)?;
+                log::debug!("{removed} jobs have expired");
+            }
+            Ok(())
+        })
+    }
+
+    fn tend(&mut self, shared: &Shared) -> Result<()> {
+        let running = shared.running();
+        self.notice_deletions(running.config())?;
+        let is_owed = self.deletions.is_some_and(|(first, latest)| {
+            latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_DELAY
+        });
+        if is_owed || self.is_key_old(running.config()) {
+            self.rotate()?;
+            let _ = shared.hub.blocking_send(Input::Rotate(self.keys()));
+        }
+        if shared.serial.load(Ordering::Relaxed) + SERIAL_BLOCK / 2 > self.ring.serials_reserved {
+            self.ring.update(|ring| ring.serials_reserved += SERIAL_BLOCK)?;
+        }
+        Ok(())
+    }
+
+    fn rotate(&mut self) -> Result<()> {
+        self.ring.rotate()?;
+        self.deletions = None;
+        log::info!("the publish key was rotated");
+        Ok(())
+    }
+
+    fn is_key_old(&self, config: &Config) -> bool {
+        let age = Timestamp::now().duration_since(self.ring.rotated_at);
+        config
+            .publish_session
+            .unless_zero()
+            .is_some_and(|lifetime| age.is_positive() && age.unsigned_abs() >= lifetime)
+    }
+
+    /// A key that was removed by hand counts as much as one deleted by `salt-key`.
+    fn notice_deletions(&mut self, config: &Config) -> Result<()> {
+        let (keys, request) =
+            (KeyStore::new(&config.pki_dir), config.cachedir.join(ROTATION_REQUEST));
+        let is_requested = request.exists();
+        let changed =
+            fs::metadata(keys.dir(KeyState::Accepted)).and_then(|dir| dir.modified()).ok();
+        if changed == self.listed && changed.is_some() && !is_requested {
+            return Ok(());
+        }
+        // File times are coarse: a directory this fresh may change again and keep its time.
+        let is_settled =
+            changed.is_some_and(|changed| changed.elapsed().map_or(true, |age| age > 4 * TICK));
+        let holders: BTreeSet<_> = keys.list(KeyState::Accepted)?.into_iter().collect();
+        let is_owed =
+            is_requested || (config.rotate_aes_key && !self.ring.holders.is_subset(&holders));
+        if is_owed || holders != self.ring.holders {
+            self.ring.update(|ring| {
+                (ring.holders, ring.rotation_owed) = (holders, ring.rotation_owed || is_owed)
+            })?;
+        }
+        if is_owed {
+            let now = Instant::now();
+            self.deletions = Some((self.deletions.map_or(now, |(first, _)| first), now));
+            disk::remove(&request)?;
+        }
+        self.listed = changed.filter(|_| is_settled);
+        Ok(())
+    }
+}
+
+fn every_tick(
+    name: &'static str,
+    shared: &Arc<Shared>,
+    mut chore: impl FnMut(&Shared) -> Result<()> + Send + 'static,
+) -> io::Result<()> {
+    let shared = Arc::clone(shared);
+    thread::Builder::new().name(name.into()).spawn(move || {
+        let mut was_failing = false;
+        while !shared.is_stopping() {
+            let result = chore(&shared);
+            if let (Err(error), false) = (&result, was_failing) {
+                log::error!("{name}: {error:#}; it will keep trying");
+            }
+            was_failing = result.is_err();
+            thread::sleep(TICK);
+        }
+    })?;
+    Ok(())
+}

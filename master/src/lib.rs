@@ -1,0 +1,28 @@
+//! The parent process. It owns what must outlive a reload or a worker: connections, the publish key
+//! and its serial, and the event bus.
+//!
+//! One thread runs the [`hub`] and every connection, and never waits on a disk. Whatever may block
+//! has a thread of its own: signals, the reloader, the file watcher, the keeper and the log.
+
+pub mod control;
+pub mod signals;
+
+mod bus;
+mod fanout;
+mod hub;
+mod keeper;
+mod keyring;
+mod logging;
+mod metrics;
+mod net;
+mod os;
+mod pool;
+mod premises;
+mod publisher;
+mod reload;
+mod shared;
+mod startup;
+mod systemd;
+mod triage;
+
+pub use startup::{Options, run};

@@ -1,0 +1,70 @@
+//! A connection to the publish port.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::time::Duration;
+
+use bytes::Bytes;
+use saltern_common::zmtp::{self, Incoming, SocketType};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::Network;
+use super::link::{Fault, Link};
+use crate::fanout::Outbox;
+
+const PING_INTERVAL: Duration = Duration::from_secs(10);
+const PINGS_MISSED: u32 = 3;
+const MAX_TOPICS: usize = 16;
+
+/// What a subscriber has asked for. It counts only under `zmq_filtering`.
+#[derive(Default)]
+pub(crate) struct Topics(RefCell<Vec<Bytes>>);
+
+impl Topics {
+    pub(crate) fn first_among<'a>(&self, topics: &HashSet<&'a [u8]>) -> Option<&'a [u8]> {
+        let find = |wanted: &Bytes| {
+            if wanted.is_empty() { topics.iter().next() } else { topics.get(&wanted[..]) }.copied()
+        };
+        self.0.borrow().iter().find_map(find)
+    }
+}
+
+pub(super) async fn serve(network: &Network, stream: TcpStream) -> Result<(), Fault> {
+    let (link, writer) = Link::open(stream, SocketType::Pub, &network.budget).await?;
+    let outbox = network.subscribers.join(Topics::default());
+    tokio::select! {
+        biased;
+        () = outbox.overflow() => Err(Fault::Backlog),
+        ended = outbox.write_to(writer) => Ok(ended?),
+        ended = listen(link, &outbox) => ended,
+    }
+}
+
+async fn listen(mut link: Link<'_>, outbox: &Outbox<Topics>) -> Result<(), Fault> {
+    let mut unanswered = 0;
+    loop {
+        let Ok(incoming) = timeout(PING_INTERVAL, link.next()).await else {
+            // A ping queues behind jobs, so it is no fault of a slow link that it goes unanswered.
+            if link.peer_knows_ping() && outbox.is_empty() {
+                if unanswered == PINGS_MISSED {
+                    return Err(Fault::Slow("to answer a heartbeat"));
+                }
+                unanswered += 1;
+                outbox.push(&[zmtp::ping()]);
+            }
+            continue;
+        };
+        unanswered = 0;
+        let mut topics = outbox.peer.0.borrow_mut();
+        match incoming? {
+            None => return Ok(()),
+            Some(Incoming::Ping(context)) => _ = outbox.push(&[zmtp::pong(&context)]),
+            Some(Incoming::Subscribe(topic)) if topics.len() < MAX_TOPICS => {
+                topics.push(Bytes::copy_from_slice(&topic))
+            }
+            Some(Incoming::Cancel(topic)) => topics.retain(|known| *known != topic),
+            Some(_) => {}
+        }
+    }
+}

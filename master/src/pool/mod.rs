@@ -1,0 +1,377 @@
+//! The worker pool, as a state machine: events and the time go in, actions come out.
+
+mod processes;
+mod queue;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use saltern_common::ipc::{GENERAL_THREADS, Generation, Lane, RequestId};
+
+pub(crate) use processes::Processes;
+use queue::Queue;
+pub(crate) use queue::Ticket;
+
+use crate::control::protocol::{CrashLoop, WorkerState};
+
+/// Never reused, not even for a worker's replacement.
+pub(crate) type WorkerId = u64;
+
+const RETURNS_WINDOW: usize = 8;
+const START_DEADLINE: Duration = Duration::from_secs(10);
+/// For a snapshot or a ping. A worker's receive loop answers these however busy its handlers are.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(2);
+/// A worker that holds requests is pinged after this much silence.
+const SILENCE: Duration = Duration::from_millis(500);
+const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
+/// A worker that dies this young, having answered nothing, has failed to start.
+const INFANCY: Duration = Duration::from_secs(5);
+const FREE_FAILURES: u32 = 2;
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Action {
+    Spawn(WorkerId),
+    SendKeys(WorkerId),
+    SendSnapshot(WorkerId),
+    Send(WorkerId, RequestId),
+    Ping(WorkerId),
+    /// With a reason if the worker is at fault.
+    Kill(WorkerId, Option<&'static str>),
+    /// This request gets an error in place of another worker.
+    GiveUp(RequestId),
+    /// Every worker has this generation.
+    Confirmed(Generation),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Death {
+    /// By its own doing, which a request may have caused.
+    Crashed,
+    /// By SIGKILL: perhaps for its memory, but as likely by an operator.
+    Killed,
+}
+
+struct Worker {
+    born: Instant,
+    has_greeted: bool,
+    /// The latest that it has confirmed.
+    generation: Option<Generation>,
+    is_outdated: bool,
+    is_draining: bool,
+    has_answered: bool,
+    open: Vec<(Ticket, Instant)>,
+    last_heard: Instant,
+    snapshot_sent: Option<Instant>,
+    ping_sent: Option<Instant>,
+}
+
+pub(crate) struct Pool {
+    size: usize,
+    generation: Generation,
+    /// When the generation that is not yet confirmed was committed.
+    committed: Option<Instant>,
+    workers: BTreeMap<WorkerId, Worker>,
+    last_id: WorkerId,
+    queue: Queue,
+    failed_starts: u32,
+    next_spawn: Instant,
+    actions: Vec<Action>,
+}
+
+impl Pool {
+    pub(crate) fn new(generation: Generation, size: usize, now: Instant) -> Self {
+        let (workers, queue, actions) = (BTreeMap::new(), Queue::default(), Vec::new());
+        Self {
+            size,
+            generation,
+            committed: Some(now),
+            workers,
+            last_id: 0,
+            queue,
+            failed_starts: 0,
+            next_spawn: now,
+            actions,
+        }
+    }
+
+    pub(crate) fn submit(&mut self, ticket: Ticket) {
+        self.queue.push(ticket);
+    }
+
+    /// The snapshot goes out before any further request, on the same ordered channel. So there is no
+    /// pause, and no later request can meet the old generation.
+    pub(crate) fn commit(&mut self, generation: Generation, size: usize, now: Instant) {
+        (self.generation, self.size, self.committed) = (generation, size, Some(now));
+        for (id, worker) in self.workers.iter_mut().filter(|(_, worker)| worker.has_greeted) {
+            worker.snapshot_sent.get_or_insert(now);
+            self.actions.push(Action::SendSnapshot(*id));
+        }
+    }
+
+    pub(crate) fn share_keys(&mut self) {
+        self.actions.extend(
+            self.workers
+                .iter()
+                .filter(|(_, worker)| worker.has_greeted)
+                .map(|(id, _)| Action::SendKeys(*id)),
+        );
+    }
+
+    /// Has one worker replaced, or with `None` all, each only after its successor is ready.
+    pub(crate) fn replace(&mut self, only: Option<WorkerId>) {
+        self.workers
+            .iter_mut()
+            .filter(|(id, _)| only.is_none_or(|only| only == **id))
+            .for_each(|(_, worker)| worker.is_outdated = true);
+    }
+
+    pub(crate) fn greeted(&mut self, id: WorkerId, now: Instant) {
+        if let Some(worker) = self.heard(id, now) {
+            worker.has_greeted = true;
+            self.actions.extend([Action::SendKeys(id), Action::SendSnapshot(id)]);
+        }
+    }
+
+    pub(crate) fn confirmed(&mut self, id: WorkerId, generation: Generation, now: Instant) {
+        let is_behind = generation < self.generation;
+        if let Some(worker) = self.heard(id, now) {
+            (worker.generation, worker.snapshot_sent) =
+                (Some(generation), is_behind.then_some(now));
+        }
+    }
+
+    pub(crate) fn ponged(&mut self, id: WorkerId, now: Instant) {
+        self.heard(id, now);
+    }
+
+    /// Whether the answer counts. It does not if the request has been taken from that worker.
+    pub(crate) fn answered(&mut self, id: WorkerId, request: RequestId, now: Instant) -> bool {
+        let Some(worker) = self.heard(id, now) else { return false };
+        let Some(index) = worker.open.iter().position(|(ticket, _)| ticket.id == request) else {
+            return false;
+        };
+        let (ticket, _) = worker.open.remove(index);
+        if !std::mem::replace(&mut worker.has_answered, true) {
+            self.failed_starts = 0;
+        }
+        self.queue.finish(&ticket);
+        true
+    }
+
+    /// Whether this is news, and not the end of a worker that we had let go.
+    pub(crate) fn died(&mut self, id: WorkerId, death: Death, now: Instant) -> bool {
+        let blame = if death == Death::Crashed { Queue::FATAL_BLAME / 2 } else { 1 };
+        self.remove(id, now, |_| blame)
+    }
+
+    /// Brings the pool up to date with the time and with all that it has been told.
+    pub(crate) fn advance(&mut self, now: Instant) -> Vec<Action> {
+        self.enforce_deadlines(now);
+        self.retire_surplus();
+        self.spawn_missing(now);
+        self.dispatch(now);
+        self.check_confirmed(now);
+        std::mem::take(&mut self.actions)
+    }
+
+    pub(crate) fn workers(
+        &self,
+    ) -> impl Iterator<Item = (WorkerId, WorkerState, Option<Generation>)> {
+        self.workers.iter().map(|(id, worker)| (*id, worker.state(), worker.generation))
+    }
+
+    pub(crate) fn is_replacing(&self) -> bool {
+        self.workers.values().any(|worker| worker.is_outdated)
+            || self.count(WorkerState::Serving) < self.size
+    }
+
+    pub(crate) fn in_flight(&self) -> usize {
+        self.workers.values().map(|worker| worker.open.len()).sum()
+    }
+
+    pub(crate) fn queued(&self, lane: Lane) -> usize {
+        self.queue.len(lane)
+    }
+
+    pub(crate) fn crash_loop(&self, now: Instant) -> Option<CrashLoop> {
+        let retry_in_seconds = self.next_spawn.saturating_duration_since(now).as_secs_f64();
+        (self.failed_starts > FREE_FAILURES)
+            .then_some(CrashLoop { failures: self.failed_starts, retry_in_seconds })
+    }
+
+    fn heard(&mut self, id: WorkerId, now: Instant) -> Option<&mut Worker> {
+        let worker = self.workers.get_mut(&id)?;
+        (worker.last_heard, worker.ping_sent) = (now, None);
+        Some(worker)
+    }
+
+    fn count(&self, state: WorkerState) -> usize {
+        self.workers.values().filter(|worker| worker.state() == state).count()
+    }
+
+    /// `blame` says, from when a request was sent, how much of this death is its fault.
+    fn remove(&mut self, id: WorkerId, now: Instant, blame: impl Fn(Instant) -> u8) -> bool {
+        let Some(worker) = self.workers.remove(&id) else { return false };
+        if worker.generation.is_none() || (!worker.has_answered && now < worker.born + INFANCY) {
+            self.failed_starts += 1;
+            if let Some(doublings) = self.failed_starts.checked_sub(FREE_FAILURES + 1) {
+                self.next_spawn =
+                    now + LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow(doublings.min(16)));
+            }
+        }
+        for (ticket, sent) in worker.open.into_iter().rev() {
+            self.actions.extend(self.queue.take_back(ticket, blame(sent), now).map(Action::GiveUp));
+        }
+        true
+    }
+
+    fn enforce_deadlines(&mut self, now: Instant) {
+        let faulty: Vec<_> = self
+            .workers
+            .iter()
+            .filter_map(|(id, worker)| Some((*id, worker.fault(now)?)))
+            .collect();
+        for (id, fault) in faulty {
+            self.actions.push(Action::Kill(id, Some(fault)));
+            self.remove(id, now, |sent| {
+                if now >= sent + REQUEST_DEADLINE { Queue::FATAL_BLAME } else { 0 }
+            });
+        }
+        for (id, worker) in &mut self.workers {
+            if !worker.open.is_empty()
+                && worker.ping_sent.is_none()
+                && now >= worker.last_heard + SILENCE
+            {
+                worker.ping_sent = Some(now);
+                self.actions.push(Action::Ping(*id));
+            }
+        }
+        let has_recovered = self.workers.len() >= self.size
+            && self
+                .workers
+                .values()
+                .all(|worker| now >= worker.born + INFANCY && worker.generation.is_some());
+        if has_recovered && now >= self.next_spawn + INFANCY {
+            self.failed_starts = 0;
+        }
+    }
+
+    fn retire_surplus(&mut self) {
+        for _ in self.size..self.count(WorkerState::Serving) {
+            let serving =
+                self.workers.values_mut().filter(|worker| worker.state() == WorkerState::Serving);
+            serving
+                .min_by_key(|worker| !worker.is_outdated)
+                .into_iter()
+                .for_each(|worker| worker.is_draining = true);
+        }
+        // A worker holds nothing but its open requests, so without them it can simply be killed.
+        let drained =
+            self.workers.extract_if(.., |_, worker| worker.is_draining && worker.open.is_empty());
+        self.actions.extend(drained.map(|(id, _)| Action::Kill(id, None)));
+    }
+
+    fn spawn_missing(&mut self, now: Instant) {
+        let staying = self.workers.len() - self.count(WorkerState::Draining);
+        let successor = self.count(WorkerState::Draining) == 0
+            && self.workers.values().any(|worker| worker.is_outdated);
+        for _ in staying..self.size + usize::from(successor) {
+            if now < self.next_spawn {
+                return;
+            }
+            self.last_id += 1;
+            self.workers.insert(self.last_id, Worker::new(now));
+            self.actions.push(Action::Spawn(self.last_id));
+        }
+    }
+
+    fn dispatch(&mut self, now: Instant) {
+        loop {
+            let workers = &mut self.workers;
+            let place = |ticket: &Ticket| {
+                let able = workers.iter().filter(|(_, worker)| worker.has_room_for(ticket));
+                // The one heard from last is warm, and the least likely to have just stopped.
+                able.min_by_key(|(_, worker)| {
+                    (worker.open.len(), std::cmp::Reverse(worker.last_heard))
+                })
+                .map(|(id, _)| *id)
+            };
+            let Some((ticket, id)) = self.queue.pop(now, place) else { return };
+            self.actions.push(Action::Send(id, ticket.id));
+            if let Some(worker) = workers.get_mut(&id) {
+                if worker.open.is_empty() {
+                    worker.last_heard = now;
+                }
+                worker.open.push((ticket, now));
+            }
+        }
+    }
+
+    /// Workers that are still starting are waited for, but not for ever: they get the latest anyway.
+    fn check_confirmed(&mut self, now: Instant) {
+        let Some(committed) = self.committed else { return };
+        let has_it = |worker: &Worker| {
+            worker
+                .generation
+                .map_or(now >= committed + START_DEADLINE, |has| has == self.generation)
+        };
+        if self.workers.values().all(has_it) {
+            self.committed = None;
+            self.actions.push(Action::Confirmed(self.generation));
+        }
+    }
+}
+
+impl Worker {
+    fn new(now: Instant) -> Self {
+        Self {
+            born: now,
+            has_greeted: false,
+            generation: None,
+            is_outdated: false,
+            is_draining: false,
+            has_answered: false,
+            open: Vec::new(),
+            last_heard: now,
+            snapshot_sent: None,
+            ping_sent: None,
+        }
+    }
+
+    fn state(&self) -> WorkerState {
+        match self.generation {
+            None => WorkerState::Starting,
+            Some(_) if self.is_draining => WorkerState::Draining,
+            Some(_) => WorkerState::Serving,
+        }
+    }
+
+    fn fault(&self, now: Instant) -> Option<&'static str> {
+        let is_overdue =
+            |since: Option<Instant>| since.is_some_and(|since| now >= since + ANSWER_DEADLINE);
+        match self.generation {
+            None => (now >= self.born + START_DEADLINE).then_some("did not start in time"),
+            _ if is_overdue(self.snapshot_sent) => Some("did not confirm a new generation in time"),
+            _ if is_overdue(self.ping_sent) => Some("stopped answering"),
+            _ => self
+                .open
+                .iter()
+                .any(|(_, sent)| now >= *sent + REQUEST_DEADLINE)
+                .then_some("is stuck on a request"),
+        }
+    }
+
+    /// Of the requests that a dead worker left, each worker gets one at a time.
+    fn has_room_for(&self, ticket: &Ticket) -> bool {
+        let is_return = ticket.lane == Lane::Returns;
+        let alike =
+            self.open.iter().filter(|(open, _)| (open.lane == Lane::Returns) == is_return).count();
+        self.state() == WorkerState::Serving
+            && alike < if is_return { RETURNS_WINDOW } else { GENERAL_THREADS }
+            && !(ticket.is_suspect() && self.open.iter().any(|(open, _)| open.is_suspect()))
+    }
+}

@@ -1,0 +1,239 @@
+//! The pool against simulated workers that answer, stall and die in any order.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use saltern_common::MinionId;
+
+use super::*;
+
+#[derive(Debug)]
+enum Mail {
+    Start,
+    Snapshot(Generation),
+    Request(RequestId),
+    Ping,
+}
+
+#[derive(Default)]
+struct Simulated {
+    inbox: VecDeque<Mail>,
+    generation: Generation,
+    is_stopped: bool,
+}
+
+struct World {
+    pool: Pool,
+    now: Instant,
+    workers: BTreeMap<WorkerId, Simulated>,
+    generation: Generation,
+    confirmed: Generation,
+    /// For each request, the generation that had been committed when it came.
+    submitted: Vec<Generation>,
+    answered: Vec<RequestId>,
+    given_up: BTreeSet<RequestId>,
+    poison: Option<RequestId>,
+    spawned: usize,
+}
+
+impl World {
+    fn new(size: usize) -> Self {
+        let now = Instant::now();
+        let (workers, given_up) = (BTreeMap::new(), BTreeSet::new());
+        let pool = Pool::new(1, size, now);
+        Self {
+            pool,
+            now,
+            workers,
+            generation: 1,
+            confirmed: 0,
+            submitted: vec![],
+            answered: vec![],
+            given_up,
+            poison: None,
+            spawned: 0,
+        }
+    }
+
+    fn advance(&mut self, time: Duration) {
+        self.now += time;
+        for action in self.pool.advance(self.now) {
+            let (id, mail) = match action {
+                Action::Spawn(id) => {
+                    self.spawned += 1;
+                    self.workers.insert(id, Simulated::default());
+                    (id, Mail::Start)
+                }
+                Action::SendSnapshot(id) => (id, Mail::Snapshot(self.generation)),
+                Action::Send(id, request) => (id, Mail::Request(request)),
+                Action::Ping(id) => (id, Mail::Ping),
+                other => {
+                    self.note(&other);
+                    continue;
+                }
+            };
+            if let Some(worker) = self.workers.get_mut(&id) {
+                worker.inbox.push_back(mail);
+            }
+        }
+    }
+
+    fn note(&mut self, action: &Action) {
+        match *action {
+            Action::Kill(id, _) => _ = self.workers.remove(&id),
+            Action::GiveUp(request) => assert!(self.given_up.insert(request)),
+            Action::Confirmed(generation) => {
+                assert!(
+                    self.pool.workers().all(|(_, _, has)| has.is_none_or(|has| has == generation))
+                );
+                self.confirmed = generation;
+            }
+            _ => {}
+        }
+    }
+
+    /// Every third request is a mine update of the same minion.
+    fn submit(&mut self) {
+        let id = self.submitted.len() as RequestId;
+        self.submitted.push(self.generation);
+        let lane = [Lane::General, Lane::Returns, Lane::SignIns][id as usize % 3];
+        self.pool.submit(Ticket::new(
+            id,
+            lane,
+            MinionId::parse("web").ok().filter(|_| lane == Lane::General),
+        ));
+    }
+
+    fn work(&mut self, id: WorkerId) {
+        let Some(worker) = self.workers.get_mut(&id).filter(|worker| !worker.is_stopped) else {
+            return;
+        };
+        match worker.inbox.pop_front() {
+            Some(Mail::Start) => self.pool.greeted(id, self.now),
+            Some(Mail::Ping) => self.pool.ponged(id, self.now),
+            Some(Mail::Snapshot(generation)) => {
+                worker.generation = generation;
+                self.pool.confirmed(id, generation, self.now);
+            }
+            Some(Mail::Request(request)) if self.poison == Some(request) => {
+                self.kill(id, Death::Crashed)
+            }
+            Some(Mail::Request(request)) => {
+                assert!(
+                    worker.generation >= self.submitted[request as usize],
+                    "a request met an old generation"
+                );
+                assert!(self.pool.answered(id, request, self.now));
+                self.answered.push(request);
+            }
+            None => {}
+        }
+    }
+
+    fn kill(&mut self, id: WorkerId, death: Death) {
+        self.workers.remove(&id);
+        self.pool.died(id, death, self.now);
+    }
+
+    fn settle(&mut self) {
+        for _ in 0..1500 {
+            self.advance(Duration::from_millis(20));
+            self.workers
+                .keys()
+                .copied()
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|id| self.work(id));
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 100, ..ProptestConfig::default() })]
+
+    #[test]
+    fn every_request_ends_once_in_order_and_on_a_current_generation(events in prop::collection::vec((0..24, 0..6usize), 0..400)) {
+        let (mut world, mut size, mut kills) = (World::new(3), 3, 0);
+        for (event, choice) in events {
+            let worker = world.workers.keys().copied().cycle().nth(choice).unwrap_or(0);
+            match event {
+                0 => {
+                    (world.generation, size) = (world.generation + 1, choice + 1);
+                    world.pool.commit(world.generation, size, world.now);
+                }
+                1 => {
+                    kills += 1;
+                    world.kill(worker, Death::Killed);
+                }
+                2 => world.workers.get_mut(&worker).into_iter().for_each(|worker| worker.is_stopped = true),
+                3 => world.pool.replace(None),
+                4 => world.advance(Duration::from_millis(400 * choice as u64)),
+                5..10 => world.submit(),
+                _ => world.work(worker),
+            }
+            world.advance(Duration::from_millis(1));
+        }
+        world.settle();
+        let mut ended: Vec<_> = world.answered.iter().chain(&world.given_up).copied().collect();
+        ended.sort_unstable();
+        prop_assert!(ended.into_iter().eq(0..world.submitted.len() as RequestId));
+        prop_assert!(world.given_up.is_empty() || kills >= Queue::FATAL_BLAME);
+        prop_assert!(world.answered.iter().filter(|id| *id % 3 == 0).is_sorted());
+        prop_assert_eq!((world.confirmed, world.workers.len(), world.pool.is_replacing()), (world.generation, size, false));
+    }
+}
+
+#[test]
+fn a_request_that_crashes_two_workers_gets_an_error_and_the_rest_are_answered() {
+    let mut world = World { poison: Some(4), ..World::new(2) };
+    (0..30).for_each(|_| world.submit());
+    world.settle();
+    assert_eq!(
+        (Vec::from_iter(world.given_up), world.answered.len(), world.spawned),
+        (vec![4], 29, 4)
+    );
+}
+
+#[test]
+fn a_restart_never_has_fewer_serving_nor_more_than_one_extra() {
+    let mut world = World::new(3);
+    world.settle();
+    world.pool.replace(None);
+    for turn in 0.. {
+        world.advance(Duration::from_millis(1));
+        assert!(world.pool.count(WorkerState::Serving) >= 3 && world.workers.len() <= 4);
+        if !world.pool.is_replacing() {
+            break;
+        }
+        world.work(turn % 7);
+    }
+    assert_eq!(Vec::from_iter(world.workers.into_keys()), [4, 5, 6]);
+}
+
+#[test]
+fn workers_that_die_at_birth_are_retried_ever_more_slowly() {
+    let mut world = World::new(1);
+    for _ in 0..600 {
+        world.advance(Duration::from_millis(100));
+        world.kill(world.spawned as WorkerId, Death::Crashed);
+    }
+    assert!((10..20).contains(&world.spawned) && world.pool.crash_loop(world.now).is_some());
+    world.settle();
+    assert!(world.pool.crash_loop(world.now).is_none());
+}
+
+#[test]
+fn a_request_that_hangs_costs_its_worker_and_nothing_else() {
+    let mut world = World::new(1);
+    world.settle();
+    world.submit();
+    world.advance(Duration::ZERO);
+    world.workers.get_mut(&1).unwrap().inbox.clear();
+    world.submit();
+    (0..3).for_each(|_| world.settle());
+    assert_eq!(
+        (Vec::from_iter(world.given_up), world.answered, world.spawned),
+        (vec![0], vec![1], 2)
+    );
+}

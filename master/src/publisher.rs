@@ -1,0 +1,69 @@
+//! The one writer of jobs. Minions drop a job whose serial does not rise, so numbering and sending
+//! happen in a single step.
+
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+use saltern_common::crypto::{PrivateKey, SealingKey};
+use saltern_common::ipc::Keys;
+use saltern_common::{map, msgpack, zmtp};
+
+use crate::fanout::Fanout;
+use crate::net::Topics;
+use crate::shared::Shared;
+
+/// A subscriber that falls this far behind is disconnected, rather than quietly missing jobs.
+const QUEUE_BYTES: usize = 32 << 20;
+
+pub(crate) struct Publisher {
+    shared: Arc<Shared>,
+    master_key: PrivateKey,
+    publish_key: SealingKey,
+    pub(crate) subscribers: Rc<Fanout<Topics>>,
+}
+
+impl Publisher {
+    pub(crate) fn new(shared: &Arc<Shared>, master_key: PrivateKey, keys: &Keys) -> Result<Self> {
+        let publish_key = SealingKey::parse(keys.publish_key.expose())?;
+        Ok(Self {
+            shared: Arc::clone(shared),
+            master_key,
+            publish_key,
+            subscribers: Fanout::new(QUEUE_BYTES),
+        })
+    }
+
+    pub(crate) fn rotate(&mut self, keys: &Keys) -> Result<()> {
+        self.publish_key = SealingKey::parse(keys.publish_key.expose())?;
+        Ok(())
+    }
+
+    pub(crate) fn publish(&self, job: &[u8], topics: Option<&[String]>) -> Result<()> {
+        let running = self.shared.running();
+        let mut job = msgpack::decode_map(job)?;
+        job.set("serial", self.shared.serial.fetch_add(1, Ordering::Relaxed) + 1);
+        let sealed = self.publish_key.seal("", &msgpack::encode_map(&job))?;
+        let mut envelope = map! { "enc" => "aes" };
+        if running.config().sign_pub_messages {
+            let algorithm = running.config().publish_signing_algorithm;
+            envelope.extend(map! { "sig" => self.master_key.sign(&sealed, algorithm)?, "sig_algo" => algorithm.name() });
+        }
+        envelope.set("load", sealed);
+        let frame = zmtp::message(&[msgpack::encode_map(&envelope)]);
+
+        let overflowed = match topics
+            .map(|topics| topics.iter().map(String::as_bytes).collect::<HashSet<_>>())
+        {
+            None => self.subscribers.send(|_| Some([frame.clone()])),
+            Some(topics) => self.subscribers.send(|wanted| {
+                Some([zmtp::leading_frame(wanted.first_among(&topics)?), frame.clone()])
+            }),
+        };
+        self.shared.metrics.jobs.inc();
+        self.shared.metrics.dropped("job").inc_by(overflowed);
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! The generation that the master starts on.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use saltern_common::ipc::Generation;
+use saltern_config::{Config, Loaded, Report, diff};
+
+use super::machine::Digest;
+use super::{History, Reading, prepare};
+use crate::Options;
+use crate::control::protocol::{Outcome, ReloadReport};
+use crate::shared::Running;
+
+pub(crate) struct FirstReading {
+    pub(crate) loaded: Loaded,
+    /// The generation that stands in for the files, and what is wrong with them.
+    fallback: Option<(Generation, Report)>,
+    seen: Seen,
+}
+
+/// What the reloader needs to know of the files as they were at the start.
+pub(crate) struct Seen {
+    pub(super) digest: Digest,
+    pub(super) paths: Vec<PathBuf>,
+}
+
+impl FirstReading {
+    pub(crate) fn take(options: &Options) -> Result<Self> {
+        let reading = Reading::settled(&options.config_dir, &options.overrides);
+        let seen = Seen { digest: reading.digest, paths: reading.paths() };
+        let cachedirs = Config::likely_cachedirs(&reading.files);
+        let report = match Loaded::compile(reading.files) {
+            Ok(loaded) => return Ok(Self { loaded, fallback: None, seen }),
+            Err(report) if options.last_good => report,
+            Err(report) => return Err(report.into()),
+        };
+        let mut histories = cachedirs.iter().map(|cachedir| History::new(cachedir));
+        let found = histories
+            .find_map(|history| Some((history.latest_from(&options.config_dir)?, history)));
+        let (generation, history) = found.with_context(|| {
+            format!("{report}\nand no earlier generation was found to start on")
+        })?;
+        let loaded = Loaded::compile(history.load(generation)?.with_overrides(&options.overrides))?;
+        Ok(Self { loaded, fallback: Some((generation, report)), seen })
+    }
+
+    /// Gives the configuration its number, which is above that of any before it.
+    pub(crate) fn adopt(self, config_dir: &Path) -> Result<(Running, ReloadReport, Seen)> {
+        let Self { loaded, fallback, seen } = self;
+        let history = History::new(&loaded.config.cachedir);
+        let previous = history.generations()?.pop();
+        let before =
+            previous.and_then(|previous| Loaded::compile(history.load(previous).ok()?).ok());
+        let mut report = ReloadReport {
+            result: Outcome::Applied,
+            generation: previous.unwrap_or(0) + 1,
+            time: Timestamp::now(),
+            trigger: if fallback.is_some() { "last-good" } else { "start" }.into(),
+            user: None,
+            changes: before
+                .map(|before| diff::changes(&before.resolved, &loaded.resolved))
+                .unwrap_or_default(),
+            errors: Vec::new(),
+            warnings: loaded.warnings.clone(),
+        };
+        let snapshot = prepare::snapshot(&loaded, report.generation)?;
+        history.write(&loaded, config_dir, report.history_entry())?;
+        history.settle(report.generation)?;
+        report.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        let restored_from = fallback.map(|(generation, rejection)| {
+            rejection.errors.iter().for_each(|error| log::error!("{error}"));
+            log::error!(
+                "the files are broken; starting on the settings of generation {generation}"
+            );
+            (report.result, report.errors) = (Outcome::Rejected, rejection.errors);
+            generation
+        });
+        Ok((Running { loaded, snapshot, restored_from }, report, seen))
+    }
+}

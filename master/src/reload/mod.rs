@@ -1,0 +1,340 @@
+//! The reloader thread. It does what the [`machine`] says, and may block on a disk to do it.
+
+mod first;
+mod history;
+mod machine;
+mod prepare;
+mod reading;
+mod report;
+mod watch;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+use std::{io, thread};
+
+use crossbeam_channel::{Receiver, Sender, select};
+use jiff::Timestamp;
+use saltern_common::ipc::{Generation, Snapshot};
+use saltern_config::{Files, Loaded, Problem, Report, diff};
+use saltern_store::disk;
+use tokio::sync::oneshot;
+
+pub(crate) use first::FirstReading;
+pub(crate) use history::History;
+pub(crate) use machine::Order;
+use machine::{Finding, Machine, Step};
+pub(crate) use reading::Reading;
+use watch::Watch;
+
+use crate::control::protocol::{Outcome, ReloadReport};
+use crate::hub::Input;
+use crate::logging::Outputs;
+use crate::net::Listeners;
+use crate::shared::{Running, Shared};
+use crate::signals::Signals;
+use crate::{bus, premises, systemd};
+
+const WAITING_ORDERS: usize = 64;
+
+/// Who wants a reload.
+pub(crate) struct Asker {
+    pub(crate) trigger: &'static str,
+    pub(crate) user: Option<String>,
+    pub(crate) reply: Option<oneshot::Sender<Arc<ReloadReport>>>,
+}
+
+pub(crate) struct Reloader {
+    shared: Arc<Shared>,
+    machine: Machine<Asker>,
+    listeners: Listeners,
+    watch: Watch,
+    /// Where the files were found when they were last read.
+    paths: Vec<PathBuf>,
+}
+
+/// A configuration on its way through the steps.
+struct Candidate {
+    loaded: Loaded,
+    restored_from: Option<Generation>,
+}
+
+struct Prepared {
+    listeners: Listeners,
+    log: Outputs,
+    snapshot: Snapshot,
+}
+
+impl Asker {
+    fn nobody(trigger: &'static str) -> Self {
+        Self { trigger, user: None, reply: None }
+    }
+}
+
+impl Reloader {
+    pub(crate) fn spawn(
+        shared: &Arc<Shared>,
+        signals: Signals,
+        listeners: Listeners,
+        seen: first::Seen,
+    ) -> io::Result<Sender<(Order, Asker)>> {
+        let machine = Machine::new(shared.running().generation(), seen.digest);
+        let mut reloader = Self {
+            shared: Arc::clone(shared),
+            machine,
+            listeners,
+            watch: Watch::new(),
+            paths: seen.paths,
+        };
+        if shared.running().config().saltern.watch {
+            reloader
+                .watch
+                .start()
+                .map_err(|error| io::Error::other(format!("`saltern.watch`: {error}")))?;
+        }
+        let (sender, orders) = crossbeam_channel::bounded(WAITING_ORDERS);
+        thread::Builder::new()
+            .name("reloader".into())
+            .spawn(move || reloader.run(&signals, &orders))?;
+        Ok(sender)
+    }
+
+    fn run(mut self, signals: &Signals, orders: &Receiver<(Order, Asker)>) {
+        log::info!("serving generation {}", self.shared.running().generation());
+        report::tell_systemd(&self.shared);
+        // systemd swallows a reload that is asked for before READY, so look at the files again.
+        self.machine.ask(Order::Recheck, Asker::nobody("start"));
+        loop {
+            while let Some((order, askers)) = self.machine.begin() {
+                self.carry_out(order, askers);
+            }
+            if self.shared.running().config().saltern.watch {
+                self.watch.arm(&self.paths)
+            } else {
+                self.watch.stop()
+            }
+            select! {
+                recv(signals.reload) -> _ => self.machine.ask(Order::Reload, Asker::nobody("signal")),
+                recv(signals.reopen_log) -> _ => self.reopen_log(),
+                recv(orders) -> order => match order {
+                    Ok((order, asker)) => self.machine.ask(order, asker),
+                    Err(_) => return,
+                },
+                recv(self.watch.hints) -> _ => self.watch.stir(Instant::now()),
+                recv(self.watch.due().map_or_else(crossbeam_channel::never, crossbeam_channel::at)) -> _ => {
+                    self.watch.rest();
+                    self.machine.ask(Order::Recheck, Asker::nobody("watch"));
+                }
+            }
+            orders
+                .try_iter()
+                .take(WAITING_ORDERS)
+                .for_each(|(order, asker)| self.machine.ask(order, asker));
+            signals
+                .reload
+                .try_iter()
+                .take(1)
+                .for_each(|()| self.machine.ask(Order::Reload, Asker::nobody("signal")));
+        }
+    }
+
+    fn carry_out(&mut self, order: Order, askers: Vec<Asker>) {
+        let is_asked_for =
+            matches!(order, Order::Reload | Order::Rollback(_)) && !self.shared.is_stopping();
+        if is_asked_for {
+            systemd::reloading();
+            self.reopen_log();
+        }
+        let asker =
+            askers.iter().max_by_key(|asker| (asker.reply.is_some(), asker.trigger == "signal"));
+        let mut report = ReloadReport::new(
+            asker.map_or("", |asker| asker.trigger),
+            asker.and_then(|asker| asker.user.clone()),
+        );
+        let Some(outcome) = self.take_steps(order, &mut report) else { return };
+
+        (report.result, report.generation, report.time) =
+            (outcome, self.shared.running().generation(), Timestamp::now());
+        let report = Arc::new(report);
+        if order != Order::DryRun {
+            report::announce(&self.shared, &report);
+        }
+        askers
+            .into_iter()
+            .filter_map(|asker| asker.reply)
+            .for_each(|reply| _ = reply.send(Arc::clone(&report)));
+        if outcome == Outcome::Applied {
+            self.history()
+                .settle(report.generation)
+                .unwrap_or_else(|error| log::warn!("cannot tidy the history: {error}"));
+        }
+    }
+
+    fn take_steps(&mut self, order: Order, report: &mut ReloadReport) -> Option<Outcome> {
+        let (mut step, mut candidate) = self.load(order, report);
+        let mut prepared = None;
+        loop {
+            step = match (step, candidate.take()) {
+                (Step::Prepare(generation), Some(next)) => {
+                    let result =
+                        self.prepare(&next, generation, report).map(|done| prepared = done);
+                    candidate = Some(next);
+                    self.machine
+                        .prepared(result.map_err(|problem| report.errors.push(problem)).is_ok())
+                }
+                (Step::Commit, Some(next)) => {
+                    let succeeded = self.commit(next, prepared.take()?);
+                    report
+                        .errors
+                        .extend((!succeeded).then(|| Problem::new("the master is stopping")));
+                    self.machine.committed(succeeded)
+                }
+                (
+                    Step::Report(outcome @ Outcome::Unchanged),
+                    Some(Candidate { loaded, restored_from }),
+                ) => {
+                    // The settings are the same, but the files and lines that they come from may not be.
+                    self.shared.running.store(Arc::new(Running {
+                        loaded,
+                        snapshot: self.shared.running().snapshot.clone(),
+                        restored_from,
+                    }));
+                    return Some(outcome);
+                }
+                (Step::Report(outcome), _) => return Some(outcome),
+                _ => return None,
+            };
+        }
+    }
+
+    fn load(&mut self, order: Order, report: &mut ReloadReport) -> (Step, Option<Candidate>) {
+        let (dir, overrides) = (&self.shared.config_dir, &self.shared.overrides);
+        let reading = if matches!(order, Order::Reload | Order::DryRun) {
+            Reading::settled(dir, overrides)
+        } else {
+            Reading::take(dir, overrides)
+        };
+        self.paths = reading.paths();
+        let is_unsettled = !reading.being_written.is_empty()
+            || reading.unverified.iter().any(|path| self.watch.is_unclosed(path));
+        let digest = reading.digest;
+        if order == Order::Recheck && is_unsettled {
+            // The writer may close the file where we do not see it.
+            self.watch.stir(Instant::now());
+            return (self.machine.loaded(digest, Finding::Unsettled), None);
+        }
+        let (finding, candidate) = match self.candidate(order, reading.files) {
+            Ok(candidate) => {
+                report.warnings = candidate.loaded.warnings.clone();
+                report.changes = diff::changes(
+                    &self.shared.running().loaded.resolved,
+                    &candidate.loaded.resolved,
+                );
+                report.errors = prepare::needing_restart(&candidate.loaded, &report.changes);
+                let finding =
+                    if report.changes.is_empty() { Finding::Same } else { Finding::Different };
+                (if report.errors.is_empty() { finding } else { Finding::Invalid }, Some(candidate))
+            }
+            Err(rejection) => {
+                (report.errors, report.warnings) = (rejection.errors, rejection.warnings);
+                (Finding::Invalid, None)
+            }
+        };
+        (self.machine.loaded(digest, finding), candidate)
+    }
+
+    fn candidate(&self, order: Order, files: Files) -> Result<Candidate, Report> {
+        let running = self.shared.running();
+        if let Order::Rollback(chosen) = order {
+            // A second rollback goes further back, not forward again.
+            let before = running.restored_from.unwrap_or(running.generation());
+            let previous = || {
+                self.history()
+                    .generations()
+                    .ok()?
+                    .into_iter()
+                    .rfind(|generation| *generation < before)
+            };
+            let generation = chosen
+                .or_else(previous)
+                .ok_or_else(|| Problem::new("there is no earlier generation to go back to"))?;
+            let loaded = Loaded::compile(
+                self.history().load(generation)?.with_overrides(&self.shared.overrides),
+            )?;
+            return Ok(Candidate { loaded, restored_from: Some(generation) });
+        }
+        let main = self.shared.config_dir.join("master");
+        let has_main = |files: &Files| files.sources.iter().any(|source| source.path == main);
+        if files.errors.is_empty() && has_main(&running.loaded.files) && !has_main(&files) {
+            return Err(Problem::at(
+                &main,
+                None,
+                "the file is gone; restore it, or create an empty one if that is meant",
+            )
+            .into());
+        }
+        Ok(Candidate { loaded: Loaded::compile(files)?, restored_from: None })
+    }
+
+    /// Without a generation, this only tries what leaves no trace.
+    fn prepare(
+        &mut self,
+        candidate: &Candidate,
+        generation: Option<Generation>,
+        report: &mut ReloadReport,
+    ) -> Result<Option<Prepared>, Problem> {
+        let loaded = &candidate.loaded;
+        let listeners = self.listeners.for_config(loaded)?;
+        let Some(generation) = generation else { return prepare::try_log(loaded).map(|()| None) };
+        if loaded.config.saltern.watch {
+            self.watch.start().map_err(|error| {
+                loaded.files.problem(
+                    &["saltern".into(), "watch".into()],
+                    format!("cannot watch files: {error}"),
+                )
+            })?;
+        }
+        let (log, snapshot) = (prepare::open_log(loaded)?, prepare::snapshot(loaded, generation)?);
+        report.generation = generation;
+        let written = self.history().write(loaded, &self.shared.config_dir, report.history_entry());
+        written.map_err(|error| Problem::new(format!("cannot record the generation: {error}")))?;
+        Ok(Some(Prepared { listeners, log, snapshot }))
+    }
+
+    /// Returns when every worker has the new generation.
+    fn commit(&mut self, candidate: Candidate, prepared: Prepared) -> bool {
+        let before = self.shared.running();
+        let running = Arc::new(Running {
+            loaded: candidate.loaded,
+            snapshot: prepared.snapshot,
+            restored_from: candidate.restored_from,
+        });
+        let config = running.config();
+        prepared.log.switch_to();
+        prepared.listeners.apply_backlog(config);
+        self.listeners = prepared.listeners;
+        premises::raise_descriptor_limit(config);
+        let mut chores =
+            premises::set_mode(&config.sock_dir.join(bus::READERS), bus::reader_mode(config));
+        if config.pidfile != before.config().pidfile {
+            chores = chores.and(
+                premises::write_pid_file(&config.pidfile)
+                    .and_then(|()| disk::remove(&before.config().pidfile).map(drop)),
+            );
+        }
+        chores.unwrap_or_else(|error| log::warn!("{error}"));
+
+        let (confirmed, confirmation) = oneshot::channel();
+        let commit = Input::Commit { running, listeners: self.listeners.clone(), confirmed };
+        self.shared.hub.blocking_send(commit).is_ok() && confirmation.blocking_recv().is_ok()
+    }
+
+    fn reopen_log(&self) {
+        prepare::open_log(&self.shared.running().loaded)
+            .map_or_else(|problem| log::error!("{problem}"), Outputs::switch_to);
+    }
+
+    fn history(&self) -> History {
+        History::new(&self.shared.running().config().cachedir)
+    }
+}

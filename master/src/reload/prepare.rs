@@ -1,0 +1,99 @@
+//! All of a reload that can fail. Nothing here changes what runs, so one failure drops it whole.
+
+use std::collections::BTreeMap;
+
+use nix::unistd::{AccessFlags, User, access, geteuid};
+use saltern_common::crypto::Secret;
+use saltern_common::ipc::{Generation, Snapshot};
+use saltern_common::msgpack;
+use saltern_config::diff::Change;
+use saltern_config::settings::LogTarget;
+use saltern_config::{Loaded, Problem};
+use saltern_store::user_keys;
+
+use crate::logging::Outputs;
+
+pub(super) fn needing_restart(loaded: &Loaded, changes: &[Change]) -> Vec<Problem> {
+    let moves_root = changes.iter().any(|change| change.setting == "root_dir");
+    let is_cause = |change: &&Change| {
+        change.needs_restart() && (!moves_root || matches!(&*change.setting, "root_dir" | "user"))
+    };
+    let problem = |change: &Change| {
+        let message = format!(
+            "`{}` cannot change while the master runs; change it back, or restart the master",
+            change.setting
+        );
+        loaded.files.problem(std::slice::from_ref(&change.setting), message)
+    };
+    changes.iter().filter(is_cause).map(problem).collect()
+}
+
+pub(super) fn open_log(loaded: &Loaded) -> Result<Outputs, Problem> {
+    Outputs::open(&loaded.config).map_err(|error| {
+        loaded.files.problem(&["log_file".into()], format!("`log_file`: cannot open {error}"))
+    })
+}
+
+/// Whether the log could be opened, without creating it.
+pub(super) fn try_log(loaded: &Loaded) -> Result<(), Problem> {
+    let Some(LogTarget::File(path)) = &loaded.config.log_file else {
+        return open_log(loaded).map(drop);
+    };
+    let nearest = path.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(path);
+    if nearest.is_dir() != (nearest == path) && access(nearest, AccessFlags::W_OK).is_ok() {
+        return Ok(());
+    }
+    Err(loaded.files.problem(
+        &["log_file".into()],
+        format!("`log_file`: cannot open {} for writing", path.display()),
+    ))
+}
+
+pub(super) fn snapshot(loaded: &Loaded, generation: Generation) -> Result<Snapshot, Problem> {
+    let own =
+        User::from_uid(geteuid()).ok().flatten().map_or_else(|| "root".into(), |user| user.name);
+    // Stock commands run by root look for `.root_key` unless `user` names another.
+    let mut administrators = vec![own, loaded.config.user.clone().unwrap_or_else(|| "root".into())];
+    administrators.dedup();
+    let user_keys = keys(loaded, &administrators).map_err(|error| {
+        loaded
+            .files
+            .problem(&["publisher_acl".into()], format!("cannot write a user's key: {error}"))
+    })?;
+    Ok(Snapshot {
+        generation,
+        settings: msgpack::encode_map(&loaded.resolved).into(),
+        user_keys,
+        administrators,
+    })
+}
+
+fn keys(
+    loaded: &Loaded,
+    administrators: &[String],
+) -> saltern_store::Result<BTreeMap<String, Secret>> {
+    let (config, mut keys) = (&loaded.config, BTreeMap::new());
+    for name in administrators {
+        keys.insert(name.clone(), user_keys::ensure(&config.cachedir, name, None)?);
+    }
+    if config.publisher_acl.is_empty() {
+        return Ok(keys);
+    }
+    // A name is looked up wherever accounts are kept. A pattern can only be tried on local ones.
+    let local = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
+    let names = local
+        .lines()
+        .filter_map(|line| line.split(':').next())
+        .chain(config.publisher_acl.users().map(|user| user.as_str()));
+    for name in names.filter(|name| {
+        !administrators.iter().any(|known| known == name)
+            && !config.publisher_acl.grants(name).is_empty()
+    }) {
+        if let Ok(Some(user)) = User::from_name(name) {
+            // Only root can give a file away. Otherwise the operator has to.
+            let owner = geteuid().is_root().then_some(user.uid.as_raw());
+            keys.insert(user.name, user_keys::ensure(&config.cachedir, name, owner)?);
+        }
+    }
+    Ok(keys)
+}

@@ -1,0 +1,93 @@
+//! Reads the configuration files, and notices those that someone is still writing.
+
+use std::cell::RefCell;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use saltern_common::Map;
+use saltern_config::{Files, Problem, read_plainly};
+
+use super::machine::Digest;
+use crate::os::{self, Lease};
+
+const WRITER_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) struct Reading {
+    pub(crate) files: Files,
+    pub(super) digest: Digest,
+    /// Open for writing, and whether each is empty.
+    pub(super) being_written: Vec<(PathBuf, bool)>,
+    /// The files for which the kernel would not say.
+    pub(super) unverified: Vec<PathBuf>,
+}
+
+impl Reading {
+    pub(crate) fn take(dir: &Path, overrides: &Map) -> Self {
+        let notes = RefCell::new((DefaultHasher::new(), Vec::new(), Vec::new()));
+        let files = Files::read_with(dir, &|path, file, limit| {
+            // While the lease is held no writer can begin, so what is read is a finished file.
+            let lease = os::read_lease(file);
+            let bytes = read_plainly(path, file, limit)?;
+            let (hasher, being_written, unverified) = &mut *notes.borrow_mut();
+            (path, &bytes).hash(hasher);
+            match lease {
+                Lease::Held => {}
+                Lease::BeingWritten => being_written.push((path.into(), bytes.is_empty())),
+                Lease::Unavailable => unverified.push(path.into()),
+            }
+            Ok(bytes)
+        });
+        let (mut hasher, being_written, unverified) = notes.into_inner();
+        files.errors.iter().for_each(|error| error.to_string().hash(&mut hasher));
+        Self {
+            files: files.with_overrides(overrides),
+            digest: hasher.finish(),
+            being_written,
+            unverified,
+        }
+    }
+
+    /// An empty file that is open for writing was caught just after its truncation. This gives the
+    /// writer a moment, and otherwise makes an error of it, since its settings would vanish.
+    pub(super) fn settled(dir: &Path, overrides: &Map) -> Self {
+        let deadline = Instant::now() + WRITER_PATIENCE;
+        loop {
+            let mut reading = Self::take(dir, overrides);
+            let is_suspect = !reading.being_written.is_empty() && !reading.files.errors.is_empty();
+            let emptied = reading
+                .being_written
+                .iter()
+                .filter(|(_, is_empty)| *is_empty)
+                .map(|(path, _)| path);
+            let problems: Vec<_> = emptied
+                .map(|path| {
+                    Problem::at(
+                        path,
+                        None,
+                        "the file is empty and still open for writing; reload when it is written",
+                    )
+                })
+                .collect();
+            if (problems.is_empty() && !is_suspect) || Instant::now() > deadline {
+                reading.files.errors.extend(problems);
+                return reading;
+            }
+            thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    /// The files that were read, and the patterns under which more may appear.
+    pub(super) fn paths(&self) -> Vec<PathBuf> {
+        let broken =
+            self.files.errors.iter().filter_map(|error| error.file.as_ref().map(PathBuf::from));
+        let read = self
+            .files
+            .sources
+            .iter()
+            .map(|source| source.path.clone())
+            .filter(|path| path.is_absolute());
+        self.files.patterns.iter().cloned().chain(read).chain(broken).collect()
+    }
+}

@@ -1,0 +1,61 @@
+//! What the master's threads have in common.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use arc_swap::ArcSwap;
+use saltern_common::Map;
+use saltern_common::ipc::{Generation, Snapshot};
+use saltern_config::{Config, Loaded};
+use tokio::sync::{mpsc, watch};
+
+use crate::control::protocol::ReloadReport;
+use crate::hub::Input;
+use crate::metrics::Metrics;
+
+pub(crate) struct Shared {
+    pub(crate) config_dir: PathBuf,
+    /// The settings given as flags, which win over the files at every reload.
+    pub(crate) overrides: Map,
+    /// No part keeps its own copy of a setting. Each looks here when it needs one.
+    pub(crate) running: ArcSwap<Running>,
+    pub(crate) last_reload: ArcSwap<ReloadReport>,
+    /// The serial of the latest job.
+    pub(crate) serial: AtomicU64,
+    pub(crate) metrics: Metrics,
+    pub(crate) hub: mpsc::Sender<Input>,
+    pub(crate) stop: watch::Receiver<bool>,
+}
+
+/// The generation in force.
+pub(crate) struct Running {
+    pub(crate) loaded: Loaded,
+    pub(crate) snapshot: Snapshot,
+    /// Set if this is a copy of an earlier generation, and not what the files say.
+    pub(crate) restored_from: Option<Generation>,
+}
+
+impl Shared {
+    pub(crate) fn running(&self) -> Arc<Running> {
+        self.running.load_full()
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        *self.stop.borrow()
+    }
+
+    pub(crate) async fn stopping(&self) {
+        let _ = self.stop.clone().wait_for(|stop| *stop).await;
+    }
+}
+
+impl Running {
+    pub(crate) fn config(&self) -> &Config {
+        &self.loaded.config
+    }
+
+    pub(crate) fn generation(&self) -> Generation {
+        self.snapshot.generation
+    }
+}

@@ -1,0 +1,109 @@
+//! What the master can tell about a request without doing its work, and about a return that it has
+//! seen before.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
+
+use saltern_common::crypto::{SealingKey, Secret};
+use saltern_common::ipc::Lane;
+use saltern_common::{Jid, MinionId, msgpack};
+
+const MAX_SESSIONS: usize = 100_000;
+/// At least this many returns are remembered, and at most twice as many.
+const REMEMBERED_RETURNS: usize = 500_000;
+
+pub(crate) struct Sorting {
+    pub(crate) lane: Lane,
+    /// Requests with the same minion here are handled one after the other.
+    pub(crate) in_order_for: Option<MinionId>,
+    pub(crate) session_unknown: bool,
+}
+
+/// Holds the session keys that workers have told us. They only choose a queue; the worker still
+/// authenticates every request.
+#[derive(Default)]
+pub(crate) struct Triage {
+    sessions: HashMap<MinionId, SealingKey>,
+}
+
+impl Triage {
+    pub(crate) fn learn(&mut self, minion: MinionId, key: &Secret) {
+        if self.sessions.len() >= MAX_SESSIONS {
+            self.sessions.clear();
+        }
+        self.sessions.extend(SealingKey::parse(key.expose()).ok().map(|key| (minion, key)));
+    }
+
+    pub(crate) fn sort(&self, payload: &[u8]) -> Sorting {
+        let plain = |lane| Sorting { lane, in_order_for: None, session_unknown: false };
+        if msgpack::peek(payload, &["enc"]) != Some(b"aes") {
+            let is_sign_in = msgpack::peek(payload, &["load", "cmd"]) == Some(b"_auth");
+            return plain(if is_sign_in { Lane::SignIns } else { Lane::General });
+        }
+        let minion = msgpack::peek(payload, &["id"])
+            .and_then(|id| MinionId::parse(str::from_utf8(id).ok()?).ok());
+        let session = minion.as_ref().and_then(|minion| self.sessions.get(minion));
+        let Some(start) =
+            session.and_then(|session| session.glimpse(msgpack::peek(payload, &["load"])?))
+        else {
+            // It might be a mine update.
+            return Sorting { lane: Lane::General, in_order_for: minion, session_unknown: true };
+        };
+        match msgpack::peek(&start, &["cmd"]) {
+            Some(b"_return") => plain(Lane::Returns),
+            Some(b"_mine" | b"_mine_delete" | b"_mine_flush") => {
+                Sorting { in_order_for: minion, ..plain(Lane::General) }
+            }
+            _ => plain(Lane::General),
+        }
+    }
+}
+
+/// A minion resends a return that went unanswered. The disk cannot say whether its event fired,
+/// since a worker may have died between the two.
+#[derive(Default)]
+pub(crate) struct SeenReturns {
+    hasher: RandomState,
+    recent: HashSet<u64>,
+    older: HashSet<u64>,
+}
+
+impl SeenReturns {
+    pub(crate) fn is_first(&mut self, jid: &Jid, minion: &MinionId) -> bool {
+        if self.recent.len() >= REMEMBERED_RETURNS {
+            self.older = std::mem::take(&mut self.recent);
+        }
+        let hash = self.hasher.hash_one((jid, minion));
+        !self.older.contains(&hash) && self.recent.insert(hash)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use saltern_common::map;
+
+    use super::*;
+
+    #[test]
+    fn a_known_session_puts_returns_in_their_lane_and_orders_the_mine() {
+        let (mut triage, key, web) =
+            (Triage::default(), SealingKey::generate().unwrap(), MinionId::parse("web").unwrap());
+        let sort = |triage: &Triage, command| {
+            let load = key
+                .seal(
+                    "",
+                    &msgpack::encode_map(&map! { "cmd" => command, "tok" => vec![0_u8; 256] }),
+                )
+                .unwrap();
+            let sorting = triage.sort(&msgpack::encode_map(
+                &map! { "enc" => "aes", "load" => load, "id" => "web" },
+            ));
+            (sorting.lane, sorting.in_order_for.is_some(), sorting.session_unknown)
+        };
+        assert_eq!(sort(&triage, "_return"), (Lane::General, true, true));
+        triage.learn(web, &key.key_string());
+        assert_eq!(sort(&triage, "_return"), (Lane::Returns, false, false));
+        assert_eq!(sort(&triage, "_mine"), (Lane::General, true, false));
+        assert_eq!(sort(&triage, "_pillar"), (Lane::General, false, false));
+    }
+}
