@@ -9,7 +9,7 @@ use crate::{Map, Series, Value, map, msgpack};
 pub const MAX_FRAME: usize = 64 << 20;
 const TAG_END: &[u8] = b"\n\n";
 /// What Salt's own tools expect in place of a value that was too large.
-const TRIMMED: &str = "VALUE_TRIMMED";
+pub const TRIMMED: &str = "VALUE_TRIMMED";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {

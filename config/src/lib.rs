@@ -15,6 +15,7 @@ mod problem;
 mod resolve;
 mod review;
 mod shown;
+mod whereabouts;
 
 pub use files::{Files, Origin, ReadFile, Source, read_plainly};
 pub use load::{Loaded, Report};
@@ -22,3 +23,4 @@ pub use problem::Problem;
 pub use review::{Support, support};
 pub use settings::Config;
 pub use shown::{Place, Provenance, Shown};
+pub use whereabouts::Whereabouts;

@@ -1,4 +1,4 @@
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use saltern_common::Map;
 use serde::{Deserialize, Serialize};
@@ -57,33 +57,6 @@ impl Loaded {
 }
 
 impl Config {
-    /// Where a master on these files keeps its state, as far as broken files can tell: by what could
-    /// be read of them, and then by the lines of those that could not.
-    pub fn likely_cachedirs(files: &Files) -> Vec<PathBuf> {
-        let readable = files.settings.pick(&["root_dir", "cachedir"]);
-        let mut salvaged = readable.clone();
-        for file in files
-            .errors
-            .iter()
-            .filter_map(|error| error.file.as_ref())
-            .filter(|file| Path::new(file).is_file())
-        {
-            let text = std::fs::read(file).unwrap_or_default();
-            let text = String::from_utf8_lossy(&text);
-            let lines = text
-                .trim_start_matches('\u{feff}')
-                .lines()
-                .filter(|line| line.starts_with("root_dir") || line.starts_with("cachedir"));
-            salvaged.extend(
-                lines.filter_map(|line| crate::yaml::parse(line).ok()?.into_map()).flatten(),
-            );
-        }
-        let cachedir = |settings: &Map| {
-            Some(resolve::complete(&resolve::pin(settings).ok()?).text("cachedir")?.into())
-        };
-        [readable, salvaged].iter().filter_map(cachedir).collect()
-    }
-
     /// Rebuilds the `Config` of a [`Loaded`] from its `resolved` settings.
     pub fn from_resolved(resolved: &Map) -> Result<Self, Invalid> {
         Self::compile(resolved).map_err(|mut invalid| invalid.swap_remove(0))

@@ -13,6 +13,9 @@ use std::io;
 pub use error::Error;
 pub use pillar::{Compiled, Request, compile};
 
+/// The stack that [`compile`] needs at its nesting limits. Only the pages it touches take memory.
+pub const STACK_SIZE: usize = 64 << 20;
+
 /// Where templates come from. Paths are relative to an environment's root.
 pub trait FileSource {
     /// `None` if there is no such file.

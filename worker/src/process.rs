@@ -22,9 +22,6 @@ use crate::context::{Keys, Snapshot};
 use crate::dispatch;
 use crate::session::Sessions;
 
-/// Only the pages that deeply nested templates touch are ever backed by memory.
-const HANDLER_STACK: usize = 64 << 20;
-
 #[derive(Default)]
 struct Current {
     snapshot: ArcSwapOption<Snapshot>,
@@ -95,7 +92,7 @@ fn spawn_handlers(
             (Arc::clone(current), requests.clone(), outgoing.clone());
         thread::Builder::new()
             .name("handler".into())
-            .stack_size(HANDLER_STACK)
+            .stack_size(saltern_render::STACK_SIZE)
             .spawn(move || handle(&current, &requests, &outgoing))?;
     }
     Ok(sender)

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use saltern_common::ipc::Generation;
-use saltern_config::{Config, Loaded, Report, diff};
+use saltern_config::{Loaded, Report, Whereabouts, diff};
 
 use super::machine::Digest;
 use super::{History, Reading, prepare};
@@ -30,16 +30,13 @@ impl FirstReading {
     pub(crate) fn take(options: &Options) -> Result<Self> {
         let reading = Reading::settled(&options.config_dir, &options.overrides);
         let seen = Seen { digest: reading.digest, paths: reading.paths() };
-        let cachedirs = Config::likely_cachedirs(&reading.files);
+        let history = History::new(&Whereabouts::guess(&reading.files).cachedir);
         let report = match Loaded::compile(reading.files) {
             Ok(loaded) => return Ok(Self { loaded, fallback: None, seen }),
             Err(report) if options.last_good => report,
             Err(report) => return Err(report.into()),
         };
-        let mut histories = cachedirs.iter().map(|cachedir| History::new(cachedir));
-        let found = histories
-            .find_map(|history| Some((history.latest_from(&options.config_dir)?, history)));
-        let (generation, history) = found.with_context(|| {
+        let generation = history.latest_from(&options.config_dir).with_context(|| {
             format!("{report}\nand no earlier generation was found to start on")
         })?;
         let loaded = Loaded::compile(history.load(generation)?.with_overrides(&options.overrides))?;

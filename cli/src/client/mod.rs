@@ -1,0 +1,12 @@
+//! The ways to talk to a master: as its operator, and as a minion.
+
+pub mod bus;
+pub mod control;
+pub mod minion;
+pub mod publisher;
+pub mod socket;
+
+/// Commands are short and mostly wait, so one thread is enough.
+pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+}

@@ -1,0 +1,52 @@
+use std::path::Path;
+
+use saltern_common::python;
+use saltern_config::{Files, Loaded, Report, Support, support};
+use serde_json::json;
+
+use crate::output::{BAD, GOOD, NAME, Output, paint};
+
+const HEADINGS: [(Support, &str); 5] = [
+    (Support::Native, "Served natively"),
+    (Support::Python, "Needs Python"),
+    (Support::Stock, "Read only by stock commands"),
+    (Support::Unsupported, "Unsupported"),
+    (Support::FreeForm, "Not Salt's own, and left alone"),
+];
+
+pub(super) fn run(dir: &Path, output: &Output) -> bool {
+    let files = Files::read(dir);
+    let keys: Vec<_> = files.settings.keys().map(python::str).collect();
+    let describe = |key: &String| {
+        let place = files.problem(std::slice::from_ref(key), "");
+        json!({ "key": key, "support": support(key), "file": place.file, "line": place.line })
+    };
+    let (described, file_count): (Vec<_>, _) =
+        (keys.iter().map(describe).collect(), files.sources.len());
+    let report = Loaded::compile(files).map_or_else(
+        |rejection| rejection,
+        |loaded| Report { errors: Vec::new(), warnings: loaded.warnings },
+    );
+
+    for (kind, heading) in HEADINGS {
+        let names: Vec<_> =
+            keys.iter().filter(|key| support(key) == kind).map(String::as_str).collect();
+        if !names.is_empty() {
+            output.line(format!(
+                "{}: {}",
+                paint(NAME, heading),
+                paint(anstyle::Style::new(), names.join(", "))
+            ));
+        }
+    }
+    output.problems(&report.errors, &report.warnings);
+    let is_ok = report.errors.is_empty();
+    let verdict = if is_ok { paint(GOOD, "ok") } else { paint(BAD, "not ok") };
+    output.line(format!(
+        "{verdict} (files read: {file_count}, errors: {}, warnings: {})",
+        report.errors.len(),
+        report.warnings.len()
+    ));
+    output.document(&json!({ "ok": is_ok, "errors": report.errors, "warnings": report.warnings, "keys": described }));
+    is_ok
+}

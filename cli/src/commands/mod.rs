@@ -1,0 +1,61 @@
+//! One module for each command. Each says whether it succeeded, or fails with the reason.
+
+mod check;
+mod config;
+mod demo;
+mod events;
+mod generate;
+mod key;
+mod master;
+mod pillar;
+mod reload;
+mod run;
+mod status;
+mod swarm;
+
+use std::io::{self, ErrorKind};
+use std::path::Path;
+
+use anyhow::Result;
+use saltern_master::control::protocol::{self, Site};
+
+use crate::arguments::{Arguments, Command, Config, Workers};
+use crate::client::bus::EventReader;
+use crate::client::control::NoMaster;
+use crate::output::Output;
+
+pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
+    let dir = &std::path::absolute(&arguments.config_dir)?;
+    match arguments.command {
+        Command::Master(options) => master::run(dir, &options),
+        Command::Worker { endpoint, identity, master_pid } => {
+            saltern_worker::run(&endpoint, identity, master_pid).map(|()| true)
+        }
+        Command::Check => Ok(check::run(dir, output)),
+        Command::Reload { dry_run } => {
+            reload::run(dir, &protocol::Command::Reload { dry_run }, output)
+        }
+        Command::Status => status::show(dir, output),
+        Command::Config(Config::Show { files, all }) => config::show(dir, files, all, output),
+        Command::Config(Config::History) => config::history(dir, output),
+        Command::Config(Config::Rollback { generation }) => {
+            reload::run(dir, &protocol::Command::ConfigRollback { generation }, output)
+        }
+        Command::Workers(Workers::Restart) => status::restart_workers(dir, output),
+        Command::Run(job) => run::run(dir, &job, output),
+        Command::Key(action) => key::run(dir, &action, output),
+        Command::Events { tag, count } => events::run(dir, &tag, count, output),
+        Command::Pillar(action) => pillar::run(dir, &action, output),
+        Command::Swarm(options) => swarm::run(dir, options, output),
+        Command::Demo { keep } => demo::run(keep, output),
+        Command::Generate(what) => generate::run(&what, output),
+    }
+}
+
+async fn listen(dir: &Path, site: &Site) -> Result<EventReader> {
+    EventReader::connect(site).await.map_err(|error: io::Error| match error.kind() {
+        ErrorKind::NotFound | ErrorKind::ConnectionRefused => NoMaster(dir.into()).into(),
+        _ => anyhow::Error::new(error)
+            .context(format!("cannot read {}", site.event_reader_socket.display())),
+    })
+}

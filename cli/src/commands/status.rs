@@ -1,0 +1,90 @@
+use std::path::Path;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use saltern_master::control::protocol::{Command, Status, WorkerState, WorkerStatus, Workers};
+
+use super::reload;
+use crate::client::control::Control;
+use crate::output::{BAD, NAME, NOTABLE, Output, paint};
+
+pub(super) fn show(dir: &Path, output: &Output) -> Result<bool> {
+    let status: Status = Control::connect(dir)?.ask(&Command::Status {})?;
+    let row = |name: &str, text: String| {
+        output.line(format!("{} {text}", paint(NAME, format!("{name:<12}"))))
+    };
+    let last = &status.last_reload;
+    row("master", format!("process {}, saltern {}", status.pid, status.release));
+    let restored = status.restored_from.map(|generation| {
+        paint(NOTABLE, format!(", with the settings of generation {generation}"))
+    });
+    row("generation", format!("{}{}", status.generation, restored.unwrap_or_default()));
+    row(
+        "last reload",
+        format!(
+            "{} {}",
+            reload::verdict(last.result),
+            cause(last.time, &last.trigger, last.user.as_deref())
+        ),
+    );
+    last.errors.iter().for_each(|error| row("", error.to_string()));
+    match status.file_errors.first() {
+        Some(error) => {
+            row("files", format!("{} {error}", paint(BAD, "differ, and would be rejected:")))
+        }
+        None if status.files_differ => row(
+            "files",
+            paint(NOTABLE, format!("differ from what runs: {}", status.pending_changes.join(", "))),
+        ),
+        None => row("files", "match what runs".into()),
+    }
+    row("minions", format!("{} connected", status.minions_connected));
+    row(
+        "requests",
+        format!(
+            "{} in flight, {} waiting",
+            status.requests_in_flight,
+            status.queued.values().sum::<usize>()
+        ),
+    );
+    row("workers", status.workers.iter().map(worker).collect::<Vec<_>>().join(", "));
+    if let Some(crash_loop) = &status.crash_loop {
+        let (failures, wait) = (crash_loop.failures, crash_loop.retry_in_seconds);
+        row(
+            "",
+            paint(
+                BAD,
+                format!(
+                    "crash loop: {failures} workers died as they started; the next starts in {wait:.1} s"
+                ),
+            ),
+        );
+    }
+    output.document(&status);
+    Ok(true)
+}
+
+pub(super) fn restart_workers(dir: &Path, output: &Output) -> Result<bool> {
+    let answer: Workers = Control::connect(dir)?.ask(&Command::WorkersRestart {})?;
+    output.line(format!(
+        "The workers are now {}",
+        answer.workers.iter().map(worker).collect::<Vec<_>>().join(", ")
+    ));
+    output.document(&answer);
+    Ok(true)
+}
+
+pub(super) fn cause(time: Timestamp, trigger: &str, user: Option<&str>) -> String {
+    let by = user.map(|user| format!(", by {user}")).unwrap_or_default();
+    paint(anstyle::Style::new(), format!("at {time:.0} ({trigger}{by})"))
+}
+
+fn worker(worker: &WorkerStatus) -> String {
+    match worker.state {
+        WorkerState::Serving => {
+            format!("{} (generation {})", worker.pid, worker.generation.unwrap_or_default())
+        }
+        WorkerState::Starting => format!("{} (starting)", worker.pid),
+        WorkerState::Draining => format!("{} (draining)", worker.pid),
+    }
+}

@@ -1,0 +1,4 @@
+fn main() -> std::process::ExitCode {
+    saltern_master::signals::block();
+    saltern::main()
+}
