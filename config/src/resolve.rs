@@ -48,7 +48,10 @@ pub(crate) fn complete(pinned: &Map) -> Map {
     if let (Value::Map(mut own), Value::Nil | Value::Map(_)) = (own, settings.field("saltern")) {
         own.extend(settings.take("saltern").into_map().unwrap_or_default());
         if own.field("salt_version").is_nil() {
-            own.set("salt_version", installed_series().unwrap_or(Series::V3008).number());
+            own.set(
+                "salt_version",
+                installed_series(own.text("python")).unwrap_or(Series::V3008).number(),
+            );
         }
         settings.set("saltern", own);
     }
@@ -160,13 +163,14 @@ fn text(path: &Path) -> String {
     path.to_string_lossy().into()
 }
 
-/// Finds the package metadata beside the `salt` on `PATH`. Asking Python would take a second.
-fn installed_series() -> Option<Series> {
-    let salt = env::split_paths(&env::var_os("PATH")?)
-        .map(|dir| dir.join("salt"))
-        .find(|path| path.is_file())?;
-    let salt = fs::canonicalize(salt).ok()?;
-    let mut metadata = (salt.ancestors().skip(1).take(2)).flat_map(|prefix| {
+/// Finds Salt's package metadata beside its Python or its command. Running either would take a second.
+fn installed_series(python: Option<&str>) -> Option<Series> {
+    let on_path = || {
+        env::split_paths(&env::var_os("PATH")?)
+            .find_map(|dir| fs::canonicalize(dir.join("salt")).ok())
+    };
+    let program = python.map(PathBuf::from).or_else(on_path)?;
+    let mut metadata = (program.ancestors().skip(1).take(2)).flat_map(|prefix| {
         expand_glob(prefix, "lib/python3*/*-packages/salt-3*-info").unwrap_or_default()
     });
     let name = metadata.next()?.file_name()?.to_str()?.to_owned();

@@ -109,10 +109,7 @@ pub(crate) fn review(files: &Files, report: &mut Report) {
         .flat_map(|map| map.keys())
         .map(python::str)
     {
-        if !own().any(|name| name == key)
-            && !(key == "python"
-                && files.settings.field("saltern").field("python") == &false.into())
-        {
+        if !own().any(|name| name == key) {
             let remedy = nearest(&key, own()).map_or_else(
                 || format!("this version has {}", own().collect::<Vec<_>>().join(", ")),
                 |near| format!("did you mean `{near}`?"),

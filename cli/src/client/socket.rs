@@ -50,6 +50,13 @@ impl Socket {
         }
     }
 
+    /// Returns once the peer has read all that was sent before. Messages that come first are dropped.
+    pub async fn ping(&mut self) -> Result<()> {
+        self.send(&zmtp::ping()).await?;
+        while self.next().await? != Incoming::Alive {}
+        Ok(())
+    }
+
     pub async fn request(&mut self, envelope: &Map) -> Result<Value> {
         self.send(&zmtp::message(&[Vec::new(), msgpack::encode_map(envelope)])).await?;
         Ok(msgpack::decode(

@@ -219,8 +219,10 @@ settings! {
     /// What is under the key `saltern`.
     pub struct Own {
         /// The series of the stock commands on this machine, which decides the event bus framing and the cache layout.
-        /// Unset, it is detected from the `salt` on `PATH`, and is otherwise 3008.
+        /// Unset, it is detected from `python` or from the `salt` on `PATH`, and is otherwise 3008.
         salt_version: Series = "null", Live;
+        /// The Python in which Salt is installed. saltern does not run it, and only looks there for Salt's series.
+        python: Option<PathBuf> = "null", Live;
         /// Reload when the files change.
         watch: bool = "false", Live;
         /// The form of log lines.

@@ -46,7 +46,11 @@ fn number(text: &str) -> Result<Option<Value>, &'static str> {
         [b'0', b'b', _, ..] => (&unsigned[2..], 2),
         [b'0', b'x', _, ..] => (&unsigned[2..], 16),
         // Salt drops leading zeros before the number is read, but not after a sign.
-        [b'0', ..] if is_digits(unsigned, 8) => (unsigned, if signed { 8 } else { 10 }),
+        [b'0', ..] if signed && is_digits(unsigned, 8) => (unsigned, 8),
+        [b'0', ..] if is_digits(unsigned, 8) => match unsigned.trim_start_matches('0') {
+            "" => ("0", 10),
+            rest => (rest, if rest.trim_start_matches('_').starts_with('0') { 8 } else { 10 }),
+        },
         [b'1'..=b'9', ..] => (unsigned, 10),
         _ => return Ok(None),
     };
@@ -55,12 +59,7 @@ fn number(text: &str) -> Result<Option<Value>, &'static str> {
         return Ok(None);
     }
     let plain = digits.replace('_', "");
-    if plain.is_empty()
-        || (!signed
-            && radix == 10
-            && digits.starts_with('0')
-            && digits.trim_start_matches('0').starts_with('_'))
-    {
+    if plain.is_empty() {
         return Err("this reads as a malformed number; put it in quotes");
     }
     let whole = i128::from_str_radix(&plain, radix).ok();
@@ -69,9 +68,9 @@ fn number(text: &str) -> Result<Option<Value>, &'static str> {
     }) {
         Some(magnitude) => Ok(Some(Value::Int(if negative { -magnitude } else { magnitude }))),
         // Salt sends a number this large as its decimal digits.
-        None if radix == 10 && sixties.is_empty() => Ok(Some(
-            format!("{}{}", if negative { "-" } else { "" }, plain.trim_start_matches('0')).into(),
-        )),
+        None if radix == 10 && sixties.is_empty() => {
+            Ok(Some(format!("{}{plain}", if negative { "-" } else { "" }).into()))
+        }
         None => Err("this number has more than 127 bits; put it in quotes"),
     }
 }

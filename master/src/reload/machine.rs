@@ -199,12 +199,12 @@ mod tests {
                     None => _ = world.run_one(),
                 }
                 asked = world.answered.len() + world.machine.waiting.len();
-                prop_assert!(world.running % 5 != 0);
+                prop_assert!(!world.running.is_multiple_of(5));
             }
             while world.run_one().is_some() {}
             prop_assert!(world.answered.into_iter().eq(0..asked));
             prop_assert!(world.generations.is_sorted_by(|a, b| a < b));
-            prop_assert!(world.running == world.files || world.files % 5 == 0);
+            prop_assert!(world.running == world.files || world.files.is_multiple_of(5));
         }
     }
 }

@@ -7,15 +7,14 @@ use minijinja::value::ValueKind;
 use saltern_common::python;
 
 use super::arguments::{Arguments, given};
-use super::budget::{self, ITEM_BYTES};
 use super::object::Object;
-use super::{Evaluator, filters, methods, operators, predicates, sequences};
+use super::{Evaluator, Scope, filters, methods, operators, predicates, sequences};
 use crate::error::{Error, Result, outside};
 
-const FUNCTIONS: [&str; 6] = ["range", "dict", "odict", "namespace", "zip", "raise"];
+const FUNCTIONS: [&str; 5] = ["range", "dict", "odict", "namespace", "raise"];
 /// Defined in Salt, so not to be taken for undefined.
-const OTHER_GLOBALS: &str = "lipsum cycler joiner show_full_context ifelse proxy tplpath tplroot tmplpath renderers context \
-    caller varargs kwargs self super _pillar_rend argline fileclient";
+const OTHER_GLOBALS: &str = "lipsum cycler joiner show_full_context proxy tplpath tplroot tmplpath renderers context \
+    loop caller varargs kwargs self super _pillar_rend argline fileclient";
 
 impl<'a> Evaluator<'a, '_> {
     pub(super) fn evaluate(&mut self, expression: &'a Expr<'a>) -> Result<Object> {
@@ -172,11 +171,15 @@ impl<'a> Evaluator<'a, '_> {
         }
     }
 
-    fn variable(&self, name: &str) -> Result<Object> {
-        let scopes = std::iter::successors(Some(&self.scopes[self.scope]), |scope| {
+    /// Innermost first.
+    pub(super) fn visible_scopes(&self) -> impl Iterator<Item = &Scope> {
+        std::iter::successors(Some(&self.scopes[self.scope]), |scope| {
             Some(&self.scopes[scope.parent?])
-        });
-        if let Some(value) = scopes.into_iter().find_map(|scope| scope.variables.get(name)) {
+        })
+    }
+
+    fn variable(&self, name: &str) -> Result<Object> {
+        if let Some(value) = self.visible_scopes().find_map(|scope| scope.variables.get(name)) {
             return Ok(value.clone());
         }
         if OTHER_GLOBALS.split(' ').any(|global| global == name) {
@@ -279,19 +282,6 @@ fn function(arguments: Arguments) -> Result<Object> {
             } else {
                 Ok(Object::View(numbers.into()))
             }
-        }
-        "zip" => {
-            let lists =
-                arguments.positional.iter().map(Object::items).collect::<Result<Vec<_>>>()?;
-            let len = lists.iter().map(Vec::len).min().unwrap_or(0);
-            budget::check_size(len * lists.len() * ITEM_BYTES)?;
-            Ok(Object::stream(
-                (0..len)
-                    .map(|index| {
-                        Object::Tuple(lists.iter().map(|list| list[index].clone()).collect())
-                    })
-                    .collect(),
-            ))
         }
         "raise" => Err(Error::new("the template called `raise`")),
         name => {

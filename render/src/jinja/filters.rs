@@ -95,8 +95,8 @@ fn plain(input: &Object, name: &str) -> Result<Option<Object>> {
         ("abs", Object::Float(float)) => Object::Float(float.abs()),
         ("abs", _) => Object::Int(input.as_int()?.saturating_abs()),
         ("tojson", _) => {
-            let json = format::json(&input.to_value()?, true, true)?;
-            Object::Markup(
+            let json = format::json(&input.to_value()?, false, true)?;
+            Object::Text(
                 ['<', '>', '&', '\'']
                     .iter()
                     .fold(json, |json, c| json.replace(*c, &format!("\\u{:04x}", u32::from(*c))))

@@ -3,6 +3,7 @@
 use minijinja::machinery::ast::{BinOpKind, Expr, FromImport, Import, Include, Spanned};
 use minijinja::machinery::{Span, parse};
 use minijinja::syntax::SyntaxConfig;
+use saltern_common::python;
 
 use super::arguments::Arguments;
 use super::object::Object;
@@ -148,13 +149,20 @@ impl<'a> Evaluator<'a, '_> {
             return Ok(None);
         };
         let source = sls::decode(&content, &path)?;
-        if with_context {
-            return self.run(&path, &source, self.scope).map(Some);
-        }
+        // A context is a copy: the template does not see what is set after it was loaded.
+        let variables: Vec<_> = if with_context {
+            let scopes: Vec<_> = self.visible_scopes().collect();
+            scopes
+                .into_iter()
+                .rev()
+                .flat_map(|scope| scope.variables.clone())
+                .filter(|(name, _)| name != "loop")
+                .collect()
+        } else {
+            self.location.iter().map(|(name, value)| (python::str(name), value.into())).collect()
+        };
         self.scoped(GLOBALS, |this| {
-            for (name, value) in this.location.clone() {
-                this.define(name.as_str().unwrap_or_default(), (&value).into());
-            }
+            variables.into_iter().for_each(|(name, value)| this.define(&name, value));
             this.run(&path, &source, this.scope).map(Some)
         })
     }

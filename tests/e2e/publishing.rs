@@ -1,0 +1,137 @@
+//! Who may start a job.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use nix::unistd::User;
+use saltern_common::{Map, Value, map};
+use saltern_config::yaml;
+use saltern_tests::{Master, Site, block_on, has};
+
+/// The name of the refusal, or else who was targeted.
+fn publish(master: &Master<'_>, identity: &Map, job: &str) -> String {
+    let mut load = map! { "tgt" => "*", "fun" => "test.ping", "arg" => Value::List(vec![]) };
+    load.extend(
+        yaml::parse(job)
+            .unwrap()
+            .into_map()
+            .unwrap_or_default()
+            .into_iter()
+            .chain(identity.clone()),
+    );
+    let reply = block_on(master.publisher().send(load)).unwrap();
+    reply.field("error").field("name").as_str().map_or_else(
+        || saltern_common::python::repr(reply.field("load").field("minions")),
+        Into::into,
+    )
+}
+
+#[test]
+fn nothing_is_done_for_a_publish_without_the_right_key() {
+    let site = Site::new("");
+    let master = site.start();
+    let (_minion, events) = (master.minion("web1"), master.events());
+    let strangers = [
+        map! { "key" => "" },
+        map! { "key" => Value::Nil },
+        map! { "key" => "guess" },
+        map! { "kwargs" => map! { "eauth" => "pam" } },
+    ];
+    for stranger in strangers {
+        // Even the target is not looked at: this one is malformed.
+        assert_eq!(
+            publish(&master, &stranger, "{tgt: '(', tgt_type: pcre}"),
+            "AuthenticationError"
+        );
+    }
+    assert_eq!(publish(&master, &Map::new(), "jid: ../../escaped"), "SaltInvocationError");
+    assert_eq!(
+        (events.tags_until_now().len(), fs::read_dir(site.path("cache/jobs")).unwrap().count()),
+        (0, 0)
+    );
+    assert_eq!(publish(&master, &Map::new(), ""), "['web1']");
+}
+
+#[test]
+fn publisher_acl_grants_what_it_lists_and_a_reload_takes_it_away() {
+    let site = Site::new(
+        "publisher_acl: {nobody: [test.ping, {'G@role:web': [pkg.*, {cmd.run: {args: ['uptime$']}}]}]}",
+    );
+    let master = site.start();
+    let [mut web, _db] = ["web1", "db1"].map(|id| master.minion(id));
+    web.pillar(map! { "role" => "web" });
+    let user = map! { "user" => "nobody", "key" => site.read("cache/.nobody_key") };
+    let cases = [
+        ("", "['db1', 'web1']"),
+        ("{tgt: web1, fun: pkg.upgrade}", "['web1']"),
+        ("{tgt: web1, fun: cmd.run, arg: [uptime]}", "['web1']"),
+        ("{tgt: web1, fun: cmd.run, arg: [reboot]}", "AuthorizationError"),
+        ("fun: pkg.upgrade", "AuthorizationError"),
+        ("{fun: [test.ping, cmd.run], arg: [[], [reboot]]}", "AuthorizationError"),
+        ("{fun: [saltutil.find_job, cmd.run], arg: [[], [reboot]]}", "AuthorizationError"),
+    ];
+    for (job, expected) in cases {
+        assert_eq!(publish(&master, &user, job), expected, "{job}");
+    }
+    for claimed in ["root", "sudo_nobody"] {
+        assert_eq!(
+            publish(&master, &map! { "user" => claimed, "key" => user.field("key") }, ""),
+            "AuthenticationError"
+        );
+    }
+
+    // Minions match for themselves, so a job granted for some goes to those by name.
+    let mut jobs = web.subscribe("");
+    publish(&master, &user, "{tgt: 'role:web', tgt_type: grain, fun: pkg.upgrade}");
+    let job = block_on(jobs.next_job()).unwrap();
+    assert_eq!(
+        job.pick(&["tgt_type", "tgt"]),
+        map! { "tgt_type" => "list", "tgt" => Value::from_iter(["web1"]) }
+    );
+
+    master.apply("");
+    assert_eq!(publish(&master, &user, ""), "AuthenticationError");
+    if has(&["root"]) {
+        let file = fs::metadata(site.path("cache/.nobody_key")).unwrap();
+        assert_eq!(
+            (file.uid(), file.mode() & 0o777),
+            (User::from_name("nobody").unwrap().unwrap().uid.as_raw(), 0o600)
+        );
+    }
+}
+
+#[test]
+fn the_blacklist_binds_everyone_and_sudo_acl_binds_sudo() {
+    let rules = "publisher_acl: {ann: [test.*]}\npublisher_acl_blacklist: {users: ['sudo_evil.*'], modules: [cmd.*]}\n";
+    let site = Site::new(rules);
+    let master = site.start();
+    master.minion("web1");
+    let through_sudo =
+        |user: &str, job| publish(&master, &map! { "user" => format!("sudo_{user}") }, job);
+    assert_eq!(publish(&master, &Map::new(), "fun: cmd.run"), "AuthorizationError");
+    assert_eq!(
+        publish(&master, &Map::new(), "{fun: [test.ping, cmd.run], arg: [[], []]}"),
+        "AuthorizationError"
+    );
+    assert_eq!(
+        [through_sudo("evil1", ""), through_sudo("ann", "fun: pkg.upgrade")],
+        ["AuthorizationError", "['web1']"]
+    );
+
+    master.apply(&format!("{rules}sudo_acl: true"));
+    let answers =
+        [through_sudo("ann", ""), through_sudo("ann", "fun: pkg.upgrade"), through_sudo("bob", "")];
+    assert_eq!(answers, ["['web1']", "AuthorizationError", "AuthenticationError"]);
+}
+
+#[test]
+fn zmq_filtering_sends_a_job_only_to_its_minions() {
+    let site = Site::new("zmq_filtering: true");
+    let master = site.start();
+    let (web, _db) = (master.minion("web1"), master.minion("db1"));
+    let mut jobs =
+        web.subscribe(&saltern_common::crypto::HashType::Sha1.hex(&b"web1"[..]).unwrap());
+    master.ping("db1");
+    let jid = master.ping("web*").jid;
+    assert_eq!(block_on(jobs.next_job()).unwrap().text("jid"), Some(jid.as_str()));
+}

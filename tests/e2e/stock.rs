@@ -1,0 +1,234 @@
+//! Stock minions and stock commands, unchanged, against saltern.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+use saltern_tests::{Site, Stock, on_both_series, wait_until};
+use serde_json::json;
+
+on_both_series!(
+    a_minion_does_its_daily_work,
+    a_stock_master_and_saltern_take_turns_on_the_same_directories,
+    minions_follow_the_key_policy,
+    a_crash_and_a_rotation_cost_a_minion_no_job,
+);
+
+fn furnish(site: &Site) {
+    site.write(
+        "pillar/top.sls",
+        "base:\n  '*': [common]\n  web:\n    - match: nodegroup\n    - web\n",
+    );
+    site.write(
+        "pillar/common.sls",
+        "{% set role = salt['grains.get']('site:role', 'none') %}\nrole: {{ role }}\nports:\n\
+        {% for port in [80, 443] if grains['id'] != 'other' %}  - {{ port }}\n{% endfor %}mode: 0644\n",
+    );
+    site.write("pillar/web.sls", "greeting: grüß {{ grains.id }}\n");
+    site.write("states/top.sls", "base:\n  'N@web': [motd]\n");
+    site.write(
+        "states/motd/init.sls",
+        "$ROOT/out/motd:\n  file.managed:\n    - source: salt://motd/motd.j2\n    - template: jinja\n    - makedirs: true\n\
+        $ROOT/out/tree:\n  file.recurse:\n    - source: salt://tree\n    - include_empty: true\n",
+    );
+    site.write("states/motd/motd.j2", "{{ pillar['greeting'] }}, {{ pillar['role'] }}\n");
+    fs::create_dir_all(site.path("states/tree/empty")).unwrap();
+    fs::write(
+        site.path("states/tree/large.bin"),
+        (0..2_500_000u32).map(|n| (n % 251) as u8).collect::<Vec<_>>(),
+    )
+    .unwrap();
+}
+
+fn a_minion_does_its_daily_work(stock: Stock) {
+    let settings = |web: &str| format!("nodegroups: {{web: '{web}'}}\nfile_recv: true");
+    let site = stock.site(&settings("web1"));
+    furnish(&site);
+    let master = site.start();
+    let events = master.events();
+    let minion =
+        "grains: {site: {role: front}}\nmine_functions: {test.ping: []}\nsign_pub_messages: true\n";
+    let _minion = stock.minion(&site, "web1", minion);
+
+    assert_eq!(events.next("salt/auth").data.text("act"), Some("pend"));
+    assert_eq!(
+        stock.run(&site, "salt-key", &["--out=json", "-L"]).ok().json()["minions_pre"],
+        json!(["web1"])
+    );
+    stock.run(&site, "salt-key", &["-y", "-a", "web1"]).ok();
+    events.next("salt/minion/web1/start");
+    wait_until("the subscription", || master.status().minions_connected == 1);
+
+    let pillar =
+        json!({ "role": "front", "ports": [80, 443], "mode": 644, "greeting": "grüß web1" });
+    let unmask: &[&str] = if stock.series == 3008 { &["unmask=True"] } else { &[] };
+    assert_eq!(
+        stock.salt(&site, &[&["-G", "site:role:front", "pillar.items"], unmask].concat()),
+        json!({ "web1": pillar })
+    );
+    let states = stock.salt(&site, &["-N", "web", "state.apply"]);
+    assert_eq!(states["web1"].as_object().map(|states| states.len()), Some(2), "{states}");
+    assert_eq!(site.read("out/motd"), "grüß web1, front\n");
+    assert!(
+        fs::read(site.path("out/tree/large.bin")).unwrap()
+            == fs::read(site.path("states/tree/large.bin")).unwrap()
+    );
+    assert!(site.path("out/tree/empty").is_dir());
+
+    // The job cache, as stock runners read it.
+    let jobs = stock
+        .run(&site, "salt-run", &["--out=json", "jobs.list_jobs", "search_function=pillar.items"])
+        .ok()
+        .json();
+    let jid = jobs.as_object().unwrap().keys().next().unwrap();
+    assert_eq!(
+        stock.run(&site, "salt-run", &["--out=json", "jobs.lookup_jid", jid]).ok().json(),
+        json!({ "web1": pillar })
+    );
+    assert_eq!(
+        stock.run(&site, "salt-run", &["--out=json", "jobs.list_job", jid]).ok().json()["Minions"],
+        json!(["web1"])
+    );
+    assert_eq!(
+        stock.run(&site, "salt-run", &["--out=json", "cache.grains", "web1"]).ok().json()["web1"]["site"]
+            ["role"],
+        "front"
+    );
+
+    assert_eq!(stock.call(&site, "web1", &["event.send", "app/deployed", "version=3"]), true);
+    assert_eq!(events.next("app/deployed").data.field("data").field("version"), &3.into());
+    assert_eq!(events.next("salt/job/*/ret/web1").data.text("fun"), Some("event.send"));
+    site.json(&["run", "web1", "mine.update"]);
+    assert_eq!(
+        site.json(&["run", "-I", "role:front", "mine.get", "web*", "test.ping"]),
+        json!({ "web1": { "web1": true } })
+    );
+    site.json(&["run", "-S", "127.0.0.0/8", "cp.push", "$ROOT/out/motd"]);
+    assert_eq!(
+        site.read(&site.expand("cache/minions/web1/files$ROOT/out/motd")),
+        "grüß web1, front\n"
+    );
+
+    // A reload changes the pillar, and the minion notices nothing else.
+    events.until_now();
+    master.apply(&settings("other"));
+    assert_eq!(
+        stock.salt(&site, &[&["*", "pillar.items"], unmask].concat())["web1"].get("greeting"),
+        None
+    );
+    assert!(
+        !events.tags_until_now().iter().any(|tag| tag == "salt/auth" || tag.ends_with("/start"))
+    );
+
+    // What cannot be rendered stops a state run by name.
+    site.write("pillar/common.sls", "now: {{ salt['cmd.run']('date') }}\n");
+    site.saltern(&["run", "web1", "state.apply", "motd"])
+        .exits(1)
+        .says("common.sls:1: saltern cannot render `salt['cmd.run']`");
+}
+
+fn a_stock_master_and_saltern_take_turns_on_the_same_directories(stock: Stock) {
+    let site = stock.site("auto_accept: true\nworker_threads: 2\nnodegroups: {web: web1}");
+    furnish(&site);
+    fs::remove_file(site.path("pki/master.pem")).unwrap();
+    let mut minion = stock.minion(&site, "web1", "");
+    let is_reachable = |word: &str| {
+        let echo = stock.run(
+            &site,
+            "salt",
+            &["--out=json", "--static", "--timeout=2", "web1", "test.echo", word],
+        );
+        echo.code == 0 && echo.out.contains(word)
+    };
+    let has_job = |word: &str| {
+        stock.run(&site, "salt-run", &["--out=json", "jobs.list_jobs"]).ok().out.contains(word)
+    };
+
+    let mut stock_master = stock.master(&site);
+    wait_until("the minion to be accepted", || {
+        site.path("pki/minions/web1").exists() && minion.is_running()
+    });
+    wait_until("the minion under the stock master", || is_reachable("first"));
+    site.saltern(&["master"]).exits(1).says("error:");
+    stock_master.end(Signal::SIGTERM);
+    drop(stock_master);
+    let keys = [site.read("pki/master.pem"), site.read("web1/pki/minion_master.pub")];
+
+    let mut master = site.start();
+    assert_eq!(
+        master.publish("grain", "id:web1", "test.true", Vec::new()).minions,
+        ["web1"],
+        "stock's cached grains"
+    );
+    wait_until("the minion under saltern", || is_reachable("second"));
+    assert!(has_job("first"));
+    assert!(master.daemon.end(Signal::SIGTERM).success());
+
+    let _stock_master = stock.master(&site);
+    wait_until("the stock master to listen", || {
+        std::net::TcpStream::connect(site.request_address()).is_ok()
+    });
+    wait_until("the minion under the stock master again", || is_reachable("third"));
+    assert!(has_job("second"));
+    assert_eq!(keys, [site.read("pki/master.pem"), site.read("web1/pki/minion_master.pub")]);
+}
+
+fn minions_follow_the_key_policy(stock: Stock) {
+    let site =
+        stock.site("autosign_file: autosign\nautoreject_file: autoreject\nzmq_filtering: true\nrequire_minion_sign_messages: true\ndrop_messages_signature_fail: true");
+    site.write("autosign", "web*\n");
+    site.write("autoreject", "web-bad\n");
+    site.write("pki/minions/web-twin", &saltern_tests::identity(0).public_pem);
+    // The master's own key is made here, for stock minions to take.
+    fs::remove_file(site.path("pki/master.pem")).unwrap();
+    let master = site.start();
+    let events = master.events();
+
+    for (id, act) in [("web-bad", "reject"), ("web-twin", "denied")] {
+        let minion = stock.minion(&site, id, "");
+        let event = events.next("salt/auth");
+        assert_eq!((event.data.text("id"), event.data.text("act")), (Some(id), Some(act)));
+        wait_until("the minion to understand", || {
+            minion.output().contains("rejected this minion's public key")
+        });
+    }
+    let _minion = stock.minion(&site, "web1", "zmq_filtering: true\nminion_sign_messages: true\nencryption_algorithm: OAEP-SHA224\nsigning_algorithm: PKCS1v15-SHA224\n");
+    events.next("salt/minion/web1/start");
+    wait_until("a filtered job to arrive", || {
+        site.saltern(&["run", "web1", "test.ping"]).code == 0
+    });
+    assert_eq!(site.json(&["run", "-G", "id:web1", "test.ping"]), json!({ "web1": true }));
+
+    let listed = stock.run(&site, "salt-key", &["--out=json", "-L"]).ok().json();
+    assert_eq!(
+        (&listed["minions_rejected"], &listed["minions_denied"]),
+        (&json!(["web-bad"]), &json!(["web-twin"]))
+    );
+    assert_eq!(
+        site.json(&["key", "list", "--finger"])["fingerprints"]["accepted"]["web1"],
+        stock.call(&site, "web1", &["--local", "key.finger"])
+    );
+}
+
+fn a_crash_and_a_rotation_cost_a_minion_no_job(stock: Stock) {
+    let site = stock.site("auto_accept: true");
+    let mut master = site.start();
+    let events = master.events();
+    let _minion = stock.minion(&site, "web1", "");
+    events.next("salt/minion/web1/start");
+    wait_until("a first job", || site.saltern(&["run", "web1", "test.ping"]).code == 0);
+
+    // The minion has seen a serial, and would drop a job that started again from 1.
+    master.daemon.end(Signal::SIGKILL);
+    let master = site.start();
+    wait_until("a job after the crash", || {
+        master.status().minions_connected == 1
+            && site.saltern(&["run", "web1", "test.ping"]).code == 0
+    });
+
+    let events = master.events();
+    master.minion("gone");
+    stock.run(&site, "salt-key", &["-y", "-d", "gone"]).ok();
+    assert_eq!(events.next("key").data.field("rotate_aes_key"), &true.into());
+    assert_eq!(stock.salt(&site, &["web1", "test.ping"]), json!({ "web1": true }));
+    assert_eq!(events.next("salt/auth").data.text("id"), Some("web1"));
+}

@@ -1,0 +1,59 @@
+//! What the end-to-end tests and the benchmarks stand on: real masters, in scratch folders, on
+//! loopback.
+
+mod master;
+mod peers;
+mod process;
+mod site;
+mod stock;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+pub use master::Master;
+pub use peers::{Events, FakeMinion, block_on, identity};
+pub use process::{Daemon, Ran, children_of, is_alive, resident_bytes, run, signal};
+pub use site::{Site, binary, repository};
+pub use stock::Stock;
+
+/// Far beyond what anything should take, so that a busy machine fails no test.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = found() {
+            return found;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(10).max(began.elapsed() / 20));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    wait_for(what, || holds().then_some(()));
+}
+
+/// Whether this machine has what a test needs: `root`, or a program. If not, says so aloud, or fails
+/// under `SALTERN_TEST_STRICT`.
+pub fn has(needs: &[&str]) -> bool {
+    let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
+    let is_there = |need: &str| match need {
+        "root" => nix::unistd::geteuid().is_root(),
+        program => std::env::split_paths(&path).any(|dir| dir.join(program).exists()),
+    };
+    let missing: Vec<_> = needs.iter().copied().filter(|need| !is_there(need)).collect();
+    if !missing.is_empty() {
+        let complaint = format!(
+            "{} needs {}",
+            std::thread::current().name().unwrap_or("a test"),
+            missing.join(", ")
+        );
+        assert!(std::env::var_os("SALTERN_TEST_STRICT").is_none(), "{complaint}");
+        // Past the test runner's capture, which `eprintln!` would go into.
+        let _ = writeln!(std::io::stderr(), "\nNOT RUN: {complaint}");
+    }
+    missing.is_empty()
+}

@@ -1,0 +1,111 @@
+use std::process::Command;
+use std::time::Duration;
+
+use saltern::client::control::{self, Control};
+use saltern::client::publisher::{Job, Published, Publisher};
+use saltern::swarm::{Plan, Swarm};
+use saltern_common::Value;
+use saltern_master::control::protocol::{self, Outcome, ReloadReport, Status};
+
+use crate::{Daemon, Events, FakeMinion, Site, block_on, wait_until};
+
+pub struct Master<'a> {
+    pub daemon: Daemon,
+    site: &'a Site,
+}
+
+impl<'a> Master<'a> {
+    pub fn spawn(site: &'a Site, command: &mut Command) -> Self {
+        Self { daemon: Daemon::start(command, &site.path("master.out")), site }
+    }
+
+    pub fn ready(mut self) -> Self {
+        wait_until("the master to answer", || {
+            assert!(self.daemon.is_running(), "the master ended");
+            self.try_status().is_some_and(|status| status.pid as i32 == self.pid())
+        });
+        self
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.daemon.pid()
+    }
+
+    pub fn status(&self) -> Status {
+        self.try_status().unwrap()
+    }
+
+    fn try_status(&self) -> Option<Status> {
+        Control::connect(&self.site.path("etc")).ok()?.ask(&protocol::Command::Status {}).ok()
+    }
+
+    pub fn workers(&self) -> Vec<i32> {
+        self.status().workers.iter().map(|worker| worker.pid as i32).collect()
+    }
+
+    pub fn reload(&self) -> ReloadReport {
+        Control::connect(&self.site.path("etc"))
+            .unwrap()
+            .ask(&protocol::Command::Reload { dry_run: false })
+            .unwrap()
+    }
+
+    /// Makes these the settings of `master`, and reloads.
+    #[track_caller]
+    pub fn apply(&self, settings: &str) {
+        self.site.configure(settings);
+        let report = self.reload();
+        assert_eq!(report.result, Outcome::Applied, "{:?}", report.errors);
+    }
+
+    pub fn addresses(&self) -> protocol::Site {
+        control::site(&self.site.path("etc")).unwrap()
+    }
+
+    /// Sees every event from now on.
+    pub fn events(&self) -> Events {
+        let events = Events::connect(&self.addresses());
+        events.until_now();
+        events
+    }
+
+    /// One that is accepted and signed in.
+    pub fn minion(&self, id: &str) -> FakeMinion {
+        self.site.write(&format!("pki/minions/{id}"), &crate::identity(0).public_pem);
+        let mut minion = FakeMinion::connect(self.addresses().request_address, id, 0);
+        assert_eq!(minion.sign_in(), saltern::client::minion::SignIn::Accepted);
+        minion
+    }
+
+    /// Returns once all of them have started, which needs `auto_accept`.
+    pub fn swarm(&self, minions: u32, busy: Option<Duration>) -> Swarm {
+        let swarm =
+            Swarm::start(&self.addresses(), Plan { minions, prefix: "m".into(), busy }).unwrap();
+        wait_until("the swarm to start", || swarm.tally.started.get() >= minions.into());
+        swarm
+    }
+
+    pub fn publisher(&self) -> Publisher {
+        block_on(Publisher::connect(&self.addresses())).unwrap()
+    }
+
+    pub fn publish(
+        &self,
+        kind: &str,
+        target: &str,
+        function: &str,
+        arguments: Vec<Value>,
+    ) -> Published {
+        block_on(self.publisher().publish(Job { kind, target: target.into(), function, arguments }))
+            .unwrap()
+    }
+
+    pub fn ping(&self, target: &str) -> Published {
+        self.publish("glob", target, "test.ping", Vec::new())
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        wait_until(&format!("`{text}` in the log"), || self.daemon.output().contains(text));
+    }
+}

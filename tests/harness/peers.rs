@@ -1,0 +1,98 @@
+//! The product's own clients, made blocking so that tests read from top to bottom.
+
+use std::cell::RefCell;
+use std::net::SocketAddr;
+use std::sync::{Arc, LazyLock, OnceLock};
+
+use saltern::client::bus::{self, EventReader};
+use saltern::client::minion::{Identity, Minion, SignIn, Subscription};
+use saltern_common::crypto::{self, PrivateKey};
+use saltern_common::event::Event;
+use saltern_common::{Map, Value, glob};
+use saltern_master::control::protocol::Site;
+use tokio::runtime::{Builder, Runtime};
+
+use crate::PATIENCE;
+
+#[track_caller]
+pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+    static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| {
+        Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
+    });
+    RUNTIME.block_on(async { tokio::time::timeout(PATIENCE, work).await }).expect("gave up waiting")
+}
+
+/// Key pairs are slow to make, so all tests share three.
+pub fn identity(number: usize) -> &'static Arc<Identity> {
+    static IDENTITIES: [OnceLock<Arc<Identity>>; 3] = [const { OnceLock::new() }; 3];
+    IDENTITIES[number].get_or_init(|| Identity::new(PrivateKey::generate(2048).unwrap()).unwrap())
+}
+
+pub(crate) fn master_pem() -> &'static str {
+    static PEM: LazyLock<crypto::Secret> = LazyLock::new(|| identity(2).key.pem(None).unwrap());
+    PEM.expose()
+}
+
+pub struct FakeMinion(pub Minion);
+
+impl FakeMinion {
+    pub fn connect(address: SocketAddr, id: &str, key: usize) -> Self {
+        Self(block_on(Minion::connect(address, id, identity(key))).unwrap())
+    }
+
+    pub fn sign_in(&mut self) -> SignIn {
+        block_on(self.0.sign_in(Map::new())).unwrap()
+    }
+
+    #[track_caller]
+    pub fn ask(&mut self, command: &str, fields: Map) -> Value {
+        block_on(self.0.request(command, fields)).unwrap()
+    }
+
+    /// Sends any envelope, and gives the reply as it came.
+    pub fn send(&mut self, envelope: &Map) -> Value {
+        block_on(self.0.socket.request(envelope)).unwrap()
+    }
+
+    pub fn pillar(&mut self, grains: Map) -> Value {
+        block_on(self.0.pillar(grains)).unwrap()
+    }
+
+    /// Returns once the master has taken the subscription, so the next job is sure to come.
+    pub fn subscribe(&self, topic: &str) -> Subscription {
+        let mut subscription = block_on(self.0.subscribe(topic)).unwrap();
+        block_on(subscription.socket.ping()).unwrap();
+        subscription
+    }
+}
+
+pub struct Events {
+    reader: RefCell<EventReader>,
+    site: Site,
+}
+
+impl Events {
+    pub(crate) fn connect(site: &Site) -> Self {
+        Self { reader: block_on(EventReader::connect(site)).unwrap().into(), site: site.clone() }
+    }
+
+    /// Skips to the next event whose tag matches.
+    pub fn next(&self, tag: &str) -> Event {
+        self.all().find(|event| glob::matches(tag, &event.tag)).unwrap()
+    }
+
+    /// All that has been fired and not yet read. The bus keeps its order, so a marker finds the end.
+    pub fn until_now(&self) -> Vec<Event> {
+        let marker = crypto::nonce().unwrap();
+        bus::fire(&self.site, [Event::new(&marker, Map::new())]).unwrap();
+        self.all().take_while(|event| event.tag != marker).collect()
+    }
+
+    pub fn tags_until_now(&self) -> Vec<String> {
+        self.until_now().into_iter().map(|event| event.tag).collect()
+    }
+
+    fn all(&self) -> impl Iterator<Item = Event> {
+        std::iter::repeat_with(|| block_on(self.reader.borrow_mut().next()).unwrap())
+    }
+}

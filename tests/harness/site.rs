@@ -1,0 +1,121 @@
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use saltern_config::yaml;
+use saltern_store::disk::{Draft, SHARED_FILE};
+use tempfile::TempDir;
+
+use crate::peers::master_pem;
+use crate::{Master, Ran, run};
+
+/// Below the range from which the kernel gives ports to clients.
+const PUBLISH_PORT: u16 = 24505;
+const RET_PORT: u16 = 24506;
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+pub fn binary() -> PathBuf {
+    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("saltern");
+    assert!(path.exists(), "{} is not built; use tests/run", path.display());
+    path
+}
+
+/// The directories of one master, with a loopback address that no other test has.
+pub struct Site {
+    root: TempDir,
+    pub host: Ipv4Addr,
+}
+
+impl Site {
+    /// `settings` is laid over the few that keep a master inside its folder.
+    pub fn new(settings: &str) -> Self {
+        static NEXT: AtomicU8 = AtomicU8::new(1);
+        let [.., high, low] = std::process::id().to_be_bytes();
+        let host = Ipv4Addr::new(127, high | 1, low, NEXT.fetch_add(1, Ordering::Relaxed));
+        // Directly under /tmp, because a socket's path has to be short.
+        let root = tempfile::Builder::new()
+            .prefix("st")
+            .permissions(PermissionsExt::from_mode(0o755))
+            .tempdir_in("/tmp")
+            .unwrap();
+        let site = Self { root, host };
+        site.configure(settings);
+        site.write("pki/master.pem", master_pem());
+        site
+    }
+
+    /// Writes `master` anew.
+    pub fn configure(&self, settings: &str) {
+        let (root, host) = (self.root.path().display(), self.host);
+        let base = format!(
+            "{{root_dir: {root}, pki_dir: pki, cachedir: cache, sock_dir: run, log_file: log/master, pidfile: master.pid, \
+            interface: {host}, publish_port: {PUBLISH_PORT}, ret_port: {RET_PORT}, worker_threads: 2, \
+            file_roots: {{base: [{root}/states]}}, pillar_roots: {{base: [{root}/pillar]}}}}"
+        );
+        let mut all = yaml::parse(&base).unwrap().into_map().unwrap();
+        all.extend(yaml::parse(&self.expand(settings)).unwrap().into_map().unwrap_or_default());
+        self.write("etc/master", &yaml::emit(&all.into()));
+    }
+
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.root.path().join(relative)
+    }
+
+    /// Puts this site's folder in place of `$ROOT`, and its address in place of `$HOST`.
+    pub fn expand(&self, text: &str) -> String {
+        text.replace("$ROOT", self.root.path().to_str().unwrap())
+            .replace("$HOST", &self.host.to_string())
+    }
+
+    /// Expands `text`, and writes it whole, by rename.
+    pub fn write(&self, relative: &str, text: &str) {
+        Draft::new(&self.path(relative), self.expand(text).as_bytes(), SHARED_FILE)
+            .unwrap()
+            .replace()
+            .unwrap();
+    }
+
+    /// Empty if the file is missing.
+    pub fn read(&self, relative: &str) -> String {
+        String::from_utf8_lossy(&fs::read(self.path(relative)).unwrap_or_default()).into()
+    }
+
+    pub fn request_address(&self) -> SocketAddr {
+        (self.host, RET_PORT).into()
+    }
+
+    pub fn publish_address(&self) -> SocketAddr {
+        (self.host, PUBLISH_PORT).into()
+    }
+
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(binary());
+        command
+            .args(arguments.iter().map(|argument| self.expand(argument)))
+            .arg("-c")
+            .arg(self.path("etc"));
+        // With nothing on PATH, there is no Python and no Salt.
+        command.env_clear().env("PATH", "/nonexistent").stdin(Stdio::null());
+        command
+    }
+
+    pub fn saltern(&self, arguments: &[&str]) -> Ran {
+        run(&mut self.command(arguments))
+    }
+
+    /// The document of a command that succeeds.
+    #[track_caller]
+    pub fn json(&self, arguments: &[&str]) -> serde_json::Value {
+        run(self.command(arguments).arg("--json")).ok().json()
+    }
+
+    pub fn start(&self) -> Master<'_> {
+        Master::spawn(self, &mut self.command(&["master"])).ready()
+    }
+}

@@ -1,0 +1,132 @@
+//! Stock Salt, from the virtual environments that `tests/run` makes.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+use nix::unistd::{User, geteuid};
+use serde_json::Value as Json;
+
+use crate::{Daemon, Ran, Site, repository, run};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Stock {
+    pub series: u16,
+    version: &'static str,
+}
+
+impl Stock {
+    pub const V3006: Self = Self { series: 3006, version: "3006.29" };
+    pub const V3008: Self = Self { series: 3008, version: "3008.4" };
+
+    pub fn bin(self) -> PathBuf {
+        let cache = std::env::var_os("SALTERN_TEST_CACHE")
+            .expect("stock Salt is fetched by tests/run; run the tests through it");
+        PathBuf::from(cache).join(format!("salt-{}/bin", self.version))
+    }
+
+    /// A site that both this series and saltern can run on.
+    pub fn site(self, settings: &str) -> Site {
+        let site = Site::new(settings);
+        let common = format!("user: {}\nenable_fqdns_grains: false\nid: master\n", user());
+        site.write(
+            "etc/master.d/stock.conf",
+            &format!("{common}saltern: {{salt_version: {}}}\n", self.series),
+        );
+        site
+    }
+
+    pub fn command(self, program: &str) -> Command {
+        let mut command = Command::new(self.bin().join(program));
+        command
+            .env("PYTHONPATH", repository().join("tests/oracle"))
+            .env_remove("SUDO_USER")
+            .stdin(Stdio::null());
+        command
+    }
+
+    /// Runs one of the master's commands.
+    pub fn run(self, site: &Site, program: &str, arguments: &[&str]) -> Ran {
+        run(self
+            .command(program)
+            .arg("-c")
+            .arg(site.path("etc"))
+            .args(arguments.iter().map(|argument| site.expand(argument))))
+    }
+
+    /// The returns of a `salt` command that succeeds.
+    #[track_caller]
+    pub fn salt(self, site: &Site, arguments: &[&str]) -> Json {
+        self.run(site, "salt", &[&["--out=json", "--static", "--timeout=60"], arguments].concat())
+            .ok()
+            .json()
+    }
+
+    #[track_caller]
+    pub fn call(self, site: &Site, id: &str, arguments: &[&str]) -> Json {
+        run(self
+            .command("salt-call")
+            .arg("-c")
+            .arg(site.path(id))
+            .arg("--out=json")
+            .args(arguments))
+        .ok()
+        .json()["local"]
+            .take()
+    }
+
+    pub fn master(self, site: &Site) -> Daemon {
+        Daemon::start(
+            self.command("salt-master").arg("-c").arg(site.path("etc")),
+            &site.path("salt-master.out"),
+        )
+    }
+
+    pub fn minion(self, site: &Site, id: &str, settings: &str) -> Daemon {
+        let base = format!(
+            "id: {id}\nuser: {}\nroot_dir: $ROOT/{id}\npki_dir: pki\ncachedir: cache\nsock_dir: run\nmaster: $HOST\nmaster_port: {}\n\
+            enable_fqdns_grains: false\nacceptance_wait_time: 1\nrandom_reauth_delay: 1\nmaster_tries: -1\n\
+            recon_default: 100\nrecon_max: 500\n",
+            user(),
+            site.request_address().port(),
+        );
+        site.write(&format!("{id}/minion"), &(base + settings));
+        Daemon::start(
+            self.command("salt-minion").arg("-c").arg(site.path(id)),
+            &site.path(&format!("{id}.out")),
+        )
+    }
+
+    /// Puts questions to `oracle/ask_salt.py`.
+    pub fn ask(self, questions: &[Json]) -> Vec<Json> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        serde_json::to_writer(&file, questions).unwrap();
+        let mut oracle = self.command("python");
+        oracle
+            .arg(repository().join("tests/oracle/ask_salt.py"))
+            .stdin(File::open(file.path()).unwrap());
+        serde_json::from_value(run(&mut oracle).ok().json()).unwrap()
+    }
+}
+
+fn user() -> String {
+    User::from_uid(geteuid()).unwrap().unwrap().name
+}
+
+/// Makes a test for each series out of a function that takes a [`Stock`].
+#[macro_export]
+macro_rules! on_both_series {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            #[test]
+            fn salt_3006() {
+                super::$test($crate::Stock::V3006);
+            }
+
+            #[test]
+            fn salt_3008() {
+                super::$test($crate::Stock::V3008);
+            }
+        }
+    )+};
+}

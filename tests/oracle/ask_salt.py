@@ -1,0 +1,61 @@
+"""Answers with stock Salt's own code, for the differential tests.
+
+Reads a JSON list of questions on standard input, and writes a JSON list of answers.
+"""
+
+import json
+import logging
+import sys
+
+import salt.config
+import salt.pillar
+import salt.utils.data
+import salt.utils.yaml
+
+
+def plain(value):
+    """What a minion would receive, with keys as Python prints them."""
+    if hasattr(value, "items"):
+        return {str(key): plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, float) and value - value != 0:
+        return str(value)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return str(value)
+    return value
+
+
+def config(directory, keys):
+    opts = salt.config.master_config(f"{directory}/master")
+    return {key: plain(opts.get(key)) for key in keys}
+
+
+def pillar(directory, minion, grains, saltenv=None, pillarenv=None):
+    opts = salt.config.master_config(f"{directory}/master")
+    grains = {**grains, "id": minion}
+    return plain(salt.pillar.Pillar(opts, grains, minion, saltenv, pillarenv=pillarenv).compile_pillar())
+
+
+def yaml(text):
+    try:
+        return {"value": plain(salt.utils.yaml.safe_load(text))}
+    except (salt.utils.yaml.YAMLError, ValueError, IndexError):
+        return {"error": True}
+
+
+def known_keys():
+    return sorted({*salt.config.VALID_OPTS, *salt.config.DEFAULT_MASTER_OPTS})
+
+
+def main():
+    logging.disable(logging.CRITICAL)
+    askable = {function.__name__: function for function in (config, pillar, yaml, known_keys)}
+    answers = [askable[question.pop("ask")](**question) for question in json.load(sys.stdin)]
+    json.dump(answers, sys.stdout)
+
+
+if __name__ == "__main__":
+    main()
