@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
@@ -33,26 +34,20 @@ const DRAIN_DEADLINE: Duration = Duration::from_secs(20);
 const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
 
 pub(crate) enum Input {
-    /// `reply` is dropped if the request is to go unanswered.
-    Request {
-        payload: Bytes,
-        reply: oneshot::Sender<Bytes>,
-    },
+    Request(Bytes, Requester),
     Worker(WorkerId, ToMaster),
-    WorkerEnded {
-        id: WorkerId,
-        death: Death,
-        how: String,
-    },
-    Commit {
-        running: Arc<Running>,
-        listeners: Listeners,
-        confirmed: oneshot::Sender<()>,
-    },
+    WorkerEnded { id: WorkerId, death: Death, how: String },
+    Commit { running: Arc<Running>, listeners: Listeners, confirmed: oneshot::Sender<()> },
     Rotate(Keys),
     Fire(String, Map),
     Describe(oneshot::Sender<Load>),
     RestartWorkers(oneshot::Sender<()>),
+}
+
+pub(crate) struct Requester {
+    /// Dropped if the request is to go unanswered.
+    pub(crate) reply: oneshot::Sender<Bytes>,
+    pub(crate) has_left: Arc<AtomicBool>,
 }
 
 /// What the hub is doing just now.
@@ -77,7 +72,8 @@ pub(crate) async fn ask<T>(
 struct Pending {
     request: Request,
     arrived: Instant,
-    reply: oneshot::Sender<Bytes>,
+    requester: Requester,
+    is_sealed: bool,
 }
 
 pub(crate) struct Hub {
@@ -215,7 +211,7 @@ impl Hub {
 
     fn take(&mut self, input: Input, now: Instant) {
         match input {
-            Input::Request { payload, reply } => self.enqueue(payload, reply, now),
+            Input::Request(payload, requester) => self.enqueue(payload, requester, now),
             Input::Worker(id, ToMaster::Hello) => self.pool.greeted(id, now),
             Input::Worker(id, ToMaster::Confirmed(generation)) => {
                 self.pool.confirmed(id, generation, now)
@@ -279,11 +275,19 @@ impl Hub {
                     .await
             }
             Action::Ping(id) => self.processes.send(id, &ToWorker::Ping).await,
-            Action::Send(id, request) => {
-                if let Some(pending) = self.pending.get(&request) {
+            Action::Send(id, request) => match self.pending.get(&request) {
+                // A `salt` that gave up tries again, and its job must not run once for each try.
+                Some(pending)
+                    if pending.is_sealed || !pending.requester.has_left.load(Ordering::Relaxed) =>
+                {
                     self.processes.send(id, &ToWorker::Request(pending.request.clone())).await;
                 }
-            }
+                _ => {
+                    self.pending.remove(&request);
+                    self.pool.answered(id, request, now);
+                    self.tick.reset_immediately();
+                }
+            },
             Action::Kill(id, fault) => {
                 if let Some(fault) = fault {
                     log::error!("worker {} {fault}, and is replaced", self.processes.pid(id));
@@ -295,7 +299,9 @@ impl Hub {
                 log::error!("gave up on a request that hangs or kills its workers");
                 self.shared.metrics.dropped("request").inc();
                 let reply = msgpack::encode(&"the master could not handle this request".into());
-                self.pending.remove(&request).map(|pending| pending.reply.send(reply.into()));
+                self.pending
+                    .remove(&request)
+                    .map(|pending| pending.requester.reply.send(reply.into()));
             }
             Action::Confirmed(generation) if generation == self.shared.running().generation() => {
                 self.awaiting_confirmation.take().map(|waiter| waiter.send(()));
@@ -304,7 +310,7 @@ impl Hub {
         }
     }
 
-    fn enqueue(&mut self, payload: Bytes, reply: oneshot::Sender<Bytes>, now: Instant) {
+    fn enqueue(&mut self, payload: Bytes, requester: Requester, now: Instant) {
         self.last_request += 1;
         let (id, sorting) = (self.last_request, self.triage.sort(&payload));
         let stamp = self.jids.next(Timestamp::now());
@@ -315,7 +321,8 @@ impl Hub {
             session_unknown: sorting.session_unknown,
             payload,
         };
-        self.pending.insert(id, Pending { request, arrived: now, reply });
+        self.pending
+            .insert(id, Pending { request, arrived: now, requester, is_sealed: sorting.is_sealed });
         self.pool.submit(Ticket::new(id, sorting.lane, sorting.in_order_for));
     }
 
@@ -340,7 +347,7 @@ impl Hub {
             }
         }
         self.shared.metrics.answered(response.command, now - pending.arrived);
-        response.reply.map(|reply| pending.reply.send(reply));
+        response.reply.map(|reply| pending.requester.reply.send(reply));
     }
 
     /// Workers are sent the new keys ahead of any sign-in that a job under them can cause.
@@ -364,7 +371,11 @@ impl Hub {
             ping.extend(map! { "user" => user, "key" => key.expose() });
             let payload =
                 msgpack::encode_map(&map! { "enc" => "clear", "version" => 3, "load" => ping });
-            self.enqueue(payload.into(), oneshot::channel().0, now);
+            self.enqueue(
+                payload.into(),
+                Requester { reply: oneshot::channel().0, has_left: Arc::default() },
+                now,
+            );
         }
     }
 

@@ -16,6 +16,7 @@ pub(crate) struct Sorting {
     pub(crate) lane: Lane,
     /// Requests with the same minion here are handled one after the other.
     pub(crate) in_order_for: Option<MinionId>,
+    pub(crate) is_sealed: bool,
     pub(crate) session_unknown: bool,
 }
 
@@ -35,10 +36,14 @@ impl Triage {
     }
 
     pub(crate) fn sort(&self, payload: &[u8]) -> Sorting {
-        let plain = |lane| Sorting { lane, in_order_for: None, session_unknown: false };
+        let plain =
+            |lane| Sorting { lane, in_order_for: None, is_sealed: true, session_unknown: false };
         if msgpack::peek(payload, &["enc"]) != Some(b"aes") {
             let is_sign_in = msgpack::peek(payload, &["load", "cmd"]) == Some(b"_auth");
-            return plain(if is_sign_in { Lane::SignIns } else { Lane::General });
+            return Sorting {
+                is_sealed: false,
+                ..plain(if is_sign_in { Lane::SignIns } else { Lane::General })
+            };
         }
         let minion = msgpack::peek(payload, &["id"])
             .and_then(|id| MinionId::parse(str::from_utf8(id).ok()?).ok());
@@ -47,7 +52,7 @@ impl Triage {
             session.and_then(|session| session.glimpse(msgpack::peek(payload, &["load"])?))
         else {
             // It might be a mine update.
-            return Sorting { lane: Lane::General, in_order_for: minion, session_unknown: true };
+            return Sorting { in_order_for: minion, session_unknown: true, ..plain(Lane::General) };
         };
         match msgpack::peek(&start, &["cmd"]) {
             Some(b"_return") => plain(Lane::Returns),

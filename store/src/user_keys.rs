@@ -1,14 +1,21 @@
 //! The secrets with which local users publish: `cachedir/.USER_key`, readable by that user alone.
 
+use std::fs::File;
+use std::io::Read;
 use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 
 use saltern_common::crypto::{SealingKey, Secret};
 
-use crate::disk::{self, At, Draft, Error, PRIVATE_FILE, Result};
+use crate::disk::{At, Draft, Error, PRIVATE_FILE, Result};
 
 pub fn read(cachedir: &Path, user: &str) -> Result<Option<Secret>> {
-    Ok(disk::read_text(&path(cachedir, user)?)?.map(Secret::new))
+    let (path, mut key) = (path(cachedir, user)?, Vec::new());
+    // The user owns the file, and can make it any size.
+    let found = File::open(&path)
+        .and_then(|file| file.take(256).read_to_end(&mut key))
+        .if_present(&path)?;
+    Ok(found.map(|_| Secret::new(String::from_utf8_lossy(&key))))
 }
 
 /// Keeps a sound key that is there already, so that a running `salt-api` outlives a restart.

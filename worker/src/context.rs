@@ -1,6 +1,7 @@
 //! All that a handler may use.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicI64, Ordering};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -80,6 +81,17 @@ impl Keys {
 }
 
 impl<'a> Context<'a> {
+    /// Anyone can cause these lines, so only one a second is a warning.
+    pub(crate) fn level_for_strangers(&self) -> log::Level {
+        static LAST_WARNING: AtomicI64 = AtomicI64::new(0);
+        let now = self.stamp.as_second();
+        if LAST_WARNING.fetch_max(now, Ordering::Relaxed) < now {
+            log::Level::Warn
+        } else {
+            log::Level::Info
+        }
+    }
+
     pub(crate) fn key_store(&self) -> KeyStore<'a> {
         KeyStore::new(&self.config.pki_dir)
     }

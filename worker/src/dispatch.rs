@@ -95,7 +95,8 @@ fn answer(
 ) -> Result<Option<Value>> {
     let mut envelope = msgpack::decode_map(&request.payload)?;
     if envelope.field("version").as_int().is_none_or(|version: i64| version < PROTOCOL_VERSION) {
-        log::warn!(
+        log::log!(
+            context.level_for_strangers(),
             "refused a peer with a protocol older than version {PROTOCOL_VERSION}; it needs Salt 3006.12, 3007.4 or later"
         );
         return Ok(Some(BAD_LOAD.into()));

@@ -54,7 +54,7 @@ pub(crate) fn relay(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
             Some(other) => map! { "data" => other },
             None => event,
         };
-        if let Some(pretag) = load.text("pretag") {
+        if let Some(pretag) = load.text("pretag").filter(|pretag| pretag.len() <= MAX_TAG) {
             fire(
                 context,
                 caller,

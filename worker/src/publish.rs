@@ -29,7 +29,8 @@ pub(crate) fn refusal(name: &str, message: impl Into<Value>) -> Value {
 
 pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
     let Some(rights) = access::authenticate(context, &load) else {
-        log::warn!(
+        log::log!(
+            context.level_for_strangers(),
             "refused a job from {:.64}: not authenticated",
             load.text("user").unwrap_or("nobody")
         );
@@ -57,15 +58,20 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
     };
 
     let accepted = context.key_store().list(KeyState::Accepted)?;
-    let minions: Vec<_> =
-        accepted.iter().filter(|id| fleet::is_selected(context, &target, id)).cloned().collect();
+    // With no data to go by, any minion may find that it matches.
+    let is_blind = target.needs_data() && !context.config.minion_data_cache;
+    let minions: Vec<_> = accepted
+        .iter()
+        .filter(|id| is_blind || fleet::is_selected(context, &target, id))
+        .cloned()
+        .collect();
     let (blacklist, user) =
         (&context.config.publisher_acl_blacklist, load.text("user").unwrap_or_default());
     let is_barred = blacklist.has_user(user)
         || calls.iter().any(|(function, _)| blacklist.has_function(function));
     let permission =
         if is_barred { Permission::Refused } else { rights.permit(context, &calls, &minions) };
-    if permission == Permission::Refused {
+    if permission == Permission::Refused || (is_blind && permission == Permission::OnTheseMinions) {
         log::warn!("refused a job from {user:.64}: not authorized for {:.64}", calls[0].0);
         return Ok(refusal("AuthorizationError", "Authorization error occurred."));
     }

@@ -11,6 +11,10 @@ use crate::session::Caller;
 
 /// The jid of a job that the minion started by itself.
 const NO_JID: &str = "req";
+/// The jid of every scheduled job that is to be announced and not stored.
+const NOT_KEPT: &str = "nocache";
+/// Each event about a failed state repeats parts of the return, which the minion can make large.
+const MAX_FAILURE_BYTES: usize = 16 << 20;
 
 /// An error means that the return is not stored, and so must not be acknowledged.
 pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
@@ -33,13 +37,17 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     let mut fired = vec![context.pack(format!("salt/job/{jid}/ret/{}", caller.id), load.clone())];
     fired.extend(failed_states(context, caller, &load));
     // Whoever waits for the result should have it even if the disk is full.
+    if jid.as_str() == NOT_KEPT {
+        context.effects.extend(fired.into_iter().map(Effect::Fire));
+        return Ok(Value::Nil);
+    }
     context.effects.push(Effect::FireReturn {
         jid: jid.clone(),
         minion: caller.id.clone(),
         events: fired,
     });
 
-    if context.config.job_cache && jid.as_str() != "nocache" {
+    if context.config.job_cache {
         let jobs = context.jobs();
         if !jobs.has(&jid)? {
             jobs.save_job(
@@ -91,7 +99,7 @@ fn failed_states(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<Byte
     else {
         return Vec::new();
     };
-    let mut fired = Vec::new();
+    let (mut fired, mut bytes) = (Vec::<Bytes>::new(), 0);
     for (name, state) in states
         .iter()
         .filter(|(_, state)| state.field("result") == &false.into())
@@ -115,6 +123,10 @@ fn failed_states(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<Byte
         let jid = load.text("jid").unwrap_or_default();
         fired
             .push(context.pack(format!("salt/job/{jid}/sub/{}/error/{function}", caller.id), data));
+        bytes += fired.iter().rev().take(2).map(Bytes::len).sum::<usize>();
+        if bytes > MAX_FAILURE_BYTES {
+            break;
+        }
     }
     fired
 }

@@ -63,7 +63,7 @@ fn settle(context: &mut Context<'_>, offer: &Offer, grains: &Value) -> Result<Ke
             KeyState::Accepted => (log::Level::Info, "accept"),
             KeyState::Pending => (log::Level::Info, "pend"),
             KeyState::Rejected => (log::Level::Info, "reject"),
-            KeyState::Denied => (log::Level::Warn, "denied"),
+            KeyState::Denied => (context.level_for_strangers(), "denied"),
         };
         log::log!(level, "sign-in of {}: the key is {}", offer.id, state.name());
         if context.config.auth_events {
@@ -111,7 +111,8 @@ fn try_to_settle(context: &Context<'_>, offer: &Offer, grains: &Value) -> Result
         None if state != KeyState::Accepted
             && keys.list(state)?.len() >= config.saltern.max_pending_keys.count() =>
         {
-            log::warn!(
+            log::log!(
+                context.level_for_strangers(),
                 "the key of {id} is not stored: saltern.max_pending_keys is reached for {} keys",
                 state.name()
             );

@@ -120,6 +120,16 @@ impl Target {
         }
     }
 
+    /// Whether more than a minion's id decides.
+    pub fn needs_data(&self) -> bool {
+        match self {
+            Self::Glob(_) | Self::Pcre(_) | Self::List(_) => false,
+            Self::Grain(_) | Self::Pillar(_) | Self::Network(_) => true,
+            Self::Not(inner) => inner.needs_data(),
+            Self::All(parts) | Self::Any(parts) => parts.iter().any(Self::needs_data),
+        }
+    }
+
     /// The ids that the target asks for by name.
     pub fn listed(&self) -> Vec<&str> {
         match self {

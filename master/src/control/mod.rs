@@ -39,11 +39,11 @@ pub fn socket_path(sock_dir: &Path) -> PathBuf {
 /// alone. `saltern reload` needs it most when the files cannot say where `sock_dir` is.
 pub fn locator(config_dir: &Path) -> io::Result<SocketAddr> {
     // Containers that share a network may each have an /etc/salt of their own.
-    let root = Path::new("/").metadata()?;
+    let dir = config_dir.metadata()?;
     let identity = format!(
         "{}:{}:{}",
-        root.dev(),
-        root.ino(),
+        dir.dev(),
+        dir.ino(),
         config_dir.components().collect::<PathBuf>().display()
     );
     SocketAddr::from_abstract_name(format!(

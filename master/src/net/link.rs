@@ -8,16 +8,15 @@ use saltern_common::zmtp::{self, Decoder, Incoming, SocketType};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout, timeout_at};
 
-/// For all the large messages in memory together. When it is spent, further senders wait.
-pub(super) const BUDGET: usize = 256 << 20;
-/// A message up to this size needs none of the budget.
-const SMALL: usize = 64 << 10;
+use super::budget::{Budget, Share};
+
 const HANDSHAKE: Duration = Duration::from_secs(10);
 /// The longest silence in the middle of a message.
 const STALL: Duration = Duration::from_secs(15);
+/// While others wait for memory, a sender that holds some must bring this much in each period.
+const PACE: (usize, Duration) = (1 << 20, Duration::from_secs(2));
 /// For one message, to be read or to be written.
 pub(super) const TRANSFER: Duration = Duration::from_secs(120);
 
@@ -37,9 +36,18 @@ pub(super) struct Link<'a> {
     stream: OwnedReadHalf,
     decoder: Decoder,
     buffer: BytesMut,
-    budget: &'a Semaphore,
+    budget: &'a Budget,
     /// Held for the latest message, until the next is asked for.
-    share: Option<SemaphorePermit<'a>>,
+    share: Share<'a>,
+    arrival: Option<Arrival>,
+}
+
+/// The progress of an unfinished message.
+struct Arrival {
+    deadline: Instant,
+    last_bytes: Instant,
+    /// When its pace was last judged, and how much of it had come by then.
+    checkpoint: (Instant, usize),
 }
 
 impl Fault {
@@ -56,7 +64,7 @@ impl<'a> Link<'a> {
     pub(super) async fn open(
         stream: TcpStream,
         own_type: SocketType,
-        budget: &'a Semaphore,
+        budget: &'a Budget,
     ) -> Result<(Self, OwnedWriteHalf), Fault> {
         let (stream, mut writer) = stream.into_split();
         let mut link = Self {
@@ -64,7 +72,8 @@ impl<'a> Link<'a> {
             decoder: Decoder::new(own_type),
             buffer: BytesMut::new(),
             budget,
-            share: None,
+            share: budget.share(),
+            arrival: None,
         };
         let handshake = async {
             writer.write_all(&zmtp::handshake(own_type)).await?;
@@ -86,50 +95,93 @@ impl<'a> Link<'a> {
             || self.read_now(1).is_ok_and(|count| count > 0)
     }
 
+    /// Returns if the peer hangs up with nothing more sent, and otherwise never.
+    pub(super) async fn hung_up(&mut self) {
+        if let Ok(1..) = self.stream.peek(&mut [0]).await {
+            std::future::pending().await
+        }
+    }
+
     /// `None` once the peer has closed the connection.
     pub(super) async fn next(&mut self) -> Result<Option<Incoming>, Fault> {
-        self.share.take_if(|_| self.decoder.declared() == 0);
-        let mut deadline = None;
+        if self.decoder.declared() == 0 {
+            self.share = self.budget.share();
+        }
         loop {
-            if let Some(incoming) = self.decoder.decode(&mut self.buffer)? {
-                return Ok(Some(incoming));
+            let incoming = self.decoder.decode(&mut self.buffer)?;
+            if self.decoder.declared() == 0 && (incoming.is_some() || self.buffer.is_empty()) {
+                self.arrival = None;
             }
-            let declared = self.decoder.declared();
-            if self.buffer.is_empty() && declared == 0 {
+            if incoming.is_some() {
+                // A stream of commands between the frames of a message must not keep it open.
+                return self.check_progress().map(|()| incoming);
+            }
+            if self.received() == 0 && self.decoder.declared() == 0 {
                 // An idle connection holds no buffer.
                 self.buffer = BytesMut::new();
                 self.stream.readable().await?;
             } else {
-                let deadline = *deadline.get_or_insert_with(|| Instant::now() + TRANSFER);
-                timeout_at(deadline, self.pay_for(declared))
-                    .await
-                    .map_err(|_| Fault::Slow("to get memory for a large message"))?;
-                let patience = deadline.min(Instant::now() + STALL);
-                timeout_at(patience, self.stream.readable())
-                    .await
-                    .map_err(|_| Fault::Slow("over a message"))??;
+                self.wait_for_more().await?;
             }
-            let wanted = if self.share.is_some() { declared } else { declared.min(SMALL) };
-            match self.read_now(wanted.saturating_sub(self.buffer.len())) {
+            let wanted = self.decoder.declared().min(self.share.allowance());
+            match self.read_now(wanted.saturating_sub(self.received())) {
                 Ok(0) => return Ok(None),
-                Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
-                // A peer that always has more must not keep the thread to itself.
-                _ => tokio::task::coop::consume_budget().await,
+                Ok(_) => {
+                    self.arrival.iter_mut().for_each(|arrival| arrival.last_bytes = Instant::now())
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error.into()),
             }
+            // A peer that always has more must not keep the thread to itself.
+            tokio::task::coop::consume_budget().await;
         }
     }
 
-    /// Declaring a size is free, so a share is taken only once the bytes really come.
-    async fn pay_for(&mut self, declared: usize) {
-        let is_large = declared > SMALL && self.buffer.len() + self.decoder.held() >= SMALL;
-        if is_large && self.share.as_ref().is_none_or(|share| share.num_permits() < declared) {
-            self.share = None;
-            self.share = self.budget.acquire_many(declared as u32).await.ok();
+    async fn wait_for_more(&mut self) -> Result<(), Fault> {
+        let (declared, received) = (self.decoder.declared(), self.received());
+        let deadline = self
+            .arrival
+            .get_or_insert_with(|| Arrival::new(Instant::now() + TRANSFER, received))
+            .deadline;
+        if received >= self.share.allowance() && declared > self.share.allowance() {
+            timeout_at(deadline, self.share.grow(declared))
+                .await
+                .map_err(|_| Fault::Slow("to get memory for a large message"))?;
+            // That wait was not the peer's doing.
+            self.arrival = Some(Arrival::new(deadline, received));
         }
+        self.check_progress()?;
+        timeout(PACE.1 / 4, self.stream.readable()).await.unwrap_or(Ok(())).map_err(Into::into)
+    }
+
+    fn check_progress(&mut self) -> Result<(), Fault> {
+        let (now, received) = (Instant::now(), self.received());
+        let Some(arrival) = &mut self.arrival else { return Ok(()) };
+        if now > arrival.deadline || now > arrival.last_bytes + STALL {
+            return Err(Fault::Slow("over a message"));
+        }
+        if now >= arrival.checkpoint.0 + PACE.1 {
+            if self.share.is_in_the_way() && received < arrival.checkpoint.1 + PACE.0 {
+                return Err(Fault::Slow("over a large message, while others waited"));
+            }
+            arrival.checkpoint = (now, received);
+        }
+        Ok(())
+    }
+
+    fn received(&self) -> usize {
+        self.buffer.len() + self.decoder.held()
     }
 
     fn read_now(&mut self, wanted: usize) -> io::Result<usize> {
         self.buffer.reserve(wanted.max(4096));
         self.stream.try_read_buf(&mut self.buffer)
+    }
+}
+
+impl Arrival {
+    fn new(deadline: Instant, received: usize) -> Self {
+        let now = Instant::now();
+        Self { deadline, last_bytes: now, checkpoint: (now, received) }
     }
 }

@@ -1,5 +1,6 @@
 //! The public ports, and the accept loops of every listener.
 
+mod budget;
 mod link;
 mod listeners;
 mod requests;
@@ -15,9 +16,10 @@ use std::time::Duration;
 use nix::sys::resource::{Resource, getrlimit};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 
+use budget::Budget;
 pub(crate) use listeners::{Listener, Listeners, Role};
 pub(crate) use subscribers::Topics;
 
@@ -33,8 +35,7 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 pub(crate) struct Network {
     shared: Arc<Shared>,
     subscribers: Rc<Fanout<Topics>>,
-    /// Bytes of large requests that may be in memory at once.
-    budget: Semaphore,
+    budget: Budget,
     connections: Cell<u64>,
     request_connections: Cell<u64>,
 }
@@ -51,7 +52,7 @@ impl Network {
         Rc::new(Self {
             shared: Arc::clone(shared),
             subscribers: Rc::clone(subscribers),
-            budget: Semaphore::new(link::BUDGET),
+            budget: Budget::new(),
             connections: Cell::new(0),
             request_connections: Cell::new(0),
         })

@@ -1,6 +1,10 @@
 //! A connection to the request port. It has one request at a time in the master, so a sender that
 //! outruns the workers is slowed by TCP.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
 use saltern_common::zmtp::{self, Incoming, SocketType};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -8,7 +12,7 @@ use tokio::time::timeout;
 
 use super::Network;
 use super::link::{Fault, Link, TRANSFER};
-use crate::hub::{self, Input};
+use crate::hub::{self, Input, Requester};
 
 pub(super) async fn serve(network: &Network, stream: TcpStream) -> Result<(), Fault> {
     let (mut link, mut writer) = Link::open(stream, SocketType::Router, &network.budget).await?;
@@ -31,8 +35,7 @@ pub(super) async fn serve(network: &Network, stream: TcpStream) -> Result<(), Fa
             Some(Incoming::Message(mut frames)) => {
                 // What comes before the payload is the peer's envelope, and goes back as it came.
                 let payload = frames.pop().unwrap_or_default();
-                let reply =
-                    hub::ask(&network.shared, |reply| Input::Request { payload, reply }).await;
+                let reply = submit(network, &mut link, payload).await;
                 reply.map(|reply| zmtp::message(&[frames, vec![reply]].concat()))
             }
             Some(_) => None,
@@ -45,5 +48,22 @@ pub(super) async fn serve(network: &Network, stream: TcpStream) -> Result<(), Fa
         if is_last {
             return Ok(());
         }
+    }
+}
+
+/// Waits even for a peer that has gone, because its request still takes memory.
+async fn submit(network: &Network, link: &mut Link<'_>, payload: Bytes) -> Option<Bytes> {
+    let has_left = Arc::<AtomicBool>::default();
+    let asking = hub::ask(&network.shared, |reply| {
+        Input::Request(payload, Requester { reply, has_left: Arc::clone(&has_left) })
+    });
+    let watching = async {
+        link.hung_up().await;
+        has_left.store(true, Ordering::Relaxed);
+        std::future::pending().await
+    };
+    tokio::select! {
+        reply = asking => reply,
+        never = watching => never,
     }
 }

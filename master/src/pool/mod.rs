@@ -164,7 +164,7 @@ impl Pool {
 
     /// Whether this is news, and not the end of a worker that we had let go.
     pub(crate) fn died(&mut self, id: WorkerId, death: Death, now: Instant) -> bool {
-        let blame = if death == Death::Crashed { Queue::FATAL_BLAME / 2 } else { 1 };
+        let blame = Queue::FATAL_BLAME / if death == Death::Crashed { 2 } else { 4 };
         self.remove(id, now, |_| blame)
     }
 
@@ -238,7 +238,7 @@ impl Pool {
         for (id, fault) in faulty {
             self.actions.push(Action::Kill(id, Some(fault)));
             self.remove(id, now, |sent| {
-                if now >= sent + REQUEST_DEADLINE { Queue::FATAL_BLAME } else { 0 }
+                if now >= sent + REQUEST_DEADLINE { Queue::FATAL_BLAME } else { 1 }
             });
         }
         for (id, worker) in &mut self.workers {

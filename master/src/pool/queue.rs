@@ -40,7 +40,8 @@ impl Ticket {
 }
 
 impl Queue {
-    pub(super) const FATAL_BLAME: u8 = 4;
+    /// A request is given up after two crashes, four SIGKILLs or eight stalls.
+    pub(super) const FATAL_BLAME: u8 = 8;
 
     pub(super) fn push(&mut self, ticket: Ticket) {
         match ticket.in_order_for.clone().map(|minion| self.held_back.entry(minion)) {
@@ -90,8 +91,7 @@ impl Queue {
     ) -> Option<RequestId> {
         ticket.blame += blame;
         match ticket.blame {
-            0 => self.lanes[ticket.lane as usize].push_front(ticket),
-            1..Self::FATAL_BLAME => self.suspects.push_back((ticket, now + COOLING)),
+            ..Self::FATAL_BLAME => self.suspects.push_back((ticket, now + COOLING)),
             _ => {
                 self.finish(&ticket);
                 return Some(ticket.id);

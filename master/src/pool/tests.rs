@@ -154,7 +154,7 @@ proptest! {
 
     #[test]
     fn every_request_ends_once_in_order_and_on_a_current_generation(events in prop::collection::vec((0..24, 0..6usize), 0..400)) {
-        let (mut world, mut size, mut kills) = (World::new(3), 3, 0);
+        let (mut world, mut size, mut blame) = (World::new(3), 3, 0);
         for (event, choice) in events {
             let worker = world.workers.keys().copied().cycle().nth(choice).unwrap_or(0);
             match event {
@@ -163,10 +163,13 @@ proptest! {
                     world.pool.commit(world.generation, size, world.now);
                 }
                 1 => {
-                    kills += 1;
+                    blame += 2;
                     world.kill(worker, Death::Killed);
                 }
-                2 => world.workers.get_mut(&worker).into_iter().for_each(|worker| worker.is_stopped = true),
+                2 => {
+                    blame += 1;
+                    world.workers.get_mut(&worker).into_iter().for_each(|worker| worker.is_stopped = true);
+                }
                 3 => world.pool.replace(None),
                 4 => world.advance(Duration::from_millis(400 * choice as u64)),
                 5..10 => world.submit(),
@@ -178,7 +181,7 @@ proptest! {
         let mut ended: Vec<_> = world.answered.iter().chain(&world.given_up).copied().collect();
         ended.sort_unstable();
         prop_assert!(ended.into_iter().eq(0..world.submitted.len() as RequestId));
-        prop_assert!(world.given_up.is_empty() || kills >= Queue::FATAL_BLAME);
+        prop_assert!(world.given_up.is_empty() || blame >= u32::from(Queue::FATAL_BLAME));
         prop_assert!(world.answered.iter().filter(|id| *id % 3 == 0).is_sorted());
         prop_assert_eq!((world.confirmed, world.workers.len(), world.pool.is_replacing()), (world.generation, size, false));
     }

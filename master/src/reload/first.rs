@@ -24,12 +24,17 @@ pub(crate) struct FirstReading {
 pub(crate) struct Seen {
     pub(super) digest: Digest,
     pub(super) paths: Vec<PathBuf>,
+    pub(super) had_main: bool,
 }
 
 impl FirstReading {
     pub(crate) fn take(options: &Options) -> Result<Self> {
         let reading = Reading::settled(&options.config_dir, &options.overrides);
-        let seen = Seen { digest: reading.digest, paths: reading.paths() };
+        let seen = Seen {
+            digest: reading.digest,
+            paths: reading.paths(),
+            had_main: options.config_dir.join("master").exists(),
+        };
         let history = History::new(&Whereabouts::guess(&reading.files).cachedir);
         let report = match Loaded::compile(reading.files) {
             Ok(loaded) => return Ok(Self { loaded, fallback: None, seen }),

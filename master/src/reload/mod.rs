@@ -51,6 +51,8 @@ pub(crate) struct Reloader {
     watch: Watch,
     /// Where the files were found when they were last read.
     paths: Vec<PathBuf>,
+    /// Whether there has been a file `master`. A site may keep everything in `master.d`.
+    had_main: bool,
 }
 
 /// A configuration on its way through the steps.
@@ -85,6 +87,7 @@ impl Reloader {
             listeners,
             watch: Watch::new(),
             paths: seen.paths,
+            had_main: seen.had_main,
         };
         if shared.running().config().saltern.watch {
             reloader
@@ -209,7 +212,10 @@ impl Reloader {
 
     fn load(&mut self, order: Order, report: &mut ReloadReport) -> (Step, Option<Candidate>) {
         let (dir, overrides) = (&self.shared.config_dir, &self.shared.overrides);
-        let reading = if matches!(order, Order::Reload | Order::DryRun) {
+        // The watcher comes back to a file that is being written. Nobody else does.
+        let is_watching = order == Order::Recheck && self.shared.running().config().saltern.watch;
+        let must_wait = !is_watching && !matches!(order, Order::Rollback(_));
+        let reading = if must_wait {
             Reading::settled(dir, overrides)
         } else {
             Reading::take(dir, overrides)
@@ -218,7 +224,7 @@ impl Reloader {
         let is_unsettled = !reading.being_written.is_empty()
             || reading.unverified.iter().any(|path| self.watch.is_unclosed(path));
         let digest = reading.digest;
-        if order == Order::Recheck && is_unsettled {
+        if is_watching && is_unsettled {
             // The writer may close the file where we do not see it.
             self.watch.stir(Instant::now());
             return (self.machine.loaded(digest, Finding::Unsettled), None);
@@ -231,6 +237,12 @@ impl Reloader {
                     &candidate.loaded.resolved,
                 );
                 report.errors = prepare::needing_restart(&candidate.loaded, &report.changes);
+                if report.changes.is_empty() && order == Order::Reload {
+                    report.changes = prepare::renewed_user_keys(
+                        &candidate.loaded,
+                        &self.shared.running().snapshot,
+                    );
+                }
                 let finding =
                     if report.changes.is_empty() { Finding::Same } else { Finding::Different };
                 (if report.errors.is_empty() { finding } else { Finding::Invalid }, Some(candidate))
@@ -243,7 +255,7 @@ impl Reloader {
         (self.machine.loaded(digest, finding), candidate)
     }
 
-    fn candidate(&self, order: Order, files: Files) -> Result<Candidate, Report> {
+    fn candidate(&mut self, order: Order, files: Files) -> Result<Candidate, Report> {
         let running = self.shared.running();
         if let Order::Rollback(chosen) = order {
             // A second rollback goes further back, not forward again.
@@ -264,8 +276,9 @@ impl Reloader {
             return Ok(Candidate { loaded, restored_from: Some(generation) });
         }
         let main = self.shared.config_dir.join("master");
-        let has_main = |files: &Files| files.sources.iter().any(|source| source.path == main);
-        if files.errors.is_empty() && has_main(&running.loaded.files) && !has_main(&files) {
+        if files.sources.iter().any(|source| source.path == main) {
+            self.had_main = true;
+        } else if files.errors.is_empty() && self.had_main {
             return Err(Problem::at(
                 &main,
                 None,

@@ -1,6 +1,6 @@
 //! All of a reload that can fail. Nothing here changes what runs, so one failure drops it whole.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use nix::unistd::{AccessFlags, User, access, geteuid};
 use saltern_common::crypto::Secret;
@@ -8,7 +8,7 @@ use saltern_common::ipc::{Generation, Snapshot};
 use saltern_common::msgpack;
 use saltern_config::diff::Change;
 use saltern_config::settings::LogTarget;
-use saltern_config::{Loaded, Problem};
+use saltern_config::{Loaded, Problem, secrets};
 use saltern_store::user_keys;
 
 use crate::logging::Outputs;
@@ -66,6 +66,24 @@ pub(super) fn snapshot(loaded: &Loaded, generation: Generation) -> Result<Snapsh
         user_keys,
         administrators,
     })
+}
+
+/// A key file that was removed, or an account that was added, is a change though no setting shows it.
+pub(super) fn renewed_user_keys(loaded: &Loaded, running: &Snapshot) -> Vec<Change> {
+    let Ok(keys) = keys(loaded, &running.administrators) else { return Vec::new() };
+    let (old, shown) =
+        (&running.user_keys, |key: Option<&Secret>| key.map(|_| secrets::MASK).into());
+    let users: BTreeSet<_> = old.keys().chain(keys.keys()).collect();
+    let changed = users
+        .into_iter()
+        .filter(|user| old.get(*user).map(Secret::expose) != keys.get(*user).map(Secret::expose));
+    let change = |user: &String| Change {
+        setting: "publisher_acl".into(),
+        path: format!("key of {user}"),
+        old: shown(old.get(user)),
+        new: shown(keys.get(user)),
+    };
+    changed.map(change).collect()
 }
 
 fn keys(

@@ -17,8 +17,7 @@ const WRITER_PATIENCE: Duration = Duration::from_secs(1);
 pub(crate) struct Reading {
     pub(crate) files: Files,
     pub(super) digest: Digest,
-    /// Open for writing, and whether each is empty.
-    pub(super) being_written: Vec<(PathBuf, bool)>,
+    pub(super) being_written: Vec<PathBuf>,
     /// The files for which the kernel would not say.
     pub(super) unverified: Vec<PathBuf>,
 }
@@ -34,7 +33,7 @@ impl Reading {
             (path, &bytes).hash(hasher);
             match lease {
                 Lease::Held => {}
-                Lease::BeingWritten => being_written.push((path.into(), bytes.is_empty())),
+                Lease::BeingWritten => being_written.push(path.into()),
                 Lease::Unavailable => unverified.push(path.into()),
             }
             Ok(bytes)
@@ -49,33 +48,23 @@ impl Reading {
         }
     }
 
-    /// An empty file that is open for writing was caught just after its truncation. This gives the
-    /// writer a moment, and otherwise makes an error of it, since its settings would vanish.
+    /// Gives writers a moment to finish. Half a file can be valid, so one still open is an error.
     pub(super) fn settled(dir: &Path, overrides: &Map) -> Self {
         let deadline = Instant::now() + WRITER_PATIENCE;
-        loop {
-            let mut reading = Self::take(dir, overrides);
-            let is_suspect = !reading.being_written.is_empty() && !reading.files.errors.is_empty();
-            let emptied = reading
-                .being_written
-                .iter()
-                .filter(|(_, is_empty)| *is_empty)
-                .map(|(path, _)| path);
-            let problems: Vec<_> = emptied
-                .map(|path| {
-                    Problem::at(
-                        path,
-                        None,
-                        "the file is empty and still open for writing; reload when it is written",
-                    )
-                })
-                .collect();
-            if (problems.is_empty() && !is_suspect) || Instant::now() > deadline {
-                reading.files.errors.extend(problems);
-                return reading;
-            }
+        let mut reading = Self::take(dir, overrides);
+        while !reading.being_written.is_empty() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(5));
+            reading = Self::take(dir, overrides);
         }
+        let problem = |path: PathBuf| {
+            Problem::at(
+                &path,
+                None,
+                "a program still has the file open for writing; try again when it is done",
+            )
+        };
+        reading.files.errors.extend(reading.being_written.drain(..).map(problem));
+        reading
     }
 
     /// The files that were read, and the patterns under which more may appear.
