@@ -3,6 +3,7 @@
 //! Unlike Salt, a file that cannot be read or parsed is never skipped: on a reload, that would
 //! silently drop its settings.
 
+use std::collections::HashSet;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
@@ -89,6 +90,11 @@ impl Files {
                 None,
                 "no such file; create it (it may be empty), or name another directory with -c",
             ));
+        }
+        // A file that is included many times has its faults only once.
+        for problems in [&mut files.errors, &mut files.warnings] {
+            let mut seen = HashSet::new();
+            problems.retain(|problem| seen.insert(problem.to_string()));
         }
         files.settings = settings;
         files

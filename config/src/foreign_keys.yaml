@@ -59,18 +59,18 @@
     eauth_acl_module external_auth
 
 - support: python
-  consequence: what it sets up does not run; stay with salt-master if you rely on it
+  consequence: it has no effect; stay with salt-master if you rely on it
   keys: >
     discovery enable_ssh_minions engines event_return gpg_cache peer_run pillar_cache schedule
 
 - support: unsupported
-  consequence: what it sets up does not run; stay with salt-master if you rely on it
+  consequence: it has no effect; stay with salt-master if you rely on it
   keys: >
     archive_jobs auth_events_autosign_grains auth_events_pend_autosign_grains dummy_pub master_stats peer
     presence_events reactor unique_jid
 
 - support: python
-  consequence: it only tunes a plug-in that does not run; you can remove it
+  consequence: it only tunes a plug-in; you can remove it
   keys: >
     decrypt_pillar_default decrypt_pillar_delimiter decrypt_pillar_renderers django_auth_path django_auth_settings
     eauth_tokens eauth_tokens.cache_driver eauth_tokens.cluster_id event_return_blacklist event_return_queue

@@ -87,6 +87,13 @@ pub(crate) fn review(files: &Files, report: &mut Report) {
                 list.push(problem(format!("`{key}` {verdict}: {}", foreign.consequence)));
             }
             None if support(&key) == Support::Native => {}
+            // YAML does not take these as indentation, so the key has slipped out of its map.
+            None if key.starts_with(yaml::NO_BREAK_SPACE) => {
+                report.errors.push(problem(
+                    "this line is indented with no-break spaces (U+00A0); type ordinary ones"
+                        .into(),
+                ));
+            }
             None => {
                 let known = Config::TABLE
                     .iter()
@@ -135,8 +142,8 @@ impl Foreign {
 fn nearest<'a>(key: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let key = key.trim().to_lowercase().replace(['-', ' '], "_");
     let tolerance = match key.len() {
-        0..5 => 0,
-        5..12 => 1,
+        0..4 => 0,
+        4..12 => 1,
         _ => 2,
     };
     let similar = known.filter(|name| name.len().abs_diff(key.len()) <= tolerance);

@@ -56,7 +56,7 @@ impl<const MIN: i64, const MAX: i64> Setting for Bounded<MIN, MAX> {
     }
 
     fn parse(value: &Value) -> Result<Self, Invalid> {
-        // Salt's own sample file shows numbers in quotes.
+        // Salt takes most numbers in quotes too.
         let number = value.as_int::<i64>().or_else(|| value.as_str()?.trim().parse().ok());
         match number {
             Some(number) if (MIN..=MAX).contains(&number) => Ok(Self(number)),

@@ -15,6 +15,7 @@ pub use scalar::resolve;
 pub const MAX_DEPTH: usize = 100;
 /// What aliases may add to a document, counting 32 bytes for a value and the length of its text.
 pub const MAX_ALIAS_BYTES: usize = 64 << 20;
+pub(crate) const NO_BREAK_SPACE: char = '\u{a0}';
 const VALUE_BYTES: usize = 32;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -105,9 +106,29 @@ impl<'a> Loader<'a> {
             }
             Some(Err(error)) => {
                 self.line = error.marker().line().min(self.text.lines().count()).max(1);
-                Err(self.error(format!("not valid YAML: {}", error.info())))
+                Err(self
+                    .pasted_text()
+                    .unwrap_or_else(|| self.error(format!("not valid YAML: {}", error.info()))))
             }
         }
+    }
+
+    /// The marks of text copied from a page, which the parser only trips over later.
+    fn pasted_text(&self) -> Option<Error> {
+        self.text.lines().zip(1..=self.line).find_map(|(text, line)| {
+            let has_odd_space = text.trim_start_matches([' ', '-']).starts_with(NO_BREAK_SPACE)
+                || text.contains(&format!(":{NO_BREAK_SPACE}"));
+            let message = match text {
+                _ if text.starts_with("```") => {
+                    "not valid YAML: this is a Markdown fence; remove the line"
+                }
+                _ if has_odd_space => {
+                    "not valid YAML: this line has a no-break space (U+00A0); type an ordinary one"
+                }
+                _ => return None,
+            };
+            Some(Error { line, ..self.error(message) })
+        })
     }
 
     /// `path` is `None` inside a list.
