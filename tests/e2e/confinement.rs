@@ -323,3 +323,23 @@ fn tokens_nonces_keys_and_passwords_reach_no_event_file_or_log() {
         );
     }
 }
+
+#[test]
+fn every_uncached_return_fires_and_failed_states_fire_within_a_bound() {
+    let site = Site::new("");
+    let master = site.start();
+    let (mut minion, events) = (master.minion("web1"), master.events());
+    (0..3).for_each(|_| _ = minion.ask("_return", map! { "jid" => "nocache", "return" => 1 }));
+    assert_eq!(events.tags_until_now(), ["salt/job/nocache/ret/web1"; 3]);
+
+    let states: Map = (0..2000)
+        .map(|n| (format!("pkg_|-{n}_|-x_|-installed").into(), map! { "result" => false }.into()))
+        .collect();
+    minion.ask("_return", map! { "jid" => "1", "fun" => "state.sls", "retcode" => 2, "return" => states, "user" => "u".repeat(500_000) });
+    let tags = events.tags_until_now();
+    assert_eq!(
+        tags[..3],
+        ["salt/job/1/ret/web1", "pkg.installed", "salt/job/1/sub/web1/error/state.sls"]
+    );
+    assert!(tags.len() < 100);
+}

@@ -65,6 +65,34 @@ fn garbage_huge_frames_and_silence_cost_only_their_own_connection() {
 }
 
 #[test]
+fn senders_that_stall_on_large_messages_give_way_and_memory_stays_bounded() {
+    let site = Site::new("log_level: info");
+    let master = site.start();
+    let mut minions: Vec<_> = (0..12).map(|number| master.minion(&format!("m{number}"))).collect();
+    let most_of_a_message = [
+        &zmtp::handshake(SocketType::Req)[..],
+        &[2],
+        &(64u64 << 20).to_be_bytes(),
+        &vec![0; 40 << 20],
+    ]
+    .concat();
+    let _stalled: Vec<_> =
+        (0..8).map(|_| connect(site.request_address(), &most_of_a_message)).collect();
+
+    // Together these are more than there is room for, so they must not wait on each other either.
+    let padding = "x".repeat(30 << 20);
+    std::thread::scope(|scope| {
+        for minion in &mut minions {
+            scope.spawn(|| {
+                assert_eq!(minion.ask("_mine_flush", map! { "padding" => &padding }), true.into())
+            });
+        }
+    });
+    master.wait_for_log("while others waited");
+    assert!(resident_bytes(master.pid()) < 900 << 20);
+}
+
+#[test]
 fn malformed_msgpack_is_refused_by_a_worker_that_lives_on() {
     let site = Site::new("");
     let master = site.start();

@@ -2,12 +2,17 @@
 
 mod commands;
 mod confinement;
+mod control;
 mod hostile;
 mod identity;
 mod lifecycle;
+mod live;
+mod preflight;
 mod publishing;
 mod reload;
 mod rotation;
 mod same_pillar;
+mod service;
 mod stock;
 mod under_load;
+mod watch;

@@ -2,11 +2,13 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use nix::unistd::User;
 use saltern_common::{Map, Value, map};
 use saltern_config::yaml;
-use saltern_tests::{Master, Site, block_on, has};
+use saltern_tests::{Master, Site, block_on, has, signal};
 
 /// The name of the refusal, or else who was targeted.
 fn publish(master: &Master<'_>, identity: &Map, job: &str) -> String {
@@ -89,6 +91,13 @@ fn publisher_acl_grants_what_it_lists_and_a_reload_takes_it_away() {
         map! { "tgt_type" => "list", "tgt" => Value::from_iter(["web1"]) }
     );
 
+    // Removing a leaked key's file and reloading revokes it.
+    fs::remove_file(site.path("cache/.nobody_key")).unwrap();
+    site.saltern(&["reload"]).ok().says("key of nobody");
+    assert_eq!(publish(&master, &user, ""), "AuthenticationError");
+    let user = map! { "user" => "nobody", "key" => site.read("cache/.nobody_key") };
+    assert_eq!(publish(&master, &user, ""), "['db1', 'web1']");
+
     master.apply("");
     assert_eq!(publish(&master, &user, ""), "AuthenticationError");
     if has(&["root"]) {
@@ -134,4 +143,41 @@ fn zmq_filtering_sends_a_job_only_to_its_minions() {
     master.ping("db1");
     let jid = master.ping("web*").jid;
     assert_eq!(block_on(jobs.next_job()).unwrap().text("jid"), Some(jid.as_str()));
+}
+
+#[test]
+fn without_cached_data_a_grain_target_goes_to_every_minion_to_judge() {
+    let site =
+        Site::new("minion_data_cache: false\npublisher_acl: {nobody: [{'m*': [test.ping]}]}");
+    let master = site.start();
+    let _minions = ["m1", "m2"].map(|id| master.minion(id));
+    let job = "{tgt: 'os:Debian', tgt_type: grain}";
+    assert_eq!(publish(&master, &Map::new(), job), "['m1', 'm2']");
+    assert_eq!(
+        publish(
+            &master,
+            &map! { "user" => "nobody", "key" => site.read("cache/.nobody_key") },
+            job
+        ),
+        "AuthorizationError"
+    );
+}
+
+#[test]
+fn a_job_whose_sender_gave_up_while_it_waited_is_not_published() {
+    let site = Site::new("worker_threads: 1");
+    let master = site.start();
+    let (_minion, events) = (master.minion("web1"), master.events());
+    signal(master.workers()[0], Signal::SIGSTOP);
+    let mut impatient = master.publisher();
+    block_on(async {
+        let job = map! { "tgt" => "*", "fun" => "cmd.run", "arg" => Value::List(vec![]) };
+        assert!(
+            tokio::time::timeout(Duration::from_millis(100), impatient.send(job)).await.is_err()
+        );
+    });
+    drop(impatient);
+    let jid = master.ping("*").jid;
+    master.wait_for_log("stopped answering");
+    assert_eq!(events.tags_until_now(), [format!("salt/job/{jid}/new")]);
 }

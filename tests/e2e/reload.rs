@@ -47,7 +47,9 @@ fn one_broken_file_of_three_rejects_the_reload_and_the_old_generation_serves_on(
 #[test]
 fn a_reload_finds_its_master_even_if_the_file_that_says_where_is_ruined() {
     let site = Site::new("");
-    let _master = site.start();
+    let master = site.start();
+    master.apply("timeout: 1");
+    site.json(&["config", "rollback"]);
     site.write("etc/master", "{{{");
     site.saltern(&["reload"]).exits(1).says("etc/master:1:");
     fs::remove_file(site.path("etc/master")).unwrap();

@@ -6,6 +6,7 @@ mod peers;
 mod process;
 mod site;
 mod stock;
+mod systemd;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ pub use peers::{Events, FakeMinion, block_on, identity};
 pub use process::{Daemon, Ran, children_of, is_alive, resident_bytes, run, signal};
 pub use site::{Site, binary, repository};
 pub use stock::Stock;
+pub use systemd::Systemd;
 
 /// Far beyond what anything should take, so that a busy machine fails no test.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -1,0 +1,272 @@
+//! As a system service: the shipped unit on a real systemd, and the Debian package.
+
+use std::os::unix::net::UnixDatagram;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+use nix::time::{ClockId, clock_gettime};
+use saltern::client::minion::SignIn;
+use saltern_tests::{
+    FakeMinion, Master, PATIENCE, Site, Systemd, binary, has, repository, run, signal, wait_until,
+};
+use serde_json::Value as Json;
+
+fn status(systemd: &Systemd<'_>) -> Json {
+    systemd.shell("saltern status --json").ok().json()
+}
+
+#[test]
+fn systemctl_reload_blocks_and_fails_on_a_bad_file_while_the_service_stays_up() {
+    if !has(Systemd::NEEDS) {
+        return;
+    }
+    let site = Site::new("");
+    let systemd = Systemd::start(&site);
+    systemd.install("");
+    systemd.write("/etc/salt/master.d/user.conf", "user: nobody");
+    systemd.shell("systemctl start saltern").ok();
+    let started = status(&systemd);
+    assert!(
+        started["workers"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|worker| &worker["state"])
+            .eq(["serving"; 2])
+    );
+    let mut minion = FakeMinion::connect(site.request_address(), "web1", 0);
+    assert_eq!(minion.sign_in(), SignIn::Pending);
+
+    for generation in 2..12 {
+        systemd.write(
+            "/etc/salt/master.d/site.conf",
+            &format!("auto_accept: true\ntimeout: {generation}"),
+        );
+        assert_eq!(
+            systemd.shell("systemctl reload saltern && saltern status --json").ok().json()["generation"],
+            generation
+        );
+    }
+    systemd.write("/etc/salt/master.d/site.conf", "reactor: [");
+    systemd.shell("systemctl reload saltern").exits(1);
+    assert_eq!(
+        [systemd.property("ActiveState"), systemd.property("MainPID")],
+        ["active".into(), started["pid"].to_string()]
+    );
+    wait_until("the status text", || {
+        systemd.property("StatusText").contains(
+            "generation 11 with 2 workers; last reload rejected: /etc/salt/master.d/site.conf:1",
+        )
+    });
+    assert_eq!(minion.sign_in(), SignIn::Accepted);
+
+    systemd.write("/etc/salt/master.d/site.conf", "");
+    systemd.shell("systemctl reload saltern && systemctl stop saltern").ok();
+    assert_eq!([systemd.property("Result"), systemd.property("ExecMainStatus")], ["success", "0"]);
+}
+
+#[test]
+fn a_reload_that_systemd_swallows_during_the_start_is_not_lost() {
+    if !has(Systemd::NEEDS) {
+        return;
+    }
+    let site = Site::new("");
+    let systemd = Systemd::start(&site);
+    systemd.install("");
+    // The master has read its files by the time that it opens this, and then waits for a writer.
+    systemd.shell("mkdir -p /etc/salt/pki/master && mkfifo /etc/salt/pki/master/master.pem && systemctl start --no-block saltern").ok();
+    wait_until("the master to be under way", || {
+        systemd.shell("test -e /var/log/salt/master").code == 0
+    });
+    systemd.write("/etc/salt/master.d/late.conf", "timeout: 77");
+    assert_eq!(systemd.property("ActiveState"), "activating");
+    systemd.shell("systemctl reload --no-block saltern && cat $ROOT/pki/master.pem >/etc/salt/pki/master/master.pem").ok();
+    wait_until("the edit to be applied", || {
+        systemd.shell("saltern config show").out.contains("timeout: 77")
+    });
+}
+
+#[test]
+fn the_watchdog_is_fed_while_the_loop_runs_and_restarts_a_master_that_hangs() {
+    if !has(Systemd::NEEDS) {
+        return;
+    }
+    let site = Site::new("");
+    let systemd = Systemd::start(&site);
+    systemd.install("WatchdogSec=3\nWatchdogSignal=SIGKILL");
+    systemd.shell("systemctl start saltern").ok();
+    let (pid, mut feeds) = (systemd.property("MainPID"), std::collections::HashSet::new());
+    wait_until("more than a whole period of feeding", || {
+        feeds.insert(systemd.property("WatchdogTimestampMonotonic")) && feeds.len() > 5
+    });
+    assert_eq!(systemd.property("NRestarts"), "0");
+
+    // Only the thread that runs the loop is halted; the others would be free to feed.
+    let loop_thread = nix::unistd::Pid::from_raw(pid.parse().unwrap());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            nix::sys::ptrace::seize(loop_thread, nix::sys::ptrace::Options::empty()).unwrap();
+            nix::sys::ptrace::interrupt(loop_thread).unwrap();
+            wait_until("the master to be killed", || {
+                !saltern_tests::is_alive(loop_thread.as_raw())
+            });
+        });
+    });
+    wait_until("the restart", || {
+        systemd.property("NRestarts") == "1" && systemd.property("ActiveState") == "active"
+    });
+}
+
+#[test]
+fn a_connection_to_an_activated_socket_starts_the_master_and_is_answered() {
+    if !has(Systemd::NEEDS) {
+        return;
+    }
+    let site = Site::new("");
+    let systemd = Systemd::start(&site);
+    let addresses = format!(
+        "[Socket]\nListenStream=\nListenStream={}\nListenStream={}",
+        site.request_address(),
+        site.publish_address()
+    );
+    systemd.write("/run/units/saltern.socket.d/test.conf", &addresses);
+    systemd.write("/etc/salt/master.d/site.conf", "auto_accept: true");
+    systemd.install("");
+    systemd.shell("systemctl start saltern.socket").ok();
+    assert_eq!(systemd.property("ActiveState"), "inactive");
+
+    let mut minion = FakeMinion::connect(site.request_address(), "web1", 0);
+    assert_eq!(minion.sign_in(), SignIn::Accepted);
+    let _jobs = minion.subscribe("");
+    systemd.write("/etc/salt/master.d/more.conf", "timeout: 1");
+    systemd.shell("systemctl start saltern && systemctl reload saltern").ok();
+    assert_eq!(status(&systemd)["minions_connected"], 1);
+}
+
+/// What `Type=notify-reload` waits for, which this machine's systemd may be too old to check.
+#[test]
+fn sighup_gives_reloading_with_the_time_and_then_ready_whatever_the_verdict() {
+    let site = Site::new("");
+    let notices = UnixDatagram::bind(site.path("notify")).unwrap();
+    notices.set_read_timeout(Some(PATIENCE)).unwrap();
+    let next = || {
+        let mut notice = [0; 4096];
+        let len = notices.recv(&mut notice).unwrap();
+        String::from_utf8_lossy(&notice[..len]).into_owned()
+    };
+    let master =
+        Master::spawn(&site, site.command(&["master"]).env("NOTIFY_SOCKET", site.path("notify")));
+    assert_eq!(next(), "READY=1\nSTATUS=Serving generation 1 with 2 workers\n");
+    assert!(master.status().workers.iter().map(|worker| worker.generation).eq([Some(1); 2]));
+    // The look at the files that follows READY is over once this is.
+    site.json(&["reload", "--dry-run"]);
+
+    for (text, verdict) in [
+        ("timeout: 1", "generation 2 with 2 workers\n"),
+        ("timeout: 1", "generation 2"),
+        ("reactor: [", "rejected"),
+    ] {
+        site.write("etc/master.d/edit.conf", text);
+        let before =
+            std::time::Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_micros();
+        signal(master.pid(), Signal::SIGHUP);
+        assert!(
+            next()
+                .strip_prefix("RELOADING=1\nMONOTONIC_USEC=")
+                .unwrap()
+                .trim()
+                .parse::<u128>()
+                .unwrap()
+                >= before
+        );
+        assert!(next().strip_prefix("READY=1\n").unwrap().contains(verdict));
+    }
+    signal(master.pid(), Signal::SIGTERM);
+    assert!(next().starts_with("STOPPING=1\n"));
+}
+
+#[test]
+fn the_debian_package_installs_runs_rotates_its_log_and_goes() {
+    if !has(&[Systemd::NEEDS, &["dpkg-shlibdeps", "logrotate", "man"]].concat()) {
+        return;
+    }
+    let site = Site::new("");
+    run(Command::new(repository().join("packaging/build-deb"))
+        .arg(site.path("built"))
+        .arg(binary()))
+    .ok();
+    let systemd = Systemd::start(&site);
+    systemd.shell("dpkg --path-include='*' --install $ROOT/built/saltern_*.deb && cp /lib/systemd/system/saltern.* /run/units/").ok();
+    if std::env::var_os("OPENSSL_NO_VENDOR").is_some() {
+        systemd.shell("dpkg --status saltern").ok().says("libssl");
+    }
+    systemd.shell("man 8 saltern").ok().says("saltern config rollback");
+    systemd.write("/etc/salt/master.d/site.conf", "auto_accept: true\nlog_level: info");
+    systemd.load_units("");
+    systemd.shell("systemctl start saltern").ok();
+    assert_eq!(FakeMinion::connect(site.request_address(), "db1", 0).sign_in(), SignIn::Accepted);
+    wait_until("a line in the log", || {
+        systemd.shell("grep 'sign-in of db1' /var/log/salt/master").code == 0
+    });
+
+    // An edit that has not been reloaded must not be applied by the rotation.
+    systemd.write("/etc/salt/master.d/draft.conf", "timeout: 77");
+    systemd.shell("logrotate --force /etc/logrotate.d/saltern && grep 'sign-in of db1' /var/log/salt/master.1").ok();
+    wait_until("a line in the new log", || {
+        FakeMinion::connect(site.request_address(), "web1", 0).sign_in();
+        systemd.shell("grep 'sign-in of web1' /var/log/salt/master").code == 0
+    });
+    assert_eq!(status(&systemd)["generation"], 1);
+
+    systemd.shell("dpkg --purge saltern && test ! -e /usr/bin/saltern && test -e /etc/salt/pki/master/minions/web1").ok();
+    assert_eq!(systemd.property("ActiveState"), "inactive");
+}
+
+#[test]
+fn salt_masters_flags_work_and_outlast_a_reload() {
+    let site = Site::new("log_level: error");
+    site.write("etc/master.d/broken.conf", "{");
+    site.saltern(&["master", "-d"]).exits(1).says("broken.conf:1");
+    site.write("etc/master.d/broken.conf", "");
+
+    let mut flags = vec![
+        "master",
+        "-d",
+        "-l",
+        "info",
+        "--pid-file",
+        "$ROOT/own.pid",
+        "--log-file",
+        "$ROOT/logs/own.log",
+    ];
+    let switches_user = has(&["root"]);
+    if switches_user {
+        run(Command::new("chown").args(["-R", "nobody"]).arg(site.path("pki"))).ok();
+        flags.extend(["-u", "nobody"]);
+    }
+    site.saltern(&flags).ok();
+    let pid: i32 = site.read("own.pid").parse().unwrap();
+    let ended = std::panic::catch_unwind(|| {
+        let status = site.json(&["status"]);
+        assert_eq!(status["pid"], pid);
+        for process in
+            [&status["pid"], &status["workers"][0]["pid"]].into_iter().filter(|_| switches_user)
+        {
+            run(Command::new("ps").args(["-o", "user=", "-p", &process.to_string()]))
+                .ok()
+                .says("nobody");
+        }
+        site.configure("log_level: error\ntimeout: 1");
+        assert_eq!(site.json(&["reload"])["changes"].as_array().unwrap().len(), 1);
+        wait_until("the log", || {
+            site.read("logs/own.log").contains("applied as generation 2: timeout")
+        });
+        site.saltern(&["config", "show"])
+            .ok()
+            .says("log_level: info  # (command line)")
+            .says("overrides error at");
+    });
+    signal(pid, Signal::SIGTERM);
+    wait_until("the master to end", || !saltern_tests::is_alive(pid));
+    ended.unwrap();
+}
