@@ -53,7 +53,7 @@ pub(crate) enum Command {
     ///
     /// All of the change is applied, or none. When this returns, every worker has the new generation.
     Reload {
-        /// Only show what would change
+        /// Only show what would change, which minions would join or leave a nodegroup, and whose pillar would change
         #[arg(long)]
         dry_run: bool,
     },
@@ -68,6 +68,10 @@ pub(crate) enum Command {
     /// Manage the worker processes
     #[command(subcommand)]
     Workers(Workers),
+
+    /// Work with the remotes of gitfs and git_pillar
+    #[command(subcommand)]
+    Git(Git),
 
     /// Run a function on minions, and print what they return
     ///
@@ -114,6 +118,9 @@ pub(crate) enum Command {
 
     #[command(hide = true)]
     Worker { endpoint: String, identity: u64, master_pid: i32 },
+
+    #[command(hide = true)]
+    Impact { master_pid: i32 },
 }
 
 #[derive(Args)]
@@ -157,7 +164,7 @@ pub(crate) enum Config {
     },
     /// List the generations: when, by what and whom, and what changed
     History,
-    /// Run an earlier generation's settings again, until the next reload or edit
+    /// Run an earlier generation's settings again, until the next reload
     Rollback {
         /// The one before the present, if not given
         generation: Option<u64>,
@@ -170,6 +177,12 @@ pub(crate) enum Workers {
     Restart,
 }
 
+#[derive(Subcommand)]
+pub(crate) enum Git {
+    /// Fetch every remote now, and wait for the result
+    Update,
+}
+
 #[derive(Args)]
 pub(crate) struct Run {
     #[command(flatten)]
@@ -179,7 +192,7 @@ pub(crate) struct Run {
     pub(crate) timeout: Option<u32>,
     /// A glob of minion ids, unless a flag says otherwise
     pub(crate) target: String,
-    /// Such as test.ping or state.apply
+    /// Such as test.ping. For several, join them with commas, and put a lone comma between their arguments
     pub(crate) function: String,
     #[arg(value_name = "ARG", allow_negative_numbers = true)]
     pub(crate) arguments: Vec<String>,

@@ -20,7 +20,10 @@ const NO_MASTER: u8 = 3;
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    if !matches!(arguments.command, Command::Master(_) | Command::Worker { .. }) {
+    if !matches!(
+        arguments.command,
+        Command::Master(_) | Command::Worker { .. } | Command::Impact { .. }
+    ) {
         saltern_master::signals::unblock();
     }
     let output = Output::new(arguments.json);

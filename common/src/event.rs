@@ -51,10 +51,14 @@ impl Event {
         [self.tag.as_bytes(), TAG_END, &packed].concat().into()
     }
 
+    pub fn tag_of(body: &[u8]) -> Option<&str> {
+        str::from_utf8(&body[..body.windows(TAG_END.len()).position(|window| window == TAG_END)?])
+            .ok()
+    }
+
     pub fn unpack(body: &[u8]) -> Option<Self> {
-        let end = body.windows(TAG_END.len()).position(|window| window == TAG_END)?;
-        let data = msgpack::decode_map(&body[end + TAG_END.len()..]).ok()?;
-        Some(Self::new(String::from_utf8_lossy(&body[..end]), data))
+        let tag = Self::tag_of(body)?;
+        Some(Self::new(tag, msgpack::decode_map(&body[tag.len() + TAG_END.len()..]).ok()?))
     }
 }
 

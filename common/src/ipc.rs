@@ -20,7 +20,12 @@ pub enum Lane {
     Returns,
     SignIns,
     General,
+    /// Its payloads are events from the bus, and nobody waits for a reply.
+    Reactions,
 }
+
+/// The stamp of a reaction is followed by so many microseconds that no other request has.
+pub const JOBS_PER_EVENT: u32 = 64;
 
 /// Threads per worker for the lanes other than [`Lane::Returns`], which has its own.
 pub const GENERAL_THREADS: usize = 2;
@@ -62,6 +67,8 @@ pub struct Snapshot {
     pub user_keys: BTreeMap<String, Secret>,
     /// The users whom no ACL binds: the master's own, and root.
     pub administrators: Vec<String>,
+    /// With `master_sign_pubkey`: the signature of the public key, by the name of its algorithm.
+    pub key_signatures: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

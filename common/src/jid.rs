@@ -36,9 +36,11 @@ pub struct JidSequence {
 }
 
 impl JidSequence {
-    pub fn next(&mut self, now: Timestamp) -> Timestamp {
-        self.last_microsecond = now.as_microsecond().max(self.last_microsecond + 1);
-        Timestamp::from_microsecond(self.last_microsecond).unwrap_or(now)
+    /// Gives the first of `count` microseconds.
+    pub fn reserve(&mut self, now: Timestamp, count: u32) -> Timestamp {
+        let first = now.as_microsecond().max(self.last_microsecond + 1);
+        self.last_microsecond = first + i64::from(count) - 1;
+        Timestamp::from_microsecond(first).unwrap_or(now)
     }
 }
 
@@ -50,7 +52,7 @@ mod tests {
     fn jids_rise_when_the_clock_steps_back() {
         let mut sequence = JidSequence::default();
         let jids = ["2026-01-02T03:04:05Z", "2026-01-01T00:00:00Z"]
-            .map(|now| Jid::at(sequence.next(now.parse().unwrap())).0);
+            .map(|now| Jid::at(sequence.reserve(now.parse().unwrap(), 1)).0);
         assert_eq!(jids, ["20260102030405000000", "20260102030405000001"]);
     }
 

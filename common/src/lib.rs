@@ -3,6 +3,7 @@
 pub mod crypto;
 pub mod event;
 pub mod glob;
+pub mod impact;
 pub mod ipc;
 pub mod msgpack;
 pub mod python;
@@ -11,11 +12,13 @@ pub mod target;
 pub mod text;
 pub mod zmtp;
 
+mod git_source;
 mod jid;
 mod minion_id;
 mod series;
 mod value;
 
+pub use git_source::GitSource;
 pub use jid::{Jid, JidSequence};
 pub use minion_id::{InvalidId, MinionId};
 pub use series::Series;

@@ -12,6 +12,10 @@ use crate::settings::{Invalid, Setting, entries};
 #[derive(Debug)]
 pub struct PublisherAcl(Vec<(NamePattern, Vec<Grant>)>);
 
+/// By regex of the minion's id.
+#[derive(Debug)]
+pub struct PeerAcl(Vec<(Regex, Vec<Grant>)>);
+
 /// Functions that may be run: on any minion, or on those of a compound `target`.
 #[derive(Debug)]
 pub struct Grant {
@@ -64,6 +68,16 @@ impl PublisherAcl {
         self.0.iter().try_for_each(|(user, grants)| {
             check_targets(grants, nodegroups).map_err(|invalid| invalid.inside(user.as_str()))
         })
+    }
+}
+
+impl PeerAcl {
+    pub fn grants(&self, minion: &str) -> Vec<&Grant> {
+        self.0.iter().filter(|(id, _)| id.matches(minion)).flat_map(|(_, grants)| grants).collect()
+    }
+
+    pub(crate) fn check_targets(&self, nodegroups: &Nodegroups) -> Result<(), Invalid> {
+        self.0.iter().try_for_each(|(_, grants)| check_targets(grants, nodegroups))
     }
 }
 
@@ -184,6 +198,16 @@ impl Setting for PublisherAcl {
     fn parse(value: &Value) -> Result<Self, Invalid> {
         entries(value, |user, grants| Ok((NamePattern::new(user), Grant::parse_list(grants)?)))
             .map(Self)
+    }
+}
+
+impl Setting for PeerAcl {
+    fn kind() -> String {
+        "a map of minion regexes to lists of functions".into()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        entries(value, |id, grants| Ok((prefix(&id.into())?, Grant::parse_list(grants)?))).map(Self)
     }
 }
 

@@ -102,6 +102,16 @@ impl Files {
 
     /// Lays the settings of command-line flags over those of the files.
     pub fn with_overrides(mut self, overrides: &Map) -> Self {
+        for (key, _) in overrides
+            .iter()
+            .filter(|(key, value)| self.settings.get(*key).is_some_and(|written| written != *value))
+        {
+            let key = python::str(key);
+            self.warnings.push(self.problem(
+                std::slice::from_ref(&key),
+                format!("`{key}` is overridden by a flag that the master was started with"),
+            ));
+        }
         if !overrides.is_empty() {
             self.settings.extend(overrides.clone());
             self.sources.push(Source {

@@ -6,7 +6,7 @@
   error: true
   consequence: minions would get a wrong pillar or wrong states; remove it, or stay with salt-master
   keys: >
-    allow_undefined decrypt_pillar ext_pillar master_tops pillar_opts use_yamlloader_old
+    allow_undefined decrypt_pillar exclude_ext_pillar ext_pillar_first master_tops pillar_opts use_yamlloader_old
 
 - support: python
   error: true
@@ -17,12 +17,6 @@
     master_job_cache: [local_cache]
     cache: [localfs]
     keys.cache_driver: [localfs_key]
-
-- support: unsupported
-  error: true
-  consequence: saltern serves `roots` alone, so minions would miss files; remove the others, or stay with salt-master
-  unless:
-    fileserver_backend: [[roots], roots]
 
 - support: unsupported
   error: true
@@ -43,7 +37,7 @@
   error: true
   consequence: it restricts access, and saltern cannot enforce it; remove it, or stay with salt-master
   keys: >
-    auth.enable_expanded_auth_matching client_acl client_acl_blacklist fips_mode master_sign_pubkey max_minions
+    auth.enable_expanded_auth_matching client_acl client_acl_blacklist fips_mode max_minions
     request_server_aes_session
   unless:
     auth_mode: [1]
@@ -66,39 +60,32 @@
 - support: unsupported
   consequence: it has no effect; stay with salt-master if you rely on it
   keys: >
-    archive_jobs auth_events_autosign_grains auth_events_pend_autosign_grains dummy_pub master_stats peer
-    presence_events reactor unique_jid
+    archive_jobs auth_events_autosign_grains auth_events_pend_autosign_grains dummy_pub master_stats presence_events
+    unique_jid
 
 - support: python
   consequence: it only tunes a plug-in; you can remove it
   keys: >
     decrypt_pillar_default decrypt_pillar_delimiter decrypt_pillar_renderers django_auth_path django_auth_settings
     eauth_tokens eauth_tokens.cache_driver eauth_tokens.cluster_id event_return_blacklist event_return_queue
-    event_return_queue_max_seconds event_return_whitelist exclude_ext_pillar ext_pillar_first gpg_cache_backend
-    gpg_cache_ttl gpg_decrypt_must_succeed keep_acl_in_token master_tops_first memcache_debug
-    memcache_expire_seconds memcache_full_cleanup memcache_max_items pass_dir pass_gnupghome pass_strict_fetch
-    pass_variable_prefix permissive_acl pillar_cache_backend pillar_cache_ttl thorium_interval thorium_roots
-    thorium_top thoriumenv token_expire token_expire_user_override
+    event_return_queue_max_seconds event_return_whitelist gpg_cache_backend gpg_cache_ttl gpg_decrypt_must_succeed
+    keep_acl_in_token master_tops_first memcache_debug memcache_expire_seconds memcache_full_cleanup
+    memcache_max_items pass_dir pass_gnupghome pass_strict_fetch pass_variable_prefix permissive_acl
+    pillar_cache_backend pillar_cache_ttl thorium_interval thorium_roots thorium_top thoriumenv token_expire
+    token_expire_user_override
 
 - support: unsupported
-  consequence: it only tunes a file server backend or a feature that saltern lacks; you can remove it
+  consequence: it tunes something that saltern lacks, or does in another way; you can remove it
   keys: >
     azurefs_update_interval cluster_auto_replace_voters cluster_demote_cooldown cluster_encryption_algorithm
     cluster_isolated_filesystem cluster_key_pass cluster_max_log_size cluster_max_voters cluster_min_voters
     cluster_peers cluster_pki_dir cluster_pool_port cluster_pub_fingerprint cluster_secret
-    cluster_voter_health_check_interval cluster_voter_timeout detect_remote_minions git_pillar_base
-    git_pillar_branch git_pillar_depth git_pillar_disable_saltenv_mapping git_pillar_env git_pillar_fallback
-    git_pillar_global_lock git_pillar_includes git_pillar_insecure_auth git_pillar_passphrase git_pillar_password
-    git_pillar_privkey git_pillar_proxy git_pillar_pubkey git_pillar_ref_types git_pillar_refspecs git_pillar_root
-    git_pillar_ssl_verify git_pillar_update_interval git_pillar_user git_pillar_verify_config gitfs_base gitfs_depth
-    gitfs_disable_saltenv_mapping gitfs_fallback gitfs_global_lock gitfs_insecure_auth gitfs_mountpoint
-    gitfs_passphrase gitfs_password gitfs_privkey gitfs_proxy gitfs_pubkey gitfs_ref_types gitfs_refspecs
-    gitfs_remotes gitfs_root gitfs_saltenv gitfs_saltenv_blacklist gitfs_saltenv_whitelist gitfs_ssl_verify
-    gitfs_update_interval gitfs_user hgfs_base hgfs_branch_method hgfs_mountpoint hgfs_remotes hgfs_root
-    hgfs_saltenv_blacklist hgfs_saltenv_whitelist hgfs_update_interval master_pubkey_signature master_sign_key_name
-    master_stats_event_iter master_use_pubkey_signature minionfs_blacklist minionfs_env minionfs_mountpoint
-    minionfs_update_interval minionfs_whitelist reactor_refresh_interval reactor_worker_hwm reactor_worker_threads
-    remote_minions_port s3fs_update_interval signing_key_pass svnfs_branches svnfs_mountpoint svnfs_remotes
+    cluster_voter_health_check_interval cluster_voter_timeout detect_remote_minions git_pillar_depth
+    git_pillar_disable_saltenv_mapping git_pillar_global_lock git_pillar_pubkey git_pillar_verify_config gitfs_depth
+    gitfs_global_lock gitfs_pubkey hgfs_base hgfs_branch_method hgfs_mountpoint hgfs_remotes hgfs_root
+    hgfs_saltenv_blacklist hgfs_saltenv_whitelist hgfs_update_interval master_stats_event_iter minionfs_blacklist
+    minionfs_env minionfs_mountpoint minionfs_update_interval minionfs_whitelist reactor_refresh_interval
+    reactor_worker_threads remote_minions_port s3fs_update_interval svnfs_branches svnfs_mountpoint svnfs_remotes
     svnfs_root svnfs_saltenv_blacklist svnfs_saltenv_whitelist svnfs_tags svnfs_trunk svnfs_update_interval
     syndic_event_forward_timeout syndic_failover syndic_finger syndic_forward_all_events
     syndic_jid_forward_cache_hwm syndic_log_file syndic_master syndic_pidfile syndic_retries syndic_wait
@@ -113,7 +100,7 @@
 - support: unsupported
   consequence: see `saltern.metrics`
   keys: >
-    metrics tracing
+    tracing
 
 - support: unsupported
   consequence: it tunes a part of salt-master that saltern does not have; you can remove it
@@ -124,6 +111,10 @@
     mworker_niceness mworker_queue_niceness pillar_version pub_hwm pub_server_niceness pub_server_write_queue_size
     publish_drain_timeout reactor_niceness req_server_niceness roots_update_interval search serial sock_pool_size
     worker_pools worker_pools_enabled zmq_monitor
+
+- support: unsupported
+  consequence: git is run without a terminal; use a key with no passphrase, or an ssh agent
+  keys: git_pillar_passphrase gitfs_passphrase
 
 - support: stock
   keys: >

@@ -5,6 +5,8 @@
 
 pub mod acl;
 pub mod diff;
+pub mod git;
+pub mod reactor;
 pub mod secrets;
 pub mod settings;
 pub mod yaml;
@@ -20,7 +22,8 @@ mod whereabouts;
 pub use files::{Files, Origin, ReadFile, Source, read_plainly};
 pub use load::{Loaded, Report};
 pub use problem::Problem;
-pub use review::{Support, support};
+pub use resolve::expand_glob;
+pub use review::{Support, support, support_of};
 pub use settings::Config;
 pub use shown::{Place, Provenance, Shown};
 pub use whereabouts::Whereabouts;

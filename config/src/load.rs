@@ -43,6 +43,7 @@ impl Loaded {
             });
         match compiled {
             Ok((config, pinned, resolved)) if report.errors.is_empty() => {
+                report.warnings.extend(review::review_compiled(&files, &config));
                 Ok(Self { files, pinned, resolved, config, warnings: report.warnings })
             }
             Ok(_) => Err(report),

@@ -98,7 +98,7 @@ fn expand_roots(roots: &[Value]) -> Result<Vec<Value>, String> {
 }
 
 /// What matches `pattern`, sorted. As in Python, a wildcard skips names that begin with a dot.
-pub(crate) fn expand_glob(dir: &Path, pattern: &str) -> Result<Vec<PathBuf>, String> {
+pub fn expand_glob(dir: &Path, pattern: &str) -> Result<Vec<PathBuf>, String> {
     let mut found = vec![dir.to_owned()];
     for step in Path::new(pattern) {
         let step = step.to_string_lossy();

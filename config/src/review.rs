@@ -1,13 +1,14 @@
 //! Accounts for every key in the files, so that none of Salt's is ignored in silence.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use saltern_common::{Value, python};
 use serde::Serialize;
 
 use crate::settings::{self, Config, Own};
-use crate::{Files, Report, yaml};
+use crate::{Files, Problem, Report, yaml};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -71,6 +72,53 @@ pub fn support(key: &str) -> Support {
     FOREIGN.get(key).map_or(Support::FreeForm, |foreign| foreign.support)
 }
 
+/// As [`support`], but for the key whose value decides.
+pub fn support_of(files: &Files, key: &str) -> Support {
+    let sources = files
+        .settings
+        .field("ext_pillar")
+        .as_list()
+        .unwrap_or_default()
+        .iter()
+        .filter_map(Value::as_map)
+        .flat_map(|entry| entry.keys());
+    if key == "ext_pillar" && sources.map(python::str).any(|source| source != "git") {
+        Support::Python
+    } else {
+        support(key)
+    }
+}
+
+/// What only the compiled settings can show.
+pub(crate) fn review_compiled(files: &Files, config: &Config) -> Vec<Problem> {
+    let mut warnings = Vec::new();
+    if !config.gitfs_remotes.is_empty() && config.git.files.is_empty() {
+        warnings.push(files.problem(
+            &["gitfs_remotes".into()],
+            "`gitfs_remotes` has no effect until `fileserver_backend` has `gitfs`",
+        ));
+    }
+    for path in config
+        .reactor
+        .all_files()
+        .map(Path::new)
+        .filter(|path| path.metadata().is_ok_and(|file| file.is_file() && file.len() < 1 << 20))
+    {
+        let needs_python = |line: &str| {
+            ["runner.", "caller.", "#!py"].iter().any(|start| line.trim_start().starts_with(start))
+        };
+        let line = std::fs::read_to_string(path).unwrap_or_default().lines().position(needs_python);
+        warnings.extend(line.map(|index| {
+            Problem::at(
+                path,
+                Some(index + 1),
+                "this reaction needs Salt's Python, and will not run",
+            )
+        }));
+    }
+    warnings
+}
+
 pub(crate) fn review(files: &Files, report: &mut Report) {
     for (key, value) in files.settings.iter() {
         let key = python::str(key);
@@ -87,6 +135,12 @@ pub(crate) fn review(files: &Files, report: &mut Report) {
                 list.push(problem(format!("`{key}` {verdict}: {}", foreign.consequence)));
             }
             None if support(&key) == Support::Native => {}
+            None if key.starts_with("saltern.") => {
+                report.errors.push(problem(format!(
+                    "write this nested, as `saltern: {{{}: ...}}`",
+                    &key["saltern.".len()..]
+                )));
+            }
             // YAML does not take these as indentation, so the key has slipped out of its map.
             None if key.starts_with(yaml::NO_BREAK_SPACE) => {
                 report.errors.push(problem(

@@ -9,8 +9,12 @@ pub const MASK: &str = "********";
 /// Hides what looks secret: by the name of a key on its path, or as the login in a URL.
 pub fn mask(path: &[String], value: &Value) -> Value {
     // Below these, keys are the names of groups, users and environments, and may be any word.
-    let has_free_names =
-        |top: &String| settings::declaration(top).is_some() && !is_secret_name(top);
+    let has_free_names = |top: &String| {
+        settings::declaration(top).is_some()
+            && !is_secret_name(top)
+            && !top.starts_with("git")
+            && top != "ext_pillar"
+    };
     match path.first() {
         Some(top) if has_free_names(top) => value.clone(),
         _ if path.iter().any(|key| is_secret_name(key)) => mask_all(value, true),
@@ -65,7 +69,7 @@ fn is_secret_name(key: &str) -> bool {
     ["password", "passwd", "passphrase", "secret", "credential", "apikey", "webhook"]
         .iter()
         .any(|word| key.contains(word))
-        || ["pass", "pw", "pwd", "bindpw", "token", "key", "keyid", "dsn", "authorization"]
+        || ["pass", "pw", "pwd", "bindpw", "token", "key", "keyid", "dsn", "proxy", "authorization"]
             .contains(&last_word)
         || key.ends_with("role_id")
 }

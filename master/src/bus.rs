@@ -1,13 +1,15 @@
 //! The event bus: two Unix sockets, and every event copied from the one to all readers of the other.
 
+use std::cell::RefCell;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 use bytes::BytesMut;
 use saltern_common::event::{self, Event};
-use saltern_common::{Map, Series};
+use saltern_common::{Map, Series, map};
 use saltern_config::Config;
 use saltern_store::disk::{self, Draft, PRIVATE_FILE};
 use tokio::io::AsyncReadExt;
@@ -15,6 +17,7 @@ use tokio::net::UnixStream;
 use tokio::task::spawn_local;
 
 use crate::fanout::Fanout;
+use crate::reactor::{Admission, Reactor};
 use crate::shared::Shared;
 use crate::{net, premises};
 
@@ -29,11 +32,16 @@ pub(crate) struct Bus {
     shared: Arc<Shared>,
     /// A reader keeps the framing that it began with.
     readers: Rc<Fanout<Series>>,
+    pub(crate) reactor: Rc<RefCell<Reactor>>,
 }
 
 impl Bus {
     pub(crate) fn open(shared: &Arc<Shared>) -> Result<Self> {
-        let bus = Self { shared: Arc::clone(shared), readers: Fanout::new(QUEUE_BYTES) };
+        let bus = Self {
+            shared: Arc::clone(shared),
+            readers: Fanout::new(QUEUE_BYTES),
+            reactor: Rc::default(),
+        };
         let running = shared.running();
         let dir = &running.config().sock_dir;
         let (for_readers, for_writers) = (bus.clone(), bus.clone());
@@ -49,11 +57,42 @@ impl Bus {
         Ok(bus)
     }
 
-    /// `body` is a packed event.
-    pub(crate) fn relay(&self, body: &[u8]) {
-        let frame = event::frame(body);
+    /// `body` is a packed event. `cause` is the depth of the event whose reaction fired it, if one did.
+    pub(crate) fn relay(&self, body: &[u8], cause: Option<u32>) {
+        let (frame, running) = (event::frame(body), self.shared.running());
         let dropped = self.readers.send(|series| Some([event::frame_for_reader(&frame, *series)]));
         self.shared.metrics.dropped("event").inc_by(dropped);
+
+        let config = running.config();
+        let Some(tag) =
+            Event::tag_of(body).filter(|tag| config.reactor.files_for(tag).next().is_some())
+        else {
+            return;
+        };
+        let admission = self.reactor.borrow_mut().admit(
+            tag,
+            body.to_vec().into(),
+            cause,
+            config.reactor_worker_hwm.count(),
+            Instant::now(),
+        );
+        match admission {
+            Admission::Queued => {}
+            Admission::LoopBegins => {
+                log::error!(
+                    "reactions are setting each other off in a loop, at {tag:.200}; it is slowed to one a second"
+                );
+                self.fire("saltern/reactor/loop", map! { "event" => tag });
+            }
+            Admission::Dropped
+                if self.shared.metrics.dropped("reaction").inc().is_multiple_of(1000) =>
+            {
+                log::error!(
+                    "too many events wait for their reactions; {tag:.200} and others get none"
+                );
+            }
+            Admission::Dropped => {}
+        }
     }
 
     pub(crate) fn fire(&self, tag: &str, data: Map) {
@@ -63,6 +102,7 @@ impl Bus {
                 running.config().saltern.salt_version,
                 running.config().max_event_size.count(),
             ),
+            None,
         );
     }
 
@@ -97,7 +137,7 @@ impl Bus {
         let mut buffer = BytesMut::new();
         loop {
             match event::take_body(&mut buffer) {
-                Ok(Some(body)) => self.relay(&body),
+                Ok(Some(body)) => self.relay(&body, None),
                 Ok(None) => {
                     buffer.reserve(16 << 10);
                     let Ok(1..) = stream.read_buf(&mut buffer).await else { return };

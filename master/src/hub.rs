@@ -10,20 +10,23 @@ use anyhow::{Result, bail};
 use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::crypto::PrivateKey;
-use saltern_common::ipc::{Effect, Keys, Lane, Request, RequestId, Response, ToMaster, ToWorker};
+use saltern_common::ipc::{
+    Effect, JOBS_PER_EVENT, Keys, Lane, Request, RequestId, Response, ToMaster, ToWorker,
+};
 use saltern_common::{JidSequence, Map, Value, map, msgpack};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::MissedTickBehavior;
 
 use crate::bus::Bus;
 use crate::control::protocol::{CrashLoop, WorkerStatus};
+use crate::impact::Refresher;
 use crate::net::{Accepting, Listeners, Network};
 use crate::pool::{Action, Death, Pool, Processes, Ticket, WorkerId};
 use crate::premises::private_dir;
 use crate::publisher::Publisher;
 use crate::shared::{Running, Shared};
 use crate::systemd::{self, Watchdog};
-use crate::triage::{SeenReturns, Triage};
+use crate::triage::{SeenReturns, Sorting, Triage};
 
 pub(crate) const INBOX: usize = 1024;
 const TICK: Duration = Duration::from_millis(50);
@@ -36,8 +39,23 @@ const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
 pub(crate) enum Input {
     Request(Bytes, Requester),
     Worker(WorkerId, ToMaster),
-    WorkerEnded { id: WorkerId, death: Death, how: String },
-    Commit { running: Arc<Running>, listeners: Listeners, confirmed: oneshot::Sender<()> },
+    WorkerEnded {
+        id: WorkerId,
+        death: Death,
+        how: String,
+    },
+    Commit {
+        running: Arc<Running>,
+        listeners: Listeners,
+        confirmed: oneshot::Sender<()>,
+        touches_minions: bool,
+    },
+    /// A job of the master's own.
+    Publish {
+        kind: &'static str,
+        target: Value,
+        function: &'static str,
+    },
     Rotate(Keys),
     Fire(String, Map),
     Describe(oneshot::Sender<Load>),
@@ -50,10 +68,17 @@ pub(crate) struct Requester {
     pub(crate) has_left: Arc<AtomicBool>,
 }
 
+impl Requester {
+    fn nobody() -> Self {
+        Self { reply: oneshot::channel().0, has_left: Arc::default() }
+    }
+}
+
 /// What the hub is doing just now.
 pub(crate) struct Load {
     pub(crate) workers: Vec<WorkerStatus>,
     pub(crate) crash_loop: Option<CrashLoop>,
+    pub(crate) reaction_loop: Option<String>,
     pub(crate) minions_connected: usize,
     pub(crate) event_readers: usize,
     pub(crate) requests_in_flight: usize,
@@ -74,6 +99,8 @@ struct Pending {
     arrived: Instant,
     requester: Requester,
     is_sealed: bool,
+    /// Of the event, if this is a reaction.
+    depth: Option<u32>,
 }
 
 pub(crate) struct Hub {
@@ -88,6 +115,7 @@ pub(crate) struct Hub {
     accepting: Vec<Accepting>,
     publisher: Publisher,
     bus: Bus,
+    refresher: Rc<Refresher>,
     triage: Triage,
     seen_returns: SeenReturns,
     jids: JidSequence,
@@ -128,6 +156,7 @@ impl Hub {
             accepting: Vec::new(),
             publisher,
             bus: Bus::open(shared)?,
+            refresher: Refresher::spawn(shared),
             triage: Triage::default(),
             seen_returns: SeenReturns::default(),
             jids: JidSequence::default(),
@@ -198,6 +227,7 @@ impl Hub {
                 return false;
             }
             inputs.drain(..).for_each(|input| self.take(input, now));
+            self.take_reactions(now);
             for action in self.pool.advance(now) {
                 self.perform(action, now).await;
             }
@@ -236,7 +266,12 @@ impl Hub {
                 }
                 self.processes.forget(id);
             }
-            Input::Commit { running, listeners, confirmed } if !self.shared.is_stopping() => {
+            Input::Commit { running, listeners, confirmed, touches_minions }
+                if !self.shared.is_stopping() =>
+            {
+                if touches_minions && running.config().saltern.refresh_pillar {
+                    self.refresher.outdate(self.shared.running().snapshot.settings.clone());
+                }
                 self.pool.commit(
                     running.generation(),
                     running.config().worker_threads.count(),
@@ -247,6 +282,7 @@ impl Hub {
                 self.awaiting_confirmation = Some(confirmed);
             }
             Input::Commit { .. } => {}
+            Input::Publish { kind, target, function } => self.publish(kind, target, function, now),
             Input::Rotate(keys) => self.rotate(keys, now),
             Input::Fire(tag, data) => self.bus.fire(&tag, data),
             Input::Describe(reply) => _ = reply.send(self.describe(now)),
@@ -299,9 +335,7 @@ impl Hub {
                 log::error!("gave up on a request that hangs or kills its workers");
                 self.shared.metrics.dropped("request").inc();
                 let reply = msgpack::encode(&"the master could not handle this request".into());
-                self.pending
-                    .remove(&request)
-                    .map(|pending| pending.requester.reply.send(reply.into()));
+                self.dequeue(request).map(|pending| pending.requester.reply.send(reply.into()));
             }
             Action::Confirmed(generation) if generation == self.shared.running().generation() => {
                 self.awaiting_confirmation.take().map(|waiter| waiter.send(()));
@@ -310,10 +344,43 @@ impl Hub {
         }
     }
 
+    fn take_reactions(&mut self, now: Instant) {
+        let reactor = Rc::clone(&self.bus.reactor);
+        while let Some(trigger) = reactor.borrow_mut().next(now) {
+            let sorting = Sorting {
+                lane: Lane::Reactions,
+                in_order_for: None,
+                is_sealed: true,
+                session_unknown: false,
+            };
+            self.enqueue_sorted(
+                trigger.body,
+                Requester::nobody(),
+                sorting,
+                Some(trigger.depth),
+                now,
+            );
+        }
+    }
+
     fn enqueue(&mut self, payload: Bytes, requester: Requester, now: Instant) {
+        let sorting = self.triage.sort(&payload);
+        self.enqueue_sorted(payload, requester, sorting, None, now);
+    }
+
+    fn enqueue_sorted(
+        &mut self,
+        payload: Bytes,
+        requester: Requester,
+        sorting: Sorting,
+        depth: Option<u32>,
+        now: Instant,
+    ) {
         self.last_request += 1;
-        let (id, sorting) = (self.last_request, self.triage.sort(&payload));
-        let stamp = self.jids.next(Timestamp::now());
+        let (id, stamp) = (
+            self.last_request,
+            self.jids.reserve(Timestamp::now(), depth.map_or(1, |_| JOBS_PER_EVENT)),
+        );
         let request = Request {
             id,
             lane: sorting.lane,
@@ -321,25 +388,55 @@ impl Hub {
             session_unknown: sorting.session_unknown,
             payload,
         };
-        self.pending
-            .insert(id, Pending { request, arrived: now, requester, is_sealed: sorting.is_sealed });
+        self.pending.insert(
+            id,
+            Pending { request, arrived: now, requester, is_sealed: sorting.is_sealed, depth },
+        );
         self.pool.submit(Ticket::new(id, sorting.lane, sorting.in_order_for));
+    }
+
+    fn dequeue(&mut self, request: RequestId) -> Option<Pending> {
+        let pending = self.pending.remove(&request)?;
+        pending
+            .depth
+            .inspect(|_| self.bus.reactor.borrow_mut().finished(pending.request.payload.len()));
+        Some(pending)
+    }
+
+    fn publish(&mut self, kind: &str, target: Value, function: &str, now: Instant) {
+        let snapshot = &self.shared.running().snapshot;
+        let Some((user, key)) =
+            snapshot.administrators.iter().find_map(|user| snapshot.user_keys.get_key_value(user))
+        else {
+            return;
+        };
+        let mut load =
+            map! { "cmd" => "publish", "tgt_type" => kind, "tgt" => target, "fun" => function };
+        load.extend(
+            map! { "arg" => Value::List(Vec::new()), "user" => user, "key" => key.expose() },
+        );
+        let payload =
+            msgpack::encode_map(&map! { "enc" => "clear", "version" => 3, "load" => load });
+        self.enqueue(payload.into(), Requester::nobody(), now);
     }
 
     /// Effects come before the reply, so whoever has the reply can count on them.
     fn finish(&mut self, request: RequestId, response: Response, now: Instant) {
-        let Some(pending) = self.pending.remove(&request) else { return };
+        let Some(pending) = self.dequeue(request) else { return };
         for effect in response.effects {
             match effect {
-                Effect::Fire(event) => self.bus.relay(&event),
+                Effect::Fire(event) => self.bus.relay(&event, pending.depth),
                 Effect::FireReturn { jid, minion, events }
                     if self.seen_returns.is_first(&jid, &minion) =>
                 {
-                    events.iter().for_each(|event| self.bus.relay(event));
+                    events.iter().for_each(|event| self.bus.relay(event, None));
                 }
                 Effect::FireReturn { .. } => {}
                 Effect::LearnSession { minion, key } => self.triage.learn(minion, &key),
                 Effect::Publish { job, topics } => {
+                    pending
+                        .depth
+                        .inspect(|depth| self.bus.reactor.borrow_mut().started(&job, *depth));
                     if let Err(error) = self.publisher.publish(&job, topics.as_deref()) {
                         return log::error!("cannot publish a job: {error:#}");
                     }
@@ -359,23 +456,8 @@ impl Hub {
         self.pool.share_keys();
         self.shared.metrics.rotations.inc();
         self.bus.fire("key", map! { "rotate_aes_key" => true });
-
-        let running = self.shared.running();
-        let own_key = running
-            .snapshot
-            .administrators
-            .iter()
-            .find_map(|user| running.snapshot.user_keys.get_key_value(user));
-        if let Some((user, key)) = own_key.filter(|_| running.config().ping_on_rotate) {
-            let mut ping = map! { "cmd" => "publish", "tgt" => "*", "fun" => "test.ping", "arg" => Value::List(Vec::new()) };
-            ping.extend(map! { "user" => user, "key" => key.expose() });
-            let payload =
-                msgpack::encode_map(&map! { "enc" => "clear", "version" => 3, "load" => ping });
-            self.enqueue(
-                payload.into(),
-                Requester { reply: oneshot::channel().0, has_left: Arc::default() },
-                now,
-            );
+        if self.shared.running().config().ping_on_rotate {
+            self.publish("glob", "*".into(), "test.ping", now);
         }
     }
 
@@ -393,8 +475,12 @@ impl Hub {
     }
 
     fn describe(&self, now: Instant) -> Load {
-        let lanes =
-            [("returns", Lane::Returns), ("sign_ins", Lane::SignIns), ("general", Lane::General)];
+        let lanes = [
+            ("returns", Lane::Returns),
+            ("sign_ins", Lane::SignIns),
+            ("general", Lane::General),
+            ("reactions", Lane::Reactions),
+        ];
         Load {
             workers: self
                 .pool
@@ -406,6 +492,7 @@ impl Hub {
                 })
                 .collect(),
             crash_loop: self.pool.crash_loop(now),
+            reaction_loop: self.bus.reactor.borrow().looping_tag(now).map(Into::into),
             minions_connected: self.publisher.subscribers.len(),
             event_readers: self.bus.reader_count(),
             requests_in_flight: self.pool.in_flight(),

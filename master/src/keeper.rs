@@ -1,4 +1,4 @@
-//! The chores that need a disk and a clock: key rotation, serial reservation and job expiry.
+//! The chores that need a disk and a clock: key rotation, serial reservation, git and job expiry.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use saltern_store::{JobCache, KeyState, KeyStore, ROTATION_REQUEST, disk};
 use crate::hub::Input;
 use crate::keyring::{Keyring, SERIAL_BLOCK};
 use crate::premises::private_dir;
+use crate::remotes::Remotes;
 use crate::shared::Shared;
 
 const TICK: Duration = Duration::from_millis(500);
@@ -59,6 +60,7 @@ impl Keeper {
 
     pub(crate) fn spawn_threads(mut self, shared: &Arc<Shared>) -> io::Result<()> {
         every_tick("keeper", shared, move |shared| self.tend(shared))?;
+        every_tick("remotes", shared, |shared| Ok(Remotes::fetch_due(shared)?))?;
         // A sweep of a large cache is slow, and must not delay a rotation.
         let mut swept = Instant::now();
         every_tick("expiry", shared, move |shared| {
@@ -141,7 +143,7 @@ impl Keeper {
 fn every_tick(
     name: &'static str,
     shared: &Arc<Shared>,
-    mut chore: impl FnMut(&Shared) -> Result<()> + Send + 'static,
+    mut chore: impl FnMut(&Arc<Shared>) -> Result<()> + Send + 'static,
 ) -> io::Result<()> {
     let shared = Arc::clone(shared);
     thread::Builder::new().name(name.into()).spawn(move || {

@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, watch};
 use crate::control::protocol::ReloadReport;
 use crate::hub::Input;
 use crate::metrics::Metrics;
+use crate::remotes::Remotes;
 
 pub(crate) struct Shared {
     pub(crate) config_dir: PathBuf,
@@ -24,6 +25,7 @@ pub(crate) struct Shared {
     /// The serial of the latest job.
     pub(crate) serial: AtomicU64,
     pub(crate) metrics: Metrics,
+    pub(crate) remotes: Remotes,
     pub(crate) hub: mpsc::Sender<Input>,
     pub(crate) stop: watch::Receiver<bool>,
 }

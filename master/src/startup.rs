@@ -19,6 +19,7 @@ use crate::metrics::Metrics;
 use crate::net::Listeners;
 use crate::premises::{self, Account, private_dir};
 use crate::reload::{FirstReading, Reloader};
+use crate::remotes::Remotes;
 use crate::shared::Shared;
 use crate::{bus, control, logging, os, signals};
 
@@ -69,10 +70,13 @@ fn start_and_serve(
     create_dirs(config)?;
     let master_key = master_key::load_or_create(
         &config.pki_dir,
+        "master",
         config.key_pass.as_ref(),
         config.keysize.count() as u32,
     )?;
     let (keeper, serial) = Keeper::open(config, master_key.pem(None)?)?;
+    let remotes = Remotes::default();
+    remotes.prepare(&reading.loaded)?;
     let (running, report, seen) = reading.adopt(&options.config_dir)?;
 
     let (to_hub, inbox) = mpsc::channel(hub::INBOX);
@@ -83,6 +87,7 @@ fn start_and_serve(
         last_reload: ArcSwap::from_pointee(report),
         serial: serial.into(),
         metrics: Metrics::new(),
+        remotes,
         hub: to_hub,
         stop: signals.stop.clone(),
     });

@@ -20,7 +20,10 @@ pub(crate) fn stopping() {
 }
 
 fn notify(states: &[NotifyState<'_>]) {
-    if let Err(error) = sd_notify::notify(states) {
+    // `saltern master -d` listens only until the master is ready.
+    if let Err(error) = sd_notify::notify(states)
+        && error.kind() != std::io::ErrorKind::NotFound
+    {
         log::warn!("cannot notify systemd: {error}");
     }
 }

@@ -6,18 +6,23 @@
 mod error;
 mod jinja;
 mod pillar;
+mod reaction;
 mod sls;
 
 use std::io;
 
 pub use error::Error;
-pub use pillar::{Compiled, Request, compile};
+pub use pillar::{Compiled, Request, compile, merge};
+pub use reaction::{Rendered, render_reaction};
 
 /// The stack that [`compile`] needs at its nesting limits. Only the pages it touches take memory.
 pub const STACK_SIZE: usize = 64 << 20;
 
 /// Where templates come from. Paths are relative to an environment's root.
 pub trait FileSource {
+    /// In order, each with whether it has any directory.
+    fn environments(&self) -> Vec<(&str, bool)>;
+
     /// `None` if there is no such file.
     fn read(&self, environment: &str, path: &str) -> io::Result<Option<Vec<u8>>>;
 

@@ -7,12 +7,14 @@ use crate::FileSource;
 use crate::error::{Error, Result, outside};
 use crate::jinja::{self, Budget, Whitespace};
 
-/// What stays the same for all the files rendered for one minion.
+/// What stays the same for all the files rendered for one minion, or for one event.
 pub(crate) struct Renderer<'a> {
     pub(crate) config: &'a Config,
     pub(crate) source: &'a dyn FileSource,
     pub(crate) salt: jinja::Salt<'a>,
     pub(crate) budget: Budget,
+    /// For a reaction.
+    pub(crate) guard: Option<jinja::Guard>,
 }
 
 pub(crate) struct File {

@@ -64,10 +64,15 @@ pub fn read_text(path: &Path) -> Result<Option<String>> {
 
 /// Nil if the file is missing or empty.
 pub fn read_value(path: &Path) -> Result<Value> {
-    let packed = read(path)?.filter(|packed| !packed.is_empty());
-    packed.map_or(Ok(Value::Nil), |packed| {
-        msgpack::decode(&packed).map_err(|error| Error::other(path, error))
-    })
+    unpack(path, &read(path)?.unwrap_or_default())
+}
+
+pub(crate) fn unpack(path: &Path, packed: &[u8]) -> Result<Value> {
+    if packed.is_empty() {
+        Ok(Value::Nil)
+    } else {
+        msgpack::decode(packed).map_err(|error| Error::other(path, error))
+    }
 }
 
 /// The names in a directory, without the hidden ones; none if it is missing.

@@ -72,6 +72,13 @@ impl JobCache {
         disk::read_value(&self.dir(jid)?.join(REQUEST))
     }
 
+    pub fn returned(&self, jid: &Jid) -> Result<Vec<MinionId>> {
+        Ok(disk::list(&self.dir(jid)?)?
+            .iter()
+            .filter_map(|name| MinionId::parse(name).ok())
+            .collect())
+    }
+
     /// Nil if that minion has not returned.
     pub fn return_of(&self, jid: &Jid, minion: &MinionId) -> Result<Value> {
         disk::read_value(&self.dir(jid)?.join(minion.as_str()).join("return.p"))

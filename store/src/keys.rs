@@ -32,7 +32,7 @@ impl KeyState {
         }
     }
 
-    fn dir_name(self) -> &'static str {
+    pub fn dir_name(self) -> &'static str {
         match self {
             Self::Accepted => "minions",
             Self::Pending => "minions_pre",

@@ -2,6 +2,7 @@
 //! is the truth and every file lands whole, by rename.
 
 pub mod disk;
+pub mod git;
 pub mod master_key;
 pub mod user_keys;
 
@@ -12,4 +13,4 @@ mod minion_data;
 pub use disk::{Error, Result};
 pub use jobs::JobCache;
 pub use keys::{KeyState, KeyStore, ROTATION_REQUEST};
-pub use minion_data::MinionData;
+pub use minion_data::{Kind, MinionData};

@@ -6,6 +6,23 @@ use saltern_common::{Map, MinionId, Series, Value, map, msgpack};
 
 use crate::disk::{self, Draft, PRIVATE_FILE, Result};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Grains,
+    Pillar,
+    Mine,
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Grains => "grains",
+            Self::Pillar => "pillar",
+            Self::Mine => "mine",
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct MinionData<'a> {
     cachedir: &'a Path,
@@ -18,62 +35,67 @@ impl<'a> MinionData<'a> {
     }
 
     pub fn grains(self, id: &MinionId) -> Result<Value> {
-        self.read("grains", id)
-    }
-
-    pub fn pillar(self, id: &MinionId) -> Result<Value> {
-        self.read("pillar", id)
+        self.read(Kind::Grains, id)
     }
 
     pub fn mine(self, id: &MinionId) -> Result<Map> {
-        Ok(self.read("mine", id)?.into_map().unwrap_or_default())
+        Ok(self.read(Kind::Mine, id)?.into_map().unwrap_or_default())
     }
 
     pub fn save(self, id: &MinionId, grains: &Map, pillar: &Map) -> Result<()> {
         match self.series {
             Series::V3006 => self.write(
-                "grains",
+                Kind::Grains,
                 id,
                 &map! { "grains" => grains.clone(), "pillar" => pillar.clone() },
             ),
-            Series::V3008 => {
-                self.write("grains", id, grains).and_then(|()| self.write("pillar", id, pillar))
-            }
+            Series::V3008 => self
+                .write(Kind::Grains, id, grains)
+                .and_then(|()| self.write(Kind::Pillar, id, pillar)),
         }
     }
 
     pub fn save_mine(self, id: &MinionId, mine: &Map) -> Result<()> {
-        self.write("mine", id, mine)
+        self.write(Kind::Mine, id, mine)
     }
 
     /// In both layouts, so that a later minion of the same name inherits nothing.
     pub fn forget(self, id: &MinionId) -> Result<()> {
         for series in [Series::V3006, Series::V3008] {
-            for kind in ["grains", "pillar", "mine"] {
+            for kind in [Kind::Grains, Kind::Pillar, Kind::Mine] {
                 disk::remove(&Self { series, ..self }.path(kind, id))?;
             }
         }
         Ok(())
     }
 
-    fn read(self, kind: &str, id: &MinionId) -> Result<Value> {
-        let stored = disk::read_value(&self.path(kind, id))?;
-        let shares_file = self.series == Series::V3006 && kind != "mine";
-        Ok(if shares_file { stored.into_map().unwrap_or_default().take(kind) } else { stored })
+    /// Takes `kind` out of the bytes of the file at its [`path`](Self::path).
+    pub fn unpack(self, kind: Kind, id: &MinionId, content: &[u8]) -> Result<Value> {
+        let stored = disk::unpack(&self.path(kind, id), content)?;
+        let shares_file = self.series == Series::V3006 && kind != Kind::Mine;
+        Ok(if shares_file {
+            stored.into_map().unwrap_or_default().take(kind.name())
+        } else {
+            stored
+        })
     }
 
-    fn write(self, kind: &str, id: &MinionId, data: &Map) -> Result<()> {
+    fn read(self, kind: Kind, id: &MinionId) -> Result<Value> {
+        self.unpack(kind, id, &disk::read(&self.path(kind, id))?.unwrap_or_default())
+    }
+
+    fn write(self, kind: Kind, id: &MinionId, data: &Map) -> Result<()> {
         Draft::new(&self.path(kind, id), &msgpack::encode_map(data), PRIVATE_FILE)?.replace()
     }
 
-    fn path(self, kind: &str, id: &MinionId) -> PathBuf {
+    pub fn path(self, kind: Kind, id: &MinionId) -> PathBuf {
         match self.series {
             Series::V3006 => self
                 .cachedir
                 .join("minions")
                 .join(id.as_str())
-                .join(if kind == "mine" { "mine.p" } else { "data.p" }),
-            Series::V3008 => self.cachedir.join(kind).join(format!("{id}.p")),
+                .join(if kind == Kind::Mine { "mine.p" } else { "data.p" }),
+            Series::V3008 => self.cachedir.join(kind.name()).join(format!("{id}.p")),
         }
     }
 }

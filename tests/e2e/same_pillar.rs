@@ -1,6 +1,6 @@
 //! saltern's pillar beside stock Salt's, for the same files.
 
-use saltern_tests::{Site, Stock, on_both_series};
+use saltern_tests::{Dice, Site, Stock, on_both_series};
 use serde_json::{Value as Json, json};
 
 on_both_series!(
@@ -33,6 +33,69 @@ fn lay_out(site: &Site, number: usize, files: &str) {
     }
 }
 
+fn generated_data(dice: &mut Dice, depth: u32) -> String {
+    let value = |dice: &mut Dice| match dice.below(if depth == 0 { 3 } else { 5 }) {
+        0 => dice
+            .pick(&[
+                "1",
+                "x",
+                "null",
+                "{{ sls }}",
+                "{{ grains.os | lower }}",
+                "{{ n | default(0) }}",
+            ])
+            .into(),
+        1 => format!("[{}, {}]", dice.below(3), dice.below(3)),
+        2 => dice.pick(&["[]", "{}", "{{ grains.disks | json }}"]).into(),
+        _ => generated_data(dice, depth - 1),
+    };
+    let entries: Vec<_> = ["p", "q", "sda"]
+        .iter()
+        .filter_map(|key| (dice.below(3) > 0).then(|| format!("{key}: {}", value(dice))))
+        .collect();
+    format!("{{ {} }}", entries.join(", "))
+}
+
+/// Four files that overlap and include each other, under some top file and way of merging.
+fn generated_case(dice: &mut Dice) -> String {
+    let mut files = String::new();
+    for (index, name) in ["a", "b", "c", "d"].into_iter().enumerate() {
+        let other = ["b", "c", "d", "missing"][index + dice.below(4 - index)];
+        let include = match dice.below(4) {
+            0 => format!("include: [{other}]\n"),
+            1 => format!(
+                "include: [{other}: {{key: '{}', defaults: {{n: 7}} }}]\n",
+                dice.pick(&["p", "top:q"])
+            ),
+            _ => String::new(),
+        };
+        files += &format!(
+            "\n--- {name}.sls\n{include}top: {}\np: {}",
+            generated_data(dice, 2),
+            generated_data(dice, 1)
+        );
+    }
+    let mut entry = |targets: &[&str]| {
+        format!(
+            "'{}': [{}]",
+            dice.pick(targets),
+            dice.pick(&["a, b", "c", "d, a", "b, c, d", "'[bc]'"])
+        )
+    };
+    files += &format!(
+        "\n--- top.sls\nbase: {{ {}, {} }}",
+        entry(&["*", "web*"]),
+        entry(&["G@os:Debian", "not web1", "S@10.0.0.0/8"])
+    );
+    files += &format!(
+        "\n--- master\npillar_source_merging_strategy: {}\npillar_merge_lists: {}\npillar_includes_override_sls: {}",
+        dice.pick(&["smart", "recurse", "overwrite"]),
+        dice.pick(&[true, false]),
+        dice.pick(&[true, false]),
+    );
+    format!("generated {files:?}{files}")
+}
+
 /// A failed top file is reported in the words of whoever rendered it, and Salt may repeat itself.
 fn comparable(mut pillar: Json) -> Json {
     if let Some(Json::Array(errors)) = pillar.get_mut("_errors") {
@@ -46,7 +109,10 @@ fn pillars_are_salts_or_are_refused_by_name(stock: Stock) {
     let site = Site::new("");
     site.write("grains.json", &grains().to_string());
     let (mut ours, mut questions) = (Vec::new(), Vec::new());
-    for (number, case) in CASES.trim_end().split("\n=== ").skip(1).enumerate() {
+    let mut dice = Dice(4);
+    let generated: Vec<_> = (0..40).map(|_| generated_case(&mut dice)).collect();
+    let written = CASES.trim_end().split("\n=== ").skip(1);
+    for (number, case) in written.chain(generated.iter().map(String::as_str)).enumerate() {
         let (name, files) = case.split_at(case.find('\n').unwrap());
         lay_out(&site, number, files);
         let dir = site.path(&format!("{number}/etc"));

@@ -10,6 +10,7 @@ on_both_series!(
     a_minion_does_its_daily_work,
     a_stock_master_and_saltern_take_turns_on_the_same_directories,
     minions_follow_the_key_policy,
+    git_states_a_reaction_and_a_peer_arrive_by_reload_under_a_signed_master_key,
     a_crash_and_a_rotation_cost_a_minion_no_job,
 );
 
@@ -231,4 +232,31 @@ fn a_crash_and_a_rotation_cost_a_minion_no_job(stock: Stock) {
     assert_eq!(events.next("key").data.field("rotate_aes_key"), &true.into());
     assert_eq!(stock.salt(&site, &["web1", "test.ping"]), json!({ "web1": true }));
     assert_eq!(events.next("salt/auth").data.text("id"), Some("web1"));
+}
+
+fn git_states_a_reaction_and_a_peer_arrive_by_reload_under_a_signed_master_key(stock: Stock) {
+    let base = "auto_accept: true\nmaster_sign_pubkey: true\n";
+    let site = stock.site(base);
+    site.lend(&["git"]);
+    let master = site.start();
+    let events = master.events();
+    site.write("web1/pki/master_sign.pub", &site.read("pki/master_sign.pub"));
+    let _minion = stock.minion(&site, "web1", "verify_master_pubkey_sign: true\n");
+    events.next("salt/minion/web1/start");
+
+    let files = [
+        ("made.sls", "$ROOT/made: {file.managed: [source: 'salt://text']}"),
+        ("text", "from git"),
+        ("react.sls", "x: {local.state.apply: [tgt: {{ data.id | json }}, args: [mods: made]]}"),
+    ];
+    saltern_tests::Repository::new(&site, "repo", &files);
+    master.apply(&format!(
+        "{base}fileserver_backend: [gitfs]\ngitfs_remotes: ['file://$ROOT/repo']\n\
+        reactor: [{{app/up: ['salt://react.sls']}}]\npeer: {{web1: [test.echo]}}"
+    ));
+    site.json(&["run", "web1", "event.send", "app/up"]);
+    wait_until("the reaction", || site.read("made") == "from git");
+    let echoed =
+        site.json(&["run", "web1", "publish.publish", "web1", "test.echo", "hello", "timeout=60"]);
+    assert_eq!(echoed, json!({ "web1": { "web1": "hello" } }));
 }

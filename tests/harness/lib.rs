@@ -1,6 +1,8 @@
 //! What the end-to-end tests and the benchmarks stand on: real masters, in scratch folders, on
 //! loopback.
 
+mod dice;
+mod git;
 mod master;
 mod peers;
 mod process;
@@ -11,6 +13,8 @@ mod systemd;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+pub use dice::Dice;
+pub use git::Repository;
 pub use master::Master;
 pub use peers::{Events, FakeMinion, block_on, identity};
 pub use process::{Daemon, Ran, children_of, is_alive, resident_bytes, run, signal};
@@ -41,10 +45,9 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 /// Whether this machine has what a test needs: `root`, or a program. If not, says so aloud, or fails
 /// under `SALTERN_TEST_STRICT`.
 pub fn has(needs: &[&str]) -> bool {
-    let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
     let is_there = |need: &str| match need {
         "root" => nix::unistd::geteuid().is_root(),
-        program => std::env::split_paths(&path).any(|dir| dir.join(program).exists()),
+        program => locate(program).is_some(),
     };
     let missing: Vec<_> = needs.iter().copied().filter(|need| !is_there(need)).collect();
     if !missing.is_empty() {
@@ -58,4 +61,9 @@ pub fn has(needs: &[&str]) -> bool {
         let _ = writeln!(std::io::stderr(), "\nNOT RUN: {complaint}");
     }
     missing.is_empty()
+}
+
+pub fn locate(program: &str) -> Option<std::path::PathBuf> {
+    let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
+    std::env::split_paths(&path).map(|dir| dir.join(program)).find(|path| path.exists())
 }

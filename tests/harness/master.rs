@@ -96,8 +96,13 @@ impl<'a> Master<'a> {
         function: &str,
         arguments: Vec<Value>,
     ) -> Published {
-        block_on(self.publisher().publish(Job { kind, target: target.into(), function, arguments }))
-            .unwrap()
+        block_on(self.publisher().publish(Job {
+            kind,
+            target: target.into(),
+            function: function.into(),
+            arguments,
+        }))
+        .unwrap()
     }
 
     pub fn ping(&self, target: &str) -> Published {

@@ -54,6 +54,10 @@ impl FakeMinion {
         block_on(self.0.socket.request(envelope)).unwrap()
     }
 
+    pub fn fire(&mut self, tag: &str, data: Map) {
+        self.ask("_minion_event", saltern_common::map! { "tag" => tag, "data" => data });
+    }
+
     pub fn pillar(&mut self, grains: Map) -> Value {
         block_on(self.0.pillar(grains)).unwrap()
     }

@@ -86,6 +86,15 @@ impl Site {
         String::from_utf8_lossy(&fs::read(self.path(relative)).unwrap_or_default()).into()
     }
 
+    /// Puts these programs of the machine's on saltern's PATH.
+    pub fn lend(&self, programs: &[&str]) {
+        fs::create_dir_all(self.path("bin")).unwrap();
+        for program in programs {
+            let found = crate::locate(program).unwrap_or_else(|| panic!("{program} is missing"));
+            std::os::unix::fs::symlink(found, self.path("bin").join(program)).unwrap();
+        }
+    }
+
     pub fn request_address(&self) -> SocketAddr {
         (self.host, RET_PORT).into()
     }
@@ -100,8 +109,8 @@ impl Site {
             .args(arguments.iter().map(|argument| self.expand(argument)))
             .arg("-c")
             .arg(self.path("etc"));
-        // With nothing on PATH, there is no Python and no Salt.
-        command.env_clear().env("PATH", "/nonexistent").stdin(Stdio::null());
+        // With only what a test has lent on PATH, there is no Python and no Salt.
+        command.env_clear().env("PATH", self.path("bin")).stdin(Stdio::null());
         command
     }
 

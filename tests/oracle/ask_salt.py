@@ -8,8 +8,12 @@ import logging
 import sys
 
 import salt.config
+import salt.daemons.masterapi
+import salt.fileserver
+import salt.loader
 import salt.pillar
 import salt.utils.data
+import salt.utils.minions
 import salt.utils.yaml
 
 
@@ -35,8 +39,31 @@ def config(directory, keys):
 
 def pillar(directory, minion, grains, saltenv=None, pillarenv=None):
     opts = salt.config.master_config(f"{directory}/master")
+    for remotes in salt.daemons.masterapi.init_git_pillar(opts):
+        remotes.fetch_remotes()
     grains = {**grains, "id": minion}
     return plain(salt.pillar.Pillar(opts, grains, minion, saltenv, pillarenv=pillarenv).compile_pillar())
+
+
+def files(directory, requests):
+    server = salt.fileserver.Fileserver(salt.config.master_config(f"{directory}/master"))
+    server.init()
+    server.update()
+    return [plain(getattr(server, command.lstrip("_"))(load)) for command, load in requests]
+
+
+def answering(minions, nodegroups, targets):
+    """For each target, the minions that would take a job that the stock `salt` sends to it."""
+    found = [[] for _ in targets]
+    for minion in minions:
+        opts = {**salt.config.minion_config(None, minion_id=False), **minion, "nodegroups": nodegroups}
+        matchers = salt.loader.matchers(opts)
+        for ids, (kind, target) in zip(found, targets, strict=True):
+            if kind == "nodegroup":
+                kind, target = "compound", salt.utils.minions.nodegroup_comp(target, nodegroups)
+            if matchers[f"{kind}_match.match"](target):
+                ids.append(minion["id"])
+    return found
 
 
 def yaml(text):
@@ -52,7 +79,7 @@ def known_keys():
 
 def main():
     logging.disable(logging.CRITICAL)
-    askable = {function.__name__: function for function in (config, pillar, yaml, known_keys)}
+    askable = {function.__name__: function for function in (config, pillar, files, answering, yaml, known_keys)}
     answers = [askable[question.pop("ask")](**question) for question in json.load(sys.stdin)]
     json.dump(answers, sys.stdout)
 

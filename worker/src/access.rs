@@ -5,7 +5,6 @@ use saltern_common::{Map, MinionId, Value};
 use saltern_config::acl::Grant;
 
 use crate::context::Context;
-use crate::fleet;
 
 /// The stock `salt` command needs this to wait for any job at all.
 const ALWAYS_ALLOWED: &str = "saltutil.find_job";
@@ -13,6 +12,7 @@ const ALWAYS_ALLOWED: &str = "saltutil.find_job";
 pub(crate) enum Rights<'a> {
     Everything,
     Only(Vec<&'a Grant>),
+    OfPeer(Vec<&'a Grant>),
 }
 
 #[derive(PartialEq, Eq)]
@@ -51,17 +51,18 @@ impl Rights<'_> {
         calls: &[(&str, &[Value])],
         minions: &[MinionId],
     ) -> Permission {
-        let Self::Only(grants) = self else { return Permission::Anywhere };
+        let (Self::Only(grants) | Self::OfPeer(grants)) = self else { return Permission::Anywhere };
         let covers = |target: &String| {
             let target =
                 Target::parse("compound", &target.into(), Dialect::new(&context.config.nodegroups));
             target.is_ok_and(|target| {
-                minions.iter().all(|id| fleet::is_selected(context, &target, id))
+                context.fleet.among(context.config, &target, minions).len() == minions.len()
             })
         };
         let mut permission = Permission::Anywhere;
-        for (function, arguments) in
-            calls.iter().filter(|(function, _)| *function != ALWAYS_ALLOWED)
+        for (function, arguments) in calls
+            .iter()
+            .filter(|(function, _)| *function != ALWAYS_ALLOWED || matches!(self, Self::OfPeer(_)))
         {
             let fitting = || grants.iter().filter(|grant| grant.allows(function, arguments));
             if fitting().any(|grant| grant.target.is_none()) {

@@ -14,6 +14,7 @@ use saltern_config::Config;
 use saltern_store::{JobCache, KeyStore, MinionData};
 
 use crate::files::FileCache;
+use crate::fleet::Fleet;
 
 /// One generation. What is cached under its settings goes with it.
 pub(crate) struct Snapshot {
@@ -21,6 +22,7 @@ pub(crate) struct Snapshot {
     pub(crate) settings: Map,
     pub(crate) user_keys: BTreeMap<String, Secret>,
     pub(crate) administrators: Vec<String>,
+    pub(crate) key_signatures: BTreeMap<String, String>,
     pub(crate) files: FileCache,
 }
 
@@ -38,6 +40,7 @@ pub(crate) struct Context<'a> {
     pub(crate) snapshot: &'a Snapshot,
     pub(crate) config: &'a Config,
     pub(crate) keys: &'a Keys,
+    pub(crate) fleet: &'a Fleet,
     /// When the master took the request. Unique, and the same if the request is repeated.
     pub(crate) stamp: Timestamp,
     pub(crate) effects: Vec<Effect>,
@@ -51,6 +54,7 @@ impl Snapshot {
             settings,
             user_keys: sent.user_keys,
             administrators: sent.administrators,
+            key_signatures: sent.key_signatures,
             files: FileCache::default(),
         })
     }
@@ -90,6 +94,11 @@ impl<'a> Context<'a> {
         } else {
             log::Level::Info
         }
+    }
+
+    /// The name under which the master's own jobs are listed.
+    pub(crate) fn own_user(&self) -> &'a str {
+        self.snapshot.administrators.first().map_or("root", String::as_str)
     }
 
     pub(crate) fn key_store(&self) -> KeyStore<'a> {

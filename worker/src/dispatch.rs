@@ -3,12 +3,14 @@
 use std::panic::{self, AssertUnwindSafe};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use saltern_common::ipc::{Effect, Request, Response};
+use saltern_common::ipc::{Effect, Lane, Request, Response};
 use saltern_common::{Map, Value, map, msgpack};
 
 use crate::context::{Context, Keys, Snapshot};
+use crate::fleet::Fleet;
+use crate::publish::Refusal;
 use crate::session::{Caller, Sessions};
-use crate::{events, files, mine, options, pillar, publish, returns, sign_in};
+use crate::{events, files, mine, options, peers, pillar, publish, reactions, returns, sign_in};
 
 const PROTOCOL_VERSION: i64 = 3;
 /// Makes a minion sign in again and resend.
@@ -24,12 +26,8 @@ const CLEAR: &[(&str, ClearHandler)] = &[
     ("ping", |_, load| Ok(load.pick(&["cmd"]).into())),
     ("mk_token", |_, _| Ok(Map::new().into())),
     ("get_token", |_, _| Ok(false.into())),
-    ("runner", |_, _| {
-        Ok(publish::refusal("AuthenticationError", "saltern does not serve runners"))
-    }),
-    ("wheel", |_, _| {
-        Ok(publish::refusal("AuthenticationError", "saltern does not serve the wheel"))
-    }),
+    ("runner", |_, _| Ok(Refusal::NotAuthenticated.reply())),
+    ("wheel", |_, _| Ok(Refusal::NotAuthenticated.reply())),
 ];
 
 /// Open to accepted minions.
@@ -41,6 +39,8 @@ const SEALED: &[(&str, SealedHandler)] = &[
     ("_master_tops", |_, _, _| Ok(Map::new().into())),
     ("_register_resources", options::register_resources),
     ("revoke_auth", sign_in::revoke),
+    ("minion_pub", peers::publish),
+    ("pub_ret", peers::returns),
     ("_mine", mine::update),
     ("_mine_get", mine::get),
     ("_mine_delete", mine::delete),
@@ -62,11 +62,13 @@ pub(crate) fn respond(
     snapshot: &Snapshot,
     keys: &Keys,
     sessions: &Sessions,
+    fleet: &Fleet,
 ) -> Response {
     let mut context = Context {
         snapshot,
         config: &snapshot.config,
         keys,
+        fleet,
         stamp: request.stamp,
         effects: Vec::new(),
     };
@@ -93,6 +95,11 @@ fn answer(
     sessions: &Sessions,
     command: &mut &'static str,
 ) -> Result<Option<Value>> {
+    if request.lane == Lane::Reactions {
+        *command = "reaction";
+        reactions::react(context, &request.payload);
+        return Ok(None);
+    }
     let mut envelope = msgpack::decode_map(&request.payload)?;
     if envelope.field("version").as_int().is_none_or(|version: i64| version < PROTOCOL_VERSION) {
         log::log!(

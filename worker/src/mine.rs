@@ -7,7 +7,7 @@ use saltern_common::target::{Dialect, Target};
 use saltern_common::{Map, MinionId, Value, map, python};
 
 use crate::context::Context;
-use crate::fleet;
+
 use crate::session::Caller;
 
 /// Marks an entry that holds its value in `__data__`, and may say who can read it.
@@ -66,7 +66,7 @@ pub(crate) fn get(context: &mut Context<'_>, caller: &Caller, load: Map) -> Resu
     else {
         return Ok(found.into());
     };
-    for id in fleet::select(context, &target)? {
+    for id in context.fleet.select(context.config, &target)? {
         let mine = stored(context, &id);
         for function in &functions {
             let Some(value) =
@@ -97,7 +97,7 @@ fn visible<'a>(context: &Context<'_>, caller: &Caller, entry: &'a Value) -> Opti
         let dialect = Dialect { exact_pillar: true, ..Dialect::new(&context.config.nodegroups) };
         let readers =
             Target::parse(guard.text("allow_tgt_type").unwrap_or("glob"), readers, dialect).ok()?;
-        fleet::is_selected(context, &readers, &caller.id).then_some(())?;
+        context.fleet.among(context.config, &readers, std::slice::from_ref(&caller.id)).pop()?;
     }
     Some(guard.field("__data__"))
 }

@@ -25,7 +25,7 @@ const FOR_STATES: [&str; 11] = [
 pub(crate) fn master_opts(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
     let settings = &context.snapshot.settings;
     let mut options = settings.pick(&FOR_TOP_FILES);
-    let environments = files::environment_names(context).into_iter();
+    let environments = files::environment_names(context.config)?.into_iter();
     options.set(
         "file_roots",
         environments.map(|name| (name.into(), Value::List(Vec::new()))).collect::<Map>(),

@@ -1,17 +1,14 @@
 //! A minion fetches its pillar, and in doing so tells us its grains.
 
-use std::{fs, io};
-
 use anyhow::{Context as _, Result};
 use saltern_common::{Map, Value, map, python};
 use saltern_config::Config;
-use saltern_render::{FileSource, Request};
+use saltern_config::git::Remote;
+use saltern_render::{Compiled, Request, merge};
 
 use crate::context::Context;
-use crate::files;
+use crate::files::{Root, Tree};
 use crate::session::Caller;
-
-const MAX_FILE: u64 = 16 << 20;
 
 pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
     let config = context.config;
@@ -41,8 +38,7 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
         overrides: &overrides,
     };
 
-    let compiled =
-        saltern_render::compile(config, &context.snapshot.settings, &PillarRoots(config), &request);
+    let compiled = compile_pillar(config, &context.snapshot.settings, &request);
     compiled.failures.iter().for_each(|failure| log::error!("pillar of {}: {failure}", caller.id));
 
     // What one command line overrode says nothing about the minion, and may be secret.
@@ -67,44 +63,77 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     Ok(compiled.pillar.into())
 }
 
-/// The files under `pillar_roots`.
-pub struct PillarRoots<'a>(pub &'a Config);
-
-impl FileSource for PillarRoots<'_> {
-    fn read(&self, environment: &str, path: &str) -> io::Result<Option<Vec<u8>>> {
-        // A name may be built from grains, which the minion chooses.
-        let Some(path) = files::confine(path) else { return Ok(None) };
-        for path in self
-            .0
-            .pillar_roots
-            .of(environment)
-            .unwrap_or_default()
-            .iter()
-            .map(|root| root.join(&path))
+/// From `pillar_roots`, and then from each git remote. `settings` is what templates see as `opts`.
+pub fn compile_pillar(config: &Config, settings: &Map, request: &Request<'_>) -> Compiled {
+    let (saltenv, pillarenv) = request.environments(config);
+    let wanted = pillarenv.or(saltenv).unwrap_or("base");
+    let mut compiled =
+        saltern_render::compile(config, settings, &local_tree(config, wanted), request);
+    let own_errors = compiled.pillar.take("_errors");
+    for remotes in &config.git.pillar {
+        let mut from_git = Map::new();
+        let trees = match git_trees(config, remotes, wanted) {
+            Ok(trees) => trees,
+            Err(error) => return Compiled::refused(format!("{error:#}")),
+        };
+        for tree in
+            trees.iter().filter(|tree| pillarenv.is_none_or(|only| only == tree.environments[0].0))
         {
-            match fs::metadata(&path) {
-                Ok(file) if file.len() > MAX_FILE => {
-                    return Err(io::Error::other(format!(
-                        "it is larger than {} MiB",
-                        MAX_FILE >> 20
-                    )));
-                }
-                Ok(file) if file.is_file() => return fs::read(path).map(Some),
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => return Err(error),
-                _ => {}
+            let request = Request {
+                saltenv: Some(&tree.environments[0].0),
+                pillarenv,
+                overrides: &Map::new(),
+                ..*request
+            };
+            let part = saltern_render::compile(config, settings, tree, &request);
+            if part.is_refused() {
+                return part;
             }
+            merge(config, &mut from_git, part.pillar);
+            compiled.failures.extend(part.failures);
         }
-        Ok(None)
+        if !compiled.is_refused() {
+            merge(config, &mut compiled.pillar, from_git);
+            merge(config, &mut compiled.pillar, request.overrides.clone());
+        }
     }
+    compiled.pillar.extend(own_errors.is_truthy().then(|| ("_errors".into(), own_errors)));
+    compiled
+}
 
-    fn list(&self, environment: &str) -> io::Result<Vec<String>> {
-        let mut paths = Vec::new();
-        for root in self.0.pillar_roots.of(environment).unwrap_or_default() {
-            files::walk(&root, true, &mut |entry| {
-                paths.extend((!entry.is_dir).then(|| entry.relative.into()));
-                !files::is_ignored(self.0, entry.relative.rsplit('/').next().unwrap_or_default())
-            })?;
-        }
-        Ok(paths)
+/// `__env__` stands in for the environment that was asked for, and for no other.
+fn local_tree<'a>(config: &'a Config, wanted: &str) -> Tree<'a> {
+    let roots = &config.pillar_roots;
+    let names = roots
+        .environments()
+        .filter(|name| *name != "__env__")
+        .chain(roots.named(wanted).is_none().then_some(wanted));
+    let environment = |name: &str| {
+        Some((name.into(), roots.of(name)?.into_iter().map(|dir| Root::plain(dir, true)).collect()))
+    };
+    Tree { config, environments: names.filter_map(environment).collect() }
+}
+
+/// One for each remote that has a top file to go by. One with a mountpoint only lends its files.
+fn git_trees<'a>(config: &'a Config, remotes: &[Remote], wanted: &str) -> Result<Vec<Tree<'a>>> {
+    let mut roots = Vec::new();
+    for remote in remotes {
+        let (revision, environment, place) = remote.for_pillar(wanted);
+        roots.extend(
+            Root::of_revision(config, remote, &revision, &place)?.map(|root| (environment, root)),
+        );
     }
+    let tree = |(environment, own): &(String, Root)| {
+        let others = roots.iter().filter(|(other, root)| {
+            config.git_pillar_includes && other == environment && root != own
+        });
+        Tree {
+            config,
+            environments: vec![(
+                environment.clone(),
+                [own].into_iter().chain(others.map(|(_, root)| root)).cloned().collect(),
+            )],
+        }
+    };
+    Ok(roots.iter().filter(|(_, root)| root.mountpoint.is_empty()).map(tree).collect())
 }

@@ -20,6 +20,7 @@ use zeromq::{DealerSocket, Socket, SocketOptions, SocketRecv, SocketSend};
 
 use crate::context::{Keys, Snapshot};
 use crate::dispatch;
+use crate::fleet::Fleet;
 use crate::session::Sessions;
 
 #[derive(Default)]
@@ -27,19 +28,26 @@ struct Current {
     snapshot: ArcSwapOption<Snapshot>,
     keys: ArcSwapOption<Keys>,
     sessions: Sessions,
+    fleet: Fleet,
 }
 
 /// Serves until the master ends this process. `identity` is ours on the master's socket.
 pub fn run(endpoint: &str, identity: u64, master_pid: i32) -> Result<()> {
-    // A DEALER does not notice that its ROUTER has died, and a stopped process notices nothing.
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
-    ensure!(getppid().as_raw() == master_pid, "the master has gone");
+    follow(master_pid)?;
     prctl::set_name(c"saltern-worker")?;
     let _ = log::set_logger(&ToStandardError);
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?
         .block_on(serve(endpoint, identity))
+}
+
+/// Ends this process with the master. A DEALER does not notice that its ROUTER has died, and a stopped
+/// process notices nothing.
+pub(crate) fn follow(master_pid: i32) -> Result<()> {
+    prctl::set_pdeathsig(Signal::SIGKILL)?;
+    ensure!(getppid().as_raw() == master_pid, "the master has gone");
+    Ok(())
 }
 
 async fn serve(endpoint: &str, identity: u64) -> Result<()> {
@@ -105,7 +113,8 @@ fn handle(current: &Current, requests: &Receiver<Request>, outgoing: &UnboundedS
         else {
             continue;
         };
-        let response = dispatch::respond(&request, &snapshot, &keys, &current.sessions);
+        let response =
+            dispatch::respond(&request, &snapshot, &keys, &current.sessions, &current.fleet);
         let _ = outgoing.send(ToMaster::Response(request.id, response));
     }
 }

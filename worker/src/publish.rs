@@ -1,18 +1,18 @@
-//! A local user starts a job.
+//! Starts a job: for a local user, and on behalf of peers and reactions.
+
+use std::fmt;
 
 use anyhow::Result;
 use saltern_common::crypto::HashType;
 use saltern_common::ipc::Effect;
 use saltern_common::target::{self, Dialect, Target};
 use saltern_common::{Jid, Map, MinionId, Value, map, msgpack};
-use saltern_store::KeyState;
 
-use crate::access::{self, Permission};
+use crate::access::{self, Permission, Rights};
 use crate::context::Context;
-use crate::fleet;
 
-/// The options that travel with a job.
-const JOB_OPTIONS: [&str; 8] = [
+/// The options that travel with a job. `id` names the minion that asked for it.
+const JOB_OPTIONS: [&str; 9] = [
     "delimiter",
     "master_id",
     "metadata",
@@ -21,10 +21,15 @@ const JOB_OPTIONS: [&str; 8] = [
     "module_executors",
     "executor_opts",
     "start_event",
+    "id",
 ];
 
-pub(crate) fn refusal(name: &str, message: impl Into<Value>) -> Value {
-    map! { "error" => map! { "name" => name, "message" => message.into() } }.into()
+/// Why a job was not started, as opposed to a failure in starting it.
+#[derive(Debug)]
+pub(crate) enum Refusal {
+    NotAuthenticated,
+    NotAuthorized,
+    Invalid(String),
 }
 
 pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
@@ -34,64 +39,110 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
             "refused a job from {:.64}: not authenticated",
             load.text("user").unwrap_or("nobody")
         );
-        return Ok(refusal("AuthenticationError", "Authentication error occurred."));
+        return Ok(Refusal::NotAuthenticated.reply());
     };
     load.take("key");
     if let Some(Value::Map(options)) = load.get_mut("kwargs") {
-        options.retain(|name, _| !matches!(name.as_str(), Some("key" | "password" | "token")));
+        // Those who sign for minions trust `id`, so a user who is held to an ACL cannot set it.
+        let is_restricted = !matches!(rights, Rights::Everything);
+        options.retain(|name, _| {
+            !matches!(name.as_str(), Some("key" | "password" | "token"))
+                && !(is_restricted && name.as_str() == Some("id"))
+        });
     }
-    let invalid = |message: String| Ok(refusal("SaltInvocationError", message));
-    let (target, jid) = match (
-        read_target(context, &mut load),
-        load.text("jid").filter(|jid| !jid.is_empty()).map(Jid::parse),
-    ) {
-        (Err(error), _) => return invalid(error.to_string()),
-        (_, Some(None)) => {
-            return invalid("a jid has up to 128 letters, digits, `_` and `-`".into());
+    let jid = match load.text("jid").filter(|jid| !jid.is_empty()).map(Jid::parse) {
+        Some(None) => {
+            return Ok(
+                Refusal::Invalid("a jid has up to 128 letters, digits, `_` and `-`".into()).reply()
+            );
         }
-        (Ok(target), chosen) => {
-            (target, chosen.flatten().unwrap_or_else(|| Jid::at(context.stamp)))
-        }
+        chosen => chosen.flatten().unwrap_or_else(|| Jid::at(context.stamp)),
+    };
+    Ok(launch(context, &jid, load, &rights)?.map_or_else(
+        |refusal| refusal.reply(),
+        |reply| map! { "enc" => "clear", "load" => reply }.into(),
+    ))
+}
+
+/// Gives `jid`, `minions` and `missing`. The jid is nil if no minion matched.
+pub(crate) fn launch(
+    context: &mut Context<'_>,
+    jid: &Jid,
+    mut load: Map,
+    rights: &Rights<'_>,
+) -> Result<Result<Map, Refusal>> {
+    let is_from_peer = matches!(rights, Rights::OfPeer(_));
+    let target = match read_target(context, &mut load, is_from_peer) {
+        Ok(target) => target,
+        Err(error) => return Ok(Err(Refusal::Invalid(error.to_string()))),
     };
     let Some(calls) = calls(&load) else {
-        return invalid("`fun` and `arg` do not describe calls".into());
+        return Ok(Err(Refusal::Invalid("`fun` and `arg` do not describe calls".into())));
     };
 
-    let accepted = context.key_store().list(KeyState::Accepted)?;
+    let accepted = context.fleet.accepted(context.config)?;
     // With no data to go by, any minion may find that it matches.
     let is_blind = target.needs_data() && !context.config.minion_data_cache;
-    let minions: Vec<_> = accepted
-        .iter()
-        .filter(|id| is_blind || fleet::is_selected(context, &target, id))
-        .cloned()
-        .collect();
+    let minions = if is_blind {
+        accepted.to_vec()
+    } else {
+        context.fleet.among(context.config, &target, &accepted)
+    };
     let (blacklist, user) =
         (&context.config.publisher_acl_blacklist, load.text("user").unwrap_or_default());
     let is_barred = blacklist.has_user(user)
         || calls.iter().any(|(function, _)| blacklist.has_function(function));
     let permission =
         if is_barred { Permission::Refused } else { rights.permit(context, &calls, &minions) };
-    if permission == Permission::Refused || (is_blind && permission == Permission::OnTheseMinions) {
-        log::warn!("refused a job from {user:.64}: not authorized for {:.64}", calls[0].0);
-        return Ok(refusal("AuthorizationError", "Authorization error occurred."));
+    // A peer's pillar target is matched exactly, and minions must not match it again their own way.
+    let by_name = permission == Permission::OnTheseMinions || (is_from_peer && target.needs_data());
+    if permission == Permission::Refused || (is_blind && by_name) {
+        log::warn!(
+            "refused a job from {:.64}: not authorized for {:.64}",
+            load.field("kwargs").field("id").as_str().unwrap_or(user),
+            calls[0].0
+        );
+        return Ok(Err(Refusal::NotAuthorized));
     }
     let mut reply = map! { "jid" => Value::Nil, "minions" => minions.iter().collect::<Value>() };
     if !minions.is_empty() {
         let is_accepted =
             |id: &str| accepted.binary_search_by(|known| known.as_str().cmp(id)).is_ok();
-        reply.set(
-            "missing",
-            target.listed().into_iter().filter(|id| !is_accepted(id)).collect::<Value>(),
-        );
-        reply.set("jid", jid.as_str());
+        reply.extend(map! { "jid" => jid.as_str(), "missing" => target.listed().into_iter().filter(|id| !is_accepted(id)).collect::<Value>() });
         load.set("jid", jid.as_str());
-        start(context, &jid, &load, &minions, &reply, permission == Permission::OnTheseMinions)?;
+        start(context, jid, &load, &minions, &reply, by_name)?;
     }
-    Ok(map! { "enc" => "clear", "load" => reply }.into())
+    Ok(Ok(reply))
+}
+
+impl Refusal {
+    /// Stock commands go by the name.
+    pub(crate) fn reply(&self) -> Value {
+        let name = match self {
+            Self::NotAuthenticated => "AuthenticationError",
+            Self::NotAuthorized => "AuthorizationError",
+            Self::Invalid(_) => "SaltInvocationError",
+        };
+        map! { "error" => map! { "name" => name, "message" => self.to_string() } }.into()
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::NotAuthenticated => "this user or key is not known to the master",
+            Self::NotAuthorized => "an access list does not allow it",
+            Self::Invalid(cause) => cause,
+        })
+    }
 }
 
 /// Minions do not know our nodegroups, so the load is left with those spelled out.
-fn read_target(context: &Context<'_>, load: &mut Map) -> Result<Target, target::Error> {
+fn read_target(
+    context: &Context<'_>,
+    load: &mut Map,
+    exact_pillar: bool,
+) -> Result<Target, target::Error> {
     let nodegroups = &context.config.nodegroups;
     let mut kind = load.text("tgt_type").unwrap_or("glob").to_owned();
     if matches!(kind.as_str(), "nodegroup" | "compound") {
@@ -105,7 +156,7 @@ fn read_target(context: &Context<'_>, load: &mut Map) -> Result<Target, target::
     }
     load.set("tgt_type", &kind);
     let delimiter = load.field("kwargs").field("delimiter").as_str().unwrap_or(":");
-    Target::parse(&kind, load.field("tgt"), Dialect { delimiter, ..Dialect::new(nodegroups) })
+    Target::parse(&kind, load.field("tgt"), Dialect { nodegroups, delimiter, exact_pillar })
 }
 
 /// A job is one function with its arguments, or a list of each.

@@ -35,7 +35,17 @@ pub(crate) fn sign_in(context: &mut Context<'_>, load: Map) -> Result<Value> {
             map! { "ret" => false }
         }
         Ok(offer) => match settle(context, &offer, load.field("autosign_grains"))? {
-            KeyState::Accepted => welcome(context, &offer, load.field("token"), encryption)?,
+            KeyState::Accepted => {
+                let mut reply = welcome(context, &offer, load.field("token"), encryption)?;
+                reply.extend(
+                    context
+                        .snapshot
+                        .key_signatures
+                        .get(signing.name())
+                        .map(|signature| ("pub_sig".into(), signature.into())),
+                );
+                reply
+            }
             state => map! { "ret" => state == KeyState::Pending },
         },
     };

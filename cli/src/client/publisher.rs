@@ -20,7 +20,8 @@ pub struct Job<'a> {
     /// Salt's `tgt_type`.
     pub kind: &'a str,
     pub target: Value,
-    pub function: &'a str,
+    /// One name, or a list of them; `arguments` then holds a list for each.
+    pub function: Value,
     pub arguments: Vec<Value>,
 }
 

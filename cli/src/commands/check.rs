@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use saltern_common::python;
-use saltern_config::{Files, Loaded, Report, Support, support};
+use saltern_config::{Files, Loaded, Report, Support, support_of};
 use serde_json::json;
 
 use crate::output::{BAD, GOOD, NAME, Output, paint};
@@ -17,9 +17,10 @@ const HEADINGS: [(Support, &str); 5] = [
 pub(super) fn run(dir: &Path, output: &Output) -> bool {
     let files = Files::read(dir);
     let keys: Vec<_> = files.settings.keys().map(python::str).collect();
+    let supports: Vec<_> = keys.iter().map(|key| support_of(&files, key)).collect();
     let describe = |key: &String| {
         let place = files.problem(std::slice::from_ref(key), "");
-        json!({ "key": key, "support": support(key), "file": place.file, "line": place.line })
+        json!({ "key": key, "support": support_of(&files, key), "file": place.file, "line": place.line })
     };
     let (described, file_count): (Vec<_>, _) =
         (keys.iter().map(describe).collect(), files.sources.len());
@@ -29,8 +30,12 @@ pub(super) fn run(dir: &Path, output: &Output) -> bool {
     );
 
     for (kind, heading) in HEADINGS {
-        let names: Vec<_> =
-            keys.iter().filter(|key| support(key) == kind).map(String::as_str).collect();
+        let names: Vec<_> = keys
+            .iter()
+            .zip(&supports)
+            .filter(|(_, support)| **support == kind)
+            .map(|(key, _)| key.as_str())
+            .collect();
         if !names.is_empty() {
             output.line(format!(
                 "{}: {}",

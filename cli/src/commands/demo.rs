@@ -114,7 +114,7 @@ fn members_of_web(site: &Site, output: &Output) -> Result<usize> {
     let job = Job {
         kind: "nodegroup",
         target: "web".into(),
-        function: "test.ping",
+        function: "test.ping".into(),
         arguments: Vec::new(),
     };
     let count =

@@ -127,7 +127,8 @@ fn select(
         let kinds = states.iter().map(|state| state.name()).collect::<Vec<_>>().join(" or ");
         ensure!(
             hits.contains(&true),
-            "no {kinds} key matches `{pattern}`; `saltern key list` shows them all"
+            "no {kinds} key matches `{pattern}`; {}",
+            advice(keys, pattern)
         );
         is_chosen.iter_mut().zip(hits).for_each(|(is_chosen, hit)| *is_chosen |= hit);
     }
@@ -136,6 +137,21 @@ fn select(
         .zip(is_chosen)
         .filter_map(|(key, is_chosen)| is_chosen.then_some(key))
         .collect())
+}
+
+fn advice(keys: KeyStore<'_>, pattern: &str) -> &'static str {
+    let has = |state| {
+        MinionId::parse(pattern)
+            .is_ok_and(|id| keys.read(state, &id).is_ok_and(|key| key.is_some()))
+    };
+    match KeyState::ALL.into_iter().find(|state| has(*state)) {
+        Some(Accepted) => {
+            "it is accepted, and `reject --include-accepted` or `delete` takes that back"
+        }
+        Some(Rejected) => "it is rejected, and `accept --include-rejected` takes that back",
+        Some(KeyState::Denied) => "it is denied; `delete` it, and the minion will offer it again",
+        _ => "`saltern key list` shows them all",
+    }
 }
 
 fn confirm(act: &str, found: &[(KeyState, MinionId)], output: &Output) -> Result<bool> {

@@ -10,14 +10,15 @@ use saltern_common::Value;
 use saltern_master::Options;
 
 use crate::arguments::Master;
+use crate::output::{NOTABLE, Output, paint};
 
 const START_DEADLINE: Duration = Duration::from_secs(120);
 
-pub(super) fn run(dir: &Path, flags: &Master) -> Result<bool> {
+pub(super) fn run(dir: &Path, flags: &Master, output: &Output) -> Result<bool> {
     if flags.detached {
         nix::unistd::setsid()?;
     } else if flags.daemon {
-        return start_in_background().map(|()| true);
+        return start_in_background(output).map(|()| true);
     }
     let settings = [
         ("log_level", &flags.log_level),
@@ -35,7 +36,7 @@ pub(super) fn run(dir: &Path, flags: &Master) -> Result<bool> {
 }
 
 /// Plays systemd's part for a second copy of this command, so a start that fails is an error here.
-fn start_in_background() -> Result<()> {
+fn start_in_background(output: &Output) -> Result<()> {
     use std::os::unix::fs::PermissionsExt;
     // The master may be another user by the time that it reports. The path is unguessable.
     let dir = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o711)).tempdir()?;
@@ -57,7 +58,14 @@ fn start_in_background() -> Result<()> {
     });
     let (began, mut notice) = (Instant::now(), [0; 4096]);
     while master.try_wait()?.is_none() {
-        if notices.recv(&mut notice).is_ok_and(|len| notice[..len].starts_with(b"READY=1")) {
+        let said = notices
+            .recv(&mut notice)
+            .map(|len| String::from_utf8_lossy(&notice[..len]).into_owned())
+            .unwrap_or_default();
+        if let Some(status) = said.strip_prefix("READY=1\nSTATUS=") {
+            if status.contains("rejected") {
+                output.note(paint(NOTABLE, status.trim_end()));
+            }
             return Ok(());
         }
         ensure!(

@@ -5,6 +5,7 @@ mod config;
 mod demo;
 mod events;
 mod generate;
+mod git;
 mod key;
 mod master;
 mod pillar;
@@ -19,7 +20,7 @@ use std::path::Path;
 use anyhow::Result;
 use saltern_master::control::protocol::{self, Site};
 
-use crate::arguments::{Arguments, Command, Config, Workers};
+use crate::arguments::{Arguments, Command, Config, Git, Workers};
 use crate::client::bus::EventReader;
 use crate::client::control::NoMaster;
 use crate::output::Output;
@@ -27,10 +28,12 @@ use crate::output::Output;
 pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
     let dir = &std::path::absolute(&arguments.config_dir)?;
     match arguments.command {
-        Command::Master(options) => master::run(dir, &options),
+        Command::Master(options) => master::run(dir, &options, output),
         Command::Worker { endpoint, identity, master_pid } => {
             saltern_worker::run(&endpoint, identity, master_pid).map(|()| true)
         }
+        Command::Impact { master_pid } => saltern_worker::assess_impact(master_pid).map(|()| true),
+        Command::Git(Git::Update) => git::update(dir, output),
         Command::Check => Ok(check::run(dir, output)),
         Command::Reload { dry_run } => {
             reload::run(dir, &protocol::Command::Reload { dry_run }, output)

@@ -6,7 +6,7 @@ use saltern_common::{Map, MinionId, Value, text};
 use saltern_config::{Loaded, Problem, yaml};
 use saltern_render::Request;
 use saltern_store::MinionData;
-use saltern_worker::PillarRoots;
+
 use serde_json::json;
 
 use crate::arguments::Pillar;
@@ -16,7 +16,7 @@ pub(super) fn run(dir: &Path, action: &Pillar, output: &Output) -> Result<bool> 
     let Pillar::Show { id, grains, saltenv, pillarenv } = action;
     let (id, Loaded { config, resolved, .. }) = (MinionId::parse(id)?, Loaded::read(dir)?);
     let known = match grains {
-        Some(path) => Some(read_grains(path)?),
+        Some(path) => Some(read_grains(path, &id)?),
         None => {
             MinionData::new(&config.cachedir, config.saltern.salt_version).grains(&id)?.into_map()
         }
@@ -36,7 +36,7 @@ pub(super) fn run(dir: &Path, action: &Pillar, output: &Output) -> Result<bool> 
         pillarenv: pillarenv.as_deref(),
         overrides: &Map::new(),
     };
-    let compile = || saltern_render::compile(&config, &resolved, &PillarRoots(&config), &request);
+    let compile = || saltern_worker::compile_pillar(&config, &resolved, &request);
     let compiled = thread::scope(|scope| {
         thread::Builder::new()
             .stack_size(saltern_render::STACK_SIZE)
@@ -56,7 +56,7 @@ pub(super) fn run(dir: &Path, action: &Pillar, output: &Output) -> Result<bool> 
     Ok(errors.is_empty())
 }
 
-fn read_grains(path: &Path) -> Result<Map> {
+fn read_grains(path: &Path, id: &MinionId) -> Result<Map> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let text = text::decode_file(&bytes)
         .map_err(|error| Problem::at(path, Some(error.line), error.to_string()))?;
@@ -65,6 +65,12 @@ fn read_grains(path: &Path) -> Result<Map> {
         Err(_) => yaml::parse(&text)
             .map_err(|error| Problem::at(path, Some(error.line), error.message))?,
     };
+    // `salt-call` and `salt` print grains under `local`, or under the minion's id.
+    let inner = grains
+        .as_map()
+        .filter(|outer| outer.len() == 1)
+        .and_then(|outer| outer.get("local").or(outer.get(id.as_str())));
+    let grains = inner.filter(|inner| inner.as_map().is_some()).cloned().unwrap_or(grains);
     let grains = if grains.is_nil() { Some(Map::new()) } else { grains.into_map() };
     Ok(grains.ok_or_else(|| Problem::at(path, None, "grains must be a map of names to values"))?)
 }

@@ -1,11 +1,16 @@
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
+use saltern_common::MinionId;
+use saltern_common::impact::Impact;
 use saltern_config::diff::Change;
 use saltern_master::control::protocol::{Command, Outcome, ReloadReport};
 
 use crate::client::control::Control;
 use crate::output::{BAD, GOOD, NAME, NOTABLE, Output, brief, paint};
+
+const NAMES_SHOWN: usize = 20;
 
 /// For a reload, a dry run and a rollback alike.
 pub(super) fn run(dir: &Path, command: &Command, output: &Output) -> Result<bool> {
@@ -30,7 +35,36 @@ pub(super) fn print(report: &ReloadReport, output: &Output) {
     if report.result != Outcome::Rejected {
         report.changes.iter().for_each(|change| output.line(describe(change)));
     }
+    report.impact.iter().for_each(|impact| print_impact(impact, output));
     output.problems(&report.errors, &report.warnings);
+}
+
+fn print_impact(impact: &Impact, output: &Output) {
+    let line = |subject: String, ids: Vec<&MinionId>| {
+        let shown: Vec<_> = ids.iter().take(NAMES_SHOWN).map(|id| id.as_str()).collect();
+        let rest = if ids.len() > NAMES_SHOWN {
+            format!(" and {} more (--json has all)", ids.len() - NAMES_SHOWN)
+        } else {
+            String::new()
+        };
+        if !ids.is_empty() {
+            output.line(format!(
+                "{}: {}{rest}",
+                paint(NAME, subject),
+                paint(anstyle::Style::new(), shown.join(", "))
+            ));
+        }
+    };
+    for (name, change) in &impact.nodegroups {
+        line(format!("joining {name}"), change.joined.iter().collect());
+        line(format!("leaving {name}"), change.left.iter().collect());
+    }
+    let mut by_keys = BTreeMap::<_, Vec<_>>::new();
+    impact.pillar.iter().for_each(|(id, keys)| by_keys.entry(keys).or_default().push(id));
+    by_keys
+        .into_iter()
+        .for_each(|(keys, ids)| line(format!("pillar changes in {}", keys.join(", ")), ids));
+    line("pillar unknown, for want of cached grains".into(), impact.unknown.iter().collect());
 }
 
 pub(super) fn verdict(outcome: Outcome) -> String {

@@ -3,7 +3,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use saltern_common::{Jid, Map, MinionId, Value, map};
+use saltern_common::{Jid, Map, MinionId, Value};
 use saltern_config::yaml;
 use saltern_master::control::protocol::Site;
 use saltern_store::JobCache;
@@ -25,12 +25,8 @@ pub(super) fn run(dir: &Path, options: &Run, output: &Output) -> Result<bool> {
             "list" => options.target.split([',', ' ']).filter(|id| !id.is_empty()).collect(),
             _ => Value::from(&options.target),
         };
-        let job = Job {
-            kind: options.kind.name(),
-            target,
-            function: &options.function,
-            arguments: arguments(&options.arguments),
-        };
+        let (function, arguments) = calls(&options.function, &options.arguments)?;
+        let job = Job { kind: options.kind.name(), target, function, arguments };
         let job = publisher.publish(job).await?;
         ensure!(
             !job.minions.is_empty(),
@@ -90,7 +86,12 @@ impl Wait<'_> {
             let (target, arguments) = (self.silent.iter().collect(), vec![(&self.jid).into()]);
             let question = self
                 .publisher
-                .publish(Job { kind: "list", target, function: "saltutil.find_job", arguments })
+                .publish(Job {
+                    kind: "list",
+                    target,
+                    function: "saltutil.find_job".into(),
+                    arguments,
+                })
                 .await?;
             if !self.listen(self.site.gather_job_timeout, Some(&question.jid)).await? {
                 return Ok(());
@@ -139,8 +140,8 @@ impl Wait<'_> {
         // An event is trimmed to `max_event_size`. The job cache has all of the return.
         let stored = is_trimmed(load).then(|| self.stored(id)).flatten();
         let load = stored.as_ref().unwrap_or(load);
-        let has_succeeded =
-            !load.field("retcode").is_truthy() && load.field("success") != &false.into();
+        let has_succeeded = !each(load.field("retcode")).any(Value::is_truthy)
+            && !each(load.field("success")).any(|success| *success == false.into());
         self.output.line(format!(
             "{}:\n{}",
             paint(if has_succeeded { GOOD } else { BAD }, id),
@@ -152,6 +153,15 @@ impl Wait<'_> {
     }
 }
 
+/// A job of several functions has a code for each.
+fn each(codes: &Value) -> Box<dyn Iterator<Item = &Value> + '_> {
+    match codes {
+        Value::Map(codes) => Box::new(codes.values()),
+        Value::List(codes) => Box::new(codes.iter()),
+        code => Box::new(std::iter::once(code)),
+    }
+}
+
 fn is_trimmed(load: &Value) -> bool {
     fn has_mark(value: &Value) -> bool {
         value.as_str() == Some(saltern_common::event::TRIMMED)
@@ -160,71 +170,21 @@ fn is_trimmed(load: &Value) -> bool {
     has_mark(load) || load.as_map().is_some_and(|load| !load.contains_key("return"))
 }
 
-fn arguments(written: &[String]) -> Vec<Value> {
-    let (mut arguments, mut keywords) = (Vec::new(), Map::new());
-    for argument in written {
-        match argument.split_once('=').filter(|(name, value)| {
-            is_keyword(name)
-                && !value.starts_with('=')
-                && !value.trim_end_matches('\n').contains('\n')
-        }) {
-            Some((name, value)) => keywords.set(name, typed(value)),
-            None => arguments.push(typed(argument)),
-        }
+/// `a,b` with the arguments `1 , 2` is two calls.
+fn calls(function: &str, written: &[String]) -> Result<(Value, Vec<Value>)> {
+    let typed = |written: &[String]| {
+        yaml::job_arguments(&written.iter().map(Value::from).collect::<Vec<_>>(), &[])
+    };
+    if !function.contains(',') {
+        return Ok((function.into(), typed(written)));
     }
-    if !keywords.is_empty() {
-        keywords.extend(map! { "__kwarg__" => true });
-        arguments.push(keywords.into());
-    }
-    arguments
-}
-
-fn is_keyword(name: &str) -> bool {
-    name.starts_with(|c: char| c.is_alphabetic() || c == '_')
-        && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c))
-}
-
-/// An argument is YAML only where that is plainly meant. `echo a: b # c` stays as it was typed.
-fn typed(text: &str) -> Value {
-    let is_grouped_digits =
-        text.contains('_') && text.trim().chars().all(|c| c == '_' || c.is_ascii_digit());
-    if matches!(text.trim(), "" | "---" | "..." | "|" | "!")
-        || is_grouped_digits
-        || text.contains(['\t', '\r', '\n'])
-    {
-        return text.into();
-    }
-    match yaml::parse(text) {
-        _ if text == "None" => Value::Nil,
-        Ok(Value::Text(_) | Value::Nil) if text.contains('#') => text.into(),
-        Ok(Value::Map(_)) if !text.starts_with('{') => text.into(),
-        Ok(Value::List(_)) if !text.starts_with('[') => text.into(),
-        Ok(value) => value,
-        Err(_) => text.into(),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use saltern_common::python;
-
-    use super::*;
-
-    #[test]
-    fn arguments_are_typed_as_by_salt() {
-        let written = [
-            "1",
-            "yes",
-            "a: b",
-            "echo a # b",
-            "[1, x]",
-            "1_0",
-            "a==b",
-            "test=True",
-            "pillar={a: 1}",
-        ]
-        .map(String::from);
-        let expected = "[1, True, 'a: b', 'echo a # b', [1, 'x'], '1_0', 'a==b', {'test': True, 'pillar': {'a': 1}, '__kwarg__': True}]";
-        assert_eq!(python::repr(&arguments(&written).into()), expected);
-    }
+    let count = function.split(',').count();
+    let mut arguments: Vec<_> =
+        written.split(|word| word == ",").map(|written| typed(written).into()).collect();
+    ensure!(
+        written.is_empty() || arguments.len() == count,
+        "{count} functions need {count} lists of arguments; put a lone `,` between them"
+    );
+    arguments.resize(count, Value::List(Vec::new()));
+    Ok((function.split(',').collect(), arguments))
 }

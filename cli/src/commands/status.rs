@@ -4,7 +4,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use saltern_master::control::protocol::{Command, Status, WorkerState, WorkerStatus, Workers};
 
-use super::reload;
+use super::{git, reload};
 use crate::client::control::Control;
 use crate::output::{BAD, NAME, NOTABLE, Output, paint};
 
@@ -60,6 +60,11 @@ pub(super) fn show(dir: &Path, output: &Output) -> Result<bool> {
             ),
         );
     }
+    status.remotes.iter().for_each(|remote| row("git", git::describe(remote)));
+    status
+        .reaction_loop
+        .iter()
+        .for_each(|tag| row("reactor", paint(BAD, format!("a loop at {tag} is being slowed"))));
     output.document(&status);
     Ok(true)
 }

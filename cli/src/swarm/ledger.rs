@@ -62,7 +62,7 @@ async fn keep(site: Site, stop: Stop) -> Result<Balance> {
                 .publish(Job {
                     kind: "glob",
                     target: "*".into(),
-                    function: "test.ping",
+                    function: "test.ping".into(),
                     arguments: Vec::new(),
                 })
                 .await?;

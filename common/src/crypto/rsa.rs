@@ -42,11 +42,11 @@ impl Encryption {
 }
 
 impl Signing {
+    pub const ALL: [Self; 2] = [Self::Pkcs1Sha1, Self::Pkcs1Sha224];
+
     /// A peer that names no algorithm means SHA-1.
     pub fn parse(name: Option<&str>) -> Option<Self> {
-        [Self::Pkcs1Sha1, Self::Pkcs1Sha224]
-            .into_iter()
-            .find(|known| name.is_none_or(|name| name == known.name()))
+        Self::ALL.into_iter().find(|known| name.is_none_or(|name| name == known.name()))
     }
 
     pub fn name(self) -> &'static str {

@@ -9,10 +9,12 @@ use saltern_common::target::Nodegroups;
 use saltern_common::{Map, Series, Value};
 
 use super::{
-    Applies, Bounded, Declaration, Interface, Invalid, JinjaOptions, LogFormat, LogLevel,
-    LogTarget, MergeStrategy, Port, Roots, Seconds, Setting, settings,
+    Applies, Backend, Bounded, Declaration, Hours, Interface, Invalid, JinjaOptions, LogFormat,
+    LogLevel, LogTarget, MergeStrategy, Port, Roots, Seconds, Setting, settings,
 };
-use crate::acl::{Blacklist, FunctionsByMinion, PublisherAcl};
+use crate::acl::{Blacklist, FunctionsByMinion, PeerAcl, PublisherAcl};
+use crate::git::Remotes;
+use crate::reactor::ReactorMap;
 
 settings! {
     /// One generation of the configuration. It never changes; a reload makes another.
@@ -94,6 +96,16 @@ settings! {
         keysize: Bounded<2048, 16384> = "2048", Live;
         /// The passphrase of `master.pem`, which is read at the start.
         key_pass: Option<Secret> = "null", Live;
+        /// Send a signature of the master's public key, for minions that set `verify_master_pubkey_sign`.
+        master_sign_pubkey: bool = "false", Live;
+        /// The name, in `pki_dir`, of the key that makes that signature. It is created if it is missing.
+        master_sign_key_name: String = "master_sign", Live;
+        /// The passphrase of that key.
+        signing_key_pass: Option<Secret> = "null", Live;
+        /// Use a signature that was made beforehand, so that the signing key can be kept elsewhere.
+        master_use_pubkey_signature: bool = "false", Live;
+        /// The name, in `pki_dir`, of that signature. Unset, it is the one file whose name ends in `_pubkey_signature`.
+        master_pubkey_signature: Option<String> = "null", Live;
         /// Refuse a request whose timestamp is older than this; 0 for no limit. Clocks must agree.
         request_server_ttl: Seconds = "0", Live;
         /// Sign each job.
@@ -111,9 +123,11 @@ settings! {
         publisher_acl_blacklist: Blacklist = "{}", Live;
         /// Apply `publisher_acl` to those who come through sudo as well.
         sudo_acl: bool = "false", Live;
+        /// Which minions may publish which functions to others.
+        peer: PeerAcl = "{}", Live;
         /// Which minions may read which mine functions.
         mine_get: FunctionsByMinion = "{'.*': ['.*']}", Live;
-        /// The external pillars that a minion may ask for. saltern can run none, and answers with an error.
+        /// The external pillars that a minion may ask for. saltern runs none on demand, and answers with an error.
         on_demand_ext_pillar: Vec<String> = "[libvirt, virtkey]", Live;
 
         /// Named targets.
@@ -125,7 +139,7 @@ settings! {
         /// How long jobs stay in the cache; 0 for ever.
         keep_jobs_seconds: Seconds = "86400", Live;
         /// The older form of `keep_jobs_seconds`, in hours. It counts only if that has its default.
-        keep_jobs: Seconds = "24", Live;
+        keep_jobs: Hours = "24", Live;
         /// Keep each minion's grains and pillar, which targeting by them needs.
         minion_data_cache: bool = "true", Live;
         /// Fire an event when a minion's cached data is refreshed.
@@ -141,8 +155,15 @@ settings! {
         /// How long `saltern run` waits for the answer to that.
         gather_job_timeout: Seconds = "10", Live;
 
+        /// What to do when an event fires.
+        reactor: ReactorMap = "[]", Live;
+        /// How many events may wait for their reactions. Further ones are dropped and counted.
+        reactor_worker_hwm: Bounded<1, 10_000_000> = "10000", Live;
+
         /// The directories that the file server serves.
         file_roots: Roots = "{base: [/srv/salt, /srv/spm/salt]}", Live;
+        /// Where the file server looks, in order.
+        fileserver_backend: Vec<Backend> = "[roots]", Live;
         /// Files not to serve, by regex.
         file_ignore_regex: Vec<Regex> = "[]", Live;
         /// Files not to serve, by glob.
@@ -159,6 +180,43 @@ settings! {
         file_recv: bool = "false", Live;
         /// The largest upload, in MiB.
         file_recv_max_size: Bounded<0, 100_000_000> = "100", Live;
+
+        /// The repositories of the `gitfs` backend. Each can override the settings below.
+        gitfs_remotes: Vec<Value> = "[]", Live;
+        /// Put in front of the paths of their files.
+        gitfs_mountpoint: Option<String> = "''", Live;
+        /// The `ref`, `root` and `mountpoint` of particular environments.
+        gitfs_saltenv: Map = "[]", Live;
+        /// If set, the only environments that are served from git.
+        gitfs_saltenv_whitelist: Vec<NamePattern> = "[]", Live;
+        /// Environments that are not served from git.
+        gitfs_saltenv_blacklist: Vec<NamePattern> = "[]", Live;
+        /// Do not make an environment of every branch and tag.
+        gitfs_disable_saltenv_mapping: bool = "false", Live;
+        /// The branch or tag that is the environment `base`.
+        gitfs_base: String = "master", Live;
+        /// The revision to use where the one wanted is missing.
+        gitfs_fallback: Option<String> = "''", Live;
+        /// The directory in a repository that holds the files.
+        gitfs_root: Option<String> = "''", Live;
+        /// How often the remotes are fetched.
+        gitfs_update_interval: Seconds = "60", Live;
+        /// What is fetched.
+        gitfs_refspecs: Vec<String> = "['+refs/heads/*:refs/remotes/origin/*', '+refs/tags/*:refs/tags/*']", Live;
+        /// What a revision's name may be, in order.
+        gitfs_ref_types: Vec<String> = "[branch, tag, sha]", Live;
+        /// Check the certificates of https remotes.
+        gitfs_ssl_verify: bool = "true", Live;
+        /// The proxy for http and https remotes.
+        gitfs_proxy: Option<Secret> = "''", Live;
+        /// The login for https remotes.
+        gitfs_user: Option<String> = "''", Live;
+        /// Its password.
+        gitfs_password: Option<Secret> = "''", Live;
+        /// Allow that password to be sent over plain http.
+        gitfs_insecure_auth: bool = "false", Live;
+        /// The key for ssh remotes. It must have no passphrase.
+        gitfs_privkey: Option<String> = "''", Live;
 
         /// The directories that hold pillar.
         pillar_roots: Roots = "{base: [/srv/pillar, /srv/spm/pillar]}", Live;
@@ -195,6 +253,39 @@ settings! {
         /// The order in which environments are merged.
         env_order: Vec<String> = "[]", Live;
 
+        /// External pillars. saltern has `git`; any other is an error.
+        ext_pillar: Vec<Value> = "[]", Live;
+        /// The branch of a pillar remote that names none.
+        git_pillar_branch: String = "master", Live;
+        /// The environment of pillar remotes, in place of their branch's name.
+        git_pillar_env: Option<String> = "''", Live;
+        /// Let the remotes of one environment include each other's files.
+        git_pillar_includes: bool = "true", Live;
+        /// The branch or tag that is the environment `base`.
+        git_pillar_base: String = "master", Live;
+        /// The revision to use where the one wanted is missing.
+        git_pillar_fallback: Option<String> = "''", Live;
+        /// The directory in a repository that holds the pillar.
+        git_pillar_root: Option<String> = "''", Live;
+        /// How often the remotes are fetched.
+        git_pillar_update_interval: Seconds = "60", Live;
+        /// What is fetched.
+        git_pillar_refspecs: Vec<String> = "['+refs/heads/*:refs/remotes/origin/*', '+refs/tags/*:refs/tags/*']", Live;
+        /// What a revision's name may be, in order.
+        git_pillar_ref_types: Vec<String> = "[branch, tag, sha]", Live;
+        /// Check the certificates of https remotes.
+        git_pillar_ssl_verify: bool = "true", Live;
+        /// The proxy for http and https remotes.
+        git_pillar_proxy: Option<Secret> = "''", Live;
+        /// The login for https remotes.
+        git_pillar_user: Option<String> = "''", Live;
+        /// Its password.
+        git_pillar_password: Option<Secret> = "''", Live;
+        /// Allow that password to be sent over plain http.
+        git_pillar_insecure_auth: bool = "false", Live;
+        /// The key for ssh remotes. It must have no passphrase.
+        git_pillar_privkey: Option<String> = "''", Live;
+
         /// Passed on to minions: the one environment whose top file counts.
         state_top_saltenv: Value = "null", Live;
         /// Passed on to minions: how top files are merged.
@@ -212,6 +303,10 @@ settings! {
 
         /// The settings that Salt lacks. Stock commands ignore this key.
         saltern: Own = "{}", Live;
+    }
+    derived {
+        /// From `gitfs_remotes`, `ext_pillar` and the settings that they default to.
+        git: Remotes
     }
 }
 
@@ -231,6 +326,10 @@ settings! {
         metrics: Option<SocketAddr> = "null", Live;
         /// How many keys may wait in `minions_pre`, or be rejected by rule. Further ones are not stored.
         max_pending_keys: Bounded<1, 10_000_000> = "20000", Live;
+        /// After a reload, have the minions whose pillar it changed fetch theirs.
+        refresh_pillar: bool = "true", Live;
+        /// How many minions are asked to do so each second.
+        refreshes_per_second: Bounded<1, 100_000> = "50", Live;
     }
 }
 
@@ -247,7 +346,9 @@ impl Setting for Own {
 
 impl Config {
     pub(crate) fn compile(resolved: &Map) -> Result<Self, Vec<Invalid>> {
-        let config = Self::parse_fields(resolved)?;
+        let mut config = Self::parse_fields(resolved)?;
+        config.git = Remotes::compile(resolved, config.fileserver_backend.contains(&Backend::Git))
+            .map_err(|invalid| vec![invalid])?;
         if config.publish_port == config.ret_port {
             return Err(vec![Invalid::new("must differ from `ret_port`").inside("publish_port")]);
         }
@@ -255,6 +356,10 @@ impl Config {
             .publisher_acl
             .check_targets(&config.nodegroups)
             .map_err(|invalid| vec![invalid.inside("publisher_acl")])?;
+        config
+            .peer
+            .check_targets(&config.nodegroups)
+            .map_err(|invalid| vec![invalid.inside("peer")])?;
         Ok(config)
     }
 
@@ -269,8 +374,7 @@ impl Config {
     /// How long jobs are kept, if not for ever.
     pub fn job_lifetime(&self) -> Option<std::time::Duration> {
         let in_hours = self.keep_jobs_seconds.0.as_secs() == 86400;
-        Seconds(if in_hours { self.keep_jobs.0 * 3600 } else { self.keep_jobs_seconds.0 })
-            .unless_zero()
+        if in_hours { self.keep_jobs.0 } else { self.keep_jobs_seconds }.unless_zero()
     }
 
     /// The level below which nothing is logged anywhere.

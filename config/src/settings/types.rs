@@ -9,7 +9,7 @@ use saltern_common::regex::{NamePattern, Regex};
 use saltern_common::target::Nodegroups;
 use saltern_common::{Map, Series, Value};
 
-use super::{Invalid, Setting, entries};
+use super::{Invalid, Seconds, Setting, entries};
 
 /// The environment that stands for any other, and is replaced by its name in a root's path.
 const ANY_ENVIRONMENT: &str = "__env__";
@@ -47,6 +47,15 @@ pub enum MergeStrategy {
     /// Merges as `Recurse` does, but reads the top file of one environment only.
     None,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    Roots,
+    Git,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Hours(pub Seconds);
 
 /// `jinja_env` or `jinja_sls_env`, which minions are sent and pillar is rendered with.
 #[derive(Debug)]
@@ -162,6 +171,18 @@ impl Setting for LogTarget {
     }
 }
 
+impl Setting for Hours {
+    fn kind() -> String {
+        "a number of hours".into()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        Seconds::parse(value)
+            .map(|hours| Self(Seconds(hours.0 * 3600)))
+            .map_err(|_| Self::out_of_range())
+    }
+}
+
 impl Setting for JinjaOptions {
     fn kind() -> String {
         "a map of Jinja options".into()
@@ -219,6 +240,7 @@ choice!(LogLevel:
     "debug" => Self(LevelFilter::Debug),
     "trace" | "garbage" | "all" => Self(LevelFilter::Trace),
 );
+choice!(Backend: "roots" => Self::Roots, "git" | "gitfs" => Self::Git);
 choice!(LogFormat: "text" => Self::Text, "json" => Self::Json);
 choice!(MergeStrategy: "smart" | "recurse" => Self::Recurse, "overwrite" => Self::Overwrite, "none" => Self::None);
 choice!(Series: "3006" => Self::V3006, "3008" => Self::V3008);

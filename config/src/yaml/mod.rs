@@ -1,6 +1,7 @@
 //! Salt's YAML: version 1.1 as PyYAML reads it, except that `0644` is decimal, a date stays text
 //! and a repeated key is an error.
 
+mod arguments;
 mod emit;
 mod scalar;
 
@@ -9,6 +10,7 @@ use std::collections::HashMap;
 use granit_parser::{Event, Options, Parser, ScalarStyle, StrInput, Tag};
 use saltern_common::{Map, Value, python};
 
+pub use arguments::job_arguments;
 pub use emit::emit;
 pub use scalar::resolve;
 

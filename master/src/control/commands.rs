@@ -6,15 +6,17 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
 use nix::unistd::{Uid, User};
-use saltern_config::{Loaded, Shown, diff};
+use saltern_common::impact::{Impact, Question};
+use saltern_config::{Loaded, Problem, Shown, diff};
 use serde_json::{Value as Json, to_value};
 use tokio::net::unix::UCred;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::protocol::{Command, Generations, Site, Status, Workers};
+use super::protocol::{Command, Generations, Remotes, Site, Status, Workers};
 use crate::hub::{self, Input};
-use crate::reload::{Asker, History, Order};
+use crate::impact;
+use crate::reload::{Asker, History, Order, needing_restart};
 use crate::shared::Shared;
 
 const DISK_DEADLINE: Duration = Duration::from_secs(10);
@@ -68,6 +70,14 @@ impl Commands {
                         .workers,
                 })?
             }
+            Command::GitUpdate {} => {
+                let (shared, (done, fetched)) = (Arc::clone(&self.shared), oneshot::channel());
+                std::thread::Builder::new().name("git".into()).spawn(move || {
+                    shared.remotes.fetch_all(running.config());
+                    done.send(Remotes { remotes: shared.remotes.status(running.config()) })
+                })?;
+                to_value(fetched.await?)?
+            }
             Command::Site {} => to_value(Site::of(running.config()))?,
         })
     }
@@ -83,7 +93,22 @@ impl Commands {
             .try_send((order, asker))
             .ok()
             .context("too many reloads are waiting; try again")?;
-        Ok(to_value(report.await.context(STOPPING)?)?)
+        let mut report = Arc::unwrap_or_clone(report.await.context(STOPPING)?);
+        if let Some(after) = report.tried.take() {
+            let question =
+                Question { before: vec![self.shared.running().snapshot.settings.clone()], after };
+            match if impact::may_touch_minions(&report.changes) {
+                impact::assess(&question).await
+            } else {
+                Ok(Impact::default())
+            } {
+                Ok(impact) => report.impact = Some(impact),
+                Err(error) => report.warnings.push(Problem::new(format!(
+                    "cannot tell which minions this touches: {error:#}"
+                ))),
+            }
+        }
+        Ok(to_value(report)?)
     }
 
     async fn status(&self) -> Result<Status> {
@@ -97,15 +122,15 @@ impl Commands {
         let load = hub::ask(&self.shared, Input::Describe).await.context(STOPPING)?;
         let running = self.shared.running();
         let (pending_changes, file_errors) = match on_disk {
-            Ok(Ok(loaded)) => (
-                diff::changes(&running.loaded.resolved, &loaded.resolved)
-                    .into_iter()
-                    .map(|change| change.path)
-                    .collect(),
-                Vec::new(),
-            ),
+            Ok(Ok(loaded)) => {
+                let changes = diff::changes(&running.loaded.resolved, &loaded.resolved);
+                (
+                    changes.iter().map(|change| change.path.clone()).collect(),
+                    needing_restart(&loaded, &changes),
+                )
+            }
             Ok(Err(rejection)) => (Vec::new(), rejection.errors),
-            Err(error) => (Vec::new(), vec![saltern_config::Problem::new(error.to_string())]),
+            Err(error) => (Vec::new(), vec![Problem::new(error.to_string())]),
         };
         Ok(Status {
             pid: std::process::id(),
@@ -118,6 +143,8 @@ impl Commands {
             last_reload: (**self.shared.last_reload.load()).clone(),
             workers: load.workers,
             crash_loop: load.crash_loop,
+            reaction_loop: load.reaction_loop,
+            remotes: self.shared.remotes.status(running.config()),
             minions_connected: load.minions_connected,
             event_readers: load.event_readers,
             requests_in_flight: load.requests_in_flight,

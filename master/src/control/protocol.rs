@@ -6,9 +6,11 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
+use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::Series;
 use saltern_common::crypto::HashType;
+use saltern_common::impact::Impact;
 use saltern_common::ipc::Generation;
 use saltern_config::diff::Change;
 use saltern_config::{Config, Problem};
@@ -34,6 +36,7 @@ pub enum Command {
         generation: Option<Generation>,
     },
     WorkersRestart {},
+    GitUpdate {},
     Site {},
 }
 
@@ -58,6 +61,11 @@ pub struct ReloadReport {
     pub changes: Vec<Change>,
     pub errors: Vec<Problem>,
     pub warnings: Vec<Problem>,
+    /// Whom the changes would touch. Only a dry run has it.
+    pub impact: Option<Impact>,
+    /// The settings that a dry run tried, from which that is worked out.
+    #[serde(skip)]
+    pub(crate) tried: Option<Bytes>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,6 +82,9 @@ pub struct Status {
     pub last_reload: ReloadReport,
     pub workers: Vec<WorkerStatus>,
     pub crash_loop: Option<CrashLoop>,
+    /// The tag at which reactions have been looping in the last minute.
+    pub reaction_loop: Option<String>,
+    pub remotes: Vec<RemoteStatus>,
     pub minions_connected: usize,
     pub event_readers: usize,
     pub requests_in_flight: usize,
@@ -100,6 +111,20 @@ pub enum WorkerState {
 pub struct CrashLoop {
     pub failures: u32,
     pub retry_in_seconds: f64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RemoteStatus {
+    pub url: String,
+    /// The last success since the master started.
+    pub fetched: Option<Timestamp>,
+    /// Why the latest fetch failed, if it did.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Remotes {
+    pub remotes: Vec<RemoteStatus>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -162,6 +187,8 @@ impl ReloadReport {
             changes,
             errors,
             warnings,
+            impact: None,
+            tried: None,
         }
     }
 

@@ -67,12 +67,12 @@ impl Processes {
         child.stderr.take().map(|lines| spawn_local(relay_log(pid, lines)));
         spawn_local(async move {
             let status = tokio::select! {
-                           status = child.wait() => status,
-                           _ = released => {
-            let _ = child.start_kill();
-            child.wait().await
-            }
-                       };
+                status = child.wait() => status,
+                _ = released => {
+                    let _ = child.start_kill();
+                    child.wait().await
+                }
+            };
             let was_killed =
                 status.as_ref().is_ok_and(|status| status.signal() == Some(libc::SIGKILL));
             let how = status.map_or_else(|error| error.to_string(), |status| status.to_string());

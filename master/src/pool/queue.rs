@@ -20,7 +20,7 @@ pub(crate) struct Ticket {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    lanes: [VecDeque<Ticket>; 3],
+    lanes: [VecDeque<Ticket>; 4],
     /// The lane to look at first, so that they take turns.
     turn: usize,
     /// Requests that were open in a worker when it died, and when each may go out again.

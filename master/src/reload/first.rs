@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use jiff::Timestamp;
+
 use saltern_common::ipc::Generation;
-use saltern_config::{Loaded, Report, Whereabouts, diff};
+use saltern_config::{Loaded, Problem, Report, Whereabouts, diff};
 
 use super::machine::Digest;
 use super::{History, Reading, prepare};
@@ -39,7 +39,15 @@ impl FirstReading {
         let report = match Loaded::compile(reading.files) {
             Ok(loaded) => return Ok(Self { loaded, fallback: None, seen }),
             Err(report) if options.last_good => report,
-            Err(report) => return Err(report.into()),
+            Err(mut report) => {
+                let hint = |generation| {
+                    Problem::new(format!(
+                        "`saltern master --last-good` would start on generation {generation}"
+                    ))
+                };
+                report.errors.extend(history.latest_from(&options.config_dir).map(hint));
+                return Err(report.into());
+            }
         };
         let generation = history.latest_from(&options.config_dir).with_context(|| {
             format!("{report}\nand no earlier generation was found to start on")
@@ -58,14 +66,11 @@ impl FirstReading {
         let mut report = ReloadReport {
             result: Outcome::Applied,
             generation: previous.unwrap_or(0) + 1,
-            time: Timestamp::now(),
-            trigger: if fallback.is_some() { "last-good" } else { "start" }.into(),
-            user: None,
             changes: before
                 .map(|before| diff::changes(&before.resolved, &loaded.resolved))
                 .unwrap_or_default(),
-            errors: Vec::new(),
             warnings: loaded.warnings.clone(),
+            ..ReloadReport::new(if fallback.is_some() { "last-good" } else { "start" }, None)
         };
         let snapshot = prepare::snapshot(&loaded, report.generation)?;
         history.write(&loaded, config_dir, report.history_entry())?;

@@ -16,6 +16,7 @@ use std::{io, thread};
 use crossbeam_channel::{Receiver, Sender, select};
 use jiff::Timestamp;
 use saltern_common::ipc::{Generation, Snapshot};
+use saltern_common::msgpack;
 use saltern_config::{Files, Loaded, Problem, Report, diff};
 use saltern_store::disk;
 use tokio::sync::oneshot;
@@ -24,6 +25,7 @@ pub(crate) use first::FirstReading;
 pub(crate) use history::History;
 pub(crate) use machine::Order;
 use machine::{Finding, Machine, Step};
+pub(crate) use prepare::needing_restart;
 pub(crate) use reading::Reading;
 use watch::Watch;
 
@@ -33,7 +35,7 @@ use crate::logging::Outputs;
 use crate::net::Listeners;
 use crate::shared::{Running, Shared};
 use crate::signals::Signals;
-use crate::{bus, premises, systemd};
+use crate::{bus, impact, premises, systemd};
 
 const WAITING_ORDERS: usize = 64;
 
@@ -186,7 +188,11 @@ impl Reloader {
                         .prepared(result.map_err(|problem| report.errors.push(problem)).is_ok())
                 }
                 (Step::Commit, Some(next)) => {
-                    let succeeded = self.commit(next, prepared.take()?);
+                    let succeeded = self.commit(
+                        next,
+                        prepared.take()?,
+                        impact::may_touch_minions(&report.changes),
+                    );
                     report
                         .errors
                         .extend((!succeeded).then(|| Problem::new("the master is stopping")));
@@ -289,7 +295,7 @@ impl Reloader {
         Ok(Candidate { loaded: Loaded::compile(files)?, restored_from: None })
     }
 
-    /// Without a generation, this only tries what leaves no trace.
+    /// Without a generation, this leaves no trace but the mirror of a new remote.
     fn prepare(
         &mut self,
         candidate: &Candidate,
@@ -298,7 +304,20 @@ impl Reloader {
     ) -> Result<Option<Prepared>, Problem> {
         let loaded = &candidate.loaded;
         let listeners = self.listeners.for_config(loaded)?;
-        let Some(generation) = generation else { return prepare::try_log(loaded).map(|()| None) };
+        self.shared.remotes.prepare(loaded)?;
+        let Some(generation) = generation else {
+            prepare::try_log(loaded)?;
+            report.tried = Some(msgpack::encode_map(&loaded.resolved).into());
+            return Ok(None);
+        };
+        if let Some(restored) = candidate.restored_from {
+            let until = if loaded.config.saltern.watch {
+                "the next reload or edit"
+            } else {
+                "the next reload"
+            };
+            report.warnings.push(Problem::new(format!("the settings of generation {restored} hold until {until}; the files are as they were")));
+        }
         if loaded.config.saltern.watch {
             self.watch.start().map_err(|error| {
                 loaded.files.problem(
@@ -315,7 +334,7 @@ impl Reloader {
     }
 
     /// Returns when every worker has the new generation.
-    fn commit(&mut self, candidate: Candidate, prepared: Prepared) -> bool {
+    fn commit(&mut self, candidate: Candidate, prepared: Prepared, touches_minions: bool) -> bool {
         let before = self.shared.running();
         let running = Arc::new(Running {
             loaded: candidate.loaded,
@@ -338,7 +357,12 @@ impl Reloader {
         chores.unwrap_or_else(|error| log::warn!("{error}"));
 
         let (confirmed, confirmation) = oneshot::channel();
-        let commit = Input::Commit { running, listeners: self.listeners.clone(), confirmed };
+        let commit = Input::Commit {
+            running,
+            listeners: self.listeners.clone(),
+            confirmed,
+            touches_minions,
+        };
         self.shared.hub.blocking_send(commit).is_ok() && confirmation.blocking_recv().is_ok()
     }
 

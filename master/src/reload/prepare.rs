@@ -2,21 +2,25 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use anyhow::Context;
 use nix::unistd::{AccessFlags, User, access, geteuid};
-use saltern_common::crypto::Secret;
+use saltern_common::crypto::{self, Secret, Signing};
 use saltern_common::ipc::{Generation, Snapshot};
 use saltern_common::msgpack;
 use saltern_config::diff::Change;
 use saltern_config::settings::LogTarget;
-use saltern_config::{Loaded, Problem, secrets};
-use saltern_store::user_keys;
+use saltern_config::{Config, Loaded, Problem, secrets};
+use saltern_store::{disk, master_key, user_keys};
 
 use crate::logging::Outputs;
 
-pub(super) fn needing_restart(loaded: &Loaded, changes: &[Change]) -> Vec<Problem> {
-    let moves_root = changes.iter().any(|change| change.setting == "root_dir");
-    let is_cause = |change: &&Change| {
-        change.needs_restart() && (!moves_root || matches!(&*change.setting, "root_dir" | "user"))
+/// Paths that only follow from `root_dir` or `cachedir` are not named beside them.
+pub(crate) fn needing_restart(loaded: &Loaded, changes: &[Change]) -> Vec<Problem> {
+    let moves = |name: &str| changes.iter().any(|change| change.setting == name);
+    let is_cause = |change: &&Change| match change.setting.as_str() {
+        "sock_dir" if moves("cachedir") => false,
+        "pki_dir" | "cachedir" | "sock_dir" => !moves("root_dir"),
+        _ => change.needs_restart(),
     };
     let problem = |change: &Change| {
         let message = format!(
@@ -60,12 +64,53 @@ pub(super) fn snapshot(loaded: &Loaded, generation: Generation) -> Result<Snapsh
             .files
             .problem(&["publisher_acl".into()], format!("cannot write a user's key: {error}"))
     })?;
+    let key_signatures = key_signatures(&loaded.config).map_err(|error| {
+        loaded
+            .files
+            .problem(&["master_sign_pubkey".into()], format!("`master_sign_pubkey`: {error:#}"))
+    })?;
     Ok(Snapshot {
         generation,
         settings: msgpack::encode_map(&loaded.resolved).into(),
         user_keys,
         administrators,
+        key_signatures,
     })
+}
+
+fn key_signatures(config: &Config) -> anyhow::Result<BTreeMap<String, String>> {
+    let (dir, algorithms) = (&config.pki_dir, Signing::ALL.into_iter());
+    if !config.master_sign_pubkey {
+        return Ok(BTreeMap::new());
+    }
+    if config.master_use_pubkey_signature {
+        // Salt's two series give the file different names.
+        let made = disk::list(dir)?.into_iter().find(|name| name.ends_with("_pubkey_signature"));
+        let name = config
+            .master_pubkey_signature
+            .clone()
+            .or(made)
+            .unwrap_or_else(|| "master_pubkey_signature".into());
+        let signature = disk::read_text(&dir.join(&name))?
+            .with_context(|| format!("{name} is missing; `salt-key --gen-signature` makes it"))?;
+        return Ok(algorithms
+            .map(|algorithm| (algorithm.name().into(), signature.trim().into()))
+            .collect());
+    }
+    let public = crypto::clean_pem(
+        &disk::read_text(&dir.join("master.pub"))?.context("master.pub is missing")?,
+    );
+    let key = master_key::load_or_create(
+        dir,
+        &config.master_sign_key_name,
+        config.signing_key_pass.as_ref(),
+        config.keysize.count() as u32,
+    )?;
+    algorithms
+        .map(|algorithm| {
+            Ok((algorithm.name().into(), crypto::base64(&key.sign(public.as_bytes(), algorithm)?)))
+        })
+        .collect()
 }
 
 /// A key file that was removed, or an account that was added, is a change though no setting shows it.

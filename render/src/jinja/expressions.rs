@@ -11,10 +11,10 @@ use super::object::Object;
 use super::{Evaluator, Scope, filters, methods, operators, predicates, sequences};
 use crate::error::{Error, Result, outside};
 
-const FUNCTIONS: [&str; 5] = ["range", "dict", "odict", "namespace", "raise"];
+const FUNCTIONS: [&str; 4] = ["range", "dict", "namespace", "raise"];
 /// Defined in Salt, so not to be taken for undefined.
 const OTHER_GLOBALS: &str = "lipsum cycler joiner show_full_context proxy tplpath tplroot tmplpath renderers context \
-    loop caller varargs kwargs self super _pillar_rend argline fileclient";
+    grains pillar odict loop caller varargs kwargs self super _pillar_rend argline fileclient";
 
 impl<'a> Evaluator<'a, '_> {
     pub(super) fn evaluate(&mut self, expression: &'a Expr<'a>) -> Result<Object> {
@@ -165,7 +165,9 @@ impl<'a> Evaluator<'a, '_> {
             Object::Function(name) => function(self.arguments(name, &call.args)?),
             Object::Salt(name) => {
                 let arguments = self.arguments(name, &call.args)?;
-                self.renderer.salt.call(&self.scopes[super::GLOBALS].variables["grains"], arguments)
+                self.renderer
+                    .salt
+                    .call(self.scopes[super::GLOBALS].variables.get("grains"), arguments)
             }
             _ => callee.refuse("a call"),
         }

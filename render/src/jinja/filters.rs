@@ -6,7 +6,7 @@ use saltern_common::regex::Regex;
 use super::arguments::{Arguments, flag, given, text_or};
 use super::budget::check_size;
 use super::object::Object;
-use super::{format, methods, operators, salt, sequences};
+use super::{format, methods, operators, salt, sequences, yaml};
 use crate::error::{Error, Result, outside};
 use crate::sls;
 
@@ -44,6 +44,13 @@ pub(super) fn apply(input: &Object, arguments: Arguments) -> Result<Object> {
                 .into(),
             )
         }
+        "yaml" => {
+            let [flow_style] = arguments.optional(["flow_style"])?;
+            Object::Markup(
+                yaml::dump(&input.to_value()?, flow_style.map_or(Ok(true), |flow| flow.truth())?)?
+                    .into(),
+            )
+        }
         "traverse" => {
             let ([key], [default, delimiter]) =
                 arguments.bind(["key"], ["default", "delimiter"])?;
@@ -65,7 +72,9 @@ pub(super) fn apply(input: &Object, arguments: Arguments) -> Result<Object> {
                 return Ok(Object::None);
             };
             if found.len() == 1 {
-                return outside(format!("`{name}` without a group, on which Salt's series differ"));
+                return outside(format!(
+                    "`{name}` without a group, on which Salt's series differ (add one, or use `is match`)"
+                ));
             }
             Object::Tuple(
                 found
@@ -91,6 +100,13 @@ fn plain(input: &Object, name: &str) -> Result<Option<Object>> {
     };
     Ok(Some(match (name, input) {
         ("string", _) => same_kind(input, &input.to_text()?),
+        ("title", Object::Text(text)) if text.is_ascii() => {
+            let word = |word: &str| word[..1].to_uppercase() + &word[1..].to_lowercase();
+            text.split_inclusive(|c: char| c.is_whitespace() || "-({[<".contains(c))
+                .map(word)
+                .collect::<String>()
+                .into()
+        }
         ("safe", _) => Object::Markup(input.to_text()?),
         ("abs", Object::Float(float)) => Object::Float(float.abs()),
         ("abs", _) => Object::Int(input.as_int()?.saturating_abs()),

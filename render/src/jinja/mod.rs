@@ -8,6 +8,7 @@ mod budget;
 mod expressions;
 mod filters;
 mod format;
+mod guard;
 mod methods;
 mod modules;
 mod object;
@@ -17,6 +18,7 @@ mod salt;
 mod sequences;
 mod statements;
 mod tags;
+mod yaml;
 
 use std::collections::HashMap;
 
@@ -25,6 +27,7 @@ use saltern_common::{Map, map};
 use typed_arena::Arena;
 
 pub(crate) use budget::Budget;
+pub(crate) use guard::Guard;
 use object::Object;
 pub(crate) use salt::Salt;
 

@@ -12,7 +12,8 @@ const SHARED_OPTS: [&str; 7] =
     ["cachedir", "pki_dir", "root_dir", "interface", "publish_port", "ret_port", "file_roots"];
 
 pub(crate) struct Salt<'a> {
-    pub(crate) grains: &'a Value,
+    /// A reaction has none: in Salt it gets the master's, which only Python can gather.
+    pub(crate) grains: Option<&'a Value>,
     pub(crate) settings: &'a Map,
     /// The options that Salt sets for this minion's pillar.
     pub(crate) own_opts: Map,
@@ -21,13 +22,13 @@ pub(crate) struct Salt<'a> {
 impl Salt<'_> {
     /// A pillar file sees no pillar: that is still being made.
     pub(super) fn globals(&self) -> impl Iterator<Item = (String, Object)> {
-        let globals = [
-            ("grains", self.grains.into()),
-            ("pillar", Object::dict([])),
-            ("opts", Object::Opts),
-            ("salt", Object::Salt("".into())),
-        ];
-        globals.into_iter().map(|(name, value)| (name.into(), value))
+        let of_minion = self
+            .grains
+            .into_iter()
+            .flat_map(|grains| [("grains", grains.into()), ("pillar", Object::dict([]))]);
+        of_minion
+            .chain([("opts", Object::Opts), ("salt", Object::Salt("".into()))])
+            .map(|(name, value)| (name.into(), value))
     }
 
     pub(super) fn opt(&self, name: &str) -> Result<Option<Object>> {
@@ -53,8 +54,11 @@ impl Salt<'_> {
         Ok(self.opt(name.as_text()?)?.or(default).unwrap_or(Object::None))
     }
 
-    pub(super) fn call(&self, grains: &Object, arguments: Arguments) -> Result<Object> {
-        if grains.to_value().ok().as_ref() != Some(self.grains) {
+    pub(super) fn call(&self, grains: Option<&Object>, arguments: Arguments) -> Result<Object> {
+        let Some((grains, original)) = grains.zip(self.grains) else {
+            return outside(format!("`salt['{}']` in a reaction", arguments.callee));
+        };
+        if grains.to_value().ok().as_ref() != Some(original) {
             return outside("a `salt` function after the template has changed `grains`");
         }
         match arguments.callee.as_str() {
@@ -65,7 +69,18 @@ impl Salt<'_> {
                     .or(default)
                     .unwrap_or_else(|| "".into()))
             }
-            "grains.filter_by" => filter_by(self.grains, arguments),
+            "grains.item" if arguments.named.is_empty() => {
+                let entry = |key: &Object| {
+                    Ok((
+                        key.as_key()?,
+                        traverse(grains, key.as_text()?, ":")?.unwrap_or_else(|| "".into()),
+                    ))
+                };
+                Ok(Object::dict(
+                    arguments.positional.iter().map(entry).collect::<Result<Vec<_>>>()?,
+                ))
+            }
+            "grains.filter_by" => filter_by(original, arguments),
             "pillar.get" => {
                 let ([key], [default, _, _, _]) = arguments
                     .bind(["key"], ["default", "merge", "merge_nested_lists", "delimiter"])?;

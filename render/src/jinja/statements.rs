@@ -33,9 +33,16 @@ impl<'a> Evaluator<'a, '_> {
             Stmt::Template(template) => return self.block(&template.children, out),
             Stmt::EmitRaw(raw) => self.emit(raw.raw, out)?,
             Stmt::EmitExpr(emit) => {
-                let text = self
-                    .evaluate(&emit.expr)?
+                let value = self.evaluate(&emit.expr)?;
+                let text = value
                     .printed()
+                    .and_then(|text| {
+                        self.renderer
+                            .guard
+                            .as_ref()
+                            .map_or(Ok(()), |guard| guard.check(&emit.expr, &value))
+                            .map(|()| text)
+                    })
                     .map_err(|error| self.place(error, &emit.expr))?;
                 self.emit(&text, out)?;
             }
@@ -63,9 +70,12 @@ impl<'a> Evaluator<'a, '_> {
             Stmt::FilterBlock(block) => {
                 let text = self
                     .capture(&block.body)
-                    .and_then(|text| self.filter_chain(&block.filter, text))?
-                    .to_text()?;
-                self.emit(&text, out)?;
+                    .and_then(|text| self.filter_chain(&block.filter, text))?;
+                self.renderer
+                    .guard
+                    .as_ref()
+                    .map_or(Ok(()), |guard| guard.check(&block.filter, &text))?;
+                self.emit(&text.to_text()?, out)?;
             }
             Stmt::WithBlock(with) => {
                 let values: Vec<_> = with
@@ -184,6 +194,8 @@ impl<'a> Evaluator<'a, '_> {
     pub(super) fn capture(&mut self, body: &'a [Stmt<'a>]) -> Result<Object> {
         let mut text = String::new();
         match self.scoped(self.scope, |this| this.block(body, &mut text))? {
+            // What a guard has let into the block may be printed again.
+            Flow::Onward if self.renderer.guard.is_some() => Ok(Object::Markup(text.into())),
             Flow::Onward => Ok(text.into()),
             _ => outside("`break` or `continue` inside a captured block"),
         }

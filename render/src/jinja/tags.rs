@@ -76,8 +76,11 @@ pub(super) const IMPORT_MARK: &str = "__format_";
 
 /// The parser cannot tell a mistake from Jinja that it lacks.
 pub(super) fn unparsed(error: &minijinja::Error, path: &str) -> Error {
-    Error::outside(format!("this syntax: {}", error.detail().unwrap_or("unexpected input")))
-        .at(path, error.line())
+    Error::outside(format!(
+        "this, which is a mistake or Jinja that it lacks: {}",
+        error.detail().unwrap_or("unexpected input")
+    ))
+    .at(path, error.line())
 }
 
 /// Python keeps the backslash of an escape that it does not know, such as `\d`.

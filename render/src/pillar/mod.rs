@@ -21,12 +21,41 @@ pub struct Request<'a> {
     pub overrides: &'a Map,
 }
 
+impl<'a> Request<'a> {
+    /// `saltenv` and `pillarenv`, with the master's settings for what the minion leaves out.
+    pub fn environments(&self, config: &'a Config) -> (Option<&'a str>, Option<&'a str>) {
+        let by_default =
+            if config.pillarenv_from_saltenv { self.saltenv } else { config.pillarenv.as_deref() };
+        (self.saltenv.or(config.saltenv.as_deref()), self.pillarenv.or(by_default))
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Compiled {
     /// With `_errors` if anything failed, which makes a minion refuse to run states.
     pub pillar: Map,
     /// The reasons in full, for the operator.
     pub failures: Vec<Error>,
+}
+
+impl Compiled {
+    pub fn refused(cause: String) -> Self {
+        Error { outside: true, ..Error::new(cause) }.into()
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.failures.iter().any(|failure| failure.outside)
+    }
+}
+
+/// The rest of a pillar may depend on what is missing, so none of it can be vouched for.
+impl From<Error> for Compiled {
+    fn from(error: Error) -> Self {
+        Self {
+            pillar: map! { "_errors" => Value::from_iter([error.to_string()]) },
+            failures: vec![error],
+        }
+    }
 }
 
 /// `settings` is what templates see as `opts`.
@@ -36,44 +65,37 @@ pub fn compile(
     source: &dyn FileSource,
     request: &Request<'_>,
 ) -> Compiled {
-    let saltenv = request.saltenv.or(config.saltenv.as_deref());
-    let by_default =
-        if config.pillarenv_from_saltenv { request.saltenv } else { config.pillarenv.as_deref() };
-    let pillarenv = request.pillarenv.or(by_default);
+    let (saltenv, pillarenv) = request.environments(config);
     let own_opts = map! { "id" => request.minion, "minion_id" => request.minion, "saltenv" => saltenv, "pillarenv" => pillarenv };
-    let salt = Salt { grains: request.grains, settings, own_opts };
+    let salt = Salt { grains: Some(request.grains), settings, own_opts };
     let mut compiler = Compiler {
-        renderer: Renderer { config, source, salt, budget: Budget::new() },
+        renderer: Renderer { config, source, salt, budget: Budget::new(), guard: None },
         request,
-        environments: environments(config, pillarenv.or(saltenv).unwrap_or("base")),
+        environments: ["base"]
+            .into_iter()
+            .chain(
+                source
+                    .environments()
+                    .into_iter()
+                    .map(|(name, _)| name)
+                    .filter(|name| *name != "base"),
+            )
+            .map(Into::into)
+            .collect(),
         pillarenv,
         messages: Vec::new(),
         failures: Vec::new(),
     };
     match compiler.compile() {
         Ok(pillar) => Compiled { pillar, failures: compiler.failures },
-        // The rest may depend on what is missing, so none of it can be vouched for.
-        Err(error) => Compiled {
-            pillar: map! { "_errors" => Value::from_iter([error.to_string()]) },
-            failures: vec![error],
-        },
+        Err(error) => error.into(),
     }
-}
-
-/// `base` first. `__env__` stands in for the environment that was asked for, and for no other.
-fn environments(config: &Config, wanted: &str) -> Vec<String> {
-    let named =
-        config.pillar_roots.environments().filter(|name| !matches!(*name, "base" | "__env__"));
-    let mut names: Vec<String> = ["base"].into_iter().chain(named).map(Into::into).collect();
-    if !names.iter().any(|name| name == wanted) && config.pillar_roots.of(wanted).is_some() {
-        names.push(wanted.into());
-    }
-    names
 }
 
 struct Compiler<'a> {
     renderer: Renderer<'a>,
     request: &'a Request<'a>,
+    /// `base` first.
     environments: Vec<String>,
     pillarenv: Option<&'a str>,
     /// What the minion is told, in `_errors`.
@@ -103,17 +125,8 @@ impl Compiler<'_> {
         Ok(pillar)
     }
 
-    /// Whether an environment has directories, by name or through `__env__`.
     fn has_roots(&self, environment: &str) -> bool {
-        let roots = &self.renderer.config.pillar_roots;
-        let wanted =
-            self.pillarenv.or(self.renderer.salt.own_opts.text("saltenv")).unwrap_or("base");
-        match roots.named(environment) {
-            Some(dirs) => !dirs.is_empty() && environment != "__env__",
-            None => {
-                environment == wanted && roots.of(environment).is_some_and(|dirs| !dirs.is_empty())
-            }
-        }
+        self.renderer.source.environments().contains(&(environment, true))
     }
 
     /// Notes a failure that Salt would have too, and goes on as Salt does.
@@ -132,7 +145,8 @@ impl Compiler<'_> {
     }
 }
 
-fn merge(config: &Config, pillar: &mut Map, data: Map) {
+/// By `pillar_source_merging_strategy`.
+pub fn merge(config: &Config, pillar: &mut Map, data: Map) {
     match config.pillar_source_merging_strategy {
         MergeStrategy::Recurse => pillar.merge(data, config.pillar_merge_lists),
         MergeStrategy::None => pillar.merge(data, false),

@@ -13,7 +13,7 @@ use saltern_common::crypto::HashType;
 use saltern_config::Config;
 
 use super::listing::Listing;
-use super::roots::Found;
+use super::roots::{Found, Root};
 
 const MAX_LISTINGS: usize = 64;
 const MAX_DIGESTS: usize = 50_000;
@@ -22,7 +22,7 @@ const SETTLING_SECONDS: i64 = 2;
 
 /// Differs after any change. The change time is in it because no tool can set that back.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Stamp {
+pub(crate) struct Stamp {
     identity: (u64, u64),
     size: u64,
     changed: (i64, i64),
@@ -30,7 +30,7 @@ pub(super) struct Stamp {
 
 #[derive(Default)]
 pub(crate) struct FileCache {
-    listings: Table<String, Arc<Listing>>,
+    listings: Table<Vec<Root>, Arc<Listing>>,
     digests: Table<PathBuf, (Stamp, String)>,
 }
 
@@ -45,25 +45,25 @@ impl Stamp {
         }
     }
 
-    pub(super) fn of_path(path: &Path) -> Option<Self> {
+    pub(crate) fn of_path(path: &Path) -> Option<Self> {
         fs::metadata(path).ok().as_ref().map(Self::of)
     }
 
-    fn had_settled_by(self, time: Timestamp) -> bool {
+    pub(crate) fn had_settled_by(self, time: Timestamp) -> bool {
         self.changed.0 + SETTLING_SECONDS < time.as_second()
     }
 }
 
 impl FileCache {
-    pub(super) fn listing(&self, config: &Config, environment: &str) -> io::Result<Arc<Listing>> {
+    pub(super) fn listing(&self, config: &Config, roots: Vec<Root>) -> io::Result<Arc<Listing>> {
         let is_current = |listing: &Arc<Listing>| {
             listing.sources.iter().all(|(path, stamp)| Stamp::of_path(path) == *stamp)
         };
-        let cached = self.listings.lock().get(environment).cloned();
+        let cached = self.listings.lock().get(&roots).cloned();
         if let Some(listing) = cached.filter(is_current) {
             return Ok(listing);
         }
-        let Some(roots) = config.file_roots.of(environment) else { return Ok(Arc::default()) };
+
         let began = Timestamp::now();
         let listing = Arc::new(Listing::read(config, &roots)?);
         if listing
@@ -72,7 +72,7 @@ impl FileCache {
             .filter_map(|(_, stamp)| *stamp)
             .all(|stamp| stamp.had_settled_by(began))
         {
-            self.listings.put(environment.into(), Arc::clone(&listing), MAX_LISTINGS);
+            self.listings.put(roots, Arc::clone(&listing), MAX_LISTINGS);
         }
         Ok(listing)
     }

@@ -1,4 +1,4 @@
-//! Everything in one environment of `file_roots`.
+//! Everything in one environment of the file server.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
@@ -8,7 +8,7 @@ use std::{fs, io};
 use saltern_config::Config;
 
 use super::cache::Stamp;
-use super::roots::{is_ignored, is_inside};
+use super::roots::{Root, is_ignored, is_inside};
 
 const MAX_ENTRIES: usize = 1_000_000;
 
@@ -22,19 +22,20 @@ pub(super) struct Listing {
     pub(super) sources: Vec<(PathBuf, Option<Stamp>)>,
 }
 
-pub(crate) struct Entry<'a> {
-    pub(crate) relative: &'a str,
-    pub(crate) path: &'a Path,
-    pub(crate) is_dir: bool,
-    pub(crate) is_link: bool,
+pub(super) struct Entry<'a> {
+    pub(super) relative: &'a str,
+    pub(super) path: &'a Path,
+    pub(super) is_dir: bool,
+    pub(super) is_link: bool,
 }
 
 impl Listing {
-    pub(super) fn read(config: &Config, roots: &[PathBuf]) -> io::Result<Self> {
+    pub(super) fn read(config: &Config, roots: &[Root]) -> io::Result<Self> {
         let mut listing = Self::default();
-        for root in roots {
-            listing.sources.push((root.clone(), Stamp::of_path(root)));
-            walk(root, config.fileserver_followsymlinks, &mut |entry| {
+        for root in roots.iter().filter(|root| !root.is_git || root.holds(&root.dir)) {
+            listing.sources.push((root.dir.clone(), Stamp::of_path(&root.dir)));
+            listing.dirs.extend(root.mountpoint.strip_suffix('/').map(String::from));
+            walk(&root.dir, root.fence.is_none(), &mut |entry| {
                 listing.add(config, root, entry);
                 true
             })?;
@@ -42,32 +43,37 @@ impl Listing {
         Ok(listing)
     }
 
-    fn add(&mut self, config: &Config, root: &Path, entry: &Entry<'_>) {
-        if entry.is_dir || entry.is_link {
+    fn add(&mut self, config: &Config, root: &Root, entry: &Entry<'_>) {
+        let name = format!("{}{}", root.mountpoint, entry.relative);
+        if !root.is_git && (entry.is_dir || entry.is_link) {
             self.sources.push((entry.path.into(), Stamp::of_path(entry.path)));
         }
-        if (entry.is_link && config.fileserver_ignoresymlinks) || is_ignored(config, entry.relative)
-        {
+        if (entry.is_link && config.fileserver_ignoresymlinks) || is_ignored(config, &name) {
             return;
         }
-        if entry.is_dir { &mut self.dirs } else { &mut self.files }.insert(entry.relative.into());
+        if entry.is_dir && !(root.is_git && entry.is_link) {
+            &mut self.dirs
+        } else {
+            &mut self.files
+        }
+        .insert(name.clone());
         if entry.is_dir
             && fs::read_dir(entry.path).is_ok_and(|mut entries| entries.next().is_none())
         {
-            self.empty_dirs.insert(entry.relative.into());
+            self.empty_dirs.insert(name.clone());
         }
         // A link that is followed out of the root is served as the file that it leads to.
         if let Some(target) = entry.is_link.then(|| fs::read_link(entry.path).ok()).flatten() {
             let dangles_inside = !entry.path.exists() && target.is_relative();
-            if !config.fileserver_followsymlinks || dangles_inside || is_inside(root, entry.path) {
-                self.links.insert(entry.relative.into(), target.to_string_lossy().into());
+            if root.fence.is_some() || dangles_inside || is_inside(&root.dir, entry.path) {
+                self.links.insert(name.clone(), target.to_string_lossy().into());
             }
         }
     }
 }
 
 /// Shows `visit` all that is under `root`. It answers whether to enter a directory.
-pub(crate) fn walk(
+pub(super) fn walk(
     root: &Path,
     follow_links: bool,
     visit: &mut dyn FnMut(&Entry<'_>) -> bool,

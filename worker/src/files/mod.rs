@@ -3,6 +3,7 @@
 mod cache;
 mod listing;
 mod roots;
+mod tree;
 mod upload;
 
 use std::fs::File;
@@ -15,24 +16,20 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use saltern_common::{Map, Value, map, python};
 
-pub(crate) use cache::FileCache;
+pub(crate) use cache::{FileCache, Stamp};
 use listing::Listing;
-pub(crate) use listing::walk;
-use roots::Found;
-pub(crate) use roots::{confine, is_ignored};
+use roots::{Found, confine};
+pub(crate) use roots::{
+    Root, environments as environment_names, find as find_served, of_environment as roots_of,
+};
+pub(crate) use tree::{Tree, read_template};
 pub(crate) use upload::receive;
 
 use crate::context::Context;
 use crate::session::Caller;
 
-pub(crate) fn environment_names<'a>(context: &Context<'a>) -> Vec<&'a str> {
-    let mut names: Vec<_> = context.config.file_roots.environments().collect();
-    names.sort_unstable();
-    names
-}
-
 pub(crate) fn environments(context: &mut Context<'_>, _: &Caller, _: Map) -> Result<Value> {
-    Ok(environment_names(context).into_iter().collect())
+    Ok(environment_names(context.config)?.into_iter().collect())
 }
 
 pub(crate) fn list_files(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
@@ -54,21 +51,23 @@ pub(crate) fn list_links(context: &mut Context<'_>, _: &Caller, load: Map) -> Re
 }
 
 pub(crate) fn find(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    let describe = |found: Found| map! { "path" => &*found.path.to_string_lossy(), "rel" => &found.relative, "stat" => stat(&found), "back" => "roots" };
-    Ok(locate(context, &load).map_or_else(|| map! { "path" => "", "rel" => "" }, describe).into())
+    let describe = |found: Found| map! { "path" => &*found.path.to_string_lossy(), "rel" => &found.relative, "stat" => stat(&found), "back" => if found.is_git { "gitfs" } else { "roots" } };
+    Ok(locate(context, &load)?.map_or_else(|| map! { "path" => "", "rel" => "" }, describe).into())
 }
 
 pub(crate) fn hash(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    locate(context, &load).map_or(Ok("".into()), |found| digest(context, &found))
+    locate(context, &load)?.map_or(Ok("".into()), |found| digest(context, &found))
 }
 
 pub(crate) fn hash_and_stat(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    let Some(found) = locate(context, &load) else { return Ok(vec!["".into(), Value::Nil].into()) };
+    let Some(found) = locate(context, &load)? else {
+        return Ok(vec!["".into(), Value::Nil].into());
+    };
     Ok(vec![digest(context, &found)?, stat(&found)].into())
 }
 
 pub(crate) fn chunk(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    let (Some(found), Some(offset)) = (locate(context, &load), load.field("loc").as_int()) else {
+    let (Some(found), Some(offset)) = (locate(context, &load)?, load.field("loc").as_int()) else {
         return Ok(map! { "data" => "", "dest" => "" }.into());
     };
     let mut file = File::open(&found.path)?;
@@ -93,23 +92,15 @@ fn environment(load: &Map) -> String {
     load.get("saltenv").map_or("base".into(), python::str)
 }
 
-fn locate(context: &Context<'_>, load: &Map) -> Option<Found> {
-    let (mut path, mut environment) = (load.text("path")?, environment(load));
-    // A leading `|` says that a `?` belongs to the name.
-    if let Some(literal) = path.strip_prefix('|') {
-        path = literal;
-    } else if let Some((name, query)) = path.split_once('?') {
-        path = name;
-        environment = query
-            .rsplit('&')
-            .find_map(|option| option.strip_prefix("saltenv="))
-            .map_or(environment, Into::into);
-    }
-    roots::find(context.config, &environment, path)
+fn locate(context: &Context<'_>, load: &Map) -> Result<Option<Found>> {
+    roots::find(context.config, &environment(load), load.text("path").unwrap_or_default())
 }
 
 fn listing(context: &Context<'_>, load: &Map) -> Result<Arc<Listing>> {
-    Ok(context.snapshot.files.listing(context.config, &environment(load))?)
+    Ok(context
+        .snapshot
+        .files
+        .listing(context.config, roots_of(context.config, &environment(load))?)?)
 }
 
 fn prefix(load: &Map) -> &str {
@@ -130,6 +121,10 @@ fn digest(context: &Context<'_>, found: &Found) -> Result<Value> {
 /// Python's `os.stat`, as a list.
 fn stat(found: &Found) -> Value {
     let file = &found.metadata;
+    // git keeps only whether a file is executable; the rest of a checkout's mode is our umask.
+    if found.is_git {
+        return Value::from_iter([if file.mode() & 0o100 == 0 { 0o100_644 } else { 0o100_755 }]);
+    }
     let identity = [
         file.mode().into(),
         file.ino(),

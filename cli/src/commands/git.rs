@@ -1,0 +1,28 @@
+use std::path::Path;
+
+use anyhow::Result;
+use saltern_master::control::protocol::{Command, RemoteStatus, Remotes};
+
+use crate::client::control::Control;
+use crate::output::{BAD, NAME, Output, paint};
+
+pub(super) fn update(dir: &Path, output: &Output) -> Result<bool> {
+    let answer: Remotes = Control::connect(dir)?.ask(&Command::GitUpdate {})?;
+    answer.remotes.iter().for_each(|remote| output.line(describe(remote)));
+    if answer.remotes.is_empty() {
+        output.line("No git remote is in use.");
+    }
+    output.document(&answer);
+    Ok(answer.remotes.iter().all(|remote| remote.error.is_none()))
+}
+
+pub(super) fn describe(remote: &RemoteStatus) -> String {
+    let fetched = remote
+        .fetched
+        .map_or("not fetched since the start".into(), |time| format!("fetched at {time:.0}"));
+    let error = remote
+        .error
+        .as_ref()
+        .map(|error| paint(BAD, format!("; down, and its last good content is served: {error}")));
+    format!("{}: {fetched}{}", paint(NAME, &remote.url), error.unwrap_or_default())
+}

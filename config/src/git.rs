@@ -1,0 +1,262 @@
+//! The git remotes of the file server and of pillar, each with the global settings filled in.
+
+use std::time::Duration;
+
+use saltern_common::crypto::Secret;
+use saltern_common::regex::NamePattern;
+use saltern_common::{Map, Value, python};
+
+use crate::secrets;
+use crate::settings::{Invalid, Seconds, Setting};
+
+const FOR_BOTH: &str = "base fallback root mountpoint ssl_verify refspecs ref_types proxy update_interval all_saltenvs \
+    disable_saltenv_mapping user password insecure_auth privkey pubkey name depth";
+const FOR_FILES: &str = "saltenv saltenv_whitelist saltenv_blacklist";
+/// Stands for the environment that a minion asks for, in place of a pillar's branch.
+const ASKED_FOR: &str = "__env__";
+
+#[derive(Debug, Default)]
+pub struct Remotes {
+    pub files: Vec<Remote>,
+    /// One list for each `git` entry of `ext_pillar`.
+    pub pillar: Vec<Vec<Remote>>,
+}
+
+#[derive(Debug)]
+pub struct Remote {
+    pub source: saltern_common::GitSource,
+    pub update_interval: Duration,
+    pub ref_types: Vec<String>,
+    /// The revision to use if the one wanted does not exist.
+    pub fallback: Option<String>,
+    base: String,
+    /// One revision for every environment.
+    all_saltenvs: Option<String>,
+    maps_names: bool,
+    place: Place,
+    by_environment: Map,
+    allowed: Vec<NamePattern>,
+    barred: Vec<NamePattern>,
+    /// Only a pillar's remote has these two.
+    branch: String,
+    environment: Option<String>,
+}
+
+/// Which directory of the repository is served, and under which path.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub root: String,
+    pub mountpoint: String,
+}
+
+impl Remotes {
+    pub fn all(&self) -> impl Iterator<Item = &Remote> {
+        self.files.iter().chain(self.pillar.iter().flatten())
+    }
+
+    pub(crate) fn compile(settings: &Map, serves_files: bool) -> Result<Self, Invalid> {
+        let list = |remotes: &Value, role| -> Result<Vec<_>, _> {
+            Vec::<Value>::parse(remotes)?
+                .iter()
+                .map(|remote| Remote::parse(remote, role, settings))
+                .collect()
+        };
+        let files =
+            list(if serves_files { settings.field("gitfs_remotes") } else { &Value::Nil }, "gitfs");
+        let pillar = |entry: &Value| match entry
+            .as_map()
+            .map(|sources| sources.keys().map(python::str).find(|name| name != "git"))
+        {
+            Some(None) => list(entry.field("git"), "git_pillar"),
+            Some(Some(name)) => Err(Invalid::new(format!(
+                "`{name}` needs Salt's Python, which saltern does not run: minions would get a wrong pillar; remove it, or stay with salt-master"
+            ))),
+            None => Err(Invalid::new("each item must be a map, such as `- git: [...]`")),
+        };
+        let pillar: Result<_, _> = Vec::<Value>::parse(settings.field("ext_pillar"))
+            .and_then(|entries| entries.iter().map(pillar).collect());
+        Ok(Self {
+            files: files.map_err(|invalid| invalid.inside("gitfs_remotes"))?,
+            pillar: pillar.map_err(|invalid| invalid.inside("ext_pillar"))?,
+        })
+    }
+}
+
+impl Remote {
+    /// The URL, without any login.
+    pub fn name(&self) -> String {
+        python::str(&secrets::mask_url(&self.source.url.expose().into()))
+    }
+
+    /// The file server environments that these branches and tags make.
+    pub fn environments<'a>(&'a self, names: impl Iterator<Item = &'a str>) -> Vec<String> {
+        let pinned = self
+            .by_environment
+            .iter()
+            .filter_map(|(name, options)| Some((python::str(name), option(options, "ref")?)));
+        let pinned: Vec<_> = pinned.collect();
+        let unclaimed = names.filter(|name| pinned.iter().all(|(_, revision)| revision != name));
+        let named = unclaimed.filter_map(|name| {
+            if name == self.base { Some("base") } else { self.maps_names.then_some(name) }
+        });
+        let is_commit =
+            self.base.len() >= 7 && self.base.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let all = named
+            .chain(is_commit.then_some("base"))
+            .map(String::from)
+            .chain(pinned.iter().map(|(name, _)| name.clone()));
+        all.filter(|name| self.exposes(name)).collect()
+    }
+
+    /// The revision that serves a file server environment, and where in it.
+    pub fn for_files(&self, environment: &str) -> Option<(String, Place)> {
+        let options = self.by_environment.field(environment);
+        let by_name = || self.maps_names.then(|| environment.into());
+        let revision = if environment == "base" {
+            Some(self.base.clone())
+        } else {
+            option(options, "ref").or_else(by_name)
+        };
+        let place = Place {
+            root: option(options, "root").unwrap_or_else(|| self.place.root.clone()),
+            mountpoint: option(options, "mountpoint")
+                .unwrap_or_else(|| self.place.mountpoint.clone()),
+        };
+        self.all_saltenvs
+            .clone()
+            .or(revision)
+            .filter(|_| self.exposes(environment))
+            .map(|revision| (revision, place.tidied()))
+    }
+
+    /// The revision and the pillar environment for a minion that asks for `wanted`, and where in it.
+    pub fn for_pillar(&self, wanted: &str) -> (String, String, Place) {
+        let follows = self.branch == ASKED_FOR;
+        let revision = match &self.all_saltenvs {
+            _ if !follows => &self.branch,
+            Some(revision) => revision,
+            None if wanted == "base" => &self.base,
+            None => wanted,
+        };
+        let environment = match self.environment.as_deref() {
+            _ if follows && self.all_saltenvs.is_some() => wanted,
+            Some(ASKED_FOR) => wanted,
+            Some(environment) => environment,
+            None if *revision == *self.base => "base",
+            None => revision,
+        };
+        (revision.into(), environment.into(), self.place.tidied())
+    }
+
+    fn exposes(&self, environment: &str) -> bool {
+        !self.barred.iter().any(|rule| rule.may_match(environment))
+            && (self.allowed.is_empty()
+                || self.allowed.iter().any(|rule| rule.matches(environment)))
+    }
+
+    /// `role` is the prefix of the global settings: `gitfs` or `git_pillar`.
+    fn parse(written: &Value, role: &str, settings: &Map) -> Result<Self, Invalid> {
+        let (heading, own) = match written.as_map().and_then(|map| map.first()) {
+            Some((heading, options)) => (String::parse(heading)?, Map::parse(options)?),
+            None => (String::parse(written)?, Map::new()),
+        };
+        let known = FOR_BOTH
+            .split_whitespace()
+            .chain(if role == "gitfs" { FOR_FILES } else { "env" }.split(' '));
+        if let Some(unknown) =
+            own.keys().map(python::str).find(|key| !known.clone().any(|name| name == key))
+        {
+            return Err(Invalid::new(format!(
+                "a remote cannot have `{unknown}`; it can have {}",
+                known.collect::<Vec<_>>().join(", ")
+            )));
+        }
+        let options = Options { own: &own, role, settings };
+        let (branch, url) = match heading.split_once(' ').filter(|_| role != "gitfs") {
+            Some((branch, url)) => (branch.into(), url.trim()),
+            None => {
+                (options.get::<Option<String>>("branch")?.unwrap_or_default(), heading.as_str())
+            }
+        };
+        let login =
+            options.get::<Option<String>>("user")?.zip(options.get::<Option<Secret>>("password")?);
+        if login.is_some() && url.starts_with("http://") && !options.get::<bool>("insecure_auth")? {
+            return Err(Invalid::new(
+                "a password would cross the network in the clear; use https, or set `insecure_auth`",
+            ));
+        }
+        let mut by_environment = nested(settings.field("gitfs_saltenv"))?;
+        by_environment.merge(nested(own.field("saltenv"))?, false);
+        let ref_types = options
+            .get::<Option<Vec<String>>>("ref_types")?
+            .unwrap_or_else(|| ["branch", "tag", "sha"].map(String::from).into());
+        if !ref_types.iter().all(|kind| matches!(kind.as_str(), "branch" | "tag" | "sha")) {
+            return Err(Invalid::new("`ref_types` can hold `branch`, `tag` and `sha`"));
+        }
+        let text = |name| options.get::<Option<String>>(name);
+        Ok(Self {
+            source: saltern_common::GitSource {
+                url: Secret::new(url),
+                refspecs: options.get("refspecs")?,
+                login,
+                private_key: text("privkey")?,
+                proxy: options.get("proxy")?,
+                verifies_tls: options.get("ssl_verify")?,
+            },
+            update_interval: options
+                .get::<Seconds>("update_interval")?
+                .0
+                .max(Duration::from_secs(1)),
+            ref_types,
+            fallback: text("fallback")?,
+            base: options.get("base")?,
+            all_saltenvs: text("all_saltenvs")?,
+            maps_names: !options.get::<bool>("disable_saltenv_mapping")?,
+            place: Place {
+                root: text("root")?.unwrap_or_default(),
+                mountpoint: text("mountpoint")?.unwrap_or_default(),
+            },
+            by_environment,
+            allowed: options.get("saltenv_whitelist")?,
+            barred: options.get("saltenv_blacklist")?,
+            branch,
+            environment: text("env")?,
+        })
+    }
+}
+
+impl Place {
+    fn tidied(&self) -> Self {
+        let tidy = |path: &str| path.trim_start_matches("salt://").trim_matches('/').into();
+        Self { root: tidy(&self.root), mountpoint: tidy(&self.mountpoint) }
+    }
+}
+
+struct Options<'a> {
+    own: &'a Map,
+    role: &'a str,
+    settings: &'a Map,
+}
+
+impl Options<'_> {
+    fn get<T: Setting>(&self, name: &str) -> Result<T, Invalid> {
+        T::parse(
+            self.own
+                .get(name)
+                .unwrap_or_else(|| self.settings.field(&format!("{}_{name}", self.role))),
+        )
+        .map_err(|invalid| invalid.inside(name))
+    }
+}
+
+/// Environments with their options, both written as lists of one-key maps.
+fn nested(value: &Value) -> Result<Map, Invalid> {
+    Map::parse(value)?
+        .into_iter()
+        .map(|(name, options)| Ok((python::str(&name).into(), Map::parse(&options)?.into())))
+        .collect()
+}
+
+fn option(options: &Value, name: &str) -> Option<String> {
+    Some(options.field(name)).filter(|value| !value.is_nil()).map(python::str)
+}

@@ -1,0 +1,33 @@
+//! Whom a reload touches: shown beforehand, and refreshed afterwards.
+
+use saltern_common::{Value, map};
+use saltern_tests::Site;
+use serde_json::json;
+
+#[test]
+fn a_dry_run_names_the_minions_and_keys_and_a_reload_refreshes_exactly_those() {
+    let site = Site::new("nodegroups: {web: 'L@m1,m2'}");
+    site.write("pillar/top.sls", "base: {'N@web': [web]}");
+    site.write("pillar/web.sls", "tls: {key: hunter2}");
+    let master = site.start();
+    for id in ["m1", "m2", "m3", "m4"] {
+        master.minion(id).pillar(map! { "os" => "Debian" });
+    }
+    let events = master.events();
+    site.configure("nodegroups: {web: 'L@m2,m3'}");
+    let impact = site.json(&["reload", "--dry-run"])["impact"].take();
+    assert_eq!(impact["nodegroups"], json!({ "web": { "joined": ["m3"], "left": ["m1"] } }));
+    assert_eq!(impact["pillar"], json!({ "m1": ["tls"], "m3": ["tls"] }));
+    let shown = site.saltern(&["reload", "--dry-run"]).ok().says("pillar changes in tls: m1, m3");
+    assert!(!shown.out.contains("hunter2"));
+
+    master.apply("nodegroups: {web: 'L@m1,m2,m4'}\nsaltern: {refresh_pillar: false}");
+    master.apply("nodegroups: {web: 'L@m2,m3,m4'}\nsaltern: {refreshes_per_second: 1}");
+    for id in ["m1", "m3"] {
+        let job = events.next("salt/job/*/new").data.pick(&["fun", "minions"]);
+        assert_eq!(
+            job,
+            map! { "fun" => "saltutil.refresh_pillar", "minions" => Value::from_iter([id]) }
+        );
+    }
+}

@@ -1,0 +1,171 @@
+//! saltern's file server and git pillar beside stock Salt's, for the same trees and repositories.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use saltern_common::{Value, map};
+use saltern_tests::{Repository, Site, Stock, block_on, on_both_series};
+use serde_json::{Value as Json, json};
+
+on_both_series!(
+    roots_are_served_as_salt_serves_them,
+    git_remotes_are_served_as_salt_serves_them,
+    git_pillar_is_salts
+);
+
+const LISTS: [&str; 4] = ["_file_list", "_dir_list", "_file_list_emptydirs", "_symlink_list"];
+
+/// Salt lists a root as `.` in some backends and not in others; minions do not use it.
+fn comparable(command: &str, mut answer: Json) -> Json {
+    if let (Json::Array(paths), true) = (&mut answer, command != "_file_hash") {
+        paths.retain(|path| path != "." && path != "");
+        paths.sort_by_key(ToString::to_string);
+    }
+    answer
+}
+
+fn compare(stock: Stock, site: &Site, settings: &[&str], environments: &[&str], paths: &[&str]) {
+    let mut requests = vec![("_file_envs", json!({}))];
+    for saltenv in environments {
+        requests.extend(LISTS.map(|list| (list, json!({ "saltenv": saltenv, "prefix": "" }))));
+        requests.push(("_file_list", json!({ "saltenv": saltenv, "prefix": "dir" })));
+        for path in paths {
+            let load = json!({ "saltenv": saltenv, "path": path, "loc": 1 });
+            requests.extend([("_file_hash", load.clone()), ("_serve_file", load)]);
+        }
+    }
+    let mut questions = Vec::new();
+    for (number, settings) in settings.iter().enumerate() {
+        site.write(
+            &format!("{number}/master"),
+            &format!("root_dir: $ROOT/{number}\nid: master\n{settings}"),
+        );
+        questions.push(json!({ "ask": "files", "directory": site.path(&number.to_string()), "requests": requests }));
+    }
+    let master = site.start();
+    let (mut minion, mut differences) = (master.minion("web1"), Vec::new());
+    for (settings, answers) in settings.iter().zip(stock.ask(&questions)) {
+        master.apply(settings);
+        for ((command, load), theirs) in requests.iter().zip(answers.as_array().unwrap()) {
+            let ours = minion.ask(command, Value::from_json(load).into_map().unwrap()).to_json();
+            let [ours, theirs] = [ours, theirs.clone()].map(|answer| comparable(command, answer));
+            differences.extend((ours != theirs).then(|| {
+                format!("{settings:?} {command} {load}\n  saltern: {ours}\n  Salt:    {theirs}")
+            }));
+        }
+    }
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
+}
+
+fn roots_are_served_as_salt_serves_them(stock: Stock) {
+    let site = Site::new("");
+    for path in [
+        "one/a.sls",
+        "one/dir/b.txt",
+        "one/dir/é.swp",
+        "two/a.sls",
+        "two/only",
+        "envs/dev/a.sls",
+        "outside/secret",
+    ] {
+        site.write(path, path);
+    }
+    fs::create_dir(site.path("one/empty")).unwrap();
+    for (link, target) in [("inner", "a.sls"), ("linked", "dir"), ("outer", "../outside/secret")] {
+        symlink(target, site.path("one").join(link)).unwrap();
+    }
+    let roots = "file_roots: {base: [$ROOT/one, $ROOT/two], __env__: [$ROOT/envs/__env__]}\n";
+    let settings = [
+        "",
+        "file_ignore_glob: ['*.swp']\nfile_ignore_regex: ['only$']",
+        "fileserver_ignoresymlinks: true\nhash_type: md5\nfile_buffer_size: 4",
+    ]
+    .map(|more| format!("{roots}{more}"));
+    let paths = [
+        "a.sls",
+        "only",
+        "dir",
+        "dir/é.swp",
+        "inner",
+        "linked/b.txt",
+        "outer",
+        "../outside/secret",
+        "a.sls?saltenv=dev",
+        "missing",
+    ];
+    compare(
+        stock,
+        &site,
+        &settings.each_ref().map(String::as_str),
+        &["base", "dev", "other"],
+        &paths,
+    );
+}
+
+fn git_remotes_are_served_as_salt_serves_them(stock: Stock) {
+    let site = Site::new("");
+    site.lend(&["git"]);
+    let first = Repository::new(&site, "first", &[("a.sls", "first a"), ("dir/b.txt", "first b")]);
+    first.git(&["tag", "v1"]);
+    first.commit("dev", &[("a.sls", "dev a"), ("dir/new", "new")]);
+    Repository::new(&site, "second", &[("a.sls", "second a"), ("dir/c.txt", "second c")]);
+    let settings = [
+        "gitfs_remotes: ['file://$ROOT/first', 'file://$ROOT/second']",
+        "gitfs_remotes: ['file://$ROOT/first']\ngitfs_base: dev\ngitfs_saltenv_blacklist: ['v*']",
+        "gitfs_remotes: [{'file://$ROOT/first': [{root: dir}, {mountpoint: 'salt://mnt'}]}, 'file://$ROOT/second']",
+        "gitfs_remotes: [{'file://$ROOT/first': [{saltenv: [{stable: [{ref: v1}, {root: dir}]}]}]}]",
+        "gitfs_remotes: ['file://$ROOT/first', {'file://$ROOT/second': [{all_saltenvs: master}]}]",
+    ]
+    .map(|remotes| format!("fileserver_backend: [gitfs]\n{remotes}"));
+    let paths = ["a.sls", "b.txt", "dir/c.txt", "mnt/b.txt", "mnt/new"];
+    compare(
+        stock,
+        &site,
+        &settings.each_ref().map(String::as_str),
+        &["base", "dev", "v1", "stable"],
+        &paths,
+    );
+}
+
+fn git_pillar_is_salts(stock: Stock) {
+    let site = Site::new("");
+    site.lend(&["git"]);
+    site.write("pillar/top.sls", "base: {'*': [local]}");
+    site.write("pillar/local.sls", "who: local\nkept: {a: 1}");
+    let files = [
+        ("top.sls", "'{{ saltenv }}': {'*': [a]}"),
+        ("a.sls", "who: git {{ grains.id }}\nkept: {b: 2}"),
+        ("sub/top.sls", "base: {'*': [lent.b]}"),
+    ];
+    Repository::new(&site, "first", &files).commit("dev", &[("a.sls", "who: dev\nfrom_dev: true")]);
+    Repository::new(&site, "second", &[("b.sls", "lent: true")]);
+    let cases = [
+        ("['master file://$ROOT/first']", None),
+        ("['master file://$ROOT/first', 'dev file://$ROOT/first']", None),
+        ("['master file://$ROOT/first', 'dev file://$ROOT/first']", Some("dev")),
+        ("[{'dev file://$ROOT/first': [{env: base}]}]", None),
+        ("['__env__ file://$ROOT/first']", Some("dev")),
+        (
+            "[{'master file://$ROOT/first': [{root: sub}]}, {'master file://$ROOT/second': [{mountpoint: lent}]}]",
+            None,
+        ),
+    ];
+    let master = site.start();
+    let (mut minion, mut ours, mut questions) = (master.minion("web1"), Vec::new(), Vec::new());
+    for (number, (remotes, pillarenv)) in cases.into_iter().enumerate() {
+        let settings =
+            format!("pillar_roots: {{base: [$ROOT/pillar]}}\next_pillar: [{{git: {remotes}}}]");
+        site.write(
+            &format!("{number}/master"),
+            &format!("root_dir: $ROOT/{number}\nid: master\n{settings}"),
+        );
+        site.configure(&settings);
+        assert_eq!(master.reload().errors, []);
+        let request = map! { "grains" => map! {}, "ver" => "2", "pillarenv" => pillarenv };
+        ours.push(block_on(minion.0.request("_pillar", request)).unwrap().to_json());
+        let directory = site.path(&number.to_string());
+        questions.push(json!({ "ask": "pillar", "directory": directory, "minion": "web1", "grains": {}, "pillarenv": pillarenv }));
+    }
+    assert_eq!(ours[0], json!({ "who": "git web1", "kept": { "a": 1, "b": 2 } }));
+    assert_eq!(ours, stock.ask(&questions));
+}

@@ -1,0 +1,61 @@
+//! Served directories, as the renderer reads them.
+
+use std::{fs, io};
+
+use saltern_config::Config;
+use saltern_render::FileSource;
+
+use super::listing::walk;
+use super::roots::{Found, Root, confine, is_ignored};
+
+const MAX_TEMPLATE: u64 = 16 << 20;
+
+pub(crate) struct Tree<'a> {
+    pub(crate) config: &'a Config,
+    pub(crate) environments: Vec<(String, Vec<Root>)>,
+}
+
+impl Tree<'_> {
+    fn roots(&self, environment: &str) -> impl Iterator<Item = &Root> {
+        self.environments
+            .iter()
+            .find(|(name, _)| name == environment)
+            .into_iter()
+            .flat_map(|(_, roots)| roots)
+    }
+}
+
+impl FileSource for Tree<'_> {
+    fn environments(&self) -> Vec<(&str, bool)> {
+        self.environments.iter().map(|(name, roots)| (name.as_str(), !roots.is_empty())).collect()
+    }
+
+    fn read(&self, environment: &str, path: &str) -> io::Result<Option<Vec<u8>>> {
+        // A name may be built from grains or event data, which a minion chooses.
+        let Some(path) = confine(path) else { return Ok(None) };
+        self.roots(environment)
+            .find_map(|root| root.find(&path).transpose())
+            .map(|found| read_template(&found?))
+            .transpose()
+    }
+
+    fn list(&self, environment: &str) -> io::Result<Vec<String>> {
+        let mut paths = Vec::new();
+        for root in self.roots(environment) {
+            walk(&root.dir, !root.is_git, &mut |entry| {
+                paths.extend(
+                    (!entry.is_dir).then(|| format!("{}{}", root.mountpoint, entry.relative)),
+                );
+                !is_ignored(self.config, entry.relative.rsplit('/').next().unwrap_or_default())
+            })?;
+        }
+        Ok(paths)
+    }
+}
+
+pub(crate) fn read_template(found: &Found) -> io::Result<Vec<u8>> {
+    if found.metadata.len() > MAX_TEMPLATE {
+        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_TEMPLATE >> 20)));
+    }
+    fs::read(&found.path)
+}
