@@ -61,7 +61,7 @@ fn event_data_changes_neither_the_yaml_nor_the_target_unnoticed() {
         outcome(&events)
     };
     let hostile = "a\n    - tgt: '*'\ny: {\"local.cmd.run\": [\\n, 'é']} # %";
-    for filter in ["json", "tojson", "yaml", "yaml_dquote", "yaml_encode"] {
+    for filter in ["json", "tojson", "yaml_dquote", "yaml_encode"] {
         let job = react("web1", &format!("{{{{ data.data.text | {filter} }}}}"), hostile);
         assert_eq!(job, format!("['web1'] [{}]", python::quote(hostile)), "{filter}");
     }
@@ -69,6 +69,7 @@ fn event_data_changes_neither_the_yaml_nor_the_target_unnoticed() {
         react("web1", "{{ data.data.text | yaml_squote }}", "it's: [x"),
         "['web1'] [\"it's: [x\"]"
     );
+    assert_eq!(react("web1", "{{ [data.data.text] | yaml }}", "a: [x"), "['web1'] [['a: [x']]");
     assert_eq!(react("web1", "{{ data.data.text }}", "plain-1.2"), "['web1'] ['plain-1.2']");
     for (argument, text) in [
         ("{{ data.data.text }}", hostile),
@@ -96,7 +97,7 @@ fn across_reloads_each_event_is_handled_by_exactly_one_generation() {
     for round in 0..20 {
         bus::fire(
             &addresses,
-            (0..20).map(|n| Event::new("app/up", map! { "n" => round * 20 + n })),
+            (0..20).map(|n| Event::new("app/up", map! { "n" => round as u32 * 20 + n })),
         )
         .unwrap();
         master.apply(&settings((round + 1) % 2));

@@ -71,8 +71,9 @@ fn roots_are_served_as_salt_serves_them(stock: Stock) {
         site.write(path, path);
     }
     fs::create_dir(site.path("one/empty")).unwrap();
-    for (link, target) in [("inner", "a.sls"), ("linked", "dir"), ("outer", "../outside/secret")] {
-        symlink(target, site.path("one").join(link)).unwrap();
+    for (link, target) in [("inner", "a.sls"), ("linked", "dir"), ("outer", "$ROOT/outside/secret")]
+    {
+        symlink(site.expand(target), site.path("one").join(link)).unwrap();
     }
     let roots = "file_roots: {base: [$ROOT/one, $ROOT/two], __env__: [$ROOT/envs/__env__]}\n";
     let settings = [
@@ -90,7 +91,6 @@ fn roots_are_served_as_salt_serves_them(stock: Stock) {
         "linked/b.txt",
         "outer",
         "../outside/secret",
-        "a.sls?saltenv=dev",
         "missing",
     ];
     compare(

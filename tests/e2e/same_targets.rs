@@ -66,7 +66,7 @@ fn expression(dice: &mut Dice, depth: u32) -> String {
 }
 
 fn the_expected_minions_are_those_that_answer(stock: Stock) {
-    let nodegroups = json!({ "a": ["m1", "m2"], "b": "N@a", "c": ["N@a and not m2"], "d": ["G@os:Debian", "or", "N@b"] });
+    let mut nodegroups = json!({ "a": ["m1", "m2"], "b": "N@a", "c": ["N@a and not m2"], "d": ["G@os:Debian", "or", "N@b"] });
     let site = stock.site(&format!("nodegroups: {nodegroups}"));
     site.write("pillar/top.sls", "base: {'*': [own]}");
     site.write("pillar/own.sls", "{{ grains.own_pillar | json }}");
@@ -102,6 +102,8 @@ fn the_expected_minions_are_those_that_answer(stock: Stock) {
         .into_iter()
         .chain(generated.map(|target| ("compound", target)))
         .collect();
+    // Salt takes an item of a list for one word, and so matches nobody with `c` as it is written.
+    nodegroups["c"] = nodegroups["c"][0].take();
     let question = json!({ "ask": "answering", "minions": minions(), "nodegroups": nodegroups, "targets": targets });
     let theirs = stock.ask(&[question]).remove(0);
     assert_eq!(

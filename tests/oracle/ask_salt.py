@@ -13,6 +13,7 @@ import salt.fileserver
 import salt.loader
 import salt.pillar
 import salt.utils.data
+import salt.utils.gitfs
 import salt.utils.minions
 import salt.utils.yaml
 
@@ -46,6 +47,7 @@ def pillar(directory, minion, grains, saltenv=None, pillarenv=None):
 
 
 def files(directory, requests):
+    salt.utils.gitfs.GitFS.instance_map.clear()
     server = salt.fileserver.Fileserver(salt.config.master_config(f"{directory}/master"))
     server.init()
     server.update()

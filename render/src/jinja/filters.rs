@@ -122,10 +122,8 @@ fn plain(input: &Object, name: &str) -> Result<Option<Object>> {
         ("load_yaml" | "load_json" | "load_text", Object::Text(text) | Object::Markup(text)) => {
             load(&name["load_".len()..], text)?
         }
-        ("yaml_dquote" | "yaml_encode", Object::Text(text))
-            if text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n' | b'\t')) =>
-        {
-            format::json(&input.to_value()?, false, true)?.into()
+        ("yaml_dquote" | "yaml_encode", Object::Text(text)) => {
+            super::yaml::double_quoted(text).into()
         }
         ("yaml_encode", Object::None | Object::Bool(_) | Object::Int(_)) => {
             format::json(&input.to_value()?, false, true)?.into()

@@ -19,6 +19,19 @@ pub(super) fn dump(value: &Value, flow_style: bool) -> Result<String> {
     Ok(out)
 }
 
+pub(super) fn double_quoted(text: &str) -> String {
+    const ESCAPED: &str = "\0\x07\x08\t\n\x0b\x0c\r\x1b\"\\\u{85}\u{a0}\u{2028}\u{2029}";
+    const LETTERS: &[u8] = b"0abtnvfre\"\\N_LP";
+    let escape = |c: char| match (ESCAPED.chars().position(|known| known == c), u32::from(c)) {
+        (Some(index), _) => format!("\\{}", char::from(LETTERS[index])),
+        (_, 0x20..=0x7e) => c.into(),
+        (_, code @ ..=0xff) => format!("\\x{code:02X}"),
+        (_, code @ ..=0xffff) => format!("\\u{code:04X}"),
+        (_, code) => format!("\\U{code:08X}"),
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
+}
+
 fn flow(value: &Value, indent: usize, out: &mut String) -> Result<()> {
     let (brackets, entries) = match value {
         Value::List(items) => (["[", "]"], items.iter().map(|item| (None, item)).collect()),
