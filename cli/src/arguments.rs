@@ -287,6 +287,15 @@ pub(crate) enum Pillar {
         #[arg(long, value_name = "ENV")]
         pillarenv: Option<String>,
     },
+    /// Compile every known minion's pillar natively and with stock Salt, and list any difference
+    ///
+    /// It also lists the files that fall back to Python, and why. This runs your external pillars, and
+    /// needs no master. Only the names of keys are shown.
+    Verify {
+        /// Only the minions whose ids match this glob
+        #[arg(default_value = "*")]
+        pattern: String,
+    },
 }
 
 #[derive(Args)]

@@ -25,6 +25,17 @@ pub(crate) fn brief(value: &serde_json::Value) -> String {
     printable(&value.as_str().map_or_else(|| value.to_string(), Into::into)).into()
 }
 
+/// As many of them as make a readable line.
+pub(crate) fn names(all: &[impl Display]) -> String {
+    const SHOWN: usize = 20;
+    let shown =
+        all.iter().take(SHOWN).map(|name| paint(Style::new(), name)).collect::<Vec<_>>().join(", ");
+    match all.len().saturating_sub(SHOWN) {
+        0 => shown,
+        rest => format!("{shown} and {rest} more (--json has all)"),
+    }
+}
+
 /// A value as indented lines. Text keeps its own lines, since it is often a command's output.
 pub(crate) fn indented(value: &Value) -> String {
     let text = value.as_str().map_or_else(|| yaml::emit(value), Into::into);

@@ -22,6 +22,8 @@ pub struct Impact {
     pub pillar: BTreeMap<MinionId, Vec<String>>,
     /// Accepted, but with no cached grains to compile a pillar from.
     pub unknown: Vec<MinionId>,
+    /// Those whose pillar is compiled by Python, and so may change.
+    pub python: Vec<MinionId>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

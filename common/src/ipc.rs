@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::crypto::Secret;
-use crate::{Jid, MinionId};
+use crate::{Jid, Map, MinionId, msgpack};
 
 pub type Generation = u64;
 pub type RequestId = u64;
@@ -61,6 +61,8 @@ pub struct Keys {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Snapshot {
     pub generation: Generation,
+    /// The generation that the plug-in host was made for. Later ones share it until they concern it.
+    pub host_generation: Generation,
     /// The resolved settings, as msgpack.
     pub settings: Bytes,
     /// The secret with which each local user may publish.
@@ -80,6 +82,42 @@ pub struct Request {
     /// The master could not look inside, and would like [`Effect::LearnSession`].
     pub session_unknown: bool,
     pub payload: Bytes,
+    /// What the plug-in host has said so far, by the topic of the [`Question`].
+    pub answers: BTreeMap<String, Answer>,
+}
+
+/// A function of the plug-in host's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Call {
+    pub name: String,
+    arguments: Bytes,
+}
+
+/// A worker never waits for Python. It gives the request back with a question, and some worker
+/// handles it again from the start once the answer is there.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Question {
+    pub topic: String,
+    pub call: Call,
+    pub errand: Errand,
+    pub host_generation: Generation,
+}
+
+/// Each kind of call has slots of its own, so that none can starve another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Errand {
+    Render,
+    /// Anyone who can reach the port can cause these.
+    Login,
+    /// May take hours, and is never repeated.
+    Run,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Answer {
+    pub host_generation: Generation,
+    /// As msgpack.
+    pub result: Result<Bytes, String>,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -87,6 +125,8 @@ pub struct Response {
     /// `None` leaves the request unanswered, so that the minion sends it again.
     pub reply: Option<Bytes>,
     pub effects: Vec<Effect>,
+    /// If set, the request is not done, and there is neither a reply nor an effect.
+    pub question: Option<Question>,
     /// For the metrics: one of the known command names, or `invalid`.
     pub command: String,
 }
@@ -100,6 +140,15 @@ pub enum Effect {
         jid: Jid,
         minion: MinionId,
         events: Vec<Bytes>,
+        /// For `master_job_cache`.
+        record: Option<Bytes>,
+    },
+    /// A new job, for the external job caches.
+    Record(Bytes),
+    /// A runner or the like, that nobody waits for.
+    Run {
+        jid: Jid,
+        call: Call,
     },
     /// `job` is msgpack without a serial. `topics` is for `zmq_filtering`.
     Publish {
@@ -110,6 +159,20 @@ pub enum Effect {
         minion: MinionId,
         key: Secret,
     },
+}
+
+impl Call {
+    pub fn new(name: &str, arguments: &Map) -> Self {
+        Self { name: name.into(), arguments: msgpack::encode_map(arguments).into() }
+    }
+
+    pub fn arguments(&self) -> Result<Map, msgpack::Error> {
+        msgpack::decode_map(&self.arguments)
+    }
+
+    pub fn size(&self) -> usize {
+        self.arguments.len()
+    }
 }
 
 pub fn encode(message: &impl Serialize) -> Bytes {

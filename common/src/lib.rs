@@ -14,12 +14,14 @@ pub mod zmtp;
 
 mod git_source;
 mod jid;
+mod lock;
 mod minion_id;
 mod series;
 mod value;
 
 pub use git_source::GitSource;
 pub use jid::{Jid, JidSequence};
+pub use lock::lock;
 pub use minion_id::{InvalidId, MinionId};
 pub use series::Series;
 pub use value::{Map, Value};

@@ -20,6 +20,8 @@ pub struct PeerAcl(Vec<(Regex, Vec<Grant>)>);
 #[derive(Debug)]
 pub struct Grant {
     pub target: Option<String>,
+    /// For a grant on the master: what follows the `@` in `@runner`, `@wheel` or `@MODULE`.
+    scope: Option<String>,
     functions: Vec<FunctionRule>,
 }
 
@@ -44,7 +46,7 @@ pub struct Blacklist {
 }
 
 /// Regexes of minion ids, each with the regexes of the functions that it is granted.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct FunctionsByMinion(Vec<(Regex, Vec<Regex>)>);
 
 impl PublisherAcl {
@@ -92,6 +94,21 @@ fn check_targets(grants: &[Grant], nodegroups: &Nodegroups) -> Result<(), Invali
 impl Grant {
     /// `arguments` is a job's `arg`, with any keyword arguments in maps marked `__kwarg__`.
     pub fn allows(&self, function: &str, arguments: &[Value]) -> bool {
+        self.scope.is_none() && self.lists(function, arguments)
+    }
+
+    /// `client` is `runner` or `wheel`.
+    pub fn allows_on_master(&self, client: &str, function: &str, arguments: &[Value]) -> bool {
+        let Some((scope, (module, name))) = self.scope.as_deref().zip(function.split_once('.'))
+        else {
+            return false;
+        };
+        let is_client = scope.strip_suffix('s').unwrap_or(scope) == client;
+        (is_client && self.lists(function, arguments))
+            || (scope == module && self.lists(name, arguments))
+    }
+
+    fn lists(&self, function: &str, arguments: &[Value]) -> bool {
         self.functions.iter().any(|rule| {
             rule.name.matches(function)
                 && rule
@@ -101,25 +118,25 @@ impl Grant {
         })
     }
 
-    fn parse_list(value: &Value) -> Result<Vec<Self>, Invalid> {
-        let grant = |item: &Value| match single_entry(item) {
-            Some((target, functions)) => {
-                let functions = one_or_more(functions)
+    pub fn parse_list(value: &Value) -> Result<Vec<Self>, Invalid> {
+        let grant = |item: &Value| {
+            let anything = Value::from(".*");
+            let (subject, functions) = match (single_entry(item), item.as_str()) {
+                (Some(entry), _) => entry,
+                (None, Some(scope)) if scope.starts_with('@') => (scope.into(), &anything),
+                (None, _) => ("*".into(), item),
+            };
+            let scope = subject.strip_prefix('@').map(String::from);
+            Ok(Self {
+                target: Some(subject).filter(|target| target != "*" && scope.is_none()),
+                scope,
+                functions: one_or_more(functions)
                     .iter()
                     .map(FunctionRule::parse)
-                    .collect::<Result<_, _>>()?;
-                Ok(Self { target: Some(target).filter(|target| target != "*"), functions })
-            }
-            None => Ok(Self {
-                target: None,
-                functions: vec![FunctionRule { name: prefix(item)?, arguments: None }],
-            }),
+                    .collect::<Result<_, _>>()?,
+            })
         };
-        // `@runner`, `@wheel` and `@jobs` grant nothing that is published.
-        let is_for_master = |item: &&Value| {
-            single_entry(item).map_or_else(|| python::str(item), |(key, _)| key).starts_with('@')
-        };
-        one_or_more(value).iter().filter(|item| !is_for_master(item)).map(grant).collect()
+        one_or_more(value).iter().map(grant).collect()
     }
 }
 

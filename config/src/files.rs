@@ -52,6 +52,8 @@ pub struct Files {
     pub sources: Vec<Source>,
     /// Every path and glob that was looked for, found or not.
     pub patterns: Vec<PathBuf>,
+    /// The values of `sdb://` references, which only Salt can find.
+    pub looked_up: Map,
     pub errors: Vec<Problem>,
     pub warnings: Vec<Problem>,
 }

@@ -1,20 +1,23 @@
-# Salt's keys that saltern does not serve, from the option tables of 3006 and 3008.
-# A key under `keys` is reported unless it is empty or false; one under `unless`, unless it has a listed value.
+# Salt's keys that saltern does not serve natively, from the option tables of 3006 and 3008.
+# An unsupported key under `keys` is reported unless it is empty or false; one under `unless`, unless it has a listed value.
 # It is an error if ignoring it would grant access or give a wrong result, and otherwise a warning.
 
 - support: python
-  error: true
-  consequence: minions would get a wrong pillar or wrong states; remove it, or stay with salt-master
   keys: >
-    allow_undefined decrypt_pillar exclude_ext_pillar ext_pillar_first master_tops pillar_opts use_yamlloader_old
+    allow_undefined decrypt_pillar decrypt_pillar_default decrypt_pillar_delimiter decrypt_pillar_renderers
+    django_auth_path django_auth_settings eauth_acl_module eauth_tokens eauth_tokens.cache_driver
+    eauth_tokens.cluster_id engines event_return event_return_blacklist event_return_whitelist exclude_ext_pillar
+    ext_job_cache ext_pillar_first external_auth gpg_cache gpg_cache_backend gpg_cache_ttl gpg_decrypt_must_succeed
+    keep_acl_in_token master_job_cache master_tops master_tops_first pass_dir pass_gnupghome pass_strict_fetch
+    pass_variable_prefix peer_run permissive_acl pillar_cache pillar_cache_backend pillar_cache_ttl pillar_opts schedule
+    thorium_interval thorium_roots thorium_top thoriumenv token_expire token_expire_user_override use_yamlloader_old
 
-- support: python
+- support: unsupported
   error: true
-  consequence: stock commands would look for jobs, keys or minion data where saltern does not put them; remove it, or stay with salt-master
+  consequence: stock commands would look for keys or minion data where saltern does not put them; remove it, or stay with salt-master
   keys: >
-    ext_job_cache pillar.cache_driver
+    pillar.cache_driver
   unless:
-    master_job_cache: [local_cache]
     cache: [localfs]
     keys.cache_driver: [localfs_key]
 
@@ -47,32 +50,11 @@
   unless:
     minimum_auth_version: [3]
 
-- support: python
-  consequence: these logins are refused; publish with a local key or `publisher_acl`
-  keys: >
-    eauth_acl_module external_auth
-
-- support: python
-  consequence: it has no effect; stay with salt-master if you rely on it
-  keys: >
-    discovery enable_ssh_minions engines event_return gpg_cache peer_run pillar_cache schedule
-
 - support: unsupported
   consequence: it has no effect; stay with salt-master if you rely on it
   keys: >
-    archive_jobs auth_events_autosign_grains auth_events_pend_autosign_grains dummy_pub master_stats presence_events
-    unique_jid
-
-- support: python
-  consequence: it only tunes a plug-in; you can remove it
-  keys: >
-    decrypt_pillar_default decrypt_pillar_delimiter decrypt_pillar_renderers django_auth_path django_auth_settings
-    eauth_tokens eauth_tokens.cache_driver eauth_tokens.cluster_id event_return_blacklist event_return_queue
-    event_return_queue_max_seconds event_return_whitelist gpg_cache_backend gpg_cache_ttl gpg_decrypt_must_succeed
-    keep_acl_in_token master_tops_first memcache_debug memcache_expire_seconds memcache_full_cleanup
-    memcache_max_items pass_dir pass_gnupghome pass_strict_fetch pass_variable_prefix permissive_acl
-    pillar_cache_backend pillar_cache_ttl thorium_interval thorium_roots thorium_top thoriumenv token_expire
-    token_expire_user_override
+    archive_jobs auth_events_autosign_grains auth_events_pend_autosign_grains discovery dummy_pub
+    enable_ssh_minions master_stats presence_events unique_jid
 
 - support: unsupported
   consequence: it tunes something that saltern lacks, or does in another way; you can remove it
@@ -110,7 +92,8 @@
     loop_interval maintenance_interval maintenance_niceness master_async_mworker master_mworker_max_inflight
     mworker_niceness mworker_queue_niceness pillar_version pub_hwm pub_server_niceness pub_server_write_queue_size
     publish_drain_timeout reactor_niceness req_server_niceness roots_update_interval search serial sock_pool_size
-    worker_pools worker_pools_enabled zmq_monitor
+    worker_pools worker_pools_enabled zmq_monitor event_return_queue event_return_queue_max_seconds memcache_debug
+    memcache_expire_seconds memcache_full_cleanup memcache_max_items
 
 - support: unsupported
   consequence: git is run without a terminal; use a key with no passphrase, or an ssh agent

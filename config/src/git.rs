@@ -63,18 +63,12 @@ impl Remotes {
         };
         let files =
             list(if serves_files { settings.field("gitfs_remotes") } else { &Value::Nil }, "gitfs");
-        let pillar = |entry: &Value| match entry
-            .as_map()
-            .map(|sources| sources.keys().map(python::str).find(|name| name != "git"))
-        {
-            Some(None) => list(entry.field("git"), "git_pillar"),
-            Some(Some(name)) => Err(Invalid::new(format!(
-                "`{name}` needs Salt's Python, which saltern does not run: minions would get a wrong pillar; remove it, or stay with salt-master"
-            ))),
-            None => Err(Invalid::new("each item must be a map, such as `- git: [...]`")),
+        let git_of = |entry: &Value| match entry.as_map() {
+            Some(sources) => sources.get("git").map(|remotes| list(remotes, "git_pillar")),
+            None => Some(Err(Invalid::new("each item must be a map, such as `- git: [...]`"))),
         };
         let pillar: Result<_, _> = Vec::<Value>::parse(settings.field("ext_pillar"))
-            .and_then(|entries| entries.iter().map(pillar).collect());
+            .and_then(|entries| entries.iter().filter_map(git_of).collect());
         Ok(Self {
             files: files.map_err(|invalid| invalid.inside("gitfs_remotes"))?,
             pillar: pillar.map_err(|invalid| invalid.inside("ext_pillar"))?,
@@ -185,6 +179,9 @@ impl Remote {
                 "a password would cross the network in the clear; use https, or set `insecure_auth`",
             ));
         }
+        // git would pass a login that is in the URL as an argument, where any user can see it.
+        let (url, login) =
+            split_login(url).map_or((url.into(), login), |(url, login)| (url, Some(login)));
         let mut by_environment = nested(settings.field("gitfs_saltenv"))?;
         by_environment.merge(nested(own.field("saltenv"))?, false);
         let ref_types = options
@@ -247,6 +244,17 @@ impl Options<'_> {
         )
         .map_err(|invalid| invalid.inside(name))
     }
+}
+
+fn split_login(url: &str) -> Option<(String, (String, Secret))> {
+    let (scheme, rest) = url.split_once("://").filter(|(scheme, _)| scheme.starts_with("http"))?;
+    let (login, _) = rest.split('/').next()?.rsplit_once('@')?;
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let decode = |text| percent_encoding::percent_decode_str(text).decode_utf8_lossy().into_owned();
+    Some((
+        format!("{scheme}://{}", &rest[login.len() + 1..]),
+        (decode(user), Secret::new(decode(password))),
+    ))
 }
 
 /// Environments with their options, both written as lists of one-key maps.

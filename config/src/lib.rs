@@ -6,12 +6,15 @@
 pub mod acl;
 pub mod diff;
 pub mod git;
+pub mod plugins;
 pub mod reactor;
+pub mod sdb;
 pub mod secrets;
 pub mod settings;
 pub mod yaml;
 
 mod files;
+mod installed;
 mod load;
 mod problem;
 mod resolve;
@@ -23,7 +26,7 @@ pub use files::{Files, Origin, ReadFile, Source, read_plainly};
 pub use load::{Loaded, Report};
 pub use problem::Problem;
 pub use resolve::expand_glob;
-pub use review::{Support, support, support_of};
+pub use review::{NO_PYTHON, Support, support, support_of};
 pub use settings::Config;
 pub use shown::{Place, Provenance, Shown};
 pub use whereabouts::Whereabouts;

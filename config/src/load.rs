@@ -3,8 +3,9 @@ use std::path::Path;
 use saltern_common::Map;
 use serde::{Deserialize, Serialize};
 
+use crate::diff::{self, Change};
 use crate::settings::Invalid;
-use crate::{Config, Files, Problem, resolve, review};
+use crate::{Config, Files, Problem, resolve, review, sdb, secrets};
 
 /// Why a configuration was refused.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -38,15 +39,17 @@ impl Loaded {
         review::review(&files, &mut report);
         let compiled =
             resolve::pin(&files.settings).map_err(|invalid| vec![invalid]).and_then(|pinned| {
-                let resolved = resolve::complete(&pinned);
+                let resolved = resolve::complete(&sdb::substitute(&pinned, &files.looked_up));
                 Ok((Config::compile(&resolved)?, pinned, resolved))
             });
         match compiled {
-            Ok((config, pinned, resolved)) if report.errors.is_empty() => {
-                report.warnings.extend(review::review_compiled(&files, &config));
+            Ok((config, pinned, resolved)) => {
+                review::review_compiled(&files, &config, &mut report);
+                if !report.errors.is_empty() {
+                    return Err(report);
+                }
                 Ok(Self { files, pinned, resolved, config, warnings: report.warnings })
             }
-            Ok(_) => Err(report),
             Err(invalid) => {
                 report.errors.extend(
                     invalid.iter().map(|invalid| files.problem(&invalid.path, invalid.to_string())),
@@ -54,6 +57,28 @@ impl Loaded {
                 Err(report)
             }
         }
+    }
+
+    /// A setting with an `sdb://` value is masked whole.
+    pub fn changes_since(&self, old: &Self) -> Vec<Change> {
+        let mut changes = diff::changes(&old.resolved, &self.resolved);
+        for change in &mut changes {
+            if [old, self].iter().any(|side| side.has_reference(&change.setting)) {
+                (change.old, change.new) = (secrets::MASK.into(), secrets::MASK.into());
+            }
+        }
+        changes
+    }
+
+    /// The resolved settings, but with `sdb://` references in place of their values.
+    pub fn resolved_for_show(&self) -> Map {
+        let written =
+            self.pinned.clone().into_iter().filter(|(_, value)| !sdb::references(value).is_empty());
+        self.resolved.clone().into_iter().chain(written).collect()
+    }
+
+    fn has_reference(&self, setting: &str) -> bool {
+        !sdb::references(self.pinned.field(setting)).is_empty()
     }
 }
 

@@ -17,7 +17,7 @@ impl ReactorMap {
             .map(String::as_str)
     }
 
-    pub(crate) fn all_files(&self) -> impl Iterator<Item = &str> {
+    pub fn all_files(&self) -> impl Iterator<Item = &str> {
         self.0.iter().flat_map(|(_, files)| files).map(String::as_str)
     }
 }

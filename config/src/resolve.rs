@@ -6,6 +6,7 @@ use std::{env, fs};
 use saltern_common::glob::has_wildcards;
 use saltern_common::{Map, Series, Value, python};
 
+use crate::installed;
 use crate::settings::{self, Invalid};
 
 /// Salt puts `root_dir` in front of these, even when they are absolute.
@@ -47,10 +48,13 @@ pub(crate) fn complete(pinned: &Map) -> Map {
     settings.extend(pinned.clone());
     if let (Value::Map(mut own), Value::Nil | Value::Map(_)) = (own, settings.field("saltern")) {
         own.extend(settings.take("saltern").into_map().unwrap_or_default());
+        if own.field("python").is_nil() {
+            own.set("python", installed::python().map(|python| text(&python)));
+        }
         if own.field("salt_version").is_nil() {
             own.set(
                 "salt_version",
-                installed_series(own.text("python")).unwrap_or(Series::V3008).number(),
+                installed::series(own.text("python")).unwrap_or(Series::V3008).number(),
             );
         }
         settings.set("saltern", own);
@@ -161,18 +165,4 @@ fn absolute(path: &str) -> String {
 
 fn text(path: &Path) -> String {
     path.to_string_lossy().into()
-}
-
-/// Finds Salt's package metadata beside its Python or its command. Running either would take a second.
-fn installed_series(python: Option<&str>) -> Option<Series> {
-    let on_path = || {
-        env::split_paths(&env::var_os("PATH")?)
-            .find_map(|dir| fs::canonicalize(dir.join("salt")).ok())
-    };
-    let program = python.map(PathBuf::from).or_else(on_path)?;
-    let mut metadata = (program.ancestors().skip(1).take(2)).flat_map(|prefix| {
-        expand_glob(prefix, "lib/python3*/*-packages/salt-3*-info").unwrap_or_default()
-    });
-    let name = metadata.next()?.file_name()?.to_str()?.to_owned();
-    Some(if name.get(5..9)?.parse::<u16>().ok()? <= 3006 { Series::V3006 } else { Series::V3008 })
 }

@@ -1,21 +1,24 @@
 //! Accounts for every key in the files, so that none of Salt's is ignored in silence.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::LazyLock;
 
 use saltern_common::{Value, python};
 use serde::Serialize;
 
 use crate::settings::{self, Config, Own};
-use crate::{Files, Problem, Report, yaml};
+use crate::{Files, Report, yaml};
+
+/// Follows the name of whatever needs it.
+pub const NO_PYTHON: &str =
+    "needs Salt's Python, and there is none; install Salt, or name its Python in `saltern.python`";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Support {
     /// Served natively.
     Native,
-    /// Needs Salt's Python inside the master.
+    /// Served by Salt's own code, in the plug-in host.
     Python,
     /// Read only by stock commands, or by minions.
     Stock,
@@ -90,33 +93,17 @@ pub fn support_of(files: &Files, key: &str) -> Support {
 }
 
 /// What only the compiled settings can show.
-pub(crate) fn review_compiled(files: &Files, config: &Config) -> Vec<Problem> {
-    let mut warnings = Vec::new();
+pub(crate) fn review_compiled(files: &Files, config: &Config, report: &mut Report) {
     if !config.gitfs_remotes.is_empty() && config.git.files.is_empty() {
-        warnings.push(files.problem(
+        report.warnings.push(files.problem(
             &["gitfs_remotes".into()],
             "`gitfs_remotes` has no effect until `fileserver_backend` has `gitfs`",
         ));
     }
-    for path in config
-        .reactor
-        .all_files()
-        .map(Path::new)
-        .filter(|path| path.metadata().is_ok_and(|file| file.is_file() && file.len() < 1 << 20))
-    {
-        let needs_python = |line: &str| {
-            ["runner.", "caller.", "#!py"].iter().any(|start| line.trim_start().starts_with(start))
-        };
-        let line = std::fs::read_to_string(path).unwrap_or_default().lines().position(needs_python);
-        warnings.extend(line.map(|index| {
-            Problem::at(
-                path,
-                Some(index + 1),
-                "this reaction needs Salt's Python, and will not run",
-            )
-        }));
-    }
-    warnings
+    let lacking = config.plugins.needed_by.iter().filter(|_| config.saltern.python.is_none());
+    report
+        .errors
+        .extend(lacking.map(|key| files.problem(&[(*key).into()], format!("`{key}` {NO_PYTHON}"))));
 }
 
 pub(crate) fn review(files: &Files, report: &mut Report) {
@@ -124,15 +111,11 @@ pub(crate) fn review(files: &Files, report: &mut Report) {
         let key = python::str(key);
         let problem = |message: String| files.problem(std::slice::from_ref(&key), message);
         match FOREIGN.get(&key) {
-            Some(foreign) if foreign.support == Support::Stock || foreign.is_harmless(value) => {}
+            Some(foreign)
+                if foreign.support != Support::Unsupported || foreign.is_harmless(value) => {}
             Some(foreign) => {
-                let verdict = if foreign.support == Support::Python {
-                    "needs Salt's Python, which saltern does not run"
-                } else {
-                    "is not supported"
-                };
                 let list = if foreign.is_error { &mut report.errors } else { &mut report.warnings };
-                list.push(problem(format!("`{key}` {verdict}: {}", foreign.consequence)));
+                list.push(problem(format!("`{key}` is not supported: {}", foreign.consequence)));
             }
             None if support(&key) == Support::Native => {}
             None if key.starts_with("saltern.") => {

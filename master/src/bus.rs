@@ -17,14 +17,15 @@ use tokio::net::UnixStream;
 use tokio::task::spawn_local;
 
 use crate::fanout::Fanout;
+use crate::plugins::{self, Content};
 use crate::reactor::{Admission, Reactor};
 use crate::shared::Shared;
 use crate::{net, premises};
 
 pub(crate) const READERS: &str = "master_event_pub.ipc";
 pub(crate) const WRITERS: &str = "master_event_pull.ipc";
-/// Stock `salt` takes the presence of this file to mean that a master runs.
-const PRESENCE: &str = "publish_pull.ipc";
+/// Stock `salt` and `salt-api` take the presence of these files to mean that a master runs.
+const PRESENCE: [&str; 2] = ["publish_pull.ipc", "workers.ipc"];
 const QUEUE_BYTES: usize = 128 << 20;
 
 #[derive(Clone)]
@@ -53,7 +54,9 @@ impl Bus {
         spawn_local(net::accept_local(writers, move |stream| {
             for_writers.clone().serve_writer(stream)
         }));
-        Draft::new(&dir.join(PRESENCE), b"", PRIVATE_FILE)?.replace()?;
+        for name in PRESENCE {
+            Draft::new(&dir.join(name), b"", PRIVATE_FILE)?.replace()?;
+        }
         Ok(bus)
     }
 
@@ -64,11 +67,21 @@ impl Bus {
         self.shared.metrics.dropped("event").inc_by(dropped);
 
         let config = running.config();
-        let Some(tag) =
-            Event::tag_of(body).filter(|tag| config.reactor.files_for(tag).next().is_some())
-        else {
+        let Some(tag) = Event::tag_of(body) else { return };
+        for returner in
+            config.plugins.event_returners.iter().filter(|_| config.plugins.returns_event(tag))
+        {
+            plugins::record(
+                &self.shared,
+                returner,
+                Content::Events,
+                frame.slice(frame.len() - body.len()..),
+                None,
+            );
+        }
+        if config.reactor.files_for(tag).next().is_none() {
             return;
-        };
+        }
         let admission = self.reactor.borrow_mut().admit(
             tag,
             body.to_vec().into(),
@@ -154,7 +167,7 @@ pub(crate) fn reader_mode(config: &Config) -> u32 {
 }
 
 pub(crate) fn remove_sockets(sock_dir: &Path) {
-    for name in [READERS, WRITERS, PRESENCE] {
+    for name in [READERS, WRITERS].into_iter().chain(PRESENCE) {
         let _ = disk::remove(&sock_dir.join(name));
     }
 }

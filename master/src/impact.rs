@@ -117,7 +117,8 @@ impl Refresher {
         if question.before.is_empty() {
             return Ok(());
         }
-        let mut waiting: Vec<_> = assess(&question).await?.pillar.into_keys().collect();
+        let impact = assess(&question).await?;
+        let mut waiting: Vec<_> = impact.pillar.into_keys().chain(impact.python).collect();
         log::info!("the reload changed the pillar of {} minions", waiting.len());
         while !waiting.is_empty() && shared.running().config().saltern.refresh_pillar {
             let count =

@@ -15,6 +15,7 @@ use saltern_store::{JobCache, KeyState, KeyStore, ROTATION_REQUEST, disk};
 
 use crate::hub::Input;
 use crate::keyring::{Keyring, SERIAL_BLOCK};
+use crate::plugins::Services;
 use crate::premises::private_dir;
 use crate::remotes::Remotes;
 use crate::shared::Shared;
@@ -61,6 +62,8 @@ impl Keeper {
     pub(crate) fn spawn_threads(mut self, shared: &Arc<Shared>) -> io::Result<()> {
         every_tick("keeper", shared, move |shared| self.tend(shared))?;
         every_tick("remotes", shared, |shared| Ok(Remotes::fetch_due(shared)?))?;
+        let mut services = Services::new();
+        every_tick("plug-ins", shared, move |shared| services.tend(shared))?;
         // A sweep of a large cache is slow, and must not delay a rotation.
         let mut swept = Instant::now();
         every_tick("expiry", shared, move |shared| {

@@ -17,6 +17,7 @@ mod logging;
 mod metrics;
 mod net;
 mod os;
+mod plugins;
 mod pool;
 mod premises;
 mod publisher;

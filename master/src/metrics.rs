@@ -46,7 +46,7 @@ impl Metrics {
             dropped: Family::default(),
         };
         // An alert on a rise needs a series that is there from the start.
-        for kind in ["connection", "event", "job", "reaction", "request"] {
+        for kind in ["connection", "event", "job", "reaction", "record", "request", "run"] {
             metrics.dropped(kind);
         }
         metrics

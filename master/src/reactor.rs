@@ -77,12 +77,12 @@ impl Reactor {
         })
     }
 
-    /// A reaction to an event of `depth` has started `job`.
-    pub(crate) fn started(&mut self, job: &[u8], depth: u32) {
+    /// A reaction to an event of `depth` has started a job or a runner.
+    pub(crate) fn started(&mut self, jid: &[u8], depth: u32) {
         if self.depths[0].len() >= REMEMBERED_JOBS {
             self.depths = [HashMap::new(), std::mem::take(&mut self.depths[0])];
         }
-        self.depths[0].extend(msgpack::peek(job, &["jid"]).map(|jid| (jid.into(), depth + 1)));
+        self.depths[0].insert(jid.into(), depth + 1);
     }
 
     pub(crate) fn finished(&mut self, bytes: usize) {
@@ -98,8 +98,9 @@ impl Reactor {
 
     /// A job's own events have its jid in their tag. Those that it sends have it in their data.
     fn inherited_depth(&self, tag: &str, body: &[u8]) -> Option<u32> {
-        let in_tag = tag
-            .strip_prefix("salt/job/")
+        let in_tag = ["salt/job/", "salt/run/", "salt/wheel/"]
+            .iter()
+            .find_map(|prefix| tag.strip_prefix(prefix))
             .and_then(|rest| rest.split('/').next())
             .map(str::as_bytes);
         let jid =
@@ -110,8 +111,6 @@ impl Reactor {
 
 #[cfg(test)]
 mod tests {
-    use saltern_common::map;
-
     use super::*;
 
     #[test]
@@ -130,8 +129,7 @@ mod tests {
         for now in (0..5000).map(|millisecond| start + Duration::from_millis(millisecond)) {
             let Some(trigger) = reactor.next(now) else { continue };
             turns += 1;
-            reactor
-                .started(&msgpack::encode_map(&map! { "jid" => turns.to_string() }), trigger.depth);
+            reactor.started(turns.to_string().as_bytes(), trigger.depth);
             reactor.finished(0);
             reports += u32::from(
                 reactor.admit(&format!("salt/job/{turns}/ret/web"), Bytes::new(), None, 500, now)

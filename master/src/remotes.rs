@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Instant;
 
 use jiff::Timestamp;
+use saltern_common::lock;
 use saltern_config::git::Remote;
 use saltern_config::{Config, Loaded, Problem};
 use saltern_store::git::Mirror;
@@ -32,13 +33,17 @@ struct Record {
 }
 
 impl Remotes {
-    /// Fetches the remotes that have no content yet, so that their files never seem to be missing.
-    pub(crate) fn prepare(&self, loaded: &Loaded) -> Result<(), Problem> {
+    /// Fetches the remotes that `running` lacks, so that their files never seem to be missing. One that
+    /// is down passes only if it has content from before.
+    pub(crate) fn prepare(&self, loaded: &Loaded, running: &Config) -> Result<(), Problem> {
         let config = &loaded.config;
-        let is_new = |remote: &&Remote| {
+        let is_empty = |remote: &Remote| {
             !Mirror::new(&config.cachedir, &remote.source)
                 .and_then(|mirror| mirror.refs())
                 .is_ok_and(|refs| refs.is_some())
+        };
+        let is_new = |remote: &&Remote| {
+            is_empty(remote) || running.git.all().all(|known| known.name() != remote.name())
         };
         for remote in config.git.all().filter(is_new) {
             let setting = if config.git.files.iter().any(|known| std::ptr::eq(known, remote)) {
@@ -52,7 +57,8 @@ impl Remotes {
                     format!("`{setting}`: cannot fetch {}: {cause}", remote.name()),
                 )
             };
-            self.fetch(config, remote).map_err(problem)?;
+            self.fetch(config, remote)
+                .or_else(|cause| if is_empty(remote) { Err(problem(cause)) } else { Ok(()) })?;
         }
         Ok(())
     }
@@ -131,8 +137,4 @@ impl Remotes {
         let tracked = Arc::clone(lock(&self.0).entry(mirror.dir().into()).or_default());
         Ok((mirror, tracked))
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

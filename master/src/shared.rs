@@ -8,11 +8,13 @@ use arc_swap::ArcSwap;
 use saltern_common::Map;
 use saltern_common::ipc::{Generation, Snapshot};
 use saltern_config::{Config, Loaded};
+use saltern_host::Host;
 use tokio::sync::{mpsc, watch};
 
 use crate::control::protocol::ReloadReport;
 use crate::hub::Input;
 use crate::metrics::Metrics;
+use crate::plugins::Plugins;
 use crate::remotes::Remotes;
 
 pub(crate) struct Shared {
@@ -26,6 +28,7 @@ pub(crate) struct Shared {
     pub(crate) serial: AtomicU64,
     pub(crate) metrics: Metrics,
     pub(crate) remotes: Remotes,
+    pub(crate) plugins: Plugins,
     pub(crate) hub: mpsc::Sender<Input>,
     pub(crate) stop: watch::Receiver<bool>,
 }
@@ -34,6 +37,7 @@ pub(crate) struct Shared {
 pub(crate) struct Running {
     pub(crate) loaded: Loaded,
     pub(crate) snapshot: Snapshot,
+    pub(crate) host: Option<Arc<Host>>,
     /// Set if this is a copy of an earlier generation, and not what the files say.
     pub(crate) restored_from: Option<Generation>,
 }

@@ -17,6 +17,7 @@ use crate::hub::{self, Hub};
 use crate::keeper::Keeper;
 use crate::metrics::Metrics;
 use crate::net::Listeners;
+use crate::plugins::{self, Plugins};
 use crate::premises::{self, Account, private_dir};
 use crate::reload::{FirstReading, Reloader};
 use crate::remotes::Remotes;
@@ -76,7 +77,7 @@ fn start_and_serve(
     )?;
     let (keeper, serial) = Keeper::open(config, master_key.pem(None)?)?;
     let remotes = Remotes::default();
-    remotes.prepare(&reading.loaded)?;
+    remotes.prepare(&reading.loaded, config)?;
     let (running, report, seen) = reading.adopt(&options.config_dir)?;
 
     let (to_hub, inbox) = mpsc::channel(hub::INBOX);
@@ -88,6 +89,7 @@ fn start_and_serve(
         serial: serial.into(),
         metrics: Metrics::new(),
         remotes,
+        plugins: Plugins::default(),
         hub: to_hub,
         stop: signals.stop.clone(),
     });
@@ -114,6 +116,7 @@ fn start_and_serve(
 
 fn create_dirs(config: &Config) -> disk::Result<()> {
     KeyStore::new(&config.pki_dir).create_dirs()?;
+    let _ = std::fs::remove_dir_all(plugins::hosts_dir(config));
     for name in ["jobs", "proc", "tokens"] {
         disk::create_dir(&config.cachedir.join(name), SHARED_DIR)?;
     }
@@ -125,6 +128,7 @@ fn create_dirs(config: &Config) -> disk::Result<()> {
 
 fn tidy(config: &Config) {
     bus::remove_sockets(&config.sock_dir);
+    let _ = std::fs::remove_dir_all(plugins::hosts_dir(config));
     for path in [&control::socket_path(&config.sock_dir), &config.pidfile] {
         let _ = disk::remove(path);
     }

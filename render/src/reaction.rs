@@ -23,7 +23,7 @@ pub fn render_reaction(
     data: &Map,
 ) -> Result<Rendered, Error> {
     let ((path, content), variables) = (file, map! { "tag" => tag, "data" => data.clone() });
-    let guard = Some(Guard::new(&vec![Value::from(tag), data.clone().into()].into()));
+    let guard = Some(Guard::new(tag, data, &content));
     let renderer = Renderer {
         config,
         source,
@@ -40,5 +40,27 @@ pub fn render_reaction(
             .into_map()
             .ok_or_else(|| Error::new("it does not render to a map").at(path, None))?,
         inserted: renderer.guard.map(Guard::into_inserted).unwrap_or_default(),
+    })
+}
+
+/// Holds what Salt rendered to the same rules. `answer` is that of the host's `render_reaction`.
+pub fn vet_reaction(
+    file: (&str, &[u8]),
+    tag: &str,
+    data: &Map,
+    answer: &Value,
+) -> Result<Rendered, Error> {
+    let ((path, content), reactions) = (file, answer.field("reactions"));
+    let guard = Guard::new(tag, data, content);
+    let vet = || {
+        for printed in answer.field("printed").as_list().unwrap_or_default() {
+            guard.check_printed(printed.field("text"), printed.field("quoted").is_truthy())?;
+        }
+        guard.check_document(answer.field("text").as_str().unwrap_or_default(), reactions)?;
+        reactions.as_map().cloned().ok_or_else(|| Error::new("it does not render to a map"))
+    };
+    Ok(Rendered {
+        reactions: vet().map_err(|error| error.at(path, None))?,
+        inserted: guard.into_inserted(),
     })
 }

@@ -79,6 +79,7 @@ impl Renderer<'_> {
         let value = parsed.map_err(|error| {
             Error { cause: error.cause + note, ..error }.at(&file.path, error.line)
         })?;
+        self.guard.iter().try_for_each(|guard| guard.check_document(&rendered, &value))?;
         Ok(if value.is_truthy() { value } else { Map::new().into() })
     }
 
@@ -197,4 +198,26 @@ pub(crate) fn parse_json(text: &str) -> Result<Value> {
         ..Error::new(format!("not valid JSON: {error}"))
     });
     Ok(Value::from_json(&json?))
+}
+
+/// The first line that plainly needs Python, and what on it does. This only looks at the text, so
+/// it cannot find everything, nor tell whether that line is ever reached.
+pub fn first_use_of_python(content: &str) -> Option<(usize, String)> {
+    const NATIVE_RENDERERS: [&str; 5] = ["jinja", "yaml", "json", "yaml_jinja", "json_jinja"];
+    const NATIVE_FUNCTIONS: [&str; 4] =
+        ["grains.get", "grains.item", "grains.filter_by", "pillar.get"];
+    let on_line = |index: usize, line: &str| {
+        if let Some(pipe) =
+            line.strip_prefix("#!").filter(|rest| index == 0 && !rest.starts_with('/'))
+        {
+            let foreign =
+                pipe.split('|').map(str::trim).find(|name| !NATIVE_RENDERERS.contains(name));
+            return foreign.map(|name| format!("the renderer `{name}`"));
+        }
+        let mut names =
+            line.split("salt[").skip(1).filter_map(|rest| rest.split(['\'', '"']).nth(1));
+        names.find(|name| !NATIVE_FUNCTIONS.contains(name)).map(|name| format!("`salt['{name}']`"))
+    };
+    let mut lines = content.trim_start_matches('\u{feff}').lines().enumerate();
+    lines.find_map(|(index, line)| Some((index + 1, on_line(index, line)?)))
 }

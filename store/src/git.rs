@@ -73,12 +73,14 @@ impl<'a> Mirror<'a> {
             Draft::new(&attributes, NO_CONVERSIONS.as_bytes(), PRIVATE_FILE)?.replace()?;
         }
         let mut fetch = self.git_with_remote();
-        self.run(
-            fetch
-                .args(["fetch", "--quiet", "--prune", "--no-tags", "origin", "--"])
-                .args(&self.source.refspecs),
-            FETCH_DEADLINE,
-        )?;
+        fetch
+            .args(["fetch", "--quiet", "--prune", "--no-tags", "origin", "--"])
+            .args(&self.source.refspecs);
+        if let Err(error) = self.run(&mut fetch, FETCH_DEADLINE) {
+            // A git that was killed leaves them, and they would fail every later fetch.
+            remove_locks(&self.dir.join("repository"))?;
+            return Err(error);
+        }
 
         let listed = self.run(
             self.git().args(["for-each-ref", "--format=%(refname) %(objectname) %(*objectname)"]),
@@ -271,4 +273,15 @@ impl<'a> Mirror<'a> {
             .collect();
         Err(Error::other(Path::new("git"), format!("{:.500}", cause.join(" "))))
     }
+}
+
+fn remove_locks(dir: &Path) -> Result<()> {
+    for name in disk::list(dir)?.into_iter().filter(|name| name != "objects") {
+        if name.ends_with(".lock") {
+            disk::remove(&dir.join(name))?;
+        } else {
+            remove_locks(&dir.join(name))?;
+        }
+    }
+    Ok(())
 }

@@ -13,4 +13,4 @@ mod minion_data;
 pub use disk::{Error, Result};
 pub use jobs::JobCache;
 pub use keys::{KeyState, KeyStore, ROTATION_REQUEST};
-pub use minion_data::{Kind, MinionData};
+pub use minion_data::{Environments, Kind, MinionData};

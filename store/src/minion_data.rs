@@ -23,6 +23,13 @@ impl Kind {
     }
 }
 
+/// What a minion asked for with its latest pillar. Salt keeps no record of it.
+#[derive(Default, PartialEq, Eq)]
+pub struct Environments {
+    pub saltenv: Option<String>,
+    pub pillarenv: Option<String>,
+}
+
 #[derive(Clone, Copy)]
 pub struct MinionData<'a> {
     cachedir: &'a Path,
@@ -59,6 +66,26 @@ impl<'a> MinionData<'a> {
         self.write(Kind::Mine, id, mine)
     }
 
+    pub fn environments(self, id: &MinionId) -> Result<Environments> {
+        let stored = disk::read_value(&self.environments_path(id))?;
+        let name = |key| stored.field(key).as_str().map(String::from);
+        Ok(Environments { saltenv: name("saltenv"), pillarenv: name("pillarenv") })
+    }
+
+    /// Most minions name none, and have no file.
+    pub fn save_environments(self, id: &MinionId, asked: &Environments) -> Result<()> {
+        if self.environments(id).is_ok_and(|known| known == *asked) {
+            return Ok(());
+        }
+        let record = map! { "version" => 1, "saltenv" => asked.saltenv.as_ref(), "pillarenv" => asked.pillarenv.as_ref() };
+        Draft::new(&self.environments_path(id), &msgpack::encode_map(&record), PRIVATE_FILE)?
+            .replace()
+    }
+
+    fn environments_path(self, id: &MinionId) -> PathBuf {
+        self.cachedir.join("saltern/environments").join(id.as_str())
+    }
+
     /// In both layouts, so that a later minion of the same name inherits nothing.
     pub fn forget(self, id: &MinionId) -> Result<()> {
         for series in [Series::V3006, Series::V3008] {
@@ -66,7 +93,8 @@ impl<'a> MinionData<'a> {
                 disk::remove(&Self { series, ..self }.path(kind, id))?;
             }
         }
-        Ok(())
+        disk::remove(&self.cachedir.join("pillar_cache").join(id.as_str()))?;
+        disk::remove(&self.environments_path(id)).map(drop)
     }
 
     /// Takes `kind` out of the bytes of the file at its [`path`](Self::path).

@@ -21,10 +21,16 @@ fn a_new_remote_is_fetched_before_it_serves_and_one_that_is_down_serves_on() {
     site.configure(REMOTE);
     site.saltern(&["reload"]).exits(1).says("`gitfs_remotes`: cannot fetch file://");
 
-    let repository = Repository::new(&site, "repo", &[("a", "one")]);
+    let repository = Repository::new(&site, "repo", &[("a", "none")]);
+    site.saltern(&["reload", "--dry-run"]).ok();
+    repository.commit("master", &[("a", "one")]);
     master.apply(REMOTE);
     assert_eq!(fetch(&mut minion, "a"), "one");
     repository.commit("master", &[("a", "two")]);
+    let mirror =
+        fs::read_dir(site.path("cache/saltern/git")).unwrap().next().unwrap().unwrap().path();
+    fs::write(mirror.join("repository/refs/remotes/origin/master.lock"), "").unwrap();
+    site.saltern(&["git", "update"]).exits(1);
     site.saltern(&["git", "update"]).ok();
     assert_eq!(fetch(&mut minion, "a"), "two");
     master.apply(&format!("{REMOTE}gitfs_update_interval: 1"));

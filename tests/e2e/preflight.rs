@@ -131,7 +131,13 @@ fn defaults_are_salts_and_every_key_of_salts_is_accounted_for(stock: Stock) {
     let site = Site::new("");
     site.write("empty/master", "");
     let ours = Loaded::read(&site.path("empty")).unwrap().resolved.to_json();
-    let names: Vec<_> = ours.as_object().unwrap().keys().filter(|name| *name != "user").collect();
+    // Salt derives these two from the machine.
+    let names: Vec<_> = ours
+        .as_object()
+        .unwrap()
+        .keys()
+        .filter(|name| !["user", "master_pubkey_signature"].contains(&name.as_str()))
+        .collect();
     let answers = stock.ask(&[
         json!({ "ask": "config", "directory": site.path("empty"), "keys": names }),
         json!({ "ask": "known_keys" }),

@@ -78,6 +78,24 @@ fn event_data_changes_neither_the_yaml_nor_the_target_unnoticed() {
     ] {
         assert!(react("web1", argument, text).contains("react.sls:5: event data"), "{text}");
     }
+    for (argument, text) in [
+        ("['{{ data.data.text | json }}']", "a', 'b"),
+        ("echo {{ data.data.text | yaml_encode }}", "a: b"),
+    ] {
+        assert!(react("web1", argument, text).contains("in spite of its filter"), "{text}");
+    }
+    for (kind, target, text) in [
+        ("pcre", "| json", "."),
+        ("compound", "", "no or E@. "),
+        ("compound", "| load_json | json", r#"["no", "or", "db1"]"#),
+    ] {
+        let target = format!("{{{{ data.data.text {target} }}}}\n    - tgt_type: {kind}");
+        assert!(react(&target, "x", text).contains("a pattern in its target"), "{text}");
+    }
+    assert!(
+        react("{{ [data.data.text] | json }}", "x", "[!\\]*").contains("a pattern in its target")
+    );
+    assert_eq!(react("{% set all = 'web*' %}{{ all }}", "x", "C:\\x"), "['web1'] ['x']");
     assert!(react("{{ data.data.text | json }}", "x", "*").contains("a pattern in its target"));
     assert_eq!(react("{{ data.data.text | json }}", "x", "db1"), "['db1'] ['x']");
 }

@@ -5,6 +5,7 @@ mod dice;
 mod git;
 mod master;
 mod peers;
+mod postgres;
 mod process;
 mod site;
 mod stock;
@@ -17,7 +18,10 @@ pub use dice::Dice;
 pub use git::Repository;
 pub use master::Master;
 pub use peers::{Events, FakeMinion, block_on, identity};
-pub use process::{Daemon, Ran, children_of, is_alive, resident_bytes, run, signal};
+pub use postgres::Postgres;
+pub use process::{
+    Daemon, Ran, children_of, descendants_of, descriptors_of, is_alive, resident_bytes, run, signal,
+};
 pub use site::{Site, binary, repository};
 pub use stock::Stock;
 pub use systemd::Systemd;

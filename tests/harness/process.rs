@@ -129,6 +129,21 @@ pub fn children_of(pid: i32) -> Vec<i32> {
     children.split_whitespace().map(|child| child.parse().unwrap()).collect()
 }
 
+/// Started by any of its threads, or by theirs.
+pub fn descendants_of(pid: i32) -> Vec<i32> {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists: Vec<_> = threads
+        .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
+        .collect();
+    let children =
+        lists.iter().flat_map(|list| list.split_whitespace()).map(|child| child.parse().unwrap());
+    children.flat_map(|child| [vec![child], descendants_of(child)].concat()).collect()
+}
+
+pub fn descriptors_of(pid: i32) -> usize {
+    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+}
+
 /// The most that the process has ever had in memory.
 pub fn resident_bytes(pid: i32) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();

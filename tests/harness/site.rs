@@ -111,6 +111,7 @@ impl Site {
             .arg(self.path("etc"));
         // With only what a test has lent on PATH, there is no Python and no Salt.
         command.env_clear().env("PATH", self.path("bin")).stdin(Stdio::null());
+        command.env("PYTHONPATH", repository().join("tests/oracle"));
         command
     }
 

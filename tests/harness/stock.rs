@@ -27,11 +27,28 @@ impl Stock {
 
     /// A site that both this series and saltern can run on.
     pub fn site(self, settings: &str) -> Site {
+        let site = Self::common_site(settings);
+        site.write(
+            "etc/master.d/series.conf",
+            &format!("saltern: {{salt_version: {}}}", self.series),
+        );
+        site
+    }
+
+    /// One on which saltern finds this Salt installed, with its own plug-ins under `modules`.
+    pub fn plugin_site(self, settings: &str) -> Site {
+        let site = Self::common_site(settings);
+        site.write("etc/master.d/modules.conf", "extension_modules: $ROOT/modules");
+        site.lend(&["sh", "echo", "uname"]);
+        std::os::unix::fs::symlink(self.bin().join("salt"), site.path("bin/salt")).unwrap();
+        site
+    }
+
+    fn common_site(settings: &str) -> Site {
         let site = Site::new(settings);
-        let common = format!("user: {}\nenable_fqdns_grains: false\nid: master\n", user());
         site.write(
             "etc/master.d/stock.conf",
-            &format!("{common}saltern: {{salt_version: {}}}\n", self.series),
+            &format!("user: {}\nenable_fqdns_grains: false\nid: master\n", user()),
         );
         site
     }

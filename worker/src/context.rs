@@ -8,7 +8,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::crypto::{self, HashType, PrivateKey, SealingKey, Secret};
 use saltern_common::event::Event;
-use saltern_common::ipc::{self, Effect};
+use saltern_common::ipc::{self, Answer, Effect, Generation};
 use saltern_common::{Map, msgpack};
 use saltern_config::Config;
 use saltern_store::{JobCache, KeyStore, MinionData};
@@ -19,6 +19,7 @@ use crate::fleet::Fleet;
 /// One generation. What is cached under its settings goes with it.
 pub(crate) struct Snapshot {
     pub(crate) config: Config,
+    pub(crate) host_generation: Generation,
     pub(crate) settings: Map,
     pub(crate) user_keys: BTreeMap<String, Secret>,
     pub(crate) administrators: Vec<String>,
@@ -43,6 +44,7 @@ pub(crate) struct Context<'a> {
     pub(crate) fleet: &'a Fleet,
     /// When the master took the request. Unique, and the same if the request is repeated.
     pub(crate) stamp: Timestamp,
+    pub(crate) answers: &'a BTreeMap<String, Answer>,
     pub(crate) effects: Vec<Effect>,
 }
 
@@ -52,6 +54,7 @@ impl Snapshot {
         Ok(Self {
             config: Config::from_resolved(&settings)?,
             settings,
+            host_generation: sent.host_generation,
             user_keys: sent.user_keys,
             administrators: sent.administrators,
             key_signatures: sent.key_signatures,

@@ -8,9 +8,12 @@ use saltern_common::{Map, Value, map, msgpack};
 
 use crate::context::{Context, Keys, Snapshot};
 use crate::fleet::Fleet;
-use crate::publish::Refusal;
+use crate::python::Deferred;
 use crate::session::{Caller, Sessions};
-use crate::{events, files, mine, options, peers, pillar, publish, reactions, returns, sign_in};
+use crate::{
+    events, files, logins, mine, options, peers, pillar, publish, reactions, returns, runners,
+    sign_in,
+};
 
 const PROTOCOL_VERSION: i64 = 3;
 /// Makes a minion sign in again and resend.
@@ -24,10 +27,10 @@ const CLEAR: &[(&str, ClearHandler)] = &[
     ("_auth", sign_in::sign_in),
     ("publish", publish::publish),
     ("ping", |_, load| Ok(load.pick(&["cmd"]).into())),
-    ("mk_token", |_, _| Ok(Map::new().into())),
-    ("get_token", |_, _| Ok(false.into())),
-    ("runner", |_, _| Ok(Refusal::NotAuthenticated.reply())),
-    ("wheel", |_, _| Ok(Refusal::NotAuthenticated.reply())),
+    ("mk_token", logins::make_token),
+    ("get_token", logins::read_token),
+    ("runner", runners::runner),
+    ("wheel", runners::wheel),
 ];
 
 /// Open to accepted minions.
@@ -36,7 +39,8 @@ const SEALED: &[(&str, SealedHandler)] = &[
     ("_minion_event", events::relay),
     ("_pillar", pillar::serve),
     ("_master_opts", options::master_opts),
-    ("_master_tops", |_, _, _| Ok(Map::new().into())),
+    ("_master_tops", options::tops),
+    ("minion_runner", runners::for_peer),
     ("_register_resources", options::register_resources),
     ("revoke_auth", sign_in::revoke),
     ("minion_pub", peers::publish),
@@ -70,21 +74,30 @@ pub(crate) fn respond(
         keys,
         fleet,
         stamp: request.stamp,
+        answers: &request.answers,
         effects: Vec::new(),
     };
     let mut command = "invalid";
     let answer = panic::catch_unwind(AssertUnwindSafe(|| {
         answer(&mut context, request, sessions, &mut command)
     }));
-    let reply = answer.unwrap_or_else(|_| bail!("its handler panicked")).unwrap_or_else(|error| {
-        // Until the command is known, this may be any stranger, who must not fill the log.
-        let level = if command == "invalid" { log::Level::Info } else { log::Level::Error };
-        log::log!(level, "refused a request ({command}): {error:#}");
-        Some(BAD_LOAD.into())
-    });
+    let answer = answer.unwrap_or_else(|_| bail!("its handler panicked"));
+    let reply = match answer.map_err(anyhow::Error::downcast) {
+        Ok(reply) => reply,
+        Err(Ok(Deferred(question))) => {
+            return Response { question: Some(question), ..Response::default() };
+        }
+        Err(Err(error)) => {
+            // Until the command is known, this may be any stranger, who must not fill the log.
+            let level = if command == "invalid" { log::Level::Info } else { log::Level::Error };
+            log::log!(level, "refused a request ({command}): {error:#}");
+            Some(BAD_LOAD.into())
+        }
+    };
     Response {
         reply: reply.map(|reply| msgpack::encode(&reply).into()),
         effects: context.effects,
+        question: None,
         command: command.into(),
     }
 }
@@ -97,8 +110,7 @@ fn answer(
 ) -> Result<Option<Value>> {
     if request.lane == Lane::Reactions {
         *command = "reaction";
-        reactions::react(context, &request.payload);
-        return Ok(None);
+        return reactions::react(context, &request.payload).map(|()| None);
     }
     let mut envelope = msgpack::decode_map(&request.payload)?;
     if envelope.field("version").as_int().is_none_or(|version: i64| version < PROTOCOL_VERSION) {
@@ -136,8 +148,12 @@ fn answer(
         return caller.seal(&Map::new().into()).map(Some);
     };
     *command = name;
-    let result = handler(context, &caller, load)
-        .inspect_err(|error| log::error!("{name} from {} failed: {error:#}", caller.id));
+    let result = match handler(context, &caller, load) {
+        Err(error) if error.is::<Deferred>() => return Err(error),
+        result => {
+            result.inspect_err(|error| log::error!("{name} from {} failed: {error:#}", caller.id))
+        }
+    };
     match (*name, result) {
         // With no answer the minion sends its return again. With any answer it would not.
         ("_return", Err(_)) => Ok(None),

@@ -6,13 +6,13 @@
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use jiff::Timestamp;
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, WatchDescriptor};
 use saltern_common::target::{Subject, Target};
-use saltern_common::{MinionId, Value};
+use saltern_common::{MinionId, Value, lock};
 use saltern_config::Config;
 use saltern_store::{KeyState, KeyStore, Kind, MinionData, disk};
 
@@ -153,8 +153,4 @@ impl Subject for Known<'_> {
     fn pillar(&self) -> &Value {
         self.pillar.get_or_init(|| self.read(Kind::Pillar))
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -11,7 +11,9 @@ use saltern_common::{Map, MinionId, Value, ipc, msgpack, python};
 use saltern_config::Config;
 use saltern_render::Request;
 
-use crate::fleet::Fleet;
+use saltern_store::{Environments, MinionData};
+
+use crate::fleet::{Fleet, Known};
 use crate::pillar::compile_pillar;
 use crate::process::follow;
 
@@ -42,66 +44,101 @@ fn assess(question: &Question) -> Result<Impact> {
         (side(&question.after)?, question.before.iter().map(side).collect::<Result<Vec<_>>>()?);
     let (fleet, mut impact) = (Fleet::default(), Impact::default());
     let ids = fleet.accepted(&after.config)?;
-    let groups = earlier
-        .first()
-        .map(|before| changed_groups(&before.config, &after.config))
-        .unwrap_or_default();
+    let Some(oldest) = earlier.first() else { return Ok(impact) };
+    let groups = changeable_groups(&oldest.config, &after.config);
+    let store = MinionData::new(&after.config.cachedir, after.config.saltern.salt_version);
     for id in ids.iter() {
-        let minion = fleet.known(&after.config, id);
+        let (minion, asked) =
+            (fleet.known(&after.config, id), store.environments(id).unwrap_or_default());
+        // Without grains we cannot say what its pillar is.
+        let compile = |side: &Side| {
+            (!minion.grains().is_nil()).then(|| side.pillar(id, minion.grains(), &asked)).flatten()
+        };
+        let (old, new): (Option<Vec<_>>, _) =
+            (earlier.iter().map(compile).collect(), compile(&after));
+        let pillars = match old.as_ref().zip(new.as_ref()) {
+            Some((old, new)) => {
+                let keys: BTreeSet<_> = old.iter().flat_map(|old| changed_keys(old, new)).collect();
+                impact
+                    .pillar
+                    .extend((!keys.is_empty()).then(|| (id.clone(), keys.into_iter().collect())));
+                [&old[0], new]
+            }
+            None => {
+                if minion.grains().is_nil() { &mut impact.unknown } else { &mut impact.python }
+                    .push(id.clone());
+                [minion.pillar(); 2]
+            }
+        };
         for (name, targets) in &groups {
-            let [was_in, is_in] = targets
-                .each_ref()
-                .map(|target| target.as_ref().is_some_and(|target| target.matches(&minion)));
+            let [was_in, is_in] = [0, 1].map(|side| {
+                targets[side]
+                    .as_ref()
+                    .is_some_and(|target| target.matches(&WithPillar(&minion, pillars[side])))
+            });
             if was_in != is_in {
                 let Membership { joined, left } =
                     impact.nodegroups.entry(name.clone()).or_default();
                 if is_in { joined } else { left }.push(id.clone());
             }
         }
-        // Without grains we cannot say what its pillar is.
-        if minion.grains().is_nil() {
-            impact.unknown.push(id.clone());
-            continue;
-        }
-        let (new, mut keys) = (after.pillar(id, minion.grains()), BTreeSet::new());
-        earlier.iter().for_each(|before| {
-            changed_keys("", &before.pillar(id, minion.grains()), &new, &mut keys)
-        });
-        impact.pillar.extend((!keys.is_empty()).then(|| (id.clone(), keys.into_iter().collect())));
     }
     Ok(impact)
 }
 
-impl Side {
-    fn pillar(&self, minion: &MinionId, grains: &Value) -> Map {
-        let request =
-            Request { minion, grains, saltenv: None, pillarenv: None, overrides: &Map::new() };
-        compile_pillar(&self.config, &self.settings, &request).pillar
+struct WithPillar<'a>(&'a Known<'a>, &'a Value);
+
+impl Subject for WithPillar<'_> {
+    fn id(&self) -> &str {
+        self.0.id()
+    }
+
+    fn grains(&self) -> &Value {
+        self.0.grains()
+    }
+
+    fn pillar(&self) -> &Value {
+        self.1
     }
 }
 
-fn changed_groups(before: &Config, after: &Config) -> Vec<(String, [Option<Target>; 2])> {
+impl Side {
+    /// `None` if only Python can compile it, whose plug-ins a dry run must not set off.
+    fn pillar(&self, minion: &MinionId, grains: &Value, asked: &Environments) -> Option<Value> {
+        let (saltenv, pillarenv) = (asked.saltenv.as_deref(), asked.pillarenv.as_deref());
+        let request = Request { minion, grains, saltenv, pillarenv, overrides: &Map::new() };
+        let compiled = compile_pillar(&self.config, &self.settings, &request);
+        (!compiled.is_refused() || self.config.saltern.python.is_none())
+            .then(|| compiled.pillar.into())
+    }
+}
+
+/// Those that are written differently, and those that go by pillar.
+fn changeable_groups(before: &Config, after: &Config) -> Vec<(String, [Option<Target>; 2])> {
     let sides = [&before.nodegroups, &after.nodegroups];
     let names: BTreeSet<_> = sides.iter().flat_map(|groups| groups.names()).collect();
-    let differs = |name: &&str| {
-        sides[0].expand("nodegroup", &(*name).into()).ok()
-            != sides[1].expand("nodegroup", &(*name).into()).ok()
+    let can_change = |name: &&str| {
+        let [old, new] = sides.map(|groups| groups.expand("nodegroup", &(*name).into()).ok());
+        old != new
+            || new
+                .into_iter()
+                .flatten()
+                .any(|word| word.starts_with(['I', 'J']) && word.contains('@'))
     };
     let targets = |name: &str| {
         sides.map(|groups| Target::parse("nodegroup", &name.into(), Dialect::new(groups)).ok())
     };
-    names.into_iter().filter(differs).map(|name| (name.into(), targets(name))).collect()
+    names.into_iter().filter(can_change).map(|name| (name.into(), targets(name))).collect()
 }
 
 /// Names only, since the values are the secrets.
-fn changed_keys(prefix: &str, old: &Map, new: &Map, keys: &mut BTreeSet<String>) {
-    for key in old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))) {
-        let path = format!("{prefix}{}", python::str(key));
-        match (old.get(key), new.get(key)) {
-            (Some(Value::Map(old)), Some(Value::Map(new))) => {
-                changed_keys(&format!("{path}:"), old, new, keys)
-            }
-            (old, new) => keys.extend((old != new).then_some(path)),
+pub fn changed_keys(old: &Value, new: &Value) -> Vec<String> {
+    let (Value::Map(old), Value::Map(new)) = (old, new) else { return Vec::new() };
+    let of_key = |key: &Value| match (old.get(key), new.get(key), python::str(key)) {
+        (Some(old @ Value::Map(_)), Some(new @ Value::Map(_)), name) => {
+            changed_keys(old, new).iter().map(|inner| format!("{name}:{inner}")).collect()
         }
-    }
+        (old, new, name) => Vec::from_iter((old != new).then_some(name)),
+    };
+    old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))).flat_map(of_key).collect()
 }

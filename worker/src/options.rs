@@ -1,7 +1,8 @@
 //! What a minion asks about the master, and tells it, before a state run.
 
 use anyhow::Result;
-use saltern_common::{Map, Value};
+use saltern_common::ipc::Errand;
+use saltern_common::{Map, Value, map};
 
 use crate::context::Context;
 use crate::files;
@@ -35,6 +36,20 @@ pub(crate) fn master_opts(context: &mut Context<'_>, _: &Caller, load: Map) -> R
         options.set("nodegroups", context.config.nodegroups.to_map());
     }
     Ok(options.into())
+}
+
+pub(crate) fn tops(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
+    if !context.config.plugins.has("master_tops") {
+        return Ok(Map::new().into());
+    }
+    // Tops go by these two, and some hand them to a command.
+    let mut opts = load.take("opts").into_map().unwrap_or_default();
+    let mut grains = opts.take("grains").into_map().unwrap_or_default();
+    grains.set("id", &caller.id);
+    opts.extend(map! { "id" => &caller.id, "grains" => grains });
+    context.recall("tops").unwrap_or_else(|| {
+        context.ask(Errand::Render, "tops", "tops", &map! { "minion_opts" => opts })
+    })
 }
 
 /// Every 3008 minion sends this as it starts, nearly always with nothing in it.

@@ -1,10 +1,12 @@
 //! A minion fetches its pillar, and in doing so tells us its grains.
 
 use anyhow::{Context as _, Result};
+use saltern_common::ipc::Errand;
 use saltern_common::{Map, Value, map, python};
 use saltern_config::Config;
 use saltern_config::git::Remote;
 use saltern_render::{Compiled, Request, merge};
+use saltern_store::Environments;
 
 use crate::context::Context;
 use crate::files::{Root, Tree};
@@ -12,17 +14,6 @@ use crate::session::Caller;
 
 pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
     let config = context.config;
-    for source in
-        load.field("ext").as_map().into_iter().flat_map(|sources| sources.keys()).map(python::str)
-    {
-        if config.on_demand_ext_pillar.contains(&source) {
-            return Ok(map! { "_errors" => Value::from_iter([format!("saltern cannot run the external pillar '{source}'")]) }.into());
-        }
-        log::warn!(
-            "{} asked for the external pillar {source:.64}, which is not in on_demand_ext_pillar",
-            caller.id
-        );
-    }
     let mut grains = load.take("grains").into_map().context("the request has no grains")?;
     // All other grains are the minion's own claims.
     grains.set("id", &caller.id);
@@ -38,16 +29,15 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
         overrides: &overrides,
     };
 
-    let compiled = compile_pillar(config, &context.snapshot.settings, &request);
-    compiled.failures.iter().for_each(|failure| log::error!("pillar of {}: {failure}", caller.id));
+    let pillar = compile_either_way(context, &request, &load)?;
 
-    // What one command line overrode says nothing about the minion, and may be secret.
-    if config.minion_data_cache && overrides.is_empty() {
-        match context.minion_data().save(
-            &caller.id,
-            &grains.into_map().unwrap_or_default(),
-            &compiled.pillar,
-        ) {
+    // What one command line overrode or added says nothing about the minion, and may be secret.
+    if config.minion_data_cache && overrides.is_empty() && !load.field("ext").is_truthy() {
+        let store = context.minion_data();
+        let saved = store.save(&caller.id, &grains.into_map().unwrap_or_default(), &pillar);
+        match saved.and_then(|()| {
+            store.save_environments(&caller.id, &Environments { saltenv, pillarenv })
+        }) {
             Err(error) => {
                 log::error!("cannot cache the grains and pillar of {}: {error}", caller.id)
             }
@@ -60,11 +50,92 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
             Ok(()) => {}
         }
     }
-    Ok(compiled.pillar.into())
+    Ok(pillar.into())
+}
+
+fn compile_either_way(context: &Context<'_>, request: &Request<'_>, load: &Map) -> Result<Map> {
+    let (config, minion) = (context.config, request.minion);
+    let of_answer = |answer: Value| {
+        answer
+            .into_map()
+            .and_then(|mut answer| answer.take("pillar").into_map())
+            .context("Salt gave no pillar")
+    };
+    if let Some(answer) = context.recall("pillar") {
+        return of_answer(answer?);
+    }
+    let mut on_demand = load.field("ext").as_map().cloned().unwrap_or_default();
+    on_demand.retain(|source, _| {
+        let source = python::str(source);
+        let is_allowed = source != "git" && config.on_demand_ext_pillar.contains(&source);
+        if !is_allowed {
+            log::warn!("{minion} asked for the external pillar {source:.64}, which is not in on_demand_ext_pillar");
+        }
+        is_allowed
+    });
+    let compiled = match on_demand.first() {
+        Some((source, _)) => Compiled::refused(format!(
+            "saltern cannot run the external pillar '{}'",
+            python::str(source)
+        )),
+        None => compile_pillar(config, &context.snapshot.settings, request),
+    };
+    if !compiled.is_refused() || config.saltern.python.is_none() {
+        compiled.failures.iter().for_each(|failure| log::error!("pillar of {minion}: {failure}"));
+        return Ok(compiled.pillar);
+    }
+    let cache = match (
+        on_demand.is_empty() && request.overrides.is_empty(),
+        load.field("clean_cache").is_truthy(),
+    ) {
+        (false, _) => "avoid",
+        (true, true) => "renew",
+        (true, false) => "use",
+    };
+    let mut options = load.pick(&["extra_minion_data"]);
+    options.set("ext", on_demand);
+    of_answer(context.ask(
+        Errand::Render,
+        "pillar",
+        "pillar",
+        &pillar_call(config, request, options, cache)?,
+    )?)
+}
+
+/// The arguments of the host's `pillar`. `options` go to Salt as they are.
+pub fn pillar_call(
+    config: &Config,
+    request: &Request<'_>,
+    mut options: Map,
+    cache: &str,
+) -> Result<Map> {
+    let (saltenv, pillarenv) = request.environments(config);
+    let describe = |tree: Tree<'_>| {
+        let (environment, roots) = &tree.environments[0];
+        let place =
+            |root: &Root| Value::from_iter([&*root.dir.to_string_lossy(), &root.mountpoint]);
+        map! { "environment" => environment, "pillarenv" => pillarenv, "roots" => roots.iter().map(place).collect::<Value>() }
+    };
+    let entry = |remotes: &Vec<Remote>| {
+        anyhow::Ok(
+            git_trees(config, remotes, saltenv, pillarenv)?
+                .into_iter()
+                .map(describe)
+                .collect::<Value>(),
+        )
+    };
+    let git = config.git.pillar.iter().map(entry).collect::<Result<Vec<_>>>()?;
+    options.extend(map! { "saltenv" => request.saltenv, "pillarenv" => request.pillarenv, "pillar_override" => request.overrides.clone() });
+    Ok(
+        map! { "minion" => request.minion, "grains" => request.grains, "options" => options, "git" => git, "cache" => cache },
+    )
 }
 
 /// From `pillar_roots`, and then from each git remote. `settings` is what templates see as `opts`.
 pub fn compile_pillar(config: &Config, settings: &Map, request: &Request<'_>) -> Compiled {
+    if let Some(setting) = config.plugins.takes_every_pillar {
+        return Compiled::refused(format!("`{setting}` needs Salt's Python"));
+    }
     let (saltenv, pillarenv) = request.environments(config);
     let wanted = pillarenv.or(saltenv).unwrap_or("base");
     let mut compiled =
@@ -72,13 +143,11 @@ pub fn compile_pillar(config: &Config, settings: &Map, request: &Request<'_>) ->
     let own_errors = compiled.pillar.take("_errors");
     for remotes in &config.git.pillar {
         let mut from_git = Map::new();
-        let trees = match git_trees(config, remotes, wanted) {
+        let trees = match git_trees(config, remotes, saltenv, pillarenv) {
             Ok(trees) => trees,
             Err(error) => return Compiled::refused(format!("{error:#}")),
         };
-        for tree in
-            trees.iter().filter(|tree| pillarenv.is_none_or(|only| only == tree.environments[0].0))
-        {
+        for tree in &trees {
             let request = Request {
                 saltenv: Some(&tree.environments[0].0),
                 pillarenv,
@@ -115,8 +184,13 @@ fn local_tree<'a>(config: &'a Config, wanted: &str) -> Tree<'a> {
 }
 
 /// One for each remote that has a top file to go by. One with a mountpoint only lends its files.
-fn git_trees<'a>(config: &'a Config, remotes: &[Remote], wanted: &str) -> Result<Vec<Tree<'a>>> {
-    let mut roots = Vec::new();
+fn git_trees<'a>(
+    config: &'a Config,
+    remotes: &[Remote],
+    saltenv: Option<&str>,
+    pillarenv: Option<&str>,
+) -> Result<Vec<Tree<'a>>> {
+    let (wanted, mut roots) = (pillarenv.or(saltenv).unwrap_or("base"), Vec::new());
     for remote in remotes {
         let (revision, environment, place) = remote.for_pillar(wanted);
         roots.extend(
@@ -135,5 +209,8 @@ fn git_trees<'a>(config: &'a Config, remotes: &[Remote], wanted: &str) -> Result
             )],
         }
     };
-    Ok(roots.iter().filter(|(_, root)| root.mountpoint.is_empty()).map(tree).collect())
+    let counts = |(environment, root): &&(String, Root)| {
+        root.mountpoint.is_empty() && pillarenv.is_none_or(|only| only == environment)
+    };
+    Ok(roots.iter().filter(counts).map(tree).collect())
 }

@@ -10,6 +10,7 @@ use saltern_common::{Jid, Map, MinionId, Value, map, msgpack};
 
 use crate::access::{self, Permission, Rights};
 use crate::context::Context;
+use crate::logins;
 
 /// The options that travel with a job. `id` names the minion that asked for it.
 const JOB_OPTIONS: [&str; 9] = [
@@ -33,7 +34,9 @@ pub(crate) enum Refusal {
 }
 
 pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
-    let Some(rights) = access::authenticate(context, &load) else {
+    let options = load.field("kwargs").as_map().cloned().unwrap_or_default();
+    let login = logins::check(context, &options)?;
+    let Some((user, rights)) = access::identify(context, login.as_ref(), &options, &load) else {
         log::log!(
             context.level_for_strangers(),
             "refused a job from {:.64}: not authenticated",
@@ -42,6 +45,7 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
         return Ok(Refusal::NotAuthenticated.reply());
     };
     load.take("key");
+    load.set("user", user);
     if let Some(Value::Map(options)) = load.get_mut("kwargs") {
         // Those who sign for minions trust `id`, so a user who is held to an ACL cannot set it.
         let is_restricted = !matches!(rights, Rights::Everything);
@@ -189,12 +193,22 @@ fn start(
     // Stock `salt` reads this as soon as it has the reply.
     context.jobs().save_job(jid, load, minions, !options.field("nocache").is_truthy())?;
 
+    let plugins = &context.config.plugins;
+    if plugins.master_job_cache.is_some() || plugins.ext_job_cache.is_some() {
+        let record = map! { "load" => load.clone(), "minions" => reply.field("minions") };
+        context.effects.push(Effect::Record(msgpack::encode_map(&record).into()));
+    }
+
     let mut announcement = load.pick(&["jid", "tgt_type", "tgt", "user", "fun", "arg"]);
     announcement.extend(reply.pick(&["minions", "missing"]));
     context.fire(format!("salt/job/{jid}/new"), announcement);
 
     let mut job = load.pick(&["fun", "arg", "tgt", "tgt_type", "jid", "user"]);
-    job.set("ret", load.get("ret").cloned().unwrap_or_else(|| "".into()));
+    let mut returners: Vec<_> =
+        load.text("ret").unwrap_or_default().split(',').filter(|name| !name.is_empty()).collect();
+    // With this cache, it is the minions that store their returns.
+    returners.extend(plugins.ext_job_cache.as_deref().filter(|cache| !returners.contains(cache)));
+    job.set("ret", returners.join(","));
     job.extend(context.config.master_id.as_ref().map(|id| ("master_id".into(), id.into())));
     job.extend(options.pick(&JOB_OPTIONS));
     if by_name {

@@ -41,10 +41,15 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
         context.effects.extend(fired.into_iter().map(Effect::Fire));
         return Ok(Value::Nil);
     }
+    let plugins = &context.config.plugins;
+    let is_recorded = context.config.job_cache
+        && plugins.master_job_cache.is_some()
+        && plugins.ext_job_cache.is_none();
     context.effects.push(Effect::FireReturn {
         jid: jid.clone(),
         minion: caller.id.clone(),
         events: fired,
+        record: is_recorded.then(|| msgpack::encode_map(&map! { "load" => load.clone() }).into()),
     });
 
     if context.config.job_cache {

@@ -1,14 +1,20 @@
 //! The `wheel.key` functions that reactions can call.
 
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, ensure};
 use saltern_common::{Map, MinionId, Value, glob, map, python};
 use saltern_store::KeyState::{self, Accepted, Denied, Pending, Rejected};
 use saltern_store::KeyStore;
 
 use crate::context::Context;
 
+pub(crate) fn is_native(function: &str) -> bool {
+    ["key.accept", "key.reject", "key.delete"]
+        .contains(&function.strip_suffix("_dict").unwrap_or(function))
+}
+
 /// `match` is a glob or a list of them; for the `_dict` forms, a map from key directories to ids.
 pub(crate) fn call(context: &mut Context<'_>, function: &str, arguments: &Map) -> Result<()> {
+    ensure!(is_native(function), "there is no native `wheel.{function}`");
     let (act, is_by_name) =
         function.strip_suffix("_dict").map_or((function, false), |act| (act, true));
     let also = |name: &str, state| arguments.field(name).is_truthy().then_some(state);
@@ -23,10 +29,7 @@ pub(crate) fn call(context: &mut Context<'_>, function: &str, arguments: &Map) -
             Some(Rejected),
             vec![Some(Pending), also("include_accepted", Accepted), also("include_denied", Denied)],
         ),
-        "key.delete" => ("delete", None, KeyState::ALL.map(Some).into()),
-        _ => bail!(
-            "`wheel.{function}` needs Salt's Python; saltern has key.accept, key.reject, key.delete and their _dict forms"
-        ),
+        _ => ("delete", None, KeyState::ALL.map(Some).into()),
     };
     let (config, keys, wanted) =
         (context.config, context.key_store(), arguments.get("match").context("it has no `match`")?);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::{User, geteuid};
-use saltern_config::{Files, Loaded, Whereabouts};
+use saltern_config::{Files, Whereabouts};
 use saltern_master::control::protocol::{Command, Site, VERSION};
 use saltern_master::control::{locator, socket_path};
 use serde::de::DeserializeOwned;
@@ -78,7 +78,7 @@ impl Control {
 pub fn site(config_dir: &Path) -> Result<Site> {
     match Control::connect(config_dir).and_then(|mut control| control.ask(&Command::Site {})) {
         Err(error) if error.is::<NoMaster>() || error.is::<Denied>() => {
-            Ok(Site::of(&Loaded::read(config_dir)?.config))
+            Ok(Site::of(&saltern_host::compile(Files::read(config_dir), config_dir)?.config))
         }
         answer => answer,
     }

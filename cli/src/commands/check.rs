@@ -2,13 +2,14 @@ use std::path::Path;
 
 use saltern_common::python;
 use saltern_config::{Files, Loaded, Report, Support, support_of};
+use saltern_host::Host;
 use serde_json::json;
 
 use crate::output::{BAD, GOOD, NAME, Output, paint};
 
 const HEADINGS: [(Support, &str); 5] = [
     (Support::Native, "Served natively"),
-    (Support::Python, "Needs Python"),
+    (Support::Python, "Served through Python"),
     (Support::Stock, "Read only by stock commands"),
     (Support::Unsupported, "Unsupported"),
     (Support::FreeForm, "Not Salt's own, and left alone"),
@@ -24,10 +25,8 @@ pub(super) fn run(dir: &Path, output: &Output) -> bool {
     };
     let (described, file_count): (Vec<_>, _) =
         (keys.iter().map(describe).collect(), files.sources.len());
-    let report = Loaded::compile(files).map_or_else(
-        |rejection| rejection,
-        |loaded| Report { errors: Vec::new(), warnings: loaded.warnings },
-    );
+    let report = saltern_host::compile(files, dir)
+        .map_or_else(|rejection| rejection, |loaded| try_plugins(loaded, dir));
 
     for (kind, heading) in HEADINGS {
         let names: Vec<_> = keys
@@ -54,4 +53,13 @@ pub(super) fn run(dir: &Path, output: &Output) -> bool {
     ));
     output.document(&json!({ "ok": is_ok, "errors": report.errors, "warnings": report.warnings, "keys": described }));
     is_ok
+}
+
+fn try_plugins(loaded: Loaded, dir: &Path) -> Report {
+    let errors = match Host::of(&loaded, dir, &std::env::temp_dir()) {
+        None => saltern_worker::files_that_need_python(&loaded.config),
+        Some(_) if loaded.config.plugins.needed_by.is_empty() => Vec::new(),
+        Some(host) => host.warm(&loaded).err().unwrap_or_default().errors,
+    };
+    Report { errors, warnings: loaded.warnings }
 }

@@ -48,7 +48,7 @@ pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
         Command::Run(job) => run::run(dir, &job, output),
         Command::Key(action) => key::run(dir, &action, output),
         Command::Events { tag, count } => events::run(dir, &tag, count, output),
-        Command::Pillar(action) => pillar::run(dir, &action, output),
+        Command::Pillar(action) => pillar::run(dir, action, output),
         Command::Swarm(options) => swarm::run(dir, options, output),
         Command::Demo { keep } => demo::run(keep, output),
         Command::Generate(what) => generate::run(&what, output),

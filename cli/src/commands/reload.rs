@@ -8,9 +8,7 @@ use saltern_config::diff::Change;
 use saltern_master::control::protocol::{Command, Outcome, ReloadReport};
 
 use crate::client::control::Control;
-use crate::output::{BAD, GOOD, NAME, NOTABLE, Output, brief, paint};
-
-const NAMES_SHOWN: usize = 20;
+use crate::output::{BAD, GOOD, NAME, NOTABLE, Output, brief, names, paint};
 
 /// For a reload, a dry run and a rollback alike.
 pub(super) fn run(dir: &Path, command: &Command, output: &Output) -> Result<bool> {
@@ -41,18 +39,8 @@ pub(super) fn print(report: &ReloadReport, output: &Output) {
 
 fn print_impact(impact: &Impact, output: &Output) {
     let line = |subject: String, ids: Vec<&MinionId>| {
-        let shown: Vec<_> = ids.iter().take(NAMES_SHOWN).map(|id| id.as_str()).collect();
-        let rest = if ids.len() > NAMES_SHOWN {
-            format!(" and {} more (--json has all)", ids.len() - NAMES_SHOWN)
-        } else {
-            String::new()
-        };
         if !ids.is_empty() {
-            output.line(format!(
-                "{}: {}{rest}",
-                paint(NAME, subject),
-                paint(anstyle::Style::new(), shown.join(", "))
-            ));
+            output.line(format!("{}: {}", paint(NAME, subject), names(&ids)));
         }
     };
     for (name, change) in &impact.nodegroups {
@@ -64,6 +52,7 @@ fn print_impact(impact: &Impact, output: &Output) {
     by_keys
         .into_iter()
         .for_each(|(keys, ids)| line(format!("pillar changes in {}", keys.join(", ")), ids));
+    line("pillar may change, since Python compiles it".into(), impact.python.iter().collect());
     line("pillar unknown, for want of cached grains".into(), impact.unknown.iter().collect());
 }
 

@@ -2,7 +2,9 @@ use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use saltern_master::control::protocol::{Command, Status, WorkerState, WorkerStatus, Workers};
+use saltern_master::control::protocol::{
+    Command, PythonStatus, Status, WorkerState, WorkerStatus, Workers,
+};
 
 use super::{git, reload};
 use crate::client::control::Control;
@@ -65,6 +67,7 @@ pub(super) fn show(dir: &Path, output: &Output) -> Result<bool> {
         .reaction_loop
         .iter()
         .for_each(|tag| row("reactor", paint(BAD, format!("a loop at {tag} is being slowed"))));
+    python(&status.python).into_iter().for_each(|line| row("python", line));
     output.document(&status);
     Ok(true)
 }
@@ -92,4 +95,32 @@ fn worker(worker: &WorkerStatus) -> String {
         WorkerState::Starting => format!("{} (starting)", worker.pid),
         WorkerState::Draining => format!("{} (draining)", worker.pid),
     }
+}
+
+fn python(status: &PythonStatus) -> Vec<String> {
+    let host = status.host.map(|pid| {
+        format!("host {pid}; {} calls run, {} wait", status.calls_running, status.calls_waiting)
+    });
+    let services = status.services.iter().map(|service| {
+        let state = service.pid.map_or("not running".into(), |pid| format!("process {pid}"));
+        let ended = service.error.as_ref().map(|error| {
+            paint(BAD, format!("; ended {} times, last because {error}", service.restarts))
+        });
+        format!("{}: {state}{}", paint(NAME, &service.name), ended.unwrap_or_default())
+    });
+    let returners = status.returners.iter().map(|returner| {
+        let down = returner
+            .error
+            .as_ref()
+            .map(|error| paint(BAD, format!("; down: {error}")))
+            .unwrap_or_default();
+        format!(
+            "{}: {} {} wait, {} dropped{down}",
+            paint(NAME, &returner.name),
+            returner.waiting,
+            returner.content,
+            returner.dropped
+        )
+    });
+    host.into_iter().chain(services).chain(returners).collect()
 }

@@ -90,7 +90,7 @@ impl Setting for String {
     fn parse(value: &Value) -> Result<Self, Invalid> {
         match value {
             Value::Text(text) if text.starts_with("sdb://") => Err(Invalid::new(
-                "`sdb://` values need Salt's Python, and are not supported; write the value itself",
+                "this `sdb://` value was not found; it needs its profile, and a Python with Salt in `saltern.python`",
             )),
             Value::Text(_) | Value::Int(_) | Value::Float(_) => Ok(python::str(value)),
             _ => Err(Self::mismatch(value)),

@@ -101,14 +101,14 @@ macro_rules! settings {
             $(#[doc = $help:literal])+
             $field:ident: $kind:ty = $default:literal, $applies:ident;
         )*}
-        $(derived { $(#[$derived_meta:meta])* $derived:ident: $derived_kind:ty })?
+        $(derived {$( $(#[$derived_meta:meta])* $derived:ident: $derived_kind:ty, )*})?
     ) => {
         $(#[$meta])*
         #[derive(Debug)]
         pub struct $name {$(
             $(#[doc = $help])+
             pub $field: $kind,
-        )* $($(#[$derived_meta])* pub $derived: $derived_kind)?}
+        )* $($($(#[$derived_meta])* pub $derived: $derived_kind,)*)?}
 
         impl $name {
             pub const TABLE: &[Declaration] = &[$(Declaration {
@@ -124,7 +124,7 @@ macro_rules! settings {
                 let mut errors = Vec::new();
                 $(let $field = <$kind as Setting>::parse(settings.field(stringify!($field)))
                     .map_err(|invalid| errors.push(invalid.inside(stringify!($field))));)*
-                let all = || Some(Self { $($field: $field.ok()?,)* $($derived: Default::default())? });
+                let all = || Some(Self { $($field: $field.ok()?,)* $($($derived: Default::default(),)*)? });
                 all().ok_or(errors)
             }
         }

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::acl::{Blacklist, FunctionsByMinion, PeerAcl, PublisherAcl};
 use crate::git::Remotes;
+use crate::plugins::Plugins;
 use crate::reactor::ReactorMap;
 
 settings! {
@@ -127,7 +128,7 @@ settings! {
         peer: PeerAcl = "{}", Live;
         /// Which minions may read which mine functions.
         mine_get: FunctionsByMinion = "{'.*': ['.*']}", Live;
-        /// The external pillars that a minion may ask for. saltern runs none on demand, and answers with an error.
+        /// The external pillars that a minion may ask for. `git` is never run on demand.
         on_demand_ext_pillar: Vec<String> = "[libvirt, virtkey]", Live;
 
         /// Named targets.
@@ -234,7 +235,7 @@ settings! {
         pillar_includes_override_sls: bool = "false", Live;
         /// Tell a minion only that a pillar file failed, and keep the reason for the master's log.
         pillar_safe_render_error: bool = "true", Live;
-        /// The renderers of a file that names none. Pillar can use `jinja`, `yaml` and `json`.
+        /// The renderers of a file that names none. `jinja`, `yaml` and `json` are native.
         renderer: String = "jinja|yaml", Live;
         /// If set, the only renderers that pillar may use.
         renderer_whitelist: Vec<NamePattern> = "[]", Live;
@@ -253,7 +254,7 @@ settings! {
         /// The order in which environments are merged.
         env_order: Vec<String> = "[]", Live;
 
-        /// External pillars. saltern has `git`; any other is an error.
+        /// External pillars. `git` is native; any other sends every pillar to Python.
         ext_pillar: Vec<Value> = "[]", Live;
         /// The branch of a pillar remote that names none.
         git_pillar_branch: String = "master", Live;
@@ -306,7 +307,9 @@ settings! {
     }
     derived {
         /// From `gitfs_remotes`, `ext_pillar` and the settings that they default to.
-        git: Remotes
+        git: Remotes,
+        /// From the settings that Salt's Python serves.
+        plugins: Plugins,
     }
 }
 
@@ -316,8 +319,18 @@ settings! {
         /// The series of the stock commands on this machine, which decides the event bus framing and the cache layout.
         /// Unset, it is detected from `python` or from the `salt` on `PATH`, and is otherwise 3008.
         salt_version: Series = "null", Live;
-        /// The Python in which Salt is installed. saltern does not run it, and only looks there for Salt's series.
+        /// The Python in which Salt is installed, for its plug-ins. Unset, it is that of the `salt` on `PATH`; false, none is run.
         python: Option<PathBuf> = "null", Live;
+        /// How many pillars, tops and reactions Python renders at once, and how many logins it checks.
+        python_renders: Bounded<1, 256> = "4", Live;
+        /// How long one of those may take before it is killed.
+        python_timeout: Seconds = "55", Live;
+        /// How many runner and wheel functions run at once.
+        python_runs: Bounded<1, 1024> = "32", Live;
+        /// How long one of those may take before it is killed.
+        run_timeout: Seconds = "86400", Live;
+        /// How many events, jobs and returns may wait for each returner. Further ones are dropped and counted.
+        returner_backlog: Bounded<1, 10_000_000> = "100000", Live;
         /// Reload when the files change.
         watch: bool = "false", Live;
         /// The form of log lines.
@@ -349,6 +362,7 @@ impl Config {
         let mut config = Self::parse_fields(resolved)?;
         config.git = Remotes::compile(resolved, config.fileserver_backend.contains(&Backend::Git))
             .map_err(|invalid| vec![invalid])?;
+        config.plugins = Plugins::compile(resolved).map_err(|invalid| vec![invalid])?;
         if config.publish_port == config.ret_port {
             return Err(vec![Invalid::new("must differ from `ret_port`").inside("publish_port")]);
         }

@@ -43,6 +43,8 @@ pub enum LogTarget {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MergeStrategy {
     Recurse,
+    /// Left to Python.
+    Aggregate,
     Overwrite,
     /// Merges as `Recurse` does, but reads the top file of one environment only.
     None,
@@ -242,7 +244,7 @@ choice!(LogLevel:
 );
 choice!(Backend: "roots" => Self::Roots, "git" | "gitfs" => Self::Git);
 choice!(LogFormat: "text" => Self::Text, "json" => Self::Json);
-choice!(MergeStrategy: "smart" | "recurse" => Self::Recurse, "overwrite" => Self::Overwrite, "none" => Self::None);
+choice!(MergeStrategy: "smart" | "recurse" => Self::Recurse, "aggregate" => Self::Aggregate, "overwrite" => Self::Overwrite, "none" => Self::None);
 choice!(Series: "3006" => Self::V3006, "3008" => Self::V3008);
 choice!(Signing: "PKCS1v15-SHA1" => Self::Pkcs1Sha1, "PKCS1v15-SHA224" => Self::Pkcs1Sha224);
 choice!(HashType:

@@ -20,11 +20,15 @@ pub fn job_arguments(written: &[Value], verbatim: &[Value]) -> Vec<Value> {
             _ => arguments.push(argument.clone()),
         }
     }
-    if !keywords.is_empty() {
-        keywords.set("__kwarg__", true);
-        arguments.push(keywords.into());
-    }
+    arguments.extend((!keywords.is_empty()).then(|| self::keywords(keywords)));
     arguments
+}
+
+/// Named arguments, as the last item of a job's `arg`.
+pub fn keywords(named: Map) -> Value {
+    let mut marked = saltern_common::map! { "__kwarg__" => true };
+    marked.extend(named);
+    marked.into()
 }
 
 fn split_keyword(text: &str) -> Option<(&str, &str)> {

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use granit_parser::{Event, Options, Parser, ScalarStyle, StrInput, Tag};
 use saltern_common::{Map, Value, python};
 
-pub use arguments::job_arguments;
+pub use arguments::{job_arguments, keywords};
 pub use emit::emit;
 pub use scalar::resolve;
 

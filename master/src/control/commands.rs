@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
 use nix::unistd::{Uid, User};
 use saltern_common::impact::{Impact, Question};
-use saltern_config::{Loaded, Problem, Shown, diff};
+use saltern_config::{Files, Problem, Shown};
 use serde_json::{Value as Json, to_value};
 use tokio::net::unix::UCred;
 use tokio::sync::oneshot;
@@ -15,9 +15,9 @@ use tokio::time::timeout;
 
 use super::protocol::{Command, Generations, Remotes, Site, Status, Workers};
 use crate::hub::{self, Input};
-use crate::impact;
 use crate::reload::{Asker, History, Order, needing_restart};
 use crate::shared::Shared;
+use crate::{impact, plugins};
 
 const DISK_DEADLINE: Duration = Duration::from_secs(10);
 const RESTART_DEADLINE: Duration = Duration::from_secs(300);
@@ -42,9 +42,14 @@ impl Commands {
             }
             Command::ConfigShow { all } => {
                 let settings = move || {
+                    let loaded = &running.loaded;
                     Shown::of(
-                        &running.loaded.files,
-                        if all { &running.loaded.resolved } else { &running.loaded.files.settings },
+                        &loaded.files,
+                        &if all {
+                            loaded.resolved_for_show()
+                        } else {
+                            loaded.files.settings.clone()
+                        },
                     )
                 };
                 let mut shown = to_value(off_loop(settings).await?)?;
@@ -114,16 +119,16 @@ impl Commands {
     async fn status(&self) -> Result<Status> {
         let shared = Arc::clone(&self.shared);
         let on_disk = off_loop(move || {
-            Loaded::compile(
-                saltern_config::Files::read(&shared.config_dir).with_overrides(&shared.overrides),
-            )
+            let mut files = Files::read(&shared.config_dir).with_overrides(&shared.overrides);
+            files.looked_up = shared.running().loaded.files.looked_up.clone();
+            saltern_host::compile(files, &shared.config_dir)
         })
         .await;
         let load = hub::ask(&self.shared, Input::Describe).await.context(STOPPING)?;
         let running = self.shared.running();
         let (pending_changes, file_errors) = match on_disk {
             Ok(Ok(loaded)) => {
-                let changes = diff::changes(&running.loaded.resolved, &loaded.resolved);
+                let changes = loaded.changes_since(&running.loaded);
                 (
                     changes.iter().map(|change| change.path.clone()).collect(),
                     needing_restart(&loaded, &changes),
@@ -145,6 +150,7 @@ impl Commands {
             crash_loop: load.crash_loop,
             reaction_loop: load.reaction_loop,
             remotes: self.shared.remotes.status(running.config()),
+            python: plugins::status(&self.shared),
             minions_connected: load.minions_connected,
             event_readers: load.event_readers,
             requests_in_flight: load.requests_in_flight,

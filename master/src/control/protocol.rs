@@ -85,6 +85,7 @@ pub struct Status {
     /// The tag at which reactions have been looping in the last minute.
     pub reaction_loop: Option<String>,
     pub remotes: Vec<RemoteStatus>,
+    pub python: PythonStatus,
     pub minions_connected: usize,
     pub event_readers: usize,
     pub requests_in_flight: usize,
@@ -119,6 +120,38 @@ pub struct RemoteStatus {
     /// The last success since the master started.
     pub fetched: Option<Timestamp>,
     /// Why the latest fetch failed, if it did.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PythonStatus {
+    pub path: Option<PathBuf>,
+    /// The process id of this generation's plug-in host, if it runs.
+    pub host: Option<u32>,
+    pub calls_running: usize,
+    pub calls_waiting: usize,
+    pub services: Vec<ServiceStatus>,
+    pub returners: Vec<ReturnerStatus>,
+}
+
+/// An engine, or the scheduler.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ServiceStatus {
+    pub name: String,
+    pub pid: Option<u32>,
+    pub restarts: u64,
+    /// Why it last ended.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReturnerStatus {
+    pub name: String,
+    /// `events` or `jobs`.
+    pub content: String,
+    pub waiting: usize,
+    pub dropped: u64,
+    /// Why it is down, if it is.
     pub error: Option<String>,
 }
 

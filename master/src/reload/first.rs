@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use saltern_common::ipc::Generation;
-use saltern_config::{Loaded, Problem, Report, Whereabouts, diff};
+use saltern_config::{Loaded, Problem, Report, Whereabouts};
 
 use super::machine::Digest;
 use super::{History, Reading, prepare};
-use crate::Options;
 use crate::control::protocol::{Outcome, ReloadReport};
 use crate::shared::Running;
+use crate::{Options, plugins};
 
 pub(crate) struct FirstReading {
     pub(crate) loaded: Loaded,
@@ -36,7 +36,7 @@ impl FirstReading {
             had_main: options.config_dir.join("master").exists(),
         };
         let history = History::new(&Whereabouts::guess(&reading.files).cachedir);
-        let report = match Loaded::compile(reading.files) {
+        let report = match saltern_host::compile(reading.files, &options.config_dir) {
             Ok(loaded) => return Ok(Self { loaded, fallback: None, seen }),
             Err(report) if options.last_good => report,
             Err(mut report) => {
@@ -52,7 +52,10 @@ impl FirstReading {
         let generation = history.latest_from(&options.config_dir).with_context(|| {
             format!("{report}\nand no earlier generation was found to start on")
         })?;
-        let loaded = Loaded::compile(history.load(generation)?.with_overrides(&options.overrides))?;
+        let loaded = saltern_host::compile(
+            history.load(generation)?.with_overrides(&options.overrides),
+            &options.config_dir,
+        )?;
         Ok(Self { loaded, fallback: Some((generation, report)), seen })
     }
 
@@ -66,13 +69,12 @@ impl FirstReading {
         let mut report = ReloadReport {
             result: Outcome::Applied,
             generation: previous.unwrap_or(0) + 1,
-            changes: before
-                .map(|before| diff::changes(&before.resolved, &loaded.resolved))
-                .unwrap_or_default(),
+            changes: before.map(|before| loaded.changes_since(&before)).unwrap_or_default(),
             warnings: loaded.warnings.clone(),
             ..ReloadReport::new(if fallback.is_some() { "last-good" } else { "start" }, None)
         };
         let snapshot = prepare::snapshot(&loaded, report.generation)?;
+        let host = plugins::new_host(&loaded, config_dir, false)?;
         history.write(&loaded, config_dir, report.history_entry())?;
         history.settle(report.generation)?;
         report.warnings.iter().for_each(|warning| log::warn!("{warning}"));
@@ -84,6 +86,6 @@ impl FirstReading {
             (report.result, report.errors) = (Outcome::Rejected, rejection.errors);
             generation
         });
-        Ok((Running { loaded, snapshot, restored_from }, report, seen))
+        Ok((Running { loaded, snapshot, host, restored_from }, report, seen))
     }
 }

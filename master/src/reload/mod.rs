@@ -17,7 +17,9 @@ use crossbeam_channel::{Receiver, Sender, select};
 use jiff::Timestamp;
 use saltern_common::ipc::{Generation, Snapshot};
 use saltern_common::msgpack;
-use saltern_config::{Files, Loaded, Problem, Report, diff};
+use saltern_config::plugins::concerns_host;
+use saltern_config::{Files, Loaded, Problem, Report};
+use saltern_host::Host;
 use saltern_store::disk;
 use tokio::sync::oneshot;
 
@@ -35,7 +37,7 @@ use crate::logging::Outputs;
 use crate::net::Listeners;
 use crate::shared::{Running, Shared};
 use crate::signals::Signals;
-use crate::{bus, impact, premises, systemd};
+use crate::{bus, impact, plugins, premises, systemd};
 
 const WAITING_ORDERS: usize = 64;
 
@@ -67,6 +69,7 @@ struct Prepared {
     listeners: Listeners,
     log: Outputs,
     snapshot: Snapshot,
+    host: Option<Arc<Host>>,
 }
 
 impl Asker {
@@ -184,8 +187,9 @@ impl Reloader {
                     let result =
                         self.prepare(&next, generation, report).map(|done| prepared = done);
                     candidate = Some(next);
-                    self.machine
-                        .prepared(result.map_err(|problem| report.errors.push(problem)).is_ok())
+                    self.machine.prepared(
+                        result.map_err(|rejection| report.errors.extend(rejection.errors)).is_ok(),
+                    )
                 }
                 (Step::Commit, Some(next)) => {
                     let succeeded = self.commit(
@@ -206,6 +210,7 @@ impl Reloader {
                     self.shared.running.store(Arc::new(Running {
                         loaded,
                         snapshot: self.shared.running().snapshot.clone(),
+                        host: self.shared.running().host.clone(),
                         restored_from,
                     }));
                     return Some(outcome);
@@ -238,10 +243,7 @@ impl Reloader {
         let (finding, candidate) = match self.candidate(order, reading.files) {
             Ok(candidate) => {
                 report.warnings = candidate.loaded.warnings.clone();
-                report.changes = diff::changes(
-                    &self.shared.running().loaded.resolved,
-                    &candidate.loaded.resolved,
-                );
+                report.changes = candidate.loaded.changes_since(&self.shared.running().loaded);
                 report.errors = prepare::needing_restart(&candidate.loaded, &report.changes);
                 if report.changes.is_empty() && order == Order::Reload {
                     report.changes = prepare::renewed_user_keys(
@@ -276,8 +278,9 @@ impl Reloader {
             let generation = chosen
                 .or_else(previous)
                 .ok_or_else(|| Problem::new("there is no earlier generation to go back to"))?;
-            let loaded = Loaded::compile(
+            let loaded = saltern_host::compile(
                 self.history().load(generation)?.with_overrides(&self.shared.overrides),
+                &self.shared.config_dir,
             )?;
             return Ok(Candidate { loaded, restored_from: Some(generation) });
         }
@@ -292,7 +295,10 @@ impl Reloader {
             )
             .into());
         }
-        Ok(Candidate { loaded: Loaded::compile(files)?, restored_from: None })
+        Ok(Candidate {
+            loaded: saltern_host::compile(files, &self.shared.config_dir)?,
+            restored_from: None,
+        })
     }
 
     /// Without a generation, this leaves no trace but the mirror of a new remote.
@@ -301,10 +307,18 @@ impl Reloader {
         candidate: &Candidate,
         generation: Option<Generation>,
         report: &mut ReloadReport,
-    ) -> Result<Option<Prepared>, Problem> {
+    ) -> Result<Option<Prepared>, Report> {
         let loaded = &candidate.loaded;
         let listeners = self.listeners.for_config(loaded)?;
-        self.shared.remotes.prepare(loaded)?;
+        let running = self.shared.running();
+        self.shared.remotes.prepare(loaded, running.config())?;
+        let keeps_host = !report.changes.iter().any(concerns_host);
+        let host = if keeps_host {
+            running.host.clone()
+        } else {
+            let is_in_use = running.host.as_ref().is_some_and(|host| host.pid().is_some());
+            plugins::new_host(loaded, &self.shared.config_dir, is_in_use)?
+        };
         let Some(generation) = generation else {
             prepare::try_log(loaded)?;
             report.tried = Some(msgpack::encode_map(&loaded.resolved).into());
@@ -326,11 +340,15 @@ impl Reloader {
                 )
             })?;
         }
-        let (log, snapshot) = (prepare::open_log(loaded)?, prepare::snapshot(loaded, generation)?);
+        let (log, mut snapshot) =
+            (prepare::open_log(loaded)?, prepare::snapshot(loaded, generation)?);
+        if keeps_host {
+            snapshot.host_generation = running.snapshot.host_generation;
+        }
         report.generation = generation;
         let written = self.history().write(loaded, &self.shared.config_dir, report.history_entry());
         written.map_err(|error| Problem::new(format!("cannot record the generation: {error}")))?;
-        Ok(Some(Prepared { listeners, log, snapshot }))
+        Ok(Some(Prepared { listeners, log, snapshot, host }))
     }
 
     /// Returns when every worker has the new generation.
@@ -339,6 +357,7 @@ impl Reloader {
         let running = Arc::new(Running {
             loaded: candidate.loaded,
             snapshot: prepared.snapshot,
+            host: prepared.host,
             restored_from: candidate.restored_from,
         });
         let config = running.config();

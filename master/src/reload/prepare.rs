@@ -71,6 +71,7 @@ pub(super) fn snapshot(loaded: &Loaded, generation: Generation) -> Result<Snapsh
     })?;
     Ok(Snapshot {
         generation,
+        host_generation: generation,
         settings: msgpack::encode_map(&loaded.resolved).into(),
         user_keys,
         administrators,

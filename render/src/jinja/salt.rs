@@ -1,7 +1,7 @@
 //! What Salt adds to a template: `grains`, `pillar`, `opts`, and a few of the `salt` functions.
 
 use saltern_common::{Map, Value, glob, python, target};
-use saltern_config::{Support, support};
+use saltern_config::{Support, sdb, support};
 
 use super::arguments::{Arguments, given, text_or};
 use super::object::Object;
@@ -37,6 +37,7 @@ impl Salt<'_> {
         match self.own_opts.get(name) {
             Some(value) => Ok(Some(value.into())),
             None if is_ours
+                && sdb::references(self.settings.field(name)).is_empty()
                 && !["pillar", "environment", "get", "items", "keys", "values", "token_dir"]
                     .contains(&name) =>
             {

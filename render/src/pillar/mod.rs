@@ -148,7 +148,9 @@ impl Compiler<'_> {
 /// By `pillar_source_merging_strategy`.
 pub fn merge(config: &Config, pillar: &mut Map, data: Map) {
     match config.pillar_source_merging_strategy {
-        MergeStrategy::Recurse => pillar.merge(data, config.pillar_merge_lists),
+        MergeStrategy::Recurse | MergeStrategy::Aggregate => {
+            pillar.merge(data, config.pillar_merge_lists)
+        }
         MergeStrategy::None => pillar.merge(data, false),
         MergeStrategy::Overwrite => pillar.extend(data),
     }

@@ -18,9 +18,9 @@ use saltern_common::{Map, Value, map, python};
 
 pub(crate) use cache::{FileCache, Stamp};
 use listing::Listing;
-use roots::{Found, confine};
+use roots::confine;
 pub(crate) use roots::{
-    Root, environments as environment_names, find as find_served, of_environment as roots_of,
+    Found, Root, environments as environment_names, find as find_served, of_environment as roots_of,
 };
 pub(crate) use tree::{Tree, read_template};
 pub(crate) use upload::receive;

@@ -84,6 +84,16 @@ impl Root {
         }
     }
 
+    /// As many as can be read.
+    pub(crate) fn files(&self) -> Vec<PathBuf> {
+        let mut paths = Vec::new();
+        let _ = super::listing::walk(&self.dir, self.fence.is_none(), &mut |entry| {
+            paths.extend((!entry.is_dir).then(|| entry.path.into()));
+            true
+        });
+        paths
+    }
+
     pub(super) fn holds(&self, path: &Path) -> bool {
         self.fence.as_ref().is_none_or(|fence| is_inside(fence, path))
     }

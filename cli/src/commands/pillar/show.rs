@@ -1,25 +1,27 @@
+use std::fs;
 use std::path::Path;
-use std::{fs, thread};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use saltern_common::{Map, MinionId, Value, text};
-use saltern_config::{Loaded, Problem, yaml};
-use saltern_render::Request;
-use saltern_store::MinionData;
-
+use saltern_config::{Problem, yaml};
+use saltern_render::Error;
+use saltern_store::Environments;
 use serde_json::json;
 
-use crate::arguments::Pillar;
-use crate::output::{BAD, NOTABLE, Output, paint};
+use super::{Compiler, Minion};
+use crate::output::{ASIDE, BAD, NOTABLE, Output, paint};
 
-pub(super) fn run(dir: &Path, action: &Pillar, output: &Output) -> Result<bool> {
-    let Pillar::Show { id, grains, saltenv, pillarenv } = action;
-    let (id, Loaded { config, resolved, .. }) = (MinionId::parse(id)?, Loaded::read(dir)?);
+pub(super) fn run(
+    compiler: &Compiler,
+    id: &str,
+    grains: Option<&Path>,
+    chosen: Environments,
+    output: &Output,
+) -> Result<bool> {
+    let (id, store) = (MinionId::parse(id)?, compiler.minion_data());
     let known = match grains {
         Some(path) => Some(read_grains(path, &id)?),
-        None => {
-            MinionData::new(&config.cachedir, config.saltern.salt_version).grains(&id)?.into_map()
-        }
+        None => store.grains(&id)?.into_map(),
     };
     let mut grains = known.unwrap_or_else(|| {
         output.note(format!(
@@ -29,28 +31,30 @@ pub(super) fn run(dir: &Path, action: &Pillar, output: &Output) -> Result<bool> 
         Map::new()
     });
     grains.set("id", &id);
-    let request = Request {
-        minion: &id,
-        grains: &grains.into(),
-        saltenv: saltenv.as_deref(),
-        pillarenv: pillarenv.as_deref(),
-        overrides: &Map::new(),
+    let environments = if chosen == Environments::default() {
+        store.environments(&id).unwrap_or_default()
+    } else {
+        chosen
     };
-    let compile = || saltern_worker::compile_pillar(&config, &resolved, &request);
-    let compiled = thread::scope(|scope| {
-        thread::Builder::new()
-            .stack_size(saltern_render::STACK_SIZE)
-            .spawn_scoped(scope, compile)
-            .map(|thread| thread.join())
-    })?;
-    let compiled = compiled.map_err(|_| anyhow!("the renderer panicked"))?;
+    let minion = Minion { id, grains: grains.into(), environments };
 
+    let (mut compiled, mut renderer) = (compiler.natively(&minion)?, "native");
+    if let Some(reason) =
+        compiled.failures.iter().find(|failure| failure.outside && compiler.host.is_some())
+    {
+        output.note(paint(ASIDE, format!("compiled by Python, because {reason}")));
+        let (pillar, errors) = compiler.with_salt(&minion)?;
+        let failure = |cause| Error { file: None, line: None, cause, outside: false };
+        (compiled.pillar, compiled.failures, renderer) =
+            (pillar, errors.into_iter().map(failure).collect(), "python");
+    }
     compiled.failures.iter().for_each(|failure| {
         output.note(format!("{} {}", paint(BAD, "error:"), text::printable(&failure.to_string())))
     });
-    let errors: Vec<_> = compiled.failures.iter().map(|failure| json!({ "file": failure.file, "line": failure.line, "message": failure.cause, "outside_subset": failure.outside })).collect();
+    let describe = |failure: &Error| json!({ "file": failure.file, "line": failure.line, "message": failure.cause, "outside_subset": failure.outside });
+    let errors: Vec<_> = compiled.failures.iter().map(describe).collect();
     output.document(
-        &json!({ "pillar": compiled.pillar.to_json(), "renderer": "native", "errors": errors }),
+        &json!({ "pillar": compiled.pillar.to_json(), "renderer": renderer, "errors": errors }),
     );
     output.line(yaml::emit(&compiled.pillar.into()).trim_end());
     Ok(errors.is_empty())

@@ -1,32 +1,33 @@
 //! The master's one loop: every request, reply, commit and rotation passes through here, in order.
 
+mod requests;
+
 use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
-use jiff::Timestamp;
 use saltern_common::crypto::PrivateKey;
-use saltern_common::ipc::{
-    Effect, JOBS_PER_EVENT, Keys, Lane, Request, RequestId, Response, ToMaster, ToWorker,
-};
-use saltern_common::{JidSequence, Map, Value, map, msgpack};
+use saltern_common::ipc::{Answer, Keys, Lane, RequestId, ToMaster, ToWorker};
+use saltern_common::{JidSequence, Map, Value, map};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::MissedTickBehavior;
+
+use requests::Pending;
+pub(crate) use requests::Requester;
 
 use crate::bus::Bus;
 use crate::control::protocol::{CrashLoop, WorkerStatus};
 use crate::impact::Refresher;
 use crate::net::{Accepting, Listeners, Network};
-use crate::pool::{Action, Death, Pool, Processes, Ticket, WorkerId};
+use crate::pool::{Action, Death, Pool, Processes, WorkerId};
 use crate::premises::private_dir;
 use crate::publisher::Publisher;
 use crate::shared::{Running, Shared};
 use crate::systemd::{self, Watchdog};
-use crate::triage::{SeenReturns, Sorting, Triage};
+use crate::triage::{SeenReturns, Triage};
 
 pub(crate) const INBOX: usize = 1024;
 const TICK: Duration = Duration::from_millis(50);
@@ -39,6 +40,10 @@ const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
 pub(crate) enum Input {
     Request(Bytes, Requester),
     Worker(WorkerId, ToMaster),
+    /// From the plug-in host, with the question's topic. With nothing, the request only starts again.
+    Answered(RequestId, Option<(String, Answer)>),
+    /// Its sender left while it waited for the plug-in host.
+    Abandoned(RequestId),
     WorkerEnded {
         id: WorkerId,
         death: Death,
@@ -62,18 +67,6 @@ pub(crate) enum Input {
     RestartWorkers(oneshot::Sender<()>),
 }
 
-pub(crate) struct Requester {
-    /// Dropped if the request is to go unanswered.
-    pub(crate) reply: oneshot::Sender<Bytes>,
-    pub(crate) has_left: Arc<AtomicBool>,
-}
-
-impl Requester {
-    fn nobody() -> Self {
-        Self { reply: oneshot::channel().0, has_left: Arc::default() }
-    }
-}
-
 /// What the hub is doing just now.
 pub(crate) struct Load {
     pub(crate) workers: Vec<WorkerStatus>,
@@ -92,15 +85,6 @@ pub(crate) async fn ask<T>(
     let (reply, answer) = oneshot::channel();
     shared.hub.send(question(reply)).await.ok()?;
     answer.await.ok()
-}
-
-struct Pending {
-    request: Request,
-    arrived: Instant,
-    requester: Requester,
-    is_sealed: bool,
-    /// Of the event, if this is a reaction.
-    depth: Option<u32>,
 }
 
 pub(crate) struct Hub {
@@ -199,7 +183,9 @@ impl Hub {
             log::warn!("stopped with {} requests unanswered", self.pending.len());
         }
         self.run_until(Some(FLUSH_DEADLINE), |hub| {
-            hub.bus.is_flushed() && hub.publisher.subscribers.is_flushed()
+            hub.shared.plugins.stores.is_flushed()
+                && hub.bus.is_flushed()
+                && hub.publisher.subscribers.is_flushed()
         })
         .await;
         self.processes.kill_all();
@@ -242,6 +228,8 @@ impl Hub {
     fn take(&mut self, input: Input, now: Instant) {
         match input {
             Input::Request(payload, requester) => self.enqueue(payload, requester, now),
+            Input::Answered(request, answer) => self.resume(request, answer),
+            Input::Abandoned(request) => _ = self.dequeue(request),
             Input::Worker(id, ToMaster::Hello) => self.pool.greeted(id, now),
             Input::Worker(id, ToMaster::Confirmed(generation)) => {
                 self.pool.confirmed(id, generation, now)
@@ -311,19 +299,7 @@ impl Hub {
                     .await
             }
             Action::Ping(id) => self.processes.send(id, &ToWorker::Ping).await,
-            Action::Send(id, request) => match self.pending.get(&request) {
-                // A `salt` that gave up tries again, and its job must not run once for each try.
-                Some(pending)
-                    if pending.is_sealed || !pending.requester.has_left.load(Ordering::Relaxed) =>
-                {
-                    self.processes.send(id, &ToWorker::Request(pending.request.clone())).await;
-                }
-                _ => {
-                    self.pending.remove(&request);
-                    self.pool.answered(id, request, now);
-                    self.tick.reset_immediately();
-                }
-            },
+            Action::Send(id, request) => self.send(id, request, now).await,
             Action::Kill(id, fault) => {
                 if let Some(fault) = fault {
                     log::error!("worker {} {fault}, and is replaced", self.processes.pid(id));
@@ -331,120 +307,12 @@ impl Hub {
                 }
                 self.processes.kill(id);
             }
-            Action::GiveUp(request) => {
-                log::error!("gave up on a request that hangs or kills its workers");
-                self.shared.metrics.dropped("request").inc();
-                let reply = msgpack::encode(&"the master could not handle this request".into());
-                self.dequeue(request).map(|pending| pending.requester.reply.send(reply.into()));
-            }
+            Action::GiveUp(request) => self.give_up(request),
             Action::Confirmed(generation) if generation == self.shared.running().generation() => {
                 self.awaiting_confirmation.take().map(|waiter| waiter.send(()));
             }
             Action::Confirmed(_) => {}
         }
-    }
-
-    fn take_reactions(&mut self, now: Instant) {
-        let reactor = Rc::clone(&self.bus.reactor);
-        while let Some(trigger) = reactor.borrow_mut().next(now) {
-            let sorting = Sorting {
-                lane: Lane::Reactions,
-                in_order_for: None,
-                is_sealed: true,
-                session_unknown: false,
-            };
-            self.enqueue_sorted(
-                trigger.body,
-                Requester::nobody(),
-                sorting,
-                Some(trigger.depth),
-                now,
-            );
-        }
-    }
-
-    fn enqueue(&mut self, payload: Bytes, requester: Requester, now: Instant) {
-        let sorting = self.triage.sort(&payload);
-        self.enqueue_sorted(payload, requester, sorting, None, now);
-    }
-
-    fn enqueue_sorted(
-        &mut self,
-        payload: Bytes,
-        requester: Requester,
-        sorting: Sorting,
-        depth: Option<u32>,
-        now: Instant,
-    ) {
-        self.last_request += 1;
-        let (id, stamp) = (
-            self.last_request,
-            self.jids.reserve(Timestamp::now(), depth.map_or(1, |_| JOBS_PER_EVENT)),
-        );
-        let request = Request {
-            id,
-            lane: sorting.lane,
-            stamp,
-            session_unknown: sorting.session_unknown,
-            payload,
-        };
-        self.pending.insert(
-            id,
-            Pending { request, arrived: now, requester, is_sealed: sorting.is_sealed, depth },
-        );
-        self.pool.submit(Ticket::new(id, sorting.lane, sorting.in_order_for));
-    }
-
-    fn dequeue(&mut self, request: RequestId) -> Option<Pending> {
-        let pending = self.pending.remove(&request)?;
-        pending
-            .depth
-            .inspect(|_| self.bus.reactor.borrow_mut().finished(pending.request.payload.len()));
-        Some(pending)
-    }
-
-    fn publish(&mut self, kind: &str, target: Value, function: &str, now: Instant) {
-        let snapshot = &self.shared.running().snapshot;
-        let Some((user, key)) =
-            snapshot.administrators.iter().find_map(|user| snapshot.user_keys.get_key_value(user))
-        else {
-            return;
-        };
-        let mut load =
-            map! { "cmd" => "publish", "tgt_type" => kind, "tgt" => target, "fun" => function };
-        load.extend(
-            map! { "arg" => Value::List(Vec::new()), "user" => user, "key" => key.expose() },
-        );
-        let payload =
-            msgpack::encode_map(&map! { "enc" => "clear", "version" => 3, "load" => load });
-        self.enqueue(payload.into(), Requester::nobody(), now);
-    }
-
-    /// Effects come before the reply, so whoever has the reply can count on them.
-    fn finish(&mut self, request: RequestId, response: Response, now: Instant) {
-        let Some(pending) = self.dequeue(request) else { return };
-        for effect in response.effects {
-            match effect {
-                Effect::Fire(event) => self.bus.relay(&event, pending.depth),
-                Effect::FireReturn { jid, minion, events }
-                    if self.seen_returns.is_first(&jid, &minion) =>
-                {
-                    events.iter().for_each(|event| self.bus.relay(event, None));
-                }
-                Effect::FireReturn { .. } => {}
-                Effect::LearnSession { minion, key } => self.triage.learn(minion, &key),
-                Effect::Publish { job, topics } => {
-                    pending
-                        .depth
-                        .inspect(|depth| self.bus.reactor.borrow_mut().started(&job, *depth));
-                    if let Err(error) = self.publisher.publish(&job, topics.as_deref()) {
-                        return log::error!("cannot publish a job: {error:#}");
-                    }
-                }
-            }
-        }
-        self.shared.metrics.answered(response.command, now - pending.arrived);
-        response.reply.map(|reply| pending.requester.reply.send(reply));
     }
 
     /// Workers are sent the new keys ahead of any sign-in that a job under them can cause.

@@ -1,0 +1,135 @@
+//! The plug-in host: a Python process that has loaded Salt with one generation's settings, and forks
+//! for each call. Everything here blocks.
+
+mod call;
+mod checks;
+mod process;
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use saltern_common::ipc::Call;
+use saltern_common::{Map, Value, lock};
+use saltern_config::{Loaded, yaml};
+use tempfile::TempDir;
+
+pub use call::{Heard, OpenCall};
+pub use checks::compile;
+use process::Process;
+
+/// After a start has failed, calls fail at once for this long.
+const RETRY: Duration = Duration::from_secs(5);
+
+macro_rules! sources {
+    ($($path:literal),*) => { [$(($path, include_str!(concat!("../../python/", $path)))),*] };
+}
+const SOURCES: [(&str, &str); 11] = sources![
+    "salt_plugin_host.py",
+    "saltern_host/__init__.py",
+    "saltern_host/checks.py",
+    "saltern_host/logins.py",
+    "saltern_host/pillar.py",
+    "saltern_host/reactions.py",
+    "saltern_host/runners.py",
+    "saltern_host/server.py",
+    "saltern_host/services.py",
+    "saltern_host/site.py",
+    "saltern_host/stores.py"
+];
+
+/// Its process starts with the first call, and again after it has died. When this is dropped, the
+/// process stays only until its open calls have ended.
+pub struct Host {
+    python: PathBuf,
+    settings: Map,
+    parent_dir: PathBuf,
+    state: Mutex<State>,
+    /// Zero while no process runs.
+    pid: Arc<AtomicU32>,
+}
+
+enum State {
+    Idle,
+    /// Salt reads `conf_file` again whenever it likes, so each call keeps the directory too.
+    Running(Process, Arc<TempDir>),
+    Failed(Instant, String),
+}
+
+impl Host {
+    /// `None` if there is no Python. Its own directory will be made in `parent_dir`.
+    pub fn of(loaded: &Loaded, config_dir: &Path, parent_dir: &Path) -> Option<Self> {
+        let python = loaded.config.saltern.python.clone()?;
+        Some(Self::new(python, loaded.pinned.clone(), config_dir, parent_dir))
+    }
+
+    fn new(python: PathBuf, mut settings: Map, config_dir: &Path, parent_dir: &Path) -> Self {
+        settings.take("conf_file");
+        // GPG keys, rosters and cloud profiles are looked for there.
+        settings
+            .entry("config_dir".into())
+            .or_insert_with(|| (&*config_dir.to_string_lossy()).into());
+        Self {
+            python,
+            settings,
+            parent_dir: parent_dir.into(),
+            state: Mutex::new(State::Idle),
+            pid: Arc::default(),
+        }
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        Some(self.pid.load(Ordering::Relaxed)).filter(|pid| *pid != 0)
+    }
+
+    pub fn call(&self, call: &Call, limit: Duration) -> Result<Value> {
+        self.open(call)?.finish(limit)
+    }
+
+    /// Returns once the call has its own process.
+    pub fn open(&self, call: &Call) -> Result<OpenCall> {
+        let mut state = lock(&self.state);
+        if let State::Running(process, dir) = &*state {
+            match OpenCall::begin(process, dir, call) {
+                Ok(open) => return Ok(open),
+                // A call does nothing until it has said that it began, so this repeats nothing.
+                Err(error) => log::error!("plug-in host {} is replaced: {error:#}", process.pid),
+            }
+            process.kill();
+        }
+        if let State::Failed(at, cause) = &*state
+            && at.elapsed() < RETRY
+        {
+            return Err(anyhow!("{cause}"));
+        }
+        let (process, dir) = self.start().map_err(|error| {
+            let cause = format!("cannot start Salt with {}: {error:#}", self.python.display());
+            *state = State::Failed(Instant::now(), cause.clone());
+            anyhow!(cause)
+        })?;
+        let open = OpenCall::begin(&process, &dir, call);
+        *state = State::Running(process, dir);
+        open
+    }
+
+    fn start(&self) -> Result<(Process, Arc<TempDir>)> {
+        fs::create_dir_all(&self.parent_dir)?;
+        let dir = tempfile::Builder::new()
+            .prefix("saltern-host-")
+            .permissions(PermissionsExt::from_mode(0o700))
+            .tempdir_in(&self.parent_dir)?;
+        fs::create_dir(dir.path().join("saltern_host"))?;
+        let settings = yaml::emit(&self.settings.clone().into());
+        for (path, text) in SOURCES.into_iter().chain([("master", settings.as_str())]) {
+            fs::write(dir.path().join(path), text).context("cannot write its files")?;
+        }
+        Ok((
+            Process::start(&self.python, &dir.path().join(SOURCES[0].0), &self.pid)?,
+            Arc::new(dir),
+        ))
+    }
+}

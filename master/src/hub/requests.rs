@@ -1,0 +1,223 @@
+//! A request's way through the hub: into a queue, to a worker, perhaps by the plug-in host, and back.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use jiff::Timestamp;
+use saltern_common::ipc::{
+    Answer, Effect, JOBS_PER_EVENT, Lane, Request, RequestId, Response, ToWorker,
+};
+use saltern_common::{Value, map, msgpack};
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
+
+use super::Hub;
+use crate::plugins::{self, Content, Task};
+use crate::pool::{Ticket, WorkerId};
+use crate::triage::Sorting;
+
+/// Stock `salt` looks its job up in `master_job_cache` as soon as it has the reply.
+const RECORD_DEADLINE: Duration = Duration::from_secs(4);
+
+pub(crate) struct Requester {
+    /// Dropped if the request is to go unanswered.
+    pub(crate) reply: oneshot::Sender<Bytes>,
+    pub(crate) has_left: Arc<AtomicBool>,
+}
+
+pub(super) struct Pending {
+    request: Request,
+    arrived: Instant,
+    requester: Requester,
+    is_sealed: bool,
+    /// Of the event, if this is a reaction.
+    depth: Option<u32>,
+}
+
+impl Requester {
+    fn nobody() -> Self {
+        Self { reply: oneshot::channel().0, has_left: Arc::default() }
+    }
+}
+
+impl Hub {
+    pub(super) fn enqueue(&mut self, payload: Bytes, requester: Requester, now: Instant) {
+        let sorting = self.triage.sort(&payload);
+        self.enqueue_sorted(payload, requester, sorting, None, now);
+    }
+
+    pub(super) fn take_reactions(&mut self, now: Instant) {
+        let reactor = Rc::clone(&self.bus.reactor);
+        while let Some(trigger) = reactor.borrow_mut().next(now) {
+            let sorting = Sorting {
+                lane: Lane::Reactions,
+                in_order_for: None,
+                is_sealed: true,
+                session_unknown: false,
+            };
+            self.enqueue_sorted(
+                trigger.body,
+                Requester::nobody(),
+                sorting,
+                Some(trigger.depth),
+                now,
+            );
+        }
+    }
+
+    /// A job of the master's own.
+    pub(super) fn publish(&mut self, kind: &str, target: Value, function: &str, now: Instant) {
+        let snapshot = &self.shared.running().snapshot;
+        let Some((user, key)) =
+            snapshot.administrators.iter().find_map(|user| snapshot.user_keys.get_key_value(user))
+        else {
+            return;
+        };
+        let mut load =
+            map! { "cmd" => "publish", "tgt_type" => kind, "tgt" => target, "fun" => function };
+        load.extend(
+            map! { "arg" => Value::List(Vec::new()), "user" => user, "key" => key.expose() },
+        );
+        let payload =
+            msgpack::encode_map(&map! { "enc" => "clear", "version" => 3, "load" => load });
+        self.enqueue(payload.into(), Requester::nobody(), now);
+    }
+
+    fn enqueue_sorted(
+        &mut self,
+        payload: Bytes,
+        requester: Requester,
+        sorting: Sorting,
+        depth: Option<u32>,
+        now: Instant,
+    ) {
+        self.last_request += 1;
+        let Sorting { lane, in_order_for, is_sealed, session_unknown } = sorting;
+        let (id, stamp) = (
+            self.last_request,
+            self.jids.reserve(Timestamp::now(), depth.map_or(1, |_| JOBS_PER_EVENT)),
+        );
+        let request =
+            Request { id, lane, stamp, session_unknown, payload, answers: BTreeMap::new() };
+        self.pending.insert(id, Pending { request, arrived: now, requester, is_sealed, depth });
+        self.pool.submit(Ticket::new(id, lane, in_order_for));
+    }
+
+    pub(super) async fn send(&mut self, worker: WorkerId, request: RequestId, now: Instant) {
+        match self.pending.get(&request) {
+            // A `salt` that gave up tries again, and its job must not run once for each try.
+            Some(pending)
+                if pending.is_sealed || !pending.requester.has_left.load(Ordering::Relaxed) =>
+            {
+                self.processes.send(worker, &ToWorker::Request(pending.request.clone())).await;
+            }
+            _ => {
+                self.pending.remove(&request);
+                self.pool.answered(worker, request, now);
+                self.tick.reset_immediately();
+            }
+        }
+    }
+
+    pub(super) fn resume(&mut self, request: RequestId, answer: Option<(String, Answer)>) {
+        if let Some(pending) = self.pending.get_mut(&request) {
+            pending.request.answers.extend(answer);
+            self.pool.submit(Ticket::new(request, pending.request.lane, None));
+        }
+    }
+
+    pub(super) fn give_up(&mut self, request: RequestId) {
+        log::error!("gave up on a request that hangs or kills its workers");
+        self.shared.metrics.dropped("request").inc();
+        let reply = msgpack::encode(&"the master could not handle this request".into());
+        self.dequeue(request).map(|pending| pending.requester.reply.send(reply.into()));
+    }
+
+    pub(super) fn dequeue(&mut self, request: RequestId) -> Option<Pending> {
+        let pending = self.pending.remove(&request)?;
+        pending
+            .depth
+            .inspect(|_| self.bus.reactor.borrow_mut().finished(pending.request.payload.len()));
+        Some(pending)
+    }
+
+    /// Effects come before the reply, so whoever has the reply can count on them.
+    pub(super) fn finish(&mut self, request: RequestId, response: Response, now: Instant) {
+        if let Some((question, pending)) = response.question.zip(self.pending.get(&request)) {
+            let asker_has_left = Arc::clone(&pending.requester.has_left);
+            return plugins::submit(&self.shared, Task::Ask { request, question, asker_has_left });
+        }
+        let Some(pending) = self.dequeue(request) else { return };
+        let mut recorded = None;
+        for effect in response.effects {
+            if let Err(error) = self.apply(effect, pending.depth, &mut recorded) {
+                return log::error!("{error:#}");
+            }
+        }
+        self.shared.metrics.answered(response.command, now - pending.arrived);
+        match (response.reply, recorded) {
+            (None, _) => {}
+            (Some(reply), None) => _ = pending.requester.reply.send(reply),
+            (Some(reply), Some(recorded)) => {
+                spawn_local(async move {
+                    let _ = tokio::time::timeout(RECORD_DEADLINE, recorded).await;
+                    pending.requester.reply.send(reply)
+                });
+            }
+        }
+    }
+
+    /// `depth` is that of the event, for a reaction's effects.
+    fn apply(
+        &mut self,
+        effect: Effect,
+        depth: Option<u32>,
+        recorded: &mut Option<oneshot::Receiver<()>>,
+    ) -> Result<()> {
+        let (shared, running) = (&self.shared, self.shared.running());
+        let plugins = &running.config().plugins;
+        let started =
+            |jid: &[u8]| depth.inspect(|depth| self.bus.reactor.borrow_mut().started(jid, *depth));
+        match effect {
+            Effect::Fire(event) => self.bus.relay(&event, depth),
+            Effect::FireReturn { jid, minion, events, record }
+                if self.seen_returns.is_first(&jid, &minion) =>
+            {
+                events.iter().for_each(|event| self.bus.relay(event, None));
+                if let Some((cache, record)) = plugins.master_job_cache.as_ref().zip(record) {
+                    plugins::record(shared, cache, Content::Jobs, record, None);
+                }
+            }
+            Effect::FireReturn { .. } => {}
+            Effect::Record(job) => {
+                if let Some(cache) = plugins
+                    .ext_job_cache
+                    .as_ref()
+                    .filter(|_| plugins.ext_job_cache != plugins.master_job_cache)
+                {
+                    plugins::record(shared, cache, Content::Jobs, job.clone(), None);
+                }
+                if let Some(cache) = &plugins.master_job_cache {
+                    let (waiter, done) = oneshot::channel();
+                    plugins::record(shared, cache, Content::Jobs, job, Some(waiter));
+                    *recorded = Some(done);
+                }
+            }
+            Effect::Run { jid, call } => {
+                started(jid.as_str().as_bytes());
+                plugins::submit(shared, Task::Run(call, Some(jid)));
+            }
+            Effect::LearnSession { minion, key } => self.triage.learn(minion, &key),
+            Effect::Publish { job, topics } => {
+                msgpack::peek(&job, &["jid"]).map(started);
+                self.publisher.publish(&job, topics.as_deref()).context("cannot publish a job")?;
+            }
+        }
+        Ok(())
+    }
+}

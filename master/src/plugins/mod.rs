@@ -1,0 +1,67 @@
+//! All that goes to the plug-in host. Each call that is under way has a thread, which may block.
+
+mod calls;
+mod services;
+mod stores;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use saltern_common::ipc::Call;
+use saltern_common::lock;
+use saltern_config::{Config, Loaded, NO_PYTHON, Report};
+use saltern_host::{Host, OpenCall};
+
+pub(crate) use calls::{Task, submit};
+pub(crate) use services::Services;
+pub(crate) use stores::{Content, record};
+
+use crate::control::protocol::PythonStatus;
+use crate::premises::private_dir;
+use crate::shared::{Running, Shared};
+
+#[derive(Default)]
+pub(crate) struct Plugins {
+    calls: calls::Slots,
+    pub(crate) stores: stores::Stores,
+    services: services::Reports,
+}
+
+pub(crate) fn hosts_dir(config: &Config) -> PathBuf {
+    private_dir(&config.cachedir).join("hosts")
+}
+
+/// It is warmed if the settings need it, or if the one that it replaces `is_in_use`. Otherwise it
+/// starts when a file first does.
+pub(crate) fn new_host(
+    loaded: &Loaded,
+    config_dir: &Path,
+    is_in_use: bool,
+) -> Result<Option<Arc<Host>>, Report> {
+    let Some(host) = Host::of(loaded, config_dir, &hosts_dir(&loaded.config)) else {
+        return Ok(None);
+    };
+    if is_in_use || !loaded.config.plugins.needed_by.is_empty() {
+        host.warm(loaded)?;
+    }
+    Ok(Some(Arc::new(host)))
+}
+
+pub(crate) fn status(shared: &Shared) -> PythonStatus {
+    let (running, plugins) = (shared.running(), &shared.plugins);
+    let (calls_running, calls_waiting) = plugins.calls.count();
+    PythonStatus {
+        path: running.config().saltern.python.clone(),
+        host: running.host.as_ref().and_then(|host| host.pid()),
+        calls_running,
+        calls_waiting,
+        services: lock(&plugins.services).iter().map(|report| lock(report).clone()).collect(),
+        returners: plugins.stores.status(),
+    }
+}
+
+/// Takes `running` so that a long call does not keep the host from draining.
+fn open(running: Arc<Running>, call: &Call) -> Result<OpenCall> {
+    running.host.as_ref().with_context(|| format!("it {NO_PYTHON}"))?.open(call)
+}

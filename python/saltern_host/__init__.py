@@ -1,0 +1,1 @@
+"""The plug-in host: the part of saltern that has to run inside Salt."""

@@ -1,0 +1,24 @@
+"""External authentication and its tokens."""
+
+from typing import Any
+
+import salt.auth
+
+from .site import Data, Site
+
+
+def authenticate(site: Site, credentials: Data) -> Data | None:
+    """Who this is, and their access list."""
+    auth = salt.auth.LoadAuth(site.opts)
+    verdict = auth.check_authentication(credentials, "token" if "token" in credentials else "eauth")
+    if verdict["error"]:
+        return None
+    return {"user": verdict["username"], "acl": verdict["auth_list"] or []}
+
+
+def mk_token(site: Site, credentials: Data) -> Any:
+    return salt.auth.LoadAuth(site.opts).mk_token(credentials) or ""
+
+
+def get_token(site: Site, token: str) -> Any:
+    return salt.auth.LoadAuth(site.opts).get_tok(token)

@@ -1,0 +1,95 @@
+"""Pillars and tops, compiled by Salt."""
+
+import collections
+import logging
+import os
+import tempfile
+from typing import Any
+
+import salt.cache
+import salt.loader
+import salt.pillar
+import salt.utils.cache
+import salt.utils.dictupdate
+import salt.version
+
+from .site import Data, Site, logged_errors
+
+log = logging.getLogger(__name__)
+
+
+def pillar(site: Site, minion: str, grains: Data, options: Data, git: list[list[Data]], cache: str) -> Data:
+    """`cache` is `use`, `renew` or `avoid`."""
+    # Otherwise Salt would fetch every gitfs remote for each pillar.
+    opts = {**site.opts, "__fs_update": True}
+
+    def compile_afresh() -> Any:
+        with tempfile.TemporaryDirectory() as scratch:
+            use_checkouts(opts, grains, git, scratch)
+            return salt.pillar.Pillar(opts, grains, minion, **options).compile_pillar()
+
+    with logged_errors() as errors:
+        if cache == "avoid" or not opts["pillar_cache"] or opts["pillar_cache_backend"] != "disk":
+            return {"pillar": compile_afresh(), "errors": errors}
+        kept, environment = open_cache(opts, minion, renew=cache == "renew"), options["pillarenv"]
+        pillars = kept[minion] if minion in kept else {}  # noqa: SIM401 - only `in` looks at the age
+        if environment not in pillars:
+            pillars[environment] = compile_afresh()
+            if "_errors" not in pillars[environment]:
+                kept[minion] = pillars
+        return {"pillar": pillars[environment], "errors": errors}
+
+
+def open_cache(opts: Data, minion: str, renew: bool) -> Any:
+    """In 3006's layout on both series: 3008 shares its file with the data for targeting, which saltern writes."""
+    directory = os.path.join(opts["cachedir"], "pillar_cache")
+    os.makedirs(directory, mode=0o700, exist_ok=True)
+    path = os.path.join(directory, minion)
+    kept = salt.utils.cache.CacheFactory.factory("disk", opts["pillar_cache_ttl"], minion_cache_path=path)
+    # The `pillar.clear_pillar_cache` runner of 3008 removes that shared file.
+    shares_file = salt.version.__saltstack_version__.major > 3006 and opts["minion_data_cache"]
+    if renew or (shares_file and not salt.cache.factory(opts).contains("pillar", minion)):
+        kept.clear()
+    return kept
+
+
+def use_checkouts(opts: Data, grains: Data, git: list[list[Data]], scratch: str) -> None:
+    """Makes the `git` pillar read saltern's checkouts, so that both renderers see the same commits."""
+    entries = iter(git)
+    load_pillars = salt.loader.pillars
+
+    def mounted(directory: str, mountpoint: str) -> str:
+        if not mountpoint:
+            return directory
+        root = tempfile.mkdtemp(dir=scratch)
+        link = os.path.join(root, mountpoint.rstrip("/"))
+        os.makedirs(os.path.dirname(link), exist_ok=True)
+        os.symlink(directory, link)
+        return root
+
+    def from_checkouts(minion: str, _pillar: Data, *_remotes: Any) -> Data:
+        merged: Data = {}
+        for tree in next(entries):
+            roots = {tree["environment"]: [mounted(*root) for root in tree["roots"]]}
+            own = {**opts, "pillar_roots": roots, "pillarenv": tree["pillarenv"], "__git_pillar": True}
+            part = salt.pillar.Pillar(own, grains, minion, tree["environment"]).compile_pillar(ext=False)
+            strategy = opts["pillar_source_merging_strategy"]
+            merged = salt.utils.dictupdate.merge(merged, part, strategy, merge_lists=opts["pillar_merge_lists"])
+        return merged
+
+    if git:
+        salt.loader.pillars = lambda *arguments, **named: collections.ChainMap(
+            {"git": from_checkouts}, load_pillars(*arguments, **named)
+        )
+
+
+def tops(site: Site, minion_opts: Data) -> Data:
+    loaded = salt.loader.tops(site.opts)
+    merged: Data = {}
+    for name in site.opts["master_tops"]:
+        try:
+            found = loaded[name](opts=minion_opts, grains=minion_opts["grains"])
+            merged = salt.utils.dictupdate.merge(merged, found, merge_lists=True)
+        except Exception as error:
+            log.error("the top %s failed for %s: %s", name, minion_opts["id"], error)
+    return merged

@@ -1,0 +1,36 @@
+"""Runner and wheel functions. The master has decided that the caller may run them."""
+
+import os
+from typing import Any
+
+import salt.daemons.masterapi
+import salt.runner
+import salt.wheel
+
+from .site import Data, Site
+
+
+def identity(kind: str, jid: str, user: str) -> Data:
+    return {"__jid__": jid, "__tag__": f"salt/{kind}/{jid}", "__user__": user}
+
+
+def runner(site: Site, function: str, low: Data, jid: str, user: str) -> None:
+    """Its result goes to the event bus and the job cache."""
+    salt.runner.RunnerClient(site.opts).low(function, {**low, **identity("run", jid, user)}, print_event=False)
+
+
+def wheel(site: Site, function: str, low: Data, jid: str, user: str) -> Data:
+    client = salt.wheel.WheelClient(wheel_opts(site, function))
+    done = client.low(function, {**low, **identity("wheel", jid, user)}, print_event=False, full_return=True)
+    return {"return": done["return"], "success": done["success"], "user": user}
+
+
+def wheel_opts(site: Site, function: str) -> Data:
+    """The functions that edit the configuration must do so to the real files, not to this generation's copy."""
+    if function.startswith("config."):
+        return {**site.opts, "conf_file": os.path.join(site.opts["config_dir"], "master")}
+    return site.opts
+
+
+def peer_run(site: Site, load: Data) -> Any:
+    return salt.daemons.masterapi.RemoteFuncs({**site.opts, "quiet": True}).minion_runner(load)

@@ -1,0 +1,118 @@
+"""Loads Salt once, and forks for each call.
+
+The master sends one socket for each call over standard input. A call lives no longer than the master holds its end of
+that socket, and whatever it leaks or breaks goes with its process.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import signal
+import socket
+import struct
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import salt.payload
+
+from . import checks, logins, pillar, reactions, runners, services, stores
+from .site import Site
+
+HANDLERS: dict[str, Callable[..., Any]] = {
+    handler.__name__: handler
+    for handler in (
+        checks.load_plugins,
+        checks.look_up,
+        logins.authenticate,
+        logins.get_token,
+        logins.mk_token,
+        pillar.pillar,
+        pillar.tops,
+        reactions.react,
+        reactions.render_reaction,
+        runners.peer_run,
+        runners.runner,
+        runners.wheel,
+        services.engine,
+        services.scheduled,
+        services.scheduler,
+        services.tidy,
+        stores.store,
+    )
+}
+LENGTH = struct.Struct(">I")
+
+
+class FirstLine(logging.Formatter):
+    """Salt follows a message with the lines of the file that failed, which may hold secrets."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        level = "ERROR" if record.levelno >= logging.ERROR else "WARN"
+        cause = f" ({record.exc_info[0].__name__})" if record.exc_info and record.exc_info[0] else ""
+        return f"{level} {record.getMessage().partition(chr(10))[0]}{cause}"
+
+
+def send(connection: socket.socket, message: dict[str, Any]) -> None:
+    packed = salt.payload.dumps(message, use_bin_type=True)
+    connection.sendall(LENGTH.pack(len(packed)) + packed)
+
+
+def receive(connection: socket.socket) -> Any:
+    with connection.makefile("rb") as stream:
+        (length,) = LENGTH.unpack(stream.read(LENGTH.size))
+        return salt.payload.loads(stream.read(length), encoding="utf-8")
+
+
+def die_with(connection: socket.socket) -> None:
+    """Has the kernel kill this process group when the other end closes, which no stuck plug-in can prevent."""
+    os.setpgid(0, 0)
+    fcntl.fcntl(connection, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(connection, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def answer(site: Site, connection: socket.socket) -> NoReturn:
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        connection.set_inheritable(False)
+        os.register_at_fork(after_in_child=connection.close)
+        call = receive(connection)
+        die_with(connection)
+        send(connection, {"pid": os.getpid()})
+        site.note = lambda note: send(connection, {"note": note})
+        try:
+            outcome = {"result": HANDLERS[call["name"]](site, **call["arguments"])}
+            salt.payload.dumps(outcome, use_bin_type=True)
+        except BaseException as error:
+            outcome = {"error": f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"}
+        fcntl.fcntl(connection, fcntl.F_SETFL, 0)
+        send(connection, outcome)
+    finally:
+        os._exit(0)
+
+
+def serve(directory: str) -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    to_master = logging.StreamHandler()
+    to_master.setFormatter(FirstLine())
+    to_master.setLevel(logging.WARNING)
+    logging.basicConfig(handlers=[to_master], level=logging.WARNING, force=True)
+    control = socket.socket(fileno=sys.stdin.fileno())
+    try:
+        site = Site(directory)
+    except Exception as error:
+        send(control, {"error": f"{type(error).__name__}: {error}"})
+        return
+    send(control, {"pid": os.getpid()})
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if os.fork() == 0:
+                answer(site, connection)
+    # With SIGCHLD ignored, this fails once the last call has ended.
+    with contextlib.suppress(ChildProcessError):
+        os.wait()

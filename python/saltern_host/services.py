@@ -1,0 +1,53 @@
+"""What runs by itself: engines, the schedule, and housekeeping."""
+
+import time
+from typing import Any, NoReturn
+
+import salt.daemons.masterapi
+import salt.loader
+import salt.payload
+import salt.runner
+import salt.utils.schedule
+
+from .site import Data, Site
+
+
+def engine(site: Site, module: str, position: int) -> None:
+    """Its options are taken from Salt's own reading, in which `sdb://` values have been looked up."""
+    entries = site.opts["engines"]
+    entry = [{name: own} for name, own in entries.items()][position] if isinstance(entries, dict) else entries[position]
+    options = dict(next(iter(entry.values())) or {}) if isinstance(entry, dict) else {}
+    options.pop("engine_module", None)
+    utils = salt.loader.utils(site.opts)
+    functions, runners = salt.loader.minion_mods(site.opts, utils=utils), salt.loader.runner(site.opts, utils=utils)
+    salt.loader.engines(site.opts, functions, runners, utils)[f"{module}.start"](**options)
+
+
+def new_schedule(site: Site) -> Any:
+    functions = salt.runner.RunnerClient({**site.opts, "quiet": True}).functions_dict()
+    return salt.utils.schedule.Schedule(site.opts, functions, returners=salt.loader.returners(site.opts, {}))
+
+
+def scheduler(site: Site) -> NoReturn:
+    """Only keeps the time. The master runs each job, so that it gets the settings of that moment."""
+
+    def report(function: str, data: Data, jid: str | None = None) -> None:
+        if not data.get("dry_run"):
+            site.note({"function": function, "job": salt.payload.dumps(data, use_bin_type=True), "jid": jid})
+
+    schedule = new_schedule(site)
+    schedule._run_job = report
+    while True:
+        schedule.eval()
+        time.sleep(1 - time.time() % 1)
+
+
+def scheduled(site: Site, function: str, job: bytes, jid: str | None) -> None:
+    new_schedule(site).handle_func(False, function, salt.payload.loads(job, encoding="utf-8"), jid)
+
+
+def tidy(site: Site) -> None:
+    if site.opts["external_auth"]:
+        salt.daemons.masterapi.clean_expired_tokens(site.opts)
+    if site.opts["master_job_cache"] != "local_cache":
+        salt.daemons.masterapi.clean_old_jobs(site.opts)

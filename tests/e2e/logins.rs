@@ -1,0 +1,162 @@
+//! External authentication, by the stock `salt -a` and `salt-api`, and all that it must refuse.
+
+use std::process::Command;
+
+use saltern_common::{Map, map, python};
+use saltern_config::yaml;
+use saltern_tests::{Daemon, Site, Stock, block_on, has, on_both_series, run, wait_until};
+use serde_json::json;
+
+on_both_series!(salt_api_and_salt_a_work, a_login_gets_what_it_is_granted_and_no_more);
+
+const USERS: &str = "external_auth: {own: {ann: [test.*, {'db*': [pkg.*]}, {'@runner': [test.arg, {test.sleep: {kwargs: {s_time: '0$'}}}]}, \
+    {'@key': [list_all]}], 'ops%': ['@wheel']}}\n";
+
+fn site(stock: Stock, settings: &str) -> Site {
+    let site = stock.plugin_site(settings);
+    site.write(
+        "modules/auth/own.py",
+        "def auth(username, password):\n    return password == username + '-hunter2'\n\
+        def groups(username, **_):\n    return ['ops'] if username == 'bob' else []",
+    );
+    site
+}
+
+fn salt_api_and_salt_a_work(stock: Stock) {
+    if !has(&["curl"]) {
+        return;
+    }
+    let api = "rest_cherrypy: {host: $HOST, port: 24580, disable_ssl: true}\nnetapi_enable_clients: [local, runner, wheel]\n";
+    let site = site(stock, &format!("{USERS}{api}auto_accept: true"));
+    let master = site.start();
+    let (_swarm, events) = (master.swarm(1, None), master.events());
+    assert_eq!(
+        stock.salt(
+            &site,
+            &["-a", "own", "--username=ann", "--password=ann-hunter2", "m1", "test.ping"]
+        ),
+        json!({ "m1": true })
+    );
+    assert_eq!(events.next("salt/job/*/new").data.text("user"), Some("ann"));
+
+    let _api = Daemon::start(
+        stock.command("salt-api").arg("-c").arg(site.path("etc")),
+        &site.path("api.out"),
+    );
+    wait_until("salt-api", || std::net::TcpStream::connect((site.host, 24580)).is_ok());
+    let post = |path: &str, token: &str, body: serde_json::Value| {
+        let mut curl = Command::new("curl");
+        curl.args([
+            "--noproxy",
+            "*",
+            "-sS",
+            "--fail",
+            "--json",
+            &body.to_string(),
+            "-H",
+            &format!("X-Auth-Token: {token}"),
+        ]);
+        run(curl.arg(site.expand(&format!("http://$HOST:24580{path}"))))
+    };
+    post("/login", "", json!({ "eauth": "own", "username": "ann", "password": "guess" }))
+        .says("401");
+    let session =
+        post("/login", "", json!({ "eauth": "own", "username": "ann", "password": "ann-hunter2" }))
+            .ok()
+            .json();
+    let call = |low| post("/", session["return"][0]["token"].as_str().unwrap(), low);
+    let result = |low| call(low).ok().json()["return"][0].take();
+    assert_eq!(
+        result(json!({ "client": "local", "tgt": "m1", "fun": "test.ping" })),
+        json!({ "m1": true })
+    );
+    assert_eq!(
+        result(json!({ "client": "runner", "fun": "test.arg", "arg": [1] }))["args"],
+        json!([1])
+    );
+    assert_eq!(
+        result(json!({ "client": "wheel", "fun": "key.list_all" }))["data"]["return"]["minions"],
+        json!(["m1"])
+    );
+    call(json!({ "client": "local", "tgt": "m1", "fun": "cmd.run" })).says("401");
+    call(json!({ "client": "wheel", "fun": "key.delete", "match": "m1" })).says("401");
+
+    let seen = format!("{:?}", events.until_now()) + &master.daemon.output();
+    assert!(!seen.contains("hunter2"), "{seen}");
+    run(Command::new("grep").args(["-r", "hunter2"]).arg(site.path("cache/jobs"))).exits(1);
+}
+
+fn a_login_gets_what_it_is_granted_and_no_more(stock: Stock) {
+    let rest =
+        "publisher_acl: {nobody: [test.ping]}\npublisher_acl_blacklist: {modules: [test.fib]}\n";
+    let site = site(stock, &format!("{USERS}{rest}"));
+    let master = site.start();
+    let (mut web, _db) = (master.minion("web1"), master.minion("db1"));
+    let mut send = |load: &str, credentials: &Map| {
+        let mut load = yaml::parse(load).unwrap().into_map().unwrap();
+        if load.text("cmd") == Some("publish") {
+            load.extend(map! { "kwargs" => credentials.clone(), "arg" => Vec::<saltern_common::Value>::new(), "user" => "root" });
+        } else {
+            load.extend(credentials.clone());
+        }
+        block_on(web.0.socket.request(&map! { "enc" => "clear", "version" => 3, "load" => load }))
+            .unwrap()
+    };
+    let login = |user: &str| map! { "eauth" => "own", "username" => user, "password" => format!("{user}-hunter2") };
+    let token = send("cmd: mk_token", &login("ann")).into_map().unwrap().pick(&["token"]);
+    assert_eq!(send("cmd: get_token", &token).field("name"), &"ann".into());
+    let with =
+        |credentials: &Map, more: Map| credentials.clone().into_iter().chain(more).collect::<Map>();
+    let (wrong, posing) =
+        (with(&login("ann"), map! { "password" => "guess" }), with(&token, login("bob")));
+    assert!(!send("cmd: mk_token", &wrong).is_truthy());
+
+    let ping = "{cmd: publish, tgt: '*', fun: test.ping}";
+    let (runner, wheel) = ("{cmd: runner, fun: test.arg}", "{cmd: wheel, fun: key.finger_master}");
+    let key = |user: &str| map! { "key" => site.read(&format!("cache/.{user}_key")) };
+    let mut cases = vec![
+        (ping, token.clone(), "None"),
+        ("{cmd: publish, tgt: db1, fun: pkg.upgrade}", token.clone(), "None"),
+        ("{cmd: publish, tgt: '*', fun: pkg.upgrade}", token.clone(), "AuthorizationError"),
+        ("{cmd: publish, tgt: '*', fun: test.fib}", token.clone(), "AuthorizationError"),
+        (ping, wrong.clone(), "AuthenticationError"),
+        (ping, login("eve"), "AuthorizationError"),
+        (ping, with(&login("ann"), map! { "eauth" => "auto" }), "AuthenticationError"),
+        (ping, map! { "token" => "../.root_key" }, "AuthenticationError"),
+        (ping, map! { "token" => "abc123" }, "AuthenticationError"),
+        (runner, token.clone(), "None"),
+        (runner, wrong, "EauthAuthenticationError"),
+        (runner, Map::new(), "UserAuthenticationError"),
+        ("{cmd: runner, fun: salt.cmd}", token.clone(), "TokenAuthenticationError"),
+        (
+            "{cmd: runner, fun: test.sleep, kwarg: {arg: [], kwarg: {s_time: 0}}}",
+            token.clone(),
+            "None",
+        ),
+        (
+            "{cmd: runner, fun: test.sleep, kwarg: {s_time: 9, kwarg: {s_time: 0}}}",
+            token.clone(),
+            "TokenAuthenticationError",
+        ),
+        (wheel, login("bob"), "None"),
+        (wheel, posing, "TokenAuthenticationError"),
+    ];
+    cases.extend(
+        has(&["root"])
+            .then(|| {
+                [(runner, key("root"), "None"), (runner, key("nobody"), "UserAuthenticationError")]
+            })
+            .into_iter()
+            .flatten(),
+    );
+    for (load, credentials, expected) in cases {
+        assert_eq!(
+            python::str(send(load, &credentials).field("error").field("name")),
+            expected,
+            "{load} {credentials:?}"
+        );
+    }
+
+    master.apply(&format!("external_auth: {{own: {{bob: [test.*]}}}}\n{rest}"));
+    assert_eq!(send(ping, &token).field("error").field("name"), &"AuthorizationError".into());
+}

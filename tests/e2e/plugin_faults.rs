@@ -1,0 +1,120 @@
+//! Plug-ins that do not load, hang, crash or leak.
+
+use std::thread;
+
+use nix::sys::signal::Signal;
+use saltern_common::{Map, Value, map};
+use saltern_tests::{
+    Site, Stock, descendants_of, descriptors_of, is_alive, resident_bytes, signal, wait_until,
+};
+use serde_json::json;
+
+/// The minions whose ids begin with `py` get a pillar that does what their `trouble` grain says.
+fn troubled(settings: &str) -> Site {
+    let site = Stock::V3008.plugin_site(settings);
+    site.write("pillar/top.sls", "base: {'*': [plain], 'py*': [code]}");
+    site.write("pillar/plain.sls", "plain: true");
+    site.write(
+        "pillar/code.sls",
+        "#!py\nimport os, re, time\ndef run():\n    open('$ROOT/pid', 'w').write(str(os.getpid()))\n    exec(__grains__.get('trouble', ''))\n    return {'word': __opts__.get('site_word')}",
+    );
+    site
+}
+
+fn has_errors(pillar: &Value) -> bool {
+    pillar.field("_errors").is_truthy()
+}
+
+#[test]
+fn a_plugin_that_does_not_load_rejects_the_reload_by_name() {
+    let site = troubled("");
+    site.write("modules/pillar/typo.py", "def ext_pillar(:");
+    site.write("modules/engines/fatal.py", "import os\nos._exit(1)");
+    let master = site.start();
+    for (settings, complaint) in [
+        ("ext_pillar: [typo: 1]", "`ext_pillar`: cannot load `typo`"),
+        ("engines: [fatal]", "`engines`: cannot load `fatal.start`: its process died"),
+        ("event_return: nowhere", "`event_return`: cannot load `nowhere.event_return`"),
+    ] {
+        site.configure(settings);
+        site.saltern(&["reload"]).exits(1).says(complaint);
+    }
+    assert_eq!((master.status().generation, master.status().python.host), (1, None));
+    wait_until("the rejected hosts to go", || descendants_of(master.pid()).len() == 2);
+}
+
+#[test]
+fn a_hang_a_crash_or_a_dead_host_costs_only_its_own_request() {
+    let site = troubled("saltern: {python_timeout: 8, python_renders: 1}");
+    let master = site.start();
+    let [mut python, mut stuck, mut native] = ["py1", "py2", "web1"].map(|id| master.minion(id));
+    assert!(has_errors(&python.pillar(map! { "trouble" => "os.abort()" })));
+    std::fs::remove_file(site.path("pid")).unwrap();
+
+    // This holds Python's lock, so no thread or signal handler in that process could end it.
+    let hang = thread::spawn(move || {
+        stuck.pillar(map! { "trouble" => "re.match('(a+)+$', 'a' * 99 + 'b')" })
+    });
+    wait_until("the hang", || !site.read("pid").is_empty());
+    assert_eq!(native.pillar(Map::new()).to_json(), json!({ "plain": true }));
+    assert!(native.ask("_return", map! { "jid" => "1", "return" => true }).is_nil());
+    assert!(has_errors(&hang.join().unwrap()));
+    wait_until("it to be killed", || !is_alive(site.read("pid").parse().unwrap()));
+
+    signal(master.status().python.host.unwrap() as i32, Signal::SIGKILL);
+    assert!(!has_errors(&python.pillar(map! { "trouble" => "os.environ['LEAK'] = '1'" })));
+    assert!(!has_errors(&python.pillar(map! { "trouble" => "assert 'LEAK' not in os.environ" })));
+}
+
+#[test]
+fn with_one_render_held_open_200_reloads_leave_everything_bounded() {
+    // Every tenth concerns the host.
+    let settings = |round: u32| {
+        format!(
+            "site_word: {}\nzmq_backlog: {}\nsaltern: {{python_timeout: 600}}",
+            round / 10,
+            1000 + round
+        )
+    };
+    let site = troubled(&settings(0));
+    let master = site.start();
+    let (mut held, mut other) = (master.minion("py1"), master.minion("py2"));
+    let trouble = site.expand("while not os.path.exists('$ROOT/go'): time.sleep(0.1)");
+    let request = held
+        .0
+        .envelope(
+            &held.0.load("_pillar", map! { "grains" => map! { "trouble" => trouble } }).unwrap(),
+        )
+        .unwrap();
+    let frames =
+        saltern_common::zmtp::message(&[Vec::new(), saltern_common::msgpack::encode_map(&request)]);
+    saltern_tests::block_on(held.0.socket.send(&frames)).unwrap();
+    wait_until("the render", || !site.read("pid").is_empty());
+    let render: i32 = site.read("pid").parse().unwrap();
+
+    let mut baseline = (0, 0);
+    for round in 1..=200 {
+        let host = master.status().python.host;
+        master.apply(&settings(round));
+        assert_eq!(master.status().python.host == host, round % 10 != 0);
+        if round == 20 {
+            baseline = (descriptors_of(master.pid()), resident_bytes(master.pid()));
+        }
+    }
+    assert_eq!(other.pillar(Map::new()).field("word"), &20.into());
+    // Two workers, this generation's host, and the render with its own.
+    wait_until("the old hosts to go", || descendants_of(master.pid()).len() == 5);
+    assert!(
+        is_alive(render)
+            && std::fs::read_dir(site.path("cache/saltern/hosts")).unwrap().count() == 2
+    );
+    assert!(
+        descriptors_of(master.pid()) <= baseline.0 + 2
+            && resident_bytes(master.pid()) < baseline.1 + (16 << 20)
+    );
+
+    site.write("go", "");
+    saltern_tests::block_on(held.0.socket.receive()).unwrap();
+    let cached = saltern_store::disk::read_value(&site.path("cache/pillar/py1.p")).unwrap();
+    assert_eq!(cached.to_json(), json!({ "plain": true, "word": 0 }));
+}

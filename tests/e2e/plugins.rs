@@ -1,0 +1,267 @@
+//! Salt's own plug-ins, and a site's, behind saltern.
+
+use std::process::Command;
+
+use saltern_common::{Map, Value, map};
+use saltern_tests::on_both_series;
+use saltern_tests::{Repository, Site, Stock, has, is_alive, run, wait_for, wait_until};
+use serde_json::json;
+
+on_both_series!(
+    pillars_outside_the_subset_are_salts,
+    secrets_come_from_gpg_and_sdb,
+    tops_the_pillar_cache_and_peer_runners_work,
+    reactions_run_orchestrations_that_outlive_a_reload,
+    engines_and_the_schedule_restart_only_for_their_own_settings,
+);
+
+fn pillars_outside_the_subset_are_salts(stock: Stock) {
+    let site = stock.plugin_site("");
+    site.lend(&["git"]);
+    site.write("pillar/top.sls", "base: {'*': [plain], 'py*': [code, call]}");
+    site.write("pillar/plain.sls", "plain: {{ grains.os }}");
+    site.write(
+        "pillar/code.sls",
+        "#!py\ndef run():\n    return {'code': [__grains__['id'], 1.5, None, 'é']}",
+    );
+    site.write("pillar/call.sls", "call: {{ salt['cmd.run']('echo hello') }}");
+    site.write(
+        "modules/pillar/own.py",
+        "def ext_pillar(minion, pillar, word):\n    return {word: sorted(pillar)}",
+    );
+    Repository::new(
+        &site,
+        "repo",
+        &[("top.sls", "base: {'*': [git]}"), ("git.sls", "git: {{ grains.os }}")],
+    );
+    let master = site.start();
+    let [mut native, mut python] = ["native1", "py1"].map(|id| master.minion(id));
+    let grains = || map! { "os" => "Debian" };
+    let stock_pillar = |id: &str| {
+        let question = json!({ "ask": "pillar", "directory": site.path("etc"), "minion": id, "grains": grains().to_json() });
+        stock.ask(&[question]).remove(0)
+    };
+
+    assert_eq!(native.pillar(grains()).to_json(), json!({ "plain": "Debian" }));
+    assert_eq!(master.status().python.host, None, "no Python runs until a file needs it");
+    let pillar = python.pillar(grains()).to_json();
+    assert_eq!((&pillar, &pillar["call"]), (&stock_pillar("py1"), &json!("hello")));
+    assert_eq!(site.json(&["pillar", "show", "py1"])["renderer"], "python");
+    let verified = site.json(&["pillar", "verify"]);
+    assert_eq!(verified["same"], json!(["native1"]));
+    assert_eq!(verified["python"], json!({ "code.sls: saltern cannot render with `py`": ["py1"] }));
+
+    // A site's module that takes the place of one of Salt's is a difference that only `verify` can see.
+    site.write("pillar/plain.sls", "plain: {{ salt['grains.get']('os') }}");
+    site.write("modules/modules/grains.py", "def get(key):\n    return 'other'");
+    site.saltern(&["pillar", "verify", "native*"]).exits(1).says("native1 differs in: plain");
+
+    master.apply("ext_pillar: [{cmd_yaml: 'echo \"id: %s\"'}, {git: ['master file://$ROOT/repo']}, {own: seen}]");
+    let pillar = native.pillar(grains()).to_json();
+    assert_eq!(
+        (&pillar, &pillar["seen"]),
+        (&stock_pillar("native1"), &json!(["git", "id", "plain"]))
+    );
+}
+
+fn secrets_come_from_gpg_and_sdb(stock: Stock) {
+    if !has(&["gpg"]) {
+        return;
+    }
+    let site = stock.plugin_site("");
+    site.lend(&["gpg"]);
+    site.write("etc/gpgkeys/gpg.conf", "");
+    site.write("secret", "hunter2");
+    let gpg = |arguments: &[&str]| {
+        run(Command::new("gpg")
+            .arg("--homedir")
+            .arg(site.path("etc/gpgkeys"))
+            .arg("--batch")
+            .args(arguments))
+        .ok()
+    };
+    gpg(&["--passphrase=", "--quick-generate-key", "master", "future-default"]);
+    let sealed = json!(
+        gpg(&[
+            "--armor",
+            "--recipient=master",
+            "--output=-",
+            "--encrypt",
+            &site.expand("$ROOT/secret")
+        ])
+        .out
+    );
+    site.write("pillar/top.sls", "base: {'*': [a, b, c]}");
+    site.write("pillar/a.sls", &format!("#!yaml|gpg\nshebang: {sealed}"));
+    site.write("pillar/b.sls", &format!("later: {{inner: {sealed}}}"));
+    site.write("pillar/c.sls", "looked_up: {{ opts['site_word'] }}");
+    site.write("vault.yaml", "word: swordfish");
+    let master = site.start();
+    let mut minion = master.minion("web1");
+    let sdb = "vault: {driver: yaml, files: [$ROOT/vault.yaml]}\nsite_word: sdb://vault/word\n";
+    site.configure(&format!("decrypt_pillar: [later]\n{sdb}master_id: sdb://vault/word"));
+    let shown = [&["reload"][..], &["config", "show", "--all"], &["config", "history"]]
+        .map(|command| site.saltern(command).ok().out);
+    let expected =
+        json!({ "shebang": "hunter2", "later": { "inner": "hunter2" }, "looked_up": "swordfish" });
+    assert_eq!(minion.pillar(Map::new()).to_json(), expected);
+    let mut jobs = minion.subscribe("");
+    master.ping("*");
+    assert_eq!(
+        saltern_tests::block_on(jobs.next_job()).unwrap().text("master_id"),
+        Some("swordfish")
+    );
+    assert!(!(shown.concat() + &master.daemon.output()).contains("swordfish"));
+
+    site.configure(&format!("{sdb}master_id: sdb://vault/missing"));
+    site.saltern(&["reload"]).exits(1).says("`master_id`: this `sdb://` value was not found");
+    run(Command::new("gpgconf")
+        .arg("--homedir")
+        .arg(site.path("etc/gpgkeys"))
+        .args(["--kill", "all"]));
+}
+
+fn tops_the_pillar_cache_and_peer_runners_work(stock: Stock) {
+    let site = stock.plugin_site("master_tops: {own: true}\next_pillar: [own: null]\npillar_cache: true\npeer_run: {web1: [test.arg]}");
+    site.write(
+        "modules/tops/own.py",
+        "def top(opts, grains):\n    return {'base': [opts['id'], grains['role']]}",
+    );
+    site.write(
+        "modules/pillar/own.py",
+        "def ext_pillar(minion, pillar, _):\n    return {'n': open('$ROOT/n').read()}",
+    );
+    let master = site.start();
+    let [mut web, mut db] = ["web1", "db1"].map(|id| master.minion(id));
+    let claims = map! { "opts" => map! { "id" => "db1", "grains" => map! { "role" => "front" } } };
+    assert_eq!(web.ask("_master_tops", claims).to_json(), json!({ "base": ["web1", "front"] }));
+
+    let mut fetch = |number: &str, clean_cache: bool| {
+        site.write("n", number);
+        web.ask("_pillar", map! { "grains" => Map::new(), "clean_cache" => clean_cache }).to_json()
+            ["n"]
+            .take()
+    };
+    assert_eq!([fetch("1", false), fetch("2", false), fetch("3", true)], ["1", "1", "3"]);
+    stock.run(&site, "salt-run", &["pillar.clear_pillar_cache"]).ok();
+    assert_eq!(fetch("4", false), "4");
+
+    let call = |function: &str| map! { "fun" => function, "arg" => Value::from_iter(["1", "k=v"]) };
+    assert_eq!(
+        web.ask("minion_runner", call("test.arg")).to_json(),
+        json!({ "args": [1], "kwargs": { "k": "v" } })
+    );
+    assert_eq!(
+        [web.ask("minion_runner", call("salt.cmd")), db.ask("minion_runner", call("test.arg"))],
+        [Map::new().into(), Map::new().into()]
+    );
+}
+
+fn reactions_run_orchestrations_that_outlive_a_reload(stock: Stock) {
+    let settings = "auto_accept: true\nreactor: [{app/up: [$ROOT/up.sls]}, {app/py: [$ROOT/py.sls]}, {app/say: [$ROOT/say.sls]}]\n";
+    let site = stock.plugin_site(settings);
+    site.write("up.sls", "x: {runner.state.orchestrate: [args: [mods: orch, pillar: {to: {{ data.data.to | json }} }]]}");
+    site.write(
+        "py.sls",
+        "#!py\ndef run():\n    return {'x': {'wheel.key.list': [{'match': 'accepted'}]}}",
+    );
+    site.write(
+        "say.sls",
+        "x: {local.test.echo: [tgt: m1, arg: [{{ salt['test.echo'](data.data.text) }}]]}",
+    );
+    site.write(
+        "states/orch.sls",
+        "wait: {cmd.run: [name: 'echo > $ROOT/began; until [ -e $ROOT/go ]; do sleep 0.1; done', shell: /bin/sh, prepend_path: '/usr/bin:/bin']}\n\
+        test.ping: {salt.function: [tgt: {{ pillar.to }}, require: [wait]]}",
+    );
+    let master = site.start();
+    let (_swarm, mut web, events) = (master.swarm(1, None), master.minion("web1"), master.events());
+
+    web.fire("app/py", Map::new());
+    assert_eq!(
+        events.next("salt/wheel/*/ret").data.field("return").to_json(),
+        json!({ "minions": ["m1", "web1"] })
+    );
+    web.fire("app/say", map! { "text" => "plain" });
+    assert_eq!(events.next("salt/job/*/new").data.field("arg").to_json(), json!(["plain"]));
+    web.fire("app/say", map! { "text" => "a], tgt: '*', z: [" });
+    assert!(
+        events
+            .next("saltern/reactor/error")
+            .data
+            .text("error")
+            .unwrap()
+            .contains("would be read as YAML")
+    );
+
+    web.fire("app/up", map! { "to" => "m1" });
+    wait_until("the orchestration to begin", || site.path("began").exists());
+    let old_host = master.status().python.host.unwrap() as i32;
+    master.apply(&format!("{settings}timeout: 7"));
+    assert_ne!(master.status().python.host, Some(old_host as u32));
+    site.write("etc/master", "broken: [");
+    site.write("go", "");
+    let result = events.next("salt/run/*/ret").data;
+    assert_eq!(result.field("return").field("retcode"), &0.into(), "{}", result.to_json());
+    wait_until("the old host to drain", || !is_alive(old_host));
+}
+
+fn engines_and_the_schedule_restart_only_for_their_own_settings(stock: Stock) {
+    let settings = |word: &str| {
+        format!(
+            "engines: [{{a: {{engine_module: own, word: {word}}}}}, {{own: {{word: fixed}}}}]\n\
+            schedule: {{tick: {{function: own.say, seconds: 1}}}}\nsite_word: {word}"
+        )
+    };
+    let site = stock.plugin_site(&settings("one"));
+    let fire = "salt.utils.event.get_master_event(__opts__, __opts__['sock_dir'], listen=False).fire_event";
+    site.write(
+        "modules/runners/own.py",
+        &format!(
+            "import salt.utils.event\ndef say():\n    {fire}({{}}, 'said/' + __opts__['site_word'])"
+        ),
+    );
+    site.write(
+        "modules/engines/own.py",
+        &format!("import time, salt.utils.event\ndef start(word):\n    while True:\n        {fire}({{}}, 'engine/' + word)\n        time.sleep(0.5)"),
+    );
+    let master = site.start();
+    let events = master.events();
+    let pid = |name: &str| {
+        wait_for(name, || {
+            master.status().python.services.iter().find(|service| service.name == name)?.pid
+        }) as i32
+    };
+    ["engine/one", "engine/fixed", "said/one"].iter().for_each(|tag| _ = events.next(tag));
+    let before = ["engine a", "engine own", "schedule"].map(pid);
+
+    master.apply(&settings("two"));
+    ["engine/two", "said/two"].iter().for_each(|tag| _ = events.next(tag));
+    assert_eq!((before.map(is_alive), pid("engine own")), ([false, true, true], before[1]));
+
+    saltern_tests::signal(before[1], nix::sys::signal::Signal::SIGKILL);
+    wait_until("the engine to be replaced", || pid("engine own") != before[1]);
+    let last = pid("engine own");
+    drop(master);
+    wait_until("the engine to go with the master", || !is_alive(last));
+}
+
+#[test]
+fn without_python_check_names_the_setting_or_file_and_the_remedy() {
+    let site = Site::new("external_auth: {pam: {ann: [test.*]}}");
+    site.saltern(&["check"])
+        .exits(1)
+        .says("`external_auth` needs Salt's Python, and there is none; install Salt");
+    site.configure("reactor: [{a: ['salt://r.sls']}]");
+    site.write("states/r.sls", "x:\n  runner.jobs.active: []");
+    site.write(
+        "pillar/a/init.sls",
+        "a: {{ salt['grains.get']('a') }}\nb: {{ salt['mine.get']('*', 'b') }}",
+    );
+    site.saltern(&["check"])
+        .exits(1)
+        .says("r.sls:2: `runner.jobs.active` needs")
+        .says("init.sls:2: `salt['mine.get']` needs");
+    site.configure("peer_run: {a: [b]}\nsaltern: {python: /bin/false}");
+    site.saltern(&["check"]).exits(1).says("`saltern.python` must be a Python that has Salt");
+}
