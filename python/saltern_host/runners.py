@@ -16,12 +16,13 @@ def identity(kind: str, jid: str, user: str) -> Data:
 
 def runner(site: Site, function: str, low: Data, jid: str, user: str) -> None:
     """Its result goes to the event bus and the job cache."""
-    salt.runner.RunnerClient(site.opts).low(function, {**low, **identity("run", jid, user)}, print_event=False)
+    with salt.runner.RunnerClient(site.opts) as client:
+        client.low(function, {**low, **identity("run", jid, user)}, print_event=False)
 
 
 def wheel(site: Site, function: str, low: Data, jid: str, user: str) -> Data:
-    client = salt.wheel.WheelClient(wheel_opts(site, function))
-    done = client.low(function, {**low, **identity("wheel", jid, user)}, print_event=False, full_return=True)
+    with salt.wheel.WheelClient(wheel_opts(site, function)) as client:
+        done = client.low(function, {**low, **identity("wheel", jid, user)}, print_event=False, full_return=True)
     return {"return": done["return"], "success": done["success"], "user": user}
 
 

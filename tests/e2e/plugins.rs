@@ -17,7 +17,6 @@ on_both_series!(
 
 fn pillars_outside_the_subset_are_salts(stock: Stock) {
     let site = stock.plugin_site("");
-    site.lend(&["git"]);
     site.write("pillar/top.sls", "base: {'*': [plain], 'py*': [code, call]}");
     site.write("pillar/plain.sls", "plain: {{ grains.os }}");
     site.write(
@@ -69,7 +68,6 @@ fn secrets_come_from_gpg_and_sdb(stock: Stock) {
         return;
     }
     let site = stock.plugin_site("");
-    site.lend(&["gpg"]);
     site.write("etc/gpgkeys/gpg.conf", "");
     site.write("secret", "hunter2");
     let gpg = |arguments: &[&str]| {
@@ -171,7 +169,7 @@ fn reactions_run_orchestrations_that_outlive_a_reload(stock: Stock) {
     );
     site.write(
         "states/orch.sls",
-        "wait: {cmd.run: [name: 'echo > $ROOT/began; until [ -e $ROOT/go ]; do sleep 0.1; done', shell: /bin/sh, prepend_path: '/usr/bin:/bin']}\n\
+        "wait: {cmd.run: [name: 'echo > $ROOT/began; until [ -e $ROOT/go ]; do sleep 0.1; done', shell: /bin/sh]}\n\
         test.ping: {salt.function: [tgt: {{ pillar.to }}, require: [wait]]}",
     );
     let master = site.start();

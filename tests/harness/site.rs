@@ -109,8 +109,10 @@ impl Site {
             .args(arguments.iter().map(|argument| self.expand(argument)))
             .arg("-c")
             .arg(self.path("etc"));
-        // With only what a test has lent on PATH, there is no Python and no Salt.
-        command.env_clear().env("PATH", self.path("bin")).stdin(Stdio::null());
+        // With only what a test has lent on PATH, there is no Python. Salt needs the system's programs.
+        let system =
+            if self.path("bin/salt").exists() { ":/usr/sbin:/usr/bin:/sbin:/bin" } else { "" };
+        command.env_clear().env("PATH", self.expand("$ROOT/bin") + system).stdin(Stdio::null());
         command.env("PYTHONPATH", repository().join("tests/oracle"));
         command
     }

@@ -39,7 +39,7 @@ impl Stock {
     pub fn plugin_site(self, settings: &str) -> Site {
         let site = Self::common_site(settings);
         site.write("etc/master.d/modules.conf", "extension_modules: $ROOT/modules");
-        site.lend(&["sh", "echo", "uname"]);
+        site.lend(&[]);
         std::os::unix::fs::symlink(self.bin().join("salt"), site.path("bin/salt")).unwrap();
         site
     }
