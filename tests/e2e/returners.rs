@@ -29,8 +29,8 @@ fn events_and_jobs_wait_for_a_database_that_is_down(stock: Stock) {
     };
 
     assert_eq!(stock.salt(&site, &["m1", "test.echo", "first"]), json!({ "m1": "first" }));
-    wait_for_rows(&postgres, "salt_returns", 1);
-    let jid = postgres.query("select jid from salt_returns").out;
+    wait_for_rows(&postgres, "salt_returns where fun = 'test.echo'", 1);
+    let jid = postgres.query("select jid from salt_returns where fun = 'test.echo'").out;
     assert_eq!(
         stock.run(&site, "salt-run", &["--out=json", "jobs.lookup_jid", jid.trim()]).ok().json(),
         json!({ "m1": "first" })
@@ -58,7 +58,7 @@ fn events_and_jobs_wait_for_a_database_that_is_down(stock: Stock) {
     });
     postgres.start();
     wait_for_rows(&postgres, "salt_events where tag = 'app/later'", 10);
-    wait_for_rows(&postgres, "salt_returns where id = 'm1'", 2);
+    wait_for_rows(&postgres, "salt_returns where fun = 'test.echo'", 2);
 
     master.apply(&format!("{base}ext_job_cache: pgjsonb"));
     let mut jobs = web.subscribe("");
