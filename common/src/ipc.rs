@@ -1,6 +1,7 @@
 //! What the master and its workers say to each other. Both are always the same binary.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -81,6 +82,8 @@ pub struct Request {
     pub stamp: Timestamp,
     /// The master could not look inside, and would like [`Effect::LearnSession`].
     pub session_unknown: bool,
+    /// It is from the master itself, and so needs no key.
+    pub is_own: bool,
     pub payload: Bytes,
     /// What the plug-in host has said so far, by the topic of the [`Question`].
     pub answers: BTreeMap<String, Answer>,
@@ -150,15 +153,47 @@ pub enum Effect {
         jid: Jid,
         call: Call,
     },
-    /// `job` is msgpack without a serial. `topics` is for `zmq_filtering`.
-    Publish {
-        job: Bytes,
-        topics: Option<Vec<String>>,
+    Publish(Publication),
+    SignedIn(MinionId),
+    /// The return of a probe. `clock` is the minion's, in seconds.
+    Identify {
+        minion: MinionId,
+        nonce: String,
+        clock: i64,
+    },
+    Leave {
+        minion: MinionId,
+        notice: Notice,
+        clock: i64,
     },
     LearnSession {
         minion: MinionId,
         key: Secret,
     },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Publication {
+    /// As msgpack, without a serial.
+    pub job: Bytes,
+    /// For `zmq_filtering`.
+    pub topics: Option<Vec<String>>,
+    pub expected: Vec<MinionId>,
+    /// Others that may find that they match.
+    pub possible: Vec<MinionId>,
+    /// How long to hold it for those expected who are away.
+    pub queue: Option<Duration>,
+    /// Whether the reply is to say who was not sent it.
+    pub wants_report: bool,
+}
+
+/// That a member, or the master, is about to go.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Notice {
+    pub seconds: Option<f64>,
+    pub reason: Option<String>,
+    pub permanent: bool,
 }
 
 impl Call {

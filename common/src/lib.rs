@@ -1,11 +1,13 @@
 //! Formats and pure logic that every other crate shares. Nothing here touches a disk or a socket.
 
 pub mod crypto;
+pub mod duration;
 pub mod event;
 pub mod glob;
 pub mod impact;
 pub mod ipc;
 pub mod msgpack;
+pub mod probe;
 pub mod python;
 pub mod regex;
 pub mod target;

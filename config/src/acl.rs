@@ -7,7 +7,7 @@ use saltern_common::regex::{NamePattern, Regex};
 use saltern_common::target::{Dialect, Nodegroups, Target};
 use saltern_common::{Map, Value, python};
 
-use crate::settings::{Invalid, Setting, entries};
+use crate::settings::{Invalid, Setting, entries, fields};
 
 #[derive(Debug)]
 pub struct PublisherAcl(Vec<(NamePattern, Vec<Grant>)>);
@@ -94,27 +94,33 @@ fn check_targets(grants: &[Grant], nodegroups: &Nodegroups) -> Result<(), Invali
 impl Grant {
     /// `arguments` is a job's `arg`, with any keyword arguments in maps marked `__kwarg__`.
     pub fn allows(&self, function: &str, arguments: &[Value]) -> bool {
-        self.scope.is_none() && self.lists(function, arguments)
+        self.scope.is_none() && self.lists(function, |rule| rule.allows(arguments))
     }
 
     /// `client` is `runner` or `wheel`.
-    pub fn allows_on_master(&self, client: &str, function: &str, arguments: &[Value]) -> bool {
+    pub fn allows_on_master(
+        &self,
+        client: &str,
+        function: &str,
+        arguments: (&[Value], &Map),
+    ) -> bool {
+        let fits = |rule: &ArgumentRule| {
+            rule.allows_call(arguments.0.iter(), |name| {
+                Vec::from_iter(arguments.1.get(name).cloned())
+            })
+        };
         let Some((scope, (module, name))) = self.scope.as_deref().zip(function.split_once('.'))
         else {
             return false;
         };
         let is_client = scope.strip_suffix('s').unwrap_or(scope) == client;
-        (is_client && self.lists(function, arguments))
-            || (scope == module && self.lists(name, arguments))
+        (is_client && self.lists(function, fits)) || (scope == module && self.lists(name, fits))
     }
 
-    fn lists(&self, function: &str, arguments: &[Value]) -> bool {
+    fn lists(&self, function: &str, fits: impl Fn(&ArgumentRule) -> bool) -> bool {
         self.functions.iter().any(|rule| {
             rule.name.matches(function)
-                && rule
-                    .arguments
-                    .as_ref()
-                    .is_none_or(|rules| rules.iter().any(|rule| rule.allows(arguments)))
+                && rule.arguments.as_ref().is_none_or(|rules| rules.iter().any(&fits))
         })
     }
 
@@ -152,7 +158,7 @@ impl FunctionRule {
 
 impl ArgumentRule {
     fn parse(value: &Value) -> Result<Self, Invalid> {
-        let rule = only_keys(value, ["args", "kwargs"])?;
+        let rule = fields(value, &["args", "kwargs"])?.0;
         let pattern = |value: &Value| {
             (!value.is_nil()).then(|| prefix(&python::str(value).into())).transpose()
         };
@@ -168,23 +174,34 @@ impl ArgumentRule {
     fn allows(&self, arguments: &[Value]) -> bool {
         let (keywords, positional): (Vec<_>, Vec<_>) =
             arguments.iter().partition(|argument| argument.field("__kwarg__").is_truthy());
-        let fits = |pattern: &Option<Regex>, value: &Value| {
-            pattern.as_ref().is_none_or(|regex| regex.matches(&python::str(value)))
-        };
         // A minion also reads `name=value` text as a keyword, so every spelling has to fit.
-        let named_fits = |(name, pattern): &(String, Option<Regex>)| {
+        self.allows_call(positional.iter().copied(), |name| {
             let spelled = positional.iter().filter_map(|text| {
                 Some(Value::from(text.as_str()?.strip_prefix(name)?.strip_prefix('=')?))
             });
-            let given: Vec<_> = keywords
+            keywords
                 .iter()
-                .filter_map(|map| map.as_map()?.get(name.as_str()).cloned())
+                .filter_map(|map| map.as_map()?.get(name).cloned())
                 .chain(spelled)
-                .collect();
+                .collect()
+        })
+    }
+
+    fn allows_call<'a>(
+        &self,
+        mut positional: impl Iterator<Item = &'a Value>,
+        named: impl Fn(&str) -> Vec<Value>,
+    ) -> bool {
+        let fits = |pattern: &Option<Regex>, value: &Value| {
+            pattern.as_ref().is_none_or(|regex| regex.matches(&python::str(value)))
+        };
+        let named_fits = |(name, pattern): &(String, Option<Regex>)| {
+            let given = named(name);
             !given.is_empty() && given.iter().all(|value| fits(pattern, value))
         };
-        self.positional.len() <= positional.len()
-            && self.positional.iter().zip(&positional).all(|(pattern, value)| fits(pattern, value))
+        self.positional
+            .iter()
+            .all(|pattern| positional.next().is_some_and(|value| fits(pattern, value)))
             && self.named.iter().all(named_fits)
     }
 }
@@ -234,9 +251,8 @@ impl Setting for Blacklist {
     }
 
     fn parse(value: &Value) -> Result<Self, Invalid> {
-        let lists = only_keys(value, ["users", "modules"])?;
-        let list = |key| Vec::parse(lists.field(key)).map_err(|invalid| invalid.inside(key));
-        Ok(Self { users: list("users")?, functions: list("modules")? })
+        let lists = fields(value, &["users", "modules"])?;
+        Ok(Self { users: lists.get("users")?, functions: lists.get("modules")? })
     }
 }
 
@@ -267,18 +283,6 @@ fn one_or_more(value: &Value) -> &[Value] {
 fn single_entry(value: &Value) -> Option<(String, &Value)> {
     let (key, inner) = value.as_map().filter(|map| map.len() == 1)?.first()?;
     Some((python::str(key), inner))
-}
-
-fn only_keys(value: &Value, known: [&str; 2]) -> Result<Map, Invalid> {
-    let map = Map::parse(value)?;
-    match map.keys().map(python::str).find(|key| !known.contains(&key.as_str())) {
-        Some(key) => Err(Invalid::new(format!(
-            "means nothing here; the keys are `{}` and `{}`",
-            known[0], known[1]
-        ))
-        .inside(key)),
-        None => Ok(map),
-    }
 }
 
 #[cfg(test)]

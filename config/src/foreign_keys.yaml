@@ -11,6 +11,7 @@
     keep_acl_in_token master_job_cache master_tops master_tops_first pass_dir pass_gnupghome pass_strict_fetch
     pass_variable_prefix peer_run permissive_acl pillar_cache pillar_cache_backend pillar_cache_ttl pillar_opts schedule
     thorium_interval thorium_roots thorium_top thoriumenv token_expire token_expire_user_override use_yamlloader_old
+    extension_modules module_dirs render_dirs returner_dirs runner_dirs utils_dirs
 
 - support: unsupported
   error: true
@@ -54,7 +55,7 @@
   consequence: it has no effect; stay with salt-master if you rely on it
   keys: >
     archive_jobs auth_events_autosign_grains auth_events_pend_autosign_grains discovery dummy_pub
-    enable_ssh_minions master_stats presence_events unique_jid
+    enable_ssh_minions master_stats unique_jid
 
 - support: unsupported
   consequence: it tunes something that saltern lacks, or does in another way; you can remove it
@@ -106,23 +107,23 @@
     autoload_dynamic_modules backup_mode beacons_before_connect bootstrap_delay cache_jobs clean_dynamic_modules
     cli_summary cmd_safe color conf_file cython_enable disable_modules disable_returners disabled_requisites
     enable_fqdns_grains enable_gpu_grains enable_legacy_startup_events enable_lspci enable_zip_modules
-    encryption_algorithm event_match_type extension_modules extmod_blacklist extmod_whitelist features file_client
+    encryption_algorithm event_match_type extmod_blacklist extmod_whitelist features file_client
     global_state_conditions grains grains_blacklist grains_cache grains_cache_expiration grains_deep_merge
     grains_dirs grains_refresh_every grains_refresh_pre_exec http_connect_timeout http_max_body http_request_timeout
     id id_function key_logfile local lock_saltenv master master_alive_interval master_failback
     master_failback_interval master_finger master_port master_roots master_shuffle master_tries master_type
     master_uri_format min_extra_mods mine_enabled mine_interval mine_return_job minion_id_caching
     minion_id_lowercase minion_id_remove_domain minion_jid_queue_hwm minion_memory_headroom minion_memory_max
-    minion_restart_command minion_sign_messages module_dirs modules_max_memory multifunc_ordered multiprocessing
+    minion_restart_command minion_sign_messages modules_max_memory multifunc_ordered multiprocessing
     netapi_allow_raw_shell netapi_enable_clients no_proxy optimization_order output outputter_dirs
     pass_to_ext_pillars password pillar_mask_output ping_interval process_count_max providers proxy_always_alive
     proxy_deep_merge_pillar_in_opts proxy_host proxy_keep_alive proxy_keep_alive_interval
     proxy_merge_grains_in_module proxy_merge_pillar_in_opts proxy_merge_pillar_in_opts_strategy proxy_mines_pillar
     proxy_password proxy_port proxy_username pub_ret publish_timeout queue_dirs random_master random_reauth_delay
-    random_startup_delay range_server recon_default recon_max recon_randomize regen_thin rejected_retry render_dirs
+    random_startup_delay range_server recon_default recon_max recon_randomize regen_thin rejected_retry
     request_channel_timeout request_channel_tries resolve_dns_fallback resource_pillar_key rest_cherrypy
     rest_timeout rest_tornado rest_wsgi restart_on_error retry_dns retry_dns_count return return_retry_timer
-    return_retry_timer_max return_retry_tries returner_dirs roster roster_defaults roster_file runner_dirs
+    return_retry_timer_max return_retry_tries roster roster_defaults roster_file
     runner_returns salt_cp_chunk_size saltpip_allow_find_links saltpip_disable_pip_version_check saltpip_no_deps
     saltpip_no_index saltpip_use_pythonpath scheduler_before_connect show_jid show_timeout signing_algorithm
     sls_list snapper_states snapper_states_config source_address source_interface_name source_publish_port
@@ -133,7 +134,7 @@
     state_output_pct state_output_profile state_queue state_verbose states_dirs sudo_user tcp_authentication_retries
     tcp_pub_port tcp_pull_port tcp_reconnect_backoff test thin_exclude_saltexts thin_extra_mods
     thin_saltext_allowlist thin_saltext_blocklist top_file update_restart_services update_url use_master_when_local
-    use_os_truststore username utils_dirs verify_env verify_master_pubkey_sign whitelist_modules
+    use_os_truststore username verify_env verify_master_pubkey_sign whitelist_modules
     whitelist_state_modules winrepo_branch winrepo_cache_expire_max winrepo_cache_expire_min winrepo_cachefile
     winrepo_depth winrepo_dir winrepo_dir_ng winrepo_fallback winrepo_insecure_auth winrepo_installer_cache_expire
     winrepo_passphrase winrepo_password winrepo_privkey winrepo_proxy winrepo_pubkey winrepo_refspecs

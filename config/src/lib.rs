@@ -4,6 +4,7 @@
 //! worker rebuilds the same `Config` from the resolved settings, without touching a disk.
 
 pub mod acl;
+pub mod availability;
 pub mod diff;
 pub mod git;
 pub mod plugins;

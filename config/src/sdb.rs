@@ -1,14 +1,13 @@
-//! `sdb://` values in the settings that saltern reads itself. Salt looks them up; they stay secret.
+//! `sdb://` values. Salt looks them up at each reload, so that a new secret is a change; they stay secret.
 
 use saltern_common::{Map, Value, python};
 
-use crate::{Files, settings};
+use crate::Files;
 
 impl Files {
     /// Those that are not in [`Files::looked_up`], each with its setting.
     pub fn unknown_references(&self) -> Vec<(String, String)> {
-        let own = self.settings.iter().filter(|(key, _)| is_own(key));
-        let all = own.flat_map(|(key, value)| {
+        let all = self.settings.iter().flat_map(|(key, value)| {
             references(value).into_iter().map(|reference| (python::str(key), reference))
         });
         all.filter(|(_, reference)| !self.looked_up.contains_key(reference.as_str())).collect()
@@ -34,14 +33,7 @@ pub(crate) fn substitute(settings: &Map, looked_up: &Map) -> Map {
     }
     let mut settings = settings.clone();
     if !looked_up.is_empty() {
-        settings
-            .iter_mut()
-            .filter(|(key, _)| is_own(key))
-            .for_each(|(_, value)| replace(value, looked_up));
+        settings.values_mut().for_each(|value| replace(value, looked_up));
     }
     settings
-}
-
-fn is_own(key: &Value) -> bool {
-    key.as_str().and_then(settings::declaration).is_some()
 }

@@ -12,7 +12,7 @@ use crate::Host;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// As [`Loaded::compile`], but first has Salt look up the `sdb://` values of saltern's own settings.
+/// As [`Loaded::compile`], but first has Salt look up the `sdb://` values.
 pub fn compile(mut files: Files, config_dir: &Path) -> Result<Loaded, Report> {
     let references = files.unknown_references();
     if let Some(((setting, _), python)) =
@@ -32,9 +32,11 @@ pub fn compile(mut files: Files, config_dir: &Path) -> Result<Loaded, Report> {
                     format!("`{setting}`: cannot look up its `sdb://` value: {error:#}"),
                 )
             })?;
-        files.looked_up.extend(
-            found.into_map().unwrap_or_default().into_iter().filter(|(_, value)| !value.is_nil()),
-        );
+        // One that is not found stays as it was written.
+        let or_itself = |(reference, value): (Value, Value)| {
+            (reference.clone(), if value.is_nil() { reference } else { value })
+        };
+        files.looked_up.extend(found.into_map().unwrap_or_default().into_iter().map(or_itself));
     }
     Loaded::compile(files)
 }

@@ -47,7 +47,11 @@ impl<Peer> Fanout<Peer> {
     }
 
     pub(crate) fn join(self: &Rc<Self>, peer: Peer) -> Member<Peer> {
-        let id = self.joined.replace(self.joined.get() + 1);
+        self.join_as(self.joined.replace(self.joined.get() + 1), peer)
+    }
+
+    /// For a fanout whose peers are numbered by someone else.
+    pub(crate) fn join_as(self: &Rc<Self>, id: u64, peer: Peer) -> Member<Peer> {
         let (filled, overflowed) = (Notify::new(), Notify::new());
         let outbox = Rc::new(Outbox {
             peer,
@@ -66,10 +70,24 @@ impl<Peer> Fanout<Peer> {
         &self,
         pieces: impl Fn(&Peer) -> Option<Pieces>,
     ) -> u64 {
-        let has_no_room = |outbox: &&Rc<Outbox<Peer>>| {
-            pieces(&outbox.peer).is_some_and(|pieces| !outbox.push(pieces.as_ref()))
-        };
-        self.outboxes.borrow().values().filter(has_no_room).count() as u64
+        self.outboxes
+            .borrow()
+            .values()
+            .filter(|outbox| outbox.refuses(pieces(&outbox.peer)))
+            .count() as u64
+    }
+
+    /// The same, for some of them.
+    pub(crate) fn send_to<Pieces: AsRef<[Bytes]>>(
+        &self,
+        ids: &[u64],
+        pieces: impl Fn(&Peer) -> Option<Pieces>,
+    ) -> u64 {
+        let outboxes = self.outboxes.borrow();
+        ids.iter()
+            .filter_map(|id| outboxes.get(id))
+            .filter(|outbox| outbox.refuses(pieces(&outbox.peer)))
+            .count() as u64
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -94,6 +112,10 @@ impl<Peer> Outbox<Peer> {
         self.queue.borrow_mut().extend(pieces.iter().cloned());
         self.filled.notify_one();
         true
+    }
+
+    fn refuses(&self, pieces: Option<impl AsRef<[Bytes]>>) -> bool {
+        pieces.is_some_and(|pieces| !self.push(pieces.as_ref()))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -8,6 +8,7 @@ use std::{fs, io, thread};
 
 use anyhow::Result;
 use jiff::Timestamp;
+use saltern_common::MinionId;
 use saltern_common::crypto::Secret;
 use saltern_common::ipc::Keys;
 use saltern_config::Config;
@@ -59,6 +60,10 @@ impl Keeper {
         self.ring.keys(self.master_pem.clone())
     }
 
+    pub(crate) fn accepted(&self) -> &BTreeSet<MinionId> {
+        &self.ring.holders
+    }
+
     pub(crate) fn spawn_threads(mut self, shared: &Arc<Shared>) -> io::Result<()> {
         every_tick("keeper", shared, move |shared| self.tend(shared))?;
         every_tick("remotes", shared, |shared| Ok(Remotes::fetch_due(shared)?))?;
@@ -83,7 +88,10 @@ impl Keeper {
 
     fn tend(&mut self, shared: &Shared) -> Result<()> {
         let running = shared.running();
-        self.notice_deletions(running.config())?;
+        let deleted = self.notice_deletions(running.config())?;
+        if !deleted.is_empty() {
+            let _ = shared.hub.blocking_send(Input::KeysDeleted(deleted));
+        }
         let is_owed = self.deletions.is_some_and(|(first, latest)| {
             latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_DELAY
         });
@@ -113,21 +121,21 @@ impl Keeper {
     }
 
     /// A key that was removed by hand counts as much as one deleted by `salt-key`.
-    fn notice_deletions(&mut self, config: &Config) -> Result<()> {
+    fn notice_deletions(&mut self, config: &Config) -> Result<BTreeSet<MinionId>> {
         let (keys, request) =
             (KeyStore::new(&config.pki_dir), config.cachedir.join(ROTATION_REQUEST));
         let is_requested = request.exists();
         let changed =
             fs::metadata(keys.dir(KeyState::Accepted)).and_then(|dir| dir.modified()).ok();
         if changed == self.listed && changed.is_some() && !is_requested {
-            return Ok(());
+            return Ok(BTreeSet::new());
         }
         // File times are coarse: a directory this fresh may change again and keep its time.
         let is_settled =
             changed.is_some_and(|changed| changed.elapsed().map_or(true, |age| age > 4 * TICK));
         let holders: BTreeSet<_> = keys.list(KeyState::Accepted)?.into_iter().collect();
-        let is_owed =
-            is_requested || (config.rotate_aes_key && !self.ring.holders.is_subset(&holders));
+        let deleted = &self.ring.holders - &holders;
+        let is_owed = is_requested || (config.rotate_aes_key && !deleted.is_empty());
         if is_owed || holders != self.ring.holders {
             self.ring.update(|ring| {
                 (ring.holders, ring.rotation_owed) = (holders, ring.rotation_owed || is_owed)
@@ -139,7 +147,7 @@ impl Keeper {
             disk::remove(&request)?;
         }
         self.listed = changed.filter(|_| is_settled);
-        Ok(())
+        Ok(deleted)
     }
 }
 

@@ -2,16 +2,16 @@
 //! the fleet sign in again.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use jiff::Timestamp;
 use saltern_common::MinionId;
 use saltern_common::crypto::{SealingKey, Secret};
 use saltern_common::ipc::Keys;
-use saltern_store::disk::{self, At, Draft, PRIVATE_FILE};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::state_file::StateFile;
 
 const VERSION: u64 = 1;
 /// Serials are reserved ahead, so publishing never waits for a disk. Minions do not mind the gaps.
@@ -19,8 +19,9 @@ pub(crate) const SERIAL_BLOCK: u64 = 1 << 32;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Keyring {
-    version: u64,
+    #[serde(deserialize_with = "key_string")]
     publish_key: Secret,
+    #[serde(deserialize_with = "key_string")]
     session_secret: Secret,
     epoch: u64,
     pub(crate) rotated_at: Timestamp,
@@ -36,35 +37,14 @@ pub(crate) struct Keyring {
 impl Keyring {
     pub(crate) fn open(dir: &Path) -> Result<Self> {
         let path = dir.join("keyring.json");
-        let Some(bytes) = disk::read(&path)? else { return Self::fresh(path) };
-        let json: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
-        if let Some(version) = json["version"].as_u64().filter(|version| *version > VERSION) {
-            bail!(
-                "{} has format version {version}, from a newer saltern; run that, or remove the file",
-                path.display()
-            );
+        match StateFile::new(path.clone(), VERSION).load::<Self>("minions will sign in again")? {
+            Some(ring) => Ok(Self { path, ..ring }),
+            None => Self::fresh(path),
         }
-        let is_sound = |ring: &Self| {
-            [&ring.publish_key, &ring.session_secret]
-                .iter()
-                .all(|key| SealingKey::parse(key.expose()).is_ok())
-        };
-        if let Some(ring) = serde_json::from_value(json).ok().filter(is_sound) {
-            return Ok(Self { path, ..ring });
-        }
-        let aside = path.with_extension("damaged");
-        fs::rename(&path, &aside).at(&path)?;
-        log::error!(
-            "{} is damaged, and was set aside as {}; minions will sign in again",
-            path.display(),
-            aside.display()
-        );
-        Self::fresh(path)
     }
 
     fn fresh(path: PathBuf) -> Result<Self> {
         Ok(Self {
-            version: VERSION,
             publish_key: SealingKey::generate()?.key_string(),
             session_secret: SealingKey::generate()?.key_string(),
             epoch: 1,
@@ -80,7 +60,7 @@ impl Keyring {
     pub(crate) fn update(&mut self, change: impl FnOnce(&mut Self)) -> Result<()> {
         let mut next = self.clone();
         change(&mut next);
-        Draft::new(&self.path, &serde_json::to_vec(&next)?, PRIVATE_FILE)?.durable()?.replace()?;
+        StateFile::new(self.path.clone(), VERSION).save_now(&next)?;
         *self = next;
         Ok(())
     }
@@ -102,4 +82,9 @@ impl Keyring {
             epoch: self.epoch,
         }
     }
+}
+
+fn key_string<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Secret, D::Error> {
+    let key = Secret::deserialize(deserializer)?;
+    SealingKey::parse(key.expose()).map(|_| key).map_err(serde::de::Error::custom)
 }

@@ -8,12 +8,14 @@ pub mod control;
 pub mod signals;
 
 mod bus;
+mod clock;
 mod fanout;
 mod hub;
 mod impact;
 mod keeper;
 mod keyring;
 mod logging;
+mod members;
 mod metrics;
 mod net;
 mod os;
@@ -26,6 +28,7 @@ mod reload;
 mod remotes;
 mod shared;
 mod startup;
+mod state_file;
 mod systemd;
 mod triage;
 

@@ -1,6 +1,7 @@
 //! The one writer of jobs. Minions drop a job whose serial does not rise, so numbering and sending
 //! happen in a single step.
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -9,9 +10,10 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 use saltern_common::crypto::{PrivateKey, SealingKey};
 use saltern_common::ipc::Keys;
-use saltern_common::{map, msgpack, zmtp};
+use saltern_common::{Map, map, msgpack, zmtp};
 
 use crate::fanout::Fanout;
+use crate::members::ConnectionId;
 use crate::net::Topics;
 use crate::shared::Shared;
 
@@ -21,13 +23,13 @@ const QUEUE_BYTES: usize = 32 << 20;
 pub(crate) struct Publisher {
     shared: Arc<Shared>,
     master_key: PrivateKey,
-    publish_key: SealingKey,
+    publish_key: RefCell<SealingKey>,
     pub(crate) subscribers: Rc<Fanout<Topics>>,
 }
 
 impl Publisher {
     pub(crate) fn new(shared: &Arc<Shared>, master_key: PrivateKey, keys: &Keys) -> Result<Self> {
-        let publish_key = SealingKey::parse(keys.publish_key.expose())?;
+        let publish_key = SealingKey::parse(keys.publish_key.expose())?.into();
         Ok(Self {
             shared: Arc::clone(shared),
             master_key,
@@ -36,16 +38,20 @@ impl Publisher {
         })
     }
 
-    pub(crate) fn rotate(&mut self, keys: &Keys) -> Result<()> {
-        self.publish_key = SealingKey::parse(keys.publish_key.expose())?;
+    pub(crate) fn rotate(&self, keys: &Keys) -> Result<()> {
+        self.publish_key.replace(SealingKey::parse(keys.publish_key.expose())?);
         Ok(())
     }
 
-    pub(crate) fn publish(&self, job: &[u8], topics: Option<&[String]>) -> Result<()> {
+    pub(crate) fn publish(
+        &self,
+        mut job: Map,
+        topics: Option<&[String]>,
+        connections: &[ConnectionId],
+    ) -> Result<()> {
         let running = self.shared.running();
-        let mut job = msgpack::decode_map(job)?;
         job.set("serial", self.shared.serial.fetch_add(1, Ordering::Relaxed) + 1);
-        let sealed = self.publish_key.seal("", &msgpack::encode_map(&job))?;
+        let sealed = self.publish_key.borrow().seal("", &msgpack::encode_map(&job))?;
         let mut envelope = map! { "enc" => "aes" };
         if running.config().sign_pub_messages {
             let algorithm = running.config().publish_signing_algorithm;
@@ -57,12 +63,11 @@ impl Publisher {
         let overflowed = match topics
             .map(|topics| topics.iter().map(String::as_bytes).collect::<HashSet<_>>())
         {
-            None => self.subscribers.send(|_| Some([frame.clone()])),
-            Some(topics) => self.subscribers.send(|wanted| {
+            None => self.subscribers.send_to(connections, |_| Some([frame.clone()])),
+            Some(topics) => self.subscribers.send_to(connections, |wanted| {
                 Some([zmtp::leading_frame(wanted.first_among(&topics)?), frame.clone()])
             }),
         };
-        self.shared.metrics.jobs.inc();
         self.shared.metrics.dropped("job").inc_by(overflowed);
         Ok(())
     }

@@ -98,12 +98,13 @@ fn start_and_serve(
         .max_blocking_threads(4)
         .build()?;
     let served = LocalSet::new().block_on(&runtime, async {
-        let mut hub = Hub::new(&shared, inbox, master_key, keeper.keys()).await?;
+        let mut hub =
+            Hub::new(&shared, inbox, master_key, keeper.keys(), keeper.accepted()).await?;
         hub.start(&listeners).await?;
         let control_sockets = control::listen(&shared, locator)?;
         // This says READY. A reload that was asked for before now has been waiting in its channel.
         let orders = Reloader::spawn(&shared, signals, listeners, seen)?;
-        control::serve(&shared, orders, control_sockets);
+        control::serve(&shared, &hub, orders, control_sockets);
         keeper.spawn_threads(&shared)?;
         hub.serve().await;
         hub.stop().await;
@@ -120,6 +121,7 @@ fn create_dirs(config: &Config) -> disk::Result<()> {
     for name in ["jobs", "proc", "tokens"] {
         disk::create_dir(&config.cachedir.join(name), SHARED_DIR)?;
     }
+    saltern_store::extension::install(&config.cachedir)?;
     for dir in [private_dir(&config.cachedir), private_dir(&config.sock_dir)] {
         disk::create_dir(&dir, PRIVATE_DIR).and_then(|()| premises::set_mode(&dir, PRIVATE_DIR))?;
     }

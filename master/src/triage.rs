@@ -17,7 +17,14 @@ pub(crate) struct Sorting {
     /// Requests with the same minion here are handled one after the other.
     pub(crate) in_order_for: Option<MinionId>,
     pub(crate) is_sealed: bool,
+    pub(crate) is_own: bool,
     pub(crate) session_unknown: bool,
+}
+
+impl Sorting {
+    pub(crate) fn plain(lane: Lane) -> Self {
+        Self { lane, in_order_for: None, is_sealed: true, is_own: false, session_unknown: false }
+    }
 }
 
 /// Holds the session keys that workers have told us. They only choose a queue; the worker still
@@ -36,8 +43,7 @@ impl Triage {
     }
 
     pub(crate) fn sort(&self, payload: &[u8]) -> Sorting {
-        let plain =
-            |lane| Sorting { lane, in_order_for: None, is_sealed: true, session_unknown: false };
+        let plain = Sorting::plain;
         if msgpack::peek(payload, &["enc"]) != Some(b"aes") {
             let is_sign_in = msgpack::peek(payload, &["load", "cmd"]) == Some(b"_auth");
             return Sorting {
@@ -55,7 +61,7 @@ impl Triage {
             return Sorting { in_order_for: minion, session_unknown: true, ..plain(Lane::General) };
         };
         match msgpack::peek(&start, &["cmd"]) {
-            Some(b"_return") => plain(Lane::Returns),
+            Some(b"_return" | b"_saltern_leave") => plain(Lane::Returns),
             Some(b"_mine" | b"_mine_delete" | b"_mine_flush") => {
                 Sorting { in_order_for: minion, ..plain(Lane::General) }
             }

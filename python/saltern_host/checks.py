@@ -34,7 +34,8 @@ def load_plugins(site: Site, wanted: list[tuple[str, str]]) -> dict[int, str]:
             # Pillars and tops come in a wrapper around their loader.
             modules = loader(kind)._dict if kind in ("pillar", "top") else loader(kind)
             reason = modules.missing_modules.get(name.partition(".")[0])
-            faults[index] = str(reason or "there is no such plug-in, or it lacks that function or a library")
+            lacking = f"neither Salt nor {opts['extension_modules']} has it, or it lacks a library"
+            faults[index] = str(reason or lacking)
     return faults
 
 

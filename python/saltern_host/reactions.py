@@ -10,7 +10,7 @@ import salt.template
 import salt.utils.reactor
 
 from .runners import identity, wheel_opts
-from .site import Data, Site
+from .site import Data, Site, logged_errors
 
 QUOTING_FILTERS = ("json", "tojson", "yaml", "yaml_dquote", "yaml_encode", "yaml_squote")
 
@@ -55,12 +55,18 @@ def record_printing() -> Data:
 
 def react(site: Site, low: Data, jid: str) -> None:
     class InThisProcess:
+        # From then on, a failure is reported in the function's own event.
+        has_run = False
+
         @staticmethod
         def fire_async(run: Callable[..., Any], args: tuple[str, Data]) -> None:
-            function, options = args
+            (function, options), InThisProcess.has_run = args, True
             kind = "run" if low["state"] == "runner" else "wheel"
             run(function, {**options, **identity(kind, jid, "Reactor")}, print_event=False)
 
     wrapper = salt.utils.reactor.ReactWrap({**wheel_opts(site, low["fun"]), "reactor_worker_threads": 1})
     wrapper.pool = InThisProcess
-    wrapper.run(low)
+    with logged_errors() as errors:
+        wrapper.run(low)
+    if errors and not InThisProcess.has_run:
+        raise RuntimeError(errors[0])

@@ -33,7 +33,8 @@ def scheduler(site: Site) -> NoReturn:
 
     def report(function: str, data: Data, jid: str | None = None) -> None:
         if not data.get("dry_run"):
-            site.note({"function": function, "job": salt.payload.dumps(data, use_bin_type=True), "jid": jid})
+            call = {"function": function, "job": salt.payload.dumps(data, use_bin_type=True), "jid": jid}
+            site.note({"name": data["name"], "maxrunning": data.get("maxrunning", 1), "call": call})
 
     schedule = new_schedule(site)
     schedule._run_job = report

@@ -42,7 +42,8 @@ def logged_errors() -> Iterator[list[str]]:
 
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            messages.append(record.getMessage().partition("\n")[0])
+            cause = f": {record.exc_info[1]}" if record.exc_info and record.exc_info[1] else ""
+            messages.append((record.getMessage().partition("\n")[0] + cause).partition("\n")[0])
 
     collector = Collector(logging.ERROR)
     logging.getLogger().addHandler(collector)

@@ -2,6 +2,7 @@
 //! is the truth and every file lands whole, by rename.
 
 pub mod disk;
+pub mod extension;
 pub mod git;
 pub mod master_key;
 pub mod user_keys;

@@ -138,6 +138,11 @@ fn a_login_gets_what_it_is_granted_and_no_more(stock: Stock) {
             token.clone(),
             "TokenAuthenticationError",
         ),
+        (
+            "{cmd: runner, fun: test.sleep, kwarg: {arg: [9, 's_time=0'], kwarg: {}}}",
+            token.clone(),
+            "TokenAuthenticationError",
+        ),
         (wheel, login("bob"), "None"),
         (wheel, posing, "TokenAuthenticationError"),
     ];

@@ -3,6 +3,7 @@
 mod commands;
 mod confinement;
 mod control;
+mod delivery;
 mod git;
 mod hostile;
 mod identity;
@@ -10,6 +11,8 @@ mod impact;
 mod lifecycle;
 mod live;
 mod logins;
+mod members;
+mod minion_reload;
 mod plugin_faults;
 mod plugins;
 mod preflight;

@@ -111,6 +111,10 @@ fn secrets_come_from_gpg_and_sdb(stock: Stock) {
     );
     assert!(!(shown.concat() + &master.daemon.output()).contains("swordfish"));
 
+    master.apply(&format!("decrypt_pillar: [later]\n{sdb}"));
+    site.write("vault.yaml", "word: rotated");
+    site.saltern(&["reload"]).ok().says("site_word: ******** -> ********");
+    assert_eq!(minion.pillar(Map::new()).field("looked_up"), &"rotated".into());
     site.configure(&format!("{sdb}master_id: sdb://vault/missing"));
     site.saltern(&["reload"]).exits(1).says("`master_id`: this `sdb://` value was not found");
     run(Command::new("gpgconf")
@@ -190,6 +194,17 @@ fn reactions_run_orchestrations_that_outlive_a_reload(stock: Stock) {
             .text("error")
             .unwrap()
             .contains("would be read as YAML")
+    );
+
+    site.write("say.sls", "x: {runner.state.orchestrate: [mod: typo]}");
+    web.fire("app/say", Map::new());
+    assert!(
+        events
+            .next("saltern/reactor/error")
+            .data
+            .text("error")
+            .unwrap()
+            .contains("takes at least 1 argument")
     );
 
     web.fire("app/up", map! { "to" => "m1" });

@@ -13,6 +13,7 @@ on_both_series!(
     git_pillar_is_salts
 );
 
+const NO_EXTENSION: &str = "saltern: {minion_extension: false}";
 const LISTS: [&str; 4] = ["_file_list", "_dir_list", "_file_list_emptydirs", "_symlink_list"];
 
 /// Salt lists a root as `.` in some backends and not in others; minions do not use it.
@@ -81,7 +82,7 @@ fn roots_are_served_as_salt_serves_them(stock: Stock) {
         "file_ignore_glob: ['*.swp']\nfile_ignore_regex: ['only$']",
         "fileserver_ignoresymlinks: true\nhash_type: md5\nfile_buffer_size: 4",
     ]
-    .map(|more| format!("{roots}{more}"));
+    .map(|more| format!("{roots}{more}\n{NO_EXTENSION}"));
     let paths = [
         "a.sls",
         "only",
@@ -116,7 +117,7 @@ fn git_remotes_are_served_as_salt_serves_them(stock: Stock) {
         "gitfs_remotes: [{'file://$ROOT/first': [{saltenv: [{stable: [{ref: v1}, {root: dir}]}]}]}]",
         "gitfs_remotes: ['file://$ROOT/first', {'file://$ROOT/second': [{all_saltenvs: master}]}]",
     ]
-    .map(|remotes| format!("fileserver_backend: [gitfs]\n{remotes}"));
+    .map(|remotes| format!("fileserver_backend: [gitfs]\n{remotes}\n{NO_EXTENSION}"));
     let paths = ["a.sls", "b.txt", "dir/c.txt", "mnt/b.txt", "mnt/new"];
     compare(
         stock,

@@ -2,6 +2,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use saltern::client::control::{self, Control};
+use saltern::client::minion::Subscription;
 use saltern::client::publisher::{Job, Published, Publisher};
 use saltern::swarm::{Plan, Swarm};
 use saltern_common::Value;
@@ -75,6 +76,23 @@ impl<'a> Master<'a> {
         let mut minion = FakeMinion::connect(self.addresses().request_address, id, 0);
         assert_eq!(minion.sign_in(), saltern::client::minion::SignIn::Accepted);
         minion
+    }
+
+    /// One that has also subscribed and answered its probe, so that it is alive.
+    pub fn member(&self, id: &str) -> (FakeMinion, Subscription) {
+        let mut minion = self.minion(id);
+        let mut jobs = minion.subscribe("");
+        minion.answer_probe(&mut jobs);
+        (minion, jobs)
+    }
+
+    pub fn presence(&self, id: &str) -> String {
+        self.site.json(&["members", id])["members"][0]["status"].as_str().unwrap_or_default().into()
+    }
+
+    #[track_caller]
+    pub fn wait_for_presence(&self, id: &str, status: &str) {
+        wait_until(&format!("{id} to be {status}"), || self.presence(id) == status);
     }
 
     /// Returns once all of them have started, which needs `auto_accept`.

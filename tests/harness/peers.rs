@@ -68,6 +68,15 @@ impl FakeMinion {
         block_on(subscription.socket.ping()).unwrap();
         subscription
     }
+
+    pub fn answer_probe(&mut self, jobs: &mut Subscription) {
+        let frame = block_on(jobs.socket.receive()).unwrap();
+        let mut probe = jobs.open(&frame).unwrap();
+        assert!(saltern_common::probe::is_one(&probe));
+        let arguments = probe.take("arg");
+        probe.set("fun_args", arguments);
+        self.ask("_return", probe);
+    }
 }
 
 pub struct Events {

@@ -100,6 +100,11 @@ impl Stock {
     }
 
     pub fn minion(self, site: &Site, id: &str, settings: &str) -> Daemon {
+        self.configure_minion(site, id, settings);
+        self.start_minion(site, id, &[])
+    }
+
+    pub fn configure_minion(self, site: &Site, id: &str, settings: &str) {
         let base = format!(
             "id: {id}\nuser: {}\nroot_dir: $ROOT/{id}\npki_dir: pki\ncachedir: cache\nsock_dir: run\nmaster: $HOST\nmaster_port: {}\n\
             enable_fqdns_grains: false\nacceptance_wait_time: 1\nrandom_reauth_delay: 1\nmaster_tries: -1\n\
@@ -108,8 +113,11 @@ impl Stock {
             site.request_address().port(),
         );
         site.write(&format!("{id}/minion"), &(base + settings));
+    }
+
+    pub fn start_minion(self, site: &Site, id: &str, flags: &[&str]) -> Daemon {
         Daemon::start(
-            self.command("salt-minion").arg("-c").arg(site.path(id)),
+            self.command("salt-minion").arg("-c").arg(site.path(id)).args(flags),
             &site.path(&format!("{id}.out")),
         )
     }

@@ -5,17 +5,21 @@ Reads a JSON list of questions on standard input, and writes a JSON list of answ
 
 import json
 import logging
+import pathlib
+import runpy
 import sys
 
 import salt.config
 import salt.daemons.masterapi
 import salt.fileserver
 import salt.loader
+import salt.minion
 import salt.pillar
 import salt.utils.data
 import salt.utils.gitfs
 import salt.utils.minions
 import salt.utils.yaml
+import salt.version
 
 
 def plain(value):
@@ -68,6 +72,17 @@ def answering(minions, nodegroups, targets):
     return found
 
 
+def extension_on(series):
+    """What the minion extension does when it finds itself in another series of Salt."""
+    salt.version.__saltstack_version__ = salt.version.SaltStackVersion(series)
+    sources = pathlib.Path(__file__).parents[2] / "python/minion"
+    verdicts = [
+        runpy.run_path(str(sources / name), {"__opts__": {"__cli": "salt-minion"}})["__virtual__"]()
+        for name in ("reload_hook.py", "functions.py")
+    ]
+    return {"hooked": hasattr(salt.minion.Minion, "saltern_memory"), "functions": verdicts[1] is True}
+
+
 def yaml(text):
     try:
         return {"value": plain(salt.utils.yaml.safe_load(text))}
@@ -81,7 +96,9 @@ def known_keys():
 
 def main():
     logging.disable(logging.CRITICAL)
-    askable = {function.__name__: function for function in (config, pillar, files, answering, yaml, known_keys)}
+    askable = {
+        function.__name__: function for function in (config, pillar, files, answering, extension_on, yaml, known_keys)
+    }
     answers = [askable[question.pop("ask")](**question) for question in json.load(sys.stdin)]
     json.dump(answers, sys.stdout)
 

@@ -60,7 +60,7 @@ impl Rights<'_> {
         &self,
         client: &str,
         function: &str,
-        arguments: &[Value],
+        arguments: (&[Value], &Map),
     ) -> bool {
         let (Self::Only(grants) | Self::OfPeer(grants)) = self else { return true };
         grants.iter().any(|grant| grant.allows_on_master(client, function, arguments))

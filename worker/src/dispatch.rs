@@ -1,4 +1,4 @@
-//! From a request's bytes to its handler, by two fixed lists of commands.
+//! From a request's bytes to its handler, by fixed lists of commands.
 
 use std::panic::{self, AssertUnwindSafe};
 
@@ -11,8 +11,8 @@ use crate::fleet::Fleet;
 use crate::python::Deferred;
 use crate::session::{Caller, Sessions};
 use crate::{
-    events, files, logins, mine, options, peers, pillar, publish, reactions, returns, runners,
-    sign_in,
+    events, files, logins, members, mine, options, peers, pillar, publish, reactions, returns,
+    runners, sign_in,
 };
 
 const PROTOCOL_VERSION: i64 = 3;
@@ -33,6 +33,9 @@ const CLEAR: &[(&str, ClearHandler)] = &[
     ("wheel", runners::wheel),
 ];
 
+/// Open to the master alone.
+const OWN: &[(&str, ClearHandler)] = &[("select", members::select)];
+
 /// Open to accepted minions.
 const SEALED: &[(&str, SealedHandler)] = &[
     ("_return", returns::store),
@@ -42,6 +45,7 @@ const SEALED: &[(&str, SealedHandler)] = &[
     ("_master_tops", options::tops),
     ("minion_runner", runners::for_peer),
     ("_register_resources", options::register_resources),
+    ("_saltern_leave", members::leave),
     ("revoke_auth", sign_in::revoke),
     ("minion_pub", peers::publish),
     ("pub_ret", peers::returns),
@@ -113,6 +117,19 @@ fn answer(
         return reactions::react(context, &request.payload).map(|()| None);
     }
     let mut envelope = msgpack::decode_map(&request.payload)?;
+    if request.is_own {
+        let (name, handler) = OWN
+            .iter()
+            .find(|(name, _)| envelope.text("cmd") == Some(name))
+            .context("no such command")?;
+        *command = name;
+        return match handler(context, envelope) {
+            Err(error) if !error.is::<Deferred>() => {
+                Ok(Some(map! { "error" => format!("{error:#}") }.into()))
+            }
+            answer => answer.map(Some),
+        };
+    }
     if envelope.field("version").as_int().is_none_or(|version: i64| version < PROTOCOL_VERSION) {
         log::log!(
             context.level_for_strangers(),

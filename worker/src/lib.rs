@@ -13,6 +13,7 @@ mod files;
 mod fleet;
 mod impact;
 mod logins;
+mod members;
 mod mine;
 mod options;
 mod peers;

@@ -1,12 +1,13 @@
 //! Starts a job: for a local user, and on behalf of peers and reactions.
 
 use std::fmt;
+use std::time::Duration;
 
 use anyhow::Result;
 use saltern_common::crypto::HashType;
-use saltern_common::ipc::Effect;
+use saltern_common::ipc::{Effect, Publication};
 use saltern_common::target::{self, Dialect, Target};
-use saltern_common::{Jid, Map, MinionId, Value, map, msgpack};
+use saltern_common::{Jid, Map, MinionId, Value, duration, map, msgpack, python};
 
 use crate::access::{self, Permission, Rights};
 use crate::context::Context;
@@ -53,6 +54,12 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
             !matches!(name.as_str(), Some("key" | "password" | "token"))
                 && !(is_restricted && name.as_str() == Some("id"))
         });
+    }
+    if queue_time(&options).is_some() && !context.config.saltern.probes {
+        return Ok(Refusal::Invalid(
+            "a job can be queued only while `saltern.probes` is on".into(),
+        )
+        .reply());
     }
     let jid = match load.text("jid").filter(|jid| !jid.is_empty()).map(Jid::parse) {
         Some(None) => {
@@ -114,7 +121,15 @@ pub(crate) fn launch(
             |id: &str| accepted.binary_search_by(|known| known.as_str().cmp(id)).is_ok();
         reply.extend(map! { "jid" => jid.as_str(), "missing" => target.listed().into_iter().filter(|id| !is_accepted(id)).collect::<Value>() });
         load.set("jid", jid.as_str());
-        start(context, jid, &load, &minions, &reply, by_name)?;
+        let is_possible = |id: &&MinionId| {
+            minions.binary_search(id).is_err() && target.decided_by(id.as_str()).is_none()
+        };
+        let possible = if target.needs_data() && !by_name {
+            accepted.iter().filter(is_possible).cloned().collect()
+        } else {
+            Vec::new()
+        };
+        start(context, jid, &load, (minions, possible), &reply, by_name)?;
     }
     Ok(Ok(reply))
 }
@@ -163,6 +178,10 @@ fn read_target(
     Target::parse(&kind, load.field("tgt"), Dialect { nodegroups, delimiter, exact_pillar })
 }
 
+fn queue_time(options: &Map) -> Option<Duration> {
+    duration::parse(&python::str(options.field("saltern").field("queue"))).ok()
+}
+
 /// A job is one function with its arguments, or a list of each.
 fn calls(load: &Map) -> Option<Vec<(&str, &[Value])>> {
     let arguments = load.field("arg").as_list()?;
@@ -185,13 +204,13 @@ fn start(
     context: &mut Context<'_>,
     jid: &Jid,
     load: &Map,
-    minions: &[MinionId],
+    (minions, possible): (Vec<MinionId>, Vec<MinionId>),
     reply: &Map,
     by_name: bool,
 ) -> Result<()> {
     let options = load.field("kwargs").as_map().cloned().unwrap_or_default();
     // Stock `salt` reads this as soon as it has the reply.
-    context.jobs().save_job(jid, load, minions, !options.field("nocache").is_truthy())?;
+    context.jobs().save_job(jid, load, &minions, !options.field("nocache").is_truthy())?;
 
     let plugins = &context.config.plugins;
     if plugins.master_job_cache.is_some() || plugins.ext_job_cache.is_some() {
@@ -225,6 +244,15 @@ fn start(
         ),
         _ => Some(vec!["broadcast".into()]),
     };
-    context.effects.push(Effect::Publish { job: msgpack::encode_map(&job).into(), topics });
+    let (job, own_options) = (msgpack::encode_map(&job).into(), options.field("saltern"));
+    let (queue, wants_report) = (queue_time(&options), !own_options.is_nil());
+    context.effects.push(Effect::Publish(Publication {
+        job,
+        topics,
+        expected: minions,
+        possible,
+        queue,
+        wants_report,
+    }));
     Ok(())
 }

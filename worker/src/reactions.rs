@@ -20,6 +20,7 @@ use crate::{publish, wheel};
 struct Reaction {
     /// The file and the id in it.
     origin: String,
+    id: Value,
     client: String,
     function: String,
     options: Map,
@@ -88,6 +89,7 @@ fn read(context: &Context<'_>, reference: &str, event: &Event) -> Result<Vec<Rea
                     split_call(&python::str(&name), &options).with_context(|| origin.clone())?;
                 reactions.push(Reaction {
                     origin: origin.clone(),
+                    id: id.clone(),
                     client,
                     function,
                     options,
@@ -173,8 +175,10 @@ fn run(context: &mut Context<'_>, reaction: &Reaction, index: usize) -> Result<(
                 reaction.function
             );
             let mut low = options.clone();
-            low.entry("name".into()).or_insert_with(|| (&reaction.origin).into());
-            low.extend(map! { "state" => client, "fun" => &reaction.function, "__id__" => &reaction.origin });
+            low.entry("name".into()).or_insert_with(|| reaction.id.clone());
+            low.extend(
+                map! { "state" => client, "fun" => &reaction.function, "__id__" => &reaction.id },
+            );
             let call = Call::new("react", &map! { "low" => low, "jid" => jid.as_str() });
             context.effects.push(Effect::Run { jid, call });
             Ok(())

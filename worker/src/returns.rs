@@ -3,7 +3,7 @@
 use anyhow::Result;
 use bytes::Bytes;
 use saltern_common::ipc::Effect;
-use saltern_common::{Jid, Map, Value, map, msgpack};
+use saltern_common::{Jid, Map, Value, map, msgpack, probe};
 
 use crate::context::Context;
 use crate::events;
@@ -20,6 +20,15 @@ const MAX_FAILURE_BYTES: usize = 16 << 20;
 pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
     if !is_signed_well_enough(context, caller, &mut load) {
         return Ok(false.into());
+    }
+    if probe::is_one(&load) {
+        let nonce = probe::nonce(&load).unwrap_or_default().into();
+        context.effects.push(Effect::Identify {
+            minion: caller.id.clone(),
+            nonce,
+            clock: caller.clock,
+        });
+        return Ok(Value::Nil);
     }
     // We know of no resources, so nobody is entitled to speak for one.
     load.take("resource_id");

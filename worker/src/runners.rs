@@ -3,7 +3,6 @@
 use anyhow::Result;
 use saltern_common::ipc::{Call, Effect, Errand};
 use saltern_common::{Jid, Map, Value, map};
-use saltern_config::yaml;
 
 use crate::access::{self, Rights};
 use crate::context::Context;
@@ -83,12 +82,9 @@ fn authorize(
     CREDENTIALS.iter().for_each(|name| _ = load.take(name));
     let low =
         if client == "runner" { load.take("kwarg").into_map().unwrap_or_default() } else { load };
-    let (positional, named) = as_called(&low);
-    let arguments: Vec<_> =
-        positional.iter().cloned().chain([yaml::keywords(named.clone())]).collect();
     let is_allowed = |(user, rights): &(String, Rights<'_>)| {
         !context.config.publisher_acl_blacklist.has_user(user)
-            && rights.permit_on_master(client, &function, &arguments)
+            && rights.permit_on_master(client, &function, as_called(&low))
     };
     let Some((user, _)) = identity.filter(is_allowed) else {
         log::log!(context.level_for_strangers(), "refused the {client} function {function:.64}");

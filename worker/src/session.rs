@@ -18,6 +18,8 @@ pub(crate) struct Caller {
     pub(crate) id: MinionId,
     pub(crate) session: SealingKey,
     pub(crate) signing: Signing,
+    /// What its own clock said, in seconds.
+    pub(crate) clock: i64,
     known: Arc<Known>,
     encryption: Encryption,
     nonce: String,
@@ -83,7 +85,8 @@ impl Sessions {
         let encryption =
             Encryption::parse(envelope.text("enc_algo")).context("unknown enc_algo")?;
         let signing = Signing::parse(envelope.text("sig_algo")).context("unknown sig_algo")?;
-        Ok((Caller { id, session, signing, known, encryption, nonce }, load))
+        let clock = load.field("ts").as_int().unwrap_or(0);
+        Ok((Caller { id, session, signing, clock, known, encryption, nonce }, load))
     }
 
     fn known(&self, keys: &Keys, id: &MinionId, pem: String) -> Result<Arc<Known>> {

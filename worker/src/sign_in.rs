@@ -36,6 +36,7 @@ pub(crate) fn sign_in(context: &mut Context<'_>, load: Map) -> Result<Value> {
         }
         Ok(offer) => match settle(context, &offer, load.field("autosign_grains"))? {
             KeyState::Accepted => {
+                context.effects.push(Effect::SignedIn(offer.id.clone()));
                 let mut reply = welcome(context, &offer, load.field("token"), encryption)?;
                 reply.extend(
                     context

@@ -56,6 +56,11 @@ impl Control {
         }
     }
 
+    /// The master holds this connection until it ends.
+    pub fn wait_for_end(mut self) -> Result<()> {
+        self.0.fill_buf().context("the master is still running").map(drop)
+    }
+
     pub fn ask<Answer: DeserializeOwned>(&mut self, command: &Command) -> Result<Answer> {
         let mut request = serde_json::to_value(command)?;
         request["version"] = VERSION.into();

@@ -9,7 +9,7 @@ use saltern_common::crypto::{
     self, Encryption, HashType, PrivateKey, PublicKey, SealingKey, Signing,
 };
 use saltern_common::zmtp::{self, SocketType};
-use saltern_common::{Map, Value, map, msgpack};
+use saltern_common::{Map, Value, map, msgpack, probe};
 
 use super::socket::Socket;
 
@@ -177,9 +177,15 @@ impl Minion {
 }
 
 impl Subscription {
+    /// Probes are passed over, so the master never learns whose this connection is.
     pub async fn next_job(&mut self) -> Result<Map> {
-        let frame = self.socket.receive().await?;
-        self.open(&frame)
+        loop {
+            let frame = self.socket.receive().await?;
+            let job = self.open(&frame)?;
+            if !probe::is_one(&job) {
+                return Ok(job);
+            }
+        }
     }
 
     /// Fails if the job is under another publish key, or if its serial does not rise.

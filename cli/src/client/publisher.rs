@@ -1,5 +1,7 @@
 //! Starts jobs, just as the stock `salt` command does.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail};
 use nix::unistd::{User, geteuid};
 use saltern_common::crypto::Secret;
@@ -31,6 +33,8 @@ pub struct Published {
     pub minions: Vec<String>,
     /// Asked for by name, but not accepted.
     pub missing: Vec<String>,
+    /// Those that are known to be away: by id, their `status`, `reason` and whether the job is `queued`.
+    pub unsent: Map,
 }
 
 impl Publisher {
@@ -50,7 +54,19 @@ impl Publisher {
     }
 
     pub async fn publish(&mut self, job: Job<'_>) -> Result<Published> {
-        let load = map! { "tgt_type" => job.kind, "tgt" => job.target, "fun" => job.function, "arg" => job.arguments };
+        self.publish_or_queue(job, None).await
+    }
+
+    pub async fn publish_or_queue(
+        &mut self,
+        job: Job<'_>,
+        queue: Option<Duration>,
+    ) -> Result<Published> {
+        let mut load = map! { "tgt_type" => job.kind, "tgt" => job.target, "fun" => job.function, "arg" => job.arguments };
+        load.set(
+            "kwargs",
+            map! { "saltern" => map! { "queue" => queue.map(|time| time.as_secs_f64()) } },
+        );
         let reply = self.send(load).await?;
         if let Some(refusal) = reply.field("error").field("message").as_str().or(reply.as_str()) {
             bail!("the master refused the job: {refusal}");
@@ -62,6 +78,7 @@ impl Publisher {
             jid: load.field("jid").as_str().unwrap_or_default().into(),
             minions: ids("minions"),
             missing: ids("missing"),
+            unsent: reply.field("unsent").as_map().cloned().unwrap_or_default(),
         })
     }
 

@@ -1,5 +1,6 @@
 //! The peer's end of a ZMTP connection.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -18,6 +19,8 @@ pub struct Socket {
     stream: TcpStream,
     decoder: Decoder,
     buffer: BytesMut,
+    /// What came while a ping was unanswered.
+    early: VecDeque<Incoming>,
 }
 
 impl Socket {
@@ -25,8 +28,12 @@ impl Socket {
         let connect = async {
             let stream = TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
-            let mut socket =
-                Self { stream, decoder: Decoder::new(own_type), buffer: BytesMut::new() };
+            let mut socket = Self {
+                stream,
+                decoder: Decoder::new(own_type),
+                buffer: BytesMut::new(),
+                early: VecDeque::new(),
+            };
             socket.send(&zmtp::handshake(own_type)).await?;
             socket.next().await.map(|_ready| socket)
         };
@@ -50,10 +57,17 @@ impl Socket {
         }
     }
 
-    /// Returns once the peer has read all that was sent before. Messages that come first are dropped.
+    /// Returns once the peer has read all that was sent before.
     pub async fn ping(&mut self) -> Result<()> {
         self.send(&zmtp::ping()).await?;
-        while self.next().await? != Incoming::Alive {}
+        let mut early = VecDeque::new();
+        loop {
+            match self.next().await? {
+                Incoming::Alive => break,
+                other => early.push_back(other),
+            }
+        }
+        self.early = early;
         Ok(())
     }
 
@@ -68,7 +82,11 @@ impl Socket {
 
     async fn next(&mut self) -> Result<Incoming> {
         loop {
-            if let Some(incoming) = self.decoder.decode(&mut self.buffer)? {
+            if let Some(incoming) = self
+                .early
+                .pop_front()
+                .map_or_else(|| self.decoder.decode(&mut self.buffer), |early| Ok(Some(early)))?
+            {
                 return Ok(incoming);
             }
             self.buffer

@@ -8,6 +8,7 @@ mod generate;
 mod git;
 mod key;
 mod master;
+mod members;
 mod pillar;
 mod reload;
 mod run;
@@ -20,7 +21,7 @@ use std::path::Path;
 use anyhow::Result;
 use saltern_master::control::protocol::{self, Site};
 
-use crate::arguments::{Arguments, Command, Config, Git, Workers};
+use crate::arguments::{Arguments, Command, Config, Git, Minion, Run, Workers};
 use crate::client::bus::EventReader;
 use crate::client::control::NoMaster;
 use crate::output::Output;
@@ -46,6 +47,20 @@ pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
         }
         Command::Workers(Workers::Restart) => status::restart_workers(dir, output),
         Command::Run(job) => run::run(dir, &job, output),
+        Command::Members(options) => members::list(dir, &options, output),
+        Command::Member(action) => members::manage(dir, action, output),
+        Command::Stop(absence) => members::stop_master(dir, &absence, output),
+        Command::Minion(Minion::Reload { kind, target }) => {
+            let job = Run {
+                kind,
+                target,
+                function: "saltern.reload".into(),
+                arguments: Vec::new(),
+                timeout: None,
+                queue: None,
+            };
+            run::run(dir, &job, output)
+        }
         Command::Key(action) => key::run(dir, &action, output),
         Command::Events { tag, count } => events::run(dir, &tag, count, output),
         Command::Pillar(action) => pillar::run(dir, action, output),

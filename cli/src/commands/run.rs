@@ -3,7 +3,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use saltern_common::{Jid, Map, MinionId, Value};
+use saltern_common::text::printable;
+use saltern_common::{Jid, Map, MinionId, Value, python};
 use saltern_config::yaml;
 use saltern_master::control::protocol::Site;
 use saltern_store::JobCache;
@@ -13,7 +14,7 @@ use crate::arguments::Run;
 use crate::client::bus::EventReader;
 use crate::client::publisher::{Job, Publisher};
 use crate::client::{block_on, control};
-use crate::output::{BAD, GOOD, Output, indented, paint};
+use crate::output::{BAD, GOOD, NOTABLE, Output, indented, paint};
 
 pub(super) fn run(dir: &Path, options: &Run, output: &Output) -> Result<bool> {
     let site = control::site(dir)?;
@@ -27,13 +28,14 @@ pub(super) fn run(dir: &Path, options: &Run, output: &Output) -> Result<bool> {
         };
         let (function, arguments) = calls(&options.function, &options.arguments)?;
         let job = Job { kind: options.kind.name(), target, function, arguments };
-        let job = publisher.publish(job).await?;
+        let job = publisher.publish_or_queue(job, options.queue).await?;
         ensure!(
             !job.minions.is_empty(),
             "no accepted minion matches the target, so no job was sent"
         );
 
-        let silent = job.minions.into_iter().collect();
+        let silent =
+            job.minions.into_iter().filter(|id| !job.unsent.contains_key(id.as_str())).collect();
         let mut wait = Wait {
             site: &site,
             output,
@@ -51,17 +53,38 @@ pub(super) fn run(dir: &Path, options: &Run, output: &Output) -> Result<bool> {
         wait.look_in_cache();
         for id in &wait.silent {
             output.note(format!(
-                "{}: no answer; if one comes, `salt-run jobs.lookup_jid {}` shows it",
+                "{}: sent, with no answer; if one comes, `salt-run jobs.lookup_jid {}` shows it",
                 paint(BAD, id),
                 wait.jid
             ));
         }
+        job.unsent.iter().for_each(|(id, why)| output.note(explain(id, why)));
         job.missing.iter().for_each(|id| {
             output.note(format!("{}: no accepted minion has this id", paint(BAD, id)))
         });
         output.document(&wait.returns.to_json());
-        Ok(wait.all_succeeded && wait.silent.is_empty() && job.missing.is_empty())
+        Ok(wait.all_succeeded
+            && job.unsent.values().all(|why| why.field("queued").is_truthy())
+            && wait.silent.is_empty()
+            && job.missing.is_empty())
     })
+}
+
+fn explain(id: &Value, why: &Value) -> String {
+    let status =
+        why.field("status").as_str().filter(|status| *status != "none").unwrap_or("never seen");
+    let reason =
+        why.field("reason").as_str().map(|reason| format!(" ({reason})")).unwrap_or_default();
+    let (style, fate) = if why.field("queued").is_truthy() {
+        (NOTABLE, "queued for its return")
+    } else {
+        (BAD, "never sent")
+    };
+    format!(
+        "{}: {}",
+        paint(style, python::str(id)),
+        printable(&format!("{status}{reason}; {fate}"))
+    )
 }
 
 struct Wait<'a> {

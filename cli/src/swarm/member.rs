@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use saltern_common::target::{Dialect, Nodegroups, Subject, Target};
-use saltern_common::{Map, Value, map, python};
+use saltern_common::{Map, Value, map, probe, python};
 use tokio::time::sleep;
 
 use super::{EDITION_GROUP, Stop, Tally};
@@ -140,7 +140,8 @@ impl Running<'_> {
         {
             return Ok(());
         }
-        self.member.tally.jobs.add();
+        let tally = Some(&self.member.tally).filter(|_| !probe::is_one(&job));
+        tally.inspect(|tally| tally.jobs.add());
         let result = self.execute(job.text("fun").unwrap_or_default(), job.field("arg")).await?;
         let mut fields = map! { "success" => result.is_some(), "retcode" => i32::from(result.is_none()), "fun_args" => job.field("arg") };
         fields.set(
@@ -151,7 +152,7 @@ impl Running<'_> {
         );
         fields.extend(job.pick(&["jid", "fun", "user"]));
         self.request("_return", fields).await?;
-        self.member.tally.returns.add();
+        tally.inspect(|tally| tally.returns.add());
         Ok(())
     }
 

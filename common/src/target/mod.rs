@@ -130,6 +130,27 @@ impl Target {
         }
     }
 
+    /// What the id alone says, if it says anything. A minion's own grains and pillar may be newer than ours.
+    pub fn decided_by(&self, id: &str) -> Option<bool> {
+        let any_is = |parts: &[Self], decisive: bool| {
+            let verdicts: Vec<_> = parts.iter().map(|part| part.decided_by(id)).collect();
+            if verdicts.contains(&Some(decisive)) {
+                Some(decisive)
+            } else {
+                (!verdicts.contains(&None)).then_some(!decisive)
+            }
+        };
+        match self {
+            Self::Glob(pattern) => Some(glob::matches(pattern, id)),
+            Self::Pcre(regex) => Some(regex.matches(id)),
+            Self::List(ids) => Some(ids.contains(id)),
+            Self::Grain(_) | Self::Pillar(_) | Self::Network(_) => None,
+            Self::Not(inner) => inner.decided_by(id).map(|matches| !matches),
+            Self::All(parts) => any_is(parts, false),
+            Self::Any(parts) => any_is(parts, true),
+        }
+    }
+
     /// The ids that the target asks for by name.
     pub fn listed(&self) -> Vec<&str> {
         match self {

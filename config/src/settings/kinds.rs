@@ -82,6 +82,17 @@ impl Setting for Seconds {
     }
 }
 
+/// For saltern's own settings. Salt's are read by stock commands too, which know no units.
+impl Setting for Duration {
+    fn kind() -> String {
+        "a time, such as 30s or 10m".into()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        saltern_common::duration::parse(&python::str(value)).map_err(Invalid::new)
+    }
+}
+
 impl Setting for String {
     fn kind() -> String {
         "text".into()
@@ -186,4 +197,24 @@ pub(crate) fn entries<T>(
         parse(&key, &value).map_err(|invalid| invalid.inside(key))
     };
     Map::parse(value)?.into_iter().map(entry).collect()
+}
+
+/// A map that may hold only these keys, so that a misspelt one is no silent default.
+pub(crate) fn fields(value: &Value, known: &[&str]) -> Result<Fields, Invalid> {
+    let map = Map::parse(value)?;
+    match map.keys().map(python::str).find(|key| !known.contains(&key.as_str())) {
+        Some(key) => {
+            Err(Invalid::new(format!("means nothing here; the keys are {}", known.join(", ")))
+                .inside(key))
+        }
+        None => Ok(Fields(map)),
+    }
+}
+
+pub(crate) struct Fields(pub(crate) Map);
+
+impl Fields {
+    pub(crate) fn get<T: Setting>(&self, key: &str) -> Result<T, Invalid> {
+        T::parse(self.0.field(key)).map_err(|invalid| invalid.inside(key))
+    }
 }

@@ -10,8 +10,8 @@ use std::sync::LazyLock;
 
 use saltern_common::{Map, Value};
 
-pub(crate) use kinds::entries;
 pub use kinds::{Bounded, Port, Seconds};
+pub(crate) use kinds::{entries, fields};
 pub use table::{Config, Own};
 pub use types::{
     Backend, Hours, Interface, JinjaOptions, LogFormat, LogLevel, LogTarget, MergeStrategy, Roots,

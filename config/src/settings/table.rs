@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use saltern_common::crypto::{HashType, Secret, Signing};
 use saltern_common::regex::{NamePattern, Regex};
@@ -13,6 +14,7 @@ use super::{
     LogLevel, LogTarget, MergeStrategy, Port, Roots, Seconds, Setting, settings,
 };
 use crate::acl::{Blacklist, FunctionsByMinion, PeerAcl, PublisherAcl};
+use crate::availability::Availability;
 use crate::git::Remotes;
 use crate::plugins::Plugins;
 use crate::reactor::ReactorMap;
@@ -131,6 +133,8 @@ settings! {
         /// The external pillars that a minion may ask for. `git` is never run on demand.
         on_demand_ext_pillar: Vec<String> = "[libvirt, virtkey]", Live;
 
+        /// Fire `salt/presence/present` each minute, and `salt/presence/change` at each change.
+        presence_events: bool = "false", Live;
         /// Named targets.
         nodegroups: Nodegroups = "{}", Live;
         /// Keep returns in the job cache.
@@ -324,11 +328,11 @@ settings! {
         /// How many pillars, tops and reactions Python renders at once, and how many logins it checks.
         python_renders: Bounded<1, 256> = "4", Live;
         /// How long one of those may take before it is killed.
-        python_timeout: Seconds = "55", Live;
+        python_timeout: Duration = "55s", Live;
         /// How many runner and wheel functions run at once.
         python_runs: Bounded<1, 1024> = "32", Live;
         /// How long one of those may take before it is killed.
-        run_timeout: Seconds = "86400", Live;
+        run_timeout: Duration = "24h", Live;
         /// How many events, jobs and returns may wait for each returner. Further ones are dropped and counted.
         returner_backlog: Bounded<1, 10_000_000> = "100000", Live;
         /// Reload when the files change.
@@ -343,6 +347,16 @@ settings! {
         refresh_pillar: bool = "true", Live;
         /// How many minions are asked to do so each second.
         refreshes_per_second: Bounded<1, 100_000> = "50", Live;
+        /// Serve the extension with which minions reload, announce a leave and take part in rollouts.
+        minion_extension: bool = "true", Live;
+        /// Ask each connection whose it is, with one `test.echo`. Without that, no minion is known to have failed.
+        probes: bool = "true", Live;
+        /// Seconds of silence after which a minion is pinged. It has failed after four times as many.
+        heartbeat: Bounded<1, 3600> = "10", Live;
+        /// How long minions have to connect again after the master has started.
+        reconnect_grace: Duration = "60s", Live;
+        /// How many members of each nodegroup must stay alive, for leaves and rollouts.
+        availability: Availability = "{}", Live;
     }
 }
 
@@ -374,6 +388,11 @@ impl Config {
             .peer
             .check_targets(&config.nodegroups)
             .map_err(|invalid| vec![invalid.inside("peer")])?;
+        config
+            .saltern
+            .availability
+            .check_groups(&config.nodegroups)
+            .map_err(|invalid| vec![invalid.inside("saltern")])?;
         Ok(config)
     }
 
@@ -386,7 +405,7 @@ impl Config {
     }
 
     /// How long jobs are kept, if not for ever.
-    pub fn job_lifetime(&self) -> Option<std::time::Duration> {
+    pub fn job_lifetime(&self) -> Option<Duration> {
         let in_hours = self.keep_jobs_seconds.0.as_secs() == 86400;
         if in_hours { self.keep_jobs.0 } else { self.keep_jobs_seconds }.unless_zero()
     }

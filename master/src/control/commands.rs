@@ -1,20 +1,23 @@
 //! What each control command does.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
-use nix::unistd::{Uid, User};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Uid, User, getpid};
 use saltern_common::impact::{Impact, Question};
 use saltern_config::{Files, Problem, Shown};
-use serde_json::{Value as Json, to_value};
+use serde_json::{Value as Json, json, to_value};
 use tokio::net::unix::UCred;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::protocol::{Command, Generations, Remotes, Site, Status, Workers};
 use crate::hub::{self, Input};
+use crate::members::Members;
 use crate::reload::{Asker, History, Order, needing_restart};
 use crate::shared::Shared;
 use crate::{impact, plugins};
@@ -25,6 +28,7 @@ const STOPPING: &str = "the master is stopping";
 
 pub(super) struct Commands {
     pub(super) shared: Arc<Shared>,
+    pub(super) members: Rc<Members>,
     pub(super) orders: Sender<(Order, Asker)>,
 }
 
@@ -82,6 +86,22 @@ impl Commands {
                     done.send(Remotes { remotes: shared.remotes.status(running.config()) })
                 })?;
                 to_value(fetched.await?)?
+            }
+            Command::Members { selection, status } => {
+                to_value(self.members.list(&selection, &status).await?)?
+            }
+            Command::MemberCanLeave { id } => {
+                to_value(self.members.ask_leave(&id, None, false).await?)?
+            }
+            Command::MemberLeave { id, notice, force } => {
+                to_value(self.members.ask_leave(&id, Some(notice), force).await?)?
+            }
+            Command::MemberReturn { id } => to_value(self.members.cancel_leave(&id).await?)?,
+            Command::MemberTag { id, tags } => to_value(self.members.tag(&id, tags).await?)?,
+            Command::Stop { notice } => {
+                self.members.farewell.replace(notice);
+                kill(getpid(), Signal::SIGTERM)?;
+                json!({ "pid": std::process::id() })
             }
             Command::Site {} => to_value(Site::of(running.config()))?,
         })

@@ -23,6 +23,7 @@ use tokio::net::UnixStream;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use crate::hub::Hub;
 use crate::reload::{Asker, Order};
 use crate::shared::Shared;
 use crate::{net, premises};
@@ -76,10 +77,12 @@ pub(crate) fn listen(
 
 pub(crate) fn serve(
     shared: &Arc<Shared>,
+    hub: &Hub,
     orders: Sender<(Order, Asker)>,
     listeners: Vec<tokio::net::UnixListener>,
 ) {
-    let commands = Rc::new(Commands { shared: Arc::clone(shared), orders });
+    let commands =
+        Rc::new(Commands { shared: Arc::clone(shared), members: Rc::clone(&hub.members), orders });
     for listener in listeners {
         let commands = Rc::clone(&commands);
         spawn_local(net::accept_local(listener, move |stream| {

@@ -2,16 +2,16 @@
 
 mod requests;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use saltern_common::crypto::PrivateKey;
 use saltern_common::ipc::{Answer, Keys, Lane, RequestId, ToMaster, ToWorker};
-use saltern_common::{JidSequence, Map, Value, map};
+use saltern_common::{Map, MinionId, Value, map, msgpack};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::MissedTickBehavior;
 
@@ -21,6 +21,7 @@ pub(crate) use requests::Requester;
 use crate::bus::Bus;
 use crate::control::protocol::{CrashLoop, WorkerStatus};
 use crate::impact::Refresher;
+use crate::members::Members;
 use crate::net::{Accepting, Listeners, Network};
 use crate::pool::{Action, Death, Pool, Processes, WorkerId};
 use crate::premises::private_dir;
@@ -61,6 +62,9 @@ pub(crate) enum Input {
         target: Value,
         function: &'static str,
     },
+    /// For a worker, from the master itself.
+    Own(Bytes, oneshot::Sender<Bytes>),
+    KeysDeleted(BTreeSet<MinionId>),
     Rotate(Keys),
     Fire(String, Map),
     Describe(oneshot::Sender<Load>),
@@ -87,6 +91,16 @@ pub(crate) async fn ask<T>(
     answer.await.ok()
 }
 
+pub(crate) async fn ask_worker(shared: &Shared, request: &Map) -> Result<Map> {
+    let reply = ask(shared, |reply| Input::Own(msgpack::encode_map(request).into(), reply)).await;
+    let reply = msgpack::decode_map(&reply.context("the master is stopping")?)
+        .context("no worker could answer")?;
+    match reply.text("error") {
+        Some(error) => bail!("{error}"),
+        None => Ok(reply),
+    }
+}
+
 pub(crate) struct Hub {
     shared: Arc<Shared>,
     inbox: mpsc::Receiver<Input>,
@@ -97,12 +111,11 @@ pub(crate) struct Hub {
     processes: Processes,
     network: Rc<Network>,
     accepting: Vec<Accepting>,
-    publisher: Publisher,
+    pub(crate) members: Rc<Members>,
     bus: Bus,
     refresher: Rc<Refresher>,
     triage: Triage,
     seen_returns: SeenReturns,
-    jids: JidSequence,
     pending: HashMap<RequestId, Pending>,
     last_request: RequestId,
     awaiting_confirmation: Option<oneshot::Sender<()>>,
@@ -115,9 +128,12 @@ impl Hub {
         inbox: mpsc::Receiver<Input>,
         master_key: PrivateKey,
         keys: Keys,
+        accepted: &BTreeSet<MinionId>,
     ) -> Result<Self> {
         let running = shared.running();
-        let publisher = Publisher::new(shared, master_key, &keys)?;
+        let bus = Bus::open(shared)?;
+        let members =
+            Members::open(shared, &bus, Publisher::new(shared, master_key, &keys)?, accepted)?;
         let mut tick = tokio::time::interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
@@ -136,14 +152,13 @@ impl Hub {
                 shared.hub.clone(),
             )
             .await?,
-            network: Network::new(shared, &publisher.subscribers),
+            network: Network::new(shared, &members),
             accepting: Vec::new(),
-            publisher,
-            bus: Bus::open(shared)?,
+            members,
+            bus,
             refresher: Refresher::spawn(shared),
             triage: Triage::default(),
             seen_returns: SeenReturns::default(),
-            jids: JidSequence::default(),
             pending: HashMap::new(),
             last_request: 0,
             awaiting_confirmation: None,
@@ -172,6 +187,8 @@ impl Hub {
     pub(crate) async fn stop(mut self) {
         systemd::stopping();
         log::info!("stopping, with {} requests to finish", self.pending.len());
+        self.members.say_farewell();
+        self.take_reactions(Instant::now());
         self.accepting.clear();
         tokio::task::yield_now().await;
         if !self
@@ -185,9 +202,12 @@ impl Hub {
         self.run_until(Some(FLUSH_DEADLINE), |hub| {
             hub.shared.plugins.stores.is_flushed()
                 && hub.bus.is_flushed()
-                && hub.publisher.subscribers.is_flushed()
+                && hub.members.publisher.subscribers.is_flushed()
         })
         .await;
+        if let Ok(Err(error)) = tokio::time::timeout(FLUSH_DEADLINE, self.members.save()).await {
+            log::error!("cannot store the members: {error:#}");
+        }
         self.processes.kill_all();
         let reaped = async {
             while !self.processes.is_empty() {
@@ -271,6 +291,10 @@ impl Hub {
             }
             Input::Commit { .. } => {}
             Input::Publish { kind, target, function } => self.publish(kind, target, function, now),
+            Input::Own(payload, reply) => self.enqueue_own(payload, reply, now),
+            Input::KeysDeleted(minions) => {
+                self.members.forget(&minions).unwrap_or_else(|error| log::error!("{error:#}"))
+            }
             Input::Rotate(keys) => self.rotate(keys, now),
             Input::Fire(tag, data) => self.bus.fire(&tag, data),
             Input::Describe(reply) => _ = reply.send(self.describe(now)),
@@ -317,7 +341,7 @@ impl Hub {
 
     /// Workers are sent the new keys ahead of any sign-in that a job under them can cause.
     fn rotate(&mut self, keys: Keys, now: Instant) {
-        if let Err(error) = self.publisher.rotate(&keys) {
+        if let Err(error) = self.members.publisher.rotate(&keys) {
             return log::error!("cannot use the new publish key: {error:#}");
         }
         self.keys = keys;
@@ -361,7 +385,7 @@ impl Hub {
                 .collect(),
             crash_loop: self.pool.crash_loop(now),
             reaction_loop: self.bus.reactor.borrow().looping_tag(now).map(Into::into),
-            minions_connected: self.publisher.subscribers.len(),
+            minions_connected: self.members.publisher.subscribers.len(),
             event_readers: self.bus.reader_count(),
             requests_in_flight: self.pool.in_flight(),
             queued: lanes

@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 
 use super::Hub;
-use crate::plugins::{self, Content, Task};
+use crate::plugins::{self, Content, Origin, Task};
 use crate::pool::{Ticket, WorkerId};
 use crate::triage::Sorting;
 
@@ -39,6 +39,12 @@ pub(super) struct Pending {
     depth: Option<u32>,
 }
 
+struct Reply {
+    bytes: Option<Bytes>,
+    /// What should be stored before it is sent.
+    after: Vec<oneshot::Receiver<()>>,
+}
+
 impl Requester {
     fn nobody() -> Self {
         Self { reply: oneshot::channel().0, has_left: Arc::default() }
@@ -54,12 +60,7 @@ impl Hub {
     pub(super) fn take_reactions(&mut self, now: Instant) {
         let reactor = Rc::clone(&self.bus.reactor);
         while let Some(trigger) = reactor.borrow_mut().next(now) {
-            let sorting = Sorting {
-                lane: Lane::Reactions,
-                in_order_for: None,
-                is_sealed: true,
-                session_unknown: false,
-            };
+            let sorting = Sorting::plain(Lane::Reactions);
             self.enqueue_sorted(
                 trigger.body,
                 Requester::nobody(),
@@ -68,6 +69,22 @@ impl Hub {
                 now,
             );
         }
+    }
+
+    pub(super) fn enqueue_own(
+        &mut self,
+        payload: Bytes,
+        reply: oneshot::Sender<Bytes>,
+        now: Instant,
+    ) {
+        let sorting = Sorting { is_own: true, ..Sorting::plain(Lane::General) };
+        self.enqueue_sorted(
+            payload,
+            Requester { reply, has_left: Arc::default() },
+            sorting,
+            None,
+            now,
+        );
     }
 
     /// A job of the master's own.
@@ -97,13 +114,16 @@ impl Hub {
         now: Instant,
     ) {
         self.last_request += 1;
-        let Sorting { lane, in_order_for, is_sealed, session_unknown } = sorting;
+        let Sorting { lane, in_order_for, is_sealed, is_own, session_unknown } = sorting;
         let (id, stamp) = (
             self.last_request,
-            self.jids.reserve(Timestamp::now(), depth.map_or(1, |_| JOBS_PER_EVENT)),
+            self.members
+                .jids
+                .borrow_mut()
+                .reserve(Timestamp::now(), depth.map_or(1, |_| JOBS_PER_EVENT)),
         );
         let request =
-            Request { id, lane, stamp, session_unknown, payload, answers: BTreeMap::new() };
+            Request { id, lane, stamp, session_unknown, is_own, payload, answers: BTreeMap::new() };
         self.pending.insert(id, Pending { request, arrived: now, requester, is_sealed, depth });
         self.pool.submit(Ticket::new(id, lane, in_order_for));
     }
@@ -153,19 +173,26 @@ impl Hub {
             return plugins::submit(&self.shared, Task::Ask { request, question, asker_has_left });
         }
         let Some(pending) = self.dequeue(request) else { return };
-        let mut recorded = None;
+        let mut answer = Reply { bytes: response.reply, after: Vec::new() };
         for effect in response.effects {
-            if let Err(error) = self.apply(effect, pending.depth, &mut recorded) {
-                return log::error!("{error:#}");
+            if let Err(error) = self.apply(effect, pending.depth, &mut answer) {
+                log::error!("{error:#}");
+                answer.bytes = Some(msgpack::encode(&format!("{error:#}").into()).into());
+                break;
             }
         }
         self.shared.metrics.answered(response.command, now - pending.arrived);
-        match (response.reply, recorded) {
-            (None, _) => {}
-            (Some(reply), None) => _ = pending.requester.reply.send(reply),
-            (Some(reply), Some(recorded)) => {
+        match answer {
+            Reply { bytes: None, .. } => {}
+            Reply { bytes: Some(reply), after } if after.is_empty() => {
+                _ = pending.requester.reply.send(reply)
+            }
+            Reply { bytes: Some(reply), after } => {
                 spawn_local(async move {
-                    let _ = tokio::time::timeout(RECORD_DEADLINE, recorded).await;
+                    let deadline = tokio::time::Instant::now() + RECORD_DEADLINE;
+                    for stored in after {
+                        let _ = tokio::time::timeout_at(deadline, stored).await;
+                    }
                     pending.requester.reply.send(reply)
                 });
             }
@@ -173,12 +200,7 @@ impl Hub {
     }
 
     /// `depth` is that of the event, for a reaction's effects.
-    fn apply(
-        &mut self,
-        effect: Effect,
-        depth: Option<u32>,
-        recorded: &mut Option<oneshot::Receiver<()>>,
-    ) -> Result<()> {
+    fn apply(&mut self, effect: Effect, depth: Option<u32>, reply: &mut Reply) -> Result<()> {
         let (shared, running) = (&self.shared, self.shared.running());
         let plugins = &running.config().plugins;
         let started =
@@ -205,17 +227,39 @@ impl Hub {
                 if let Some(cache) = &plugins.master_job_cache {
                     let (waiter, done) = oneshot::channel();
                     plugins::record(shared, cache, Content::Jobs, job, Some(waiter));
-                    *recorded = Some(done);
+                    reply.after.push(done);
                 }
             }
             Effect::Run { jid, call } => {
                 started(jid.as_str().as_bytes());
-                plugins::submit(shared, Task::Run(call, Some(jid)));
+                plugins::submit(
+                    shared,
+                    Task::Run(call, depth.map_or(Origin::Client(jid), |_| Origin::Reactor)),
+                );
             }
             Effect::LearnSession { minion, key } => self.triage.learn(minion, &key),
-            Effect::Publish { job, topics } => {
-                msgpack::peek(&job, &["jid"]).map(started);
-                self.publisher.publish(&job, topics.as_deref()).context("cannot publish a job")?;
+            Effect::Publish(publication) => {
+                msgpack::peek(&publication.job, &["jid"]).map(started);
+                let (unsent, is_queued) =
+                    self.members.publish(&publication).context("cannot publish the job")?;
+                if let Some(bytes) = reply.bytes.as_mut().filter(|_| !unsent.is_empty()) {
+                    let mut fields = msgpack::decode_map(bytes)?;
+                    fields.set("unsent", unsent);
+                    *bytes = msgpack::encode_map(&fields).into();
+                }
+                if is_queued {
+                    let (members, (waiter, stored)) =
+                        (Rc::clone(&self.members), oneshot::channel());
+                    spawn_local(async move { members.save().await.map(|()| waiter.send(())) });
+                    reply.after.push(stored);
+                }
+            }
+            Effect::SignedIn(minion) => self.members.signed_in(minion),
+            Effect::Identify { minion, nonce, clock } => {
+                self.members.identify(&minion, &nonce, clock)
+            }
+            Effect::Leave { minion, notice, clock } => {
+                self.members.announce(&minion, notice, clock)
             }
         }
         Ok(())

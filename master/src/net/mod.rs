@@ -23,7 +23,7 @@ use budget::Budget;
 pub(crate) use listeners::{Listener, Listeners, Role};
 pub(crate) use subscribers::Topics;
 
-use crate::fanout::Fanout;
+use crate::members::Members;
 use crate::metrics;
 use crate::shared::Shared;
 
@@ -34,7 +34,7 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
 pub(crate) struct Network {
     shared: Arc<Shared>,
-    subscribers: Rc<Fanout<Topics>>,
+    members: Rc<Members>,
     budget: Budget,
     connections: Cell<u64>,
     request_connections: Cell<u64>,
@@ -48,10 +48,10 @@ pub(crate) struct Accepting {
 }
 
 impl Network {
-    pub(crate) fn new(shared: &Arc<Shared>, subscribers: &Rc<Fanout<Topics>>) -> Rc<Self> {
+    pub(crate) fn new(shared: &Arc<Shared>, members: &Rc<Members>) -> Rc<Self> {
         Rc::new(Self {
             shared: Arc::clone(shared),
-            subscribers: Rc::clone(subscribers),
+            members: Rc::clone(members),
             budget: Budget::new(),
             connections: Cell::new(0),
             request_connections: Cell::new(0),

@@ -19,13 +19,18 @@ const MAX_WAITING: usize = 10_000;
 const MAX_WAITING_BYTES: usize = 128 << 20;
 
 pub(crate) enum Task {
-    Ask {
-        request: RequestId,
-        question: Question,
-        asker_has_left: Arc<AtomicBool>,
+    Ask { request: RequestId, question: Question, asker_has_left: Arc<AtomicBool> },
+    Run(Call, Origin),
+}
+
+pub(crate) enum Origin {
+    /// Someone may be listening for the result under this jid.
+    Client(Jid),
+    Reactor,
+    /// Each copy of a job that waits or runs holds this.
+    Schedule {
+        _copies: Arc<()>,
     },
-    /// With the jid under which someone may be listening for its result.
-    Run(Call, Option<Jid>),
 }
 
 #[derive(Default)]
@@ -60,8 +65,8 @@ impl Task {
 fn limits(config: &Config, errand: Errand) -> (usize, Duration) {
     let own = &config.saltern;
     match errand {
-        Errand::Render | Errand::Login => (own.python_renders.count(), own.python_timeout.0),
-        Errand::Run => (own.python_runs.count(), own.run_timeout.0),
+        Errand::Render | Errand::Login => (own.python_renders.count(), own.python_timeout),
+        Errand::Run => (own.python_runs.count(), own.run_timeout),
     }
 }
 
@@ -126,11 +131,23 @@ fn perform(shared: &Shared, task: Task, deadline: Duration) -> Option<Input> {
                 .map_err(|error| format!("{error:#}"));
             Some(Input::Answered(request, Some((topic, Answer { host_generation, result }))))
         }
-        Task::Run(call, jid) => {
-            let error = super::open(running, &call).and_then(|open| open.finish(deadline)).err()?;
-            log::error!("`{}` failed in Python: {error:#}", call.name);
-            let data = map! { "jid" => jid.as_ref()?.as_str(), "return" => format!("{error:#}"), "success" => false };
-            Some(Input::Fire(format!("salt/run/{}/ret", jid?), data))
+        Task::Run(call, origin) => {
+            let error = format!(
+                "{:#}",
+                super::open(running, &call).and_then(|open| open.finish(deadline)).err()?
+            );
+            log::error!("`{}` failed in Python: {error}", call.name);
+            match origin {
+                Origin::Client(jid) => {
+                    let data =
+                        map! { "jid" => jid.as_str(), "return" => error, "success" => false };
+                    Some(Input::Fire(format!("salt/run/{jid}/ret"), data))
+                }
+                Origin::Reactor => {
+                    Some(Input::Fire("saltern/reactor/error".into(), map! { "error" => error }))
+                }
+                Origin::Schedule { .. } => None,
+            }
         }
     }
 }

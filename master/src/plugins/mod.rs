@@ -13,7 +13,7 @@ use saltern_common::lock;
 use saltern_config::{Config, Loaded, NO_PYTHON, Report};
 use saltern_host::{Host, OpenCall};
 
-pub(crate) use calls::{Task, submit};
+pub(crate) use calls::{Origin, Task, submit};
 pub(crate) use services::Services;
 pub(crate) use stores::{Content, record};
 

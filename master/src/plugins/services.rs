@@ -1,6 +1,7 @@
 //! Calls that are meant to run for ever: the engines and the scheduler. Each is restarted when it
 //! ends, and when its own settings change.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -12,7 +13,7 @@ use saltern_common::lock;
 use saltern_common::{Map, Value, map};
 use saltern_host::Heard;
 
-use super::{Task, submit};
+use super::{Origin, Task, submit};
 use crate::control::protocol::ServiceStatus;
 use crate::shared::{Running, Shared};
 
@@ -91,7 +92,7 @@ impl Services {
             && (host.pid().is_none() || self.tidied.elapsed() >= TIDY_INTERVAL)
         {
             // Any call would replace a host that has died.
-            host.call(&Call::new("tidy", &Map::new()), running.config().saltern.python_timeout.0)
+            host.call(&Call::new("tidy", &Map::new()), running.config().saltern.python_timeout)
                 .inspect_err(|_| self.tidied = Instant::now())?;
             self.tidied = Instant::now();
         }
@@ -160,13 +161,24 @@ impl Supervisor {
         };
         let mut open = super::open(running, &call)?;
         lock(&self.report).pid = Some(open.pid);
+        let mut scheduled = HashMap::<Value, Arc<()>>::new();
         while !self.must_stop() {
             match open.listen(POLL)? {
                 Heard::Nothing => {}
-                Heard::Note(job) => submit(
-                    &self.shared,
-                    Task::Run(Call::new("scheduled", &job.into_map().unwrap_or_default()), None),
-                ),
+                Heard::Note(job) => {
+                    // Salt counts only the copies that have begun, and not those that wait here.
+                    let copies = scheduled.entry(job.field("name").clone()).or_default();
+                    if Arc::strong_count(copies) <= job.field("maxrunning").as_int().unwrap_or(1) {
+                        let call = Call::new(
+                            "scheduled",
+                            &job.field("call").as_map().cloned().unwrap_or_default(),
+                        );
+                        submit(
+                            &self.shared,
+                            Task::Run(call, Origin::Schedule { _copies: Arc::clone(copies) }),
+                        );
+                    }
+                }
                 Heard::Result(_) => bail!("it returned"),
             }
         }

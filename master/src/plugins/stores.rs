@@ -162,7 +162,7 @@ fn hand_over(shared: &Shared, (returner, content): &Key, batch: &[Record]) -> Va
     let mut arguments = map! { "returner" => returner, "events" => Value::List(Vec::new()), "jobs" => Value::List(Vec::new()) };
     arguments
         .set(content.name(), batch.iter().map(|record| record.body.to_vec()).collect::<Value>());
-    let deadline = shared.running().config().saltern.python_timeout.0;
+    let deadline = shared.running().config().saltern.python_timeout;
     let answer = super::open(shared.running(), &Call::new("store", &arguments))
         .and_then(|open| open.finish(deadline));
     answer.unwrap_or_else(|error| map! { "error" => format!("{error:#}") }.into())

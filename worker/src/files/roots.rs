@@ -9,6 +9,7 @@ use saltern_common::glob;
 use saltern_config::Config;
 use saltern_config::git::{Place, Remote};
 use saltern_config::settings::Backend;
+use saltern_store::extension;
 use saltern_store::git::{Mirror, Refs};
 
 /// A directory that is served.
@@ -101,6 +102,19 @@ impl Root {
 
 /// The directories of a file server environment, in the order in which they are searched.
 pub(crate) fn of_environment(config: &Config, environment: &str) -> Result<Vec<Root>> {
+    let mut roots = of_site(config, environment)?;
+    // A minion syncs from the environments of its top file, which need not include `base`.
+    if config.saltern.minion_extension && !roots.is_empty() {
+        let base = if environment == "base" { Vec::new() } else { of_site(config, "base")? };
+        let is_replaced =
+            |path: &str| base.iter().any(|root| root.find(path).is_ok_and(|found| found.is_some()));
+        let ours = extension::roots(&config.cachedir).filter(|(path, _)| !is_replaced(path));
+        roots.extend(ours.map(|(_, dir)| Root::plain(dir, true)));
+    }
+    Ok(roots)
+}
+
+fn of_site(config: &Config, environment: &str) -> Result<Vec<Root>> {
     let mut roots = Vec::new();
     for backend in &config.fileserver_backend {
         if *backend == Backend::Roots {

@@ -71,11 +71,18 @@ impl Compiler {
             (&self.loaded.config, self.host.as_ref().with_context(|| format!("this {NO_PYTHON}"))?);
         let arguments =
             saltern_worker::pillar_call(config, &minion.request(&Map::new()), Map::new(), "avoid")?;
-        let answer =
-            host.call(&Call::new("pillar", &arguments), config.saltern.python_timeout.0)?;
+        let answer = host.call(&Call::new("pillar", &arguments), config.saltern.python_timeout)?;
         let pillar = answer.field("pillar").as_map().cloned().context("Salt gave no pillar")?;
         let logged = answer.field("errors").as_list().filter(|_| pillar.contains_key("_errors"));
-        Ok((pillar, logged.unwrap_or_default().iter().map(python::str).collect()))
+        let errors = pillar
+            .field("_errors")
+            .as_list()
+            .into_iter()
+            .chain(logged)
+            .flatten()
+            .map(python::str)
+            .collect();
+        Ok((pillar, errors))
     }
 }
 

@@ -2,6 +2,8 @@
 //!
 //! Fields may be added within a version, so readers ignore those that they do not know.
 
+mod members;
+
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
@@ -11,10 +13,12 @@ use jiff::Timestamp;
 use saltern_common::Series;
 use saltern_common::crypto::HashType;
 use saltern_common::impact::Impact;
-use saltern_common::ipc::Generation;
+use saltern_common::ipc::{Generation, Notice};
 use saltern_config::diff::Change;
 use saltern_config::{Config, Problem};
 use serde::{Deserialize, Serialize};
+
+pub use members::{MemberList, MemberStatus, Presence, Selection, Verdict};
 
 pub const VERSION: u64 = 1;
 
@@ -37,6 +41,33 @@ pub enum Command {
     },
     WorkersRestart {},
     GitUpdate {},
+    Members {
+        #[serde(default)]
+        selection: Selection,
+        #[serde(default)]
+        status: Vec<Presence>,
+    },
+    MemberCanLeave {
+        id: String,
+    },
+    MemberLeave {
+        id: String,
+        #[serde(default)]
+        notice: Notice,
+        #[serde(default)]
+        force: bool,
+    },
+    MemberReturn {
+        id: String,
+    },
+    MemberTag {
+        id: String,
+        tags: BTreeMap<String, String>,
+    },
+    Stop {
+        #[serde(default)]
+        notice: Notice,
+    },
     Site {},
 }
 

@@ -1,8 +1,14 @@
 //! The command line. The comments here are its help text and its man page.
 
+mod members;
+
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
+use saltern_common::duration;
+
+pub(crate) use members::{Absence, Member, Members, Minion};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -78,6 +84,20 @@ pub(crate) enum Command {
     /// Arguments are read as by `salt`: each is YAML, and NAME=VALUE is a keyword argument. The exit
     /// status is 1 unless every minion answered and succeeded.
     Run(Run),
+
+    /// Show which minions are here, which are away, and which have failed
+    Members(Members),
+
+    /// Give a member leave, or ask whether it can be spared
+    #[command(subcommand)]
+    Member(Member),
+
+    /// Manage the minions' own configuration
+    #[command(subcommand)]
+    Minion(Minion),
+
+    /// Announce that the master is going, stop it, and wait until it has gone
+    Stop(Absence),
 
     /// List, accept, reject and delete minions' keys
     #[command(subcommand)]
@@ -190,6 +210,9 @@ pub(crate) struct Run {
     /// Seconds to wait before asking silent minions whether they are still working; overrides `timeout`
     #[arg(short, long, value_name = "SECONDS")]
     pub(crate) timeout: Option<u32>,
+    /// Hold the job for this long, such as 10m, for members that are away, and deliver it when they return
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    pub(crate) queue: Option<Duration>,
     /// A glob of minion ids, unless a flag says otherwise
     pub(crate) target: String,
     /// Such as test.ping. For several, join them with commas, and put a lone comma between their arguments

@@ -1,0 +1,28 @@
+//! The job that asks a connection whose it is. Only that connection gets the nonce, so an
+//! authenticated return that has it names the minion.
+
+use crate::{Jid, Map, Value, map};
+
+const USER: &str = "saltern-probe";
+const FUNCTION: &str = "test.echo";
+
+pub fn job(jid: &Jid, nonce: &str) -> Map {
+    let mut job = map! { "fun" => FUNCTION, "arg" => Value::from_iter([nonce]), "jid" => jid.as_str(), "user" => USER };
+    job.extend(map! { "tgt" => "*", "tgt_type" => "glob", "ret" => "" });
+    job
+}
+
+/// Of a job, or of its return.
+pub fn is_one(load: &Map) -> bool {
+    load.text("user") == Some(USER) && load.text("fun") == Some(FUNCTION)
+}
+
+/// From the arguments, so that a minion which refuses to run the function still counts.
+pub fn nonce(returned: &Map) -> Option<&str> {
+    returned
+        .field("fun_args")
+        .as_list()
+        .and_then(<[Value]>::first)
+        .unwrap_or(returned.field("return"))
+        .as_str()
+}

@@ -1,0 +1,17 @@
+//! The time for deadlines that are also stored and shown. It never steps back.
+
+use std::sync::Mutex;
+use std::time::Instant;
+
+use jiff::Timestamp;
+use saltern_common::lock;
+
+/// The system's clock, unless that has been set back; then it runs on from where it was.
+pub(crate) fn now() -> Timestamp {
+    static LAST: Mutex<Option<(Instant, Timestamp)>> = Mutex::new(None);
+    let mut last = lock(&LAST);
+    let (instant, wall) = (Instant::now(), Timestamp::now());
+    let now = last.map_or(wall, |(then, was)| wall.max(was + (instant - then)));
+    *last = Some((instant, now));
+    now
+}

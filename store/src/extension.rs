@@ -1,0 +1,29 @@
+//! The minion extension, put on disk so that the file server can serve it like any other file.
+
+use std::path::{Path, PathBuf};
+
+use crate::disk::{self, Draft, Result, SHARED_FILE};
+
+const RELOAD_HOOK: &str = include_str!("../../python/minion/reload_hook.py");
+const FILES: [(&str, &str); 4] = [
+    ("_grains/saltern_reload.py", RELOAD_HOOK),
+    ("_log_handlers/saltern_reload.py", RELOAD_HOOK),
+    ("_modules/saltern.py", include_str!("../../python/minion/functions.py")),
+    ("_states/saltern.py", include_str!("../../python/minion/states.py")),
+];
+
+/// Each file's path, and a directory that holds it alone, so that a site can replace any one.
+pub fn roots(cachedir: &Path) -> impl Iterator<Item = (&'static str, PathBuf)> {
+    FILES.iter().map(move |(path, _)| {
+        (*path, cachedir.join("saltern/extension").join(path.replace('/', "-")))
+    })
+}
+
+pub fn install(cachedir: &Path) -> Result<()> {
+    for ((path, root), (_, source)) in roots(cachedir).zip(FILES) {
+        if disk::read_text(&root.join(path))?.as_deref() != Some(source) {
+            Draft::new(&root.join(path), source.as_bytes(), SHARED_FILE)?.replace()?;
+        }
+    }
+    Ok(())
+}
