@@ -116,6 +116,8 @@ impl Stock {
     }
 
     pub fn start_minion(self, site: &Site, id: &str, flags: &[&str]) -> Daemon {
+        // A minion that was killed may linger as a zombie, which Salt takes for one that runs.
+        let _ = std::fs::remove_dir_all(site.path(&format!("{id}/var/run")));
         Daemon::start(
             self.command("salt-minion").arg("-c").arg(site.path(id)).args(flags),
             &site.path(&format!("{id}.out")),
