@@ -28,6 +28,9 @@ pub enum Lane {
 /// The stamp of a reaction is followed by so many microseconds that no other request has.
 pub const JOBS_PER_EVENT: u32 = 64;
 
+/// The `user` of the jobs that rollouts send. Their returns go to the master, and nowhere else.
+pub const ROLLOUT_USER: &str = "saltern-rollout";
+
 /// Threads per worker for the lanes other than [`Lane::Returns`], which has its own.
 pub const GENERAL_THREADS: usize = 2;
 
@@ -155,6 +158,13 @@ pub enum Effect {
     },
     Publish(Publication),
     SignedIn(MinionId),
+    /// Only while there are services.
+    PillarChanged(MinionId),
+    /// The return of one of a rollout's jobs, as msgpack.
+    Report {
+        minion: MinionId,
+        load: Bytes,
+    },
     /// The return of a probe. `clock` is the minion's, in seconds.
     Identify {
         minion: MinionId,

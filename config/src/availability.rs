@@ -2,6 +2,7 @@
 
 use saltern_common::target::Nodegroups;
 use saltern_common::{Value, python};
+use serde::{Deserialize, Serialize};
 
 use crate::settings::{Invalid, Setting, entries, fields};
 
@@ -9,7 +10,8 @@ use crate::settings::{Invalid, Setting, entries, fields};
 #[derive(Debug)]
 pub struct Availability(pub Vec<(String, Portion)>);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Portion {
     Count(usize),
     Percent(usize),

@@ -11,6 +11,7 @@ pub mod plugins;
 pub mod reactor;
 pub mod sdb;
 pub mod secrets;
+pub mod services;
 pub mod settings;
 pub mod yaml;
 

@@ -26,6 +26,7 @@ mod publisher;
 mod reactor;
 mod reload;
 mod remotes;
+mod rollouts;
 mod shared;
 mod startup;
 mod state_file;

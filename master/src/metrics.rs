@@ -32,6 +32,7 @@ pub(crate) struct Metrics {
     latency: Histogram,
     reloads: Family<Label, Counter>,
     dropped: Family<Label, Counter>,
+    rollout_steps: Family<Label, Counter>,
 }
 
 impl Metrics {
@@ -44,6 +45,7 @@ impl Metrics {
             latency: Histogram::new(exponential_buckets(0.000_25, 2.0, 18)),
             reloads: Family::default(),
             dropped: Family::default(),
+            rollout_steps: Family::default(),
         };
         // An alert on a rise needs a series that is there from the start.
         for kind in ["connection", "event", "job", "reaction", "record", "request", "run"] {
@@ -59,6 +61,10 @@ impl Metrics {
 
     pub(crate) fn reloaded(&self, outcome: Outcome) {
         self.reloads.get_or_create(&[("result", outcome.name().into())]).inc();
+    }
+
+    pub(crate) fn rollout_step(&self, step: &str) {
+        self.rollout_steps.get_or_create(&[("step", step.into())]).inc();
     }
 
     pub(crate) fn dropped(&self, kind: &str) -> Counter {
@@ -97,6 +103,7 @@ fn render(shared: &Shared, load: &Load) -> String {
         "From a request's arrival to its reply",
         metrics.latency.clone(),
     );
+    registry.register("rollout_steps", "Steps of rollouts", metrics.rollout_steps.clone());
     registry.register("reloads", "Reloads, by result", metrics.reloads.clone());
     registry.register("jobs_published", "Jobs published", metrics.jobs.clone());
     registry.register(

@@ -200,7 +200,7 @@ def plan(memory: Memory) -> dict[str, Any]:
 
 async def apply(minion: Any, planned: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
     opts, live = minion.opts, planned["live"]
-    mined, grains = set(minion.functions["config.merge"]("mine_functions", {}) or ()), dict(opts["grains"])
+    mined, grains = set(minion.functions["config.merge"]("mine_functions", {}) or ()), plain(opts["grains"])
     for key, value in live.items():
         if value is None and key not in salt.config.DEFAULT_MINION_OPTS:
             opts.pop(key, None)
@@ -211,7 +211,8 @@ async def apply(minion: Any, planned: dict[str, Any], request: dict[str, Any]) -
         apply_log_levels(opts)
 
     minion.module_refresh(force_refresh=True)
-    differing = {name for name in {*grains, *opts["grains"]} if grains.get(name) != opts["grains"].get(name)}
+    fresh = plain(opts["grains"])
+    differing = {name for name in {*grains, *fresh} if grains.get(name) != fresh.get(name)}
     changed += [f"grains.{name}" for name in differing]
     if differing:
         # This is how the master learns them.
@@ -220,6 +221,11 @@ async def apply(minion: Any, planned: dict[str, Any], request: dict[str, Any]) -
         apply_mine(minion, mined, run_now=not request.get("caller_updates_mine"))
     result = "applied" if changed else "unchanged"
     return {"result": result, "changed": sorted(changed), "needs_restart": planned["needs_restart"], "errors": []}
+
+
+def plain(grains: Any) -> dict[str, str]:
+    """A tuple comes back from the grains cache as a list."""
+    return {name: repr(value).translate(str.maketrans("()", "[]")) for name, value in grains.items()}
 
 
 def apply_schedule(schedule: Any, old: dict[str, Any], new: dict[str, Any]) -> list[str]:

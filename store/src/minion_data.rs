@@ -45,6 +45,10 @@ impl<'a> MinionData<'a> {
         self.read(Kind::Grains, id)
     }
 
+    pub fn pillar(self, id: &MinionId) -> Result<Value> {
+        self.read(Kind::Pillar, id)
+    }
+
     pub fn mine(self, id: &MinionId) -> Result<Map> {
         Ok(self.read(Kind::Mine, id)?.into_map().unwrap_or_default())
     }

@@ -13,7 +13,7 @@ on_both_series!(
 
 fn hang_up(events: &Events, pid: i32) -> Json {
     signal(pid, Signal::SIGHUP);
-    events.next("salt/minion/web1/reload").data.to_json()
+    events.next("salt/minion/web1/reload").data.field("data").to_json()
 }
 
 fn a_running_minion_takes_new_settings_and_refuses_broken_ones(stock: Stock) {
@@ -47,7 +47,7 @@ fn a_running_minion_takes_new_settings_and_refuses_broken_ones(stock: Stock) {
 
     settings(
         "two",
-        "mine_functions: {test.version: []}\nmine_interval: 5\nlog_level: info\nbeacons: {load: [averages: {1m: [-2, -1]}, interval: 2]}\nmaster_tries: 9",
+        "mine_functions: {test.version: []}\nmine_interval: 5\nlog_level: info\nbeacons: {memusage: [percent: 0%, interval: 2]}\nmaster_tries: 9",
     );
     let report = hang_up(&events, minion.pid());
     let changed = [
@@ -63,7 +63,7 @@ fn a_running_minion_takes_new_settings_and_refuses_broken_ones(stock: Stock) {
         (&report["changed"], &report["needs_restart"]),
         (&json!(changed), &json!(["master_tries"]))
     );
-    events.next("salt/beacon/web1/load/*");
+    events.next("salt/beacon/web1/memusage/*");
     while events.next("salt/job/*/ret/web1").data.text("return") != Some("two") {}
     assert_eq!(site.json(&["run", "-G", "word:two", "grains.get", "pid"])["web1"], pid);
     wait_until("the new returner file and log level", || {

@@ -12,7 +12,7 @@ use crate::python::Deferred;
 use crate::session::{Caller, Sessions};
 use crate::{
     events, files, logins, members, mine, options, peers, pillar, publish, reactions, returns,
-    runners, sign_in,
+    runners, services, sign_in,
 };
 
 const PROTOCOL_VERSION: i64 = 3;
@@ -34,7 +34,8 @@ const CLEAR: &[(&str, ClearHandler)] = &[
 ];
 
 /// Open to the master alone.
-const OWN: &[(&str, ClearHandler)] = &[("select", members::select)];
+const OWN: &[(&str, ClearHandler)] =
+    &[("select", members::select), ("fingerprints", services::fingerprints)];
 
 /// Open to accepted minions.
 const SEALED: &[(&str, SealedHandler)] = &[

@@ -1,7 +1,7 @@
 //! A minion fetches its pillar, and in doing so tells us its grains.
 
 use anyhow::{Context as _, Result};
-use saltern_common::ipc::Errand;
+use saltern_common::ipc::{Effect, Errand};
 use saltern_common::{Map, Value, map, python};
 use saltern_config::Config;
 use saltern_config::git::Remote;
@@ -34,6 +34,11 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     // What one command line overrode or added says nothing about the minion, and may be secret.
     if config.minion_data_cache && overrides.is_empty() && !load.field("ext").is_truthy() {
         let store = context.minion_data();
+        let is_news =
+            || !store.pillar(&caller.id).is_ok_and(|known| known.as_map() == Some(&pillar));
+        if !config.saltern.services.0.is_empty() && is_news() {
+            context.effects.push(Effect::PillarChanged(caller.id.clone()));
+        }
         let saved = store.save(&caller.id, &grains.into_map().unwrap_or_default(), &pillar);
         match saved.and_then(|()| {
             store.save_environments(&caller.id, &Environments { saltenv, pillarenv })

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use bytes::Bytes;
-use saltern_common::ipc::Effect;
+use saltern_common::ipc::{Effect, ROLLOUT_USER};
 use saltern_common::{Jid, Map, Value, map, msgpack, probe};
 
 use crate::context::Context;
@@ -28,6 +28,11 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
             nonce,
             clock: caller.clock,
         });
+        return Ok(Value::Nil);
+    }
+    if load.text("user") == Some(ROLLOUT_USER) {
+        let load = msgpack::encode_map(&load.pick(&["metadata", "return"])).into();
+        context.effects.push(Effect::Report { minion: caller.id.clone(), load });
         return Ok(Value::Nil);
     }
     // We know of no resources, so nobody is entitled to speak for one.

@@ -1,6 +1,7 @@
 //! The command line. The comments here are its help text and its man page.
 
 mod members;
+mod rollouts;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -9,6 +10,7 @@ use clap::{Args, Parser, Subcommand};
 use saltern_common::duration;
 
 pub(crate) use members::{Absence, Member, Members, Minion};
+pub(crate) use rollouts::{Rollout, RolloutRun};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -95,6 +97,10 @@ pub(crate) enum Command {
     /// Manage the minions' own configuration
     #[command(subcommand)]
     Minion(Minion),
+
+    /// Watch and steer rolling restarts
+    #[command(subcommand)]
+    Rollout(Rollout),
 
     /// Announce that the master is going, stop it, and wait until it has gone
     Stop(Absence),

@@ -26,7 +26,7 @@ pub(super) fn run(dir: &Path, output: &Output) -> bool {
     let (described, file_count): (Vec<_>, _) =
         (keys.iter().map(describe).collect(), files.sources.len());
     let report = saltern_host::compile(files, dir)
-        .map_or_else(|rejection| rejection, |loaded| try_plugins(loaded, dir));
+        .map_or_else(|rejection| rejection, |loaded| look_further(loaded, dir));
 
     for (kind, heading) in HEADINGS {
         let names: Vec<_> = keys
@@ -55,11 +55,12 @@ pub(super) fn run(dir: &Path, output: &Output) -> bool {
     is_ok
 }
 
-fn try_plugins(loaded: Loaded, dir: &Path) -> Report {
-    let errors = match Host::of(&loaded, dir, &std::env::temp_dir()) {
+fn look_further(loaded: Loaded, dir: &Path) -> Report {
+    let mut errors = match Host::of(&loaded, dir, &std::env::temp_dir()) {
         None => saltern_worker::files_that_need_python(&loaded.config),
         Some(_) if loaded.config.plugins.needed_by.is_empty() => Vec::new(),
         Some(host) => host.warm(&loaded).err().unwrap_or_default().errors,
     };
+    errors.extend(saltern_worker::missing_service_files(&loaded));
     Report { errors, warnings: loaded.warnings }
 }

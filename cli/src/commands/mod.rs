@@ -11,6 +11,7 @@ mod master;
 mod members;
 mod pillar;
 mod reload;
+mod rollout;
 mod run;
 mod status;
 mod swarm;
@@ -49,6 +50,7 @@ pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
         Command::Run(job) => run::run(dir, &job, output),
         Command::Members(options) => members::list(dir, &options, output),
         Command::Member(action) => members::manage(dir, action, output),
+        Command::Rollout(action) => rollout::run(dir, action, output),
         Command::Stop(absence) => members::stop_master(dir, &absence, output),
         Command::Minion(Minion::Reload { kind, target }) => {
             let job = Run {

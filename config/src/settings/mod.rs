@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use saltern_common::{Map, Value};
 
 pub use kinds::{Bounded, Port, Seconds};
-pub(crate) use kinds::{entries, fields};
+pub(crate) use kinds::{Fields, entries, fields};
 pub use table::{Config, Own};
 pub use types::{
     Backend, Hours, Interface, JinjaOptions, LogFormat, LogLevel, LogTarget, MergeStrategy, Roots,

@@ -18,6 +18,7 @@ use crate::availability::Availability;
 use crate::git::Remotes;
 use crate::plugins::Plugins;
 use crate::reactor::ReactorMap;
+use crate::services::Services;
 
 settings! {
     /// One generation of the configuration. It never changes; a reload makes another.
@@ -357,6 +358,10 @@ settings! {
         reconnect_grace: Duration = "60s", Live;
         /// How many members of each nodegroup must stay alive, for leaves and rollouts.
         availability: Availability = "{}", Live;
+        /// The services whose changes are rolled out.
+        services: Services = "{}", Live;
+        /// How often each member is checked even though nothing is known to have changed.
+        drift_check: Duration = "30m", Live;
     }
 }
 
@@ -388,10 +393,10 @@ impl Config {
             .peer
             .check_targets(&config.nodegroups)
             .map_err(|invalid| vec![invalid.inside("peer")])?;
-        config
-            .saltern
-            .availability
+        let Own { availability, services, .. } = &config.saltern;
+        availability
             .check_groups(&config.nodegroups)
+            .and_then(|()| services.check_targets(&config.nodegroups))
             .map_err(|invalid| vec![invalid.inside("saltern")])?;
         Ok(config)
     }

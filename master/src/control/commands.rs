@@ -19,6 +19,7 @@ use super::protocol::{Command, Generations, Remotes, Site, Status, Workers};
 use crate::hub::{self, Input};
 use crate::members::Members;
 use crate::reload::{Asker, History, Order, needing_restart};
+use crate::rollouts::Rollouts;
 use crate::shared::Shared;
 use crate::{impact, plugins};
 
@@ -29,6 +30,7 @@ const STOPPING: &str = "the master is stopping";
 pub(super) struct Commands {
     pub(super) shared: Arc<Shared>,
     pub(super) members: Rc<Members>,
+    pub(super) rollouts: Rc<Rollouts>,
     pub(super) orders: Sender<(Order, Asker)>,
 }
 
@@ -98,6 +100,17 @@ impl Commands {
             }
             Command::MemberReturn { id } => to_value(self.members.cancel_leave(&id).await?)?,
             Command::MemberTag { id, tags } => to_value(self.members.tag(&id, tags).await?)?,
+            Command::RolloutList {} => to_value(self.rollouts.list().await?)?,
+            Command::RolloutStatus { service } => to_value(self.rollouts.status(&service).await?)?,
+            Command::RolloutStart { service, dry_run: true } => {
+                to_value(self.rollouts.preview(&service).await?)?
+            }
+            Command::RolloutStart { service, .. } | Command::RolloutResume { service } => {
+                to_value(self.rollouts.resume(&service).await?)?
+            }
+            Command::RolloutPause { service } => to_value(self.rollouts.pause(&service).await?)?,
+            Command::RolloutAbort { service } => to_value(self.rollouts.abort(&service).await?)?,
+            Command::RolloutRun { job } => to_value(self.rollouts.run(job).await?)?,
             Command::Stop { notice } => {
                 self.members.farewell.replace(notice);
                 kill(getpid(), Signal::SIGTERM)?;

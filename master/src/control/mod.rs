@@ -81,8 +81,12 @@ pub(crate) fn serve(
     orders: Sender<(Order, Asker)>,
     listeners: Vec<tokio::net::UnixListener>,
 ) {
-    let commands =
-        Rc::new(Commands { shared: Arc::clone(shared), members: Rc::clone(&hub.members), orders });
+    let commands = Rc::new(Commands {
+        shared: Arc::clone(shared),
+        members: Rc::clone(&hub.members),
+        rollouts: Rc::clone(&hub.rollouts),
+        orders,
+    });
     for listener in listeners {
         let commands = Rc::clone(&commands);
         spawn_local(net::accept_local(listener, move |stream| {

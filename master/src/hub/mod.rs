@@ -26,6 +26,7 @@ use crate::net::{Accepting, Listeners, Network};
 use crate::pool::{Action, Death, Pool, Processes, WorkerId};
 use crate::premises::private_dir;
 use crate::publisher::Publisher;
+use crate::rollouts::Rollouts;
 use crate::shared::{Running, Shared};
 use crate::systemd::{self, Watchdog};
 use crate::triage::{SeenReturns, Triage};
@@ -112,6 +113,7 @@ pub(crate) struct Hub {
     network: Rc<Network>,
     accepting: Vec<Accepting>,
     pub(crate) members: Rc<Members>,
+    pub(crate) rollouts: Rc<Rollouts>,
     bus: Bus,
     refresher: Rc<Refresher>,
     triage: Triage,
@@ -154,6 +156,7 @@ impl Hub {
             .await?,
             network: Network::new(shared, &members),
             accepting: Vec::new(),
+            rollouts: Rollouts::open(shared, &bus, &members)?,
             members,
             bus,
             refresher: Refresher::spawn(shared),

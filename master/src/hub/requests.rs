@@ -254,6 +254,8 @@ impl Hub {
                     reply.after.push(stored);
                 }
             }
+            Effect::PillarChanged(minion) => self.rollouts.pillar_changed(&minion),
+            Effect::Report { minion, load } => self.rollouts.hear(&minion, &load),
             Effect::SignedIn(minion) => self.members.signed_in(minion),
             Effect::Identify { minion, nonce, clock } => {
                 self.members.identify(&minion, &nonce, clock)

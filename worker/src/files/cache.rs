@@ -77,7 +77,7 @@ impl FileCache {
         Ok(listing)
     }
 
-    pub(super) fn digest(&self, found: &Found, kind: HashType) -> io::Result<String> {
+    pub(crate) fn digest(&self, found: &Found, kind: HashType) -> io::Result<String> {
         if let Some((_, digest)) = self
             .digests
             .lock()

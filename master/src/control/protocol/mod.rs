@@ -3,6 +3,7 @@
 //! Fields may be added within a version, so readers ignore those that they do not know.
 
 mod members;
+mod rollouts;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -19,6 +20,7 @@ use saltern_config::{Config, Problem};
 use serde::{Deserialize, Serialize};
 
 pub use members::{MemberList, MemberStatus, Presence, Selection, Verdict};
+pub use rollouts::{RolloutJob, RolloutList, RolloutMember, RolloutStatus};
 
 pub const VERSION: u64 = 1;
 
@@ -67,6 +69,27 @@ pub enum Command {
     Stop {
         #[serde(default)]
         notice: Notice,
+    },
+    RolloutList {},
+    RolloutStatus {
+        service: String,
+    },
+    RolloutStart {
+        service: String,
+        #[serde(default)]
+        dry_run: bool,
+    },
+    RolloutPause {
+        service: String,
+    },
+    RolloutResume {
+        service: String,
+    },
+    RolloutAbort {
+        service: String,
+    },
+    RolloutRun {
+        job: RolloutJob,
     },
     Site {},
 }

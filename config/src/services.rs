@@ -1,0 +1,228 @@
+//! `saltern.services`: what each service is made of, and how a change to it is rolled out.
+
+use std::time::Duration;
+
+use saltern_common::target::{Dialect, Nodegroups, Target};
+use saltern_common::{Map, Value};
+use serde::{Deserialize, Serialize};
+
+use crate::availability::Portion;
+use crate::settings::{Bounded, Fields, Invalid, Setting, entries, fields};
+
+/// The names of `rollout run`'s rollouts begin with this.
+pub const JOB_PREFIX: &str = "run-";
+const KEYS: [&str; 11] = [
+    "target",
+    "saltenv",
+    "state",
+    "templates",
+    "watch",
+    "change_mode",
+    "change_signal",
+    "unit",
+    "command",
+    "health",
+    "update",
+];
+const TEMPLATE_KEYS: [&str; 7] =
+    ["source", "destination", "user", "group", "mode", "context", "show_changes"];
+const POLICY_KEYS: [&str; 6] =
+    ["max_parallel", "canary", "min_healthy_time", "healthy_deadline", "splay", "auto_revert"];
+
+#[derive(Debug)]
+pub struct Services(pub Vec<Service>);
+
+#[derive(Debug)]
+pub struct Service {
+    pub name: String,
+    /// A compound expression.
+    pub target: String,
+    pub saltenv: String,
+    /// The `salt://` paths of its templates, where Jinja does not decide them.
+    pub sources: Vec<String>,
+    pub state: Option<String>,
+    /// As written, for minions to render.
+    pub definition: Map,
+    pub policy: Policy,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Policy {
+    pub max_parallel: Portion,
+    pub canary: usize,
+    pub min_healthy_time: Duration,
+    pub healthy_deadline: Duration,
+    pub splay: Duration,
+    pub auto_revert: bool,
+}
+
+impl Services {
+    pub fn named(&self, name: &str) -> Option<&Service> {
+        self.0.iter().find(|service| service.name == name)
+    }
+
+    pub(crate) fn check_targets(&self, nodegroups: &Nodegroups) -> Result<(), Invalid> {
+        self.0.iter().try_for_each(|service| {
+            let parsed =
+                Target::parse("compound", &(&service.target).into(), Dialect::new(nodegroups));
+            parsed.map(drop).map_err(|error| {
+                Invalid::new(error.to_string())
+                    .inside("target")
+                    .inside(&service.name)
+                    .inside("services")
+            })
+        })
+    }
+}
+
+impl Setting for Services {
+    fn kind() -> String {
+        "a map of services, as on the rollout page".into()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        entries(value, Service::parse).map(Self)
+    }
+}
+
+impl Service {
+    fn parse(name: &str, value: &Value) -> Result<Self, Invalid> {
+        let is_plain = name.len() <= 64
+            && name.starts_with(char::is_alphanumeric)
+            && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c));
+        require(
+            is_plain && !name.starts_with(JOB_PREFIX),
+            "a name has up to 64 letters, digits, `_`, `.` and `-`, and does not begin with `run-`",
+        )?;
+        let written = fields(value, &KEYS)?;
+        let text = |key| written.get::<Option<String>>(key);
+        let mode = text("change_mode")?.unwrap_or_else(|| "restart".into());
+        require(
+            ["restart", "reload", "signal", "noop"].contains(&mode.as_str()),
+            "must be restart, reload, signal or noop",
+        )
+        .map_err(|invalid| invalid.inside("change_mode"))?;
+        require(
+            mode == "noop" || text("unit")?.or(text("command")?).is_some(),
+            "it needs a `unit`, or a `command` that restarts it",
+        )?;
+        text("change_signal")?;
+        check_health(written.0.field("health"))?;
+        let watched: Vec<String> = written.get("watch")?;
+        watched
+            .iter()
+            .try_for_each(|path| check_absolute(path))
+            .map_err(|invalid| invalid.inside("watch"))?;
+        let templates: Vec<Value> = written.get("templates")?;
+        let sources = templates
+            .iter()
+            .map(template_source)
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(|invalid| invalid.inside("templates"))?;
+
+        let mut definition = written.0.clone();
+        definition.retain(|key, _| !matches!(key.as_str(), Some("target" | "update")));
+        definition.extend([
+            ("watch".into(), watched.iter().collect()),
+            ("templates".into(), templates.into()),
+        ]);
+        Ok(Self {
+            name: name.into(),
+            target: written.get("target")?,
+            saltenv: text("saltenv")?.unwrap_or_else(|| "base".into()),
+            sources: sources.into_iter().filter(|source| !has_jinja(source)).collect(),
+            state: text("state")?.filter(|state| !has_jinja(state)),
+            definition,
+            policy: written.get("update")?,
+        })
+    }
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        let [min_healthy_time, healthy_deadline, splay] = [10, 300, 0].map(Duration::from_secs);
+        Self {
+            max_parallel: Portion::Count(1),
+            canary: 0,
+            min_healthy_time,
+            healthy_deadline,
+            splay,
+            auto_revert: true,
+        }
+    }
+}
+
+impl Setting for Policy {
+    fn kind() -> String {
+        Map::kind()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        fn or<T: Setting>(written: &Fields, key: &str, default: T) -> Result<T, Invalid> {
+            if written.0.field(key).is_nil() { Ok(default) } else { written.get(key) }
+        }
+        let written = fields(value, &POLICY_KEYS)?;
+        let usual = Self::default();
+        let policy = Self {
+            max_parallel: or(&written, "max_parallel", usual.max_parallel)?,
+            canary: or(&written, "canary", Bounded::<0, 100_000>(0))?.count(),
+            min_healthy_time: or(&written, "min_healthy_time", usual.min_healthy_time)?,
+            healthy_deadline: or(&written, "healthy_deadline", usual.healthy_deadline)?,
+            splay: or(&written, "splay", usual.splay)?,
+            auto_revert: or(&written, "auto_revert", usual.auto_revert)?,
+        };
+        require(
+            policy.max_parallel.at_most(100) > 0,
+            "`max_parallel` must be above 0; `saltern rollout pause` stops a rollout",
+        )?;
+        require(
+            policy.healthy_deadline > policy.min_healthy_time,
+            "`healthy_deadline` must be longer than `min_healthy_time`",
+        )?;
+        Ok(policy)
+    }
+}
+
+pub fn check_health(written: &Value) -> Result<(), Invalid> {
+    let check = || {
+        let health = fields(written, &["http", "tcp", "command"])?;
+        let text = |key| {
+            health.get::<Option<String>>(key).map(|text| text.filter(|text| !has_jinja(text)))
+        };
+        text("command")?;
+        require(
+            text("http")?
+                .is_none_or(|url| url.starts_with("http://") || url.starts_with("https://")),
+            "`http` must be a URL",
+        )?;
+        let has_port = |address: String| {
+            address.rsplit(':').next().is_some_and(|port| port.parse::<u16>().is_ok())
+        };
+        require(text("tcp")?.is_none_or(has_port), "`tcp` must be a port, or HOST:PORT")
+    };
+    check().map_err(|invalid| invalid.inside("health"))
+}
+
+fn template_source(template: &Value) -> Result<String, Invalid> {
+    let written = fields(template, &TEMPLATE_KEYS)?;
+    check_absolute(&written.get::<String>("destination")?)?;
+    written.get::<Map>("context").and(written.get::<bool>("show_changes"))?;
+    let source: String = written.get("source")?;
+    require(
+        source.starts_with("salt://") || source.starts_with('{'),
+        "a `source` must begin with salt://",
+    )
+    .map(|()| source)
+}
+
+fn check_absolute(path: &str) -> Result<(), Invalid> {
+    require(path.starts_with(['/', '{']), "a path on a minion must be absolute")
+}
+
+fn has_jinja(text: &str) -> bool {
+    text.contains("{{") || text.contains("{%")
+}
+
+fn require(holds: bool, complaint: &str) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid::new(complaint)) }
+}

@@ -1,0 +1,515 @@
+//! One service's rollout, as a state machine: reports and the time go in, questions come out.
+//!
+//! It remembers no "changes". Each member is asked what it should have against what it last started
+//! with, and is owed a turn until it says that the two agree.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use saltern_common::MinionId;
+use saltern_config::services::Policy;
+use serde::{Deserialize, Serialize};
+
+use crate::members::availability::{self, Group};
+
+const CHECKS_AT_ONCE: usize = 32;
+/// A member that has not answered its check by then is passed over, and asked again.
+const CHECK_DEADLINE: Duration = Duration::from_secs(120);
+const RETRY_BROKEN: Duration = Duration::from_secs(60);
+/// An answer may have been lost. Asking again does nothing twice.
+const REMINDER: Duration = Duration::from_secs(15);
+/// For a member's own verdict on its deadline to arrive.
+const MARGIN: Duration = Duration::from_secs(5);
+const MAX_STALE_TURNS: u8 = 3;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Rollout {
+    /// Rises with each change that supersedes the one before.
+    pub(super) number: u64,
+    pub(super) hold: Option<Hold>,
+    pub(super) members: BTreeMap<MinionId, Member>,
+    pub(super) is_under_way: bool,
+    /// In this rollout. The first so many are the canaries.
+    successes: usize,
+    #[serde(skip)]
+    pub(super) steps: Vec<Step>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Hold {
+    Paused,
+    /// Until there is a newer change.
+    Aborted,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(super) struct Member {
+    pub(super) phase: Phase,
+    pub(super) reason: String,
+    /// Stands for all that it should have.
+    pub(super) revision: String,
+    /// A turn has failed, and left its service down.
+    pub(super) is_down: bool,
+    /// It went first and failed, so it goes first again.
+    has_failed: bool,
+    stale_turns: u8,
+    #[serde(skip)]
+    pub(super) check: Check,
+    #[serde(skip)]
+    was_up: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Phase {
+    #[default]
+    Current,
+    Owed,
+    /// Its files do not render.
+    Broken,
+    Turn(Turn),
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Turn {
+    pub(super) token: u64,
+    pub(super) delay: Duration,
+    pub(super) is_overdue: bool,
+    rollout: u64,
+    deadline: Timestamp,
+    #[serde(skip)]
+    asked: Option<Timestamp>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Check {
+    #[default]
+    Due,
+    /// Turns do not wait for one in the background.
+    Asked {
+        ticket: u64,
+        at: Timestamp,
+        is_in_background: bool,
+    },
+    Done(Timestamp),
+}
+
+/// A member's answer to a check or to a turn.
+#[derive(Clone, Debug)]
+pub(super) enum Report {
+    Current {
+        revision: String,
+    },
+    Owed {
+        revision: String,
+        reason: String,
+    },
+    Broken(String),
+    Healthy(String),
+    Failed {
+        reason: String,
+        is_down: bool,
+    },
+    /// Its files are no longer those that were checked, and it touched nothing.
+    Stale,
+}
+
+#[derive(Debug)]
+pub(super) enum Question {
+    Check { ticket: u64 },
+    Turn { token: u64, revision: String, delay: Duration },
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Step {
+    pub(super) name: &'static str,
+    pub(super) member: Option<MinionId>,
+    pub(super) reason: String,
+}
+
+/// All that lies outside this rollout.
+pub(super) struct World<'a> {
+    pub(super) now: Timestamp,
+    pub(super) policy: Policy,
+    /// `None` for a job, which is checked by nobody.
+    pub(super) drift_check: Option<Duration>,
+    /// Its sources are being edited.
+    pub(super) is_unsettled: bool,
+    pub(super) groups: &'a [Group],
+    pub(super) is_up: &'a dyn Fn(&MinionId) -> bool,
+    /// Those that other rollouts have down, each with whether that is for a turn.
+    pub(super) elsewhere: &'a BTreeMap<MinionId, bool>,
+    /// Never the same twice, and evenly spread.
+    pub(super) draw: &'a dyn Fn() -> u64,
+}
+
+impl Rollout {
+    /// For a job: everyone is owed it.
+    pub(super) fn owing(ids: &[MinionId]) -> Self {
+        let member = Member { phase: Phase::Owed, ..Member::default() };
+        Self {
+            members: ids.iter().map(|id| (id.clone(), member.clone())).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// `ids` is sorted. One that leaves the target in its turn stays until that is over.
+    pub(super) fn retarget(&mut self, ids: &[MinionId]) {
+        self.members.retain(|id, member| {
+            ids.binary_search(id).is_ok() || member.turn().is_some_and(|turn| !turn.is_overdue)
+        });
+        for id in ids {
+            if !self.members.contains_key(id) {
+                self.members.insert(id.clone(), Member::default());
+            }
+        }
+    }
+
+    /// An answer to an earlier check no longer counts.
+    pub(super) fn recheck_all(&mut self) {
+        self.members.values_mut().for_each(|member| member.check = Check::Due);
+    }
+
+    /// Checks and turns fetch the pillar themselves, and must not set each other off.
+    pub(super) fn pillar_changed(&mut self, id: &MinionId) {
+        if let Some(member) =
+            self.members.get_mut(id).filter(|member| matches!(member.check, Check::Done(_)))
+        {
+            member.check = Check::Due;
+        }
+    }
+
+    /// Whether it was waited for.
+    pub(super) fn hear(
+        &mut self,
+        id: &MinionId,
+        ticket: u64,
+        report: Report,
+        now: Timestamp,
+    ) -> bool {
+        let Some(member) = self.members.get_mut(id) else { return false };
+        let turn_of = member.turn().filter(|turn| turn.token == ticket).map(|turn| turn.rollout);
+        if turn_of.is_none()
+            && !matches!(member.check, Check::Asked { ticket: asked, .. } if asked == ticket)
+        {
+            return false;
+        }
+        let (before, mut supersedes) = (member.phase.clone(), false);
+        let step = match (report, turn_of) {
+            (Report::Current { revision }, None) => {
+                let reason =
+                    if before == Phase::Current { member.reason.clone() } else { String::new() };
+                *member = Member { was_up: member.was_up, revision, reason, ..Member::default() };
+                None
+            }
+            (Report::Owed { revision, reason }, None) => {
+                let is_new = revision != member.revision;
+                // One that has only just joined brings no news.
+                supersedes = is_new
+                    && (!member.revision.is_empty() || !self.is_under_way && self.hold.is_none());
+                if is_new || before != Phase::Failed {
+                    (member.phase, member.revision, member.reason) =
+                        (Phase::Owed, revision, reason);
+                }
+                None
+            }
+            // Its failure must outlast that, or the same files would be tried again.
+            (Report::Broken(_), None) if before == Phase::Failed => None,
+            (Report::Broken(reason), None) => {
+                member.phase = Phase::Broken;
+                Some(("broken", reason))
+                    .filter(|(_, reason)| before != Phase::Broken || *reason != member.reason)
+            }
+            (Report::Healthy(reason), Some(number)) => {
+                (member.phase, member.is_down, member.has_failed, member.stale_turns) =
+                    (Phase::Current, false, false, 0);
+                self.successes += usize::from(number == self.number && self.is_under_way);
+                Some(("healthy", reason))
+            }
+            (Report::Failed { reason, is_down }, Some(_)) => {
+                (member.phase, member.is_down, member.has_failed) = (Phase::Failed, is_down, true);
+                Some(("failed", reason))
+            }
+            (Report::Stale, Some(_)) if member.stale_turns >= MAX_STALE_TURNS => {
+                (member.phase, member.stale_turns) = (Phase::Broken, 0);
+                Some(("broken", "its files render differently each time".into()))
+            }
+            (Report::Stale, Some(_)) => {
+                (member.phase, member.stale_turns, member.check) =
+                    (Phase::Owed, member.stale_turns + 1, Check::Due);
+                None
+            }
+            _ => return false,
+        };
+        if turn_of.is_none() {
+            member.check = Check::Done(now);
+        }
+        if let Some((name, reason)) = step {
+            member.reason.clone_from(&reason);
+            self.steps.push(Step { name, member: Some(id.clone()), reason });
+        }
+        if supersedes {
+            self.begin_anew();
+        }
+        true
+    }
+
+    pub(super) fn pause(&mut self) {
+        self.hold = Some(Hold::Paused);
+        self.note("paused", "by an operator");
+    }
+
+    /// Those that failed are tried again, and one that has vanished gives up its slot.
+    pub(super) fn resume(&mut self) {
+        self.release();
+        self.hold = None;
+        self.recheck_all();
+        self.note("resumed", "by an operator");
+    }
+
+    /// Turns that are under way finish. The rest stay owed.
+    pub(super) fn abort(&mut self) {
+        self.release();
+        (self.hold, self.is_under_way) = (Some(Hold::Aborted), false);
+        self.note("aborted", "by an operator");
+    }
+
+    /// The member that stops the rollout, if one does.
+    pub(super) fn obstacle(&self) -> Option<(&MinionId, &Member)> {
+        let stops = |member: &Member| {
+            matches!(
+                member.phase,
+                Phase::Broken | Phase::Failed | Phase::Turn(Turn { is_overdue: true, .. })
+            )
+        };
+        self.members.iter().find(|(_, member)| stops(member))
+    }
+
+    /// Those that it has down, each with whether that is for a turn.
+    pub(super) fn down(&self) -> impl Iterator<Item = (&MinionId, bool)> {
+        self.members
+            .iter()
+            .filter(|(_, member)| member.is_down || member.turn().is_some())
+            .map(|(id, member)| (id, member.turn().is_some()))
+    }
+
+    /// Whether nothing more will happen, unless one comes that is not expected.
+    pub(super) fn is_over(&self, is_expected: impl Fn(&MinionId) -> bool) -> bool {
+        self.members.iter().all(|(id, member)| match member.phase {
+            Phase::Current => true,
+            Phase::Owed => self.hold == Some(Hold::Aborted) || !is_expected(id),
+            _ => false,
+        })
+    }
+
+    /// In the order of their turns.
+    pub(super) fn in_order(&self) -> Vec<&MinionId> {
+        let mut all: Vec<_> = self.members.iter().collect();
+        all.sort_by_key(|(_, member)| (!member.is_down, !member.has_failed));
+        all.into_iter().map(|(id, _)| id).collect()
+    }
+
+    /// Why it must wait for its turn, if availability says so.
+    pub(super) fn objection(&self, id: &MinionId, world: &World<'_>) -> Option<String> {
+        let serves = |other: &MinionId| {
+            let is_ours = self
+                .members
+                .get(other)
+                .is_some_and(|member| member.is_down || member.turn().is_some());
+            (world.is_up)(other)
+                && !is_ours
+                && (other == id || !world.elsewhere.contains_key(other))
+        };
+        match world.elsewhere.get(id) {
+            Some(true) => Some("it has a turn in another rollout".into()),
+            Some(false) => None,
+            None => availability::objection(world.groups, id, serves),
+        }
+    }
+
+    pub(super) fn advance(&mut self, world: &World<'_>) -> Vec<(MinionId, Question)> {
+        let (mut questions, obstacle) = (self.check_members(world), self.obstacle().is_some());
+        let is_checked = |(id, member): (&MinionId, &Member)| {
+            let is_pending =
+                matches!(member.check, Check::Due | Check::Asked { is_in_background: false, .. });
+            world.drift_check.is_none()
+                || !is_pending
+                || !(world.is_up)(id)
+                || member.turn().is_some()
+        };
+        let is_clear = self.hold.is_none()
+            && !obstacle
+            && !world.is_unsettled
+            && self.members.iter().all(is_checked);
+        if is_clear {
+            self.start_turns(world);
+        }
+        for (id, member) in &mut self.members {
+            let Phase::Turn(turn) = &mut member.phase else { continue };
+            if world.now > turn.deadline && !std::mem::replace(&mut turn.is_overdue, true) {
+                member.reason = "it has not reported by its deadline, and holds its slot".into();
+                self.steps.push(Step {
+                    name: "overdue",
+                    member: Some(id.clone()),
+                    reason: member.reason.clone(),
+                });
+            }
+            if turn.asked.is_none_or(|asked| world.now >= asked + REMINDER) {
+                turn.asked = Some(world.now);
+                questions.extend(member.turn_question().map(|question| (id.clone(), question)));
+            }
+        }
+        let is_left = |(id, member): (&MinionId, &Member)| {
+            member.turn().is_some() || (member.phase == Phase::Owed && (world.is_up)(id))
+        };
+        if is_clear && self.is_under_way && !self.members.iter().any(is_left) {
+            self.is_under_way = false;
+            self.note("done", "");
+        }
+        if self.members.values().all(|member| member.phase == Phase::Current) {
+            self.hold.take_if(|hold| *hold == Hold::Aborted);
+        }
+        questions
+    }
+
+    fn check_members(&mut self, world: &World<'_>) -> Vec<(MinionId, Question)> {
+        let (now, mut questions) = (world.now, Vec::new());
+        let open = self.members.values().filter(|member| matches!(member.check, Check::Asked { at, .. } if now < at + CHECK_DEADLINE)).count();
+        for (id, member) in &mut self.members {
+            let is_up = (world.is_up)(id);
+            if is_up != std::mem::replace(&mut member.was_up, is_up) {
+                member.check = Check::Due;
+                if let Phase::Turn(turn) = &mut member.phase {
+                    turn.asked = None;
+                }
+            }
+            let Some(drift_check) = world
+                .drift_check
+                .filter(|_| is_up && member.turn().is_none() && !world.is_unsettled)
+            else {
+                continue;
+            };
+            let is_in_background = match member.check {
+                Check::Due => false,
+                Check::Asked { at, .. } if now >= at + CHECK_DEADLINE => true,
+                Check::Done(at)
+                    if now
+                        >= at
+                            + if member.phase == Phase::Broken {
+                                RETRY_BROKEN.min(drift_check)
+                            } else {
+                                drift_check
+                            } =>
+                {
+                    true
+                }
+                _ => continue,
+            };
+            if open + questions.len() < CHECKS_AT_ONCE {
+                let ticket = (world.draw)();
+                member.check = Check::Asked { ticket, at: now, is_in_background };
+                questions.push((id.clone(), Question::Check { ticket }));
+            }
+        }
+        questions
+    }
+
+    fn start_turns(&mut self, world: &World<'_>) {
+        let policy = world.policy;
+        let slots = policy.max_parallel.at_most(self.members.len()).max(1);
+        let slots = if self.successes < policy.canary {
+            slots.min(policy.canary - self.successes)
+        } else {
+            slots
+        };
+        let is_ready = |id: &&MinionId| {
+            let member = &self.members[*id];
+            member.phase == Phase::Owed
+                && (world.is_up)(id)
+                && (world.drift_check.is_none() || matches!(member.check, Check::Done(_)))
+        };
+        let in_turn = self.members.values().filter(|member| member.turn().is_some()).count();
+        if in_turn >= slots {
+            return;
+        }
+        let takes_slot = |(id, member): &(&MinionId, &Member)| {
+            member.turn().is_some()
+                || (member.is_down && (world.is_up)(id))
+                || world.elsewhere.get(*id) == Some(&true)
+        };
+        let (mut taken, mut in_turn) = (self.members.iter().filter(takes_slot).count(), in_turn);
+        for id in self.in_order().into_iter().filter(is_ready).cloned().collect::<Vec<_>>() {
+            let needs_slot = !self.members[&id].is_down;
+            if in_turn >= slots || (needs_slot && taken >= slots) {
+                return;
+            }
+            if self.objection(&id, world).is_some() {
+                continue;
+            }
+            if !std::mem::replace(&mut self.is_under_way, true) {
+                self.number += 1;
+                self.note("started", "");
+            }
+            (taken, in_turn) = (taken + usize::from(needs_slot), in_turn + 1);
+            let delay = policy.splay.mul_f64((world.draw)() as f64 / u64::MAX as f64);
+            let deadline = world.now + delay + policy.healthy_deadline + MARGIN;
+            let turn = Turn {
+                token: (world.draw)(),
+                delay,
+                is_overdue: false,
+                rollout: self.number,
+                deadline,
+                asked: None,
+            };
+            if let Some(member) = self.members.get_mut(&id) {
+                member.phase = Phase::Turn(turn);
+                self.steps.push(Step {
+                    name: "turn",
+                    reason: member.reason.clone(),
+                    member: Some(id),
+                });
+            }
+        }
+    }
+
+    fn begin_anew(&mut self) {
+        self.hold.take_if(|hold| *hold == Hold::Aborted);
+        self.successes = 0;
+        if std::mem::take(&mut self.is_under_way) {
+            self.note("superseded", "");
+        }
+    }
+
+    fn release(&mut self) {
+        for member in self.members.values_mut() {
+            match member.phase {
+                Phase::Turn(Turn { is_overdue: true, .. }) => {
+                    (member.phase, member.is_down, member.has_failed) = (Phase::Owed, true, true)
+                }
+                Phase::Failed => member.phase = Phase::Owed,
+                _ => {}
+            }
+        }
+    }
+
+    fn note(&mut self, name: &'static str, reason: &str) {
+        self.steps.push(Step { name, member: None, reason: reason.into() });
+    }
+}
+
+impl Member {
+    pub(super) fn turn_question(&self) -> Option<Question> {
+        self.turn().map(|turn| Question::Turn {
+            token: turn.token,
+            revision: self.revision.clone(),
+            delay: turn.delay,
+        })
+    }
+
+    pub(super) fn turn(&self) -> Option<&Turn> {
+        if let Phase::Turn(turn) = &self.phase { Some(turn) } else { None }
+    }
+}

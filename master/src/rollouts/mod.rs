@@ -1,0 +1,236 @@
+//! Rollouts: each one's [`machine`], joined to the members, the source files, the disk and the bus.
+//! It lives on the hub's thread.
+
+mod commands;
+mod machine;
+mod messages;
+mod sources;
+#[cfg(test)]
+mod tests;
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use saltern_common::{Map, MinionId, Value, map};
+use saltern_config::services::Policy;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, mpsc};
+use tokio::task::spawn_local;
+use tokio::time::timeout;
+
+use machine::{Question, Rollout, Step, World};
+use sources::Sources;
+
+use crate::bus::Bus;
+use crate::clock;
+use crate::control::protocol::Presence;
+use crate::members::Members;
+use crate::members::availability::Group;
+use crate::premises::private_dir;
+use crate::shared::Shared;
+use crate::state_file::StateFile;
+
+const VERSION: u64 = 1;
+/// Between two looks at the sources and the targets.
+const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(crate) struct Rollouts {
+    shared: Arc<Shared>,
+    bus: Bus,
+    members: Rc<Members>,
+    state: RefCell<State>,
+    sources: RefCell<HashMap<String, Sources>>,
+    groups: RefCell<Vec<Group>>,
+    /// Where the answers to dry runs go, by ticket.
+    previews: RefCell<HashMap<u64, mpsc::UnboundedSender<(MinionId, Value)>>>,
+    /// When each minion that lacked the extension was last told to sync it.
+    synced: RefCell<HashMap<MinionId, Instant>>,
+    file: StateFile,
+    is_unsaved: Cell<bool>,
+    stirred: Notify,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct State {
+    rollouts: BTreeMap<String, Rollout>,
+    /// What the rollouts that are not a service's are to run.
+    jobs: BTreeMap<String, Job>,
+    jobs_started: u64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Job {
+    definition: serde_json::Value,
+    policy: Policy,
+    returns: BTreeMap<MinionId, serde_json::Value>,
+    /// Those that were away then are not given it later.
+    is_over: bool,
+}
+
+fn draw() -> u64 {
+    RandomState::new().hash_one(())
+}
+
+impl Rollouts {
+    pub(crate) fn open(shared: &Arc<Shared>, bus: &Bus, members: &Rc<Members>) -> Result<Rc<Self>> {
+        let file = StateFile::new(
+            private_dir(&shared.running().config().cachedir).join("rollouts.json"),
+            VERSION,
+        );
+        let rollouts = Rc::new(Self {
+            shared: Arc::clone(shared),
+            bus: bus.clone(),
+            members: Rc::clone(members),
+            state: RefCell::new(
+                file.load("pauses are forgotten; members still know what they are owed")?
+                    .unwrap_or_default(),
+            ),
+            sources: RefCell::default(),
+            groups: RefCell::default(),
+            previews: RefCell::default(),
+            synced: RefCell::default(),
+            file,
+            is_unsaved: Cell::new(false),
+            stirred: Notify::new(),
+        });
+        rollouts.tell_members();
+        spawn_local(Rc::clone(&rollouts).tend());
+        Ok(rollouts)
+    }
+
+    pub(crate) fn pillar_changed(&self, minion: &MinionId) {
+        self.state
+            .borrow_mut()
+            .rollouts
+            .values_mut()
+            .for_each(|rollout| rollout.pillar_changed(minion));
+    }
+
+    pub(crate) async fn save(&self) -> Result<()> {
+        let state = || {
+            self.is_unsaved.set(false);
+            self.state.borrow().clone()
+        };
+        self.file.save(state).await.inspect_err(|_| self.is_unsaved.set(true))
+    }
+
+    async fn tend(self: Rc<Self>) {
+        let (mut surveyed, mut was_failing) = (None::<(Instant, u64)>, false);
+        while !self.shared.is_stopping() {
+            let generation = self.shared.running().generation();
+            let turn = async {
+                if surveyed.is_none_or(|(at, under)| {
+                    under != generation || at.elapsed() >= SURVEY_INTERVAL
+                }) {
+                    self.survey().await?;
+                    surveyed = Some((Instant::now(), generation));
+                }
+                self.advance().await
+            };
+            let result = turn.await;
+            if let (Err(error), false) = (&result, was_failing || self.shared.is_stopping()) {
+                log::error!("rollouts wait: {error:#}");
+            }
+            was_failing = result.is_err();
+            let _ = timeout(SURVEY_INTERVAL, self.stirred.notified()).await;
+        }
+    }
+
+    /// A turn is on the disk before its member hears of it, so that a crash cannot free its slot.
+    async fn advance(&self) -> Result<()> {
+        let names: Vec<_> = self.state.borrow().rollouts.keys().cloned().collect();
+        let questions: Vec<_> = names.iter().map(|name| (name, self.advance_one(name))).collect();
+        self.tell_members();
+        self.announce_steps();
+        if self.is_unsaved.get() {
+            self.save().await?;
+        }
+        for (name, questions) in questions {
+            questions.into_iter().for_each(|(minion, question)| self.ask(name, &minion, question));
+        }
+        Ok(())
+    }
+
+    fn advance_one(&self, name: &str) -> Vec<(MinionId, Question)> {
+        let Some(mut rollout) = self.state.borrow_mut().rollouts.remove(name) else {
+            return Vec::new();
+        };
+        let is_over = self.state.borrow().jobs.get(name).is_some_and(|job| job.is_over);
+        let questions =
+            if is_over { Vec::new() } else { self.in_world(name, |world| rollout.advance(world)) };
+        let mut state = self.state.borrow_mut();
+        if let Some(job) = state.jobs.get_mut(name).filter(|job| !job.is_over) {
+            // Just after the master's start, nobody is up, and yet nobody is away.
+            job.is_over = rollout.is_over(|id| self.members.describe(id).status == Presence::Alive);
+            self.is_unsaved.set(self.is_unsaved.get() || job.is_over);
+        }
+        state.rollouts.insert(name.into(), rollout);
+        questions
+    }
+
+    fn in_world<T>(&self, name: &str, look: impl FnOnce(&World<'_>) -> T) -> T {
+        let (running, state) = (self.shared.running(), self.state.borrow());
+        let own = &running.config().saltern;
+        let (service, job) = (own.services.named(name), state.jobs.get(name));
+        let policy = service.map(|service| service.policy).or(job.map(|job| job.policy));
+        let mut elsewhere = BTreeMap::new();
+        for (id, is_in_turn) in state
+            .rollouts
+            .iter()
+            .filter(|(other, _)| *other != name)
+            .flat_map(|(_, rollout)| rollout.down())
+        {
+            *elsewhere.entry(id.clone()).or_default() |= is_in_turn;
+        }
+        let is_settled = job.is_some()
+            || self.sources.borrow().get(name).is_some_and(|sources| sources.is_settled(&running));
+        look(&World {
+            now: clock::now(),
+            policy: policy.unwrap_or_default(),
+            drift_check: service.map(|_| own.drift_check),
+            is_unsettled: policy.is_none() || !is_settled,
+            groups: &self.groups.borrow(),
+            is_up: &|id| self.members.is_up(id),
+            elsewhere: &elsewhere,
+            draw: &draw,
+        })
+    }
+
+    fn tell_members(&self) {
+        self.members.in_rollout.replace(
+            self.state
+                .borrow()
+                .rollouts
+                .values()
+                .flat_map(Rollout::down)
+                .map(|(id, _)| id.clone())
+                .collect(),
+        );
+    }
+
+    fn announce_steps(&self) {
+        for (service, rollout) in &mut self.state.borrow_mut().rollouts {
+            for Step { name, member, reason } in std::mem::take(&mut rollout.steps) {
+                let level = if matches!(name, "failed" | "broken" | "overdue") {
+                    log::Level::Error
+                } else {
+                    log::Level::Info
+                };
+                log::log!(
+                    level,
+                    "rollout of {service}: {} {name} {reason}",
+                    member.as_ref().map_or("", MinionId::as_str)
+                );
+                let data: Map = map! { "service" => service, "rollout" => rollout.number, "id" => member.as_ref(), "reason" => reason };
+                self.bus.fire(&format!("saltern/rollout/{service}/{name}"), data);
+                self.shared.metrics.rollout_step(name);
+                self.is_unsaved.set(true);
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Notices that a service's members, definition or files have changed.
+//!
+//! A worker looks each second. That sees git remotes and network file systems, which inotify does not.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use saltern_common::ipc::Generation;
+use saltern_common::{Map, Value, map};
+
+use super::Rollouts;
+use crate::hub;
+use crate::shared::Running;
+
+const MAX_REPORTED: usize = 1000;
+const MAX_PATH: usize = 1024;
+
+#[derive(Default)]
+pub(super) struct Sources {
+    /// The files that minions have fetched for it.
+    reported: BTreeSet<String>,
+    digests: Map,
+    generation: Generation,
+    /// The last look found a change. Edits come in runs, so it waits for one that finds none.
+    is_changing: bool,
+}
+
+impl Sources {
+    pub(super) fn is_settled(&self, running: &Running) -> bool {
+        !self.is_changing && self.is_from(running)
+    }
+
+    pub(super) fn is_from(&self, running: &Running) -> bool {
+        self.generation == running.generation()
+    }
+
+    pub(super) fn add_reported(&mut self, paths: &[Value]) {
+        let room = MAX_REPORTED.saturating_sub(self.reported.len());
+        self.reported.extend(
+            paths
+                .iter()
+                .filter_map(Value::as_str)
+                .filter(|path| path.len() <= MAX_PATH)
+                .take(room)
+                .map(String::from),
+        );
+    }
+
+    /// Whether anything has changed. A file that is seen for the first time has not.
+    fn compare(&mut self, digests: Map, generation: Generation) -> bool {
+        self.is_changing = digests
+            .iter()
+            .any(|(name, digest)| self.digests.get(name).is_some_and(|known| known != digest));
+        (self.digests, self.generation) = (digests, generation);
+        self.is_changing
+    }
+}
+
+impl Rollouts {
+    pub(super) async fn survey(&self) -> Result<()> {
+        let running = self.shared.running();
+        let services = &running.config().saltern.services;
+        let targets = self
+            .members
+            .select(services.0.iter().map(|service| ("compound", (&service.target).into())))
+            .await?;
+        let mut found = Map::new();
+        if !services.0.is_empty() {
+            let reported = |(name, sources): (&String, &Sources)| {
+                (name.into(), sources.reported.iter().collect())
+            };
+            let reported: Map = self.sources.borrow().iter().map(reported).collect();
+            found = hub::ask_worker(
+                &self.shared,
+                &map! { "cmd" => "fingerprints", "sources" => reported },
+            )
+            .await?;
+        }
+        if !services.0.is_empty() || self.state.borrow().jobs.values().any(|job| !job.is_over) {
+            let groups = self.members.groups().await?;
+            self.groups.replace(groups);
+        }
+
+        let (state, mut sources) = (&mut *self.state.borrow_mut(), self.sources.borrow_mut());
+        for (service, ids) in services.0.iter().zip(targets) {
+            let rollout = state.rollouts.entry(service.name.clone()).or_default();
+            rollout.retarget(&ids);
+            let mut digests =
+                found.field("services").field(&service.name).as_map().cloned().unwrap_or_default();
+            // Whatever gives Salt a new host may give a minion a new pillar.
+            digests.extend(map! { "definition" => service.definition.clone(), "settings" => running.snapshot.host_generation });
+            if sources
+                .entry(service.name.clone())
+                .or_default()
+                .compare(digests, running.generation())
+            {
+                rollout.recheck_all();
+            }
+        }
+        sources.retain(|name, _| services.named(name).is_some());
+        state.rollouts.retain(|name, rollout| {
+            let is_wanted = services.named(name).is_some() || state.jobs.contains_key(name);
+            if !is_wanted {
+                rollout.retarget(&[]);
+            }
+            is_wanted || !rollout.members.is_empty()
+        });
+        Ok(())
+    }
+}

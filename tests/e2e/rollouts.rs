@@ -1,0 +1,254 @@
+//! Real HTTP services under stock minions, probed while changes roll through them.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::thread;
+
+use nix::sys::signal::Signal;
+use saltern_tests::{Daemon, Master, Site, Stock, on_both_series, repository, wait_until};
+use serde_json::{Value as Json, json};
+
+on_both_series!(
+    a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second,
+    an_owed_restart_survives_every_death
+);
+
+fn settings(stock: Stock, deadline: u32) -> String {
+    let restart = format!(
+        "{} {} $ROOT/{{{{ grains.id }}}}/app",
+        stock.bin().join("python").display(),
+        repository().join("tests/oracle/app.py").display()
+    );
+    let app = json!({
+        "target": "web*",
+        "templates": [{ "source": "salt://app.j2", "destination": "$ROOT/{{ grains.id }}/app/app.conf" }],
+        "command": restart,
+        "health": { "http": "http://$HOST:{{ grains.port }}/" },
+        "update": { "min_healthy_time": "0.5s", "healthy_deadline": deadline, "splay": "0.2s", "canary": 1 },
+    });
+    format!("saltern: {}", json!({ "salt_version": stock.series, "services": { "app": app } }))
+}
+
+fn site(stock: Stock, deadline: u32) -> Site {
+    let site = stock.site("auto_accept: true");
+    site.write("etc/master.d/series.conf", &settings(stock, deadline));
+    site.write(
+        "states/app.j2",
+        "{% from 'word.j2' import word %}$HOST {{ grains.port }} {{ pillar.get(grains.id, word) }}",
+    );
+    edit(&site, "one");
+    site
+}
+
+fn member(stock: Stock, site: &Site, master: &Master<'_>, number: u16) -> Daemon {
+    let minion = stock.minion(
+        site,
+        &format!("web{number}"),
+        &format!("grains: {{port: {}}}", 24600 + number),
+    );
+    master.wait_for_presence(&format!("web{number}"), "alive");
+    minion
+}
+
+fn edit(site: &Site, word: &str) {
+    site.write("states/word.j2", &format!("{{% set word = '{word}' %}}"));
+}
+
+fn served(site: &Site, number: u16) -> Option<String> {
+    let (mut stream, mut answer) =
+        (TcpStream::connect((site.host, 24600 + number)).ok()?, String::new());
+    stream
+        .write_all(b"GET / HTTP/1.0\r\n\r\n")
+        .and_then(|()| stream.read_to_string(&mut answer))
+        .ok()?;
+    answer.contains(" 200 ").then(|| answer.lines().last().unwrap().into())
+}
+
+fn starts(site: &Site, number: u16) -> String {
+    site.read(&format!("web{number}/app/starts")).split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[track_caller]
+fn wait_for_state(site: &Site, state: &str, members: &[&str]) -> Json {
+    let mut status = Json::Null;
+    let patient = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        wait_until(state, || {
+            status = site.json(&["rollout", "status", "app"]);
+            status["state"] == state
+                && status["members"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .map(|member| &member["state"])
+                    .eq(members)
+        })
+    }));
+    assert!(patient.is_ok(), "{status}");
+    status
+}
+
+fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock: Stock) {
+    let site = site(stock, 15);
+    let master = site.start();
+    let _minions = [1, 2, 3].map(|number| member(stock, &site, &master, number));
+    wait_for_state(&site, "done", &["current"; 3]);
+    let mut most_down = 0;
+    thread::scope(|scope| {
+        let changes = scope.spawn(|| {
+            let events = master.events();
+            site.saltern(&["rollout", "pause", "app"]).ok();
+            ["draft", "two"].iter().for_each(|word| edit(&site, word));
+            let preview = site.saltern(&["rollout", "start", "app", "--dry-run"]).ok();
+            preview.says(&site.expand("-$HOST 24601 one")).says(&site.expand("+$HOST 24603 two"));
+            assert_eq!(starts(&site, 1), "one");
+            site.saltern(&["rollout", "resume", "app"]).ok();
+            events.next("saltern/rollout/app/done");
+
+            // It renders the same for all but one.
+            site.write("pillar/a.sls", "web2: own");
+            site.write("pillar/top.sls", "base: {'*': [a]}");
+            assert_eq!(events.next("saltern/rollout/app/healthy").data.text("id"), Some("web2"));
+            events.next("saltern/rollout/app/done");
+
+            site.write(
+                "states/word.j2",
+                "{% set word = 'late' if grains.id != 'web3' else nonsense.x %}",
+            );
+            site.write(
+                "states/app.j2",
+                &site.read("states/app.j2").replace("import word", "import word with context"),
+            );
+            assert!(
+                wait_for_state(&site, "paused", &["owed", "current", "broken"])["reason"]
+                    .as_str()
+                    .unwrap()
+                    .contains("nonsense")
+            );
+
+            edit(&site, "bad");
+            assert!(
+                events
+                    .next("saltern/rollout/app/failed")
+                    .data
+                    .text("reason")
+                    .unwrap()
+                    .contains("runs on its earlier files again")
+            );
+            wait_for_state(&site, "paused", &["failed", "current", "owed"]);
+            assert!(
+                site.read("web1/app/app.conf").ends_with("two")
+                    && site.read("web3/app/app.conf").ends_with("two")
+            );
+            site.saltern(&["rollout", "abort", "app"]).ok().says("aborted");
+            edit(&site, "three");
+            events.next("saltern/rollout/app/done");
+        });
+        while !changes.is_finished() {
+            most_down =
+                most_down.max((1..=3).filter(|number| served(&site, *number).is_none()).count());
+            thread::sleep(std::time::Duration::from_millis(20));
+        }
+    });
+    assert_eq!(
+        [1, 2, 3].map(|number| starts(&site, number)),
+        ["one two bad two three", "one two own", "one two three"]
+    );
+    assert_eq!(most_down, 1);
+
+    let append = site.expand("echo + >> $ROOT/log; sleep 0.3; echo - >> $ROOT/log; echo ran");
+    let ran = site.json(&[
+        "rollout",
+        "run",
+        "--tcp",
+        "$HOST:24601",
+        "--min-healthy-time=0",
+        "web*",
+        "cmd.shell",
+        &append,
+    ]);
+    assert_eq!(
+        (site.read("log").replace('\n', ""), &ran["members"][2]["return"]),
+        ("+-+-+-".into(), &json!("ran"))
+    );
+    site.saltern(&["rollout", "run", "web*", "cmd.shell", "echo x >> $ROOT/failures; false"])
+        .exits(1)
+        .says("web1: cmd.shell failed");
+    assert_eq!(site.read("failures"), "x\n");
+}
+
+fn an_owed_restart_survives_every_death(stock: Stock) {
+    let site = site(stock, 12);
+    let mut master = site.start();
+    let [first, second] = [1, 2].map(|number| member(stock, &site, &master, number));
+    wait_for_state(&site, "done", &["current"; 2]);
+    let hold = |word: &str| {
+        site.write("web1/app/hold", "");
+        edit(&site, word);
+        wait_until("the restart to begin", || starts(&site, 1).ends_with(word));
+    };
+
+    hold("two");
+    master.daemon.end(Signal::SIGKILL);
+    let master = site.start();
+    assert_eq!(site.json(&["rollout", "status", "app"])["members"][0]["state"], "updating");
+    fs::remove_file(site.path("web1/app/hold")).unwrap();
+    wait_until("the second member", || served(&site, 2).is_some_and(|word| word == "two"));
+    wait_for_state(&site, "done", &["current"; 2]);
+    assert_eq!([1, 2].map(|number| starts(&site, number)), ["one two"; 2]);
+
+    // The files are written, and the minion dies with its restart half done.
+    hold("three");
+    drop(first);
+    site.write("web1/app/refuse", "");
+    fs::remove_file(site.path("web1/app/hold")).unwrap();
+    assert!(
+        wait_for_state(&site, "paused", &["overdue", "owed"])["reason"]
+            .as_str()
+            .unwrap()
+            .contains("holds its slot")
+    );
+    drop(second);
+    let _first = stock.start_minion(&site, "web1", &[]);
+    assert!(
+        wait_for_state(&site, "paused", &["failed", "skipped"])["reason"]
+            .as_str()
+            .unwrap()
+            .contains("refused to start")
+    );
+
+    fs::remove_file(site.path("web1/app/refuse")).unwrap();
+    site.saltern(&["rollout", "resume", "app"]).ok();
+    wait_for_state(&site, "done", &["current", "skipped"]);
+    let _second = stock.start_minion(&site, "web2", &[]);
+    wait_for_state(&site, "done", &["current"; 2]);
+    assert_eq!([1, 2].map(|number| served(&site, number).unwrap()), ["three"; 2]);
+    drop(master);
+}
+
+#[test]
+fn check_validates_services() {
+    let site = Site::new("");
+    for (service, complaint) in [
+        ("{target: 'N@none', unit: a}", "there is no nodegroup `none`"),
+        ("{target: '*'}", "it needs a `unit`, or a `command`"),
+        ("{target: '*', unit: a, change_mode: bounce}", "must be restart, reload, signal or noop"),
+        (
+            "{target: '*', unit: a, update: {max_paralel: 2}}",
+            "update.max_paralel`: means nothing here",
+        ),
+        (
+            "{target: '*', unit: a, update: {healthy_deadline: 5s}}",
+            "longer than `min_healthy_time`",
+        ),
+        ("{target: '*', unit: a, health: {tcp: web}}", "`tcp` must be a port"),
+        (
+            "{target: '*', unit: a, templates: [{source: 'salt://a', destination: a}]}",
+            "must be absolute",
+        ),
+        ("{target: '*', unit: a, state: app}", "needs salt://app.sls or salt://app/init.sls"),
+    ] {
+        site.configure(&format!("saltern: {{services: {{app: {service}}}}}"));
+        site.saltern(&["check"]).exits(1).says("etc/master:").says(complaint);
+    }
+}
