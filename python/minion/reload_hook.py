@@ -224,8 +224,8 @@ async def apply(minion: Any, planned: dict[str, Any], request: dict[str, Any]) -
 
 
 def plain(grains: Any) -> dict[str, str]:
-    """A tuple comes back from the grains cache as a list."""
-    return {name: repr(value).translate(str.maketrans("()", "[]")) for name, value in grains.items()}
+    """The grains cache turns tuples into lists, and has the `pid` of whichever process filled it."""
+    return {name: repr(value).translate(str.maketrans("()", "[]")) for name, value in grains.items() if name != "pid"}
 
 
 def apply_schedule(schedule: Any, old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -25,7 +25,9 @@ from typing import Any, Dict
 import salt.fileclient
 import salt.minion
 import salt.pillar
+import salt.state
 import salt.utils.atomicfile
+import salt.utils.state
 import salt.utils.systemd
 import salt.utils.templates
 import salt.version
@@ -104,8 +106,7 @@ def _file_digest(path: str) -> str | None:
     return str(__salt__["file.get_hash"](path, "sha256")) if os.path.isfile(path) else None
 
 
-def _run_states(function: str, *arguments: Any, **named: Any) -> list[Data]:
-    results = __salt__[function](*arguments, **named)
+def _succeeded(results: Any) -> list[Data]:
     if not isinstance(results, dict):
         raise _FailedError(_first_line("\n".join(map(str, results)) if isinstance(results, list) else results))
     for key, result in results.items():
@@ -180,12 +181,15 @@ class _Wanted:
 
     def _manage(self, label: str, path: str, options: Data) -> None:
         options = {"name": path, "makedirs": True, "show_changes": False, **options}
-        high = {label: {"file": ["managed", *({key: value} for key, value in options.items() if value is not None)]}}
-        _run_states("state.high", high, test=False, concurrent=True, saltenv=self.saltenv)
+        arguments = [{key: value} for key, value in options.items() if value is not None]
+        high = {label: {"file": ["managed", *arguments], "__env__": self.saltenv, "__sls__": "saltern"}}
+        opts = {**salt.utils.state.get_sls_opts(__opts__), "test": False}
+        with salt.state.State(opts, initial_pillar=self.pillar) as state:
+            _succeeded(state.call_high(high))
 
     def run_state(self, test: bool) -> list[Data]:
         waiting = {"concurrent": True} if test else {"queue": True}
-        return _run_states("state.sls", self.definition["state"], saltenv=self.saltenv, test=test, **waiting)
+        return _succeeded(__salt__["state.sls"](self.definition["state"], saltenv=self.saltenv, test=test, **waiting))
 
     def write(self) -> None:
         for each in self.templates:

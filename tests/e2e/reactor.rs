@@ -41,8 +41,8 @@ fn both_argument_styles_start_jobs_and_wheel_moves_keys() {
     let master = site.start();
     let ([mut web, _db], events) = (["web1", "db1"].map(|id| master.minion(id)), master.events());
     web.fire("app/up", map! { "n" => 1 });
-    assert_eq!(outcome(&events), "['web1'] ['app/up', {'__kwarg__': True, 'n': 1}]");
-    assert_eq!(outcome(&events), "['db1', 'web1'] [{'__kwarg__': True, 'n': 2}]");
+    assert_eq!(outcome(&events), "['web1'] ['app/up', {'n': 1, '__kwarg__': True}]");
+    assert_eq!(outcome(&events), "['db1', 'web1'] [{'n': 2, '__kwarg__': True}]");
     assert_eq!(events.next("salt/key").data.text("id"), Some("new1"));
     assert_eq!(site.json(&["key", "list"])["pending"], serde_json::json!(["other"]));
 }

@@ -156,7 +156,7 @@ fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock
     );
     assert_eq!(most_down, 1);
 
-    let append = site.expand("echo + >> $ROOT/log; sleep 0.3; echo - >> $ROOT/log; echo ran");
+    let append = site.expand("echo + >> $ROOT/trace; sleep 0.3; echo - >> $ROOT/trace; echo ran");
     let ran = site.json(&[
         "rollout",
         "run",
@@ -168,7 +168,7 @@ fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock
         &append,
     ]);
     assert_eq!(
-        (site.read("log").replace('\n', ""), &ran["members"][2]["return"]),
+        (site.read("trace").replace('\n', ""), &ran["members"][2]["return"]),
         ("+-+-+-".into(), &json!("ran"))
     );
     site.saltern(&["rollout", "run", "web*", "cmd.shell", "echo x >> $ROOT/failures; false"])

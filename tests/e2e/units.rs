@@ -5,10 +5,10 @@ use saltern_tests::{Site, Stock, Systemd, has, on_both_series, repository, wait_
 on_both_series!(a_minion_reloads_restarts_units_once_and_announces_its_stop);
 
 fn write_app(site: &Site, edition: u32) {
-    let script = "trap 'echo reloaded >> $ROOT/log' HUP\ntrap 'echo signalled >> $ROOT/log' USR1\nwhile :; do sleep 0.1; done";
+    let script = "trap 'echo reloaded >> $ROOT/trace' HUP\ntrap 'echo signalled >> $ROOT/trace' USR1\nwhile :; do sleep 0.1; done";
     site.write(
         "states/app.sh",
-        &format!("#!/bin/sh\necho binary {edition} unit $1 >> $ROOT/log\n{script}"),
+        &format!("#!/bin/sh\necho binary {edition} unit $1 >> $ROOT/trace\n{script}"),
     );
     let unit = format!(
         "[Service]\nExecStart=/usr/bin/app {edition}\nExecReload=/bin/sh -c 'kill -HUP $MAINPID'\n[Install]\nWantedBy=default.target\n"
@@ -67,10 +67,10 @@ fn a_minion_reloads_restarts_units_once_and_announces_its_stop(stock: Stock) {
     configure("restart");
     master.reload();
     site.saltern(&["rollout", "status", "app", "--watch"]).ok();
-    assert_eq!(site.read("log"), "binary 1 unit 1\n", "it runs on these files already");
+    assert_eq!(site.read("trace"), "binary 1 unit 1\n", "it runs on these files already");
     write_app(&site, 2);
     events.next("saltern/rollout/app/done");
-    assert_eq!(site.read("log"), "binary 1 unit 1\nbinary 2 unit 2\n");
+    assert_eq!(site.read("trace"), "binary 1 unit 1\nbinary 2 unit 2\n");
     assert!(systemd.shell("systemctl is-enabled app").ok().out.contains("enabled"));
 
     for mode in ["reload", "signal", "noop"] {
@@ -80,7 +80,11 @@ fn a_minion_reloads_restarts_units_once_and_announces_its_stop(stock: Stock) {
         events.next("saltern/rollout/app/done");
     }
     assert_eq!(systemd.shell("cat /etc/app.conf").out, "noop");
-    assert!(site.read("log").ends_with("unit 2\nreloaded\nsignalled\n"), "{}", site.read("log"));
+    assert!(
+        site.read("trace").ends_with("unit 2\nreloaded\nsignalled\n"),
+        "{}",
+        site.read("trace")
+    );
 
     site.write("web1/minion.d/a.conf", "grains: {word: new}");
     systemd.shell("systemctl reload salt-minion").ok();

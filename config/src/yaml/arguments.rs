@@ -25,10 +25,9 @@ pub fn job_arguments(written: &[Value], verbatim: &[Value]) -> Vec<Value> {
 }
 
 /// Named arguments, as the last item of a job's `arg`.
-pub fn keywords(named: Map) -> Value {
-    let mut marked = saltern_common::map! { "__kwarg__" => true };
-    marked.extend(named);
-    marked.into()
+pub fn keywords(mut named: Map) -> Value {
+    named.set("__kwarg__", true);
+    named.into()
 }
 
 fn split_keyword(text: &str) -> Option<(&str, &str)> {
