@@ -157,6 +157,8 @@ pub enum Effect {
         call: Call,
     },
     Publish(Publication),
+    /// A return was put in the job cache, or else why not.
+    Stored(Option<String>),
     SignedIn(MinionId),
     /// Only while there are services.
     PillarChanged(MinionId),

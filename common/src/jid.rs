@@ -30,7 +30,7 @@ impl fmt::Display for Jid {
 }
 
 /// Hands out times for jids that rise even when the clock stands still or steps back.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct JidSequence {
     last_microsecond: i64,
 }

@@ -4,6 +4,7 @@
 //! refuses a frame by its header.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use serde::{Deserialize, Serialize};
 
 pub const MAX_MESSAGE: usize = 64 << 20;
 pub const MAX_PARTS: usize = 8;
@@ -13,7 +14,7 @@ const MORE: u8 = 1;
 const LONG: u8 = 2;
 const COMMAND: u8 = 4;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SocketType {
     Router,
     Req,
@@ -77,14 +78,14 @@ pub enum Incoming {
     Alive,
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Stage {
     Greeting,
     Handshake,
     Traffic,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Decoder {
     own_type: SocketType,
     stage: Stage,
@@ -102,6 +103,10 @@ impl Decoder {
             parts: Vec::new(),
             declared: 0,
         }
+    }
+
+    pub fn has_shaken_hands(&self) -> bool {
+        self.stage == Stage::Traffic
     }
 
     /// PING came with 3.1, and some 3.0 peers hang up on it.

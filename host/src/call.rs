@@ -1,6 +1,7 @@
 //! One call, in a process of its own that the kernel kills when this end is dropped.
 
 use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,7 +24,7 @@ const MAX_MESSAGE: usize = 64 << 20;
 pub struct OpenCall {
     pub pid: u32,
     connection: UnixStream,
-    _dir: Arc<TempDir>,
+    _dir: Option<Arc<TempDir>>,
 }
 
 pub enum Heard {
@@ -41,14 +42,28 @@ impl OpenCall {
             msgpack::encode_map(&map! { "name" => &call.name, "arguments" => call.arguments()? });
         connection.write_all(&[&(packed.len() as u32).to_be_bytes()[..], &packed].concat())?;
         let pid = receive(&mut connection)?.and_then(|greeting| greeting.field("pid").as_int());
-        Ok(Self { pid: pid.context("it did not take a call")?, connection, _dir: Arc::clone(dir) })
+        Ok(Self {
+            pid: pid.context("it did not take a call")?,
+            connection,
+            _dir: Some(Arc::clone(dir)),
+        })
+    }
+
+    /// One that the binary before an upgrade began.
+    pub fn carried_over(connection: OwnedFd) -> Self {
+        Self { pid: 0, connection: connection.into(), _dir: None }
+    }
+
+    pub fn descriptor(&self) -> RawFd {
+        self.connection.as_raw_fd()
     }
 
     /// An error ends the call.
     pub fn listen(&mut self, limit: Duration) -> Result<Heard> {
         self.connection.set_read_timeout(Some(limit.max(Duration::from_millis(1))))?;
-        let descriptor = std::os::fd::AsRawFd::as_raw_fd(&self.connection);
-        if let Err(Errno::EAGAIN | Errno::EINTR) = recv(descriptor, &mut [0], MsgFlags::MSG_PEEK) {
+        if let Err(Errno::EAGAIN | Errno::EINTR) =
+            recv(self.descriptor(), &mut [0], MsgFlags::MSG_PEEK)
+        {
             return Ok(Heard::Nothing);
         }
         self.connection.set_read_timeout(Some(STALL))?;
@@ -63,11 +78,11 @@ impl OpenCall {
         })
     }
 
-    pub fn finish(self, limit: Duration) -> Result<Value> {
+    pub fn finish(&mut self, limit: Duration) -> Result<Value> {
         self.follow(limit, drop)
     }
 
-    pub fn follow(mut self, limit: Duration, mut on_note: impl FnMut(Value)) -> Result<Value> {
+    pub fn follow(&mut self, limit: Duration, mut on_note: impl FnMut(Value)) -> Result<Value> {
         let began = Instant::now();
         while let Some(left) = limit.checked_sub(began.elapsed()) {
             match self.listen(left)? {
@@ -80,8 +95,10 @@ impl OpenCall {
     }
 
     /// Asks it to end, and kills it after `grace`.
-    pub fn stop(self, grace: Duration) {
-        let _ = killpg(Pid::from_raw(self.pid as i32), Signal::SIGTERM);
+    pub fn stop(mut self, grace: Duration) {
+        if self.pid != 0 {
+            let _ = killpg(Pid::from_raw(self.pid as i32), Signal::SIGTERM);
+        }
         let _ = self.finish(grace);
     }
 }

@@ -56,8 +56,8 @@ impl Host {
         let open =
             self.open(&Call::new("load_plugins", &map! { "wanted" => pairs.collect::<Value>() }));
         let mut loading = None;
-        let faults =
-            open.and_then(|open| open.follow(DEADLINE, |index| loading = index.as_int::<usize>()));
+        let faults = open
+            .and_then(|mut open| open.follow(DEADLINE, |index| loading = index.as_int::<usize>()));
         let problems: Vec<_> = match (faults, loading.and_then(|index| wanted.get(index))) {
             (Ok(faults), _) => (faults.into_map().unwrap_or_default().iter())
                 .filter_map(|(index, cause)| {

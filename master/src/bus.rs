@@ -7,63 +7,90 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use bytes::BytesMut;
 use saltern_common::event::{self, Event};
-use saltern_common::{Map, Series, map};
+use saltern_common::{Map, map};
 use saltern_config::Config;
 use saltern_store::disk::{self, Draft, PRIVATE_FILE};
-use tokio::io::AsyncReadExt;
-use tokio::net::UnixStream;
 use tokio::task::spawn_local;
 
-use crate::fanout::Fanout;
+use crate::estate::Estate;
+use crate::net::{self, Connection, Duty, Fanout, Talk};
 use crate::plugins::{self, Content};
 use crate::reactor::{Admission, Reactor};
 use crate::shared::Shared;
-use crate::{net, premises};
 
 pub(crate) const READERS: &str = "master_event_pub.ipc";
 pub(crate) const WRITERS: &str = "master_event_pull.ipc";
 /// Stock `salt` and `salt-api` take the presence of these files to mean that a master runs.
 const PRESENCE: [&str; 2] = ["publish_pull.ipc", "workers.ipc"];
-const QUEUE_BYTES: usize = 128 << 20;
 
 #[derive(Clone)]
 pub(crate) struct Bus {
     shared: Arc<Shared>,
-    /// A reader keeps the framing that it began with.
-    readers: Rc<Fanout<Series>>,
+    pub(crate) readers: Rc<Fanout>,
+    pub(crate) writers: Rc<Fanout>,
     pub(crate) reactor: Rc<RefCell<Reactor>>,
 }
 
 impl Bus {
-    pub(crate) fn open(shared: &Arc<Shared>) -> Result<Self> {
-        let bus = Self {
+    pub(crate) fn new(shared: &Arc<Shared>) -> Self {
+        Self {
             shared: Arc::clone(shared),
-            readers: Fanout::new(QUEUE_BYTES),
+            readers: Rc::default(),
+            writers: Rc::default(),
             reactor: Rc::default(),
-        };
-        let running = shared.running();
-        let dir = &running.config().sock_dir;
-        let (for_readers, for_writers) = (bus.clone(), bus.clone());
-        let readers = premises::listen(&dir.join(READERS), reader_mode(running.config()))?;
-        spawn_local(net::accept_local(readers, move |stream| {
-            for_readers.clone().serve_reader(stream)
-        }));
-        let writers = premises::listen(&dir.join(WRITERS), PRIVATE_FILE)?;
-        spawn_local(net::accept_local(writers, move |stream| {
-            for_writers.clone().serve_writer(stream)
-        }));
-        for name in PRESENCE {
-            Draft::new(&dir.join(name), b"", PRIVATE_FILE)?.replace()?;
         }
-        Ok(bus)
+    }
+
+    pub(crate) fn bind(estate: &mut Estate, config: &Config) -> Result<()> {
+        estate.listen(READERS, &config.sock_dir.join(READERS), reader_mode(config))?;
+        estate.listen(WRITERS, &config.sock_dir.join(WRITERS), PRIVATE_FILE)?;
+        for name in PRESENCE {
+            Draft::new(&config.sock_dir.join(name), b"", PRIVATE_FILE)?.replace()?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn accept(&self, estate: &Estate) -> Result<()> {
+        for name in [READERS, WRITERS] {
+            let bus = self.clone();
+            spawn_local(net::accept_local(estate.listener(name)?, move |stream| {
+                let series = bus.shared.running().config().saltern.salt_version;
+                let talk = Talk::new(if name == READERS {
+                    Duty::EventReader(series)
+                } else {
+                    Duty::EventWriter
+                });
+                if let Ok(connection) =
+                    stream.into_std().and_then(|stream| Connection::new(stream.into(), talk))
+                {
+                    bus.serve(connection);
+                }
+            }));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn serve(&self, connection: Rc<Connection>) {
+        let (bus, is_writer) = (self.clone(), connection.duty() == Duty::EventWriter);
+        let seat = if is_writer { &self.writers } else { &self.readers }.join(&connection);
+        spawn_local(async move {
+            if is_writer {
+                bus.serve_writer(&connection).await
+            } else {
+                serve_reader(&connection).await
+            }
+            drop(seat);
+        });
     }
 
     /// `body` is a packed event. `cause` is the depth of the event whose reaction fired it, if one did.
     pub(crate) fn relay(&self, body: &[u8], cause: Option<u32>) {
         let (frame, running) = (event::frame(body), self.shared.running());
-        let dropped = self.readers.send(|series| Some([event::frame_for_reader(&frame, *series)]));
+        let dropped = self.readers.send(|talk| match talk.duty {
+            Duty::EventReader(series) => Some([event::frame_for_reader(&frame, series)]),
+            _ => None,
+        });
         self.shared.metrics.dropped("event").inc_by(dropped);
 
         let config = running.config();
@@ -119,45 +146,37 @@ impl Bus {
         );
     }
 
-    pub(crate) fn reader_count(&self) -> usize {
-        self.readers.len()
-    }
-
-    pub(crate) fn is_flushed(&self) -> bool {
-        self.readers.is_flushed()
-    }
-
-    async fn serve_reader(self, mut stream: UnixStream) {
-        let outbox = self.readers.join(self.shared.running().config().saltern.salt_version);
-        let (mut from_reader, to_reader) = stream.split();
-        let complain = async {
-            outbox.overflow().await;
-            log::warn!(
-                "an event reader is {} MiB behind, and misses events until it catches up",
-                QUEUE_BYTES >> 20
-            );
-            std::future::pending().await
-        };
-        let mut nowhere = tokio::io::sink();
-        tokio::select! {
-            _ = outbox.write_to(to_reader) => {}
-            _ = tokio::io::copy(&mut from_reader, &mut nowhere) => {}
-            () = complain => {}
-        }
-    }
-
-    async fn serve_writer(self, mut stream: UnixStream) {
-        let mut buffer = BytesMut::new();
+    async fn serve_writer(&self, connection: &Connection) {
         loop {
-            match event::take_body(&mut buffer) {
+            let body = event::take_body(&mut connection.talk.borrow_mut().unread);
+            match body {
                 Ok(Some(body)) => self.relay(&body, None),
-                Ok(None) => {
-                    buffer.reserve(16 << 10);
-                    let Ok(1..) = stream.read_buf(&mut buffer).await else { return };
-                }
+                Ok(None) if connection.read(64 << 10).await.unwrap_or(false) => {}
+                Ok(None) => return,
                 Err(error) => return log::warn!("dropped an event writer that sent {error}"),
             }
         }
+    }
+}
+
+async fn serve_reader(connection: &Connection) {
+    let complain = async {
+        connection.overflow().await;
+        log::warn!(
+            "an event reader is {} MiB behind, and misses events until it catches up",
+            connection.duty().backlog() >> 20
+        );
+        std::future::pending().await
+    };
+    let until_closed = async {
+        while connection.read(0).await.unwrap_or(false) {
+            connection.talk.borrow_mut().unread.clear();
+        }
+    };
+    tokio::select! {
+        _ = connection.keep_writing() => {}
+        () = until_closed => {}
+        () = complain => {}
     }
 }
 

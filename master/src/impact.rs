@@ -80,6 +80,8 @@ pub(crate) async fn assess(question: &Question) -> Result<Impact> {
 pub(crate) struct Refresher {
     /// The settings that minions may still have their pillar from.
     before: RefCell<Vec<Bytes>>,
+    /// Those that the refresh which is under way began with.
+    in_hand: RefCell<Vec<Bytes>>,
     stirred: Notify,
 }
 
@@ -94,9 +96,14 @@ impl Refresher {
                 own.refresh(&shared).await.unwrap_or_else(|error| {
                     log::error!("no pillar was refreshed after the reload: {error:#}")
                 });
+                own.in_hand.take();
             }
         });
         refresher
+    }
+
+    pub(crate) fn outstanding(&self) -> Vec<Bytes> {
+        [self.in_hand.borrow().clone(), self.before.borrow().clone()].concat()
     }
 
     pub(crate) fn outdate(&self, settings: Bytes) {
@@ -114,6 +121,7 @@ impl Refresher {
             before: self.before.take(),
             after: shared.running().snapshot.settings.clone(),
         };
+        self.in_hand.replace(question.before.clone());
         if question.before.is_empty() {
             return Ok(());
         }

@@ -38,14 +38,20 @@ pub(crate) struct Keeper {
 }
 
 impl Keeper {
+    /// Writes nothing, so that an upgrade does not depend on the disk having room.
+    pub(crate) fn resume(config: &Config, master_pem: Secret) -> Result<Self> {
+        let (ring, now) = (Keyring::open(&private_dir(&config.cachedir))?, Instant::now());
+        Ok(Self {
+            deletions: ring.rotation_owed.then_some((now, now)),
+            ring,
+            master_pem,
+            listed: None,
+        })
+    }
+
     /// Also gives the serial that the next job must exceed.
     pub(crate) fn open(config: &Config, master_pem: Secret) -> Result<(Self, u64)> {
-        let mut keeper = Self {
-            ring: Keyring::open(&private_dir(&config.cachedir))?,
-            master_pem,
-            deletions: None,
-            listed: None,
-        };
+        let mut keeper = Self::resume(config, master_pem)?;
         // Keys may have been deleted while we were away, even under a stock master.
         keeper.notice_deletions(config)?;
         if keeper.ring.rotation_owed || keeper.is_key_old(config) {

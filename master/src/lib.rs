@@ -6,10 +6,11 @@
 
 pub mod control;
 pub mod signals;
+pub mod upgrade;
 
 mod bus;
 mod clock;
-mod fanout;
+mod estate;
 mod hub;
 mod impact;
 mod keeper;

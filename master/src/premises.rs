@@ -3,7 +3,7 @@
 use std::ffi::CString;
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::{MetadataExt, lchown};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -108,17 +108,6 @@ fn wait_for_lock(file: &File, dir: &Path) -> Result<()> {
         "another master is already running on {}; stop it, or give this one its own directories",
         dir.display()
     )
-}
-
-/// Under the lock, whatever is at `path` was left by a master that is gone.
-pub(crate) fn listen(path: &Path, mode: u32) -> Result<tokio::net::UnixListener> {
-    disk::remove(path)?;
-    let listener = UnixListener::bind(path)
-        .at(path)
-        .context("cannot listen; if the path is too long, shorten `sock_dir` or `root_dir`")?;
-    set_mode(path, mode)?;
-    listener.set_nonblocking(true)?;
-    Ok(listener.try_into()?)
 }
 
 pub(crate) fn set_mode(path: &Path, mode: u32) -> disk::Result<()> {

@@ -8,34 +8,26 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
+use bytes::Bytes;
 use saltern_common::crypto::{PrivateKey, SealingKey};
 use saltern_common::ipc::Keys;
 use saltern_common::{Map, map, msgpack, zmtp};
 
-use crate::fanout::Fanout;
 use crate::members::ConnectionId;
-use crate::net::Topics;
+use crate::net::Fanout;
 use crate::shared::Shared;
-
-/// A subscriber that falls this far behind is disconnected, rather than quietly missing jobs.
-const QUEUE_BYTES: usize = 32 << 20;
 
 pub(crate) struct Publisher {
     shared: Arc<Shared>,
     master_key: PrivateKey,
     publish_key: RefCell<SealingKey>,
-    pub(crate) subscribers: Rc<Fanout<Topics>>,
+    pub(crate) subscribers: Rc<Fanout>,
 }
 
 impl Publisher {
     pub(crate) fn new(shared: &Arc<Shared>, master_key: PrivateKey, keys: &Keys) -> Result<Self> {
         let publish_key = SealingKey::parse(keys.publish_key.expose())?.into();
-        Ok(Self {
-            shared: Arc::clone(shared),
-            master_key,
-            publish_key,
-            subscribers: Fanout::new(QUEUE_BYTES),
-        })
+        Ok(Self { shared: Arc::clone(shared), master_key, publish_key, subscribers: Rc::default() })
     }
 
     pub(crate) fn rotate(&self, keys: &Keys) -> Result<()> {
@@ -64,11 +56,17 @@ impl Publisher {
             .map(|topics| topics.iter().map(String::as_bytes).collect::<HashSet<_>>())
         {
             None => self.subscribers.send_to(connections, |_| Some([frame.clone()])),
-            Some(topics) => self.subscribers.send_to(connections, |wanted| {
-                Some([zmtp::leading_frame(wanted.first_among(&topics)?), frame.clone()])
+            Some(topics) => self.subscribers.send_to(connections, |talk| {
+                Some([zmtp::leading_frame(first_wanted(&talk.topics, &topics)?), frame.clone()])
             }),
         };
         self.shared.metrics.dropped("job").inc_by(overflowed);
         Ok(())
     }
+}
+
+fn first_wanted<'a>(wanted: &[Bytes], topics: &HashSet<&'a [u8]>) -> Option<&'a [u8]> {
+    wanted.iter().find_map(|wanted| {
+        if wanted.is_empty() { topics.iter().next() } else { topics.get(&wanted[..]) }.copied()
+    })
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use saltern_common::msgpack;
+use serde::{Deserialize, Serialize};
 
 const LOOP_DEPTH: u32 = 8;
 const LOOP_PACE: Duration = Duration::from_secs(1);
@@ -18,7 +19,7 @@ const MAX_BYTES: usize = 128 << 20;
 /// At least this many jobs' depths are remembered, and at most twice as many.
 const REMEMBERED_JOBS: usize = 20_000;
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Trigger {
     pub(crate) body: Bytes,
     pub(crate) depth: u32,
@@ -62,12 +63,21 @@ impl Reactor {
         {
             return Admission::Dropped;
         }
-        self.open = (self.open.0 + 1, self.open.1 + body.len());
-        if is_loop { &mut self.looping } else { &mut self.ready }
-            .push_back(Trigger { body, depth });
+        self.readmit(Trigger { body, depth });
         let is_news = is_loop && self.looping_tag(now).is_none();
         self.last_loop = is_loop.then(|| (now, tag.into())).or(self.last_loop.take());
         if is_news { Admission::LoopBegins } else { Admission::Queued }
+    }
+
+    /// With no regard to the limits, which it has passed before.
+    pub(crate) fn readmit(&mut self, trigger: Trigger) {
+        self.open = (self.open.0 + 1, self.open.1 + trigger.body.len());
+        if trigger.depth >= LOOP_DEPTH { &mut self.looping } else { &mut self.ready }
+            .push_back(trigger);
+    }
+
+    pub(crate) fn waiting(&self) -> impl Iterator<Item = Trigger> {
+        self.ready.iter().chain(&self.looping).cloned()
     }
 
     pub(crate) fn next(&mut self, now: Instant) -> Option<Trigger> {

@@ -19,6 +19,9 @@ use crate::remotes::Remotes;
 
 pub(crate) struct Shared {
     pub(crate) config_dir: PathBuf,
+    /// What an upgrade runs.
+    pub(crate) binary: PathBuf,
+    pub(crate) unfinished: Unfinished,
     /// The settings given as flags, which win over the files at every reload.
     pub(crate) overrides: Map,
     /// No part keeps its own copy of a setting. Each looks here when it needs one.
@@ -33,6 +36,10 @@ pub(crate) struct Shared {
     pub(crate) stop: watch::Receiver<bool>,
 }
 
+/// Held for work that an upgrade could neither carry over nor do again. The upgrade waits for it.
+#[derive(Clone, Default)]
+pub(crate) struct Unfinished(Arc<()>);
+
 /// The generation in force.
 pub(crate) struct Running {
     pub(crate) loaded: Loaded,
@@ -45,6 +52,14 @@ pub(crate) struct Running {
 impl Shared {
     pub(crate) fn running(&self) -> Arc<Running> {
         self.running.load_full()
+    }
+
+    pub(crate) fn unfinished(&self) -> Unfinished {
+        self.unfinished.clone()
+    }
+
+    pub(crate) fn is_calm(&self) -> bool {
+        Arc::strong_count(&self.unfinished.0) == 1
     }
 
     pub(crate) fn is_stopping(&self) -> bool {

@@ -71,3 +71,13 @@ fn write(path: &Path, version: u64, state: &impl Serialize) -> Result<()> {
         .durable()?
         .replace()?)
 }
+
+/// The damaged files in `dir`, until someone removes them.
+pub(crate) fn set_aside(dir: &Path) -> Vec<PathBuf> {
+    disk::list(dir)
+        .unwrap_or_default()
+        .iter()
+        .filter(|name| name.ends_with(".damaged"))
+        .map(|name| dir.join(name))
+        .collect()
+}

@@ -6,7 +6,6 @@ A restart is owed for as long as the record of what the service last started wit
 from __future__ import annotations
 
 import contextlib
-import difflib
 import fcntl
 import glob
 import hashlib
@@ -44,8 +43,8 @@ KNOWN_SERIES = (3006, 3008)
 RECORD_VERSION = 1
 PROBE_INTERVAL = 0.25
 PROBE_TIMEOUT = 5
-MAX_DIFF = 64 << 10
-SECRET_NAME = re.compile(r"pass|secret|token|credential|private|key(?![a-z])", re.IGNORECASE)
+# These may end the minion before they return, and mean to.
+RESTARTING_FUNCTIONS = ("system.reboot", "system.shutdown", "minion.restart", "service.restart")
 
 
 def __virtual__() -> bool | tuple[bool, str]:
@@ -64,16 +63,19 @@ def check(name: str, definition: Data, diff: bool = False) -> Data:
             service.adopt(wanted)
             report: Data = {"outcome": "current", "revision": wanted.revision, "reason": service.debt(wanted)}
             if report["reason"]:
-                report.update(outcome="owed", diffs=wanted.diffs() if diff else {})
+                report.update(
+                    outcome="owed", diffs=wanted.diffs(service.record.get("secret_lines", [])) if diff else {}
+                )
     except Exception as error:
         report = {"outcome": "broken", "reason": _first_line(error)}
     __context__["retcode"] = 0
     return {**report, "sources": sorted(service.sources)}
 
 
-def turn(name: str, definition: Data, token: str, revision: str, timing: Data) -> Data:
+def turn(name: str, definition: Data, token: str, revision: str, timing: Data, **published: Any) -> Data:
     """Bring this member up to date. Asked again with the same token, it repeats its answer and nothing else."""
     service = _Service(name)
+    service.publication = {key[len("__pub_") :]: value for key, value in published.items() if key.startswith("__pub_")}
     with open(service.path("lock"), "w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -113,6 +115,11 @@ def _succeeded(results: Any) -> list[Data]:
         if result["result"] is False:
             raise _FailedError(f"{key.split('_|-')[1]}: {_first_line(result['comment'])}")
     return list(results.values())
+
+
+def _boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read()
 
 
 def _systemctl(*arguments: str) -> str:
@@ -184,8 +191,11 @@ class _Wanted:
         arguments = [{key: value} for key, value in options.items() if value is not None]
         high = {label: {"file": ["managed", *arguments], "__env__": self.saltenv, "__sls__": "saltern"}}
         opts = {**salt.utils.state.get_sls_opts(__opts__), "test": False}
-        with salt.state.State(opts, initial_pillar=self.pillar) as state:
+        state = salt.state.State(opts, initial_pillar=self.pillar)
+        try:
             _succeeded(state.call_high(high))
+        finally:
+            state.file_client.destroy()
 
     def run_state(self, test: bool) -> list[Data]:
         waiting = {"concurrent": True} if test else {"queue": True}
@@ -220,35 +230,13 @@ class _Wanted:
     def unwritten(self) -> list[str]:
         return [path for path, staged in self.staged.items() if _file_digest(path) != _file_digest(staged)]
 
-    def diffs(self) -> dict[str, str]:
+    def diffs(self, once_secret: list[str]) -> dict[str, str]:
         hidden = {each["destination"] for each in self.templates if each.get("show_changes") is False}
-        return {path: "(not shown)" if path in hidden else self._diff(path) for path in self.unwritten()}
-
-    def _diff(self, path: str) -> str:
-        def lines(path: str) -> list[str]:
-            with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as file:
-                return file.read().splitlines()
-            return []
-
-        def secrets(value: Any, is_secret: bool) -> list[str]:
-            if isinstance(value, dict):
-                named = ((inner, is_secret or bool(SECRET_NAME.search(str(key)))) for key, inner in value.items())
-                return [found for pair in named for found in secrets(*pair)]
-            if isinstance(value, list):
-                return [found for item in value for found in secrets(item, is_secret)]
-            return [line.strip() for line in str(value).splitlines() if line.strip()] if is_secret else []
-
-        known, shown = secrets(self.pillar, False), []
-        diff = [*difflib.unified_diff(lines(path), lines(self.staged[path]), lineterm="")][2:]
-        # The lines that a secret replaces most likely hold the one before it.
-        adds_secret = any(secret in line for line in diff if line.startswith("+") for secret in known)
-        for line in diff:
-            name = SECRET_NAME.search(line)
-            if (adds_secret and line.startswith("-")) or any(secret in line for secret in known):
-                shown.append(line[0] + "********")
-            else:
-                shown.append(line[: name.end()] + " ********" if name else line)
-        return "\n".join(shown)[:MAX_DIFF]
+        masked = __salt__["saltern_diff.masked"]
+        return {
+            path: "(not shown)" if path in hidden else masked(path, self.staged[path], once_secret)
+            for path in self.unwritten()
+        }
 
 
 class _Service:
@@ -256,6 +244,7 @@ class _Service:
         self.directory = os.path.join(__opts__["cachedir"], "saltern", "services", os.path.basename(name))
         os.makedirs(self.directory, mode=0o700, exist_ok=True)
         self.sources: dict[str, Any] = {}
+        self.publication: Data = {}
         self.deadline = 0.0
         self.record: Data = {}
         self.load()
@@ -416,7 +405,8 @@ class _Service:
     def confirm(self, wanted: _Wanted) -> None:
         inputs = self.record.get("started_with") or wanted.inputs()
         self.keep_files(wanted)
-        self.save(started_with=inputs, is_confirmed=True)
+        secret_lines = __salt__["saltern_diff.secret_lines"](list(wanted.staged.values()))
+        self.save(started_with=inputs, is_confirmed=True, secret_lines=secret_lines)
 
     def keep_files(self, wanted: _Wanted) -> None:
         """Copies are named by their content, so the record names a whole set or the one before."""
@@ -453,16 +443,20 @@ class _Service:
         """At most once: after a job that reboots the machine, only its health is left to see to."""
         job = wanted.definition["job"]
         if self.record.get("began") != token:
-            self.save(began=token, result=None)
             if job["fun"] not in __salt__:
-                raise _FailedError(f"there is no function {job['fun']}")
+                return {"outcome": "failed", "reason": f"there is no function {job['fun']}", "untouched": True}
+            self.save(began=token, result=None, unfinished_in=_boot_id())
             __context__["retcode"] = 0
-            arguments, named = salt.minion.load_args_and_kwargs(__salt__[job["fun"]], job["arg"])
+            # Some functions, such as `cmd.run`, behave differently when they were published.
+            publication = {**self.publication, **job}
+            arguments, named = salt.minion.load_args_and_kwargs(__salt__[job["fun"]], job["arg"], publication)
             result = __salt__[job["fun"]](*arguments, **named)
-            self.save(result=json.loads(json.dumps(result, default=str)))
+            self.save(result=json.loads(json.dumps(result, default=str)), unfinished_in=None)
             has_failed = isinstance(result, dict) and not all(result.get(key, True) for key in ("result", "success"))
             if __context__["retcode"] or has_failed:
                 return {"outcome": "failed", "reason": f"{job['fun']} failed", "return": result}
+        elif self.record["unfinished_in"] == _boot_id() and job["fun"] not in RESTARTING_FUNCTIONS:
+            raise _FailedError(f"{job['fun']} was interrupted, and its result is unknown")
         self.wait_for_health(wanted, timing["min_healthy_time"])
         return {"outcome": "healthy", "reason": "done", "return": self.record["result"]}
 

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use crate::disk::{self, Draft, Result, SHARED_FILE};
 
 const RELOAD_HOOK: &str = include_str!("../../python/minion/reload_hook.py");
-const FILES: [(&str, &str); 5] = [
+const FILES: [(&str, &str); 6] = [
     ("_grains/saltern_reload.py", RELOAD_HOOK),
     ("_log_handlers/saltern_reload.py", RELOAD_HOOK),
     ("_modules/saltern.py", include_str!("../../python/minion/functions.py")),
+    ("_modules/saltern_diff.py", include_str!("../../python/minion/diffs.py")),
     ("_modules/saltern_service.py", include_str!("../../python/minion/services.py")),
     ("_states/saltern.py", include_str!("../../python/minion/states.py")),
 ];

@@ -171,9 +171,9 @@ fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock
         (site.read("trace").replace('\n', ""), &ran["members"][2]["return"]),
         ("+-+-+-".into(), &json!("ran"))
     );
-    site.saltern(&["rollout", "run", "web*", "cmd.shell", "echo x >> $ROOT/failures; false"])
+    site.saltern(&["rollout", "run", "web*", "cmd.run", "echo x >> $ROOT/failures; false"])
         .exits(1)
-        .says("web1: cmd.shell failed");
+        .says("web1: cmd.run failed");
     assert_eq!(site.read("failures"), "x\n");
 }
 

@@ -69,7 +69,11 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
         }
         chosen => chosen.flatten().unwrap_or_else(|| Jid::at(context.stamp)),
     };
-    Ok(launch(context, &jid, load, &rights)?.map_or_else(
+    let launched = launch(context, &jid, load, &rights).unwrap_or_else(|error| {
+        log::error!("cannot start a job: {error:#}");
+        Err(Refusal::Invalid(format!("it cannot be stored: {error:#}")))
+    });
+    Ok(launched.map_or_else(
         |refusal| refusal.reply(),
         |reply| map! { "enc" => "clear", "load" => reply }.into(),
     ))

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use bytes::Bytes;
 use saltern_common::ipc::{Effect, ROLLOUT_USER};
-use saltern_common::{Jid, Map, Value, map, msgpack, probe};
+use saltern_common::{Jid, Map, MinionId, Value, map, msgpack, probe};
 
 use crate::context::Context;
 use crate::events;
@@ -67,24 +67,28 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     });
 
     if context.config.job_cache {
-        let jobs = context.jobs();
-        if !jobs.has(&jid)? {
-            jobs.save_job(
-                &jid,
-                &load,
-                std::slice::from_ref(&caller.id),
-                !load.field("nocache").is_truthy(),
-            )?;
-        }
-        jobs.save_return(&jid, &caller.id, &load)?;
-        if context.config.job_cache_store_endtime {
-            jobs.save_end_time(
-                &jid,
-                &context.stamp.strftime("%Y, %b %d %H:%M:%S.%6f").to_string(),
-            )?;
-        }
+        let saved = save(context, &jid, &caller.id, &load);
+        context.effects.push(Effect::Stored(saved.as_ref().err().map(ToString::to_string)));
+        saved?;
     }
     Ok(Value::Nil)
+}
+
+fn save(
+    context: &Context<'_>,
+    jid: &Jid,
+    minion: &MinionId,
+    load: &Map,
+) -> saltern_store::Result<()> {
+    let jobs = context.jobs();
+    if !jobs.has(jid)? {
+        jobs.save_job(jid, load, std::slice::from_ref(minion), !load.field("nocache").is_truthy())?;
+    }
+    jobs.save_return(jid, minion, load)?;
+    if context.config.job_cache_store_endtime {
+        jobs.save_end_time(jid, &context.stamp.strftime("%Y, %b %d %H:%M:%S.%6f").to_string())?;
+    }
+    Ok(())
 }
 
 fn is_signed_well_enough(context: &Context<'_>, caller: &Caller, load: &mut Map) -> bool {

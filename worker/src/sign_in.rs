@@ -1,9 +1,11 @@
 //! A minion offers its key, and if that is accepted, gets the publish key and a session.
 
+use std::sync::Mutex;
+
 use anyhow::{Result, bail};
 use saltern_common::crypto::{Encryption, PublicKey, Signing, clean_pem};
 use saltern_common::ipc::Effect;
-use saltern_common::{Map, MinionId, Value, map, msgpack};
+use saltern_common::{Map, MinionId, Value, lock, map, msgpack};
 use saltern_store::{KeyState, KeyStore};
 
 use crate::autosign;
@@ -119,9 +121,7 @@ fn try_to_settle(context: &Context<'_>, offer: &Offer, grains: &Value) -> Result
     };
     let is_stored = match pending {
         Some(_) => state == KeyState::Pending || keys.transfer(id, KeyState::Pending, state)?,
-        None if state != KeyState::Accepted
-            && keys.list(state)?.len() >= config.saltern.max_pending_keys.count() =>
-        {
+        None if state != KeyState::Accepted && is_full(context, state)? => {
             log::log!(
                 context.level_for_strangers(),
                 "the key of {id} is not stored: saltern.max_pending_keys is reached for {} keys",
@@ -135,6 +135,25 @@ fn try_to_settle(context: &Context<'_>, offer: &Offer, grains: &Value) -> Result
         autosign::use_up(config, id)?;
     }
     Ok(is_stored.then_some(state))
+}
+
+/// Counting a large directory is slow, so a count stands for a second unless it is close below the limit.
+fn is_full(context: &Context<'_>, state: KeyState) -> Result<bool> {
+    /// More than all workers together can add in a second.
+    const MARGIN: usize = 8000;
+    static COUNTS: Mutex<Vec<(KeyState, i64, usize)>> = Mutex::new(Vec::new());
+    let (limit, second) =
+        (context.config.saltern.max_pending_keys.count(), context.stamp.as_second());
+    let mut counts = lock(&COUNTS);
+    counts.retain(|(_, counted, count)| {
+        *counted == second && (*count + MARGIN < limit || *count >= limit.max(MARGIN))
+    });
+    if let Some((.., count)) = counts.iter().find(|(of, ..)| *of == state) {
+        return Ok(*count >= limit);
+    }
+    let count = context.key_store().list(state)?.len();
+    counts.push((state, second, count));
+    Ok(count >= limit)
 }
 
 fn welcome(

@@ -102,6 +102,12 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Rollout(Rollout),
 
+    /// Have the master run the binary that is now on disk, with no minion noticing
+    ///
+    /// It keeps its process id and every connection. A binary that cannot take over is refused, and the
+    /// old one serves on. SIGUSR2 does the same.
+    Upgrade,
+
     /// Announce that the master is going, stop it, and wait until it has gone
     Stop(Absence),
 
@@ -147,6 +153,9 @@ pub(crate) enum Command {
 
     #[command(hide = true)]
     Impact { master_pid: i32 },
+
+    #[command(hide = true)]
+    StandTrial,
 }
 
 #[derive(Args)]

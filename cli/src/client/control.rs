@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::{User, geteuid};
 use saltern_config::{Files, Whereabouts};
@@ -24,7 +24,7 @@ pub struct NoMaster(pub PathBuf);
 #[error("permission denied: only root and the master's own user may control it")]
 struct Denied;
 
-pub struct Control(BufReader<UnixStream>);
+pub struct Control(BufReader<UnixStream>, PathBuf);
 
 impl Control {
     /// Finds the master of `config_dir` even if its files are broken, or have moved `sock_dir`.
@@ -35,7 +35,7 @@ impl Control {
             None => Self::by_path(config_dir, &whereabouts)?,
         };
         stream.set_read_timeout(Some(PATIENCE))?;
-        Ok(Self(BufReader::new(stream)))
+        Ok(Self(BufReader::new(stream), config_dir.into()))
     }
 
     /// Anyone can take an abstract address, so it counts only if the right user listens there.
@@ -56,6 +56,19 @@ impl Control {
         }
     }
 
+    /// Empty if the master has hung up.
+    fn exchange(&mut self, request: &serde_json::Value) -> Result<String> {
+        // A master that refuses us says why and hangs up, so there may be an answer even if this fails.
+        let _ = self.0.get_mut().write_all(format!("{request}\n").as_bytes());
+        let mut line = String::new();
+        match self.0.read_line(&mut line) {
+            Err(error) if error.kind() != ErrorKind::ConnectionReset => {
+                Err(error).context("the master does not answer")
+            }
+            _ => Ok(line),
+        }
+    }
+
     /// The master holds this connection until it ends.
     pub fn wait_for_end(mut self) -> Result<()> {
         self.0.fill_buf().context("the master is still running").map(drop)
@@ -64,12 +77,15 @@ impl Control {
     pub fn ask<Answer: DeserializeOwned>(&mut self, command: &Command) -> Result<Answer> {
         let mut request = serde_json::to_value(command)?;
         request["version"] = VERSION.into();
-        // A master that refuses us says why and hangs up, so there may be an answer even if this fails.
-        let _ = self.0.get_mut().write_all(format!("{request}\n").as_bytes());
-        let mut line = String::new();
-        if self.0.read_line(&mut line).context("the master does not answer")? == 0 {
-            bail!("the master stopped before it answered");
+        let mut line = self.exchange(&request)?;
+        if line.is_empty()
+            && command.is_repeatable()
+            && let Ok(again) = Self::connect(&self.1)
+        {
+            *self = again;
+            line = self.exchange(&request)?;
         }
+        ensure!(!line.is_empty(), "the master stopped before it answered");
         let answer: serde_json::Value = serde_json::from_str(&line)?;
         match answer["error"].as_str() {
             Some(_) if answer["denied"] == true => Err(Denied.into()),

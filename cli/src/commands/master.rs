@@ -16,7 +16,8 @@ const START_DEADLINE: Duration = Duration::from_secs(120);
 
 pub(super) fn run(dir: &Path, flags: &Master, output: &Output) -> Result<bool> {
     if flags.detached {
-        nix::unistd::setsid()?;
+        // After an upgrade it has its session already.
+        let _ = nix::unistd::setsid();
     } else if flags.daemon {
         return start_in_background(output).map(|()| true);
     }

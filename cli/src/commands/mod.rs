@@ -51,6 +51,8 @@ pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
         Command::Members(options) => members::list(dir, &options, output),
         Command::Member(action) => members::manage(dir, action, output),
         Command::Rollout(action) => rollout::run(dir, action, output),
+        Command::Upgrade => status::upgrade(dir, output),
+        Command::StandTrial => saltern_master::upgrade::stand_trial().map(|()| true),
         Command::Stop(absence) => members::stop_master(dir, &absence, output),
         Command::Minion(Minion::Reload { kind, target }) => {
             let job = Run {

@@ -3,12 +3,12 @@ use std::path::Path;
 use anyhow::Result;
 use jiff::Timestamp;
 use saltern_master::control::protocol::{
-    Command, PythonStatus, Status, WorkerState, WorkerStatus, Workers,
+    Command, PythonStatus, Status, UpgradeReport, WorkerState, WorkerStatus, Workers,
 };
 
 use super::{git, reload};
 use crate::client::control::Control;
-use crate::output::{BAD, NAME, NOTABLE, Output, paint};
+use crate::output::{BAD, GOOD, NAME, NOTABLE, Output, indented, paint};
 
 pub(super) fn show(dir: &Path, output: &Output) -> Result<bool> {
     let status: Status = Control::connect(dir)?.ask(&Command::Status {})?;
@@ -62,6 +62,25 @@ pub(super) fn show(dir: &Path, output: &Output) -> Result<bool> {
             ),
         );
     }
+    status.storage_error.iter().for_each(|error| {
+        row(
+            "job cache",
+            paint(BAD, format!("returns are not stored, and so not acknowledged: {error}")),
+        )
+    });
+    status
+        .set_aside
+        .iter()
+        .for_each(|path| row("damaged", paint(BAD, format!("{} was set aside", path.display()))));
+    if status.events_dropped > 0 {
+        row(
+            "events",
+            paint(
+                NOTABLE,
+                format!("{} were missed by readers that fell behind", status.events_dropped),
+            ),
+        );
+    }
     status.remotes.iter().for_each(|remote| row("git", git::describe(remote)));
     status
         .reaction_loop
@@ -80,6 +99,24 @@ pub(super) fn restart_workers(dir: &Path, output: &Output) -> Result<bool> {
     ));
     output.document(&answer);
     Ok(true)
+}
+
+pub(super) fn upgrade(dir: &Path, output: &Output) -> Result<bool> {
+    let report: UpgradeReport = Control::connect(dir)?.ask(&Command::Upgrade {})?;
+    let UpgradeReport { result, release, connections, pause_ms, .. } = &report;
+    output.line(match &report.reason {
+        None => format!(
+            "{}: saltern {release} took over {connections} connections in {pause_ms:.0} ms",
+            paint(GOOD, result)
+        ),
+        Some(reason) => format!(
+            "{}: saltern {release} serves on\n{}",
+            paint(BAD, result.replace('_', " ")),
+            indented(&reason.into())
+        ),
+    });
+    output.document(&report);
+    Ok(report.reason.is_none())
 }
 
 pub(super) fn cause(time: Timestamp, trigger: &str, user: Option<&str>) -> String {

@@ -344,6 +344,8 @@ settings! {
         metrics: Option<SocketAddr> = "null", Live;
         /// How many keys may wait in `minions_pre`, or be rejected by rule. Further ones are not stored.
         max_pending_keys: Bounded<1, 10_000_000> = "20000", Live;
+        /// How many connections one address may have. A minion has two, and more while it works.
+        max_connections_per_address: Bounded<1, 10_000_000> = "40000", Live;
         /// After a reload, have the minions whose pillar it changed fetch theirs.
         refresh_pillar: bool = "true", Live;
         /// How many minions are asked to do so each second.

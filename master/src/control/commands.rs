@@ -1,13 +1,14 @@
 //! What each control command does.
 
+use std::os::fd::BorrowedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Uid, User, getpid};
+use nix::sys::signal::Signal;
+use nix::unistd::{Uid, User};
 use saltern_common::impact::{Impact, Question};
 use saltern_config::{Files, Problem, Shown};
 use serde_json::{Value as Json, json, to_value};
@@ -18,10 +19,11 @@ use tokio::time::timeout;
 use super::protocol::{Command, Generations, Remotes, Site, Status, Workers};
 use crate::hub::{self, Input};
 use crate::members::Members;
+use crate::premises::private_dir;
 use crate::reload::{Asker, History, Order, needing_restart};
 use crate::rollouts::Rollouts;
 use crate::shared::Shared;
-use crate::{impact, plugins};
+use crate::{impact, plugins, state_file, upgrade};
 
 const DISK_DEADLINE: Duration = Duration::from_secs(10);
 const RESTART_DEADLINE: Duration = Duration::from_secs(300);
@@ -32,10 +34,16 @@ pub(super) struct Commands {
     pub(super) members: Rc<Members>,
     pub(super) rollouts: Rc<Rollouts>,
     pub(super) orders: Sender<(Order, Asker)>,
+    pub(super) upgrades: Sender<upgrade::Asker>,
 }
 
 impl Commands {
-    pub(super) async fn run(&self, command: Command, peer: UCred) -> Result<Json> {
+    pub(super) async fn run(
+        &self,
+        command: Command,
+        peer: UCred,
+        connection: BorrowedFd<'_>,
+    ) -> Result<Json> {
         let running = self.shared.running();
         Ok(match command {
             Command::Status {} => to_value(self.status().await?)?,
@@ -111,9 +119,19 @@ impl Commands {
             Command::RolloutPause { service } => to_value(self.rollouts.pause(&service).await?)?,
             Command::RolloutAbort { service } => to_value(self.rollouts.abort(&service).await?)?,
             Command::RolloutRun { job } => to_value(self.rollouts.run(job).await?)?,
+            Command::Upgrade {} => {
+                // If it goes ahead, it is the next binary that answers.
+                let (refusal, refused) = oneshot::channel();
+                let asker = upgrade::Asker {
+                    connection: Some(connection.try_clone_to_owned()?),
+                    refusal: Some(refusal),
+                };
+                self.upgrades.try_send(asker).ok().context("another upgrade is waiting")?;
+                to_value(refused.await.context(STOPPING)?)?
+            }
             Command::Stop { notice } => {
                 self.members.farewell.replace(notice);
-                kill(getpid(), Signal::SIGTERM)?;
+                crate::signals::raise(Signal::SIGTERM);
                 json!({ "pid": std::process::id() })
             }
             Command::Site {} => to_value(Site::of(running.config()))?,
@@ -159,6 +177,7 @@ impl Commands {
         .await;
         let load = hub::ask(&self.shared, Input::Describe).await.context(STOPPING)?;
         let running = self.shared.running();
+        let dir = private_dir(&running.config().cachedir);
         let (pending_changes, file_errors) = match on_disk {
             Ok(Ok(loaded)) => {
                 let changes = loaded.changes_since(&running.loaded);
@@ -184,6 +203,9 @@ impl Commands {
             reaction_loop: load.reaction_loop,
             remotes: self.shared.remotes.status(running.config()),
             python: plugins::status(&self.shared),
+            storage_error: load.storage_error,
+            set_aside: off_loop(move || state_file::set_aside(&dir)).await.unwrap_or_default(),
+            events_dropped: self.shared.metrics.dropped("event").get(),
             minions_connected: load.minions_connected,
             event_readers: load.event_readers,
             requests_in_flight: load.requests_in_flight,

@@ -4,6 +4,7 @@ mod commands;
 pub mod protocol;
 
 use std::io;
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
@@ -23,17 +24,20 @@ use tokio::net::UnixStream;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use crate::estate::Estate;
 use crate::hub::Hub;
 use crate::reload::{Asker, Order};
 use crate::shared::Shared;
-use crate::{net, premises};
+use crate::{net, upgrade};
 use commands::Commands;
 
+const SOCKET: &str = "saltern.sock";
+const LOCATOR: &str = "locator";
 const MAX_LINE: u64 = 64 << 10;
 const IDLE: Duration = Duration::from_secs(300);
 
 pub fn socket_path(sock_dir: &Path) -> PathBuf {
-    sock_dir.join("saltern.sock")
+    sock_dir.join(SOCKET)
 }
 
 /// A second address, in the abstract namespace, that follows from the configuration's directory
@@ -54,45 +58,30 @@ pub fn locator(config_dir: &Path) -> io::Result<SocketAddr> {
 }
 
 /// Done before giving up root, since a client can see who began to listen.
-pub(crate) fn bind_locator(config_dir: &Path) -> io::Result<UnixListener> {
-    let listener = UnixListener::bind_addr(&locator(config_dir)?)?;
-    listener.set_nonblocking(true)?;
-    Ok(listener)
+pub(crate) fn bind_locator(estate: &mut Estate, config_dir: &Path) -> io::Result<()> {
+    UnixListener::bind_addr(&locator(config_dir)?).map(|listener| estate.keep(LOCATOR, listener))
 }
 
-pub(crate) fn listen(
-    shared: &Shared,
-    locator: io::Result<UnixListener>,
-) -> Result<Vec<tokio::net::UnixListener>> {
-    let mut listeners =
-        vec![premises::listen(&socket_path(&shared.running().config().sock_dir), PRIVATE_FILE)?];
-    match locator.and_then(TryInto::try_into) {
-        Ok(locator) => listeners.push(locator),
-        Err(error) => {
-            log::warn!("commands will not find this master while its files are broken: {error}")
-        }
-    }
-    Ok(listeners)
+pub(crate) fn bind(estate: &mut Estate, sock_dir: &Path) -> Result<()> {
+    estate.listen(SOCKET, &socket_path(sock_dir), PRIVATE_FILE)
 }
 
 pub(crate) fn serve(
     shared: &Arc<Shared>,
     hub: &Hub,
     orders: Sender<(Order, Asker)>,
-    listeners: Vec<tokio::net::UnixListener>,
-) {
-    let commands = Rc::new(Commands {
-        shared: Arc::clone(shared),
-        members: Rc::clone(&hub.members),
-        rollouts: Rc::clone(&hub.rollouts),
-        orders,
-    });
-    for listener in listeners {
+    upgrades: Sender<upgrade::Asker>,
+) -> Result<()> {
+    let (members, rollouts) = (Rc::clone(&hub.members), Rc::clone(&hub.rollouts));
+    let commands =
+        Rc::new(Commands { shared: Arc::clone(shared), members, rollouts, orders, upgrades });
+    for listener in [hub.estate.listener(SOCKET)?].into_iter().chain(hub.estate.listener(LOCATOR)) {
         let commands = Rc::clone(&commands);
         spawn_local(net::accept_local(listener, move |stream| {
-            converse(Rc::clone(&commands), stream)
+            _ = spawn_local(converse(Rc::clone(&commands), stream))
         }));
     }
+    Ok(())
 }
 
 async fn converse(commands: Rc<Commands>, mut stream: UnixStream) -> io::Result<()> {
@@ -115,7 +104,8 @@ async fn converse(commands: Rc<Commands>, mut stream: UnixStream) -> io::Result<
             .await;
         }
         if !line.trim_ascii().is_empty() {
-            let answer = async { commands.run(parse(&line)?, peer).await }.await;
+            let answer =
+                async { commands.run(parse(&line)?, peer, stream.get_ref().as_fd()).await }.await;
             send(
                 stream.get_mut(),
                 answer.unwrap_or_else(|error| json!({ "error": format!("{error:#}") })),
@@ -125,7 +115,7 @@ async fn converse(commands: Rc<Commands>, mut stream: UnixStream) -> io::Result<
     }
 }
 
-fn parse(line: &[u8]) -> Result<protocol::Command> {
+pub fn parse(line: &[u8]) -> Result<protocol::Command> {
     let mut request: serde_json::Map<_, _> = serde_json::from_slice(line)
         .context(r#"expected a JSON object, such as {"command":"status"}"#)?;
     let version = request.remove("version").unwrap_or(protocol::VERSION.into());
@@ -137,7 +127,7 @@ fn parse(line: &[u8]) -> Result<protocol::Command> {
     Ok(serde_json::from_value(request.into())?)
 }
 
-async fn send(stream: &mut UnixStream, mut answer: Json) -> io::Result<()> {
+pub(crate) async fn send(stream: &mut UnixStream, mut answer: Json) -> io::Result<()> {
     answer["version"] = protocol::VERSION.into();
     timeout(IDLE, stream.write_all(format!("{answer}\n").as_bytes())).await?
 }

@@ -1,6 +1,7 @@
 //! The master's one loop: every request, reply, commit and rotation passes through here, in order.
 
 mod requests;
+mod upgrade;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::rc::Rc;
@@ -19,7 +20,8 @@ use requests::Pending;
 pub(crate) use requests::Requester;
 
 use crate::bus::Bus;
-use crate::control::protocol::{CrashLoop, WorkerStatus};
+use crate::control::protocol::{CrashLoop, WorkerState, WorkerStatus};
+use crate::estate::Estate;
 use crate::impact::Refresher;
 use crate::members::Members;
 use crate::net::{Accepting, Listeners, Network};
@@ -30,10 +32,12 @@ use crate::rollouts::Rollouts;
 use crate::shared::{Running, Shared};
 use crate::systemd::{self, Watchdog};
 use crate::triage::{SeenReturns, Triage};
+use crate::upgrade::Order;
 
 pub(crate) const INBOX: usize = 1024;
 const TICK: Duration = Duration::from_millis(50);
 const START_DEADLINE: Duration = Duration::from_secs(30);
+const UPGRADE_DEADLINE: Duration = Duration::from_secs(4);
 /// For the requests in flight at a stop...
 const DRAIN_DEADLINE: Duration = Duration::from_secs(20);
 /// ...and then for peers to read what they have been sent.
@@ -66,6 +70,7 @@ pub(crate) enum Input {
     /// For a worker, from the master itself.
     Own(Bytes, oneshot::Sender<Bytes>),
     KeysDeleted(BTreeSet<MinionId>),
+    Upgrade(Box<Order>),
     Rotate(Keys),
     Fire(String, Map),
     Describe(oneshot::Sender<Load>),
@@ -77,6 +82,7 @@ pub(crate) struct Load {
     pub(crate) workers: Vec<WorkerStatus>,
     pub(crate) crash_loop: Option<CrashLoop>,
     pub(crate) reaction_loop: Option<String>,
+    pub(crate) storage_error: Option<String>,
     pub(crate) minions_connected: usize,
     pub(crate) event_readers: usize,
     pub(crate) requests_in_flight: usize,
@@ -114,6 +120,7 @@ pub(crate) struct Hub {
     accepting: Vec<Accepting>,
     pub(crate) members: Rc<Members>,
     pub(crate) rollouts: Rc<Rollouts>,
+    pub(crate) estate: Estate,
     bus: Bus,
     refresher: Rc<Refresher>,
     triage: Triage,
@@ -122,6 +129,9 @@ pub(crate) struct Hub {
     last_request: RequestId,
     awaiting_confirmation: Option<oneshot::Sender<()>>,
     awaiting_restart: Vec<oneshot::Sender<()>>,
+    /// With when it was ordered.
+    upgrade: Option<(Order, Instant)>,
+    storage_error: Option<String>,
 }
 
 impl Hub {
@@ -130,12 +140,11 @@ impl Hub {
         inbox: mpsc::Receiver<Input>,
         master_key: PrivateKey,
         keys: Keys,
-        accepted: &BTreeSet<MinionId>,
+        estate: Estate,
     ) -> Result<Self> {
         let running = shared.running();
-        let bus = Bus::open(shared)?;
-        let members =
-            Members::open(shared, &bus, Publisher::new(shared, master_key, &keys)?, accepted)?;
+        let bus = Bus::new(shared);
+        let members = Members::new(shared, &bus, Publisher::new(shared, master_key, &keys)?);
         let mut tick = tokio::time::interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
@@ -166,21 +175,32 @@ impl Hub {
             last_request: 0,
             awaiting_confirmation: None,
             awaiting_restart: Vec::new(),
+            upgrade: None,
+            storage_error: None,
+            estate,
         })
     }
 
-    /// Returns once the ports are served and every worker is ready, or a stop was asked for.
-    pub(crate) async fn start(&mut self, listeners: &Listeners) -> Result<()> {
-        self.listen(listeners);
+    /// Returns once every worker is ready, or a stop was asked for. In an upgrade minions are waiting, and one will do.
+    pub(crate) async fn start_workers(&mut self, is_upgrade: bool) -> Result<()> {
+        let is_ready = |hub: &Self| {
+            let has_one = hub.pool.workers().any(|(_, state, _)| state == WorkerState::Serving);
+            !hub.pool.is_replacing() || hub.shared.is_stopping() || (is_upgrade && has_one)
+        };
         if !self
-            .run_until(Some(START_DEADLINE), |hub| {
-                !hub.pool.is_replacing() || hub.shared.is_stopping()
-            })
+            .run_until(Some(if is_upgrade { UPGRADE_DEADLINE } else { START_DEADLINE }), is_ready)
             .await
         {
             bail!("the workers do not start; the log says why");
         }
         Ok(())
+    }
+
+    pub(crate) fn open_doors(&mut self, listeners: &Listeners) -> Result<()> {
+        self.listen(listeners);
+        self.members.begin();
+        self.rollouts.begin();
+        self.bus.accept(&self.estate)
     }
 
     pub(crate) async fn serve(&mut self) {
@@ -204,7 +224,7 @@ impl Hub {
         }
         self.run_until(Some(FLUSH_DEADLINE), |hub| {
             hub.shared.plugins.stores.is_flushed()
-                && hub.bus.is_flushed()
+                && hub.bus.readers.is_flushed()
                 && hub.members.publisher.subscribers.is_flushed()
         })
         .await;
@@ -236,6 +256,7 @@ impl Hub {
                 return false;
             }
             inputs.drain(..).for_each(|input| self.take(input, now));
+            self.try_upgrade(now);
             self.take_reactions(now);
             for action in self.pool.advance(now) {
                 self.perform(action, now).await;
@@ -298,6 +319,7 @@ impl Hub {
             Input::KeysDeleted(minions) => {
                 self.members.forget(&minions).unwrap_or_else(|error| log::error!("{error:#}"))
             }
+            Input::Upgrade(order) => self.upgrade = Some((*order, now)),
             Input::Rotate(keys) => self.rotate(keys, now),
             Input::Fire(tag, data) => self.bus.fire(&tag, data),
             Input::Describe(reply) => _ = reply.send(self.describe(now)),
@@ -388,8 +410,9 @@ impl Hub {
                 .collect(),
             crash_loop: self.pool.crash_loop(now),
             reaction_loop: self.bus.reactor.borrow().looping_tag(now).map(Into::into),
+            storage_error: self.storage_error.clone(),
             minions_connected: self.members.publisher.subscribers.len(),
-            event_readers: self.bus.reader_count(),
+            event_readers: self.bus.readers.len(),
             requests_in_flight: self.pool.in_flight(),
             queued: lanes
                 .into_iter()

@@ -1,6 +1,6 @@
 //! A request's way through the hub: into a queue, to a worker, perhaps by the plug-in host, and back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::ipc::{
-    Answer, Effect, JOBS_PER_EVENT, Lane, Request, RequestId, Response, ToWorker,
+    Answer, Effect, Errand, JOBS_PER_EVENT, Lane, Request, RequestId, Response, ToWorker,
 };
 use saltern_common::{Value, map, msgpack};
 use tokio::sync::oneshot;
@@ -19,6 +19,8 @@ use tokio::task::spawn_local;
 use super::Hub;
 use crate::plugins::{self, Content, Origin, Task};
 use crate::pool::{Ticket, WorkerId};
+use crate::reactor::Trigger;
+use crate::shared::Unfinished;
 use crate::triage::Sorting;
 
 /// Stock `salt` looks its job up in `master_job_cache` as soon as it has the reply.
@@ -28,6 +30,8 @@ pub(crate) struct Requester {
     /// Dropped if the request is to go unanswered.
     pub(crate) reply: oneshot::Sender<Bytes>,
     pub(crate) has_left: Arc<AtomicBool>,
+    /// If it was given one before an upgrade.
+    pub(crate) stamp: Option<Timestamp>,
 }
 
 pub(super) struct Pending {
@@ -37,6 +41,8 @@ pub(super) struct Pending {
     is_sealed: bool,
     /// Of the event, if this is a reaction.
     depth: Option<u32>,
+    /// Once it has set off something that must not be done twice.
+    _unfinished: Option<Unfinished>,
 }
 
 struct Reply {
@@ -47,7 +53,7 @@ struct Reply {
 
 impl Requester {
     fn nobody() -> Self {
-        Self { reply: oneshot::channel().0, has_left: Arc::default() }
+        Self { reply: oneshot::channel().0, has_left: Arc::default(), stamp: None }
     }
 }
 
@@ -80,7 +86,7 @@ impl Hub {
         let sorting = Sorting { is_own: true, ..Sorting::plain(Lane::General) };
         self.enqueue_sorted(
             payload,
-            Requester { reply, has_left: Arc::default() },
+            Requester { reply, ..Requester::nobody() },
             sorting,
             None,
             now,
@@ -117,14 +123,19 @@ impl Hub {
         let Sorting { lane, in_order_for, is_sealed, is_own, session_unknown } = sorting;
         let (id, stamp) = (
             self.last_request,
-            self.members
-                .jids
-                .borrow_mut()
-                .reserve(Timestamp::now(), depth.map_or(1, |_| JOBS_PER_EVENT)),
+            requester.stamp.unwrap_or_else(|| {
+                self.members
+                    .jids
+                    .borrow_mut()
+                    .reserve(Timestamp::now(), depth.map_or(1, |_| JOBS_PER_EVENT))
+            }),
         );
         let request =
             Request { id, lane, stamp, session_unknown, is_own, payload, answers: BTreeMap::new() };
-        self.pending.insert(id, Pending { request, arrived: now, requester, is_sealed, depth });
+        self.pending.insert(
+            id,
+            Pending { request, arrived: now, requester, is_sealed, depth, _unfinished: None },
+        );
         self.pool.submit(Ticket::new(id, lane, in_order_for));
     }
 
@@ -151,6 +162,24 @@ impl Hub {
         }
     }
 
+    /// By the address of each requester's `has_left`.
+    pub(super) fn stamps(&self) -> HashMap<*const AtomicBool, Timestamp> {
+        self.pending
+            .values()
+            .map(|pending| (Arc::as_ptr(&pending.requester.has_left), pending.request.stamp))
+            .collect()
+    }
+
+    pub(super) fn open_reactions(&self) -> impl Iterator<Item = Trigger> {
+        let mut open: Vec<_> = self
+            .pending
+            .values()
+            .filter_map(|pending| Some((&pending.request, pending.depth?)))
+            .collect();
+        open.sort_by_key(|(request, _)| request.id);
+        open.into_iter().map(|(request, depth)| Trigger { body: request.payload.clone(), depth })
+    }
+
     pub(super) fn give_up(&mut self, request: RequestId) {
         log::error!("gave up on a request that hangs or kills its workers");
         self.shared.metrics.dropped("request").inc();
@@ -168,7 +197,10 @@ impl Hub {
 
     /// Effects come before the reply, so whoever has the reply can count on them.
     pub(super) fn finish(&mut self, request: RequestId, response: Response, now: Instant) {
-        if let Some((question, pending)) = response.question.zip(self.pending.get(&request)) {
+        if let Some((question, pending)) = response.question.zip(self.pending.get_mut(&request)) {
+            if question.errand == Errand::Run {
+                pending._unfinished = Some(self.shared.unfinished());
+            }
             let asker_has_left = Arc::clone(&pending.requester.has_left);
             return plugins::submit(&self.shared, Task::Ask { request, question, asker_has_left });
         }
@@ -188,7 +220,9 @@ impl Hub {
                 _ = pending.requester.reply.send(reply)
             }
             Reply { bytes: Some(reply), after } => {
+                let unfinished = self.shared.unfinished();
                 spawn_local(async move {
+                    let _unfinished = unfinished;
                     let deadline = tokio::time::Instant::now() + RECORD_DEADLINE;
                     for stored in after {
                         let _ = tokio::time::timeout_at(deadline, stored).await;
@@ -256,6 +290,7 @@ impl Hub {
             }
             Effect::PillarChanged(minion) => self.rollouts.pillar_changed(&minion),
             Effect::Report { minion, load } => self.rollouts.hear(&minion, &load),
+            Effect::Stored(error) => self.storage_error = error,
             Effect::SignedIn(minion) => self.members.signed_in(minion),
             Effect::Identify { minion, nonce, clock } => {
                 self.members.identify(&minion, &nonce, clock)

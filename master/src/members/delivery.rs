@@ -24,7 +24,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(300);
 const MAX_HELD_JOBS: usize = 10_000;
 const MAX_HELD_BYTES: usize = 32 << 20;
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Delivery {
     next_id: ConnectionId,
     unidentified: BTreeMap<ConnectionId, Stranger>,
@@ -35,7 +35,7 @@ pub(crate) struct Delivery {
     held: Vec<Held>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Stranger {
     opened: Timestamp,
     secret: String,

@@ -23,7 +23,7 @@ use tokio::time::timeout;
 
 pub(crate) use delivery::ConnectionId;
 use delivery::{Delivery, Held};
-use table::{Leave, Table};
+use table::{Leave, Link, Table};
 
 use crate::bus::Bus;
 use crate::clock;
@@ -32,6 +32,7 @@ use crate::premises::private_dir;
 use crate::publisher::Publisher;
 use crate::shared::Shared;
 use crate::state_file::StateFile;
+use crate::upgrade::monotonic;
 
 const VERSION: u64 = 1;
 const TICK: Duration = Duration::from_millis(200);
@@ -54,7 +55,18 @@ pub(crate) struct Members {
     file: StateFile,
     is_unsaved: Cell<bool>,
     stirred: Notify,
-    started: Instant,
+    /// On the monotonic clock.
+    started: Cell<Duration>,
+}
+
+/// For an upgrade.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Luggage {
+    table: Table,
+    links: Vec<Link>,
+    delivery: Delivery,
+    jids: JidSequence,
+    started: Duration,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -65,37 +77,56 @@ struct Stored {
 }
 
 impl Members {
-    pub(crate) fn open(
-        shared: &Arc<Shared>,
-        bus: &Bus,
-        publisher: Publisher,
-        accepted: &BTreeSet<MinionId>,
-    ) -> Result<Rc<Self>> {
-        let file = StateFile::new(
-            private_dir(&shared.running().config().cachedir).join("members.json"),
-            VERSION,
-        );
-        let Stored { mut table, mut queued } =
-            file.load("leaves, tags and queued jobs are forgotten")?.unwrap_or_default();
-        table.retain(|id| accepted.contains(id));
-        queued.iter_mut().for_each(|held| held.minions.retain(|id, _| accepted.contains(id)));
-        let members = Rc::new(Self {
+    pub(crate) fn new(shared: &Arc<Shared>, bus: &Bus, publisher: Publisher) -> Rc<Self> {
+        Rc::new(Self {
             shared: Arc::clone(shared),
             bus: bus.clone(),
             publisher,
             jids: RefCell::default(),
-            table: table.into(),
-            delivery: Delivery::with_queued(queued).into(),
+            table: RefCell::default(),
+            delivery: RefCell::default(),
             in_rollout: RefCell::default(),
             farewell: RefCell::default(),
-            file,
+            file: StateFile::new(
+                private_dir(&shared.running().config().cachedir).join("members.json"),
+                VERSION,
+            ),
             is_unsaved: Cell::new(false),
             stirred: Notify::new(),
-            started: Instant::now(),
-        });
-        spawn_local(Rc::clone(&members).tend());
-        spawn_local(Rc::clone(&members).keep_saved());
-        Ok(members)
+            started: Cell::new(monotonic()),
+        })
+    }
+
+    pub(crate) fn load(&self, accepted: &BTreeSet<MinionId>) -> Result<()> {
+        let Stored { mut table, mut queued } =
+            self.file.load("leaves, tags and queued jobs are forgotten")?.unwrap_or_default();
+        table.retain(|id| accepted.contains(id));
+        queued.iter_mut().for_each(|held| held.minions.retain(|id, _| accepted.contains(id)));
+        self.table.replace(table);
+        self.delivery.replace(Delivery::with_queued(queued));
+        Ok(())
+    }
+
+    pub(crate) fn pack(&self) -> Luggage {
+        let (table, delivery, jids) = (
+            self.table.borrow().clone(),
+            self.delivery.borrow().clone(),
+            self.jids.borrow().clone(),
+        );
+        Luggage { links: table.links(), table, delivery, jids, started: self.started.get() }
+    }
+
+    pub(crate) fn unpack(&self, luggage: Luggage) {
+        self.table.replace(luggage.table.with_links(luggage.links));
+        self.delivery.replace(luggage.delivery);
+        self.jids.replace(luggage.jids);
+        self.started.set(luggage.started);
+        self.is_unsaved.set(true);
+    }
+
+    pub(crate) fn begin(self: &Rc<Self>) {
+        spawn_local(Rc::clone(self).tend());
+        spawn_local(Rc::clone(self).keep_saved());
     }
 
     pub(crate) fn opened(&self) -> std::io::Result<ConnectionId> {
@@ -242,7 +273,8 @@ impl Members {
             }
             advanced = Instant::now();
             let running = self.shared.running();
-            let is_patient = self.started.elapsed() < running.config().saltern.reconnect_grace
+            let is_patient = monotonic().saturating_sub(self.started.get())
+                < running.config().saltern.reconnect_grace
                 || !self.probes()
                 || self.delivery.borrow().has_unprobed();
             self.table.borrow_mut().advance(clock::now(), is_patient);
@@ -284,8 +316,9 @@ impl Members {
         if due.is_empty() {
             return;
         }
-        let members = Rc::clone(self);
+        let (members, unfinished) = (Rc::clone(self), self.shared.unfinished());
         spawn_local(async move {
+            let _unfinished = unfinished;
             // Off the disk first: after a crash, a job that may have been sent must not go again.
             while due.iter().any(|(held, _)| held.is_queued) && members.save().await.is_err() {
                 tokio::time::sleep(SAVE_INTERVAL).await;

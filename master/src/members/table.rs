@@ -44,8 +44,8 @@ pub(crate) struct Leave {
     pub(crate) expected_back: Option<Timestamp>,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Link {
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Link {
     Up,
     Closed(Timestamp),
     Down,
@@ -96,15 +96,15 @@ impl Table {
         self.change(id, now, |member| member.leave = Some(Leave::new(notice, now)));
     }
 
-    /// As the minion stops, it must not cut short a leave that an operator has given it.
+    /// As the minion stops, it must not replace a leave that an operator has given it.
     pub(crate) fn announce(&mut self, id: &MinionId, notice: Notice, clock: i64, now: Timestamp) {
         let member = self.members.get(id);
         let is_old = member.is_some_and(|member| clock < member.returned);
-        let usual_end = now + USUAL_LEAVE;
-        let has_longer = member
+
+        let has_leave = member
             .and_then(|member| member.leave.as_ref())
-            .is_some_and(|leave| leave.expected_back.is_none_or(|back| back > usual_end));
-        if !is_old && !(has_longer && notice.seconds.is_none() && !notice.permanent) {
+            .is_some_and(|leave| leave.expected_back.is_none_or(|back| back > now));
+        if !is_old && !(has_leave && notice.seconds.is_none() && !notice.permanent) {
             self.leave(id, notice, now);
         }
     }
@@ -137,6 +137,16 @@ impl Table {
             }
             self.changes.extend(member.settle(now).map(|before| (member.describe(id), before)));
         }
+    }
+
+    /// These are not stored, and outlive only an upgrade.
+    pub(super) fn links(&self) -> Vec<Link> {
+        self.members.values().map(|member| member.link).collect()
+    }
+
+    pub(super) fn with_links(mut self, links: Vec<Link>) -> Self {
+        self.members.values_mut().zip(links).for_each(|(member, link)| member.link = link);
+        self
     }
 
     pub(crate) fn take_changes(&mut self) -> Vec<(MemberStatus, Presence)> {

@@ -4,13 +4,11 @@ use std::io;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use saltern_common::zmtp::{self, Decoder, Incoming, SocketType};
-use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
-use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use saltern_common::zmtp::{self, Incoming};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::budget::{Budget, Share};
+use super::{Connection, Talk};
 
 const HANDSHAKE: Duration = Duration::from_secs(10);
 /// The longest silence in the middle of a message.
@@ -33,9 +31,7 @@ pub(super) enum Fault {
 }
 
 pub(super) struct Link<'a> {
-    stream: OwnedReadHalf,
-    decoder: Decoder,
-    buffer: BytesMut,
+    connection: &'a Connection,
     budget: &'a Budget,
     /// Held for the latest message, until the next is asked for.
     share: Share<'a>,
@@ -61,70 +57,55 @@ impl Fault {
 }
 
 impl<'a> Link<'a> {
+    /// Returns once the peer has shaken hands.
     pub(super) async fn open(
-        stream: TcpStream,
-        own_type: SocketType,
+        connection: &'a Connection,
         budget: &'a Budget,
-    ) -> Result<(Self, OwnedWriteHalf), Fault> {
-        let (stream, mut writer) = stream.into_split();
-        let mut link = Self {
-            stream,
-            decoder: Decoder::new(own_type),
-            buffer: BytesMut::new(),
-            budget,
-            share: budget.share(),
-            arrival: None,
-        };
-        let handshake = async {
-            writer.write_all(&zmtp::handshake(own_type)).await?;
-            link.next().await?.ok_or(Fault::Io(io::ErrorKind::UnexpectedEof.into()))
-        };
-        timeout(HANDSHAKE, handshake).await.map_err(|_| Fault::Slow("over its handshake"))??;
-        Ok((link, writer))
-    }
-
-    pub(super) fn peer_knows_ping(&self) -> bool {
-        self.decoder.peer_knows_ping()
+    ) -> Result<Self, Fault> {
+        let mut link = Self { connection, budget, share: budget.share(), arrival: None };
+        if !connection.talk.borrow().decoder.has_shaken_hands() {
+            let handshake = async {
+                connection.flush().await?;
+                link.next().await?.ok_or(Fault::Io(io::ErrorKind::UnexpectedEof.into()))
+            };
+            timeout(HANDSHAKE, handshake)
+                .await
+                .map_err(|_| Fault::Slow("over its handshake"))??;
+        }
+        Ok(link)
     }
 
     /// Whether any of a message has arrived. `next` loses nothing if it is cancelled, so this can be
     /// asked after giving up on it.
-    pub(super) fn has_more(&mut self) -> bool {
-        !self.buffer.is_empty()
-            || self.decoder.declared() > 0
-            || self.read_now(1).is_ok_and(|count| count > 0)
-    }
-
-    /// Returns if the peer hangs up with nothing more sent, and otherwise never.
-    pub(super) async fn hung_up(&mut self) {
-        if let Ok(1..) = self.stream.peek(&mut [0]).await {
-            std::future::pending().await
-        }
+    pub(super) fn has_more(&self) -> bool {
+        self.received() > 0
+            || self.declared() > 0
+            || self.connection.read_now(1).is_ok_and(|count| count > 0)
     }
 
     /// `None` once the peer has closed the connection.
     pub(super) async fn next(&mut self) -> Result<Option<Incoming>, Fault> {
-        if self.decoder.declared() == 0 {
+        if self.declared() == 0 {
             self.share = self.budget.share();
         }
         loop {
-            let incoming = self.decoder.decode(&mut self.buffer)?;
-            if self.decoder.declared() == 0 && (incoming.is_some() || self.buffer.is_empty()) {
+            let incoming = self.decode()?;
+            if self.declared() == 0 && (incoming.is_some() || self.received() == 0) {
                 self.arrival = None;
             }
             if incoming.is_some() {
                 // A stream of commands between the frames of a message must not keep it open.
                 return self.check_progress().map(|()| incoming);
             }
-            if self.received() == 0 && self.decoder.declared() == 0 {
+            if self.received() == 0 && self.declared() == 0 {
                 // An idle connection holds no buffer.
-                self.buffer = BytesMut::new();
-                self.stream.readable().await?;
+                self.connection.talk.borrow_mut().unread = BytesMut::new();
+                self.connection.readable().await?;
             } else {
                 self.wait_for_more().await?;
             }
-            let wanted = self.decoder.declared().min(self.share.allowance());
-            match self.read_now(wanted.saturating_sub(self.received())) {
+            let wanted = self.declared().min(self.share.allowance());
+            match self.connection.read_now(wanted.saturating_sub(self.received())) {
                 Ok(0) => return Ok(None),
                 Ok(_) => {
                     self.arrival.iter_mut().for_each(|arrival| arrival.last_bytes = Instant::now())
@@ -137,8 +118,13 @@ impl<'a> Link<'a> {
         }
     }
 
+    fn decode(&self) -> Result<Option<Incoming>, zmtp::Error> {
+        let Talk { decoder, unread, .. } = &mut *self.connection.talk.borrow_mut();
+        decoder.decode(unread)
+    }
+
     async fn wait_for_more(&mut self) -> Result<(), Fault> {
-        let (declared, received) = (self.decoder.declared(), self.received());
+        let (declared, received) = (self.declared(), self.received());
         let deadline = self
             .arrival
             .get_or_insert_with(|| Arrival::new(Instant::now() + TRANSFER, received))
@@ -151,7 +137,7 @@ impl<'a> Link<'a> {
             self.arrival = Some(Arrival::new(deadline, received));
         }
         self.check_progress()?;
-        timeout(PACE.1 / 4, self.stream.readable()).await.unwrap_or(Ok(())).map_err(Into::into)
+        timeout(PACE.1 / 4, self.connection.readable()).await.unwrap_or(Ok(())).map_err(Into::into)
     }
 
     fn check_progress(&mut self) -> Result<(), Fault> {
@@ -169,13 +155,13 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
-    fn received(&self) -> usize {
-        self.buffer.len() + self.decoder.held()
+    fn declared(&self) -> usize {
+        self.connection.talk.borrow().decoder.declared()
     }
 
-    fn read_now(&mut self, wanted: usize) -> io::Result<usize> {
-        self.buffer.reserve(wanted.max(4096));
-        self.stream.try_read_buf(&mut self.buffer)
+    fn received(&self) -> usize {
+        let talk = self.connection.talk.borrow();
+        talk.unread.len() + talk.decoder.held()
     }
 }
 

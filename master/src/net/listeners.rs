@@ -2,14 +2,15 @@
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use saltern_config::{Config, Loaded, Problem};
+use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockRef, Socket, Type};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Role {
     Jobs,
     Requests,
@@ -46,6 +47,43 @@ impl Listeners {
             active: Vec::new(),
             inherited: sockets.into_iter().map(adopt).collect::<anyhow::Result<_>>()?,
         })
+    }
+
+    /// Each socket, with its role if it has one, and whether it is systemd's.
+    pub(crate) fn descriptors(&self) -> Vec<(BorrowedFd<'_>, Option<Role>, bool)> {
+        let role = |listener| {
+            self.active
+                .iter()
+                .find(|(_, active)| Arc::ptr_eq(active, listener))
+                .map(|(role, _)| *role)
+        };
+        let own = self
+            .active
+            .iter()
+            .map(|(_, listener)| listener)
+            .filter(|listener| !self.is_inherited(listener));
+        self.inherited
+            .iter()
+            .chain(own)
+            .map(|listener| (listener.socket.as_fd(), role(listener), self.is_inherited(listener)))
+            .collect()
+    }
+
+    pub(crate) fn add(
+        &mut self,
+        socket: OwnedFd,
+        role: Option<Role>,
+        is_inherited: bool,
+    ) -> io::Result<()> {
+        let socket = TcpListener::from(socket);
+        let listener = Arc::new(Listener { address: socket.local_addr()?, socket });
+        self.active.extend(role.map(|role| (role, Arc::clone(&listener))));
+        self.inherited.extend(is_inherited.then_some(listener));
+        Ok(())
+    }
+
+    fn is_inherited(&self, listener: &Arc<Listener>) -> bool {
+        self.inherited.iter().any(|inherited| Arc::ptr_eq(inherited, listener))
     }
 
     /// The set that `loaded` calls for, reusing what is in this one. This one is left as it was.
@@ -108,11 +146,9 @@ impl Listeners {
             return Ok(Arc::clone(existing));
         }
         // From one address to all of them, or back, the two sockets overlap for a moment.
-        let is_inherited = |listener: &&Arc<Listener>| {
-            self.inherited.iter().any(|inherited| Arc::ptr_eq(inherited, listener))
-        };
-        let overlapping = active()
-            .find(|listener| listener.address.port() == address.port() && !is_inherited(listener));
+        let overlapping = active().find(|listener| {
+            listener.address.port() == address.port() && !self.is_inherited(listener)
+        });
         let share_port = |share| {
             overlapping.map_or(Ok(()), |old| SockRef::from(&old.socket).set_reuse_port(share))
         };

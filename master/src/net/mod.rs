@@ -1,27 +1,36 @@
 //! The public ports, and the accept loops of every listener.
 
 mod budget;
+mod connection;
+mod fanout;
 mod link;
 mod listeners;
 mod requests;
 mod subscribers;
 
-use std::cell::Cell;
-use std::future::Future;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
+use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+use jiff::Timestamp;
 use nix::sys::resource::{Resource, getrlimit};
+use saltern_common::zmtp;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::task::spawn_local;
 
 use budget::Budget;
+pub(crate) use connection::{Connection, Duty, Talk};
+pub(crate) use fanout::Fanout;
+use link::Fault;
 pub(crate) use listeners::{Listener, Listeners, Role};
-pub(crate) use subscribers::Topics;
 
 use crate::members::Members;
 use crate::metrics;
@@ -32,11 +41,15 @@ const RESERVED_DESCRIPTORS: u64 = 128;
 /// An accept that fails for want of descriptors or memory would fail again at once.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
+const MAX_SCRAPERS: usize = 16;
+
 pub(crate) struct Network {
     shared: Arc<Shared>,
     members: Rc<Members>,
     budget: Budget,
-    connections: Cell<u64>,
+    scrapers: Arc<Semaphore>,
+    pub(crate) connections: Rc<Fanout>,
+    by_address: RefCell<HashMap<Option<IpAddr>, usize>>,
     request_connections: Cell<u64>,
 }
 
@@ -53,7 +66,9 @@ impl Network {
             shared: Arc::clone(shared),
             members: Rc::clone(members),
             budget: Budget::new(),
-            connections: Cell::new(0),
+            scrapers: Arc::new(Semaphore::new(MAX_SCRAPERS)),
+            connections: Rc::default(),
+            by_address: RefCell::default(),
             request_connections: Cell::new(0),
         })
     }
@@ -94,30 +109,66 @@ impl Network {
     }
 
     fn admit(self: &Rc<Self>, role: Role, stream: TcpStream) {
-        if self.connections.get() >= self.connection_limit() {
+        if let Some(remedy) = self.objection(stream.peer_addr().ok().map(|peer| peer.ip())) {
             if self.shared.metrics.dropped("connection").inc().is_multiple_of(1000) {
-                log::error!(
-                    "refusing connections: {} are open; raise max_open_files and the system's limit",
-                    self.connections.get()
-                );
+                log::error!("refusing connections: {} are open; {remedy}", self.connections.len());
             }
             return;
         }
-        let (network, is_request) = (Rc::clone(self), u64::from(role == Role::Requests));
-        self.connections.update(|count| count + 1);
-        self.request_connections.update(|count| count + is_request);
-        spawn_local(async move {
-            let peer = stream.peer_addr();
-            network.tune(&stream);
-            let ended = match role {
-                Role::Requests => requests::serve(&network, stream).await,
-                Role::Jobs => subscribers::serve(&network, stream).await,
-                Role::Metrics => {
-                    metrics::serve(Arc::clone(&network.shared), stream).await;
-                    Ok(())
-                }
-            };
-            if let (Err(fault), Ok(peer)) = (ended, peer) {
+        self.tune(&stream);
+        let duty = match role {
+            Role::Requests => Duty::Requests,
+            Role::Jobs => Duty::Jobs(None),
+            Role::Metrics => {
+                let scraping = Arc::clone(&self.scrapers).try_acquire_owned();
+                let scrape = metrics::serve(Arc::clone(&self.shared), stream);
+                return drop(
+                    scraping.map(|permit| spawn_local(async move { (scrape.await, permit) })),
+                );
+            }
+        };
+        if let Ok(connection) =
+            stream.into_std().and_then(|stream| Connection::new(stream.into(), Talk::new(duty)))
+        {
+            connection.push(&[zmtp::handshake(duty.socket_type())]);
+            self.serve(connection, None);
+        }
+    }
+
+    fn objection(&self, address: Option<IpAddr>) -> Option<String> {
+        let from_there = self.by_address.borrow().get(&address).copied().unwrap_or(0);
+        if from_there >= self.shared.running().config().saltern.max_connections_per_address.count()
+        {
+            return Some(format!(
+                "{from_there} are from {}; raise saltern.max_connections_per_address",
+                address?
+            ));
+        }
+        (self.connections.len() as u64 >= self.connection_limit())
+            .then(|| "raise max_open_files and the system's limit".into())
+    }
+
+    /// `request` is the frames of one that it had open before an upgrade, and their stamp.
+    pub(crate) fn serve(
+        self: &Rc<Self>,
+        connection: Rc<Connection>,
+        request: Option<(Vec<Bytes>, Option<Timestamp>)>,
+    ) {
+        let (network, is_request) = (Rc::clone(self), connection.duty() == Duty::Requests);
+        let peer = connection.socket().peer_addr().ok().and_then(|peer| peer.as_socket());
+        let address = peer.map(|peer| peer.ip());
+        *self.by_address.borrow_mut().entry(address).or_default() += 1;
+        self.request_connections.update(|count| count + u64::from(is_request));
+        let seat = self.connections.join(&connection);
+        let (request, subscription) = (
+            request.map(|(frames, stamp)| requests::open(&connection, frames, stamp)),
+            subscribers::seat(self, &connection),
+        );
+        // Each kind has a task of its own size: there are two for every minion.
+        let end = move |network: &Self, ended: Result<(), Fault>| {
+            drop(seat);
+            network.release(address, is_request);
+            if let (Err(fault), Some(peer)) = (ended, peer) {
                 log::log!(fault.level(), "dropped the connection from {peer}: {fault}");
                 network
                     .shared
@@ -125,9 +176,26 @@ impl Network {
                     .dropped("connection")
                     .inc_by((fault.level() < log::Level::Debug).into());
             }
-            network.connections.update(|count| count - 1);
-            network.request_connections.update(|count| count - is_request);
-        });
+        };
+        if is_request {
+            spawn_local(async move {
+                end(&network, requests::serve(&network, &connection, request).await)
+            });
+        } else {
+            spawn_local(async move {
+                end(&network, subscribers::serve(&network, &connection, subscription).await)
+            });
+        }
+    }
+
+    fn release(&self, address: Option<IpAddr>, is_request: bool) {
+        self.request_connections.update(|count| count - u64::from(is_request));
+        if let Entry::Occupied(mut count) = self.by_address.borrow_mut().entry(address) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
     }
 
     fn connection_limit(&self) -> u64 {
@@ -157,13 +225,10 @@ impl Network {
     }
 }
 
-pub(crate) async fn accept_local<Serving: Future + 'static>(
-    listener: UnixListener,
-    serve: impl Fn(UnixStream) -> Serving,
-) {
+pub(crate) async fn accept_local(listener: UnixListener, serve: impl Fn(UnixStream)) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => _ = spawn_local(serve(stream)),
+            Ok((stream, _)) => serve(stream),
             Err(error) => back_off(&error).await,
         }
     }

@@ -1,6 +1,7 @@
 //! Calls that end by themselves, and the slots that they wait for.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
+use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -10,9 +11,10 @@ use saltern_common::ipc::{Answer, Call, Errand, Question, RequestId};
 use saltern_common::lock;
 use saltern_common::{Jid, map, msgpack};
 use saltern_config::Config;
+use saltern_host::OpenCall;
 
 use crate::hub::Input;
-use crate::shared::Shared;
+use crate::shared::{Shared, Unfinished};
 
 /// Of the runs that nobody waits for. Questions are bounded by the requests that they belong to.
 const MAX_WAITING: usize = 10_000;
@@ -34,11 +36,13 @@ pub(crate) enum Origin {
 }
 
 #[derive(Default)]
-pub(super) struct Slots([Mutex<Line>; 3]);
+pub(super) struct Slots(pub(super) [Mutex<Line>; 3]);
 
 #[derive(Default)]
-struct Line {
-    waiting: VecDeque<Task>,
+pub(super) struct Line {
+    pub(super) waiting: VecDeque<Task>,
+    /// Of the runs that nobody waits for, so that an upgrade can keep them alive.
+    pub(super) running: BTreeSet<RawFd>,
     bytes: usize,
     threads: usize,
 }
@@ -105,14 +109,20 @@ fn work(shared: &Shared, errand: Errand) {
             return line.threads -= 1;
         };
         line.bytes -= task.call().0.size();
+        let starting = matches!(task, Task::Run(..)).then(|| shared.unfinished());
         drop(line);
-        if let Some(input) = perform(shared, task, deadline) {
+        if let Some(input) = perform(shared, task, deadline, starting) {
             let _ = shared.hub.blocking_send(input);
         }
     }
 }
 
-fn perform(shared: &Shared, task: Task, deadline: Duration) -> Option<Input> {
+fn perform(
+    shared: &Shared,
+    task: Task,
+    deadline: Duration,
+    starting: Option<Unfinished>,
+) -> Option<Input> {
     let running = shared.running();
     match task {
         Task::Ask { request, asker_has_left, .. } if asker_has_left.load(Ordering::Relaxed) => {
@@ -125,7 +135,7 @@ fn perform(shared: &Shared, task: Task, deadline: Duration) -> Option<Input> {
             Some(Input::Answered(request, None))
         }
         Task::Ask { request, question: Question { topic, call, host_generation, .. }, .. } => {
-            let result = super::open(running, &call).and_then(|open| open.finish(deadline));
+            let result = super::open(running, &call).and_then(|mut open| open.finish(deadline));
             let result = result
                 .map(|value| msgpack::encode(&value).into())
                 .map_err(|error| format!("{error:#}"));
@@ -134,7 +144,9 @@ fn perform(shared: &Shared, task: Task, deadline: Duration) -> Option<Input> {
         Task::Run(call, origin) => {
             let error = format!(
                 "{:#}",
-                super::open(running, &call).and_then(|open| open.finish(deadline)).err()?
+                super::open(running, &call)
+                    .and_then(|open| see_through(shared, open, starting))
+                    .err()?
             );
             log::error!("`{}` failed in Python: {error}", call.name);
             match origin {
@@ -150,4 +162,18 @@ fn perform(shared: &Shared, task: Task, deadline: Duration) -> Option<Input> {
             }
         }
     }
+}
+
+pub(super) fn see_through(
+    shared: &Shared,
+    mut run: OpenCall,
+    starting: Option<Unfinished>,
+) -> anyhow::Result<()> {
+    let line = &shared.plugins.calls.0[Errand::Run as usize];
+    lock(line).running.insert(run.descriptor());
+    drop(starting);
+    let deadline = shared.running().config().saltern.run_timeout;
+    let result = run.finish(deadline);
+    lock(line).running.remove(&run.descriptor());
+    result.map(drop)
 }

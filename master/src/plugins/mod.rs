@@ -1,6 +1,7 @@
 //! All that goes to the plug-in host. Each call that is under way has a thread, which may block.
 
 mod calls;
+mod luggage;
 mod services;
 mod stores;
 
@@ -14,6 +15,7 @@ use saltern_config::{Config, Loaded, NO_PYTHON, Report};
 use saltern_host::{Host, OpenCall};
 
 pub(crate) use calls::{Origin, Task, submit};
+pub(crate) use luggage::{Luggage, hold_still, unpack};
 pub(crate) use services::Services;
 pub(crate) use stores::{Content, record};
 

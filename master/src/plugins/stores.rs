@@ -9,6 +9,7 @@ use bytes::Bytes;
 use saltern_common::ipc::Call;
 use saltern_common::lock;
 use saltern_common::{Value, map, python};
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::control::protocol::ReturnerStatus;
@@ -21,18 +22,18 @@ const BATCH_BYTES: usize = 8 << 20;
 const PACE: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Content {
     Events,
     Jobs,
 }
 
-type Key = (String, Content);
+pub(super) type Key = (String, Content);
 
 #[derive(Default)]
-pub(crate) struct Stores(Mutex<BTreeMap<Key, Spool>>);
+pub(crate) struct Stores(pub(super) Mutex<BTreeMap<Key, Spool>>);
 
-struct Spool {
+pub(super) struct Spool {
     records: VecDeque<Record>,
     /// These two count the batch that is being stored, too.
     count: usize,
@@ -125,7 +126,8 @@ fn deliver(shared: &Shared, key: &Key) -> Option<()> {
     let (spools, (returner, content)) = (&shared.plugins.stores.0, key);
     let is_down = lock(spools).get(key)?.error.is_some();
     thread::park_timeout(if is_down { RETRY } else { PACE });
-    let mut batch = lock(spools).get_mut(key)?.take_batch();
+    let (mut batch, _unfinished) =
+        lock(spools).get_mut(key).map(|spool| (spool.take_batch(), shared.unfinished()))?;
     let answer = if batch.is_empty() { Value::Nil } else { hand_over(shared, key, &batch) };
     let number = |name| answer.field(name).as_int::<usize>().unwrap_or(0);
     let (rest, refused) =
@@ -164,7 +166,7 @@ fn hand_over(shared: &Shared, (returner, content): &Key, batch: &[Record]) -> Va
         .set(content.name(), batch.iter().map(|record| record.body.to_vec()).collect::<Value>());
     let deadline = shared.running().config().saltern.python_timeout;
     let answer = super::open(shared.running(), &Call::new("store", &arguments))
-        .and_then(|open| open.finish(deadline));
+        .and_then(|mut open| open.finish(deadline));
     answer.unwrap_or_else(|error| map! { "error" => format!("{error:#}") }.into())
 }
 
@@ -182,6 +184,10 @@ fn is_configured(shared: &Shared, (returner, content): &Key) -> bool {
 }
 
 impl Spool {
+    pub(super) fn bodies(&self) -> Vec<Bytes> {
+        self.records.iter().map(|record| record.body.clone()).collect()
+    }
+
     fn take_batch(&mut self) -> Vec<Record> {
         let sizes = self
             .records

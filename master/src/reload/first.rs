@@ -6,11 +6,13 @@ use anyhow::{Context, Result};
 
 use saltern_common::ipc::Generation;
 use saltern_config::{Loaded, Problem, Report, Whereabouts};
+use saltern_host::Host;
 
 use super::machine::Digest;
 use super::{History, Reading, prepare};
 use crate::control::protocol::{Outcome, ReloadReport};
 use crate::shared::Running;
+use crate::upgrade::Settings;
 use crate::{Options, plugins};
 
 pub(crate) struct FirstReading {
@@ -88,4 +90,25 @@ impl FirstReading {
         });
         Ok((Running { loaded, snapshot, host, restored_from }, report, seen))
     }
+}
+
+/// The generation that ran before an upgrade, under its own number.
+pub(crate) fn resume(settings: &Settings, options: &Options) -> Result<(Running, Seen)> {
+    let (running, reading) =
+        (settings.running()?, Reading::take(&options.config_dir, &options.overrides));
+    // Only a watcher may take up an edit that nobody has asked to apply.
+    let digest = if running.config.saltern.watch { settings.files_digest } else { reading.digest };
+    let seen = Seen {
+        digest,
+        paths: reading.paths(),
+        had_main: options.config_dir.join("master").exists(),
+    };
+    // If they say the same, the files are better: they know their lines.
+    let same =
+        settings.compile(reading.files).ok().filter(|on_disk| on_disk.resolved == running.resolved);
+    let loaded = same.unwrap_or(running);
+    let host =
+        Host::of(&loaded, &options.config_dir, &plugins::hosts_dir(&loaded.config)).map(Into::into);
+    let snapshot = prepare::snapshot(&loaded, settings.generation)?;
+    Ok((Running { loaded, snapshot, host, restored_from: settings.restored_from }, seen))
 }

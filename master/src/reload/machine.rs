@@ -51,6 +51,10 @@ impl<Asker> Machine<Asker> {
         Self { generation, last_read, waiting: VecDeque::new(), current: Order::Reload }
     }
 
+    pub(super) fn last_read(&self) -> Digest {
+        self.last_read
+    }
+
     pub(super) fn ask(&mut self, order: Order, asker: Asker) {
         self.waiting.push_back((order, asker));
     }

@@ -23,7 +23,7 @@ use saltern_host::Host;
 use saltern_store::disk;
 use tokio::sync::oneshot;
 
-pub(crate) use first::FirstReading;
+pub(crate) use first::{FirstReading, Seen, resume};
 pub(crate) use history::History;
 pub(crate) use machine::Order;
 use machine::{Finding, Machine, Step};
@@ -31,12 +31,13 @@ pub(crate) use prepare::needing_restart;
 pub(crate) use reading::Reading;
 use watch::Watch;
 
-use crate::control::protocol::{Outcome, ReloadReport};
+use crate::control::protocol::{Outcome, ReloadReport, UpgradeReport};
 use crate::hub::Input;
 use crate::logging::Outputs;
 use crate::net::Listeners;
 use crate::shared::{Running, Shared};
 use crate::signals::Signals;
+use crate::upgrade::{self, Settings};
 use crate::{bus, impact, plugins, premises, systemd};
 
 const WAITING_ORDERS: usize = 64;
@@ -83,7 +84,7 @@ impl Reloader {
         shared: &Arc<Shared>,
         signals: Signals,
         listeners: Listeners,
-        seen: first::Seen,
+        seen: Seen,
     ) -> io::Result<Sender<(Order, Asker)>> {
         let machine = Machine::new(shared.running().generation(), seen.digest);
         let mut reloader = Self {
@@ -124,6 +125,7 @@ impl Reloader {
             select! {
                 recv(signals.reload) -> _ => self.machine.ask(Order::Reload, Asker::nobody("signal")),
                 recv(signals.reopen_log) -> _ => self.reopen_log(),
+                recv(signals.upgrade) -> asker => asker.into_iter().for_each(|asker| self.upgrade(asker, signals)),
                 recv(orders) -> order => match order {
                     Ok((order, asker)) => self.machine.ask(order, asker),
                     Err(_) => return,
@@ -383,6 +385,31 @@ impl Reloader {
             touches_minions,
         };
         self.shared.hub.blocking_send(commit).is_ok() && confirmation.blocking_recv().is_ok()
+    }
+
+    /// On this thread, so that no reload is under way. It returns only if the old binary serves on.
+    fn upgrade(&self, asker: upgrade::Asker, signals: &Signals) {
+        let settings = Settings::of(&self.shared, self.machine.last_read());
+        let error = upgrade::try_binary(&self.shared, &settings).map_or_else(
+            |error| error,
+            |binary| {
+                let ((failure, failed), listeners) = (oneshot::channel(), self.listeners.clone());
+                let order = upgrade::Order {
+                    binary,
+                    settings,
+                    listeners,
+                    asker: asker.connection,
+                    waiting_reloads: signals.reload.clone(),
+                    failure,
+                };
+                let _ = self.shared.hub.blocking_send(Input::Upgrade(order.into()));
+                failed.blocking_recv().unwrap_or_else(|_| anyhow::anyhow!("the master is stopping"))
+            },
+        );
+        let report = UpgradeReport::new("refused", Some(format!("{error:#}")));
+        let (tag, data) = report.announce();
+        let _ = self.shared.hub.blocking_send(Input::Fire(tag, data));
+        asker.refusal.map(|refusal| refusal.send(report));
     }
 
     fn reopen_log(&self) {

@@ -11,7 +11,8 @@ use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::machine::{Check, Hold, Member, Phase, Question, Report, Rollout, World};
+use super::machine::{Hold, Question, Report, Rollout, World};
+use super::member::{Check, Member, Phase};
 use super::messages::read_report;
 use super::{Job, Rollouts, draw};
 use crate::control::protocol::{Presence, RolloutJob, RolloutList, RolloutMember, RolloutStatus};

@@ -11,6 +11,7 @@ use saltern_common::MinionId;
 use saltern_config::services::Policy;
 use serde::{Deserialize, Serialize};
 
+use super::member::{Check, Member, Phase, Turn};
 use crate::members::availability::{self, Group};
 
 const CHECKS_AT_ONCE: usize = 32;
@@ -42,59 +43,6 @@ pub(super) enum Hold {
     Paused,
     /// Until there is a newer change.
     Aborted,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(super) struct Member {
-    pub(super) phase: Phase,
-    pub(super) reason: String,
-    /// Stands for all that it should have.
-    pub(super) revision: String,
-    /// A turn has failed, and left its service down.
-    pub(super) is_down: bool,
-    /// It went first and failed, so it goes first again.
-    has_failed: bool,
-    stale_turns: u8,
-    #[serde(skip)]
-    pub(super) check: Check,
-    #[serde(skip)]
-    was_up: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Phase {
-    #[default]
-    Current,
-    Owed,
-    /// Its files do not render.
-    Broken,
-    Turn(Turn),
-    Failed,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Turn {
-    pub(super) token: u64,
-    pub(super) delay: Duration,
-    pub(super) is_overdue: bool,
-    rollout: u64,
-    deadline: Timestamp,
-    #[serde(skip)]
-    asked: Option<Timestamp>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) enum Check {
-    #[default]
-    Due,
-    /// Turns do not wait for one in the background.
-    Asked {
-        ticket: u64,
-        at: Timestamp,
-        is_in_background: bool,
-    },
-    Done(Timestamp),
 }
 
 /// A member's answer to a check or to a turn.
@@ -199,6 +147,10 @@ impl Rollout {
         }
         let (before, mut supersedes) = (member.phase.clone(), false);
         let step = match (report, turn_of) {
+            (Report::Current { .. }, None) if before == Phase::Failed => {
+                (member.is_reverted, member.is_down) = (true, false);
+                None
+            }
             (Report::Current { revision }, None) => {
                 let reason =
                     if before == Phase::Current { member.reason.clone() } else { String::new() };
@@ -206,7 +158,7 @@ impl Rollout {
                 None
             }
             (Report::Owed { revision, reason }, None) => {
-                let is_new = revision != member.revision;
+                let is_new = std::mem::take(&mut member.is_reverted) || revision != member.revision;
                 // One that has only just joined brings no news.
                 supersedes = is_new
                     && (!member.revision.is_empty() || !self.is_under_way && self.hold.is_none());
@@ -273,6 +225,11 @@ impl Rollout {
     /// Turns that are under way finish. The rest stay owed.
     pub(super) fn abort(&mut self) {
         self.release();
+        // What these say next may be only the change that is aborted.
+        let is_unheard = |member: &&mut Member| {
+            member.turn().is_none() && !matches!(member.check, Check::Done(_))
+        };
+        self.members.values_mut().filter(is_unheard).for_each(|member| member.revision.clear());
         (self.hold, self.is_under_way) = (Some(Hold::Aborted), false);
         self.note("aborted", "by an operator");
     }
@@ -331,6 +288,7 @@ impl Rollout {
     }
 
     pub(super) fn advance(&mut self, world: &World<'_>) -> Vec<(MinionId, Question)> {
+        self.forgive();
         let (mut questions, obstacle) = (self.check_members(world), self.obstacle().is_some());
         let is_checked = |(id, member): (&MinionId, &Member)| {
             let is_pending =
@@ -375,6 +333,20 @@ impl Rollout {
         questions
     }
 
+    /// A failure stands for as long as another member may be owed the same.
+    fn forgive(&mut self) {
+        if self.members.values().all(|member| member.phase != Phase::Owed) {
+            self.members.values_mut().filter(|member| member.is_reverted).for_each(|member| {
+                *member = Member {
+                    was_up: member.was_up,
+                    check: member.check,
+                    revision: member.revision.clone(),
+                    ..Member::default()
+                }
+            });
+        }
+    }
+
     fn check_members(&mut self, world: &World<'_>) -> Vec<(MinionId, Question)> {
         let (now, mut questions) = (world.now, Vec::new());
         let open = self.members.values().filter(|member| matches!(member.check, Check::Asked { at, .. } if now < at + CHECK_DEADLINE)).count();
@@ -385,6 +357,9 @@ impl Rollout {
                 if let Phase::Turn(turn) = &mut member.phase {
                     turn.asked = None;
                 }
+            }
+            if !is_up && member.phase == Phase::Broken {
+                member.phase = Phase::Owed;
             }
             let Some(drift_check) = world
                 .drift_check
@@ -489,6 +464,9 @@ impl Rollout {
                 Phase::Turn(Turn { is_overdue: true, .. }) => {
                     (member.phase, member.is_down, member.has_failed) = (Phase::Owed, true, true)
                 }
+                Phase::Failed if std::mem::take(&mut member.is_reverted) => {
+                    member.phase = Phase::Current
+                }
                 Phase::Failed => member.phase = Phase::Owed,
                 _ => {}
             }
@@ -497,19 +475,5 @@ impl Rollout {
 
     fn note(&mut self, name: &'static str, reason: &str) {
         self.steps.push(Step { name, member: None, reason: reason.into() });
-    }
-}
-
-impl Member {
-    pub(super) fn turn_question(&self) -> Option<Question> {
-        self.turn().map(|turn| Question::Turn {
-            token: turn.token,
-            revision: self.revision.clone(),
-            delay: turn.delay,
-        })
-    }
-
-    pub(super) fn turn(&self) -> Option<&Turn> {
-        if let Phase::Turn(turn) = &self.phase { Some(turn) } else { None }
     }
 }

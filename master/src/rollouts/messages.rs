@@ -174,7 +174,7 @@ pub(super) fn read_report(answer: &Value, is_turn: bool) -> Option<Report> {
             ),
             is_down: true,
         },
-        Some(_) => Report::Failed { reason, is_down: true },
+        Some(_) => Report::Failed { reason, is_down: !answer.field("untouched").is_truthy() },
         // Salt's own words, such as for a minion in blackout.
         None if is_turn => Report::Failed { reason: text(answer), is_down: false },
         None => Report::Broken(text(answer)),

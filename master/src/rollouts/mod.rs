@@ -3,6 +3,7 @@
 
 mod commands;
 mod machine;
+mod member;
 mod messages;
 mod sources;
 #[cfg(test)]
@@ -72,6 +73,19 @@ struct Job {
     is_over: bool,
 }
 
+impl State {
+    /// The members that the rollouts have down. A job that is over has no way to bring one back.
+    fn down(&self, except: Option<&str>) -> impl Iterator<Item = (&MinionId, bool)> {
+        let counts = move |name: &str| {
+            Some(name) != except && self.jobs.get(name).is_none_or(|job| !job.is_over)
+        };
+        self.rollouts
+            .iter()
+            .filter(move |(name, _)| counts(name))
+            .flat_map(|(_, rollout)| rollout.down())
+    }
+}
+
 fn draw() -> u64 {
     RandomState::new().hash_one(())
 }
@@ -99,8 +113,11 @@ impl Rollouts {
             stirred: Notify::new(),
         });
         rollouts.tell_members();
-        spawn_local(Rc::clone(&rollouts).tend());
         Ok(rollouts)
+    }
+
+    pub(crate) fn begin(self: &Rc<Self>) {
+        spawn_local(Rc::clone(self).tend());
     }
 
     pub(crate) fn pillar_changed(&self, minion: &MinionId) {
@@ -179,12 +196,7 @@ impl Rollouts {
         let (service, job) = (own.services.named(name), state.jobs.get(name));
         let policy = service.map(|service| service.policy).or(job.map(|job| job.policy));
         let mut elsewhere = BTreeMap::new();
-        for (id, is_in_turn) in state
-            .rollouts
-            .iter()
-            .filter(|(other, _)| *other != name)
-            .flat_map(|(_, rollout)| rollout.down())
-        {
+        for (id, is_in_turn) in state.down(Some(name)) {
             *elsewhere.entry(id.clone()).or_default() |= is_in_turn;
         }
         let is_settled = job.is_some()
@@ -202,15 +214,9 @@ impl Rollouts {
     }
 
     fn tell_members(&self) {
-        self.members.in_rollout.replace(
-            self.state
-                .borrow()
-                .rollouts
-                .values()
-                .flat_map(Rollout::down)
-                .map(|(id, _)| id.clone())
-                .collect(),
-        );
+        self.members
+            .in_rollout
+            .replace(self.state.borrow().down(None).map(|(id, _)| id.clone()).collect());
     }
 
     fn announce_steps(&self) {

@@ -41,6 +41,31 @@ struct Fleet {
 }
 
 impl Fleet {
+    fn new(policy: Policy) -> Self {
+        Self {
+            ids: ["a", "b", "c", "d"].map(|id| MinionId::parse(id).unwrap()).into(),
+            policy,
+            is_up: [true; 4],
+            revisions: [0; 2],
+            instances: Default::default(),
+            rollouts: Default::default(),
+            mail: Vec::new(),
+            now: Timestamp::UNIX_EPOCH,
+            draws: Cell::new(0),
+        }
+    }
+
+    fn go_round(&mut self) {
+        self.tick_within_availability();
+        (0..8).for_each(|place| self.finish(place % 2, place / 2));
+        self.deliver();
+    }
+
+    /// Of the first service.
+    fn restarts(&self) -> [u32; 4] {
+        self.instances[0].each_ref().map(|instance| instance.restarts.values().sum())
+    }
+
     fn is_down(&self, service: usize, who: usize) -> bool {
         self.instances[service][who].working.is_some() || self.instances[service][who].is_crashed
     }
@@ -179,11 +204,7 @@ proptest! {
     ) {
         let minute = Duration::from_secs(60);
         let policy = Policy { max_parallel: Portion::Count(slots), canary, min_healthy_time: Duration::ZERO, healthy_deadline: minute, splay: minute, auto_revert };
-        let ids = ["a", "b", "c", "d"].map(|id| MinionId::parse(id).unwrap()).into();
-        let mut fleet = Fleet {
-            ids, policy, is_up: [true; 4], revisions: [0; 2], instances: Default::default(), rollouts: Default::default(),
-            mail: Vec::new(), now: Timestamp::UNIX_EPOCH, draws: Cell::new(0),
-        };
+        let mut fleet = Fleet::new(policy);
         for (step, service, who) in steps {
             match step {
                 0 => fleet.edit(service, who == 0),
@@ -204,13 +225,51 @@ proptest! {
 
         fleet.is_up = [true; 4];
         (0..2).for_each(|service| if fleet.revisions[service] % 2 == 1 { fleet.edit(service, false) });
-        for _ in 0..100 {
-            fleet.tick_within_availability();
-            (0..8).for_each(|place| fleet.finish(place % 2, place / 2));
-            fleet.deliver();
-        }
+        (0..100).for_each(|_| fleet.go_round());
         for (instances, revision) in fleet.instances.iter().zip(fleet.revisions) {
             prop_assert!(instances.iter().all(|instance| instance.started_with == revision && !instance.is_crashed));
         }
     }
+}
+
+/// `a` has failed its turn on revision 1, which `b` is owed too. `c` is away.
+fn after_a_failure() -> Fleet {
+    let mut fleet = Fleet::new(Policy { splay: Duration::ZERO, ..Policy::default() });
+    fleet.go_round();
+    fleet.is_up[2] = false;
+    fleet.edit(0, true);
+    (0..3).for_each(|_| fleet.go_round());
+    assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
+    fleet
+}
+
+#[test]
+fn a_failure_stands_though_the_revert_has_left_the_member_nothing_to_do() {
+    let mut fleet = after_a_failure();
+    fleet.instances[0][0].started_with = fleet.revisions[0];
+    fleet.rollouts[0].recheck_all();
+    (0..3).for_each(|_| fleet.go_round());
+    assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
+}
+
+#[test]
+fn a_member_that_returns_does_not_undo_an_abort() {
+    let mut fleet = after_a_failure();
+    fleet.rollouts[0].abort();
+    fleet.is_up[2] = true;
+    (0..3).for_each(|_| fleet.go_round());
+    assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
+}
+
+#[test]
+fn a_broken_member_that_goes_away_is_skipped() {
+    let mut fleet = Fleet::new(Policy::default());
+    fleet.edit(0, false);
+    fleet.tick();
+    fleet.mail[2].3 = Report::Broken("no".into());
+    (0..3).for_each(|_| fleet.go_round());
+    assert_eq!(fleet.restarts(), [0; 4]);
+    fleet.is_up[2] = false;
+    (0..8).for_each(|_| fleet.go_round());
+    assert_eq!(fleet.restarts(), [1, 1, 0, 1]);
 }

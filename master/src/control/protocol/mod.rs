@@ -91,6 +91,7 @@ pub enum Command {
     RolloutRun {
         job: RolloutJob,
     },
+    Upgrade {},
     Site {},
 }
 
@@ -122,6 +123,18 @@ pub struct ReloadReport {
     pub(crate) tried: Option<Bytes>,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UpgradeReport {
+    /// `upgraded`, `refused` or `fell_back`.
+    pub result: String,
+    /// Of the binary that runs now.
+    pub release: String,
+    pub reason: Option<String>,
+    /// How many were carried over, and for how long nothing was served.
+    pub connections: usize,
+    pub pause_ms: f64,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
     pub pid: u32,
@@ -140,6 +153,12 @@ pub struct Status {
     pub reaction_loop: Option<String>,
     pub remotes: Vec<RemoteStatus>,
     pub python: PythonStatus,
+    /// Why the latest return could not be stored, if it could not.
+    pub storage_error: Option<String>,
+    /// Files of ours that were found damaged.
+    pub set_aside: Vec<PathBuf>,
+    /// Since the start, for readers that had no room.
+    pub events_dropped: u64,
     pub minions_connected: usize,
     pub event_readers: usize,
     pub requests_in_flight: usize,
@@ -249,6 +268,19 @@ pub struct Site {
     pub gather_job_timeout: f64,
     pub rotate_aes_key: bool,
     pub preserve_minion_cache: bool,
+}
+
+impl Command {
+    /// Whether it can be sent again, if an upgrade closes the connection before the answer.
+    pub fn is_repeatable(&self) -> bool {
+        !matches!(
+            self,
+            Self::ConfigRollback { .. }
+                | Self::RolloutRun { .. }
+                | Self::Stop { .. }
+                | Self::Upgrade {}
+        )
+    }
 }
 
 impl Outcome {

@@ -1,0 +1,95 @@
+//! The new binary's first moments. Until it commits, it touches no connection and closes nothing, so
+//! the old binary can be given the same hand-over back.
+
+use std::collections::HashMap;
+use std::os::fd::{OwnedFd, RawFd};
+use std::{env, fs, io, thread};
+
+use anyhow::{Context, Result};
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::waitpid;
+use nix::unistd::{Pid, alarm};
+
+use super::{FAILURE, HAND_OVER, HandOver, exec, path_of};
+use crate::os::{self, Parachute};
+
+/// In seconds. A minion gives up on a return after about 15.
+const DEADLINE: u32 = 8;
+
+pub(crate) struct Arrival {
+    pub(crate) hand_over: HandOver,
+    /// Set if this is the old binary again.
+    pub(crate) failure: Option<String>,
+    packed: RawFd,
+    descriptors: HashMap<RawFd, OwnedFd>,
+    parachute: Option<Parachute>,
+}
+
+impl Arrival {
+    /// `None` on an ordinary start. Must come before any file is opened.
+    pub(crate) fn find() -> Result<Option<Self>> {
+        let variable = env::var(HAND_OVER).unwrap_or_default();
+        let Some(packed) = variable.strip_prefix(&format!("{}:", std::process::id())) else {
+            return Ok(None);
+        };
+        alarm::cancel();
+        let packed = packed.parse()?;
+        let hand_over = HandOver::decode(&fs::read(path_of(packed))?)?;
+        let descriptors = os::handed_over(hand_over.descriptors().chain([packed]).collect())?;
+        let mut arrival = Self {
+            hand_over,
+            failure: env::var(FAILURE).ok(),
+            packed,
+            descriptors,
+            parachute: None,
+        };
+        if arrival.failure.is_none() {
+            arrival.parachute = Some(Parachute::new(
+                arrival.way_back("the new binary crashed or hung as it took over")?,
+            )?);
+            alarm::set(DEADLINE);
+        }
+        // The kernel names a process after the path that it was run by.
+        let _ = nix::sys::prctl::set_name(c"saltern");
+        see_to_children();
+        Ok(Some(arrival))
+    }
+
+    pub(crate) fn copy(&self, descriptor: RawFd) -> io::Result<OwnedFd> {
+        self.descriptors.get(&descriptor).ok_or(io::ErrorKind::NotFound)?.try_clone()
+    }
+
+    /// Runs the old binary, if there is one to go back to.
+    pub(crate) fn fall_back(&self, cause: &anyhow::Error) {
+        if let (Some(_), Ok(exec)) = (&self.parachute, self.way_back(&format!("{cause:#}"))) {
+            alarm::cancel();
+            log::logger().flush();
+            log::error!("cannot go back to the old binary: {}", exec.run());
+        }
+    }
+
+    /// There is no way back after this.
+    pub(crate) fn commit(self) -> (HandOver, Option<String>, HashMap<RawFd, OwnedFd>) {
+        alarm::cancel();
+        (self.hand_over, self.failure, self.descriptors)
+    }
+
+    fn way_back(&self, failure: &str) -> Result<os::Exec> {
+        let old = self.hand_over.old_binary.context("the old binary was not handed over")?;
+        Ok(exec(old, self.packed, self.hand_over.descriptors().collect(), Some(failure))?)
+    }
+}
+
+/// The old binary's workers are ended. Its plug-in hosts end when their calls do.
+fn see_to_children() {
+    let children = fs::read_to_string(format!("/proc/self/task/{}/children", std::process::id()))
+        .unwrap_or_default();
+    for child in children.split_whitespace().filter_map(|pid| pid.parse().ok()).map(Pid::from_raw) {
+        if fs::read(format!("/proc/{child}/cmdline"))
+            .is_ok_and(|line| line.starts_with(b"saltern\0"))
+        {
+            let _ = kill(child, Signal::SIGKILL);
+        }
+        let _ = thread::Builder::new().name("reaper".into()).spawn(move || waitpid(child, None));
+    }
+}

@@ -1,0 +1,57 @@
+"""The diffs of `saltern rollout start --dry-run`, with what looks secret masked."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import hashlib
+import re
+from typing import Any
+
+__pillar__: Any
+
+MAX_DIFF = 64 << 10
+MASK = "********"
+SECRET_NAME = re.compile(r"pass|secret|token|credential|private|key(?![a-z])", re.IGNORECASE)
+URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
+
+
+def masked(old: str, new: str, once_secret: list[str]) -> str:
+    """Compare two files. `once_secret` is what `secret_lines` said of the old one."""
+    known, shown = _secrets(dict(__pillar__), False), []
+    diff = [*difflib.unified_diff(_lines(old), _lines(new), lineterm="")][2:]
+    # The lines that a secret replaces most likely hold the one before it.
+    adds_secret = any(secret in line for line in diff if line.startswith("+") for secret in known)
+    for line in diff:
+        name = SECRET_NAME.search(line)
+        was_secret = _digest(line[1:]) in once_secret or (adds_secret and line.startswith("-"))
+        if was_secret or any(secret in line for secret in known):
+            shown.append(line[0] + MASK)
+        else:
+            shown.append(URL_CREDENTIALS.sub(MASK, f"{line[: name.end()]} {MASK}" if name else line))
+    return "\n".join(shown)[:MAX_DIFF]
+
+
+def secret_lines(paths: list[str]) -> list[str]:
+    """Digests of the lines that hold a secret of the pillar, which may be gone from it by the next diff."""
+    known = _secrets(dict(__pillar__), False)
+    return [_digest(line) for path in paths for line in _lines(path) if any(secret in line for secret in known)]
+
+
+def _digest(line: str) -> str:
+    return hashlib.sha256(line.encode()).hexdigest()
+
+
+def _lines(path: str) -> list[str]:
+    with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as file:
+        return file.read().splitlines()
+    return []
+
+
+def _secrets(value: Any, is_secret: bool) -> list[str]:
+    if isinstance(value, dict):
+        named = ((inner, is_secret or bool(SECRET_NAME.search(str(key)))) for key, inner in value.items())
+        return [found for pair in named for found in _secrets(*pair)]
+    if isinstance(value, list):
+        return [found for item in value for found in _secrets(item, is_secret)]
+    return [line.strip() for line in str(value).splitlines() if line.strip()] if is_secret else []
