@@ -83,7 +83,7 @@
 - support: unsupported
   consequence: see `saltern.metrics`
   keys: >
-    tracing
+    metrics tracing
 
 - support: unsupported
   consequence: it tunes a part of salt-master that saltern does not have; you can remove it

@@ -13,6 +13,10 @@ use crate::{Files, Report, yaml};
 pub const NO_PYTHON: &str =
     "needs Salt's Python, and there is none; install Salt, or name its Python in `saltern.python`";
 
+/// With no Python these grant and do nothing, which gives no minion anything wrong.
+const CAN_BE_GONE_WITHOUT: [&str; 6] =
+    ["eauth_acl_module", "engines", "event_return", "external_auth", "peer_run", "schedule"];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Support {
@@ -100,10 +104,14 @@ pub(crate) fn review_compiled(files: &Files, config: &Config, report: &mut Repor
             "`gitfs_remotes` has no effect until `fileserver_backend` has `gitfs`",
         ));
     }
-    let lacking = config.plugins.needed_by.iter().filter(|_| config.saltern.python.is_none());
-    report
-        .errors
-        .extend(lacking.map(|key| files.problem(&[(*key).into()], format!("`{key}` {NO_PYTHON}"))));
+    for key in config.plugins.needed_by.iter().filter(|_| config.saltern.python.is_none()) {
+        let list = if CAN_BE_GONE_WITHOUT.contains(key) {
+            &mut report.warnings
+        } else {
+            &mut report.errors
+        };
+        list.push(files.problem(&[(*key).into()], format!("`{key}` {NO_PYTHON}")));
+    }
 }
 
 pub(crate) fn review(files: &Files, report: &mut Report) {

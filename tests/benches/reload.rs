@@ -3,13 +3,14 @@
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use saltern::client::socket::Socket;
-use saltern_common::map;
-use saltern_common::zmtp::SocketType;
-use saltern_tests::{Site, Stock, block_on, signal, wait_until};
+use saltern_tests::{Site, Stock, signal};
+
+use crate::contender::Contender;
+use crate::measure::{Latencies, Sorted};
+use crate::plot;
 
 const RELOADS: usize = 300;
-const RESTARTS: usize = 3;
+const AROUND_A_CHANGE: Duration = Duration::from_secs(2);
 const CONFIG_LINES: usize = 200;
 
 /// Nodegroups, since each of those is parsed and checked in the master and in every worker.
@@ -24,19 +25,13 @@ fn edit(site: &Site, edition: usize) {
     );
 }
 
-fn sorted(times: impl Iterator<Item = Duration>) -> Vec<f64> {
-    let mut milliseconds: Vec<_> = times.map(|time| time.as_secs_f64() * 1000.0).collect();
-    milliseconds.sort_by(f64::total_cmp);
-    milliseconds
-}
-
 /// From the signal to the event that is fired once all five workers have confirmed.
-fn reloads() -> Vec<f64> {
+fn reloads() -> Sorted {
     let site = Stock::V3008.site("worker_threads: 5");
     edit(&site, 0);
     let master = site.start();
     let events = master.events();
-    sorted((1..=RELOADS).map(|edition| {
+    Sorted::of((1..=RELOADS).map(|edition| {
         edit(&site, edition);
         let began = Instant::now();
         signal(master.pid(), Signal::SIGHUP);
@@ -48,44 +43,43 @@ fn reloads() -> Vec<f64> {
     }))
 }
 
-/// From the signal to the first answer of the next master.
-fn restarts(stock: Stock) -> Vec<f64> {
-    let site = stock.site("worker_threads: 5");
+/// One minion's requests before, through and after a change.
+fn through_a_change(contender: Contender) -> Vec<(Duration, Duration)> {
+    let site = contender.site("");
     edit(&site, 0);
-    let start = || {
-        let master = stock.master(&site);
-        let ping = map! { "enc" => "clear", "version" => 3, "load" => map! { "cmd" => "ping" } };
-        wait_until("an answer", || {
-            block_on(async {
-                Socket::connect(site.request_address(), SocketType::Req).await?.request(&ping).await
-            })
-            .is_ok()
-        });
-        master
-    };
-    let mut master = start();
-    sorted((1..=RESTARTS).map(|edition| {
-        edit(&site, edition);
-        let began = Instant::now();
+    let mut master = contender.start(&site);
+    let latencies = Latencies::watch(site.request_address());
+    std::thread::sleep(AROUND_A_CHANGE);
+    edit(&site, 1);
+    if let Contender::Saltern = contender {
+        signal(master.pid(), Signal::SIGHUP);
+    } else {
         master.end(Signal::SIGTERM);
-        master = start();
-        began.elapsed()
-    }))
+        master = contender.start(&site);
+    }
+    std::thread::sleep(if let Contender::Saltern = contender {
+        AROUND_A_CHANGE * 4
+    } else {
+        AROUND_A_CHANGE
+    });
+    let all = latencies.finish();
+    drop(master);
+    all
 }
 
-fn main() {
+pub fn run() {
     let ours = reloads();
-    let median = ours[RELOADS / 2];
     println!(
-        "saltern reload      median {median:8.1} ms   p99 {:.1} ms   ({RELOADS} reloads)",
-        ours[RELOADS * 99 / 100]
+        "saltern, SIGHUP to `applied`: median {:.1} ms, p99 {:.1} ms",
+        ours.at(50),
+        ours.at(99)
     );
-    for stock in [Stock::V3006, Stock::V3008] {
-        let theirs = restarts(stock)[RESTARTS / 2];
-        println!(
-            "Salt {} restart   median {theirs:8.1} ms   {:.0} times as long   ({RESTARTS} restarts)",
-            stock.series,
-            theirs / median
-        );
+    let series = Contender::ALL.map(|contender| (contender.name(), through_a_change(contender)));
+    for (name, requests) in &series {
+        let longest = Sorted::of(requests.iter().map(|(_, took)| *took)).at(100);
+        println!("{name}: the longest request across a change took {longest:.1} ms");
     }
+    let path = saltern_tests::repository().join("target/latency.svg");
+    std::fs::write(&path, plot::latencies(&series, AROUND_A_CHANGE)).unwrap();
+    println!("the plot is in {}", path.display());
 }

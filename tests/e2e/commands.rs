@@ -175,7 +175,10 @@ fn file_lists_and_hashes_are_never_stale() {
     let mut minion = master.minion("web1");
     let mut look = || {
         let hash = minion.ask("_file_hash", map! { "path" => "a", "saltenv" => "base" });
-        (hash.field("hsum").as_str().unwrap()[..8].to_owned(), minion.ask("_file_list", Map::new()))
+        let files = minion.ask("_file_list", Map::new());
+        let own =
+            files.as_list().unwrap().iter().filter(|file| !file.as_str().unwrap().starts_with('_'));
+        (hash.field("hsum").as_str().unwrap()[..8].to_owned(), own.collect::<Value>())
     };
     // Only what has been still for a while is cached at all.
     wait_until("the files to settle", || {

@@ -9,6 +9,8 @@ use saltern_common::{Jid, Map, MinionId, Value, map, msgpack, python};
 use saltern_store::JobCache;
 use saltern_tests::{FakeMinion, Master, Site, block_on, identity};
 
+use crate::faults::is_acknowledged;
+
 fn stored_return(master: &Master<'_>, jid: &str, id: &str) -> Value {
     let site = master.addresses();
     let cache = JobCache::new(&site.cachedir, site.hash_type);
@@ -147,30 +149,15 @@ fn a_return_is_filed_once_under_the_authenticated_id_and_a_sound_jid() {
 fn a_return_that_cannot_be_stored_is_not_acknowledged() {
     let site = Site::new("");
     let master = site.start();
-    let (minion, events) = (master.minion("web1"), master.events());
-    let load = minion.0.load("_return", map! { "jid" => "1", "return" => "kept" }).unwrap();
+    let (mut minion, events) = (master.minion("web1"), master.events());
     fs::remove_dir(site.path("cache/jobs")).unwrap();
     site.write("cache/jobs", "in the way");
-
-    // Requests on one connection are answered in order, so the first answer shows what was skipped.
-    let mut raw = FakeMinion::connect(site.request_address(), "web1", 0);
-    let unanswered = saltern_common::zmtp::message(&[
-        vec![],
-        msgpack::encode_map(&minion.0.envelope(&load).unwrap()),
-    ]);
-    block_on(raw.0.socket.send(&unanswered)).unwrap();
-    assert_eq!(
-        raw.send(&map! { "enc" => "clear", "version" => 3, "load" => map! { "cmd" => "ping" } })
-            .field("cmd"),
-        &"ping".into()
-    );
+    assert!(!is_acknowledged(&mut minion, "1"));
 
     fs::remove_file(site.path("cache/jobs")).unwrap();
-    assert!(matches!(raw.send(&minion.0.envelope(&load).unwrap()), Value::Bytes(_)));
-    assert_eq!(
-        (stored_return(&master, "1", "web1"), events.tags_until_now().len()),
-        ("kept".into(), 1)
-    );
+    assert!(is_acknowledged(&mut minion, "1"));
+    assert!(stored_return(&master, "1", "web1").is_truthy());
+    assert_eq!(events.tags_until_now(), ["salt/job/1/ret/web1"]);
 }
 
 #[test]

@@ -83,7 +83,7 @@ fn run_says_why_each_minion_is_silent() {
     site.write("pki/minions/new", "");
     master.wait_for_presence("dead", "failed");
     let ran = site.saltern(&["run", "*", "test.ping"]).exits(1);
-    ran.says("mute: sent, with no answer")
+    ran.says("mute: no answer, though it was sent")
         .says("dead: failed; never sent")
         .says("new: never seen; never sent");
 }

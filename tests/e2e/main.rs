@@ -1,9 +1,11 @@
 //! End-to-end tests. Each starts real processes on a loopback address of its own.
 
+mod chaos;
 mod commands;
 mod confinement;
 mod control;
 mod delivery;
+mod faults;
 mod git;
 mod hostile;
 mod identity;
@@ -29,4 +31,5 @@ mod service;
 mod stock;
 mod under_load;
 mod units;
+mod upgrade;
 mod watch;

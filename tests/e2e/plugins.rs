@@ -11,7 +11,7 @@ on_both_series!(
     pillars_outside_the_subset_are_salts,
     secrets_come_from_gpg_and_sdb,
     tops_the_pillar_cache_and_peer_runners_work,
-    reactions_run_orchestrations_that_outlive_a_reload,
+    reactions_run_orchestrations_that_outlive_a_reload_and_an_upgrade,
     engines_and_the_schedule_restart_only_for_their_own_settings,
 );
 
@@ -159,7 +159,7 @@ fn tops_the_pillar_cache_and_peer_runners_work(stock: Stock) {
     );
 }
 
-fn reactions_run_orchestrations_that_outlive_a_reload(stock: Stock) {
+fn reactions_run_orchestrations_that_outlive_a_reload_and_an_upgrade(stock: Stock) {
     let settings = "auto_accept: true\nreactor: [{app/up: [$ROOT/up.sls]}, {app/py: [$ROOT/py.sls]}, {app/say: [$ROOT/say.sls]}]\n";
     let site = stock.plugin_site(settings);
     site.write("up.sls", "x: {runner.state.orchestrate: [args: [mods: orch, pillar: {to: {{ data.data.to | json }} }]]}");
@@ -212,6 +212,7 @@ fn reactions_run_orchestrations_that_outlive_a_reload(stock: Stock) {
     let old_host = master.status().python.host.unwrap() as i32;
     master.apply(&format!("{settings}timeout: 7"));
     assert_ne!(master.status().python.host, Some(old_host as u32));
+    master.upgrade();
     site.write("etc/master", "broken: [");
     site.write("go", "");
     let result = events.next("salt/run/*/ret").data;
@@ -265,6 +266,8 @@ fn without_python_check_names_the_setting_or_file_and_the_remedy() {
     site.saltern(&["check"])
         .exits(1)
         .says("`external_auth` needs Salt's Python, and there is none; install Salt");
+    site.configure("engines: [x]\nevent_return: y\nschedule: {a: {function: b.c, seconds: 1}}");
+    site.start().wait_for_log("`engines` needs Salt's Python");
     site.configure("reactor: [{a: ['salt://r.sls']}]");
     site.write("states/r.sls", "x:\n  runner.jobs.active: []");
     site.write(

@@ -157,7 +157,7 @@ fn defaults_are_salts_and_every_key_of_salts_is_accounted_for(stock: Stock) {
 #[test]
 fn check_says_how_each_key_is_served() {
     let site = Site::new(
-        "nodegroups: {a: m1}\nengines: [x]\nstate_output: terse\nworker_thread: 9\nvault.url: x\npub_hwm: 5\nexternal_auth: {}",
+        "nodegroups: {a: m1}\nengines: []\nstate_output: terse\nworker_thread: 9\nvault.url: x\npub_hwm: 5\nexternal_auth: {}",
     );
     site.write("etc/master.d/groups.conf", "\nnodegroups: {b: m2}");
     let report = site.json(&["check"]);
@@ -171,14 +171,10 @@ fn check_says_how_each_key_is_served() {
     );
     assert_eq!(
         (&report["ok"], report["warnings"].as_array().unwrap().len()),
-        (&json!(true), 4),
+        (&json!(true), 3),
         "{report}"
     );
-    let ran = site
-        .saltern(&["check"])
-        .ok()
-        .says("did you mean `worker_threads`?")
-        .says("`engines` needs Salt's Python");
+    let ran = site.saltern(&["check"]).ok().says("did you mean `worker_threads`?");
     ran.says("groups.conf:2: `nodegroups` here replaces the whole of the one at")
         .says("`pub_hwm` is not supported");
 }
@@ -188,7 +184,7 @@ fn what_cannot_be_honoured_or_understood_is_an_error_with_its_place() {
     let site = Site::new("");
     let cases = [
         ("max_minions: 10", 2, "it restricts access"),
-        ("ext_pillar: [{vault: x}]", 2, "wrong pillar"),
+        ("ext_pillar: [{vault: x}]", 2, "needs Salt's Python"),
         ("transport: tcp", 2, "ZeroMQ alone"),
         ("auto_accept: 'false'", 2, "without quotes"),
         ("worker_threads: 0", 2, "from 1 to 256"),

@@ -17,6 +17,7 @@ fn deleting_twenty_keys_in_a_row_rotates_once_and_shuts_them_out() {
     let deleted: Vec<_> = (0..20).map(|number| master.minion(&format!("old{number}"))).collect();
     let (mut staying, events) = (master.minion("web1"), master.events());
     let (mut eavesdropper, mut jobs) = (deleted[0].subscribe(""), staying.subscribe(""));
+    staying.answer_probe(&mut jobs);
     for (number, minion) in deleted.iter().enumerate() {
         site.saltern(&["key", "delete", &minion.0.id]).ok();
         // The master takes note of several of them one by one, and still does not rotate.

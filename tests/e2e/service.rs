@@ -186,7 +186,7 @@ fn sighup_gives_reloading_with_the_time_and_then_ready_whatever_the_verdict() {
 }
 
 #[test]
-fn the_debian_package_installs_runs_rotates_its_log_and_goes() {
+fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
     if !has(&[Systemd::NEEDS, &["dpkg-shlibdeps", "logrotate", "man"]].concat()) {
         return;
     }
@@ -217,6 +217,18 @@ fn the_debian_package_installs_runs_rotates_its_log_and_goes() {
         systemd.shell("grep 'sign-in of web1' /var/log/salt/master").code == 0
     });
     assert_eq!(status(&systemd)["generation"], 1);
+
+    let (pid, mut minion) =
+        (systemd.property("MainPID"), FakeMinion::connect(site.request_address(), "web1", 0));
+    minion.sign_in();
+    systemd.shell("dpkg --install $ROOT/built/saltern_*.deb").ok().says("upgraded");
+    systemd.shell(&format!("test /proc/{pid}/exe -ef /usr/bin/saltern")).ok();
+    assert_eq!(minion.ask("_mine_flush", saltern_common::Map::new()), true.into());
+    assert_eq!(
+        ["MainPID", "NRestarts", "ActiveState"].map(|name| systemd.property(name)),
+        [pid.as_str(), "0", "active"]
+    );
+    systemd.shell("systemctl reload saltern").ok();
 
     systemd.shell("dpkg --purge saltern && test ! -e /usr/bin/saltern && test -e /etc/salt/pki/master/minions/web1").ok();
     assert_eq!(systemd.property("ActiveState"), "inactive");

@@ -20,7 +20,7 @@ fn a_minion_reloads_restarts_units_once_and_announces_its_stop(stock: Stock) {
     if !has(Systemd::NEEDS) {
         return;
     }
-    let site = stock.site("auto_accept: true");
+    let site = stock.site("auto_accept: true\nlog_level: info");
     let configure = |mode: &str| {
         let app = format!(
             "{{target: '*', state: app, unit: app.service, watch: [/usr/bin/app], change_mode: {mode}, change_signal: SIGUSR1, \

@@ -20,7 +20,8 @@ pub use master::Master;
 pub use peers::{Events, FakeMinion, block_on, identity};
 pub use postgres::Postgres;
 pub use process::{
-    Daemon, Ran, children_of, descendants_of, descriptors_of, is_alive, resident_bytes, run, signal,
+    Daemon, Ran, allow_many_descriptors, children_of, descendants_of, descriptors_of, is_alive,
+    resident_bytes, run, signal,
 };
 pub use site::{Site, binary, repository};
 pub use stock::Stock;

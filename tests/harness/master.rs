@@ -51,6 +51,13 @@ impl<'a> Master<'a> {
             .unwrap()
     }
 
+    #[track_caller]
+    pub fn upgrade(&self) -> serde_json::Value {
+        let report = self.site.json(&["upgrade"]);
+        assert_eq!(report["result"], "upgraded");
+        report
+    }
+
     /// Makes these the settings of `master`, and reloads.
     #[track_caller]
     pub fn apply(&self, settings: &str) {

@@ -3,6 +3,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value as Json;
@@ -138,6 +139,12 @@ pub fn descendants_of(pid: i32) -> Vec<i32> {
     let children =
         lists.iter().flat_map(|list| list.split_whitespace()).map(|child| child.parse().unwrap());
     children.flat_map(|child| [vec![child], descendants_of(child)].concat()).collect()
+}
+
+/// As many as the machine allows, for this process and those that it starts.
+pub fn allow_many_descriptors() {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
 }
 
 pub fn descriptors_of(pid: i32) -> usize {

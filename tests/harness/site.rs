@@ -104,7 +104,31 @@ impl Site {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(binary());
+        self.command_of(&binary(), arguments)
+    }
+
+    /// Puts a link at `$ROOT/saltern`, as a package would put a binary.
+    pub fn install(&self, binary: &Path) {
+        std::os::unix::fs::symlink(binary, self.path("saltern.new")).unwrap();
+        fs::rename(self.path("saltern.new"), self.path("saltern")).unwrap();
+    }
+
+    /// A master that `install` can give another binary to upgrade to.
+    pub fn start_installed(&self) -> Master<'_> {
+        self.install(&binary());
+        Master::spawn(self, &mut self.command_of(&self.path("saltern"), &["master"])).ready()
+    }
+
+    /// A master whose process `script` has first prepared, with a mount table of its own.
+    pub fn start_after(&self, script: &str) -> Master<'_> {
+        let script = format!("PATH=/usr/bin:/bin; {script} && PATH=$ROOT/bin exec \"$0\" \"$@\"");
+        let (unshare, binary) = (crate::locate("unshare").unwrap(), binary());
+        let arguments = ["--mount", "/bin/sh", "-c", &script, binary.to_str().unwrap(), "master"];
+        Master::spawn(self, &mut self.command_of(&unshare, &arguments)).ready()
+    }
+
+    fn command_of(&self, program: &Path, arguments: &[&str]) -> Command {
+        let mut command = Command::new(program);
         command
             .args(arguments.iter().map(|argument| self.expand(argument)))
             .arg("-c")

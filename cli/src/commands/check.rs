@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use saltern_common::python;
-use saltern_config::{Files, Loaded, Report, Support, support_of};
+use saltern_config::{Files, Loaded, NO_PYTHON, Report, Support, support_of};
 use saltern_host::Host;
 use serde_json::json;
 
@@ -62,5 +62,9 @@ fn look_further(loaded: Loaded, dir: &Path) -> Report {
         Some(host) => host.warm(&loaded).err().unwrap_or_default().errors,
     };
     errors.extend(saltern_worker::missing_service_files(&loaded));
-    Report { errors, warnings: loaded.warnings }
+    // A master would run without these, but not as the files say.
+    let (lacking, warnings): (Vec<_>, _) =
+        loaded.warnings.into_iter().partition(|warning| warning.message.ends_with(NO_PYTHON));
+    errors.extend(lacking);
+    Report { errors, warnings }
 }

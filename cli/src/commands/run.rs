@@ -53,7 +53,7 @@ pub(super) fn run(dir: &Path, options: &Run, output: &Output) -> Result<bool> {
         wait.look_in_cache();
         for id in &wait.silent {
             output.note(format!(
-                "{}: sent, with no answer; if one comes, `salt-run jobs.lookup_jid {}` shows it",
+                "{}: no answer, though it was sent; if one comes, `salt-run jobs.lookup_jid {}` shows it",
                 paint(BAD, id),
                 wait.jid
             ));

@@ -1,0 +1,64 @@
+//! saltern and the stock masters, each on the same site.
+
+use std::time::Duration;
+
+use saltern::client::socket::Socket;
+use saltern_common::zmtp::SocketType;
+use saltern_common::{Map, map};
+use saltern_tests::{Daemon, Site, Stock, block_on};
+
+#[derive(Clone, Copy)]
+pub enum Contender {
+    Saltern,
+    Stock(Stock),
+}
+
+pub fn file_request() -> Map {
+    map! { "path" => "motd", "saltenv" => "base" }
+}
+
+impl Contender {
+    pub const ALL: [Self; 3] =
+        [Self::Saltern, Self::Stock(Stock::V3006), Self::Stock(Stock::V3008)];
+
+    pub fn name(self) -> String {
+        match self {
+            Self::Saltern => "saltern".into(),
+            Self::Stock(stock) => format!("Salt {}", stock.series),
+        }
+    }
+
+    /// Five workers, a file, and a pillar of three Jinja files that differs for each minion.
+    pub fn site(self, settings: &str) -> Site {
+        let stock = if let Self::Stock(stock) = self { stock } else { Stock::V3006 };
+        let site = stock.site(&format!("worker_threads: 5\nauto_accept: true\n{settings}"));
+        site.write("states/motd", &"Welcome.\n".repeat(200));
+        site.write("pillar/top.sls", "base: {'*': [host, users, app]}");
+        site.write(
+            "pillar/host.sls",
+            "host:\n  name: {{ grains['id'] }}\n  rack: {{ grains['number'] % 40 }}\n",
+        );
+        site.write("pillar/users.sls", "users:\n{% for n in range(10) %}\n  user{{ n }}: {uid: {{ 1000 + n }}, home: /home/{{ grains['id'] }}/{{ n }}}\n{% endfor %}\n");
+        site.write("pillar/app.sls", "{% set port = 8000 + grains['number'] %}\napp:\n  port: {{ port }}\n  tier: {{ 'even' if port % 2 == 0 else 'odd' }}\n");
+        site
+    }
+
+    /// Returns with its first answer.
+    pub fn start(self, site: &Site) -> Daemon {
+        let mut master = match self {
+            Self::Saltern => {
+                Daemon::start(&mut site.command(&["master"]), &site.path("master.out"))
+            }
+            Self::Stock(stock) => stock.master(site),
+        };
+        let ping = map! { "enc" => "clear", "version" => 3, "load" => map! { "cmd" => "ping" } };
+        let ask = || async {
+            Socket::connect(site.request_address(), SocketType::Req).await?.request(&ping).await
+        };
+        while block_on(ask()).is_err() {
+            assert!(master.is_running());
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        master
+    }
+}

@@ -1,0 +1,115 @@
+//! saltern with a fleet of simulated minions, which share its cores.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{Resource, getrlimit};
+use saltern_common::Jid;
+use saltern_store::JobCache;
+use saltern_tests::{Daemon, Master, Site, wait_until};
+
+use crate::contender::Contender;
+use crate::measure::{Latencies, Sorted, cpu_of, memory_of, milliseconds, timed};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// The master needs two descriptors for each minion, and some of its own.
+fn largest_fleet() -> usize {
+    let (_, limit) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    (limit.saturating_sub(200) / 2).min(10_000) as usize
+}
+
+fn report(what: &str, master: &Master<'_>, work: impl FnOnce()) {
+    let (cpu, took) = cpu_of(master.pid(), || timed(work));
+    println!(
+        "  {what:<28} {:6.2} s, and {:6.2} s of the master's CPU",
+        took.as_secs_f64(),
+        cpu.as_secs_f64()
+    );
+}
+
+fn run_on_all(site: &Site, function: &str, minions: usize) {
+    assert_eq!(
+        site.json(&["run", "--timeout", "120", "m*", function]).as_object().unwrap().len(),
+        minions
+    );
+}
+
+fn reload(site: &Site, master: &Master<'_>, edition: usize) -> Duration {
+    site.write("etc/master.d/edit.conf", &format!("timeout: {}", 10 + edition));
+    timed(|| assert_eq!(master.reload().changes.len(), 1))
+}
+
+fn measure(minions: usize) {
+    println!("{minions} minions");
+    let site = Contender::Saltern.site("");
+    let master = site.start_installed();
+    let mut swarm = site.command(&[
+        "swarm",
+        "--prefix",
+        "m",
+        "--duration",
+        "600",
+        "--minions",
+        &minions.to_string(),
+    ]);
+    let (events, mut running) = (master.events(), None);
+    report("sign-in, pillar and start", &master, || {
+        running = Some(Daemon::start(&mut swarm, &site.path("swarm.out")));
+        (0..minions).for_each(|_| drop(events.next("saltern/member/*/alive")));
+    });
+    drop(events);
+    report("a ping to all", &master, || run_on_all(&site, "test.ping", minions));
+    report("a pillar refresh for all", &master, || {
+        run_on_all(&site, "saltutil.refresh_pillar", minions)
+    });
+    let (addresses, jid) = (master.addresses(), Jid::parse(&master.ping("m*").jid).unwrap());
+    wait_until("every return to be stored", || {
+        JobCache::new(&addresses.cachedir, addresses.hash_type).returned(&jid).unwrap().len()
+            == minions
+    });
+
+    sleep(SECOND * 2);
+    println!("  memory {:.0} MiB", memory_of(master.pid()));
+    println!(
+        "  idle CPU {:.2}% of a core",
+        cpu_of(master.pid(), || sleep(SECOND * 10)).0.as_secs_f64() * 10.0
+    );
+
+    // Every other second begins with a reload.
+    let (latencies, began) = (Latencies::watch(site.request_address()), Instant::now());
+    let reloads = Sorted::of((0..10).map(|edition| {
+        sleep((SECOND * (2 * edition + 1)).saturating_sub(began.elapsed()));
+        reload(&site, &master, edition as usize)
+    }));
+    sleep(SECOND);
+    let requests = latencies.finish();
+    let p99 = |parity| {
+        Sorted::of(
+            requests.iter().filter(|(at, _)| at.as_secs() % 2 == parity).map(|(_, took)| *took),
+        )
+        .at(99)
+    };
+    println!(
+        "  a reload {:.1} ms; p99 of requests {:.3} ms in a second with one, {:.3} ms without",
+        reloads.at(50),
+        p99(1),
+        p99(0)
+    );
+
+    let upgrades = [(); 3].map(|()| master.upgrade());
+    let pauses = upgrades
+        .iter()
+        .map(|upgrade| Duration::from_secs_f64(upgrade["pause_ms"].as_f64().unwrap() / 1000.0));
+    println!(
+        "  an upgrade pauses {} connections for {:.0} ms",
+        upgrades[0]["connections"],
+        Sorted::of(pauses).at(50)
+    );
+    let took = timed(|| run_on_all(&site, "test.ping", minions));
+    println!("  a ping to all after it {:.0} ms", milliseconds(took));
+}
+
+pub fn run() {
+    [1000, largest_fleet()].into_iter().for_each(measure);
+}

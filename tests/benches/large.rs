@@ -1,0 +1,132 @@
+//! saltern with very many files, nodegroups, returns and reloads, and with one very large file.
+
+use std::fs::{self, File};
+use std::time::Duration;
+
+use saltern_common::{Value, map};
+use saltern_tests::{Master, Site, descriptors_of, resident_bytes};
+
+use crate::contender::Contender;
+use crate::measure::{Latencies, Sorted, memory_of, milliseconds, timed};
+
+/// Links cost the benchmark less than files do, and the master the same.
+fn fill(site: &Site, original: &str, dir: &str, names: impl Iterator<Item = String>) {
+    site.write(original, "content");
+    for path in names.map(|name| site.path(dir).join(name)) {
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::hard_link(site.path(original), path).unwrap();
+    }
+}
+
+fn many_files(site: &Site, master: &Master<'_>) {
+    (0..10).for_each(|part| {
+        fill(
+            site,
+            &format!("file{part}"),
+            &format!("states/{part}"),
+            (0..10_000).map(|number| format!("{}/{number}.sls", number / 100)),
+        )
+    });
+    // Until then a listing is too fresh to be kept.
+    std::thread::sleep(Duration::from_secs(4));
+    let mut minion = master.minion("lister");
+    let mut list = || {
+        timed(|| {
+            assert!(
+                minion.ask("_file_list", map! { "saltenv" => "base" }).as_list().unwrap().len()
+                    > 100_000
+            )
+        })
+    };
+    let (first, later) = (milliseconds(list()), Sorted::of((0..20).map(|_| list())).at(50));
+    println!("a list of 100,000 files: {first:.0} ms at first, then {later:.0} ms");
+}
+
+fn large_file(site: &Site, master: &Master<'_>) {
+    File::create(site.path("states/large")).unwrap().set_len(1 << 30).unwrap();
+    let peak = || {
+        master.workers().into_iter().chain([master.pid()]).map(resident_bytes).sum::<u64>() >> 20
+    };
+    let (mut minion, before, mut offset) = (master.minion("fetcher"), peak(), 0);
+    let took = timed(|| {
+        while offset < 1 << 30 {
+            let chunk = minion.ask(
+                "_serve_file",
+                map! { "path" => "large", "saltenv" => "base", "loc" => offset },
+            );
+            offset += chunk.field("data").as_bytes().filter(|data| !data.is_empty()).unwrap().len();
+        }
+    });
+    println!(
+        "a file of 1 GiB: {:.1} s, and the peak memory of all processes rises by {} MiB",
+        took.as_secs_f64(),
+        peak() - before
+    );
+}
+
+fn many_nodegroups(site: &Site, master: &Master<'_>) {
+    let reloads = (0..10).map(|edition| {
+        let groups: String = (0..5000)
+            .map(|number| format!("  group{number}: 'G@role:r{number} and web{edition}*'\n"))
+            .collect();
+        site.write("etc/master.d/groups.conf", &format!("nodegroups:\n{groups}"));
+        timed(|| assert!(master.reload().errors.is_empty()))
+    });
+    let reload = Sorted::of(reloads).at(50);
+    let publishes = (0..20).map(|_| {
+        timed(|| master.publish("nodegroup", "group4999", "test.ping", Vec::<Value>::new()))
+    });
+    println!(
+        "5,000 nodegroups: a reload that changes all {reload:.0} ms, a publish to one {:.1} ms",
+        Sorted::of(publishes).at(50)
+    );
+}
+
+fn expiry(site: &Site, master: &Master<'_>) {
+    let job = |job| {
+        fill(
+            site,
+            &format!("return{job}"),
+            &format!("cache/jobs/00/{job}"),
+            (0..10_000).map(|minion| format!("m{minion}/return.p")),
+        )
+    };
+    (0..100).for_each(job);
+    let latencies = Latencies::watch(site.request_address());
+    site.write("etc/master.d/expiry.conf", "keep_jobs_seconds: 1");
+    master.reload();
+    let took = timed(|| {
+        while site.path("cache/jobs/00").read_dir().is_ok_and(|mut jobs| jobs.next().is_some()) {
+            std::thread::sleep(Duration::from_millis(200));
+        }
+    });
+    let requests = Sorted::of(latencies.finish().into_iter().map(|(_, took)| took));
+    println!(
+        "a million returns expire in {:.0} s; requests meanwhile: p99 {:.1} ms, the longest {:.0} ms",
+        took.as_secs_f64(),
+        requests.at(99),
+        requests.at(100)
+    );
+}
+
+fn soak(site: &Site, master: &Master<'_>) {
+    for edition in 1..=10_000 {
+        site.write("etc/master.d/edit.conf", &format!("nodegroups: {{edition: e{edition}}}"));
+        assert_eq!(master.reload().generation, edition + 1);
+        if [1000, 5000, 10_000].contains(&edition) {
+            let descriptors: usize =
+                master.workers().into_iter().chain([master.pid()]).map(descriptors_of).sum();
+            println!(
+                "after {edition} reloads: {:.1} MiB, {descriptors} descriptors",
+                memory_of(master.pid())
+            );
+        }
+    }
+}
+
+pub fn run() {
+    for part in [many_files, large_file, many_nodegroups, soak, expiry] {
+        let site = Contender::Saltern.site("");
+        part(&site, &site.start());
+    }
+}

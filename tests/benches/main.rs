@@ -1,0 +1,23 @@
+//! The figures of the manual's performance page. All load goes to loopback, and ends by itself.
+
+mod contender;
+mod costs;
+mod fleet;
+mod large;
+mod measure;
+mod plot;
+mod reload;
+
+const PARTS: [(&str, fn()); 4] =
+    [("costs", costs::run), ("reload", reload::run), ("fleet", fleet::run), ("large", large::run)];
+
+fn main() {
+    saltern_tests::allow_many_descriptors();
+    let asked: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    for (name, run) in PARTS {
+        if asked.is_empty() || asked.iter().any(|word| word == name) {
+            println!("\n# {name}");
+            run();
+        }
+    }
+}

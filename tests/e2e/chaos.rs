@@ -1,0 +1,167 @@
+//! Every fault at random, while the minions keep a ledger of their own.
+//!
+//! `SALTERN_CHAOS_STEPS` makes it longer, and `SALTERN_CHAOS_SEED` picks other faults.
+
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use saltern::client::minion::{Minion, SignIn};
+use saltern_common::{Jid, Map, MinionId, lock, map, probe};
+use saltern_store::JobCache;
+use saltern_tests::{Dice, Stock, identity, signal, wait_until};
+use tokio::time::{sleep, timeout};
+
+const MINIONS: usize = 8;
+const MOMENT: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+struct Ledger {
+    delivered: Mutex<BTreeSet<(String, String)>>,
+    delivered_twice: AtomicUsize,
+    acknowledged: Mutex<Vec<(String, String)>>,
+    pillars: AtomicUsize,
+    connections_to_cut: AtomicUsize,
+    is_closed: AtomicBool,
+}
+
+/// Ends the minions' threads, even if the test fails.
+struct Closing<'a>(&'a Ledger);
+
+impl Drop for Closing<'_> {
+    fn drop(&mut self) {
+        self.0.is_closed.store(true, SeqCst);
+    }
+}
+
+fn result(jid: &str, id: &str) -> String {
+    format!("{jid} on {id}\n").repeat(500)
+}
+
+impl Ledger {
+    fn live(&self, address: SocketAddr, id: &str) {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let mut unsent = None;
+        while !self.is_closed.load(SeqCst) {
+            runtime.block_on(async {
+                self.serve(address, id, &mut unsent).await;
+                sleep(MOMENT).await;
+            });
+        }
+    }
+
+    /// Until a connection breaks. Like a real minion, it then sends again what went unanswered.
+    async fn serve(&self, address: SocketAddr, id: &str, unsent: &mut Option<Map>) -> Option<()> {
+        let mut minion = Minion::connect(address, id, identity(0)).await.ok()?;
+        assert_eq!(minion.sign_in(Map::new()).await.ok()?, SignIn::Accepted);
+        let mut jobs = minion.subscribe("").await.ok()?;
+        while !self.is_closed.load(SeqCst)
+            && self
+                .connections_to_cut
+                .try_update(SeqCst, SeqCst, |left| left.checked_sub(1))
+                .is_err()
+        {
+            if let Some(load) = unsent {
+                let jid = load.text("jid")?.to_owned();
+                minion
+                    .request("_return", load.clone())
+                    .await
+                    .ok()
+                    .filter(|answer| answer.as_str().is_none())?;
+                lock(&self.acknowledged).push((jid, id.into()));
+                *unsent = None;
+            }
+            if id == "m0" && minion.pillar(Map::new()).await.ok()?.field("from_python").is_truthy()
+            {
+                self.pillars.fetch_add(1, SeqCst);
+            }
+            let Ok(frame) = timeout(MOMENT * 10, jobs.socket.receive()).await else { continue };
+            let mut job = jobs.open(&frame.ok()?).expect("a job that is new");
+            if probe::is_one(&job) {
+                let arguments = job.take("arg");
+                job.set("fun_args", arguments);
+                minion.request("_return", job).await.ok()?;
+                continue;
+            }
+            let jid = job.text("jid")?;
+            if !lock(&self.delivered).insert((jid.into(), id.into())) {
+                self.delivered_twice.fetch_add(1, SeqCst);
+            }
+            *unsent =
+                Some(map! { "jid" => jid, "fun" => "test.echo", "return" => result(jid, id) });
+        }
+        None
+    }
+}
+
+fn number(variable: &str, usual: u64) -> u64 {
+    std::env::var(variable).map_or(usual, |text| text.parse().unwrap())
+}
+
+#[test]
+fn no_acknowledged_return_is_lost_no_job_comes_twice_and_generations_never_go_back() {
+    let settings = |workers: usize, step: u64| {
+        format!(
+            "auto_accept: true\nworker_threads: {workers}\nnodegroups: {{step: s{step}}}\next_pillar: [cmd_yaml: 'echo from_python: 1']"
+        )
+    };
+    let (site, ledger) = (Stock::V3008.plugin_site(&settings(3, 0)), Ledger::default());
+    let mut dice = Dice(number("SALTERN_CHAOS_SEED", 1));
+    let mut master = Some(site.start_installed());
+    let (mut generation, mut stopped) = (1, None);
+    std::thread::scope(|scope| {
+        let (_closing, ledger, address) = (Closing(&ledger), &ledger, site.request_address());
+        for number in 0..MINIONS {
+            scope.spawn(move || ledger.live(address, &format!("m{number}")));
+        }
+        for step in 1..=number("SALTERN_CHAOS_STEPS", 27) {
+            let running = master.as_mut().unwrap();
+            let (worker, host) =
+                (dice.pick(&running.workers()), running.status().python.host.map(|pid| pid as i32));
+            let acknowledged = lock(&ledger.acknowledged).len();
+            (0..4).for_each(|_| drop(running.ping("*")));
+            stopped.take().into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
+            // Each fault comes once before any comes by chance.
+            match if step <= 9 { step as usize - 1 } else { dice.below(9) } {
+                0 => running.apply(&settings(3, step)),
+                1 => running.apply(&settings(1 + dice.below(5), step)),
+                2 => drop(running.upgrade()),
+                3 => signal(worker, Signal::SIGKILL),
+                4 => signal(worker, Signal::SIGSTOP),
+                5 => host.into_iter().for_each(|host| signal(host, Signal::SIGKILL)),
+                6 => stopped = host.inspect(|host| signal(*host, Signal::SIGSTOP)),
+                7 => ledger.connections_to_cut.store(1 + dice.below(MINIONS), SeqCst),
+                _ => {
+                    running.daemon.end(Signal::SIGKILL);
+                    master = None;
+                    master = Some(site.start_installed());
+                }
+            }
+            let running = master.as_ref().unwrap();
+            wait_until("returns to flow", || {
+                running.ping("*");
+                lock(&ledger.acknowledged).len() > acknowledged + MINIONS
+            });
+            let before = std::mem::replace(&mut generation, running.status().generation);
+            assert!(generation >= before, "step {step}: generation {generation} after {before}");
+        }
+        stopped.into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
+        let pillars = ledger.pillars.load(SeqCst);
+        wait_until("Python to serve again", || ledger.pillars.load(SeqCst) > pillars);
+    });
+
+    assert_eq!(ledger.delivered_twice.load(SeqCst), 0);
+    let addresses = master.unwrap().addresses();
+    let cache = JobCache::new(&addresses.cachedir, addresses.hash_type);
+    for (jid, id) in lock(&ledger.acknowledged).iter() {
+        let stored =
+            cache.return_of(&Jid::parse(jid).unwrap(), &MinionId::parse(id).unwrap()).unwrap();
+        assert!(
+            stored.field("return").as_str() == Some(&result(jid, id)),
+            "{jid} of {id} is not whole"
+        );
+    }
+}

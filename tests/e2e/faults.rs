@@ -1,0 +1,212 @@
+//! The machine lets the master down: its disk, its descriptors, its clock; and floods.
+
+use std::fs;
+use std::io::Read;
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::time::Duration;
+
+use saltern::client::bus;
+use saltern::client::minion::{Minion, SignIn};
+use saltern::client::socket::Socket;
+use saltern::swarm::Ledger;
+use saltern_common::event::Event;
+use saltern_common::zmtp::{self, SocketType};
+use saltern_common::{Map, Value, map, msgpack};
+use saltern_tests::{
+    FakeMinion, Site, allow_many_descriptors, block_on, has, identity, resident_bytes, run,
+    wait_until,
+};
+use tokio::task::JoinSet;
+
+use crate::under_load::{assert_nothing_was_lost, let_traffic_flow};
+
+/// Requests on one connection are answered in order, so a ping behind it shows whether it was.
+pub fn is_acknowledged(minion: &mut FakeMinion, jid: &str) -> bool {
+    let load =
+        minion.0.load("_return", map! { "jid" => jid, "return" => "x".repeat(20_000) }).unwrap();
+    let request = zmtp::message(&[vec![], msgpack::encode_map(&minion.0.envelope(&load).unwrap())]);
+    block_on(minion.0.socket.send(&request)).unwrap();
+    let first =
+        minion.send(&map! { "enc" => "clear", "version" => 3, "load" => map! { "cmd" => "ping" } });
+    matches!(first, Value::Bytes(_)) && block_on(minion.0.socket.receive()).is_ok()
+}
+
+#[test]
+fn a_full_or_read_only_disk_is_named_acknowledges_nothing_and_is_recovered_from() {
+    if !has(&["root", "unshare", "nsenter"]) {
+        return;
+    }
+    let site = Site::new("");
+    let master = site.start_after(
+        "mkdir -p $ROOT/cache/jobs && mount -t tmpfs -o size=1m tmpfs $ROOT/cache/jobs",
+    );
+    let (pid, mut minion) = (master.pid().to_string(), master.minion("web1"));
+    let on_the_disk = |script: &str| {
+        run(Command::new("nsenter").args([
+            "-m",
+            "-t",
+            &pid,
+            "sh",
+            "-c",
+            &site.expand(&format!("cd $ROOT/cache; {script}")),
+        ]))
+        .ok()
+    };
+    let faults = [
+        ("1", "! cat /dev/zero > jobs/filler", "No space left", "rm jobs/filler"),
+        ("2", "mount -o remount,ro jobs", "Read-only file system", "mount -o remount,rw jobs"),
+    ];
+    for (jid, fault, cause, remedy) in faults {
+        on_the_disk(fault);
+        assert!(!is_acknowledged(&mut minion, jid));
+        site.saltern(&["status"]).says(cause);
+        on_the_disk(remedy);
+        assert!(is_acknowledged(&mut minion, jid));
+        assert_eq!(master.status().storage_error, None);
+    }
+    assert_eq!(on_the_disk("find jobs -name return.p -size +19k | wc -l").out.trim(), "2");
+}
+
+#[test]
+fn every_truncated_state_file_is_named_and_set_aside() {
+    let site = Site::new("");
+    let names = ["keyring", "members", "rollouts"];
+    names
+        .iter()
+        .for_each(|name| site.write(&format!("cache/saltern/{name}.json"), "{\"version\":1,\"me"));
+    let master = site.start();
+    for name in names {
+        master.wait_for_log(&format!("{name}.json is damaged"));
+        site.saltern(&["status"]).says(&format!("{name}.damaged"));
+        assert_eq!(site.read(&format!("cache/saltern/{name}.damaged")), "{\"version\":1,\"me");
+    }
+}
+
+#[test]
+fn out_of_descriptors_the_master_rests_and_serves_those_that_it_has() {
+    if !has(&["prlimit"]) {
+        return;
+    }
+    let site = Site::new("");
+    let master = site.start();
+    let (pid, (mut minion, mut jobs), mut publisher) =
+        (master.pid().to_string(), master.member("web1"), master.publisher());
+    let limit = |soft: &str| {
+        run(Command::new("prlimit").args(["--pid", &pid, &format!("--nofile={soft}:")])).ok()
+    };
+    limit("8");
+    let _waiting: Vec<_> =
+        (0..50).map(|_| TcpStream::connect(site.request_address()).unwrap()).collect();
+    master.wait_for_log("Too many open files");
+
+    // A thread that spins is never seen asleep.
+    let is_asleep =
+        || fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("State:\tS");
+    wait_until("the master to rest", || (0..50).all(|_| is_asleep()));
+    let job = saltern::client::publisher::Job {
+        kind: "glob",
+        target: "*".into(),
+        function: "test.ping".into(),
+        arguments: Vec::new(),
+    };
+    let jid = block_on(publisher.publish(job)).unwrap().jid;
+    assert_eq!(block_on(jobs.next_job()).unwrap().text("jid"), Some(jid.as_str()));
+    assert!(is_acknowledged(&mut minion, &jid));
+
+    limit("1024");
+    master.minion("web2");
+    assert!(master.daemon.output().matches("Too many open files").count() < 10);
+}
+
+#[test]
+fn connections_beyond_an_addresss_share_are_refused_at_once() {
+    let site = Site::new("saltern: {max_connections_per_address: 20}");
+    let master = site.start();
+    let connect = || block_on(Socket::connect(site.request_address(), SocketType::Req));
+    let mut open: Vec<_> = (0..20).map(|_| connect().unwrap()).collect();
+    assert!(connect().is_err());
+    master.wait_for_log("max_connections_per_address");
+    open.pop();
+    wait_until("room for one", || connect().is_ok());
+}
+
+#[test]
+fn when_the_clock_steps_back_jids_stay_unique_and_deadlines_hold() {
+    if !has(&["root", "unshare", "faketime"]) {
+        return;
+    }
+    let site = Site::new("");
+    site.write("clock", "+0");
+    let master = site.start_after(
+        "export FAKETIME_TIMESTAMP_FILE=$ROOT/clock FAKETIME_NO_CACHE=1 FAKETIME_DONT_FAKE_MONOTONIC=1 \
+        LD_PRELOAD=$(echo /usr/lib/*/faketime/libfaketimeMT.so.1)",
+    );
+    let member = master.member("web1");
+    let before = (master.ping("*").jid, master.reload().time);
+    site.saltern(&["member", "leave", "web1", "--for", "2s"]).ok();
+    drop(member);
+    site.write("clock", "-1h");
+
+    assert!(master.reload().time < before.1, "the clock has not stepped");
+    let jids = [before.0, master.ping("*").jid, master.ping("*").jid];
+    assert!(jids.is_sorted_by(|earlier, later| earlier < later), "{jids:?}");
+    master.wait_for_presence("web1", "failed");
+}
+
+#[test]
+fn a_reader_that_never_reads_misses_events_which_are_counted_and_cost_no_memory() {
+    let site = Site::new("");
+    let master = site.start();
+    let (addresses, events) = (master.addresses(), master.events());
+    drop(events);
+    let mut stalled = UnixStream::connect(&addresses.event_reader_socket).unwrap();
+    let event = Event::new("flood", map! { "padding" => "x".repeat(200) });
+    let fire_half_a_million = || {
+        bus::fire(&addresses, std::iter::repeat_n(event.clone(), 500_000)).unwrap();
+        master.events();
+        (master.status().events_dropped, resident_bytes(master.pid()))
+    };
+    let (half_way, at_the_end) = (fire_half_a_million(), fire_half_a_million());
+    assert!(half_way.0 > 0 && at_the_end.0 - half_way.0 > 490_000, "{half_way:?} {at_the_end:?}");
+    assert!(
+        at_the_end.1 < half_way.1 + (10 << 20) && at_the_end.1 < 300 << 20,
+        "{half_way:?} {at_the_end:?}"
+    );
+    stalled.read_exact(&mut [0; 1 << 20]).unwrap();
+}
+
+#[test]
+fn five_thousand_strangers_at_once_stop_no_return_and_fill_no_disk() {
+    allow_many_descriptors();
+    let site = Site::new("autosign_file: $ROOT/autosign\nsaltern: {max_pending_keys: 100}");
+    site.write("autosign", "m*");
+    let master = site.start();
+    let (swarm, address) =
+        (master.swarm(10, Some(Duration::from_millis(50))), site.request_address());
+    let ledger = Ledger::open(&master.addresses());
+    let connect = |number| {
+        block_on(Minion::connect(address, &format!("stranger{number}"), identity(1))).unwrap()
+    };
+    let (strangers, returns): (Vec<_>, _) =
+        ((0..5000).map(connect).collect(), swarm.tally.returns.get());
+    let mut answers = block_on(async {
+        strangers
+            .into_iter()
+            .map(|mut stranger| async move { stranger.sign_in(Map::new()).await.unwrap() })
+            .collect::<JoinSet<_>>()
+    });
+    let mut returns_by_half_time = 0;
+    for answered in 0..5000 {
+        assert_eq!(block_on(answers.join_next()).unwrap().unwrap(), SignIn::Pending);
+        if answered == 2500 {
+            returns_by_half_time = swarm.tally.returns.get() - returns;
+        }
+    }
+    assert!(returns_by_half_time > 100, "{returns_by_half_time}");
+    // Each of the workers' threads may add one more.
+    assert!((100..110).contains(&fs::read_dir(site.path("pki/minions_pre")).unwrap().count()));
+    let_traffic_flow(&swarm);
+    assert_nothing_was_lost(swarm, ledger);
+}
