@@ -8,9 +8,9 @@ use std::{fs, io, thread};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use saltern_common::MinionId;
 use saltern_common::crypto::Secret;
 use saltern_common::ipc::Keys;
+use saltern_common::{MinionId, lock};
 use saltern_config::Config;
 use saltern_store::{JobCache, KeyState, KeyStore, ROTATION_REQUEST, disk};
 
@@ -28,6 +28,9 @@ const QUIET: Duration = Duration::from_secs(5);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
 
+/// For an upgrade: the keyring, and the master's own key.
+pub(crate) type Luggage = (Keyring, Secret);
+
 pub(crate) struct Keeper {
     ring: Keyring,
     master_pem: Secret,
@@ -38,20 +41,25 @@ pub(crate) struct Keeper {
 }
 
 impl Keeper {
-    /// Writes nothing, so that an upgrade does not depend on the disk having room.
-    pub(crate) fn resume(config: &Config, master_pem: Secret) -> Result<Self> {
-        let (ring, now) = (Keyring::open(&private_dir(&config.cachedir))?, Instant::now());
-        Ok(Self {
+    /// Touches no disk, so an upgrade keeps the keys that are in use, whatever is there now.
+    pub(crate) fn resume(config: &Config, (ring, master_pem): Luggage) -> Self {
+        let now = Instant::now();
+        Self {
             deletions: ring.rotation_owed.then_some((now, now)),
-            ring,
+            ring: ring.kept_in(&private_dir(&config.cachedir)),
             master_pem,
             listed: None,
-        })
+        }
+    }
+
+    pub(crate) fn pack(&self) -> Luggage {
+        (self.ring.clone(), self.master_pem.clone())
     }
 
     /// Also gives the serial that the next job must exceed.
     pub(crate) fn open(config: &Config, master_pem: Secret) -> Result<(Self, u64)> {
-        let mut keeper = Self::resume(config, master_pem)?;
+        let mut keeper =
+            Self::resume(config, (Keyring::open(&private_dir(&config.cachedir))?, master_pem));
         // Keys may have been deleted while we were away, even under a stock master.
         keeper.notice_deletions(config)?;
         if keeper.ring.rotation_owed || keeper.is_key_old(config) {
@@ -70,8 +78,8 @@ impl Keeper {
         &self.ring.holders
     }
 
-    pub(crate) fn spawn_threads(mut self, shared: &Arc<Shared>) -> io::Result<()> {
-        every_tick("keeper", shared, move |shared| self.tend(shared))?;
+    pub(crate) fn spawn_threads(shared: &Arc<Shared>) -> io::Result<()> {
+        every_tick("keeper", shared, |shared| lock(&shared.keeper).tend(shared))?;
         every_tick("remotes", shared, |shared| Ok(Remotes::fetch_due(shared)?))?;
         let mut services = Services::new();
         every_tick("plug-ins", shared, move |shared| services.tend(shared))?;

@@ -13,6 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::state_file::StateFile;
 
+const FILE: &str = "keyring.json";
 const VERSION: u64 = 1;
 /// Serials are reserved ahead, so publishing never waits for a disk. Minions do not mind the gaps.
 pub(crate) const SERIAL_BLOCK: u64 = 1 << 32;
@@ -36,11 +37,15 @@ pub(crate) struct Keyring {
 
 impl Keyring {
     pub(crate) fn open(dir: &Path) -> Result<Self> {
-        let path = dir.join("keyring.json");
+        let path = dir.join(FILE);
         match StateFile::new(path.clone(), VERSION).load::<Self>("minions will sign in again")? {
             Some(ring) => Ok(Self { path, ..ring }),
             None => Self::fresh(path),
         }
+    }
+
+    pub(crate) fn kept_in(self, dir: &Path) -> Self {
+        Self { path: dir.join(FILE), ..self }
     }
 
     fn fresh(path: PathBuf) -> Result<Self> {

@@ -1,8 +1,8 @@
 //! What the master's threads have in common.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 use saltern_common::Map;
@@ -13,6 +13,7 @@ use tokio::sync::{mpsc, watch};
 
 use crate::control::protocol::ReloadReport;
 use crate::hub::Input;
+use crate::keeper::Keeper;
 use crate::metrics::Metrics;
 use crate::plugins::Plugins;
 use crate::remotes::Remotes;
@@ -30,6 +31,8 @@ pub(crate) struct Shared {
     /// The serial of the latest job.
     pub(crate) serial: AtomicU64,
     pub(crate) metrics: Metrics,
+    /// Held while keys are changed, which can take a disk's time. So the hub only ever tries it.
+    pub(crate) keeper: Mutex<Keeper>,
     pub(crate) remotes: Remotes,
     pub(crate) plugins: Plugins,
     pub(crate) hub: mpsc::Sender<Input>,

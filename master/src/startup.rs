@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use arc_swap::ArcSwap;
 use nix::sys::stat::{Mode, umask};
 use saltern_common::Map;
@@ -68,6 +68,7 @@ pub fn run(options: Options) -> Result<()> {
     }));
     let result = attempt.unwrap_or_else(|_| Err(anyhow!("the master panicked")));
     if let (Some(arrival), Err(error)) = (&arrival, &result) {
+        log::error!("this binary cannot take over: {error:#}");
         arrival.fall_back(error);
     }
     log::logger().flush();
@@ -137,9 +138,9 @@ fn take_over(options: &Options, arrival: &Arrival) -> Result<Footing> {
     for (descriptor, role, is_systemds) in &arrival.hand_over.listeners {
         listeners.add(arrival.copy(*descriptor)?, *role, *is_systemds)?;
     }
-    let master_key = load_key(config)?;
-    let (keeper, last_reload) =
-        (Keeper::resume(config, master_key.pem(None)?)?, settings.last_reload.clone());
+    let keys = arrival.hand_over.keys.clone().context("the hand-over has no keys")?;
+    let master_key = PrivateKey::parse(keys.1.expose().as_bytes(), None)?;
+    let (keeper, last_reload) = (Keeper::resume(config, keys), settings.last_reload.clone());
     Ok(Footing {
         running,
         last_reload,
@@ -171,6 +172,7 @@ fn serve(
         serial,
         remotes,
     } = footing;
+    let (keys, accepted) = (keeper.keys(), keeper.accepted().clone());
     let (to_hub, inbox) = mpsc::channel(hub::INBOX);
     let shared = Arc::new(Shared {
         config_dir: options.config_dir,
@@ -181,6 +183,7 @@ fn serve(
         last_reload: ArcSwap::from_pointee(last_reload),
         serial: serial.into(),
         metrics: Metrics::new(),
+        keeper: keeper.into(),
         remotes,
         plugins: Plugins::default(),
         hub: to_hub,
@@ -191,18 +194,18 @@ fn serve(
         .max_blocking_threads(4)
         .build()?;
     let served = LocalSet::new().block_on(&runtime, async {
-        let mut hub = Hub::new(&shared, inbox, master_key, keeper.keys(), estate).await?;
+        let mut hub = Hub::new(&shared, inbox, master_key, keys, estate).await?;
         hub.start_workers(arrival.is_some()).await?;
         match arrival.take() {
             Some(arrival) => hub.take_over(arrival.commit()),
-            None => hub.members.load(keeper.accepted())?,
+            None => hub.members.load(&accepted).and_then(|()| hub.rollouts.load())?,
         }
         hub.open_doors(&listeners)?;
         let upgrades = signals.ask_upgrade.clone();
         // This says READY. A reload that was asked for before now has been waiting in its channel.
         let orders = Reloader::spawn(&shared, signals, listeners, seen)?;
         control::serve(&shared, &hub, orders, upgrades)?;
-        keeper.spawn_threads(&shared)?;
+        Keeper::spawn_threads(&shared)?;
         hub.serve().await;
         hub.stop().await;
         Ok(())

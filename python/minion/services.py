@@ -69,7 +69,7 @@ def check(name: str, definition: Data, diff: bool = False) -> Data:
     except Exception as error:
         report = {"outcome": "broken", "reason": _first_line(error)}
     __context__["retcode"] = 0
-    return {**report, "sources": sorted(service.sources)}
+    return {**report, "sources": service.sources}
 
 
 def turn(name: str, definition: Data, token: str, revision: str, timing: Data, **published: Any) -> Data:
@@ -279,7 +279,8 @@ class _Service:
         def noting(client: Any, path: str, saltenv: str = "base") -> Any:
             found = hash_file(client, path, saltenv)
             if path.startswith("salt://"):
-                self.sources[path if "?saltenv=" in path else f"{path}?saltenv={saltenv}"] = found and found["hsum"]
+                name = path if "?saltenv=" in path else f"{path}?saltenv={saltenv}"
+                self.sources[name] = found["hsum"] if found else None
             return found
 
         with tempfile.TemporaryDirectory(dir=self.directory) as staging:

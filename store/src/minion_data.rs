@@ -117,7 +117,12 @@ impl<'a> MinionData<'a> {
     }
 
     fn write(self, kind: Kind, id: &MinionId, data: &Map) -> Result<()> {
-        Draft::new(&self.path(kind, id), &msgpack::encode_map(data), PRIVATE_FILE)?.replace()
+        let (path, packed) = (self.path(kind, id), msgpack::encode_map(data));
+        // Most refreshes change nothing, and a read costs a fraction of a write.
+        if disk::read(&path).is_ok_and(|known| known.as_ref() == Some(&packed)) {
+            return Ok(());
+        }
+        Draft::new(&path, &packed, PRIVATE_FILE)?.replace()
     }
 
     pub fn path(self, kind: Kind, id: &MinionId) -> PathBuf {

@@ -52,7 +52,7 @@ fn large_file(site: &Site, master: &Master<'_>) {
         while offset < 1 << 30 {
             let chunk = minion.ask(
                 "_serve_file",
-                map! { "path" => "large", "saltenv" => "base", "loc" => offset },
+                map! { "path" => "large", "saltenv" => "base", "loc" => offset as u64 },
             );
             offset += chunk.field("data").as_bytes().filter(|data| !data.is_empty()).unwrap().len();
         }

@@ -6,6 +6,7 @@ mod confinement;
 mod control;
 mod delivery;
 mod faults;
+mod formats;
 mod git;
 mod hostile;
 mod identity;

@@ -8,8 +8,8 @@ use nix::sys::signal::Signal;
 use saltern::swarm::Ledger;
 use saltern_common::{Map, Value, map, msgpack, zmtp};
 use saltern_tests::{
-    Site, Stock, binary, block_on, descriptors_of, locate, on_both_series, signal, wait_for,
-    wait_until,
+    Site, Stock, binary, block_on, descriptors_of, identity, locate, on_both_series, signal,
+    wait_for, wait_until,
 };
 use serde_json::json;
 
@@ -96,6 +96,24 @@ fn half_read_and_half_written_frames_leaves_and_queued_jobs_are_carried_over() {
     assert_eq!(block_on(jobs.next_job()).unwrap().text("fun"), Some("test.ping"));
     assert_eq!(master.status().pending_changes, ["timeout"], "an upgrade applies no edit");
     assert_eq!(master.reload().generation, 2);
+}
+
+#[test]
+fn an_upgrade_keeps_what_is_in_use_whatever_has_become_of_the_disk() {
+    let site = Site::new("");
+    site.write("etc/master.d/all.conf", &site.read("etc/master"));
+    let master = site.start_installed();
+    let mut minion = master.minion("web1");
+    site.write("cache/saltern/rollouts.json", r#"{"version":99}"#);
+    site.write("pki/master.pem", identity(1).key.pem(None).unwrap().expose());
+    ["cache/saltern/keyring.json", "etc/master"]
+        .iter()
+        .for_each(|gone| fs::remove_file(site.path(gone)).unwrap());
+
+    master.upgrade();
+    // This takes the session from before, and checks the master's signature.
+    assert_eq!(minion.pillar(Map::new()), Map::new().into());
+    site.saltern(&["reload"]).exits(1);
 }
 
 #[test]

@@ -78,8 +78,12 @@ impl<'a> Systemd<'a> {
             ),
         );
         // Scripts that call for the system's manager get this one.
-        systemd
-            .write("/usr/local/sbin/systemctl", "#!/bin/sh\nexec /bin/systemctl --user \"$@\"\n");
+        systemd.write(
+            "/usr/local/sbin/systemctl",
+            &format!(
+                "#!/bin/sh\nXDG_RUNTIME_DIR={RUNTIME_DIR} exec /bin/systemctl --user \"$@\"\n"
+            ),
+        );
         // The system's manager takes notices from a service that has given up root.
         systemd
             .shell(

@@ -95,11 +95,9 @@ fn is_signed_well_enough(context: &Context<'_>, caller: &Caller, load: &mut Map)
     let (complaint, is_fatal) = match load.take("sig").as_bytes() {
         None if context.config.require_minion_sign_messages => ("is not signed", true),
         Some(signature)
-            if !caller.public_key().verifies(
-                &msgpack::encode_map(load),
-                signature,
-                caller.signing,
-            ) =>
+            if !caller.public_key().is_ok_and(|key| {
+                key.verifies(&msgpack::encode_map(load), signature, caller.signing)
+            }) =>
         {
             ("has a wrong signature", context.config.drop_messages_signature_fail)
         }

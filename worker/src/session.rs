@@ -1,16 +1,16 @@
 //! Who sent a sealed request, and how to answer so that only they can read it.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::collections::HashSet;
+use std::sync::Mutex;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use saltern_common::crypto::{self, Encryption, PublicKey, SealingKey, Signing};
-use saltern_common::{Map, MinionId, Value, map, msgpack};
+use saltern_common::{Map, MinionId, Value, lock, map, msgpack};
 use saltern_store::KeyState;
 
 use crate::context::{Context, Keys};
 
-const MAX_CACHED: usize = 20_000;
+const MAX_CACHED: usize = 50_000;
 const NONCE_LEN: usize = 32;
 
 /// An authenticated minion, in the middle of one request.
@@ -20,22 +20,15 @@ pub(crate) struct Caller {
     pub(crate) signing: Signing,
     /// What its own clock said, in seconds.
     pub(crate) clock: i64,
-    known: Arc<Known>,
+    pem: String,
     encryption: Encryption,
     nonce: String,
 }
 
-/// Saves the RSA work on a key that has been seen before. The key's file is still read every time.
+/// Digests of each key and token that were found to match, which saves the RSA work. The key's file is
+/// still read every time.
 #[derive(Default)]
-pub(crate) struct Sessions(Mutex<HashMap<MinionId, Arc<Known>>>);
-
-struct Known {
-    pem: String,
-    epoch: u64,
-    session: SealingKey,
-    public: PublicKey,
-    verified_token: OnceLock<Vec<u8>>,
-}
+pub(crate) struct Sessions(Mutex<HashSet<[[u8; 32]; 2]>>);
 
 /// Any worker can derive this, so they share no table. A new key for an id gives a new session.
 pub(crate) fn session_key(keys: &Keys, epoch: u64, id: &MinionId, pem: &str) -> Result<SealingKey> {
@@ -58,14 +51,14 @@ impl Sessions {
             .key_store()
             .read(KeyState::Accepted, &id)?
             .with_context(|| format!("the key of {id} is not accepted"))?;
-        let known = self.known(context.keys, &id, pem)?;
+
         let (session, packed) =
-            known.open(context.keys, &id, envelope.field("load").as_bytes().unwrap_or_default())?;
+            open(context.keys, &id, &pem, envelope.field("load").as_bytes().unwrap_or_default())?;
         let mut load = msgpack::decode_map(&packed)?;
 
         ensure!(load.text("id") == Some(id.as_str()), "{id} claims to be another minion");
         ensure!(
-            known.made(load.take("tok").as_bytes().unwrap_or_default()),
+            self.is_genuine(&pem, load.take("tok").as_bytes().unwrap_or_default())?,
             "the token of {id} is wrong"
         );
         if let Some(ttl) = context.config.request_server_ttl.unless_zero() {
@@ -86,60 +79,40 @@ impl Sessions {
             Encryption::parse(envelope.text("enc_algo")).context("unknown enc_algo")?;
         let signing = Signing::parse(envelope.text("sig_algo")).context("unknown sig_algo")?;
         let clock = load.field("ts").as_int().unwrap_or(0);
-        Ok((Caller { id, session, signing, clock, known, encryption, nonce }, load))
+        Ok((Caller { id, session, signing, clock, pem, encryption, nonce }, load))
     }
 
-    fn known(&self, keys: &Keys, id: &MinionId, pem: String) -> Result<Arc<Known>> {
-        let cache = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) =
-            cache().get(id).filter(|known| known.pem == pem && known.epoch == keys.epoch)
-        {
-            return Ok(Arc::clone(known));
+    fn is_genuine(&self, pem: &str, token: &[u8]) -> Result<bool> {
+        let pair = [pem.as_bytes(), token].map(crypto::sha256);
+        if lock(&self.0).contains(&pair) {
+            return Ok(true);
         }
-        let (session, public) = (session_key(keys, keys.epoch, id, &pem)?, PublicKey::parse(&pem)?);
-        let known = Arc::new(Known {
-            pem,
-            epoch: keys.epoch,
-            session,
-            public,
-            verified_token: OnceLock::new(),
-        });
-        let mut cache = cache();
-        if cache.len() >= MAX_CACHED {
-            cache.clear();
+        if !PublicKey::parse(pem)?.verifies_x931(b"salt", token) {
+            return Ok(false);
         }
-        cache.insert(id.clone(), Arc::clone(&known));
-        Ok(known)
+        let mut verified = lock(&self.0);
+        if verified.len() >= MAX_CACHED {
+            verified.clear();
+        }
+        verified.insert(pair);
+        Ok(true)
     }
 }
 
-impl Known {
-    /// The session before the last rotation still counts, so a rotation turns no return away.
-    fn open(&self, keys: &Keys, id: &MinionId, sealed: &[u8]) -> Result<(SealingKey, Vec<u8>)> {
-        if let Ok(packed) = self.session.open("", sealed) {
-            return Ok((self.session.clone(), packed));
+/// The session before the last rotation still counts, so a rotation turns no return away.
+fn open(keys: &Keys, id: &MinionId, pem: &str, sealed: &[u8]) -> Result<(SealingKey, Vec<u8>)> {
+    for epoch in [keys.epoch, keys.epoch.wrapping_sub(1)] {
+        let session = session_key(keys, epoch, id, pem)?;
+        if let Ok(packed) = session.open("", sealed) {
+            return Ok((session, packed));
         }
-        let previous = session_key(keys, self.epoch.wrapping_sub(1), id, &self.pem)?;
-        let packed =
-            previous.open("", sealed).with_context(|| format!("{id} has no current session"))?;
-        Ok((previous, packed))
     }
-
-    fn made(&self, token: &[u8]) -> bool {
-        if let Some(verified) = self.verified_token.get() {
-            return crypto::same_bytes(verified, token);
-        }
-        let is_genuine = self.public.verifies_x931(b"salt", token);
-        if is_genuine {
-            self.verified_token.get_or_init(|| token.to_vec());
-        }
-        is_genuine
-    }
+    bail!("{id} has no current session")
 }
 
 impl Caller {
-    pub(crate) fn public_key(&self) -> &PublicKey {
-        &self.known.public
+    pub(crate) fn public_key(&self) -> Result<PublicKey> {
+        Ok(PublicKey::parse(&self.pem)?)
     }
 
     pub(crate) fn seal(&self, result: &Value) -> Result<Value> {
@@ -150,7 +123,7 @@ impl Caller {
     pub(crate) fn seal_privately(&self, context: &Context<'_>, pillar: Value) -> Result<Value> {
         let key = SealingKey::generate()?;
         let wrapped =
-            self.known.public.wrap(key.key_string().expose().as_bytes(), self.encryption)?;
+            self.public_key()?.wrap(key.key_string().expose().as_bytes(), self.encryption)?;
         let data = msgpack::encode_map(
             &map! { "key" => wrapped.clone(), "pillar" => pillar, "nonce" => &self.nonce },
         );

@@ -79,9 +79,12 @@ impl Control {
         request["version"] = VERSION.into();
         let mut line = self.exchange(&request)?;
         if line.is_empty()
-            && command.is_repeatable()
             && let Ok(again) = Self::connect(&self.1)
         {
+            ensure!(
+                command.is_repeatable(),
+                "the master was upgraded or restarted before it answered; see whether this took effect"
+            );
             *self = again;
             line = self.exchange(&request)?;
         }

@@ -1,5 +1,7 @@
 use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -38,7 +40,6 @@ pub(super) fn run(dir: &Path, flags: &Master, output: &Output) -> Result<bool> {
 
 /// Plays systemd's part for a second copy of this command, so a start that fails is an error here.
 fn start_in_background(output: &Output) -> Result<()> {
-    use std::os::unix::fs::PermissionsExt;
     // The master may be another user by the time that it reports. The path is unguessable.
     let dir = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o711)).tempdir()?;
     let path = dir.path().join(saltern_common::crypto::nonce()?);
@@ -47,6 +48,8 @@ fn start_in_background(output: &Output) -> Result<()> {
     notices.set_read_timeout(Some(Duration::from_millis(20)))?;
 
     let mut command = Command::new(env::current_exe()?);
+    // An upgrade goes by this name, which may be a link.
+    command.arg0(env::args_os().next().unwrap_or_default());
     command.args(env::args_os().skip(1)).arg("--detached").env("NOTIFY_SOCKET", &path);
     let mut master =
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;

@@ -2,6 +2,7 @@ use std::io::{self, Read};
 
 use openssl::hash::{Hasher, MessageDigest};
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 /// The values of Salt's `hash_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -37,6 +38,10 @@ impl HashType {
             Self::Sha512 => ("sha512", MessageDigest::sha512()),
         }
     }
+}
+
+pub fn sha256(bytes: &[u8]) -> [u8; 32] {
+    Sha256::digest(bytes).into()
 }
 
 /// A key's fingerprint, as `salt-call key.finger` prints it on the minion.

@@ -1,4 +1,4 @@
-//! Salt's cryptography, all of it done by OpenSSL.
+//! Salt's cryptography, done by OpenSSL and, for HMAC, by RustCrypto.
 
 mod digest;
 mod rsa;
@@ -8,7 +8,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-pub use digest::{HashType, fingerprint};
+pub use digest::{HashType, fingerprint, sha256};
 pub use rsa::{Encryption, PrivateKey, PublicKey, Signing, clean_pem};
 pub use sealing::SealingKey;
 

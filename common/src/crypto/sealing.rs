@@ -1,9 +1,8 @@
 //! AES-192-CBC, then HMAC-SHA256, under one "key string".
 
-use openssl::hash::MessageDigest;
-use openssl::pkey::{PKey, Private};
-use openssl::sign::Signer;
+use hmac::{Hmac, KeyInit, Mac};
 use openssl::symm::{self, Cipher, Crypter, Mode};
+use sha2::{Sha256, Sha512};
 
 use super::{Error, Secret, base64, from_base64, random, same_bytes};
 
@@ -17,7 +16,6 @@ const MARK: &[u8] = b"pickle::";
 #[derive(Clone)]
 pub struct SealingKey {
     bytes: [u8; KEY_LEN],
-    mac_key: PKey<Private>,
 }
 
 impl SealingKey {
@@ -31,18 +29,18 @@ impl SealingKey {
 
     /// A key that depends on this one and on `context`, and reveals neither.
     pub fn derive(&self, context: &[&[u8]]) -> Result<Self, Error> {
-        let mut signer = Signer::new(MessageDigest::sha512(), &self.mac_key)?;
+        let mut mac: Hmac<Sha512> = self.keyed()?;
         for part in context {
-            signer.update(&(part.len() as u64).to_be_bytes())?;
-            signer.update(part)?;
+            mac.update(&(part.len() as u64).to_be_bytes());
+            mac.update(part);
         }
-        Self::from_bytes(&signer.sign_to_vec()?[..KEY_LEN])
+        Self::from_bytes(&mac.finalize().into_bytes()[..KEY_LEN])
     }
 
     fn from_bytes(bytes: &[u8]) -> Result<Self, Error> {
         let bytes: [u8; KEY_LEN] =
             bytes.try_into().map_err(|_| Error::BadKey("a key string holds 56 bytes"))?;
-        Ok(Self { mac_key: PKey::hmac(&bytes[CIPHER_KEY_LEN..])?, bytes })
+        Ok(Self { bytes })
     }
 
     pub fn key_string(&self) -> Secret {
@@ -93,8 +91,13 @@ impl SealingKey {
         &self.bytes[..CIPHER_KEY_LEN]
     }
 
-    fn mac(&self, data: &[u8]) -> Result<Vec<u8>, Error> {
-        Ok(Signer::new(MessageDigest::sha256(), &self.mac_key)?.sign_oneshot_to_vec(data)?)
+    fn mac(&self, data: &[u8]) -> Result<[u8; MAC_LEN], Error> {
+        Ok(self.keyed::<Hmac<Sha256>>()?.chain_update(data).finalize().into_bytes().into())
+    }
+
+    fn keyed<M: KeyInit>(&self) -> Result<M, Error> {
+        M::new_from_slice(&self.bytes[CIPHER_KEY_LEN..])
+            .map_err(|_| Error::BadKey("no key for HMAC"))
     }
 }
 
@@ -125,6 +128,12 @@ mod tests {
         let key = SealingKey::generate().unwrap();
         let derive = |context: &[&[u8]]| key.derive(context).unwrap().bytes;
         assert_eq!(derive(&[b"ab", b"c"]), derive(&[b"ab", b"c"]));
+        let zeros = SealingKey::from_bytes(&[0; KEY_LEN]).unwrap();
+        assert_eq!(
+            hex::encode(&zeros.derive(&[b"a"]).unwrap().bytes[..8]),
+            "d26bf27f61ae482f",
+            "sessions outlive an upgrade"
+        );
         assert_ne!(derive(&[b"ab", b"c"]), derive(&[b"a", b"bc"]));
     }
 }

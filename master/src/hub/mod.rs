@@ -165,7 +165,7 @@ impl Hub {
             .await?,
             network: Network::new(shared, &members),
             accepting: Vec::new(),
-            rollouts: Rollouts::open(shared, &bus, &members)?,
+            rollouts: Rollouts::new(shared, &bus, &members),
             members,
             bus,
             refresher: Refresher::spawn(shared),

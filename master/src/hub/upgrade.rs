@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use nix::sys::signal::Signal;
 use tokio::task::spawn_local;
 
@@ -46,11 +46,16 @@ impl Hub {
         let _signals = signals::hold_back();
         let still_plugins = plugins::hold_still(&self.shared);
         anyhow::ensure!(!self.shared.is_stopping(), "the master is stopping");
-        if !self.shared.is_calm() {
+        let Some(keeper) = self.shared.keeper.try_lock().ok().filter(|_| self.shared.is_calm())
+        else {
             return Ok(());
-        }
-        let (old_binary, mut pieces) = (File::open("/proc/self/exe")?, Pieces::default());
+        };
+        let (old_binary, mut pieces) = (
+            File::open("/proc/self/exe").context("cannot keep the old binary open")?,
+            Pieces::default(),
+        );
         let mut hand_over = HandOver::new(order.settings.clone());
+        (hand_over.keys, hand_over.rollouts) = (Some(keeper.pack()), self.rollouts.pack());
         let stamps = self.stamps();
         let carry = |connection: &Connection| {
             let answer = connection
@@ -101,6 +106,9 @@ impl Hub {
         if !order.waiting_reloads.is_empty() {
             signals::raise(Signal::SIGHUP);
         }
+        if !order.waiting_upgrades.is_empty() {
+            signals::raise(Signal::SIGUSR2);
+        }
         Err(anyhow!("cannot run the new binary: {}", upgrade::depart(&order.binary, &hand_over)))
     }
 
@@ -112,6 +120,7 @@ impl Hub {
             UpgradeReport::new(if failure.is_some() { "fell_back" } else { "upgraded" }, failure);
         report.connections = hand_over.connections.len();
         self.members.unpack(hand_over.members);
+        self.rollouts.unpack(hand_over.rollouts);
         plugins::unpack(&self.shared, hand_over.plugins, &mut descriptors);
         hand_over
             .reactions

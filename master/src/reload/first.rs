@@ -98,11 +98,7 @@ pub(crate) fn resume(settings: &Settings, options: &Options) -> Result<(Running,
         (settings.running()?, Reading::take(&options.config_dir, &options.overrides));
     // Only a watcher may take up an edit that nobody has asked to apply.
     let digest = if running.config.saltern.watch { settings.files_digest } else { reading.digest };
-    let seen = Seen {
-        digest,
-        paths: reading.paths(),
-        had_main: options.config_dir.join("master").exists(),
-    };
+    let seen = Seen { digest, paths: reading.paths(), had_main: settings.had_main };
     // If they say the same, the files are better: they know their lines.
     let same =
         settings.compile(reading.files).ok().filter(|on_disk| on_disk.resolved == running.resolved);

@@ -389,7 +389,7 @@ impl Reloader {
 
     /// On this thread, so that no reload is under way. It returns only if the old binary serves on.
     fn upgrade(&self, asker: upgrade::Asker, signals: &Signals) {
-        let settings = Settings::of(&self.shared, self.machine.last_read());
+        let settings = Settings::of(&self.shared, self.machine.last_read(), self.had_main);
         let error = upgrade::try_binary(&self.shared, &settings).map_or_else(
             |error| error,
             |binary| {
@@ -400,6 +400,7 @@ impl Reloader {
                     listeners,
                     asker: asker.connection,
                     waiting_reloads: signals.reload.clone(),
+                    waiting_upgrades: signals.upgrade.clone(),
                     failure,
                 };
                 let _ = self.shared.hub.blocking_send(Input::Upgrade(order.into()));

@@ -118,8 +118,10 @@ impl Rollouts {
             };
             job.returns.insert(minion.clone(), kept);
         }
-        if let Some(sources) = self.sources.borrow_mut().get_mut(name) {
-            sources.add_reported(answer.field("sources").as_list().unwrap_or_default());
+        if let Some((sources, files)) =
+            self.sources.borrow_mut().get_mut(name).zip(answer.field("sources").as_map())
+        {
+            sources.add_reported(files);
         }
         self.stirred.notify_one();
     }

@@ -56,8 +56,11 @@ pub(crate) struct Rollouts {
     stirred: Notify,
 }
 
+/// For an upgrade: the state, and whether the disk lacks it.
+pub(crate) type Luggage = (State, bool);
+
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct State {
+pub(crate) struct State {
     rollouts: BTreeMap<String, Rollout>,
     /// What the rollouts that are not a service's are to run.
     jobs: BTreeMap<String, Job>,
@@ -91,19 +94,16 @@ fn draw() -> u64 {
 }
 
 impl Rollouts {
-    pub(crate) fn open(shared: &Arc<Shared>, bus: &Bus, members: &Rc<Members>) -> Result<Rc<Self>> {
+    pub(crate) fn new(shared: &Arc<Shared>, bus: &Bus, members: &Rc<Members>) -> Rc<Self> {
         let file = StateFile::new(
             private_dir(&shared.running().config().cachedir).join("rollouts.json"),
             VERSION,
         );
-        let rollouts = Rc::new(Self {
+        Rc::new(Self {
             shared: Arc::clone(shared),
             bus: bus.clone(),
             members: Rc::clone(members),
-            state: RefCell::new(
-                file.load("pauses are forgotten; members still know what they are owed")?
-                    .unwrap_or_default(),
-            ),
+            state: RefCell::default(),
             sources: RefCell::default(),
             groups: RefCell::default(),
             previews: RefCell::default(),
@@ -111,9 +111,25 @@ impl Rollouts {
             file,
             is_unsaved: Cell::new(false),
             stirred: Notify::new(),
-        });
-        rollouts.tell_members();
-        Ok(rollouts)
+        })
+    }
+
+    pub(crate) fn load(&self) -> Result<()> {
+        let stored =
+            self.file.load("pauses are forgotten; members still know what they are owed")?;
+        self.unpack((stored.unwrap_or_default(), false));
+        Ok(())
+    }
+
+    pub(crate) fn pack(&self) -> Luggage {
+        self.announce_steps();
+        (self.state.borrow().clone(), self.is_unsaved.get())
+    }
+
+    pub(crate) fn unpack(&self, (state, is_unsaved): Luggage) {
+        self.state.replace(state);
+        self.is_unsaved.set(is_unsaved);
+        self.tell_members();
     }
 
     pub(crate) fn begin(self: &Rc<Self>) {

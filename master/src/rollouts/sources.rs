@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use saltern_common::ipc::Generation;
-use saltern_common::{Map, Value, map};
+use saltern_common::{Map, map};
 
 use super::Rollouts;
 use crate::hub;
@@ -34,16 +34,21 @@ impl Sources {
         self.generation == running.generation()
     }
 
-    pub(super) fn add_reported(&mut self, paths: &[Value]) {
-        let room = MAX_REPORTED.saturating_sub(self.reported.len());
-        self.reported.extend(
-            paths
-                .iter()
-                .filter_map(Value::as_str)
-                .filter(|path| path.len() <= MAX_PATH)
-                .take(room)
-                .map(String::from),
-        );
+    /// Each comes with the digest that the minion saw, since it may have been edited since.
+    pub(super) fn add_reported(&mut self, files: &Map) {
+        for (name, digest) in files.iter() {
+            let Some(path) =
+                name.as_str().filter(|path| path.starts_with("salt://") && path.len() <= MAX_PATH)
+            else {
+                continue;
+            };
+            if self.reported.len() < MAX_REPORTED
+                && self.reported.insert(path.into())
+                && !self.digests.contains_key(path)
+            {
+                self.digests.set(path, digest.as_str().filter(|digest| digest.len() <= MAX_PATH));
+            }
+        }
     }
 
     /// Whether anything has changed. A file that is seen for the first time has not.
@@ -51,7 +56,11 @@ impl Sources {
         self.is_changing = digests
             .iter()
             .any(|(name, digest)| self.digests.get(name).is_some_and(|known| known != digest));
-        (self.digests, self.generation) = (digests, generation);
+        // One that was reported during this look is not among them.
+        self.digests
+            .retain(|name, _| name.as_str().is_some_and(|path| self.reported.contains(path)));
+        self.digests.extend(digests);
+        self.generation = generation;
         self.is_changing
     }
 }
@@ -106,5 +115,19 @@ impl Rollouts {
             is_wanted || !rollout.members.is_empty()
         });
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_edit_between_a_minions_fetch_and_our_first_look_is_a_change() {
+        let mut sources = Sources::default();
+        sources.add_reported(&map! { "salt://a" => "old" });
+        assert!(!sources.compare(Map::new(), 1));
+        assert!(sources.compare(map! { "salt://a" => "new" }, 1));
+        assert!(!sources.compare(map! { "salt://a" => "new" }, 1));
     }
 }

@@ -18,7 +18,7 @@ use crate::control::protocol::ReloadReport;
 use crate::net::{Role, Talk};
 use crate::reactor::Trigger;
 use crate::shared::Shared;
-use crate::{members, plugins};
+use crate::{keeper, members, plugins, rollouts};
 
 const MAGIC: &[u8] = b"saltern hand-over ";
 const VERSION: u8 = 1;
@@ -36,6 +36,10 @@ pub(crate) struct HandOver {
     pub(crate) connections: Vec<Carried>,
     pub(crate) pieces: Vec<Bytes>,
     pub(crate) serial: u64,
+    /// The sample for a trial has none.
+    pub(crate) keys: Option<keeper::Luggage>,
+    #[serde(default)]
+    pub(crate) rollouts: rollouts::Luggage,
     pub(crate) members: members::Luggage,
     pub(crate) plugins: plugins::Luggage,
     pub(crate) reactions: Vec<Trigger>,
@@ -51,6 +55,9 @@ pub(crate) struct Settings {
     pub(crate) restored_from: Option<Generation>,
     pub(crate) last_reload: ReloadReport,
     pub(crate) files_digest: u64,
+    /// So that a `master` file which has gone is still missed.
+    #[serde(default)]
+    pub(crate) had_main: bool,
     /// These three are msgpack.
     pinned: Bytes,
     looked_up: Bytes,
@@ -84,7 +91,7 @@ impl Pieces {
 }
 
 impl Settings {
-    pub(crate) fn of(shared: &Shared, files_digest: u64) -> Self {
+    pub(crate) fn of(shared: &Shared, files_digest: u64, had_main: bool) -> Self {
         let running = shared.running();
         Self {
             config_dir: shared.config_dir.clone(),
@@ -92,6 +99,7 @@ impl Settings {
             restored_from: running.restored_from,
             last_reload: (**shared.last_reload.load()).clone(),
             files_digest,
+            had_main,
             pinned: msgpack::encode_map(&running.loaded.pinned).into(),
             looked_up: msgpack::encode_map(&running.loaded.files.looked_up).into(),
             overrides: msgpack::encode_map(&shared.overrides).into(),
@@ -124,6 +132,8 @@ impl HandOver {
             connections: Vec::new(),
             pieces: Vec::new(),
             serial: 0,
+            keys: None,
+            rollouts: rollouts::Luggage::default(),
             members: members::Luggage::default(),
             plugins: plugins::Luggage::default(),
             reactions: Vec::new(),

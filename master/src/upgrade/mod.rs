@@ -48,6 +48,7 @@ pub(crate) struct Order {
     pub(crate) listeners: Listeners,
     pub(crate) asker: Option<OwnedFd>,
     pub(crate) waiting_reloads: crossbeam_channel::Receiver<()>,
+    pub(crate) waiting_upgrades: crossbeam_channel::Receiver<Asker>,
     pub(crate) failure: oneshot::Sender<anyhow::Error>,
 }
 

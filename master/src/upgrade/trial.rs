@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use saltern_host::Host;
 use saltern_store::disk::At;
-use saltern_store::master_key;
 
 use super::{HandOver, Settings, in_memory};
 use crate::premises::private_dir;
@@ -32,8 +31,8 @@ pub(crate) fn try_binary(shared: &Shared, settings: &Settings) -> Result<File> {
     );
 
     // With the binary as its standard input, and the hand-over as its standard output.
-    let (sample, mut said) =
-        (in_memory(&HandOver::new(settings.clone()).encode()?)?, in_memory(b"")?);
+    let file = |content: &[u8]| in_memory(content).context("cannot prepare the trial");
+    let (sample, mut said) = (file(&HandOver::new(settings.clone()).encode()?)?, file(b"")?);
     let mut trial = Command::new(super::path_of(0));
     trial.arg0("saltern").arg("stand-trial").env_remove("NOTIFY_SOCKET");
     trial.stdin(binary.try_clone()?).stdout(sample).stderr(Stdio::from(said.try_clone()?));
@@ -62,13 +61,6 @@ pub fn stand_trial() -> Result<()> {
     saltern_host::compile(settings.on_disk()?, &settings.config_dir)?;
     let loaded = settings.running()?;
     let config = &loaded.config;
-    ensure!(config.pki_dir.join("master.pem").exists(), "the master's key is gone");
-    master_key::load_or_create(
-        &config.pki_dir,
-        "master",
-        config.key_pass.as_ref(),
-        config.keysize.count() as u32,
-    )?;
     crate::logging::Outputs::open(config)?;
     tempfile::tempfile_in(private_dir(&config.sock_dir))
         .context("the workers' socket could not be made")?;
