@@ -1,9 +1,10 @@
 //! The time for deadlines that are also stored and shown. It never steps back.
 
 use std::sync::Mutex;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
+use nix::time::{ClockId, clock_gettime};
 use saltern_common::lock;
 
 /// The system's clock, unless that has been set back; then it runs on from where it was.
@@ -14,4 +15,9 @@ pub(crate) fn now() -> Timestamp {
     let now = last.map_or(wall, |(then, was)| wall.max(was + (instant - then)));
     *last = Some((instant, now));
     now
+}
+
+/// Goes on across `exec`.
+pub(crate) fn monotonic() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC).map(Into::into).unwrap_or_default()
 }

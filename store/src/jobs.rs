@@ -73,8 +73,10 @@ impl JobCache {
     }
 
     pub fn returned(&self, jid: &Jid) -> Result<Vec<MinionId>> {
-        Ok(disk::list(&self.dir(jid)?)?
+        let dir = self.dir(jid)?;
+        Ok(disk::list(&dir)?
             .iter()
+            .filter(|name| dir.join(name).join("return.p").exists())
             .filter_map(|name| MinionId::parse(name).ok())
             .collect())
     }
@@ -133,6 +135,7 @@ mod tests {
             .unwrap();
         assert_eq!(cache.expire(Duration::from_secs(60)).unwrap(), 1);
         assert!(!cache.has(&old).unwrap());
+        assert_eq!(cache.returned(&new).unwrap(), std::slice::from_ref(&web));
         assert_eq!(cache.return_of(&new, &web).unwrap(), map! { "return" => "first" }.into());
     }
 }

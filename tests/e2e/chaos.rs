@@ -136,7 +136,7 @@ fn no_acknowledged_return_is_lost_no_job_comes_twice_and_generations_never_go_ba
                 7 => ledger.connections_to_cut.store(1 + dice.below(MINIONS), SeqCst),
                 _ => {
                     running.daemon.end(Signal::SIGKILL);
-                    master = None;
+                    drop(master.take());
                     master = Some(site.start_installed());
                 }
             }

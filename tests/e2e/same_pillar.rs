@@ -51,7 +51,10 @@ fn generated_data(dice: &mut Dice, depth: u32) -> String {
     };
     let entries: Vec<_> = ["p", "q", "sda"]
         .iter()
-        .filter_map(|key| (dice.below(3) > 0).then(|| format!("{key}: {}", value(dice))))
+        .filter_map(|key| match dice.below(3) {
+            0 => None,
+            _ => Some(format!("{key}: {}", value(dice))),
+        })
         .collect();
     format!("{{ {} }}", entries.join(", "))
 }

@@ -26,7 +26,8 @@ mkdir -p /run/systemd/system /run/units /run/empty "$1"
 # The hardening options need these, which PID 1 would have made.
 ln -s "$1/systemd/inaccessible" /run/systemd/inaccessible
 for target in default basic network-online sockets; do echo '[Unit]' >"/run/units/$target.target"; done
-exec env -i XDG_RUNTIME_DIR="$1" SYSTEMD_UNIT_PATH=/run/units SYSTEMD_GENERATOR_PATH=/run/empty \
+exec env -i XDG_RUNTIME_DIR="$1" XDG_CONFIG_HOME=/run/config SYSTEMD_UNIT_PATH=/run/config/systemd/user:/run/units \
+  SYSTEMD_GENERATOR_PATH=/run/empty \
   SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/run/empty /lib/systemd/systemd --user --log-target=console
 "#;
 
@@ -80,9 +81,7 @@ impl<'a> Systemd<'a> {
         // Scripts that call for the system's manager get this one.
         systemd.write(
             "/usr/local/sbin/systemctl",
-            &format!(
-                "#!/bin/sh\nXDG_RUNTIME_DIR={RUNTIME_DIR} exec /bin/systemctl --user \"$@\"\n"
-            ),
+            "#!/bin/sh\n[ \"$1\" != --system ] || shift\nexec /bin/systemctl --user \"$@\"\n",
         );
         // The system's manager takes notices from a service that has given up root.
         systemd

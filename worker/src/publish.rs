@@ -50,9 +50,10 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
     if let Some(Value::Map(options)) = load.get_mut("kwargs") {
         // Those who sign for minions trust `id`, so a user who is held to an ACL cannot set it.
         let is_restricted = !matches!(rights, Rights::Everything);
-        options.retain(|name, _| {
-            !matches!(name.as_str(), Some("key" | "password" | "token"))
-                && !(is_restricted && name.as_str() == Some("id"))
+        options.retain(|name, _| match name.as_str() {
+            Some("key" | "password" | "token") => false,
+            Some("id") => !is_restricted,
+            _ => true,
         });
     }
     if queue_time(&options).is_some() && !context.config.saltern.probes {

@@ -64,7 +64,7 @@ pub fn clean_pem(pem: &str) -> String {
 }
 
 #[derive(Clone)]
-pub struct PublicKey(PKey<Public>);
+pub struct PublicKey(Rsa<Public>);
 
 impl PublicKey {
     pub fn parse(pem: &str) -> Result<Self, Error> {
@@ -78,32 +78,39 @@ impl PublicKey {
                 "an RSA key must have 1024 to 16384 bits and an ordinary exponent",
             ));
         }
-        Ok(Self(PKey::from_rsa(rsa)?))
+        Ok(Self(rsa))
     }
 
     pub fn wrap(&self, secret: &[u8], algorithm: Encryption) -> Result<Vec<u8>, Error> {
-        let mut encrypter = Encrypter::new(&self.0)?;
+        let mut wrapped = vec![0; self.0.size() as usize];
+        // The general interface takes longer to take in a new key than to use it.
+        if algorithm == Encryption::OaepSha1 {
+            self.0.public_encrypt(secret, &mut wrapped, Padding::PKCS1_OAEP)?;
+            return Ok(wrapped);
+        }
+        let key = PKey::from_rsa(self.0.clone())?;
+        let mut encrypter = Encrypter::new(&key)?;
         encrypter.set_rsa_padding(Padding::PKCS1_OAEP)?;
         encrypter.set_rsa_oaep_md(algorithm.digest())?;
         encrypter.set_rsa_mgf1_md(algorithm.digest())?;
-        let mut wrapped = vec![0; self.0.size()];
         encrypter.encrypt(secret, &mut wrapped)?;
         Ok(wrapped)
     }
 
     pub fn verifies(&self, data: &[u8], signature: &[u8], algorithm: Signing) -> bool {
-        Verifier::new(algorithm.digest(), &self.0)
-            .and_then(|mut verifier| verifier.verify_oneshot(signature, data))
+        PKey::from_rsa(self.0.clone())
+            .and_then(|key| {
+                Verifier::new(algorithm.digest(), &key)?.verify_oneshot(signature, data)
+            })
             .unwrap_or(false)
     }
 
     pub fn verifies_x931(&self, data: &[u8], signature: &[u8]) -> bool {
-        let mut recovered = vec![0; self.0.size()];
+        let mut recovered = vec![0; self.0.size() as usize];
         signature.len() == recovered.len()
-            && (self.0.rsa())
-                .and_then(|rsa| {
-                    rsa.public_decrypt(signature, &mut recovered, Padding::from_raw(X931))
-                })
+            && self
+                .0
+                .public_decrypt(signature, &mut recovered, Padding::from_raw(X931))
                 .is_ok_and(|len| recovered[..len] == *data)
     }
 }

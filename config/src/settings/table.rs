@@ -354,8 +354,8 @@ settings! {
         minion_extension: bool = "true", Live;
         /// Ask each connection whose it is, with one `test.echo`. Without that, no minion is known to have failed.
         probes: bool = "true", Live;
-        /// Seconds of silence after which a minion is pinged. It has failed after four times as many.
-        heartbeat: Bounded<1, 3600> = "10", Live;
+        /// Seconds of silence after which a minion is pinged. It then has as long again to answer, but from 3 to 30.
+        heartbeat: Bounded<1, 3600> = "60", Live;
         /// How long minions have to connect again after the master has started.
         reconnect_grace: Duration = "60s", Live;
         /// How many members of each nodegroup must stay alive, for leaves and rollouts.

@@ -35,7 +35,7 @@ use crate::triage::{SeenReturns, Triage};
 use crate::upgrade::Order;
 
 pub(crate) const INBOX: usize = 1024;
-const TICK: Duration = Duration::from_millis(50);
+const TICK: Duration = Duration::from_millis(100);
 const START_DEADLINE: Duration = Duration::from_secs(30);
 const UPGRADE_DEADLINE: Duration = Duration::from_secs(4);
 /// For the requests in flight at a stop...

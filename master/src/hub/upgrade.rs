@@ -15,7 +15,7 @@ use super::Hub;
 use crate::control::protocol::UpgradeReport;
 use crate::net::{Connection, Duty};
 use crate::upgrade::{self, Carried, HandOver, Order, Pieces};
-use crate::{control, plugins, signals};
+use crate::{clock, control, plugins, signals};
 
 /// For a moment at which nothing is half done that cannot be done again.
 const CALM_DEADLINE: Duration = Duration::from_secs(20);
@@ -147,7 +147,7 @@ impl Hub {
             }
         }
         report.pause_ms =
-            upgrade::monotonic().saturating_sub(hand_over.paused).as_secs_f64() * 1000.0;
+            clock::monotonic().saturating_sub(hand_over.paused).as_secs_f64() * 1000.0;
         let (tag, data) = report.announce();
         self.bus.fire(&tag, data);
         if let Some(asker) = hand_over.asker.and_then(|asker| descriptors.remove(&asker)) {

@@ -26,13 +26,12 @@ use delivery::{Delivery, Held};
 use table::{Leave, Link, Table};
 
 use crate::bus::Bus;
-use crate::clock;
+use crate::clock::{self, monotonic};
 use crate::control::protocol::MemberStatus;
 use crate::premises::private_dir;
 use crate::publisher::Publisher;
 use crate::shared::Shared;
 use crate::state_file::StateFile;
-use crate::upgrade::monotonic;
 
 const VERSION: u64 = 1;
 const TICK: Duration = Duration::from_millis(200);

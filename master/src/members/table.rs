@@ -22,6 +22,9 @@ pub(crate) struct Table {
     /// Since they were last taken, each with the status that it had before.
     #[serde(skip)]
     changes: Vec<(MemberStatus, Presence)>,
+    /// Time alone can change no member.
+    #[serde(skip)]
+    is_at_rest: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -104,7 +107,8 @@ impl Table {
         let has_leave = member
             .and_then(|member| member.leave.as_ref())
             .is_some_and(|leave| leave.expected_back.is_none_or(|back| back > now));
-        if !is_old && !(has_leave && notice.seconds.is_none() && !notice.permanent) {
+        let keeps_leave = has_leave && notice.seconds.is_none() && !notice.permanent;
+        if !is_old && !keeps_leave {
             self.leave(id, notice, now);
         }
     }
@@ -128,7 +132,15 @@ impl Table {
 
     /// `is_patient` while minions may still be on their way back after the master's start.
     pub(crate) fn advance(&mut self, now: Timestamp, is_patient: bool) {
+        if std::mem::replace(&mut self.is_at_rest, true) {
+            return;
+        }
         for (id, member) in &mut self.members {
+            let has_deadline = member
+                .leave
+                .as_ref()
+                .is_some_and(|leave| leave.expected_back.is_some_and(|back| now < back));
+            self.is_at_rest &= !has_deadline && matches!(member.link, Link::Up | Link::Down);
             match member.link {
                 Link::Awaited if !is_patient => member.link = Link::Down,
                 Link::Closed(at) if now >= at + BENEFIT_OF_DOUBT => member.link = Link::Down,
@@ -176,6 +188,7 @@ impl Table {
             .entry(id.clone())
             .or_insert_with(|| Member { link: Link::Down, ..Member::default() });
         change(member);
+        self.is_at_rest = false;
         self.changes.extend(member.settle(now).map(|before| (member.describe(id), before)));
     }
 }

@@ -10,9 +10,13 @@ use tokio::time::timeout;
 use super::fanout::Seat;
 use super::link::{Fault, Link};
 use super::{Connection, Duty, Network};
+use crate::clock::monotonic;
 use crate::members::ConnectionId;
 
-const PINGS_MISSED: u32 = 3;
+/// A peer has a heartbeat's time to answer a ping, within these bounds.
+const ANSWER_TIMES: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(30));
+/// Pings that fall due within this go out together, which costs a large fleet's master much less.
+const GRAIN_NANOS: u32 = 250_000_000;
 const MAX_TOPICS: usize = 16;
 
 /// One that was numbered before an upgrade must be sent jobs even before its task first runs.
@@ -29,7 +33,9 @@ pub(super) async fn serve(
     let link = Link::open(connection, &network.budget).await?;
     if seated.is_none() {
         // Pings wait behind jobs, so this is what ends a connection that is cut with some unread.
-        connection.socket().set_tcp_user_timeout(Some(heartbeat(network) * (PINGS_MISSED + 1)))?;
+        connection
+            .socket()
+            .set_tcp_user_timeout(Some(heartbeat(network) + answer_time(network)))?;
         connection.talk.borrow_mut().duty = Duty::Jobs(Some(network.members.opened()?));
         seated = seat(network, connection);
     }
@@ -49,26 +55,32 @@ fn heartbeat(network: &Network) -> Duration {
     Duration::from_secs(network.shared.running().config().saltern.heartbeat.count() as u64)
 }
 
+fn answer_time(network: &Network) -> Duration {
+    heartbeat(network).clamp(ANSWER_TIMES.0, ANSWER_TIMES.1)
+}
+
 async fn listen(
     network: &Network,
     id: ConnectionId,
     mut link: Link<'_>,
     connection: &Connection,
 ) -> Result<(), Fault> {
-    let mut unanswered = 0;
+    let mut is_pinged = false;
     loop {
-        let Ok(incoming) = timeout(heartbeat(network), link.next()).await else {
+        let early = Duration::from_nanos((monotonic().subsec_nanos() % GRAIN_NANOS).into());
+        let patience = if is_pinged { answer_time(network) } else { heartbeat(network) - early };
+        let Ok(incoming) = timeout(patience, link.next()).await else {
             // A ping queues behind jobs, so it is no fault of a slow link that it goes unanswered.
             if connection.talk.borrow().decoder.peer_knows_ping() && connection.is_flushed() {
-                if unanswered == PINGS_MISSED {
+                if std::mem::replace(&mut is_pinged, true) {
                     return Err(Fault::Slow("to answer a heartbeat"));
                 }
-                unanswered += 1;
+
                 connection.push(&[zmtp::ping()]);
             }
             continue;
         };
-        unanswered = 0;
+        is_pinged = false;
         match incoming? {
             None => return Ok(()),
             Some(Incoming::Ping(context)) => _ = connection.push(&[zmtp::pong(&context)]),

@@ -18,7 +18,7 @@ use crate::control::protocol::ReloadReport;
 use crate::net::{Role, Talk};
 use crate::reactor::Trigger;
 use crate::shared::Shared;
-use crate::{keeper, members, plugins, rollouts};
+use crate::{clock, keeper, members, plugins, rollouts};
 
 const MAGIC: &[u8] = b"saltern hand-over ";
 const VERSION: u8 = 1;
@@ -124,7 +124,7 @@ impl HandOver {
     pub(crate) fn new(settings: Settings) -> Self {
         Self {
             settings,
-            paused: super::monotonic(),
+            paused: clock::monotonic(),
             old_binary: None,
             asker: None,
             estate: BTreeMap::new(),
@@ -143,6 +143,7 @@ impl HandOver {
 
     pub(super) fn encode(&self) -> Result<Vec<u8>, rmp_serde::encode::Error> {
         let mut packed = [MAGIC, &[VERSION]].concat();
+        packed.reserve(self.connections.len() * 512);
         rmp_serde::encode::write_named(&mut packed, self).map(|()| packed)
     }
 

@@ -12,10 +12,8 @@ use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::time::{ClockId, clock_gettime};
 use saltern_common::{Map, Value};
 use tokio::sync::oneshot;
 
@@ -94,11 +92,6 @@ pub(crate) fn binary_path() -> io::Result<PathBuf> {
     };
     let found = if name.components().count() > 1 { Some(name.clone()) } else { on_path() };
     found.map_or_else(env::current_exe, std::path::absolute)
-}
-
-/// Goes on across `exec`.
-pub(crate) fn monotonic() -> Duration {
-    clock_gettime(ClockId::CLOCK_MONOTONIC).map(Into::into).unwrap_or_default()
 }
 
 fn in_memory(content: &[u8]) -> io::Result<File> {

@@ -75,8 +75,8 @@ impl Guard {
                 || text.ends_with(':')
                 || text.trim_start().starts_with("- ")
                 || text.trim() == "-";
-            is_inert &=
-                !suspects.contains(is_syntax) && !(opens_entry && suspects.contains([':', '-']));
+            let adds_entry = opens_entry && suspects.contains([':', '-']);
+            is_inert &= !suspects.contains(is_syntax) && !adds_entry;
             self.inserted.borrow_mut().push((text.trim().into(), suspects));
         });
         match quoted {

@@ -198,7 +198,9 @@ pub(crate) fn find(config: &Config, environment: &str, path: &str) -> Result<Opt
     };
     let is_served =
         |found: &Found| found.is_git || !is_ignored(config, &found.path.to_string_lossy());
-    Ok(of_environment(config, environment)?
+    // The extension's files are all under such directories, and its roots take some finding.
+    let roots = if relative.starts_with('_') { of_environment } else { of_site };
+    Ok(roots(config, environment)?
         .iter()
         .find_map(|root| root.find(&relative).ok()?.filter(is_served)))
 }
