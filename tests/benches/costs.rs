@@ -7,7 +7,8 @@ use nix::sys::signal::Signal;
 use saltern::client::minion::{Minion, SignIn};
 use saltern::swarm::{Plan, Swarm};
 use saltern_common::crypto::Encryption;
-use saltern_common::{Map, map};
+use saltern_common::{Jid, Map, map};
+use saltern_store::JobCache;
 use saltern_tests::{Site, block_on, identity, wait_until};
 use tokio::task::JoinSet;
 
@@ -24,7 +25,7 @@ const MEASURES: [&str; 7] = [
     "CPU per return, ms",
     "memory, MiB",
     "start, ms",
-    "a ping by command, ms",
+    "`saltern run` or `salt`, ms",
 ];
 
 #[derive(Clone, Copy)]
@@ -49,8 +50,9 @@ impl Request {
                 assert_eq!(minion.sign_in(extra).await.unwrap(), SignIn::Accepted);
             }
             Self::Pillar => {
+                // A grain changes each time, so that the cache must be written.
                 let number: u32 = minion.id[1..].parse().unwrap();
-                let fields = map! { "grains" => map! { "id" => &minion.id, "number" => number }, "saltenv" => "base", "ver" => "2" };
+                let fields = map! { "grains" => map! { "id" => &minion.id, "number" => number, "round" => round as u64 }, "saltenv" => "base", "ver" => "2" };
                 let pillar = minion.request("_pillar", fields).await.unwrap();
                 assert_eq!(pillar.field("app").field("port").as_int(), Some(8000 + number));
             }
@@ -63,7 +65,7 @@ impl Request {
                     .is_truthy()
             ),
             Self::Return => {
-                let fields = map! { "jid" => format!("20300101000000{round:06}"), "fun" => "test.ping", "return" => true, "retcode" => 0, "success" => true };
+                let fields = map! { "jid" => jid(round), "fun" => "test.ping", "return" => true, "retcode" => 0, "success" => true };
                 minion.request("_return", fields).await.unwrap();
             }
         }
@@ -96,6 +98,10 @@ impl Request {
     }
 }
 
+fn jid(round: usize) -> String {
+    format!("20300101000000{round:06}")
+}
+
 fn connect(site: &Site, numbers: std::ops::Range<usize>) -> Vec<Minion> {
     let connect = |number| {
         block_on(Minion::connect(site.request_address(), &format!("m{number}"), identity(0)))
@@ -121,7 +127,9 @@ fn figures(contender: Contender) -> Vec<f64> {
                 request.cost(master.pid(), &mut minions)
             })
             .into();
-    assert!(site.path("cache/jobs").read_dir().unwrap().count() > 0);
+    let stored = JobCache::new(&addresses.cachedir, addresses.hash_type)
+        .returned(&Jid::parse(&jid(1)).unwrap());
+    assert_eq!(stored.unwrap().len(), MINIONS);
     figures.push(memory_of(master.pid()));
 
     master.end(Signal::SIGTERM);
@@ -157,13 +165,7 @@ fn rsa_milliseconds() -> Option<f64> {
 }
 
 pub fn run() {
-    let contenders = if std::env::var_os("SALTERN_BENCH_ALONE").is_some() {
-        &Contender::ALL[..1]
-    } else {
-        &Contender::ALL
-    };
-    let all: Vec<_> =
-        contenders.iter().map(|contender| (contender.name(), figures(*contender))).collect();
+    let all = Contender::ALL.map(|contender| (contender.name(), figures(contender)));
     for (row, measure) in MEASURES.iter().enumerate() {
         let ours = all[0].1[row];
         let others: String = all[1..]
@@ -172,7 +174,7 @@ pub fn run() {
                 format!("   {name} {:8.2} ({:5.1}×)", theirs[row], theirs[row] / ours)
             })
             .collect();
-        println!("{measure:<24} saltern {ours:7.3}{others}");
+        println!("{measure:<28} saltern {ours:7.3}{others}");
     }
     if let Some(rsa) = rsa_milliseconds() {
         println!(

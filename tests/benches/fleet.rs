@@ -9,9 +9,12 @@ use saltern_store::JobCache;
 use saltern_tests::{Daemon, Master, Site, wait_until};
 
 use crate::contender::Contender;
-use crate::measure::{Latencies, Sorted, cpu_of, memory_of, milliseconds, timed};
+use crate::measure::{Latencies, Sorted, cpu_of, memory_of, timed};
 
 const SECOND: Duration = Duration::from_secs(1);
+
+/// Every minion is pinged once in this time.
+const HEARTBEAT: Duration = Duration::from_secs(60);
 
 /// The master needs two descriptors for each minion, and some of its own.
 fn largest_fleet() -> usize {
@@ -19,13 +22,15 @@ fn largest_fleet() -> usize {
     (limit.saturating_sub(200) / 2).min(10_000) as usize
 }
 
-fn report(what: &str, master: &Master<'_>, work: impl FnOnce()) {
-    let (cpu, took) = cpu_of(master.pid(), || timed(work));
+fn report<T>(what: &str, master: &Master<'_>, work: impl FnOnce() -> T) -> T {
+    let began = Instant::now();
+    let ((cpu, result), took) = (cpu_of(master.pid(), work), began.elapsed());
     println!(
         "  {what:<28} {:6.2} s, and {:6.2} s of the master's CPU",
         took.as_secs_f64(),
         cpu.as_secs_f64()
     );
+    result
 }
 
 fn run_on_all(site: &Site, function: &str, minions: usize) {
@@ -40,10 +45,20 @@ fn reload(site: &Site, master: &Master<'_>, edition: usize) -> Duration {
     timed(|| assert_eq!(master.reload().changes.len(), 1))
 }
 
-fn measure(minions: usize) {
-    println!("{minions} minions");
-    let site = Contender::Saltern.site("");
-    let master = site.start_installed();
+fn upgrade(master: &Master<'_>) {
+    let upgrades = [(); 5].map(|()| master.upgrade());
+    let pauses = upgrades
+        .iter()
+        .map(|upgrade| Duration::from_secs_f64(upgrade["pause_ms"].as_f64().unwrap() / 1000.0));
+    println!(
+        "  an upgrade pauses {} connections for {:.0} ms",
+        upgrades[0]["connections"],
+        Sorted::of(pauses).at(50)
+    );
+}
+
+/// Returns once all are alive.
+fn start_swarm(site: &Site, master: &Master<'_>, minions: usize) -> Daemon {
     let mut swarm = site.command(&[
         "swarm",
         "--prefix",
@@ -53,12 +68,17 @@ fn measure(minions: usize) {
         "--minions",
         &minions.to_string(),
     ]);
-    let (events, mut running) = (master.events(), None);
-    report("sign-in, pillar and start", &master, || {
-        running = Some(Daemon::start(&mut swarm, &site.path("swarm.out")));
-        (0..minions).for_each(|_| drop(events.next("saltern/member/*/alive")));
-    });
-    drop(events);
+    let (events, swarm) = (master.events(), Daemon::start(&mut swarm, &site.path("swarm.out")));
+    (0..minions).for_each(|_| drop(events.next("saltern/member/*/alive")));
+    swarm
+}
+
+fn measure(minions: usize) {
+    println!("{minions} minions");
+    let site = Contender::Saltern.site("");
+    let master = site.start_installed();
+    let _swarm =
+        report("sign-in, pillar and start", &master, || start_swarm(&site, &master, minions));
     report("a ping to all", &master, || run_on_all(&site, "test.ping", minions));
     report("a pillar refresh for all", &master, || {
         run_on_all(&site, "saltutil.refresh_pillar", minions)
@@ -73,7 +93,7 @@ fn measure(minions: usize) {
     println!("  memory {:.0} MiB", memory_of(master.pid()));
     println!(
         "  idle CPU {:.2}% of a core",
-        cpu_of(master.pid(), || sleep(SECOND * 10)).0.as_secs_f64() * 10.0
+        cpu_of(master.pid(), || sleep(HEARTBEAT)).0.div_duration_f64(HEARTBEAT) * 100.0
     );
 
     // Every other second begins with a reload.
@@ -84,32 +104,29 @@ fn measure(minions: usize) {
     }));
     sleep(SECOND);
     let requests = latencies.finish();
-    let p99 = |parity| {
+    let of_seconds = |parity| {
         Sorted::of(
             requests.iter().filter(|(at, _)| at.as_secs() % 2 == parity).map(|(_, took)| *took),
         )
-        .at(99)
     };
-    println!(
-        "  a reload {:.1} ms; p99 of requests {:.3} ms in a second with one, {:.3} ms without",
-        reloads.at(50),
-        p99(1),
-        p99(0)
-    );
+    println!("  a reload {:.1} ms", reloads.at(50));
+    for (which, times) in [("with", of_seconds(1)), ("without", of_seconds(0))] {
+        println!(
+            "  requests in seconds {which} one: p99 {:.2} ms, the longest {:.1} ms",
+            times.at(99),
+            times.at(100)
+        );
+    }
 
-    let upgrades = [(); 3].map(|()| master.upgrade());
-    let pauses = upgrades
-        .iter()
-        .map(|upgrade| Duration::from_secs_f64(upgrade["pause_ms"].as_f64().unwrap() / 1000.0));
-    println!(
-        "  an upgrade pauses {} connections for {:.0} ms",
-        upgrades[0]["connections"],
-        Sorted::of(pauses).at(50)
-    );
-    let took = timed(|| run_on_all(&site, "test.ping", minions));
-    println!("  a ping to all after it {:.0} ms", milliseconds(took));
+    upgrade(&master);
+    run_on_all(&site, "test.ping", minions);
 }
 
 pub fn run() {
     [1000, largest_fleet()].into_iter().for_each(measure);
+    println!("5000 minions");
+    let site = Contender::Saltern.site("");
+    let master = site.start_installed();
+    let _swarm = start_swarm(&site, &master, 5000);
+    upgrade(&master);
 }

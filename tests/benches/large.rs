@@ -58,7 +58,7 @@ fn large_file(site: &Site, master: &Master<'_>) {
         }
     });
     println!(
-        "a file of 1 GiB: {:.1} s, and the peak memory of all processes rises by {} MiB",
+        "a sparse file of 1 GiB: {:.1} s, and the peak memory of all processes rises by {} MiB",
         took.as_secs_f64(),
         peak() - before
     );

@@ -150,6 +150,11 @@ fn a_binary_that_fails_or_crashes_after_the_hand_over_gives_way_to_the_old_one()
         (master.swarm(20, Some(Duration::ZERO)), Ledger::open(&master.addresses()));
     let (events, exe) = (master.events(), format!("/proc/{}/exe", master.pid()));
 
+    // The sample for its trial has no connections.
+    install_bytes(&site, "misreading", &patched("unwritten", "unwrought"));
+    site.saltern(&["upgrade"]).exits(1).says("the hand-over is malformed");
+    events.next("saltern/upgrade/fell_back");
+
     // It passes its trial, and then cannot start a worker.
     install_bytes(&site, "lame", &patched("/proc/self/exe", "/proc/self/ex_"));
     site.saltern(&["upgrade"]).exits(1).says("worker");

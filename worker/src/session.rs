@@ -25,10 +25,10 @@ pub(crate) struct Caller {
     nonce: String,
 }
 
-/// Digests of each key and token that were found to match, which saves the RSA work. The key's file is
+/// Digests of each id, key and token that were found to match, which saves the RSA work. The key's file is
 /// still read every time.
 #[derive(Default)]
-pub(crate) struct Sessions(Mutex<HashSet<[[u8; 32]; 2]>>);
+pub(crate) struct Sessions(Mutex<HashSet<[[u8; 32]; 3]>>);
 
 /// Any worker can derive this, so they share no table. A new key for an id gives a new session.
 pub(crate) fn session_key(keys: &Keys, epoch: u64, id: &MinionId, pem: &str) -> Result<SealingKey> {
@@ -58,7 +58,7 @@ impl Sessions {
 
         ensure!(load.text("id") == Some(id.as_str()), "{id} claims to be another minion");
         ensure!(
-            self.is_genuine(&pem, load.take("tok").as_bytes().unwrap_or_default())?,
+            self.is_genuine(&id, &pem, load.take("tok").as_bytes().unwrap_or_default())?,
             "the token of {id} is wrong"
         );
         if let Some(ttl) = context.config.request_server_ttl.unless_zero() {
@@ -82,9 +82,9 @@ impl Sessions {
         Ok((Caller { id, session, signing, clock, pem, encryption, nonce }, load))
     }
 
-    fn is_genuine(&self, pem: &str, token: &[u8]) -> Result<bool> {
-        let pair = [pem.as_bytes(), token].map(crypto::sha256);
-        if lock(&self.0).contains(&pair) {
+    fn is_genuine(&self, id: &MinionId, pem: &str, token: &[u8]) -> Result<bool> {
+        let digests = [id.as_str().as_bytes(), pem.as_bytes(), token].map(crypto::sha256);
+        if lock(&self.0).contains(&digests) {
             return Ok(true);
         }
         if !PublicKey::parse(pem)?.verifies_x931(b"salt", token) {
@@ -94,7 +94,7 @@ impl Sessions {
         if verified.len() >= MAX_CACHED {
             verified.clear();
         }
-        verified.insert(pair);
+        verified.insert(digests);
         Ok(true)
     }
 }

@@ -48,7 +48,7 @@ pub(crate) struct Arguments {
 pub(crate) enum Command {
     /// Run the master, in the foreground
     ///
-    /// SIGHUP reloads the configuration, SIGUSR1 reopens the log, and SIGTERM or SIGINT stops the master
+    /// SIGHUP reloads the configuration, SIGUSR2 upgrades, SIGUSR1 reopens the log, and SIGTERM or SIGINT stops the master
     /// once the requests in flight are answered.
     Master(Master),
 

@@ -34,19 +34,24 @@ impl Hub {
             Ok(()) if now < since + CALM_DEADLINE => self.upgrade = Some((order, since)),
             Ok(()) => {
                 _ = order.failure.send(anyhow!(
-                    "a wheel function, a peer's runner or a returner is still at work; try again"
+                    "a wheel function, a peer's runner, a returner or a change of keys is still at work; try again"
                 ))
             }
             Err(error) => _ = order.failure.send(error),
         }
     }
 
-    /// Nothing else runs on this thread from here to the `exec`, and nothing is changed.
+    /// Nothing else runs on this thread from here to the `exec`.
     fn depart(&self, order: &Order) -> Result<()> {
         let _signals = signals::hold_back();
         let still_plugins = plugins::hold_still(&self.shared);
         anyhow::ensure!(!self.shared.is_stopping(), "the master is stopping");
-        let Some(keeper) = self.shared.keeper.try_lock().ok().filter(|_| self.shared.is_calm())
+        let Some(keeper) = self
+            .shared
+            .keeper
+            .try_lock()
+            .ok()
+            .filter(|_| self.shared.is_calm() && self.inbox.is_empty())
         else {
             return Ok(());
         };
@@ -96,8 +101,7 @@ impl Hub {
             .iter()
             .map(|(name, descriptor)| (name.clone(), descriptor.as_raw_fd()))
             .collect();
-        (hand_over.old_binary, hand_over.asker) =
-            (Some(old_binary.as_raw_fd()), order.asker.as_ref().map(AsRawFd::as_raw_fd));
+        hand_over.asker = order.asker.as_ref().map(AsRawFd::as_raw_fd);
         hand_over.serial = self.shared.serial.load(Ordering::Relaxed);
         (hand_over.members, hand_over.plugins) = (self.members.pack(), still_plugins.pack());
         hand_over.reactions =
@@ -109,7 +113,10 @@ impl Hub {
         if !order.waiting_upgrades.is_empty() {
             signals::raise(Signal::SIGUSR2);
         }
-        Err(anyhow!("cannot run the new binary: {}", upgrade::depart(&order.binary, &hand_over)))
+        Err(anyhow!(
+            "cannot run the new binary: {}",
+            upgrade::depart(&order.binary, &old_binary, &hand_over)
+        ))
     }
 
     pub(crate) fn take_over(

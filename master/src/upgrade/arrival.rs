@@ -21,6 +21,7 @@ pub(crate) struct Arrival {
     /// Set if this is the old binary again.
     pub(crate) failure: Option<String>,
     packed: RawFd,
+    old_binary: RawFd,
     descriptors: HashMap<RawFd, OwnedFd>,
     parachute: Option<Parachute>,
 }
@@ -29,20 +30,24 @@ impl Arrival {
     /// `None` on an ordinary start. Must come before any file is opened.
     pub(crate) fn find() -> Result<Option<Self>> {
         let variable = env::var(HAND_OVER).unwrap_or_default();
-        let Some(packed) = variable.strip_prefix(&format!("{}:", std::process::id())) else {
+        let Some(numbers) = variable.strip_prefix(&format!("{}:", std::process::id())) else {
             return Ok(None);
         };
         alarm::cancel();
-        let packed = packed.parse()?;
-        let hand_over = HandOver::decode(&fs::read(path_of(packed))?)?;
-        let descriptors = os::handed_over(hand_over.descriptors().chain([packed]).collect())?;
-        let mut arrival = Self {
-            hand_over,
-            failure: env::var(FAILURE).ok(),
-            packed,
-            descriptors,
-            parachute: None,
-        };
+        let (packed, old_binary) =
+            numbers.split_once(':').context("the old binary was not handed over")?;
+        let (packed, old_binary, failure) =
+            (packed.parse()?, old_binary.parse()?, env::var(FAILURE).ok());
+        let hand_over = HandOver::decode(&fs::read(path_of(packed))?);
+        if let (Err(cause), None) = (&hand_over, &failure) {
+            // Every descriptor is still as it came.
+            exec(old_binary, [packed, old_binary], Vec::new(), Some(&format!("{cause:#}")))?.run();
+        }
+        let hand_over = hand_over?;
+        let descriptors =
+            os::handed_over(hand_over.descriptors().chain([packed, old_binary]).collect())?;
+        let mut arrival =
+            Self { hand_over, failure, packed, old_binary, descriptors, parachute: None };
         if arrival.failure.is_none() {
             arrival.parachute = Some(Parachute::new(
                 arrival.way_back("the new binary crashed or hung as it took over")?,
@@ -75,8 +80,12 @@ impl Arrival {
     }
 
     fn way_back(&self, failure: &str) -> Result<os::Exec> {
-        let old = self.hand_over.old_binary.context("the old binary was not handed over")?;
-        Ok(exec(old, self.packed, self.hand_over.descriptors().collect(), Some(failure))?)
+        Ok(exec(
+            self.old_binary,
+            [self.packed, self.old_binary],
+            self.hand_over.descriptors().collect(),
+            Some(failure),
+        )?)
     }
 }
 

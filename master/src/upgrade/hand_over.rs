@@ -28,7 +28,6 @@ pub(crate) struct HandOver {
     pub(crate) settings: Settings,
     /// When the last connection was served, on the monotonic clock.
     pub(crate) paused: Duration,
-    pub(crate) old_binary: Option<RawFd>,
     /// The control connection that waits for the verdict.
     pub(crate) asker: Option<RawFd>,
     pub(crate) estate: BTreeMap<String, RawFd>,
@@ -125,7 +124,6 @@ impl HandOver {
         Self {
             settings,
             paused: clock::monotonic(),
-            old_binary: None,
             asker: None,
             estate: BTreeMap::new(),
             listeners: Vec::new(),
@@ -167,12 +165,7 @@ impl HandOver {
             self.listeners.iter().map(|listener| listener.0),
             self.connections.iter().map(|each| each.descriptor),
         );
-        let others = self
-            .old_binary
-            .iter()
-            .chain(&self.asker)
-            .chain(self.estate.values())
-            .chain(&self.plugins.running);
+        let others = self.asker.iter().chain(self.estate.values()).chain(&self.plugins.running);
         listeners.chain(connections).chain(others.copied())
     }
 }

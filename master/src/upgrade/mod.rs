@@ -27,7 +27,8 @@ use crate::control::protocol::UpgradeReport;
 use crate::net::Listeners;
 use crate::os::Exec;
 
-/// `PID:DESCRIPTOR`. The pid is there because plug-ins inherit the environment.
+/// `PID:DESCRIPTOR:DESCRIPTOR`, of the hand-over and of the old binary. The pid is there because
+/// plug-ins inherit the environment.
 const HAND_OVER: &str = "SALTERN_HAND_OVER";
 /// Why the binary that was tried has given way to the old one.
 const FAILURE: &str = "SALTERN_UPGRADE_FAILURE";
@@ -106,13 +107,13 @@ fn path_of(descriptor: RawFd) -> String {
 /// This command line again, with `binary` as the program.
 fn exec(
     binary: RawFd,
-    hand_over: RawFd,
+    [hand_over, old_binary]: [RawFd; 2],
     mut descriptors: Vec<RawFd>,
     failure: Option<&str>,
 ) -> io::Result<Exec> {
     let text = |text: OsString| CString::new(text.into_vec());
     let own = [
-        (HAND_OVER, Some(format!("{}:{hand_over}", std::process::id()))),
+        (HAND_OVER, Some(format!("{}:{hand_over}:{old_binary}", std::process::id()))),
         (FAILURE, failure.map(|cause| cause.replace('\0', " "))),
     ];
     let inherited = env::vars_os().filter(|(name, _)| name != HAND_OVER && name != FAILURE);
@@ -121,7 +122,7 @@ fn exec(
     let environment = variables
         .map(|(name, value)| text([name, value].join("=".as_ref())))
         .collect::<Result<_, _>>()?;
-    descriptors.push(hand_over);
+    descriptors.extend([hand_over, old_binary]);
     Ok(Exec::new(
         CString::new(path_of(binary))?,
         env::args_os().map(text).collect::<Result<_, _>>()?,
@@ -131,11 +132,15 @@ fn exec(
 }
 
 /// Returns only if it failed.
-pub(crate) fn depart(binary: &File, hand_over: &HandOver) -> io::Error {
+pub(crate) fn depart(binary: &File, old_binary: &File, hand_over: &HandOver) -> io::Error {
     let attempt = || {
         let packed = in_memory(&hand_over.encode().map_err(io::Error::other)?)?;
-        let exec =
-            exec(binary.as_raw_fd(), packed.as_raw_fd(), hand_over.descriptors().collect(), None)?;
+        let exec = exec(
+            binary.as_raw_fd(),
+            [packed.as_raw_fd(), old_binary.as_raw_fd()],
+            hand_over.descriptors().collect(),
+            None,
+        )?;
         log::logger().flush();
         Ok(exec.run())
     };
