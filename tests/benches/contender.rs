@@ -5,7 +5,7 @@ use std::time::Duration;
 use saltern::client::socket::Socket;
 use saltern_common::zmtp::SocketType;
 use saltern_common::{Map, map};
-use saltern_tests::{Daemon, Site, Stock, block_on};
+use saltern_tests::{Daemon, Site, Stock, block_on, identity};
 
 #[derive(Clone, Copy)]
 pub enum Contender {
@@ -32,6 +32,7 @@ impl Contender {
     pub fn site(self, settings: &str) -> Site {
         let stock = if let Self::Stock(stock) = self { stock } else { Stock::V3006 };
         let site = stock.site(&format!("worker_threads: 5\nauto_accept: true\n{settings}"));
+        site.write("pki/master.pub", &identity(2).public_pem);
         site.write("states/motd", &"Welcome.\n".repeat(200));
         site.write("pillar/top.sls", "base: {'*': [host, users, app]}");
         site.write(

@@ -16,6 +16,7 @@ use crate::contender::{Contender, file_request};
 use crate::measure::{Sorted, cpu_of, memory_of, milliseconds, timed};
 
 const MINIONS: usize = 200;
+const ROUNDS: usize = 200;
 const AT_ONCE: usize = 20;
 const LONG_ENOUGH: Duration = Duration::from_secs(2);
 const MEASURES: [&str; 7] = [
@@ -65,7 +66,7 @@ impl Request {
                     .is_truthy()
             ),
             Self::Return => {
-                let fields = map! { "jid" => jid(round), "fun" => "test.ping", "return" => true, "retcode" => 0, "success" => true };
+                let fields = map! { "jid" => jid(round).as_str(), "fun" => "test.ping", "return" => true, "retcode" => 0, "success" => true };
                 minion.request("_return", fields).await.unwrap();
             }
         }
@@ -89,7 +90,7 @@ impl Request {
         self.by_all(&mut minions.split_off(MINIONS), 0);
         let began = Instant::now();
         let (cpu, rounds) = cpu_of(pid, || {
-            (1..)
+            (1..ROUNDS)
                 .take_while(|_| began.elapsed() < LONG_ENOUGH)
                 .inspect(|round| self.by_all(minions, *round))
                 .count()
@@ -98,8 +99,8 @@ impl Request {
     }
 }
 
-fn jid(round: usize) -> String {
-    format!("20300101000000{round:06}")
+fn jid(round: usize) -> Jid {
+    Jid::parse(&format!("20300101000000{round:06}")).unwrap()
 }
 
 fn connect(site: &Site, numbers: std::ops::Range<usize>) -> Vec<Minion> {
@@ -120,6 +121,11 @@ fn figures(contender: Contender) -> Vec<f64> {
     }
     let mut master = contender.start(&site);
     let mut minions = connect(&site, 0..MINIONS);
+    // As if each had been published.
+    let cache = JobCache::new(&addresses.cachedir, addresses.hash_type);
+    (0..ROUNDS).for_each(|round| {
+        cache.save_job(&jid(round), &map! { "fun" => "test.ping" }, &[], true).unwrap()
+    });
     let mut figures: Vec<_> =
         [Request::SignIn, Request::Pillar, Request::FileHash, Request::Return]
             .map(|request| {
@@ -127,9 +133,7 @@ fn figures(contender: Contender) -> Vec<f64> {
                 request.cost(master.pid(), &mut minions)
             })
             .into();
-    let stored = JobCache::new(&addresses.cachedir, addresses.hash_type)
-        .returned(&Jid::parse(&jid(1)).unwrap());
-    assert_eq!(stored.unwrap().len(), MINIONS);
+    assert_eq!(cache.returned(&jid(1)).unwrap().len(), MINIONS);
     figures.push(memory_of(master.pid()));
 
     master.end(Signal::SIGTERM);

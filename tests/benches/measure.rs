@@ -11,7 +11,7 @@ use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use saltern::client::minion::Minion;
 use saltern_common::Map;
-use saltern_tests::{descendants_of, identity};
+use saltern_tests::{PATIENCE, descendants_of, identity};
 
 use crate::contender::file_request;
 
@@ -80,7 +80,9 @@ impl Latencies {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let mut minion = None;
         let mut ask = move || {
+            let began = Instant::now();
             while runtime.block_on(try_request(address, &mut minion)).is_none() {
+                assert!(began.elapsed() < PATIENCE, "the master does not serve");
                 thread::sleep(PAUSE * 10);
             }
         };
