@@ -122,7 +122,7 @@ impl Rollout {
     }
 
     /// Checks and turns fetch the pillar themselves, and must not set each other off.
-    pub(super) fn pillar_changed(&mut self, id: &MinionId) {
+    pub(super) fn recheck(&mut self, id: &MinionId) {
         if let Some(member) =
             self.members.get_mut(id).filter(|member| matches!(member.check, Check::Done(_)))
         {

@@ -120,8 +120,9 @@ impl Rollouts {
         }
         if let Some((sources, files)) =
             self.sources.borrow_mut().get_mut(name).zip(answer.field("sources").as_map())
+            && sources.add_reported(minion, files)
         {
-            sources.add_reported(files);
+            rollout.recheck(minion);
         }
         self.stirred.notify_one();
     }

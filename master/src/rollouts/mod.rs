@@ -137,11 +137,7 @@ impl Rollouts {
     }
 
     pub(crate) fn pillar_changed(&self, minion: &MinionId) {
-        self.state
-            .borrow_mut()
-            .rollouts
-            .values_mut()
-            .for_each(|rollout| rollout.pillar_changed(minion));
+        self.state.borrow_mut().rollouts.values_mut().for_each(|rollout| rollout.recheck(minion));
     }
 
     pub(crate) async fn save(&self) -> Result<()> {

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use saltern_common::ipc::Generation;
-use saltern_common::{Map, map};
+use saltern_common::{Map, MinionId, Value, map};
 
 use super::Rollouts;
 use crate::hub;
@@ -23,6 +23,8 @@ pub(super) struct Sources {
     generation: Generation,
     /// The last look found a change. Edits come in runs, so it waits for one that finds none.
     is_changing: bool,
+    /// Those that saw other files than we did, since the last change.
+    doubted: BTreeSet<MinionId>,
 }
 
 impl Sources {
@@ -34,21 +36,25 @@ impl Sources {
         self.generation == running.generation()
     }
 
-    /// Each comes with the digest that the minion saw, since it may have been edited since.
-    pub(super) fn add_reported(&mut self, files: &Map) {
+    /// Each comes with the digest that the minion saw, since it may have been edited since. Says
+    /// whether the minion should look again: once only, because it may never come to agree.
+    pub(super) fn add_reported(&mut self, minion: &MinionId, files: &Map) -> bool {
+        let mut disagrees = false;
         for (name, digest) in files.iter() {
             let Some(path) =
                 name.as_str().filter(|path| path.starts_with("salt://") && path.len() <= MAX_PATH)
             else {
                 continue;
             };
-            if self.reported.len() < MAX_REPORTED
-                && self.reported.insert(path.into())
-                && !self.digests.contains_key(path)
-            {
-                self.digests.set(path, digest.as_str().filter(|digest| digest.len() <= MAX_PATH));
+            let digest = Value::from(digest.as_str().filter(|digest| digest.len() <= MAX_PATH));
+            let is_new = self.reported.len() < MAX_REPORTED && self.reported.insert(path.into());
+            match self.digests.get(path) {
+                Some(known) => disagrees |= *known != digest,
+                None if is_new => self.digests.set(path, digest),
+                None => {}
             }
         }
+        disagrees && self.doubted.insert(minion.clone())
     }
 
     /// Whether anything has changed. A file that is seen for the first time has not.
@@ -56,6 +62,9 @@ impl Sources {
         self.is_changing = digests
             .iter()
             .any(|(name, digest)| self.digests.get(name).is_some_and(|known| known != digest));
+        if self.is_changing {
+            self.doubted.clear();
+        }
         // One that was reported during this look is not among them.
         self.digests
             .retain(|name, _| name.as_str().is_some_and(|path| self.reported.contains(path)));
@@ -125,9 +134,20 @@ mod tests {
     #[test]
     fn an_edit_between_a_minions_fetch_and_our_first_look_is_a_change() {
         let mut sources = Sources::default();
-        sources.add_reported(&map! { "salt://a" => "old" });
+        sources.add_reported(&MinionId::parse("a").unwrap(), &map! { "salt://a" => "old" });
         assert!(!sources.compare(Map::new(), 1));
         assert!(sources.compare(map! { "salt://a" => "new" }, 1));
         assert!(!sources.compare(map! { "salt://a" => "new" }, 1));
+    }
+
+    #[test]
+    fn a_minion_that_saw_an_older_file_than_the_first_to_report_looks_again_once() {
+        let mut sources = Sources::default();
+        let mut report = |id, digest| {
+            sources.add_reported(&MinionId::parse(id).unwrap(), &map! { "salt://a" => digest })
+        };
+        assert!(!report("quick", "new"));
+        assert!(report("slow", "old"));
+        assert!(!report("slow", "old"));
     }
 }
