@@ -23,6 +23,52 @@ pub enum Lane {
     General,
     /// Its payloads are events from the bus, and nobody waits for a reply.
     Reactions,
+    /// Where a file is, and its hash. A highstate is mostly these.
+    Lookups,
+}
+
+/// The threads of one worker that serve some lanes, and no others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Crew {
+    Returns,
+    Lookups,
+    General,
+}
+
+impl Lane {
+    pub const ALL: [Self; 5] =
+        [Self::Returns, Self::SignIns, Self::General, Self::Reactions, Self::Lookups];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Returns => "returns",
+            Self::SignIns => "sign_ins",
+            Self::General => "general",
+            Self::Reactions => "reactions",
+            Self::Lookups => "lookups",
+        }
+    }
+
+    pub fn crew(self) -> Crew {
+        match self {
+            Self::Returns => Crew::Returns,
+            Self::Lookups => Crew::Lookups,
+            Self::SignIns | Self::General | Self::Reactions => Crew::General,
+        }
+    }
+}
+
+impl Crew {
+    pub const ALL: [Self; 3] = [Self::Returns, Self::Lookups, Self::General];
+
+    pub fn threads(self) -> usize {
+        if self.takes_batches() { 1 } else { 2 }
+    }
+
+    /// Its requests take less time than it does to wake a thread for each.
+    pub fn takes_batches(self) -> bool {
+        self != Self::General
+    }
 }
 
 /// The stamp of a reaction is followed by so many microseconds that no other request has.
@@ -30,9 +76,6 @@ pub const JOBS_PER_EVENT: u32 = 64;
 
 /// The `user` of the jobs that rollouts send. Their returns go to the master, and nowhere else.
 pub const ROLLOUT_USER: &str = "saltern-rollout";
-
-/// Threads per worker for the lanes other than [`Lane::Returns`], which has its own.
-pub const GENERAL_THREADS: usize = 2;
 
 /// These arrive in the order sent, so a request never overtakes a snapshot.
 #[derive(Debug, Serialize, Deserialize)]
@@ -47,7 +90,7 @@ pub enum ToWorker {
 pub enum ToMaster {
     Hello,
     Confirmed(Generation),
-    Response(RequestId, Response),
+    Responses(Vec<(RequestId, Response)>),
     Pong,
     /// The worker was sent SIGTERM, and asks to be replaced.
     Retiring,

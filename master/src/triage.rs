@@ -62,6 +62,7 @@ impl Triage {
         };
         match msgpack::peek(&start, &["cmd"]) {
             Some(b"_return" | b"_saltern_leave") => plain(Lane::Returns),
+            Some(b"_file_hash" | b"_file_hash_and_stat" | b"_file_find") => plain(Lane::Lookups),
             Some(b"_mine" | b"_mine_delete" | b"_mine_flush") => {
                 Sorting { in_order_for: minion, ..plain(Lane::General) }
             }
@@ -114,6 +115,7 @@ mod tests {
         assert_eq!(sort(&triage, "_return"), (Lane::General, true, true));
         triage.learn(web, &key.key_string());
         assert_eq!(sort(&triage, "_return"), (Lane::Returns, false, false));
+        assert_eq!(sort(&triage, "_file_hash"), (Lane::Lookups, false, false));
         assert_eq!(sort(&triage, "_mine"), (Lane::General, true, false));
         assert_eq!(sort(&triage, "_pillar"), (Lane::General, false, false));
     }

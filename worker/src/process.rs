@@ -13,7 +13,7 @@ use crossbeam_channel::{Receiver, Sender};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::getppid;
-use saltern_common::ipc::{self, GENERAL_THREADS, Lane, Request, ToMaster, ToWorker};
+use saltern_common::ipc::{self, Crew, Request, ToMaster, ToWorker};
 use saltern_common::text::printable;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use zeromq::{DealerSocket, Socket, SocketOptions, SocketRecv, SocketSend};
@@ -59,8 +59,8 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
     // These queues need no bound of their own: the master sends only what its windows allow.
     let (outgoing, mut to_send) = mpsc::unbounded_channel();
     let current = Arc::new(Current::default());
-    let returns = spawn_handlers(1, &current, &outgoing)?;
-    let general = spawn_handlers(GENERAL_THREADS, &current, &outgoing)?;
+    let crews = Crew::ALL.map(|crew| spawn_handlers(crew, &current, &outgoing));
+    let crews = crews.into_iter().collect::<Result<Vec<_>>>()?;
     spawn_signal_thread(outgoing.clone())?;
     outgoing.send(ToMaster::Hello)?;
 
@@ -82,40 +82,47 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
                 log::debug!("serving generation {generation}");
                 outgoing.send(ToMaster::Confirmed(generation))?;
             }
-            ToWorker::Request(request) if request.lane == Lane::Returns => returns.send(request)?,
-            ToWorker::Request(request) => general.send(request)?,
+            ToWorker::Request(request) => crews[request.lane.crew() as usize].send(request)?,
             ToWorker::Ping => outgoing.send(ToMaster::Pong)?,
         }
     }
 }
 
 fn spawn_handlers(
-    count: usize,
+    crew: Crew,
     current: &Arc<Current>,
     outgoing: &UnboundedSender<ToMaster>,
 ) -> Result<Sender<Request>> {
     let (sender, requests) = crossbeam_channel::unbounded();
-    for _ in 0..count {
+    for _ in 0..crew.threads() {
         let (current, requests, outgoing) =
             (Arc::clone(current), requests.clone(), outgoing.clone());
         thread::Builder::new()
             .name("handler".into())
             .stack_size(saltern_render::STACK_SIZE)
-            .spawn(move || handle(&current, &requests, &outgoing))?;
+            .spawn(move || handle(crew, &current, &requests, &outgoing))?;
     }
     Ok(sender)
 }
 
-fn handle(current: &Current, requests: &Receiver<Request>, outgoing: &UnboundedSender<ToMaster>) {
-    for request in requests {
+fn handle(
+    crew: Crew,
+    current: &Current,
+    requests: &Receiver<Request>,
+    outgoing: &UnboundedSender<ToMaster>,
+) {
+    let respond = |request: Request| {
         // Loaded once: one request, one generation.
-        let (Some(snapshot), Some(keys)) = (current.snapshot.load_full(), current.keys.load_full())
-        else {
-            continue;
-        };
+        let (snapshot, keys) = (current.snapshot.load_full()?, current.keys.load_full()?);
         let response =
             dispatch::respond(&request, &snapshot, &keys, &current.sessions, &current.fleet);
-        let _ = outgoing.send(ToMaster::Response(request.id, response));
+        Some((request.id, response))
+    };
+    for first in requests {
+        // A batch ends, because the master sends only so many before it has their responses.
+        let rest = crew.takes_batches().then(|| requests.try_iter()).into_iter().flatten();
+        let responses = [first].into_iter().chain(rest).filter_map(respond).collect();
+        let _ = outgoing.send(ToMaster::Responses(responses));
     }
 }
 

@@ -1,4 +1,4 @@
-//! Salt's cryptography, done by OpenSSL and, for HMAC, by RustCrypto.
+//! Salt's cryptography, done by OpenSSL and, for AES and HMAC, by RustCrypto.
 
 mod digest;
 mod rsa;

@@ -1,7 +1,10 @@
 //! AES-192-CBC, then HMAC-SHA256, under one "key string".
 
+use aes::Aes192;
+use aes::cipher::block_padding::{NoPadding, Pkcs7};
+use aes::cipher::{BlockModeDecrypt, BlockModeEncrypt, KeyIvInit};
+use cbc::{Decryptor, Encryptor};
 use hmac::{Hmac, KeyInit, Mac};
-use openssl::symm::{self, Cipher, Crypter, Mode};
 use sha2::{Sha256, Sha512};
 
 use super::{Error, Secret, base64, from_base64, random, same_bytes};
@@ -52,7 +55,7 @@ impl SealingKey {
         let iv = random::<IV_LEN>()?;
         let plaintext = [MARK, nonce.as_bytes(), packed].concat();
         let ciphertext =
-            symm::encrypt(Cipher::aes_192_cbc(), self.cipher_key(), Some(&iv), &plaintext)?;
+            self.cipher::<Encryptor<Aes192>>(&iv)?.encrypt_padded_vec::<Pkcs7>(&plaintext);
         let mut sealed = Vec::with_capacity(IV_LEN + ciphertext.len() + MAC_LEN);
         sealed.extend(iv);
         sealed.extend(ciphertext);
@@ -66,8 +69,10 @@ impl SealingKey {
         if !same_bytes(&self.mac(signed)?, mac) {
             return Err(Error::NotAuthentic);
         }
-        let mut plaintext =
-            symm::decrypt(Cipher::aes_192_cbc(), self.cipher_key(), Some(iv), ciphertext)?;
+        let mut plaintext = self
+            .cipher::<Decryptor<Aes192>>(iv)?
+            .decrypt_padded_vec::<Pkcs7>(ciphertext)
+            .map_err(|_| Error::NotAuthentic)?;
         if !plaintext.strip_prefix(MARK).is_some_and(|rest| rest.starts_with(nonce.as_bytes())) {
             return Err(Error::NotAuthentic);
         }
@@ -79,16 +84,14 @@ impl SealingKey {
     pub fn glimpse(&self, sealed: &[u8]) -> Option<Vec<u8>> {
         const LEN: usize = 64;
         let (iv, rest) = sealed.split_first_chunk::<IV_LEN>()?;
-        let mut crypter =
-            Crypter::new(Cipher::aes_192_cbc(), Mode::Decrypt, self.cipher_key(), Some(iv)).ok()?;
-        crypter.pad(false);
-        let mut plaintext = [0; LEN + IV_LEN];
-        let len = crypter.update(rest.get(..LEN)?, &mut plaintext).ok()?;
-        plaintext[..len].strip_prefix(MARK).map(<[u8]>::to_vec)
+        let cipher: Decryptor<Aes192> = self.cipher(iv).ok()?;
+        let plaintext = cipher.decrypt_padded_vec::<NoPadding>(rest.get(..LEN)?).ok()?;
+        plaintext.strip_prefix(MARK).map(<[u8]>::to_vec)
     }
 
-    fn cipher_key(&self) -> &[u8] {
-        &self.bytes[..CIPHER_KEY_LEN]
+    fn cipher<C: KeyIvInit>(&self, iv: &[u8]) -> Result<C, Error> {
+        C::new_from_slices(&self.bytes[..CIPHER_KEY_LEN], iv)
+            .map_err(|_| Error::BadKey("no key for AES"))
     }
 
     fn mac(&self, data: &[u8]) -> Result<[u8; MAC_LEN], Error> {

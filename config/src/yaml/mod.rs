@@ -218,6 +218,9 @@ impl<'a> Loader<'a> {
             let event = self.next()?;
             own.insert(key, self.node(event, depth + 1, path.as_deref())?);
         }
+        if inherited.is_empty() {
+            return Ok(own.into());
+        }
         // Inherited keys come first. A map's own keys hide them, but they may not hide each other.
         let mut map = Map::new();
         for (key, value) in

@@ -282,12 +282,14 @@ impl Hub {
             Input::Worker(id, ToMaster::Retiring) if !self.shared.is_stopping() => {
                 self.pool.replace(Some(id))
             }
-            Input::Worker(id, ToMaster::Response(request, response))
-                if self.pool.answered(id, request, now) =>
-            {
-                self.finish(request, response, now)
+            Input::Worker(_, ToMaster::Retiring) => {}
+            Input::Worker(id, ToMaster::Responses(responses)) => {
+                for (request, response) in responses {
+                    if self.pool.answered(id, request, now) {
+                        self.finish(request, response, now);
+                    }
+                }
             }
-            Input::Worker(..) => {}
             Input::WorkerEnded { id, death, how } => {
                 if self.pool.died(id, death, now) {
                     log::error!(
@@ -392,12 +394,6 @@ impl Hub {
     }
 
     fn describe(&self, now: Instant) -> Load {
-        let lanes = [
-            ("returns", Lane::Returns),
-            ("sign_ins", Lane::SignIns),
-            ("general", Lane::General),
-            ("reactions", Lane::Reactions),
-        ];
         Load {
             workers: self
                 .pool
@@ -414,10 +410,7 @@ impl Hub {
             minions_connected: self.members.publisher.subscribers.len(),
             event_readers: self.bus.readers.len(),
             requests_in_flight: self.pool.in_flight(),
-            queued: lanes
-                .into_iter()
-                .map(|(name, lane)| (name.into(), self.pool.queued(lane)))
-                .collect(),
+            queued: Lane::ALL.map(|lane| (lane.name().into(), self.pool.queued(lane))).into(),
         }
     }
 }

@@ -5,10 +5,11 @@ mod queue;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use saltern_common::ipc::{GENERAL_THREADS, Generation, Lane, RequestId};
+use saltern_common::ipc::{Generation, Lane, RequestId};
 
 pub(crate) use processes::Processes;
 use queue::Queue;
@@ -19,7 +20,9 @@ use crate::control::protocol::{CrashLoop, WorkerState};
 /// Never reused, not even for a worker's replacement.
 pub(crate) type WorkerId = u64;
 
-const RETURNS_WINDOW: usize = 8;
+const BATCH: usize = 16;
+/// A batch that is this old may hold a slow request, and no more are put behind it.
+const BATCH_CLOSES: Duration = Duration::from_millis(2);
 const START_DEADLINE: Duration = Duration::from_secs(10);
 /// For a snapshot or a ping. A worker's receive loop answers these however busy its handlers are.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(2);
@@ -293,12 +296,9 @@ impl Pool {
         loop {
             let workers = &mut self.workers;
             let place = |ticket: &Ticket| {
-                let able = workers.iter().filter(|(_, worker)| worker.has_room_for(ticket));
-                // The one heard from last is warm, and the least likely to have just stopped.
-                able.min_by_key(|(_, worker)| {
-                    (worker.open.len(), std::cmp::Reverse(worker.last_heard))
-                })
-                .map(|(id, _)| *id)
+                let bids =
+                    workers.iter().filter_map(|(id, worker)| Some((worker.bid(ticket, now)?, *id)));
+                bids.max().map(|(_, id)| id)
             };
             let Some((ticket, id)) = self.queue.pop(now, place) else { return };
             self.actions.push(Action::Send(id, ticket.id));
@@ -365,13 +365,21 @@ impl Worker {
         }
     }
 
-    /// Of the requests that a dead worker left, each worker gets one at a time.
-    fn has_room_for(&self, ticket: &Ticket) -> bool {
-        let is_return = ticket.lane == Lane::Returns;
-        let alike =
-            self.open.iter().filter(|(open, _)| (open.lane == Lane::Returns) == is_return).count();
-        self.state() == WorkerState::Serving
-            && alike < if is_return { RETURNS_WINDOW } else { GENERAL_THREADS }
-            && !(ticket.is_suspect() && self.open.iter().any(|(open, _)| open.is_suspect()))
+    /// `None` if it has no room. The best is one with a batch to join, then the least busy, then
+    /// the one heard from last: that is warm, and the least likely to have just stopped.
+    fn bid(&self, ticket: &Ticket, now: Instant) -> Option<impl Ord + use<>> {
+        let crew = ticket.lane.crew();
+        let alike = || self.open.iter().filter(|(open, _)| open.lane.crew() == crew);
+        let has_batch = crew.takes_batches()
+            && !ticket.is_suspect()
+            && alike().next().is_some_and(|(_, sent)| now < *sent + BATCH_CLOSES);
+        let has_room = alike().count() < if has_batch { BATCH } else { crew.threads() };
+        // Of the requests that a dead worker left, each worker gets one at a time.
+        let is_barred = ticket.is_suspect() && self.open.iter().any(|(open, _)| open.is_suspect());
+        (self.state() == WorkerState::Serving && has_room && !is_barred).then_some((
+            has_batch,
+            Reverse(self.open.len()),
+            self.last_heard,
+        ))
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use saltern_common::MinionId;
-use saltern_common::ipc::{Lane, RequestId};
+use saltern_common::ipc::{Crew, Lane, RequestId};
 
 /// Workers often die together. A suspect waits until we can have heard of them all.
 const COOLING: Duration = Duration::from_millis(50);
@@ -20,7 +20,7 @@ pub(crate) struct Ticket {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    lanes: [VecDeque<Ticket>; 4],
+    lanes: [VecDeque<Ticket>; Lane::ALL.len()],
     /// The lane to look at first, so that they take turns.
     turn: usize,
     /// Requests that were open in a worker when it died, and when each may go out again.
@@ -67,8 +67,8 @@ impl Queue {
         let mut lanes = (0..self.lanes.len()).map(|step| (self.turn + step) % self.lanes.len());
         let (lane, found) =
             lanes.find_map(|lane| Some((lane, place(self.lanes[lane].front()?)?)))?;
-        // Returns have a window of their own, and take no turn from the others.
-        if lane != Lane::Returns as usize {
+        // A lane with a crew of its own takes no turn from the others.
+        if Lane::ALL[lane].crew() == Crew::General {
             self.turn = lane + 1;
         }
         Some((self.lanes[lane].pop_front()?, found))
