@@ -1,6 +1,8 @@
 //! What each kind of request costs each master, with the same client.
+//!
+//! The masters take short turns, so that a machine whose speed drifts is fair to all of them.
 
-use std::process::Command;
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
@@ -8,19 +10,24 @@ use saltern::client::minion::{Minion, SignIn};
 use saltern::swarm::{Plan, Swarm};
 use saltern_common::crypto::Encryption;
 use saltern_common::{Jid, Map, map};
+use saltern_master::control::protocol;
 use saltern_store::JobCache;
-use saltern_tests::{Site, block_on, identity, wait_until};
+use saltern_tests::{Daemon, Site, block_on, identity, wait_until};
 use tokio::task::JoinSet;
 
 use crate::contender::{Contender, file_request};
+use crate::floors;
 use crate::measure::{Sorted, cpu_of, memory_of, milliseconds, timed};
 
-const MINIONS: usize = 200;
-const ROUNDS: usize = 200;
-const AT_ONCE: usize = 20;
-const LONG_ENOUGH: Duration = Duration::from_secs(2);
-const MEASURES: [&str; 7] = [
+pub const MINIONS: usize = 200;
+pub const AT_ONCE: usize = 20;
+const TURNS: usize = 10;
+const TURN: Duration = Duration::from_millis(300);
+/// More than one minion can return to in all turns.
+const JOBS: u32 = 1000;
+const MEASURES: [&str; 8] = [
     "CPU per sign-in, ms",
+    "CPU per pillar with new grains, ms",
     "CPU per pillar, ms",
     "CPU per _file_hash, ms",
     "CPU per return, ms",
@@ -29,19 +36,44 @@ const MEASURES: [&str; 7] = [
     "`saltern run` or `salt`, ms",
 ];
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Request {
     SignIn,
+    PillarWithNewGrains,
     Pillar,
     FileHash,
     Return,
 }
 
+struct Client {
+    minion: Minion,
+    number: u32,
+    grains_edition: u32,
+    returns: u32,
+}
+
+struct Entrant {
+    contender: Contender,
+    master: Daemon,
+    addresses: protocol::Site,
+    /// The clients of one lane take turns.
+    lanes: Vec<VecDeque<Client>>,
+    /// By kind of request: the CPU, and how many there were.
+    totals: [(Duration, usize); Request::ALL.len()],
+    site: Site,
+}
+
 impl Request {
+    const ALL: [Self; 5] =
+        [Self::SignIn, Self::PillarWithNewGrains, Self::Pillar, Self::FileHash, Self::Return];
+}
+
+impl Client {
     /// Every answer is checked, so that no master is timed at refusing.
-    async fn make(self, minion: &mut Minion, round: usize) {
-        match self {
-            Self::SignIn => {
+    async fn make(&mut self, request: Request) {
+        let Self { minion, number, .. } = self;
+        match request {
+            Request::SignIn => {
                 // As a minion that knows its master's key does.
                 let token = minion
                     .session()
@@ -50,126 +82,129 @@ impl Request {
                 let extra = token.map_or_else(Map::new, |token| map! { "token" => token });
                 assert_eq!(minion.sign_in(extra).await.unwrap(), SignIn::Accepted);
             }
-            Self::Pillar => {
-                // A grain changes each time, so that the cache must be written.
-                let number: u32 = minion.id[1..].parse().unwrap();
-                let fields = map! { "grains" => map! { "id" => &minion.id, "number" => number, "round" => round as u64 }, "saltenv" => "base", "ver" => "2" };
+            Request::Pillar | Request::PillarWithNewGrains => {
+                self.grains_edition += u32::from(request == Request::PillarWithNewGrains);
+                let grains = map! { "id" => &minion.id, "number" => *number, "edition" => self.grains_edition };
+                let fields = map! { "grains" => grains, "saltenv" => "base", "ver" => "2" };
                 let pillar = minion.request("_pillar", fields).await.unwrap();
-                assert_eq!(pillar.field("app").field("port").as_int(), Some(8000 + number));
+                assert_eq!(pillar.field("app").field("port").as_int(), Some(8000 + *number));
             }
-            Self::FileHash => assert!(
-                minion
-                    .request("_file_hash", file_request())
-                    .await
-                    .unwrap()
-                    .field("hsum")
-                    .is_truthy()
-            ),
-            Self::Return => {
-                let fields = map! { "jid" => jid(round).as_str(), "fun" => "test.ping", "return" => true, "retcode" => 0, "success" => true };
+            Request::FileHash => {
+                let answer = minion.request("_file_hash", file_request()).await.unwrap();
+                assert!(answer.field("hsum").is_truthy());
+            }
+            Request::Return => {
+                let fields = map! { "jid" => jid(self.returns).as_str(), "fun" => "test.ping", "return" => true, "retcode" => 0, "success" => true };
                 minion.request("_return", fields).await.unwrap();
+                self.returns += 1;
             }
         }
     }
+}
 
-    fn by_all(self, minions: &mut Vec<Minion>, round: usize) {
-        let lanes =
-            (0..AT_ONCE).rev().map(|left| minions.split_off(minions.len() * left / (left + 1)));
-        let in_turn = |mut lane: Vec<Minion>| async move {
-            for minion in &mut lane {
-                self.make(minion, round).await;
-            }
-            lane
+fn jid(number: u32) -> Jid {
+    Jid::parse(&format!("20300101000000{number:06}")).unwrap()
+}
+
+impl Entrant {
+    fn start(contender: Contender) -> Self {
+        let site = contender.site("");
+        let addresses = site.start().addresses();
+        for dir in ["cache", "run"] {
+            std::fs::remove_dir_all(site.path(dir)).unwrap();
+        }
+        let master = contender.start(&site);
+        let connect = |number| {
+            let id = format!("m{number}");
+            let minion = block_on(Minion::connect(site.request_address(), &id, identity(0)));
+            let mut client =
+                Client { minion: minion.unwrap(), number, grains_edition: 0, returns: 0 };
+            block_on(client.make(Request::SignIn));
+            client
         };
-        let done = block_on(async { lanes.map(in_turn).collect::<JoinSet<_>>().join_all().await });
-        minions.extend(done.into_iter().flatten());
-    }
-
-    fn cost(self, pid: i32, minions: &mut Vec<Minion>) -> f64 {
+        let lane = |first| (first..MINIONS as u32).step_by(AT_ONCE).map(connect).collect();
+        let lanes = (0..AT_ONCE as u32).map(lane).collect();
+        let mut entrant =
+            Self { contender, master, addresses, lanes, totals: Default::default(), site };
+        // As if each had been published.
+        let (jobs, job) = (entrant.jobs(), map! { "fun" => "test.ping" });
+        (0..JOBS).for_each(|number| jobs.save_job(&jid(number), &job, &[], true).unwrap());
         // The first of a kind makes a stock worker import its modules.
-        self.by_all(&mut minions.split_off(MINIONS), 0);
+        Request::ALL.into_iter().for_each(|request| entrant.take_turn(request));
+        Self { totals: Default::default(), ..entrant }
+    }
+
+    fn jobs(&self) -> JobCache {
+        JobCache::new(&self.addresses.cachedir, self.addresses.hash_type)
+    }
+
+    fn take_turn(&mut self, request: Request) {
+        let (lanes, end) = (std::mem::take(&mut self.lanes), Instant::now() + TURN);
+        let keep_asking = |mut lane: VecDeque<Client>| async move {
+            let mut count = 0;
+            while count == 0 || Instant::now() < end {
+                lane[0].make(request).await;
+                lane.rotate_left(1);
+                count += 1;
+            }
+            (lane, count)
+        };
+        let all =
+            async { lanes.into_iter().map(keep_asking).collect::<JoinSet<_>>().join_all().await };
+        let (cpu, done) = cpu_of(self.master.pid(), || block_on(all));
+        let total = &mut self.totals[request as usize];
+        total.0 += cpu;
+        for (lane, count) in done {
+            total.1 += count;
+            self.lanes.push(lane);
+        }
+    }
+
+    /// In the order of [`MEASURES`].
+    fn finish(mut self) -> Vec<f64> {
+        let sent: u32 = self.lanes.iter().flatten().map(|client| client.returns).sum();
+        let stored = (0..JOBS).map(|number| self.jobs().returned(&jid(number)).unwrap().len());
+        assert_eq!(stored.sum::<usize>(), sent as usize);
+        let mut figures = self.totals.map(|(cpu, count)| milliseconds(cpu) / count as f64).to_vec();
+        figures.push(memory_of(self.master.pid()));
+
+        self.master.end(Signal::SIGTERM);
+        let Self { contender, master, addresses, site, .. } = self;
+        drop(master);
+        for dir in ["pki/minions", "cache/jobs"] {
+            std::fs::remove_dir_all(site.path(dir)).unwrap();
+        }
         let began = Instant::now();
-        let (cpu, rounds) = cpu_of(pid, || {
-            (1..ROUNDS)
-                .take_while(|_| began.elapsed() < LONG_ENOUGH)
-                .inspect(|round| self.by_all(minions, *round))
-                .count()
-        });
-        milliseconds(cpu) / (rounds * MINIONS) as f64
+        let _master = contender.start(&site);
+        figures.push(milliseconds(began.elapsed()));
+
+        let swarm =
+            Swarm::start(&addresses, Plan { minions: 1, prefix: "s".into(), busy: None }).unwrap();
+        wait_until("the minion", || swarm.tally.started.get() == 1);
+        let ping = || match contender {
+            Contender::Saltern => site.saltern(&["run", "*", "test.ping"]).ok().says("s1"),
+            Contender::Stock(stock) => {
+                stock.run(&site, "salt", &["*", "test.ping"]).ok().says("True")
+            }
+        };
+        figures.push(Sorted::of((0..5).map(|_| timed(ping))).at(50));
+        figures
     }
-}
-
-fn jid(round: usize) -> Jid {
-    Jid::parse(&format!("20300101000000{round:06}")).unwrap()
-}
-
-fn connect(site: &Site, numbers: std::ops::Range<usize>) -> Vec<Minion> {
-    let connect = |number| {
-        block_on(Minion::connect(site.request_address(), &format!("m{number}"), identity(0)))
-            .unwrap()
-    };
-    let mut minions = numbers.map(connect).collect();
-    Request::SignIn.by_all(&mut minions, 0);
-    minions
-}
-
-fn figures(contender: Contender) -> Vec<f64> {
-    let site = contender.site("");
-    let addresses = site.start().addresses();
-    for dir in ["cache", "run"] {
-        std::fs::remove_dir_all(site.path(dir)).unwrap();
-    }
-    let mut master = contender.start(&site);
-    let mut minions = connect(&site, 0..MINIONS);
-    // As if each had been published.
-    let cache = JobCache::new(&addresses.cachedir, addresses.hash_type);
-    (0..ROUNDS).for_each(|round| {
-        cache.save_job(&jid(round), &map! { "fun" => "test.ping" }, &[], true).unwrap()
-    });
-    let mut figures: Vec<_> =
-        [Request::SignIn, Request::Pillar, Request::FileHash, Request::Return]
-            .map(|request| {
-                minions.extend(connect(&site, MINIONS..MINIONS + AT_ONCE));
-                request.cost(master.pid(), &mut minions)
-            })
-            .into();
-    assert_eq!(cache.returned(&jid(1)).unwrap().len(), MINIONS);
-    figures.push(memory_of(master.pid()));
-
-    master.end(Signal::SIGTERM);
-    drop(master);
-    std::fs::remove_dir_all(site.path("pki/minions")).unwrap();
-    let began = Instant::now();
-    let _master = contender.start(&site);
-    figures.push(milliseconds(began.elapsed()));
-
-    let swarm =
-        Swarm::start(&addresses, Plan { minions: 1, prefix: "s".into(), busy: None }).unwrap();
-    wait_until("the minion", || swarm.tally.started.get() == 1);
-    let ping = || match contender {
-        Contender::Saltern => site.saltern(&["run", "*", "test.ping"]).ok().says("s1"),
-        Contender::Stock(stock) => stock.run(&site, "salt", &["*", "test.ping"]).ok().says("True"),
-    };
-    figures.push(Sorted::of((0..5).map(|_| timed(ping))).at(50));
-    figures
-}
-
-/// A sign-in takes two private operations and three public ones.
-fn rsa_milliseconds() -> Option<f64> {
-    let output =
-        Command::new("openssl").args(["speed", "-mr", "-seconds", "1", "rsa2048"]).output().ok()?;
-    let output = String::from_utf8(output.stdout).ok()?;
-    let mut rates = output
-        .lines()
-        .find_map(|line| line.strip_prefix("+F2:"))?
-        .split(':')
-        .skip(2)
-        .map(str::parse::<f64>);
-    Some(2000.0 / rates.next()?.ok()? + 3000.0 / rates.next()?.ok()?)
 }
 
 pub fn run() {
-    let all = Contender::ALL.map(|contender| (contender.name(), figures(contender)));
+    let (mut entrants, mut floors) =
+        (Contender::ALL.map(Entrant::start), floors::NAMES.map(|_| 0.0));
+    for _ in 0..TURNS {
+        for request in Request::ALL {
+            entrants.iter_mut().for_each(|entrant| entrant.take_turn(request));
+        }
+        floors
+            .iter_mut()
+            .zip(floors::measure())
+            .for_each(|(mean, each)| *mean += each / TURNS as f64);
+    }
+    let all = entrants.map(|entrant| (entrant.contender.name(), entrant.finish()));
     for (row, measure) in MEASURES.iter().enumerate() {
         let ours = all[0].1[row];
         let others: String = all[1..]
@@ -178,12 +213,11 @@ pub fn run() {
                 format!("   {name} {:8.2} ({:5.1}×)", theirs[row], theirs[row] / ours)
             })
             .collect();
-        println!("{measure:<28} saltern {ours:7.3}{others}");
+        println!("{measure:<35} saltern {ours:7.3}{others}");
     }
-    if let Some(rsa) = rsa_milliseconds() {
-        println!(
-            "a sign-in's RSA, by `openssl speed`: {rsa:.3} ms; saltern takes {:.2} times that",
-            all[0].1[0] / rsa
-        );
+    for (name, floor) in floors::NAMES.iter().zip(floors) {
+        println!("{name:<35} {floor:15.3}");
     }
+    let rsa = 2.0 * floors[0] + 3.0 * floors[1];
+    println!("a sign-in takes {:.2} times its RSA, which is {rsa:.3} ms", all[0].1[0] / rsa);
 }

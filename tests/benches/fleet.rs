@@ -45,15 +45,18 @@ fn reload(site: &Site, master: &Master<'_>, edition: usize) -> Duration {
     timed(|| assert_eq!(master.reload().changes.len(), 1))
 }
 
-fn upgrade(master: &Master<'_>) {
-    let upgrades = [(); 5].map(|()| master.upgrade());
-    let pauses = upgrades
-        .iter()
-        .map(|upgrade| Duration::from_secs_f64(upgrade["pause_ms"].as_f64().unwrap() / 1000.0));
+/// The pause is the longest request of a minion that keeps asking.
+fn upgrade(site: &Site, master: &Master<'_>) {
+    let upgrades = [(); 5].map(|()| {
+        let latencies = Latencies::watch(site.request_address());
+        let report = master.upgrade();
+        sleep(SECOND);
+        (report, latencies.finish().into_iter().map(|(_, took)| took).max().unwrap())
+    });
     println!(
         "  an upgrade pauses {} connections for {:.0} ms",
-        upgrades[0]["connections"],
-        Sorted::of(pauses).at(50)
+        upgrades[0].0["connections"],
+        Sorted::of(upgrades.iter().map(|(_, pause)| *pause)).at(50)
     );
 }
 
@@ -118,15 +121,17 @@ fn measure(minions: usize) {
         );
     }
 
-    upgrade(&master);
+    upgrade(&site, &master);
     run_on_all(&site, "test.ping", minions);
 }
 
 pub fn run() {
     [1000, largest_fleet()].into_iter().for_each(measure);
-    println!("5000 minions");
+}
+
+pub fn run_upgrades() {
     let site = Contender::Saltern.site("");
     let master = site.start_installed();
     let _swarm = start_swarm(&site, &master, 5000);
-    upgrade(&master);
+    upgrade(&site, &master);
 }

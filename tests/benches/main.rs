@@ -3,13 +3,19 @@
 mod contender;
 mod costs;
 mod fleet;
+mod floors;
 mod large;
 mod measure;
 mod plot;
 mod reload;
 
-const PARTS: [(&str, fn()); 4] =
-    [("costs", costs::run), ("reload", reload::run), ("fleet", fleet::run), ("large", large::run)];
+const PARTS: [(&str, fn()); 5] = [
+    ("costs", costs::run),
+    ("reload", reload::run),
+    ("fleet", fleet::run),
+    ("upgrade", fleet::run_upgrades),
+    ("large", large::run),
+];
 
 fn main() {
     saltern_tests::allow_many_descriptors();

@@ -1,0 +1,109 @@
+//! What the steps that no master can leave out cost by themselves, in milliseconds of CPU.
+
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::thread;
+
+use nix::time::ClockId;
+use saltern_common::crypto::HashType;
+use saltern_common::{Jid, MinionId, Series, map};
+use saltern_store::{JobCache, MinionData};
+use saltern_tests::block_on;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::task::JoinSet;
+
+use crate::costs::{AT_ONCE, MINIONS};
+use crate::measure::milliseconds;
+
+pub const NAMES: [&str; 5] = [
+    "a private RSA operation",
+    "a public RSA operation",
+    "a bare relay to a worker and back",
+    "replacing a minion's cached data",
+    "storing a return",
+];
+
+/// About the size of a sealed request.
+type Message = [u8; 512];
+
+pub fn measure() -> [f64; 5] {
+    let ([private, public], [cached, stored]) = (rsa(), disk());
+    [private, public, relay(), cached, stored]
+}
+
+fn cpu_of_thread(work: impl FnOnce()) -> f64 {
+    let used = || milliseconds(ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap().into());
+    let before = used();
+    work();
+    used() - before
+}
+
+fn rsa() -> [f64; 2] {
+    let speed = Command::new("openssl").args(["speed", "-mr", "-seconds", "1", "rsa2048"]).output();
+    let output = String::from_utf8(speed.expect("the `openssl` command").stdout).unwrap();
+    let line = output.lines().find_map(|line| line.strip_prefix("+F2:")).unwrap();
+    [2, 3].map(|field| 1000.0 / line.split(':').nth(field).unwrap().parse::<f64>().unwrap())
+}
+
+fn disk() -> [f64; 2] {
+    let (dir, jid) = (tempfile::tempdir_in("/tmp").unwrap(), Jid::parse("1").unwrap());
+    let (data, jobs) =
+        (MinionData::new(dir.path(), Series::V3006), JobCache::new(dir.path(), HashType::Sha256));
+    let each = |step: &dyn Fn(&MinionId)| {
+        let ids = (0..MINIONS).map(|number| MinionId::parse(&format!("m{number}")).unwrap());
+        cpu_of_thread(|| ids.for_each(|id| step(&id))) / MINIONS as f64
+    };
+    let cache =
+        |edition: u32| each(&|id| data.save(id, &map! { "edition" => edition }, &map! {}).unwrap());
+    cache(0);
+    [cache(1), each(&|id| jobs.save_return(&jid, id, &map! { "return" => true }).unwrap())]
+}
+
+/// One thread passes messages from TCP to another, which sends them back unread.
+fn relay() -> f64 {
+    const EACH: usize = 500;
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (mut clients, mut fronts, mut backs) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..AT_ONCE {
+        let client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (server, (near, far)) = (listener.accept().unwrap().0, UnixStream::pair().unwrap());
+        [&client, &server].iter().for_each(|stream| stream.set_nonblocking(true).unwrap());
+        [&near, &far].iter().for_each(|stream| stream.set_nonblocking(true).unwrap());
+        clients.push(async move {
+            let mut client = tokio::net::TcpStream::from_std(client).unwrap();
+            for _ in 0..EACH {
+                exchange(&mut client, &mut [0; _]).await;
+            }
+        });
+        fronts.push(async move {
+            let mut server = tokio::net::TcpStream::from_std(server).unwrap();
+            let (mut near, mut message) = (tokio::net::UnixStream::from_std(near).unwrap(), [0; _]);
+            while server.read_exact(&mut message).await.is_ok() {
+                exchange(&mut near, &mut message).await;
+                server.write_all(&message).await.unwrap();
+            }
+        });
+        backs.push(async move {
+            let mut far = tokio::net::UnixStream::from_std(far).unwrap();
+            let (mut from, mut to) = far.split();
+            tokio::io::copy(&mut from, &mut to).await.unwrap();
+        });
+    }
+    let threads = [on_own_thread(fronts), on_own_thread(backs)];
+    block_on(async { clients.into_iter().collect::<JoinSet<_>>().join_all().await });
+    threads.map(|thread| thread.join().unwrap()).iter().sum::<f64>() / (EACH * AT_ONCE) as f64
+}
+
+async fn exchange(stream: &mut (impl AsyncRead + AsyncWrite + Unpin), message: &mut Message) {
+    stream.write_all(message).await.unwrap();
+    stream.read_exact(message).await.unwrap();
+}
+
+fn on_own_thread(tasks: Vec<impl Future<Output = ()> + Send + 'static>) -> thread::JoinHandle<f64> {
+    thread::spawn(|| {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build().unwrap();
+        let all = async { tasks.into_iter().collect::<JoinSet<_>>().join_all().await };
+        cpu_of_thread(|| drop(runtime.block_on(all)))
+    })
+}
