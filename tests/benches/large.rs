@@ -3,8 +3,9 @@
 use std::fs::{self, File};
 use std::time::Duration;
 
-use saltern_common::{Value, map};
-use saltern_tests::{Master, Site, descriptors_of, resident_bytes};
+use saltern::client::publisher::Job;
+use saltern_common::map;
+use saltern_tests::{Master, Site, block_on, descriptors_of, resident_bytes};
 
 use crate::contender::Contender;
 use crate::measure::{Latencies, Sorted, memory_of, milliseconds, timed};
@@ -73,16 +74,21 @@ fn many_nodegroups(site: &Site, master: &Master<'_>) {
         timed(|| assert!(master.reload().errors.is_empty()))
     });
     let reload = Sorted::of(reloads).at(50);
-    let publishes = (0..20).map(|_| {
-        timed(|| master.publish("nodegroup", "group4999", "test.ping", Vec::<Value>::new()))
-    });
+    let job = || Job {
+        kind: "nodegroup",
+        target: "group4999".into(),
+        function: "test.ping".into(),
+        arguments: Vec::new(),
+    };
+    let mut publisher = master.publisher();
+    let publishes = (0..20).map(|_| timed(|| block_on(publisher.publish(job())).unwrap()));
     println!(
         "5,000 nodegroups: a reload that changes all {reload:.0} ms, a publish to one {:.1} ms",
         Sorted::of(publishes).at(50)
     );
 }
 
-fn expiry(site: &Site, master: &Master<'_>) {
+pub fn expiry(site: &Site, master: &Master<'_>) {
     let job = |job| {
         fill(
             site,
@@ -109,11 +115,13 @@ fn expiry(site: &Site, master: &Master<'_>) {
     );
 }
 
-fn soak(site: &Site, master: &Master<'_>) {
+pub fn soak(site: &Site, master: &Master<'_>) {
     for edition in 1..=10_000 {
         site.write("etc/master.d/edit.conf", &format!("nodegroups: {{edition: e{edition}}}"));
         assert_eq!(master.reload().generation, edition + 1);
         if [1000, 5000, 10_000].contains(&edition) {
+            // Until the tidying that follows a reload is over.
+            std::thread::sleep(Duration::from_secs(1));
             let descriptors: usize =
                 master.workers().into_iter().chain([master.pid()]).map(descriptors_of).sum();
             println!(
@@ -124,9 +132,11 @@ fn soak(site: &Site, master: &Master<'_>) {
     }
 }
 
+pub fn on_new_master(part: fn(&Site, &Master<'_>)) {
+    let site = Contender::Saltern.site("");
+    part(&site, &site.start());
+}
+
 pub fn run() {
-    for part in [many_files, large_file, many_nodegroups, soak, expiry] {
-        let site = Contender::Saltern.site("");
-        part(&site, &site.start());
-    }
+    [many_files, large_file, many_nodegroups].into_iter().for_each(on_new_master);
 }

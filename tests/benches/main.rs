@@ -9,12 +9,14 @@ mod measure;
 mod plot;
 mod reload;
 
-const PARTS: [(&str, fn()); 5] = [
+const PARTS: [(&str, fn()); 7] = [
     ("costs", costs::run),
     ("reload", reload::run),
     ("fleet", fleet::run),
     ("upgrade", fleet::run_upgrades),
     ("large", large::run),
+    ("soak", || large::on_new_master(large::soak)),
+    ("expiry", || large::on_new_master(large::expiry)),
 ];
 
 fn main() {

@@ -20,6 +20,8 @@ const SIGN_IN_GAP: Duration = Duration::from_secs(15);
 /// For a connection that was opened in time to say whose it is.
 const IDENTIFYING: Duration = Duration::from_secs(120);
 const FIRST_RETRY: Duration = Duration::from_secs(15);
+/// When a whole fleet signs in, answers are slow, and a second probe for each would only add to that.
+const RETRY_PER_STRANGER: Duration = Duration::from_millis(10);
 const LONGEST_RETRY: Duration = Duration::from_secs(300);
 const MAX_HELD_JOBS: usize = 10_000;
 const MAX_HELD_BYTES: usize = 32 << 20;
@@ -107,13 +109,14 @@ impl Delivery {
 
     /// Up to `limit` connections to probe now, each with its nonce.
     pub(crate) fn probes(&mut self, now: Timestamp, limit: usize) -> Vec<(ConnectionId, String)> {
+        let first_retry = FIRST_RETRY.max(RETRY_PER_STRANGER * self.unidentified.len() as u32);
         let due = self
             .unidentified
             .iter_mut()
             .filter(|(_, stranger)| stranger.next_probe.is_some_and(|due| due <= now));
         let send = |(id, stranger): (&ConnectionId, &mut Stranger)| {
             stranger.next_probe =
-                Some(now + LONGEST_RETRY.min(FIRST_RETRY * 2u32.pow(stranger.probes_sent.min(8))));
+                Some(now + LONGEST_RETRY.min(first_retry * 2u32.pow(stranger.probes_sent.min(8))));
             stranger.probes_sent += 1;
             (*id, format!("probe-{id}-{}", stranger.secret))
         };
