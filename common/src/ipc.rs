@@ -77,6 +77,9 @@ pub const JOBS_PER_EVENT: u32 = 64;
 /// The `user` of the jobs that rollouts send. Their returns go to the master, and nowhere else.
 pub const ROLLOUT_USER: &str = "saltern-rollout";
 
+/// A batch that is this old takes no more requests, and the responses that it has are sent.
+pub const BATCH_TIME: Duration = Duration::from_millis(2);
+
 /// These arrive in the order sent, so a request never overtakes a snapshot.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {

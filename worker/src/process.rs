@@ -5,7 +5,8 @@
 
 use std::io::Write;
 use std::sync::Arc;
-use std::thread;
+use std::time::Instant;
+use std::{iter, thread};
 
 use anyhow::{Context as _, Result, ensure};
 use arc_swap::ArcSwapOption;
@@ -13,7 +14,7 @@ use crossbeam_channel::{Receiver, Sender};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::getppid;
-use saltern_common::ipc::{self, Crew, Request, ToMaster, ToWorker};
+use saltern_common::ipc::{self, BATCH_TIME, Crew, Request, ToMaster, ToWorker};
 use saltern_common::text::printable;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use zeromq::{DealerSocket, Socket, SocketOptions, SocketRecv, SocketSend};
@@ -119,8 +120,9 @@ fn handle(
         Some((request.id, response))
     };
     for first in requests {
-        // A batch ends, because the master sends only so many before it has their responses.
-        let rest = crew.takes_batches().then(|| requests.try_iter()).into_iter().flatten();
+        let end = Instant::now() + BATCH_TIME;
+        let is_open = || crew.takes_batches() && Instant::now() < end;
+        let rest = iter::from_fn(|| is_open().then(|| requests.try_recv().ok())?);
         let responses = [first].into_iter().chain(rest).filter_map(respond).collect();
         let _ = outgoing.send(ToMaster::Responses(responses));
     }

@@ -4,31 +4,27 @@ mod processes;
 mod queue;
 #[cfg(test)]
 mod tests;
+mod worker;
 
-use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use saltern_common::ipc::{Generation, Lane, RequestId};
+use saltern_common::ipc::{Crew, Generation, Lane, RequestId};
 
 pub(crate) use processes::Processes;
 use queue::Queue;
 pub(crate) use queue::Ticket;
+use worker::{START_DEADLINE, Worker};
 
 use crate::control::protocol::{CrashLoop, WorkerState};
 
 /// Never reused, not even for a worker's replacement.
 pub(crate) type WorkerId = u64;
 
-const BATCH: usize = 16;
-/// A batch that is this old may hold a slow request, and no more are put behind it.
-const BATCH_CLOSES: Duration = Duration::from_millis(2);
-const START_DEADLINE: Duration = Duration::from_secs(10);
-/// For a snapshot or a ping. A worker's receive loop answers these however busy its handlers are.
-const ANSWER_DEADLINE: Duration = Duration::from_secs(2);
+/// After a request that took this long, those of its kind are spread over the workers, not batched.
+const SLOW: Duration = Duration::from_millis(20);
 /// A worker that holds requests is pinged after this much silence.
 const SILENCE: Duration = Duration::from_millis(500);
-const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
 /// A worker that dies this young, having answered nothing, has failed to start.
 const INFANCY: Duration = Duration::from_secs(5);
 const FREE_FAILURES: u32 = 2;
@@ -58,20 +54,6 @@ pub(crate) enum Death {
     Killed,
 }
 
-struct Worker {
-    born: Instant,
-    has_greeted: bool,
-    /// The latest that it has confirmed.
-    generation: Option<Generation>,
-    is_outdated: bool,
-    is_draining: bool,
-    has_answered: bool,
-    open: Vec<(Ticket, Instant)>,
-    last_heard: Instant,
-    snapshot_sent: Option<Instant>,
-    ping_sent: Option<Instant>,
-}
-
 pub(crate) struct Pool {
     size: usize,
     generation: Generation,
@@ -80,6 +62,8 @@ pub(crate) struct Pool {
     workers: BTreeMap<WorkerId, Worker>,
     last_id: WorkerId,
     queue: Queue,
+    /// By crew, of the latest request that was answered.
+    was_slow: [bool; Crew::ALL.len()],
     failed_starts: u32,
     next_spawn: Instant,
     actions: Vec<Action>,
@@ -95,6 +79,7 @@ impl Pool {
             workers,
             last_id: 0,
             queue,
+            was_slow: Default::default(),
             failed_starts: 0,
             next_spawn: now,
             actions,
@@ -157,10 +142,11 @@ impl Pool {
         let Some(index) = worker.open.iter().position(|(ticket, _)| ticket.id == request) else {
             return false;
         };
-        let (ticket, _) = worker.open.remove(index);
+        let (ticket, sent) = worker.open.remove(index);
         if !std::mem::replace(&mut worker.has_answered, true) {
             self.failed_starts = 0;
         }
+        self.was_slow[ticket.lane.crew() as usize] = now >= sent + SLOW;
         self.queue.finish(&ticket);
         true
     }
@@ -216,8 +202,8 @@ impl Pool {
         self.workers.values().filter(|worker| worker.state() == state).count()
     }
 
-    /// `blame` says, from when a request was sent, how much of this death is its fault.
-    fn remove(&mut self, id: WorkerId, now: Instant, blame: impl Fn(Instant) -> u8) -> bool {
+    /// `blame` says how much of this death is a request's fault.
+    fn remove(&mut self, id: WorkerId, now: Instant, blame: impl Fn(RequestId) -> u8) -> bool {
         let Some(worker) = self.workers.remove(&id) else { return false };
         if worker.generation.is_none() || (!worker.has_answered && now < worker.born + INFANCY) {
             self.failed_starts += 1;
@@ -226,8 +212,9 @@ impl Pool {
                     now + LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow(doublings.min(16)));
             }
         }
-        for (ticket, sent) in worker.open.into_iter().rev() {
-            self.actions.extend(self.queue.take_back(ticket, blame(sent), now).map(Action::GiveUp));
+        for (ticket, _) in worker.open.into_iter().rev() {
+            let blame = blame(ticket.id);
+            self.actions.extend(self.queue.take_back(ticket, blame, now).map(Action::GiveUp));
         }
         true
     }
@@ -236,13 +223,15 @@ impl Pool {
         let faulty: Vec<_> = self
             .workers
             .iter()
-            .filter_map(|(id, worker)| Some((*id, worker.fault(now)?)))
+            .filter_map(|(id, worker)| Some((*id, worker.fault(now)?, worker.hung(now))))
             .collect();
-        for (id, fault) in faulty {
+        for (id, fault, hung) in faulty {
             self.actions.push(Action::Kill(id, Some(fault)));
-            self.remove(id, now, |sent| {
-                if now >= sent + REQUEST_DEADLINE { Queue::FATAL_BLAME } else { 1 }
-            });
+            self.remove(
+                id,
+                now,
+                |request| if hung.contains(&request) { Queue::FATAL_BLAME } else { 1 },
+            );
         }
         for (id, worker) in &mut self.workers {
             if !worker.open.is_empty()
@@ -296,8 +285,11 @@ impl Pool {
         loop {
             let workers = &mut self.workers;
             let place = |ticket: &Ticket| {
-                let bids =
-                    workers.iter().filter_map(|(id, worker)| Some((worker.bid(ticket, now)?, *id)));
+                let crew = ticket.lane.crew();
+                let may_batch = crew.takes_batches() && !self.was_slow[crew as usize];
+                let bids = workers
+                    .iter()
+                    .filter_map(|(id, worker)| Some((worker.bid(ticket, may_batch, now)?, *id)));
                 bids.max().map(|(_, id)| id)
             };
             let Some((ticket, id)) = self.queue.pop(now, place) else { return };
@@ -323,63 +315,5 @@ impl Pool {
             self.committed = None;
             self.actions.push(Action::Confirmed(self.generation));
         }
-    }
-}
-
-impl Worker {
-    fn new(now: Instant) -> Self {
-        Self {
-            born: now,
-            has_greeted: false,
-            generation: None,
-            is_outdated: false,
-            is_draining: false,
-            has_answered: false,
-            open: Vec::new(),
-            last_heard: now,
-            snapshot_sent: None,
-            ping_sent: None,
-        }
-    }
-
-    fn state(&self) -> WorkerState {
-        match self.generation {
-            None => WorkerState::Starting,
-            Some(_) if self.is_draining => WorkerState::Draining,
-            Some(_) => WorkerState::Serving,
-        }
-    }
-
-    fn fault(&self, now: Instant) -> Option<&'static str> {
-        let is_overdue =
-            |since: Option<Instant>| since.is_some_and(|since| now >= since + ANSWER_DEADLINE);
-        match self.generation {
-            None => (now >= self.born + START_DEADLINE).then_some("did not start in time"),
-            _ if is_overdue(self.snapshot_sent) => Some("did not confirm a new generation in time"),
-            _ if is_overdue(self.ping_sent) => Some("stopped answering"),
-            _ => self
-                .open
-                .iter()
-                .any(|(_, sent)| now >= *sent + REQUEST_DEADLINE)
-                .then_some("is stuck on a request"),
-        }
-    }
-
-    /// `None` if it has no room. The best is one with a batch to join, then the least busy, then
-    /// the one heard from last: that is warm, and the least likely to have just stopped.
-    fn bid(&self, ticket: &Ticket, now: Instant) -> Option<impl Ord + use<>> {
-        let crew = ticket.lane.crew();
-        let alike = || self.open.iter().filter(|(open, _)| open.lane.crew() == crew);
-        let has_batch = crew.takes_batches()
-            && !ticket.is_suspect()
-            && alike().next().is_some_and(|(_, sent)| now < *sent + BATCH_CLOSES);
-        let has_room = alike().count() < if has_batch { BATCH } else { crew.threads() };
-        // Of the requests that a dead worker left, each worker gets one at a time.
-        let is_barred = ticket.is_suspect() && self.open.iter().any(|(open, _)| open.is_suspect());
-        (self.state() == WorkerState::Serving && has_room && !is_barred).then_some((
-            has_batch,
-            Reverse(self.open.len()),
-            self.last_heard,
-        ))
     }
 }

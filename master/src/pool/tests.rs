@@ -97,12 +97,28 @@ impl World {
     fn submit(&mut self) {
         let id = self.submitted.len() as RequestId;
         self.submitted.push(self.generation);
-        let lane = [Lane::General, Lane::Returns, Lane::SignIns][id as usize % 3];
+        let others = [Lane::Returns, Lane::SignIns, Lane::Lookups, Lane::Lookups];
+        let lane = if id.is_multiple_of(3) { Lane::General } else { others[id as usize % 4] };
         self.pool.submit(Ticket::new(
             id,
             lane,
             MinionId::parse("web").ok().filter(|_| lane == Lane::General),
         ));
+    }
+
+    fn submit_returns(&mut self, count: usize) {
+        for _ in 0..count {
+            self.pool.submit(Ticket::new(self.submitted.len() as RequestId, Lane::Returns, None));
+            self.submitted.push(self.generation);
+        }
+        self.advance(Duration::ZERO);
+    }
+
+    /// How many requests each worker has, most first.
+    fn loads(&self) -> Vec<usize> {
+        let mut loads: Vec<_> = self.workers.values().map(|worker| worker.inbox.len()).collect();
+        loads.sort_by_key(|load| std::cmp::Reverse(*load));
+        loads
     }
 
     fn work(&mut self, id: WorkerId) {
@@ -239,4 +255,31 @@ fn a_request_that_hangs_costs_its_worker_and_nothing_else() {
         (Vec::from_iter(world.given_up), world.answered, world.spawned),
         (vec![0], vec![1], 2)
     );
+}
+
+#[test]
+fn returns_go_in_batches_until_they_turn_out_slow() {
+    let mut world = World::new(3);
+    world.settle();
+    world.submit_returns(10);
+    assert_eq!(world.loads(), [8, 2, 0]);
+    world.settle();
+    world.submit_returns(10);
+    assert_eq!(world.loads(), [1, 1, 1]);
+}
+
+#[test]
+fn a_batch_that_hangs_is_tried_again_one_by_one_and_nothing_joins_those() {
+    let mut world = World::new(1);
+    world.settle();
+    world.submit_returns(4);
+    world.workers.get_mut(&1).unwrap().inbox.clear();
+    while world.pool.workers.get(&2).is_none_or(|worker| worker.open.is_empty()) {
+        [1, 2].into_iter().for_each(|id| world.work(id));
+        world.advance(Duration::from_millis(20));
+    }
+    world.submit_returns(4);
+    assert_eq!(world.loads(), [1]);
+    world.settle();
+    assert_eq!((world.given_up.len(), world.answered.len()), (0, 8));
 }

@@ -130,6 +130,14 @@ impl Rollout {
         }
     }
 
+    /// Its answer was about other files than ours. If ours were aborted, the next answer is no news.
+    pub(super) fn doubt(&mut self, id: &MinionId) {
+        if self.hold == Some(Hold::Aborted) {
+            self.members.get_mut(id).into_iter().for_each(|member| member.revision.clear());
+        }
+        self.recheck(id);
+    }
+
     /// Whether it was waited for.
     pub(super) fn hear(
         &mut self,

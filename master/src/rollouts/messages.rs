@@ -122,7 +122,7 @@ impl Rollouts {
             self.sources.borrow_mut().get_mut(name).zip(answer.field("sources").as_map())
             && sources.add_reported(minion, files)
         {
-            rollout.recheck(minion);
+            rollout.doubt(minion);
         }
         self.stirred.notify_one();
     }

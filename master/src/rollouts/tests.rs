@@ -262,6 +262,20 @@ fn a_member_that_returns_does_not_undo_an_abort() {
 }
 
 #[test]
+fn a_member_that_had_seen_older_files_does_not_undo_an_abort() {
+    let mut fleet = after_a_failure();
+    fleet.rollouts[0].abort();
+    fleet.is_up[2] = true;
+    fleet.tick();
+    let late = fleet.mail.iter_mut().find(|(service, member, ..)| (*service, *member) == (0, 2));
+    late.unwrap().3 = Report::Current { revision: "older".into() };
+    fleet.go_round();
+    fleet.rollouts[0].doubt(&fleet.ids[2]);
+    (0..3).for_each(|_| fleet.go_round());
+    assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
+}
+
+#[test]
 fn a_broken_member_that_goes_away_is_skipped() {
     let mut fleet = Fleet::new(Policy::default());
     fleet.edit(0, false);

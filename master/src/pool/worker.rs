@@ -1,0 +1,103 @@
+//! What the pool knows of one worker: whether it is well, and what more it can take.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use saltern_common::ipc::{BATCH_TIME, Crew, Generation, RequestId};
+
+use super::Ticket;
+use crate::control::protocol::WorkerState;
+
+pub(super) const START_DEADLINE: Duration = Duration::from_secs(10);
+/// For a snapshot or a ping. A worker's receive loop answers these however busy its handlers are.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(2);
+const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
+const BATCH: usize = 8;
+
+pub(super) struct Worker {
+    pub(super) born: Instant,
+    pub(super) has_greeted: bool,
+    /// The latest that it has confirmed.
+    pub(super) generation: Option<Generation>,
+    pub(super) is_outdated: bool,
+    pub(super) is_draining: bool,
+    pub(super) has_answered: bool,
+    pub(super) open: Vec<(Ticket, Instant)>,
+    pub(super) last_heard: Instant,
+    pub(super) snapshot_sent: Option<Instant>,
+    pub(super) ping_sent: Option<Instant>,
+}
+
+impl Worker {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            born: now,
+            has_greeted: false,
+            generation: None,
+            is_outdated: false,
+            is_draining: false,
+            has_answered: false,
+            open: Vec::new(),
+            last_heard: now,
+            snapshot_sent: None,
+            ping_sent: None,
+        }
+    }
+
+    pub(super) fn state(&self) -> WorkerState {
+        match self.generation {
+            None => WorkerState::Starting,
+            Some(_) if self.is_draining => WorkerState::Draining,
+            Some(_) => WorkerState::Serving,
+        }
+    }
+
+    pub(super) fn fault(&self, now: Instant) -> Option<&'static str> {
+        let is_overdue =
+            |since: Option<Instant>| since.is_some_and(|since| now >= since + ANSWER_DEADLINE);
+        match self.generation {
+            None => (now >= self.born + START_DEADLINE).then_some("did not start in time"),
+            _ if is_overdue(self.snapshot_sent) => Some("did not confirm a new generation in time"),
+            _ if is_overdue(self.ping_sent) => Some("stopped answering"),
+            _ => self
+                .open
+                .iter()
+                .any(|(_, sent)| now >= *sent + REQUEST_DEADLINE)
+                .then_some("is stuck on a request"),
+        }
+    }
+
+    /// `None` if it has no room. The best is one with a batch to join, then the least busy, then
+    /// the one heard from last: that is warm, and the least likely to have just stopped.
+    pub(super) fn bid(
+        &self,
+        ticket: &Ticket,
+        may_batch: bool,
+        now: Instant,
+    ) -> Option<impl Ord + use<>> {
+        let crew = ticket.lane.crew();
+        let is_joinable =
+            |(open, sent): &(Ticket, Instant)| !open.is_suspect() && now < *sent + BATCH_TIME;
+        let has_batch =
+            may_batch && !ticket.is_suspect() && self.open_in(crew).next().is_some_and(is_joinable);
+        let has_room = self.open_in(crew).count() < if has_batch { BATCH } else { crew.threads() };
+        // Of the requests that a dead worker left, each worker gets one at a time.
+        let is_barred = ticket.is_suspect() && self.open.iter().any(|(open, _)| open.is_suspect());
+        let rank = (has_batch, Reverse(self.open.len()), self.last_heard);
+        (self.state() == WorkerState::Serving && has_room && !is_barred).then_some(rank)
+    }
+
+    /// Those that have certainly hung. One in a batch may only have waited for another.
+    pub(super) fn hung(&self, now: Instant) -> Vec<RequestId> {
+        let had_a_thread = |crew: Crew| self.open_in(crew).count() <= crew.threads();
+        let has_hung = |(ticket, sent): &&(Ticket, Instant)| {
+            now >= *sent + REQUEST_DEADLINE && had_a_thread(ticket.lane.crew())
+        };
+        self.open.iter().filter(has_hung).map(|(ticket, _)| ticket.id).collect()
+    }
+
+    /// Oldest first.
+    fn open_in(&self, crew: Crew) -> impl Iterator<Item = &(Ticket, Instant)> {
+        self.open.iter().filter(move |(open, _)| open.lane.crew() == crew)
+    }
+}
