@@ -161,22 +161,27 @@ impl Entrant {
     }
 
     /// In the order of [`MEASURES`].
-    fn finish(mut self) -> Vec<f64> {
+    fn finish(self) -> Vec<f64> {
         let sent: u32 = self.lanes.iter().flatten().map(|client| client.returns).sum();
         let stored = (0..JOBS).map(|number| self.jobs().returned(&jid(number)).unwrap().len());
         assert_eq!(stored.sum::<usize>(), sent as usize);
         let mut figures = self.totals.map(|(cpu, count)| milliseconds(cpu) / count as f64).to_vec();
         figures.push(memory_of(self.master.pid()));
 
-        self.master.end(Signal::SIGTERM);
-        let Self { contender, master, addresses, site, .. } = self;
-        drop(master);
-        for dir in ["pki/minions", "cache/jobs"] {
-            std::fs::remove_dir_all(site.path(dir)).unwrap();
+        let Self { contender, mut master, addresses, site, .. } = self;
+        let mut starts = Vec::new();
+        for _ in 0..3 {
+            master.end(Signal::SIGTERM);
+            drop(master);
+            // So that `*` is only the minion below.
+            std::fs::remove_dir_all(site.path("pki/minions")).unwrap();
+            // The first write would otherwise wait for all that the load has left.
+            nix::unistd::sync();
+            let began = Instant::now();
+            master = contender.start(&site);
+            starts.push(began.elapsed());
         }
-        let began = Instant::now();
-        let _master = contender.start(&site);
-        figures.push(milliseconds(began.elapsed()));
+        figures.push(Sorted::of(starts.into_iter()).at(50));
 
         let swarm =
             Swarm::start(&addresses, Plan { minions: 1, prefix: "s".into(), busy: None }).unwrap();

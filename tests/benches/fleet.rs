@@ -129,6 +129,7 @@ pub fn run() {
     [1000, largest_fleet()].into_iter().for_each(measure);
 }
 
+/// With 10,000 connections.
 pub fn run_upgrades() {
     let site = Contender::Saltern.site("");
     let master = site.start_installed();

@@ -73,7 +73,7 @@ pub(crate) fn render(
         macros: Vec::new(),
         modules: HashMap::new(),
         location: globals.pick(&["tplfile", "tpldir", "tpldot"]),
-        unit: Unit { path: "", source: "" },
+        unit: Unit { path: "", source: "", mentions_loop: false },
         depth: 0,
     };
     let mut output = evaluator.run(template.path, template.source, GLOBALS)?.0;
@@ -102,6 +102,8 @@ struct Scope {
 struct Unit<'a> {
     path: &'a str,
     source: &'a str,
+    /// As in Jinja, only then does a loop make that variable.
+    mentions_loop: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -138,7 +138,9 @@ impl<'a> Evaluator<'a, '_> {
         }
         for (index, item) in items.iter().enumerate() {
             let flow = self.scoped(self.scope, |this| {
-                this.define("loop", loop_variable(&items, index));
+                if this.unit.mentions_loop {
+                    this.define("loop", loop_variable(&items, index));
+                }
                 this.assign(&each.target, item.clone())?;
                 this.block(&each.body, out)
             })?;
