@@ -261,6 +261,20 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn a_crowd_has_longer_to_answer_its_probes() {
+        for (strangers, seconds) in [(1, 15), (3000, 30)] {
+            let (mut delivery, start) = (Delivery::default(), Timestamp::UNIX_EPOCH);
+            for _ in 0..strangers {
+                let connection = delivery.opened("s".into(), start);
+                delivery.subscribed(connection, start);
+            }
+            let probed = [0, seconds - 1, seconds]
+                .map(|after| delivery.probes(start + Duration::from_secs(after), usize::MAX).len());
+            assert_eq!(probed, [strangers, 0, strangers]);
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(6), cases: 2000, failure_persistence: None, ..ProptestConfig::default() })]
 
