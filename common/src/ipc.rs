@@ -59,6 +59,7 @@ impl Lane {
 }
 
 impl Crew {
+    /// In the order of declaration, so `crew as usize` is a place in it.
     pub const ALL: [Self; 3] = [Self::Returns, Self::Lookups, Self::General];
 
     pub fn threads(self) -> usize {

@@ -67,11 +67,12 @@ impl Queue {
         let mut lanes = (0..self.lanes.len()).map(|step| (self.turn + step) % self.lanes.len());
         let (lane, found) =
             lanes.find_map(|lane| Some((lane, place(self.lanes[lane].front()?)?)))?;
+        let ticket = self.lanes[lane].pop_front()?;
         // A lane with a crew of its own takes no turn from the others.
-        if Lane::ALL[lane].crew() == Crew::General {
+        if ticket.lane.crew() == Crew::General {
             self.turn = lane + 1;
         }
-        Some((self.lanes[lane].pop_front()?, found))
+        Some((ticket, found))
     }
 
     pub(super) fn finish(&mut self, ticket: &Ticket) {

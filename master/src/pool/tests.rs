@@ -95,10 +95,14 @@ impl World {
 
     /// Every third request is a mine update of the same minion.
     fn submit(&mut self) {
+        let id = self.submitted.len();
+        let others = [Lane::Returns, Lane::SignIns, Lane::Lookups, Lane::Lookups];
+        self.submit_in(if id.is_multiple_of(3) { Lane::General } else { others[id % 4] });
+    }
+
+    fn submit_in(&mut self, lane: Lane) {
         let id = self.submitted.len() as RequestId;
         self.submitted.push(self.generation);
-        let others = [Lane::Returns, Lane::SignIns, Lane::Lookups, Lane::Lookups];
-        let lane = if id.is_multiple_of(3) { Lane::General } else { others[id as usize % 4] };
         self.pool.submit(Ticket::new(
             id,
             lane,
@@ -107,10 +111,7 @@ impl World {
     }
 
     fn submit_returns(&mut self, count: usize) {
-        for _ in 0..count {
-            self.pool.submit(Ticket::new(self.submitted.len() as RequestId, Lane::Returns, None));
-            self.submitted.push(self.generation);
-        }
+        (0..count).for_each(|_| self.submit_in(Lane::Returns));
         self.advance(Duration::ZERO);
     }
 
