@@ -163,6 +163,7 @@ fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock
         "--tcp",
         "$HOST:24601",
         "--min-healthy-time=0",
+        "--max-parallel=50%",
         "web*",
         "cmd.shell",
         &append,
@@ -175,6 +176,15 @@ fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock
         .exits(1)
         .says("web1: cmd.run failed");
     assert_eq!(site.read("failures"), "x\n");
+
+    let gated = |check| {
+        let times = ["--min-healthy-time=0", "--healthy-deadline=8s"];
+        site.saltern(
+            &[&["rollout", "run", "--command", check], &times[..], &["web2", "test.ping"]].concat(),
+        )
+    };
+    gated("true").ok();
+    gated("false").exits(1).says("web2");
 }
 
 fn an_owed_restart_survives_every_death(stock: Stock) {
