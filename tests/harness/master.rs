@@ -25,6 +25,10 @@ impl<'a> Master<'a> {
             assert!(self.daemon.is_running(), "the master ended");
             self.try_status().is_some_and(|status| status.pid as i32 == self.pid())
         });
+        // The master looks at its files once more after its start, and would take a test's first
+        // edit. A dry run waits behind that look.
+        let mut control = Control::connect(&self.site.path("etc")).unwrap();
+        control.ask::<ReloadReport>(&protocol::Command::Reload { dry_run: true }).unwrap();
         self
     }
 
