@@ -78,10 +78,11 @@ pub const JOBS_PER_EVENT: u32 = 64;
 /// The `user` of the jobs that rollouts send. Their returns go to the master, and nowhere else.
 pub const ROLLOUT_USER: &str = "saltern-rollout";
 
-/// A batch that is this old takes no more requests, and the responses that it has are sent.
+/// The longest that a request waits for a batch to gather, or a response for the next one to begin.
 pub const BATCH_TIME: Duration = Duration::from_millis(2);
 
-/// These arrive in the order sent, so a request never overtakes a snapshot.
+/// These arrive in the order sent, so a request never overtakes a snapshot. Each is one frame, and the
+/// requests in one message are a batch for one [`Crew`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
     Keys(Keys),

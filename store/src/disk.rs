@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::string::FromUtf8Error;
 
 use saltern_common::{Value, msgpack};
 use tempfile::NamedTempFile;
@@ -59,7 +60,8 @@ pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
 }
 
 pub fn read_text(path: &Path) -> Result<Option<String>> {
-    Ok(read(path)?.map(|bytes| String::from_utf8_lossy(&bytes).into()))
+    let lossy = |error: FromUtf8Error| String::from_utf8_lossy(error.as_bytes()).into();
+    Ok(read(path)?.map(|bytes| String::from_utf8(bytes).unwrap_or_else(lossy)))
 }
 
 /// Nil if the file is missing or empty.

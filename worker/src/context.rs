@@ -15,6 +15,7 @@ use saltern_store::{JobCache, KeyStore, MinionData};
 
 use crate::files::FileCache;
 use crate::fleet::Fleet;
+use crate::session::Proofs;
 
 /// One generation. What is cached under its settings goes with it.
 pub(crate) struct Snapshot {
@@ -35,6 +36,7 @@ pub(crate) struct Keys {
     publish_signature: std::sync::OnceLock<Vec<u8>>,
     pub(crate) session_secret: SealingKey,
     pub(crate) epoch: u64,
+    pub(crate) proofs: Proofs,
 }
 
 pub(crate) struct Context<'a> {
@@ -73,6 +75,7 @@ impl Keys {
             publish_signature: Default::default(),
             session_secret: SealingKey::parse(sent.session_secret.expose())?,
             epoch: sent.epoch,
+            proofs: Proofs::default(),
         })
     }
 

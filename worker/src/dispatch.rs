@@ -9,7 +9,7 @@ use saltern_common::{Map, Value, map, msgpack};
 use crate::context::{Context, Keys, Snapshot};
 use crate::fleet::Fleet;
 use crate::python::Deferred;
-use crate::session::{Caller, Sessions};
+use crate::session::{self, Caller};
 use crate::{
     events, files, logins, members, mine, options, peers, pillar, publish, reactions, returns,
     runners, services, sign_in,
@@ -70,7 +70,6 @@ pub(crate) fn respond(
     request: &Request,
     snapshot: &Snapshot,
     keys: &Keys,
-    sessions: &Sessions,
     fleet: &Fleet,
 ) -> Response {
     let mut context = Context {
@@ -83,9 +82,8 @@ pub(crate) fn respond(
         effects: Vec::new(),
     };
     let mut command = "invalid";
-    let answer = panic::catch_unwind(AssertUnwindSafe(|| {
-        answer(&mut context, request, sessions, &mut command)
-    }));
+    let answer =
+        panic::catch_unwind(AssertUnwindSafe(|| answer(&mut context, request, &mut command)));
     let answer = answer.unwrap_or_else(|_| bail!("its handler panicked"));
     let reply = match answer.map_err(anyhow::Error::downcast) {
         Ok(reply) => reply,
@@ -110,7 +108,6 @@ pub(crate) fn respond(
 fn answer(
     context: &mut Context<'_>,
     request: &Request,
-    sessions: &Sessions,
     command: &mut &'static str,
 ) -> Result<Option<Value>> {
     if request.lane == Lane::Reactions {
@@ -149,7 +146,7 @@ fn answer(
     }
 
     ensure!(envelope.text("enc") == Some("aes"), "the envelope is neither clear nor sealed");
-    let (caller, load) = sessions.authenticate(context, &envelope)?;
+    let (caller, load) = session::authenticate(context, &envelope)?;
     if request.session_unknown {
         context.effects.push(Effect::LearnSession {
             minion: caller.id.clone(),

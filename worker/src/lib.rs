@@ -7,6 +7,7 @@
 mod access;
 mod autosign;
 mod context;
+mod crew;
 mod dispatch;
 mod events;
 mod files;

@@ -1,34 +1,31 @@
-//! The receive loop, and the threads that it hands requests to.
+//! The receive loop.
 //!
-//! The loop itself never does a request's work, so it confirms a snapshot at once however busy the
+//! It never does a request's work, so it confirms a snapshot at once however busy the
 //! handlers are.
 
 use std::io::Write;
 use std::sync::Arc;
+use std::thread;
 use std::time::Instant;
-use std::{iter, thread};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use arc_swap::ArcSwapOption;
-use crossbeam_channel::{Receiver, Sender};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::getppid;
-use saltern_common::ipc::{self, BATCH_TIME, Crew, Request, ToMaster, ToWorker};
+use saltern_common::ipc::{self, Crew, Request, ToMaster, ToWorker};
 use saltern_common::text::printable;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use zeromq::{DealerSocket, Socket, SocketOptions, SocketRecv, SocketSend};
 
 use crate::context::{Keys, Snapshot};
-use crate::dispatch;
 use crate::fleet::Fleet;
-use crate::session::Sessions;
+use crate::{crew, dispatch};
 
 #[derive(Default)]
 struct Current {
     snapshot: ArcSwapOption<Snapshot>,
     keys: ArcSwapOption<Keys>,
-    sessions: Sessions,
     fleet: Fleet,
 }
 
@@ -57,11 +54,14 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
     let mut socket = DealerSocket::with_options(options);
     socket.connect(endpoint).await?;
 
-    // These queues need no bound of their own: the master sends only what its windows allow.
+    // This queue needs no bound of its own: the master sends only what its windows allow.
     let (outgoing, mut to_send) = mpsc::unbounded_channel();
     let current = Arc::new(Current::default());
-    let crews = Crew::ALL.map(|crew| spawn_handlers(crew, &current, &outgoing));
-    let crews = crews.into_iter().collect::<Result<Vec<_>>>()?;
+    let crews = Crew::ALL.map(|crew| {
+        let (current, outgoing) = (Arc::clone(&current), outgoing.clone());
+        crew::spawn(crew, move |batch| current.handle(batch, &outgoing))
+    });
+    let crews = crews.into_iter().collect::<Result<Vec<_>, _>>()?;
     spawn_signal_thread(outgoing.clone())?;
     outgoing.send(ToMaster::Hello)?;
 
@@ -73,58 +73,38 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
                 continue;
             }
         };
-        match ipc::decode(message.get(0).context("an empty message")?)? {
-            ToWorker::Keys(keys) => current.keys.store(Some(Arc::new(Keys::new(keys)?))),
-            ToWorker::Snapshot(snapshot) => {
-                let generation = snapshot.generation;
-                let snapshot = Snapshot::new(snapshot)?;
-                log::set_max_level(snapshot.config.max_log_level());
-                current.snapshot.store(Some(Arc::new(snapshot)));
-                log::debug!("serving generation {generation}");
-                outgoing.send(ToMaster::Confirmed(generation))?;
+        let mut batch = Vec::new();
+        for frame in message.iter() {
+            match ipc::decode(frame)? {
+                ToWorker::Keys(keys) => current.keys.store(Some(Arc::new(Keys::new(keys)?))),
+                ToWorker::Snapshot(snapshot) => {
+                    let generation = snapshot.generation;
+                    let snapshot = Snapshot::new(snapshot)?;
+                    log::set_max_level(snapshot.config.max_log_level());
+                    current.snapshot.store(Some(Arc::new(snapshot)));
+                    log::debug!("serving generation {generation}");
+                    outgoing.send(ToMaster::Confirmed(generation))?;
+                }
+                ToWorker::Request(request) => batch.push(request),
+                ToWorker::Ping => outgoing.send(ToMaster::Pong)?,
             }
-            ToWorker::Request(request) => crews[request.lane.crew() as usize].send(request)?,
-            ToWorker::Ping => outgoing.send(ToMaster::Pong)?,
+        }
+        if let Some(first) = batch.first() {
+            crews[first.lane.crew() as usize].push(batch);
         }
     }
 }
 
-fn spawn_handlers(
-    crew: Crew,
-    current: &Arc<Current>,
-    outgoing: &UnboundedSender<ToMaster>,
-) -> Result<Sender<Request>> {
-    let (sender, requests) = crossbeam_channel::unbounded();
-    for _ in 0..crew.threads() {
-        let (current, requests, outgoing) =
-            (Arc::clone(current), requests.clone(), outgoing.clone());
-        thread::Builder::new()
-            .name("handler".into())
-            .stack_size(saltern_render::STACK_SIZE)
-            .spawn(move || handle(crew, &current, &requests, &outgoing))?;
-    }
-    Ok(sender)
-}
-
-fn handle(
-    crew: Crew,
-    current: &Current,
-    requests: &Receiver<Request>,
-    outgoing: &UnboundedSender<ToMaster>,
-) {
-    let respond = |request: Request| {
-        // Loaded once: one request, one generation.
-        let (snapshot, keys) = (current.snapshot.load_full()?, current.keys.load_full()?);
-        let response =
-            dispatch::respond(&request, &snapshot, &keys, &current.sessions, &current.fleet);
-        Some((request.id, response))
-    };
-    for first in requests {
-        let end = Instant::now() + BATCH_TIME;
-        let is_open = || crew.takes_batches() && Instant::now() < end;
-        let rest = iter::from_fn(|| is_open().then(|| requests.try_recv().ok())?);
-        let responses = [first].into_iter().chain(rest).filter_map(respond).collect();
-        let _ = outgoing.send(ToMaster::Responses(responses));
+impl Current {
+    fn handle(&self, batch: Vec<Request>, outgoing: &UnboundedSender<ToMaster>) {
+        let respond = |request: Request| {
+            // Loaded once: one request, one generation.
+            let (snapshot, keys) = (self.snapshot.load_full()?, self.keys.load_full()?);
+            Some((request.id, dispatch::respond(&request, &snapshot, &keys, &self.fleet)))
+        };
+        for responses in crew::in_parts(batch.into_iter().filter_map(respond), Instant::now) {
+            let _ = outgoing.send(ToMaster::Responses(responses));
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Who sent a sealed request, and how to answer so that only they can read it.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Mutex;
 
 use anyhow::{Context as _, Result, bail, ensure};
@@ -10,7 +10,7 @@ use saltern_store::KeyState;
 
 use crate::context::{Context, Keys};
 
-const MAX_CACHED: usize = 50_000;
+const MAX_PROOFS: usize = 50_000;
 const NONCE_LEN: usize = 32;
 
 /// An authenticated minion, in the middle of one request.
@@ -25,10 +25,18 @@ pub(crate) struct Caller {
     nonce: String,
 }
 
-/// Digests of each id, key and token that were found to match, which saves the RSA work. The key's file is
-/// still read every time.
+/// What earlier requests under these [`Keys`] have shown, by the digests of the id and of its key. That
+/// saves deriving the session and checking the token again. The key's file is still read every time.
 #[derive(Default)]
-pub(crate) struct Sessions(Mutex<HashSet<[[u8; 32]; 3]>>);
+pub(crate) struct Proofs(Mutex<HashMap<[Digest; 2], Proof>>);
+
+#[derive(Clone)]
+struct Proof {
+    session: SealingKey,
+    token: Digest,
+}
+
+type Digest = [u8; 32];
 
 /// Any worker can derive this, so they share no table. A new key for an id gives a new session.
 pub(crate) fn session_key(keys: &Keys, epoch: u64, id: &MinionId, pem: &str) -> Result<SealingKey> {
@@ -39,68 +47,82 @@ pub(crate) fn session_key(keys: &Keys, epoch: u64, id: &MinionId, pem: &str) -> 
     ])?)
 }
 
-impl Sessions {
-    /// The load comes back without its `nonce` and `tok`, so no handler can leak them.
-    pub(crate) fn authenticate(
-        &self,
-        context: &Context<'_>,
-        envelope: &Map,
-    ) -> Result<(Caller, Map)> {
-        let id = MinionId::parse(envelope.text("id").unwrap_or_default())?;
-        let pem = context
-            .key_store()
-            .read(KeyState::Accepted, &id)?
-            .with_context(|| format!("the key of {id} is not accepted"))?;
+/// The load comes back without its `nonce` and `tok`, so no handler can leak them.
+pub(crate) fn authenticate(context: &Context<'_>, envelope: &Map) -> Result<(Caller, Map)> {
+    let id = MinionId::parse(envelope.text("id").unwrap_or_default())?;
+    let pem = context
+        .key_store()
+        .read(KeyState::Accepted, &id)?
+        .with_context(|| format!("the key of {id} is not accepted"))?;
 
-        let (session, packed) =
-            open(context.keys, &id, &pem, envelope.field("load").as_bytes().unwrap_or_default())?;
-        let mut load = msgpack::decode_map(&packed)?;
-
-        ensure!(load.text("id") == Some(id.as_str()), "{id} claims to be another minion");
+    let sealed = envelope.field("load").as_bytes().unwrap_or_default();
+    let (session, mut load) = context.keys.proofs.open(context.keys, &id, &pem, sealed)?;
+    if let Some(ttl) = context.config.request_server_ttl.unless_zero() {
+        let age =
+            load.field("ts").as_int().map(|sent: i64| context.stamp.as_second().abs_diff(sent));
         ensure!(
-            self.is_genuine(&id, &pem, load.take("tok").as_bytes().unwrap_or_default())?,
-            "the token of {id} is wrong"
+            age.is_some_and(|age| age <= ttl.as_secs()),
+            "{id} is outside request_server_ttl; a replay, or a wrong clock"
         );
-        if let Some(ttl) = context.config.request_server_ttl.unless_zero() {
-            let age =
-                load.field("ts").as_int().map(|sent: i64| context.stamp.as_second().abs_diff(sent));
-            ensure!(
-                age.is_some_and(|age| age <= ttl.as_secs()),
-                "{id} is outside request_server_ttl; a replay, or a wrong clock"
-            );
-        }
-        let nonce = load
-            .take("nonce")
-            .as_str()
-            .filter(|nonce| nonce.len() == NONCE_LEN)
-            .context("there is no nonce")?
-            .into();
-        let encryption =
-            Encryption::parse(envelope.text("enc_algo")).context("unknown enc_algo")?;
-        let signing = Signing::parse(envelope.text("sig_algo")).context("unknown sig_algo")?;
-        let clock = load.field("ts").as_int().unwrap_or(0);
-        Ok((Caller { id, session, signing, clock, pem, encryption, nonce }, load))
     }
+    let nonce = load
+        .take("nonce")
+        .as_str()
+        .filter(|nonce| nonce.len() == NONCE_LEN)
+        .context("there is no nonce")?
+        .into();
+    let encryption = Encryption::parse(envelope.text("enc_algo")).context("unknown enc_algo")?;
+    let signing = Signing::parse(envelope.text("sig_algo")).context("unknown sig_algo")?;
+    let clock = load.field("ts").as_int().unwrap_or(0);
+    Ok((Caller { id, session, signing, clock, pem, encryption, nonce }, load))
+}
 
-    fn is_genuine(&self, id: &MinionId, pem: &str, token: &[u8]) -> Result<bool> {
-        let digests = [id.as_str().as_bytes(), pem.as_bytes(), token].map(crypto::sha256);
-        if lock(&self.0).contains(&digests) {
-            return Ok(true);
+impl Proofs {
+    /// The session and the load, if that is from the holder of `pem`, and speaks for `id`.
+    fn open(
+        &self,
+        keys: &Keys,
+        id: &MinionId,
+        pem: &str,
+        sealed: &[u8],
+    ) -> Result<(SealingKey, Map)> {
+        let holder = [id.as_str(), pem].map(|text| crypto::sha256(text.as_bytes()));
+        let known = lock(&self.0).get(&holder).cloned();
+        let opened = known.and_then(|proof| Some((proof.session.open("", sealed).ok()?, proof)));
+        let (session, packed, proven_token) = match opened {
+            Some((packed, proof)) => (proof.session, packed, Some(proof.token)),
+            None => {
+                open_anew(keys, id, pem, sealed).map(|(session, packed)| (session, packed, None))?
+            }
+        };
+        let mut load = msgpack::decode_map(&packed)?;
+        ensure!(load.text("id") == Some(id.as_str()), "{id} claims to be another minion");
+
+        let token = load.take("tok");
+        let token = token.as_bytes().unwrap_or_default();
+        let digest = crypto::sha256(token);
+        if proven_token != Some(digest) {
+            ensure!(
+                PublicKey::parse(pem)?.verifies_x931(b"salt", token),
+                "the token of {id} is wrong"
+            );
+            let mut proofs = lock(&self.0);
+            if proofs.len() >= MAX_PROOFS {
+                proofs.clear();
+            }
+            proofs.insert(holder, Proof { session: session.clone(), token: digest });
         }
-        if !PublicKey::parse(pem)?.verifies_x931(b"salt", token) {
-            return Ok(false);
-        }
-        let mut verified = lock(&self.0);
-        if verified.len() >= MAX_CACHED {
-            verified.clear();
-        }
-        verified.insert(digests);
-        Ok(true)
+        Ok((session, load))
     }
 }
 
 /// The session before the last rotation still counts, so a rotation turns no return away.
-fn open(keys: &Keys, id: &MinionId, pem: &str, sealed: &[u8]) -> Result<(SealingKey, Vec<u8>)> {
+fn open_anew(
+    keys: &Keys,
+    id: &MinionId,
+    pem: &str,
+    sealed: &[u8],
+) -> Result<(SealingKey, Vec<u8>)> {
     for epoch in [keys.epoch, keys.epoch.wrapping_sub(1)] {
         let session = session_key(keys, epoch, id, pem)?;
         if let Ok(packed) = session.open("", sealed) {

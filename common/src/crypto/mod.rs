@@ -67,6 +67,7 @@ pub fn from_base64(text: &str) -> Option<Vec<u8>> {
 
 fn random<const N: usize>() -> Result<[u8; N], Error> {
     let mut bytes = [0; N];
-    openssl::rand::rand_bytes(&mut bytes)?;
+    // The kernel's generator is the quicker for a few bytes. OpenSSL's has other sources too.
+    getrandom::fill(&mut bytes).or_else(|_| openssl::rand::rand_bytes(&mut bytes))?;
     Ok(bytes)
 }

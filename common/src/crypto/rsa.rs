@@ -1,9 +1,13 @@
 //! The three things that Salt does with RSA: wrap, sign, and X9.31.
+//!
+//! OpenSSL's general interface looks its algorithms up anew for each use, which adds a tenth to a
+//! sign-in. So SHA-1, which minions use unless told otherwise, goes through its direct one.
 
 use openssl::encrypt::{Decrypter, Encrypter};
 use openssl::hash::MessageDigest;
 use openssl::pkey::{PKey, Private, Public};
 use openssl::rsa::{Padding, Rsa};
+use openssl::sha::Sha1;
 use openssl::sign::{Signer, Verifier};
 use openssl::symm::Cipher;
 
@@ -11,6 +15,8 @@ use super::{Error, Secret};
 
 /// OpenSSL's `RSA_X931_PADDING`, which its Rust binding does not name.
 const X931: i32 = 5;
+/// What precedes a SHA-1 digest in a signature (RFC 8017, section 9.2).
+const SHA1_LABEL: &[u8] = b"\x30\x21\x30\x09\x06\x05\x2b\x0e\x03\x02\x1a\x05\x00\x04\x14";
 
 /// A peer's `enc_algo`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +89,6 @@ impl PublicKey {
 
     pub fn wrap(&self, secret: &[u8], algorithm: Encryption) -> Result<Vec<u8>, Error> {
         let mut wrapped = vec![0; self.0.size() as usize];
-        // The general interface takes longer to take in a new key than to use it.
         if algorithm == Encryption::OaepSha1 {
             self.0.public_encrypt(secret, &mut wrapped, Padding::PKCS1_OAEP)?;
             return Ok(wrapped);
@@ -116,57 +121,95 @@ impl PublicKey {
 }
 
 #[derive(Clone)]
-pub struct PrivateKey(PKey<Private>);
+pub struct PrivateKey {
+    general: PKey<Private>,
+    direct: Rsa<Private>,
+}
 
 impl PrivateKey {
     pub fn generate(bits: u32) -> Result<Self, Error> {
-        Ok(Self(PKey::from_rsa(Rsa::generate(bits)?)?))
+        let direct = Rsa::generate(bits)?;
+        Ok(Self { general: PKey::from_rsa(direct.clone())?, direct })
     }
 
     pub fn parse(pem: &[u8], passphrase: Option<&Secret>) -> Result<Self, Error> {
         // Given no passphrase at all, OpenSSL would ask for one on the terminal.
         let passphrase = passphrase.map_or("", Secret::expose).replace('\0', "");
-        let key = PKey::private_key_from_pem_passphrase(pem, passphrase.as_bytes())
+        PKey::private_key_from_pem_passphrase(pem, passphrase.as_bytes())
             .ok()
-            .filter(|key| key.rsa().is_ok());
-        key.map(Self)
+            .and_then(|general| Some(Self { direct: general.rsa().ok()?, general }))
             .ok_or(Error::BadKey("not an RSA private key in PEM form, or the wrong passphrase"))
     }
 
     pub fn pem(&self, passphrase: Option<&Secret>) -> Result<Secret, Error> {
-        let rsa = self.0.rsa()?;
         let pem = match passphrase {
-            Some(passphrase) => rsa.private_key_to_pem_passphrase(
+            Some(passphrase) => self.direct.private_key_to_pem_passphrase(
                 Cipher::aes_256_cbc(),
                 passphrase.expose().as_bytes(),
             )?,
-            None => rsa.private_key_to_pem()?,
+            None => self.direct.private_key_to_pem()?,
         };
         Ok(Secret::new(String::from_utf8_lossy(&pem)))
     }
 
     pub fn public_pem(&self) -> Result<String, Error> {
-        Ok(String::from_utf8_lossy(&self.0.public_key_to_pem()?).into_owned())
+        Ok(String::from_utf8_lossy(&self.general.public_key_to_pem()?).into_owned())
     }
 
     pub fn unwrap(&self, wrapped: &[u8], algorithm: Encryption) -> Result<Vec<u8>, Error> {
-        let mut decrypter = Decrypter::new(&self.0)?;
-        decrypter.set_rsa_padding(Padding::PKCS1_OAEP)?;
-        decrypter.set_rsa_oaep_md(algorithm.digest())?;
-        decrypter.set_rsa_mgf1_md(algorithm.digest())?;
-        let mut secret = vec![0; self.0.size()];
-        let len = decrypter.decrypt(wrapped, &mut secret)?;
+        let mut secret = vec![0; self.direct.size() as usize];
+        let len = if algorithm == Encryption::OaepSha1 && wrapped.len() == secret.len() {
+            self.direct.private_decrypt(wrapped, &mut secret, Padding::PKCS1_OAEP)?
+        } else {
+            let mut decrypter = Decrypter::new(&self.general)?;
+            decrypter.set_rsa_padding(Padding::PKCS1_OAEP)?;
+            decrypter.set_rsa_oaep_md(algorithm.digest())?;
+            decrypter.set_rsa_mgf1_md(algorithm.digest())?;
+            decrypter.decrypt(wrapped, &mut secret)?
+        };
         secret.truncate(len);
         Ok(secret)
     }
 
     pub fn sign(&self, data: &[u8], algorithm: Signing) -> Result<Vec<u8>, Error> {
-        Ok(Signer::new(algorithm.digest(), &self.0)?.sign_oneshot_to_vec(data)?)
+        if algorithm == Signing::Pkcs1Sha1 {
+            let mut digest = Sha1::new();
+            digest.update(data);
+            return self.sign_padded(&[SHA1_LABEL, &digest.finish()].concat(), Padding::PKCS1);
+        }
+        Ok(Signer::new(algorithm.digest(), &self.general)?.sign_oneshot_to_vec(data)?)
     }
 
     pub fn sign_x931(&self, data: &[u8]) -> Result<Vec<u8>, Error> {
-        let mut signature = vec![0; self.0.size()];
-        self.0.rsa()?.private_encrypt(data, &mut signature, Padding::from_raw(X931))?;
+        self.sign_padded(data, Padding::from_raw(X931))
+    }
+
+    fn sign_padded(&self, data: &[u8], padding: Padding) -> Result<Vec<u8>, Error> {
+        let mut signature = vec![0; self.direct.size() as usize];
+        self.direct.private_encrypt(data, &mut signature, padding)?;
         Ok(signature)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_direct_and_the_general_interface_agree() {
+        let key = PrivateKey::generate(2048).unwrap();
+        let public = PublicKey::parse(&key.public_pem().unwrap()).unwrap();
+        for algorithm in Signing::ALL {
+            let signature = key.sign(b"data", algorithm).unwrap();
+            assert!(public.verifies(b"data", &signature, algorithm));
+            assert!(!public.verifies(b"date", &signature, algorithm));
+        }
+        for algorithm in [Encryption::OaepSha1, Encryption::OaepSha224] {
+            let wrapped = public.wrap(b"secret", algorithm).unwrap();
+            assert_eq!(key.unwrap(&wrapped, algorithm).unwrap(), b"secret");
+            for broken in [&[][..], &wrapped[2..], &[1; 256], &[0xff; 256], &[1; 4096]] {
+                assert!(key.unwrap(broken, algorithm).is_err());
+            }
+        }
     }
 }

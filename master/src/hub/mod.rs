@@ -258,7 +258,11 @@ impl Hub {
             inputs.drain(..).for_each(|input| self.take(input, now));
             self.try_upgrade(now);
             self.take_reactions(now);
-            for action in self.pool.advance(now) {
+            let actions = self.pool.advance(now);
+            if let Some(due) = self.pool.next_batch(now) {
+                self.tick.reset_at(due.into());
+            }
+            for action in actions {
                 self.perform(action, now).await;
             }
             if !self.awaiting_restart.is_empty() && !self.pool.is_replacing() {
@@ -342,15 +346,15 @@ impl Hub {
                 }
             }
             Action::SendKeys(id) => {
-                self.processes.send(id, &ToWorker::Keys(self.keys.clone())).await
+                self.processes.send(id, &[ToWorker::Keys(self.keys.clone())]).await
             }
             Action::SendSnapshot(id) => {
                 self.processes
-                    .send(id, &ToWorker::Snapshot(self.shared.running().snapshot.clone()))
+                    .send(id, &[ToWorker::Snapshot(self.shared.running().snapshot.clone())])
                     .await
             }
-            Action::Ping(id) => self.processes.send(id, &ToWorker::Ping).await,
-            Action::Send(id, request) => self.send(id, request, now).await,
+            Action::Ping(id) => self.processes.send(id, &[ToWorker::Ping]).await,
+            Action::Send(id, batch) => self.send(id, batch, now).await,
             Action::Kill(id, fault) => {
                 if let Some(fault) = fault {
                     log::error!("worker {} {fault}, and is replaced", self.processes.pid(id));

@@ -139,19 +139,25 @@ impl Hub {
         self.pool.submit(Ticket::new(id, lane, in_order_for));
     }
 
-    pub(super) async fn send(&mut self, worker: WorkerId, request: RequestId, now: Instant) {
-        match self.pending.get(&request) {
-            // A `salt` that gave up tries again, and its job must not run once for each try.
-            Some(pending)
-                if pending.is_sealed || !pending.requester.has_left.load(Ordering::Relaxed) =>
-            {
-                self.processes.send(worker, &ToWorker::Request(pending.request.clone())).await;
+    pub(super) async fn send(&mut self, worker: WorkerId, batch: Vec<RequestId>, now: Instant) {
+        let mut parts = Vec::with_capacity(batch.len());
+        for request in batch {
+            match self.pending.get(&request) {
+                // A `salt` that gave up tries again, and its job must not run once for each try.
+                Some(pending)
+                    if pending.is_sealed || !pending.requester.has_left.load(Ordering::Relaxed) =>
+                {
+                    parts.push(ToWorker::Request(pending.request.clone()));
+                }
+                _ => {
+                    self.pending.remove(&request);
+                    self.pool.answered(worker, request, now);
+                    self.tick.reset_immediately();
+                }
             }
-            _ => {
-                self.pending.remove(&request);
-                self.pool.answered(worker, request, now);
-                self.tick.reset_immediately();
-            }
+        }
+        if !parts.is_empty() {
+            self.processes.send(worker, &parts).await;
         }
     }
 

@@ -9,7 +9,7 @@ mod worker;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use saltern_common::ipc::{Crew, Generation, Lane, RequestId};
+use saltern_common::ipc::{BATCH_TIME, Crew, Generation, Lane, RequestId};
 
 pub(crate) use processes::Processes;
 use queue::Queue;
@@ -21,6 +21,7 @@ use crate::control::protocol::{CrashLoop, WorkerState};
 /// Never reused, not even for a worker's replacement.
 pub(crate) type WorkerId = u64;
 
+const BATCH: usize = 8;
 /// After a request that took this long, those of its kind are spread over the workers, not batched.
 const SLOW: Duration = Duration::from_millis(20);
 /// A worker that holds requests is pinged after this much silence.
@@ -36,7 +37,8 @@ pub(crate) enum Action {
     Spawn(WorkerId),
     SendKeys(WorkerId),
     SendSnapshot(WorkerId),
-    Send(WorkerId, RequestId),
+    /// One batch.
+    Send(WorkerId, Vec<RequestId>),
     Ping(WorkerId),
     /// With a reason if the worker is at fault.
     Kill(WorkerId, Option<&'static str>),
@@ -167,6 +169,15 @@ impl Pool {
         std::mem::take(&mut self.actions)
     }
 
+    /// When to advance again for the sake of a batch that is gathering.
+    pub(crate) fn next_batch(&self, now: Instant) -> Option<Instant> {
+        Lane::ALL
+            .into_iter()
+            .filter_map(|lane| self.gathers_until(lane))
+            .filter(|end| now < *end)
+            .min()
+    }
+
     pub(crate) fn workers(
         &self,
     ) -> impl Iterator<Item = (WorkerId, WorkerState, Option<Generation>)> {
@@ -283,24 +294,39 @@ impl Pool {
 
     fn dispatch(&mut self, now: Instant) {
         loop {
-            let workers = &mut self.workers;
+            let is_held =
+                Lane::ALL.map(|lane| self.gathers_until(lane).is_some_and(|end| now < end));
+            let workers = &self.workers;
             let place = |ticket: &Ticket| {
-                let crew = ticket.lane.crew();
-                let may_batch = crew.takes_batches() && !self.was_slow[crew as usize];
-                let bids = workers
-                    .iter()
-                    .filter_map(|(id, worker)| Some((worker.bid(ticket, may_batch, now)?, *id)));
-                bids.max().map(|(_, id)| id)
+                let bids =
+                    workers.iter().filter_map(|(id, worker)| Some((worker.bid(ticket)?, *id)));
+                let may_go = ticket.is_suspect() || !is_held[ticket.lane as usize];
+                may_go.then(|| bids.max())?.map(|(_, id)| id)
             };
-            let Some((ticket, id)) = self.queue.pop(now, place) else { return };
-            self.actions.push(Action::Send(id, ticket.id));
-            if let Some(worker) = workers.get_mut(&id) {
+            let Some((first, id)) = self.queue.pop(now, place) else { return };
+            let room = if first.is_suspect() || !self.batches(first.lane) { 0 } else { BATCH - 1 };
+            let rest = self.queue.take(first.lane, room);
+            let batch: Vec<_> = [first].into_iter().chain(rest).collect();
+            self.actions.push(Action::Send(id, batch.iter().map(|ticket| ticket.id).collect()));
+            if let Some(worker) = self.workers.get_mut(&id) {
                 if worker.open.is_empty() {
                     worker.last_heard = now;
                 }
-                worker.open.push((ticket, now));
+                worker.open.extend(batch.into_iter().map(|ticket| (ticket, now)));
             }
         }
+    }
+
+    fn batches(&self, lane: Lane) -> bool {
+        lane.crew().takes_batches() && !self.was_slow[lane.crew() as usize]
+    }
+
+    /// While a worker is at one batch the next gathers, until it is full or that worker is late.
+    /// So a request that finds its crew idle never waits.
+    fn gathers_until(&self, lane: Lane) -> Option<Instant> {
+        let is_gathering = self.batches(lane) && (1..BATCH).contains(&self.queue.ready(lane));
+        let begun = self.workers.values().filter_map(|worker| worker.busy_since(lane.crew()));
+        Some(is_gathering.then(|| begun.max())?? + BATCH_TIME)
     }
 
     /// Workers that are still starting are waited for, but not for ever: they get the latest anyway.

@@ -88,9 +88,9 @@ impl Processes {
     }
 
     /// Never waits in practice: the windows keep far below the socket's own queue.
-    pub(crate) async fn send(&mut self, id: WorkerId, message: &ToWorker) {
+    pub(crate) async fn send(&mut self, id: WorkerId, parts: &[ToWorker]) {
         let mut frames = ZmqMessage::from(id.to_string());
-        frames.push_back(ipc::encode(message));
+        parts.iter().for_each(|part| frames.push_back(ipc::encode(part)));
         // If the worker is gone, the pool hears of that and takes its requests back.
         let _ = self.socket.send(frames).await;
     }

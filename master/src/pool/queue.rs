@@ -75,6 +75,17 @@ impl Queue {
         Some((ticket, found))
     }
 
+    /// Up to `most` more, to go with the one that was popped.
+    pub(super) fn take(&mut self, lane: Lane, most: usize) -> impl Iterator<Item = Ticket> {
+        let count = most.min(self.ready(lane));
+        self.lanes[lane as usize].drain(..count)
+    }
+
+    /// Those that wait for nothing but a worker.
+    pub(super) fn ready(&self, lane: Lane) -> usize {
+        self.lanes[lane as usize].len()
+    }
+
     pub(super) fn finish(&mut self, ticket: &Ticket) {
         let Some(minion) = &ticket.in_order_for else { return };
         match self.held_back.get_mut(minion).and_then(VecDeque::pop_front) {
@@ -104,6 +115,6 @@ impl Queue {
     pub(super) fn len(&self, lane: Lane) -> usize {
         let elsewhere =
             self.suspects.iter().map(|(ticket, _)| ticket).chain(self.held_back.values().flatten());
-        self.lanes[lane as usize].len() + elsewhere.filter(|ticket| ticket.lane == lane).count()
+        self.ready(lane) + elsewhere.filter(|ticket| ticket.lane == lane).count()
     }
 }

@@ -63,18 +63,18 @@ impl World {
                 Action::Spawn(id) => {
                     self.spawned += 1;
                     self.workers.insert(id, Simulated::default());
-                    (id, Mail::Start)
+                    (id, vec![Mail::Start])
                 }
-                Action::SendSnapshot(id) => (id, Mail::Snapshot(self.generation)),
-                Action::Send(id, request) => (id, Mail::Request(request)),
-                Action::Ping(id) => (id, Mail::Ping),
+                Action::SendSnapshot(id) => (id, vec![Mail::Snapshot(self.generation)]),
+                Action::Send(id, batch) => (id, batch.into_iter().map(Mail::Request).collect()),
+                Action::Ping(id) => (id, vec![Mail::Ping]),
                 other => {
                     self.note(&other);
                     continue;
                 }
             };
             if let Some(worker) = self.workers.get_mut(&id) {
-                worker.inbox.push_back(mail);
+                worker.inbox.extend(mail);
             }
         }
     }
@@ -262,11 +262,30 @@ fn a_request_that_hangs_costs_its_worker_and_nothing_else() {
 fn returns_go_in_batches_until_they_turn_out_slow() {
     let mut world = World::new(3);
     world.settle();
-    world.submit_returns(10);
-    assert_eq!(world.loads(), [8, 2, 0]);
+    world.submit_returns(2 * BATCH + 2);
+    assert_eq!(world.loads(), [BATCH, BATCH, 0]);
     world.settle();
     world.submit_returns(10);
     assert_eq!(world.loads(), [1, 1, 1]);
+}
+
+#[test]
+fn a_batch_gathers_only_while_another_is_out_and_not_late() {
+    let mut world = World::new(3);
+    world.settle();
+    world.submit_returns(1);
+    assert_eq!((world.loads(), world.pool.next_batch(world.now)), (vec![1, 0, 0], None));
+    world.submit_returns(3);
+    let due = Some(world.now + BATCH_TIME);
+    assert_eq!((world.loads(), world.pool.next_batch(world.now)), (vec![1, 0, 0], due));
+
+    (1..=3).for_each(|id| world.work(id));
+    world.submit_returns(1);
+    assert_eq!(world.loads(), [4, 0, 0]);
+
+    world.submit_returns(2);
+    world.advance(BATCH_TIME);
+    assert_eq!((world.loads(), world.pool.next_batch(world.now)), (vec![4, 2, 0], None));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
-use saltern_common::ipc::{BATCH_TIME, Crew, Generation, RequestId};
+use saltern_common::ipc::{Crew, Generation, RequestId};
 
 use super::Ticket;
 use crate::control::protocol::WorkerState;
@@ -12,7 +12,6 @@ pub(super) const START_DEADLINE: Duration = Duration::from_secs(10);
 /// For a snapshot or a ping. A worker's receive loop answers these however busy its handlers are.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(2);
 const REQUEST_DEADLINE: Duration = Duration::from_secs(60);
-const BATCH: usize = 8;
 
 pub(super) struct Worker {
     pub(super) born: Instant,
@@ -67,24 +66,20 @@ impl Worker {
         }
     }
 
-    /// `None` if it has no room. The best is one with a batch to join, then the least busy, then
-    /// the one heard from last: that is warm, and the least likely to have just stopped.
-    pub(super) fn bid(
-        &self,
-        ticket: &Ticket,
-        may_batch: bool,
-        now: Instant,
-    ) -> Option<impl Ord + use<>> {
+    /// `None` if it has no room. The best is the least busy, then the one heard from last: that is
+    /// warm, and the least likely to have just stopped.
+    pub(super) fn bid(&self, ticket: &Ticket) -> Option<impl Ord + use<>> {
         let crew = ticket.lane.crew();
-        let is_joinable =
-            |(open, sent): &(Ticket, Instant)| !open.is_suspect() && now < *sent + BATCH_TIME;
-        let has_batch =
-            may_batch && !ticket.is_suspect() && self.open_in(crew).next().is_some_and(is_joinable);
-        let has_room = self.open_in(crew).count() < if has_batch { BATCH } else { crew.threads() };
+        let has_room = self.open_in(crew).count() < crew.threads();
         // Of the requests that a dead worker left, each worker gets one at a time.
         let is_barred = ticket.is_suspect() && self.open.iter().any(|(open, _)| open.is_suspect());
-        let rank = (has_batch, Reverse(self.open.len()), self.last_heard);
+        let rank = (Reverse(self.open.len()), self.last_heard);
         (self.state() == WorkerState::Serving && has_room && !is_barred).then_some(rank)
+    }
+
+    /// When it was sent what that crew is at work on.
+    pub(super) fn busy_since(&self, crew: Crew) -> Option<Instant> {
+        self.open_in(crew).next().map(|(_, sent)| *sent)
     }
 
     /// Those that have certainly hung. One in a batch may only have waited for another.
