@@ -1,12 +1,14 @@
 //! What each kind of request costs each master, with the same client.
 //!
 //! The masters take short turns, so that a machine whose speed drifts is fair to all of them.
+//! Answers are checked between turns: a minion's RSA takes as long as saltern's, and on the same cores
+//! it would keep only the slower masters busy.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use saltern::client::minion::{Minion, SignIn};
+use saltern::client::minion::{Exchange, Minion, SignIn};
 use saltern::swarm::{Plan, Swarm};
 use saltern_common::crypto::Encryption;
 use saltern_common::{Jid, Map, map};
@@ -50,6 +52,7 @@ struct Client {
     number: u32,
     grains_edition: u32,
     returns: u32,
+    unchecked: Vec<Exchange>,
 }
 
 struct Entrant {
@@ -69,10 +72,9 @@ impl Request {
 }
 
 impl Client {
-    /// Every answer is checked, so that no master is timed at refusing.
     async fn make(&mut self, request: Request) {
-        let Self { minion, number, .. } = self;
-        match request {
+        let minion = &mut self.minion;
+        let (command, fields) = match request {
             Request::SignIn => {
                 // As a minion that knows its master's key does.
                 let token = minion
@@ -80,23 +82,39 @@ impl Client {
                     .ok()
                     .map(|session| session.master.wrap(b"token", Encryption::OaepSha1).unwrap());
                 let extra = token.map_or_else(Map::new, |token| map! { "token" => token });
-                assert_eq!(minion.sign_in(extra).await.unwrap(), SignIn::Accepted);
+                return self.unchecked.push(minion.offer_key(extra).await.unwrap());
             }
             Request::Pillar | Request::PillarWithNewGrains => {
                 self.grains_edition += u32::from(request == Request::PillarWithNewGrains);
-                let grains = map! { "id" => &minion.id, "number" => *number, "edition" => self.grains_edition };
-                let fields = map! { "grains" => grains, "saltenv" => "base", "ver" => "2" };
-                let pillar = minion.request("_pillar", fields).await.unwrap();
-                assert_eq!(pillar.field("app").field("port").as_int(), Some(8000 + *number));
+                let grains = map! { "id" => &minion.id, "number" => self.number, "edition" => self.grains_edition };
+                ("_pillar", map! { "grains" => grains, "saltenv" => "base", "ver" => "2" })
             }
-            Request::FileHash => {
-                let answer = minion.request("_file_hash", file_request()).await.unwrap();
-                assert!(answer.field("hsum").is_truthy());
-            }
+            Request::FileHash => ("_file_hash", file_request()),
             Request::Return => {
                 let fields = map! { "jid" => jid(self.returns).as_str(), "fun" => "test.ping", "return" => true, "retcode" => 0, "success" => true };
-                minion.request("_return", fields).await.unwrap();
                 self.returns += 1;
+                ("_return", fields)
+            }
+        };
+        let load = minion.load(command, fields).unwrap();
+        self.unchecked.push(minion.exchange(&load).await.unwrap());
+    }
+
+    /// Every answer is checked, so that no master is timed at refusing.
+    fn check(&mut self, request: Request) {
+        for exchange in std::mem::take(&mut self.unchecked) {
+            if request == Request::SignIn {
+                assert_eq!(self.minion.finish_sign_in(&exchange).unwrap(), SignIn::Accepted);
+                continue;
+            }
+            let answer = self.minion.open(&exchange).unwrap();
+            match request {
+                Request::Pillar | Request::PillarWithNewGrains => {
+                    assert_eq!(answer.field("app").field("port").as_int(), Some(8000 + self.number))
+                }
+                Request::FileHash => assert!(answer.field("hsum").is_truthy()),
+                // Returns are counted on the disk, at the end.
+                Request::SignIn | Request::Return => {}
             }
         }
     }
@@ -117,9 +135,15 @@ impl Entrant {
         let connect = |number| {
             let id = format!("m{number}");
             let minion = block_on(Minion::connect(site.request_address(), &id, identity(0)));
-            let mut client =
-                Client { minion: minion.unwrap(), number, grains_edition: 0, returns: 0 };
+            let mut client = Client {
+                minion: minion.unwrap(),
+                number,
+                grains_edition: 0,
+                returns: 0,
+                unchecked: Vec::new(),
+            };
             block_on(client.make(Request::SignIn));
+            client.check(Request::SignIn);
             client
         };
         let lane = |first| (first..MINIONS as u32).step_by(AT_ONCE).map(connect).collect();
@@ -154,7 +178,8 @@ impl Entrant {
         let (cpu, done) = cpu_of(self.master.pid(), || block_on(all));
         let total = &mut self.totals[request as usize];
         total.0 += cpu;
-        for (lane, count) in done {
+        for (mut lane, count) in done {
+            lane.iter_mut().for_each(|client| client.check(request));
             total.1 += count;
             self.lanes.push(lane);
         }

@@ -47,6 +47,12 @@ pub struct Minion {
     session: Option<Session>,
 }
 
+/// A reply that has yet to be checked.
+pub struct Exchange {
+    nonce: String,
+    reply: Value,
+}
+
 pub struct Subscription {
     pub socket: Socket,
     session: Session,
@@ -71,14 +77,24 @@ impl Minion {
 
     /// `extra` is added to the request, as `autosign_grains` would be.
     pub async fn sign_in(&mut self, extra: Map) -> Result<SignIn> {
+        let exchange = self.offer_key(extra).await?;
+        self.finish_sign_in(&exchange)
+    }
+
+    /// The first half of [`sign_in`](Self::sign_in).
+    pub async fn offer_key(&mut self, extra: Map) -> Result<Exchange> {
         let nonce = crypto::nonce()?;
         let mut load = map! { "cmd" => "_auth", "id" => &self.id, "nonce" => &nonce, "pub" => &self.identity.public_pem };
         load.extend(extra);
-        let signed =
-            self.socket.request(&map! { "enc" => "clear", "version" => 3, "load" => load }).await?;
-        let packed = bytes(&signed, "load")?;
+        let envelope = map! { "enc" => "clear", "version" => 3, "load" => load };
+        Ok(Exchange { nonce, reply: self.socket.request(&envelope).await? })
+    }
+
+    pub fn finish_sign_in(&mut self, exchange: &Exchange) -> Result<SignIn> {
+        let Exchange { nonce, reply: signed } = exchange;
+        let packed = bytes(signed, "load")?;
         let reply = msgpack::decode(packed)?;
-        ensure!(reply.field("nonce").as_str() == Some(&nonce), "the reply is for another sign-in");
+        ensure!(reply.field("nonce").as_str() == Some(nonce), "the reply is for another sign-in");
         let Some(master) = reply.field("pub_key").as_str() else {
             return Ok(if reply.field("ret") == &true.into() {
                 SignIn::Pending
@@ -89,7 +105,7 @@ impl Minion {
         let (master, publish_key) = (PublicKey::parse(master)?, self.unwrap_key(&reply, "aes")?);
         let digest = HashType::Sha256.hex(publish_key.key_string().expose().as_bytes())?;
         ensure!(
-            master.verifies(packed, bytes(&signed, "sig")?, SIGNING),
+            master.verifies(packed, bytes(signed, "sig")?, SIGNING),
             "the reply is not signed by the master"
         );
         ensure!(
@@ -124,13 +140,20 @@ impl Minion {
     }
 
     pub async fn send(&mut self, load: &Map) -> Result<Value> {
-        let (reply, nonce) = (
-            self.socket.request(&self.envelope(load)?).await?,
-            load.text("nonce").unwrap_or_default(),
-        );
-        match &reply {
+        let exchange = self.exchange(load).await?;
+        self.open(&exchange)
+    }
+
+    /// The first half of [`send`](Self::send).
+    pub async fn exchange(&mut self, load: &Map) -> Result<Exchange> {
+        let nonce = load.text("nonce").unwrap_or_default().into();
+        Ok(Exchange { nonce, reply: self.socket.request(&self.envelope(load)?).await? })
+    }
+
+    pub fn open(&self, Exchange { nonce, reply }: &Exchange) -> Result<Value> {
+        match reply {
             Value::Bytes(sealed) => Ok(msgpack::decode(&self.session()?.key.open(nonce, sealed)?)?),
-            Value::Map(_) => self.open_pillar(&reply, nonce),
+            Value::Map(_) => self.open_pillar(reply, nonce),
             refusal => anyhow::bail!(
                 "the master refused the request: {}",
                 refusal.as_str().unwrap_or_default()

@@ -21,7 +21,7 @@ use crate::control::protocol::{CrashLoop, WorkerState};
 /// Never reused, not even for a worker's replacement.
 pub(crate) type WorkerId = u64;
 
-const BATCH: usize = 8;
+const BATCH: usize = 32;
 /// After a request that took this long, those of its kind are spread over the workers, not batched.
 const SLOW: Duration = Duration::from_millis(20);
 /// A worker that holds requests is pinged after this much silence.
