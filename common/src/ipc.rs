@@ -33,6 +33,7 @@ pub enum Crew {
     Returns,
     Lookups,
     General,
+    SignIns,
 }
 
 impl Lane {
@@ -53,22 +54,36 @@ impl Lane {
         match self {
             Self::Returns => Crew::Returns,
             Self::Lookups => Crew::Lookups,
-            Self::SignIns | Self::General | Self::Reactions => Crew::General,
+            Self::SignIns => Crew::SignIns,
+            Self::General | Self::Reactions => Crew::General,
         }
     }
 }
 
 impl Crew {
     /// In the order of declaration, so `crew as usize` is a place in it.
-    pub const ALL: [Self; 3] = [Self::Returns, Self::Lookups, Self::General];
+    pub const ALL: [Self; 4] = [Self::Returns, Self::Lookups, Self::General, Self::SignIns];
 
     pub fn threads(self) -> usize {
         if self.takes_batches() { 1 } else { 2 }
     }
 
-    /// Its requests take less time than it does to wake a thread for each.
+    /// Its requests are so quick that waking threads for each would add much.
     pub fn takes_batches(self) -> bool {
-        self != Self::General
+        self.batch_size() > 1
+    }
+
+    pub fn batch_size(self) -> usize {
+        match self {
+            Self::Returns | Self::Lookups => 32,
+            Self::SignIns => 8,
+            Self::General => 1,
+        }
+    }
+
+    /// The longest that a request waits for a batch to gather, or a response for the next to begin.
+    pub fn batch_time(self) -> Duration {
+        if self == Self::SignIns { 5 * BATCH_TIME } else { BATCH_TIME }
     }
 }
 
@@ -78,7 +93,7 @@ pub const JOBS_PER_EVENT: u32 = 64;
 /// The `user` of the jobs that rollouts send. Their returns go to the master, and nowhere else.
 pub const ROLLOUT_USER: &str = "saltern-rollout";
 
-/// The longest that a request waits for a batch to gather, or a response for the next one to begin.
+/// The [`Crew::batch_time`] of requests that need no RSA.
 pub const BATCH_TIME: Duration = Duration::from_millis(2);
 
 /// These arrive in the order sent, so a request never overtakes a snapshot. Each is one frame, and the

@@ -68,6 +68,17 @@ pub fn encode_map(map: &Map) -> Vec<u8> {
     out.into_vec()
 }
 
+/// A map of these maps, none of which is copied for it.
+pub fn encode_maps(entries: &[(&str, &Map)]) -> Vec<u8> {
+    let mut out = ByteBuf::new();
+    let _ = encode::write_map_len(&mut out, entries.len() as u32);
+    for (key, map) in entries {
+        let _ = encode::write_str(&mut out, key);
+        write_map(&mut out, map);
+    }
+    out.into_vec()
+}
+
 fn write(out: &mut ByteBuf, value: &Value) {
     // A `ByteBuf` cannot fail, and no input is long enough to overflow a length.
     let _ = match value {
@@ -235,6 +246,7 @@ mod tests {
         };
         let decoded = decode_map(&encode_map(&map)).unwrap();
         assert!(decoded.iter().eq(map.iter()));
+        assert_eq!(encode_maps(&[("of", &map)]), encode_map(&map! { "of" => map }));
     }
 
     #[test]

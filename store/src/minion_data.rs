@@ -58,16 +58,16 @@ impl<'a> MinionData<'a> {
             Series::V3006 => self.write(
                 Kind::Grains,
                 id,
-                &map! { "grains" => grains.clone(), "pillar" => pillar.clone() },
+                &msgpack::encode_maps(&[("grains", grains), ("pillar", pillar)]),
             ),
             Series::V3008 => self
-                .write(Kind::Grains, id, grains)
-                .and_then(|()| self.write(Kind::Pillar, id, pillar)),
+                .write(Kind::Grains, id, &msgpack::encode_map(grains))
+                .and_then(|()| self.write(Kind::Pillar, id, &msgpack::encode_map(pillar))),
         }
     }
 
     pub fn save_mine(self, id: &MinionId, mine: &Map) -> Result<()> {
-        self.write(Kind::Mine, id, mine)
+        self.write(Kind::Mine, id, &msgpack::encode_map(mine))
     }
 
     pub fn environments(self, id: &MinionId) -> Result<Environments> {
@@ -116,13 +116,13 @@ impl<'a> MinionData<'a> {
         self.unpack(kind, id, &disk::read(&self.path(kind, id))?.unwrap_or_default())
     }
 
-    fn write(self, kind: Kind, id: &MinionId, data: &Map) -> Result<()> {
-        let (path, packed) = (self.path(kind, id), msgpack::encode_map(data));
+    fn write(self, kind: Kind, id: &MinionId, packed: &[u8]) -> Result<()> {
+        let path = self.path(kind, id);
         // Most refreshes change nothing, and a read costs a fraction of a write.
-        if disk::read(&path).is_ok_and(|known| known.as_ref() == Some(&packed)) {
+        if disk::read(&path).is_ok_and(|known| known.as_deref() == Some(packed)) {
             return Ok(());
         }
-        Draft::new(&path, &packed, PRIVATE_FILE)?.replace()
+        Draft::new(&path, packed, PRIVATE_FILE)?.replace()
     }
 
     pub fn path(self, kind: Kind, id: &MinionId) -> PathBuf {

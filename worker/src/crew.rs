@@ -2,10 +2,10 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use saltern_common::ipc::{BATCH_TIME, Crew, Request};
+use saltern_common::ipc::{Crew, Request};
 use saltern_common::lock;
 
 /// Needs no bound of its own: the master sends only what its windows allow.
@@ -51,11 +51,12 @@ pub(crate) fn spawn(
 /// Gathers `responses` into few messages, but keeps none waiting for a whole batch of slow ones.
 pub(crate) fn in_parts<T>(
     responses: impl Iterator<Item = T>,
+    patience: Duration,
     clock: impl Fn() -> Instant,
 ) -> impl Iterator<Item = Vec<T>> {
     let mut responses = responses.fuse();
     std::iter::from_fn(move || {
-        let (end, mut part) = (clock() + BATCH_TIME, vec![responses.next()?]);
+        let (end, mut part) = (clock() + patience, vec![responses.next()?]);
         while clock() < end
             && let Some(response) = responses.next()
         {
@@ -68,7 +69,6 @@ pub(crate) fn in_parts<T>(
 #[cfg(test)]
 mod tests {
     use std::cell::Cell;
-    use std::time::Duration;
 
     use super::*;
 
@@ -78,7 +78,7 @@ mod tests {
         let work = |micros: &u64| now.set(now.get() + Duration::from_micros(*micros));
         let took = [10, 20, 5000, 3000, 1500, 600, 30].into_iter().inspect(work);
         assert_eq!(
-            Vec::from_iter(in_parts(took, || now.get())),
+            Vec::from_iter(in_parts(took, Duration::from_millis(2), || now.get())),
             [vec![10, 20, 5000], vec![3000], vec![1500, 600], vec![30]]
         );
     }

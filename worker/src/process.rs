@@ -59,7 +59,7 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
     let current = Arc::new(Current::default());
     let crews = Crew::ALL.map(|crew| {
         let (current, outgoing) = (Arc::clone(&current), outgoing.clone());
-        crew::spawn(crew, move |batch| current.handle(batch, &outgoing))
+        crew::spawn(crew, move |batch| current.handle(crew, batch, &outgoing))
     });
     let crews = crews.into_iter().collect::<Result<Vec<_>, _>>()?;
     spawn_signal_thread(outgoing.clone())?;
@@ -96,14 +96,15 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
 }
 
 impl Current {
-    fn handle(&self, batch: Vec<Request>, outgoing: &UnboundedSender<ToMaster>) {
+    fn handle(&self, crew: Crew, batch: Vec<Request>, outgoing: &UnboundedSender<ToMaster>) {
         let respond = |request: Request| {
             // Loaded once: one request, one generation.
             let (snapshot, keys) = (self.snapshot.load_full()?, self.keys.load_full()?);
             Some((request.id, dispatch::respond(&request, &snapshot, &keys, &self.fleet)))
         };
-        for responses in crew::in_parts(batch.into_iter().filter_map(respond), Instant::now) {
-            let _ = outgoing.send(ToMaster::Responses(responses));
+        let responses = batch.into_iter().filter_map(respond);
+        for part in crew::in_parts(responses, crew.batch_time(), Instant::now) {
+            let _ = outgoing.send(ToMaster::Responses(part));
         }
     }
 }

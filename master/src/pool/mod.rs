@@ -9,7 +9,7 @@ mod worker;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use saltern_common::ipc::{BATCH_TIME, Crew, Generation, Lane, RequestId};
+use saltern_common::ipc::{Crew, Generation, Lane, RequestId};
 
 pub(crate) use processes::Processes;
 use queue::Queue;
@@ -21,9 +21,8 @@ use crate::control::protocol::{CrashLoop, WorkerState};
 /// Never reused, not even for a worker's replacement.
 pub(crate) type WorkerId = u64;
 
-const BATCH: usize = 32;
-/// After a request that took this long, those of its kind are spread over the workers, not batched.
-const SLOW: Duration = Duration::from_millis(20);
+/// After a request that took so many batch times, its kind is spread over the workers, not batched.
+const SLOW: u32 = 10;
 /// A worker that holds requests is pinged after this much silence.
 const SILENCE: Duration = Duration::from_millis(500);
 /// A worker that dies this young, having answered nothing, has failed to start.
@@ -148,7 +147,8 @@ impl Pool {
         if !std::mem::replace(&mut worker.has_answered, true) {
             self.failed_starts = 0;
         }
-        self.was_slow[ticket.lane.crew() as usize] = now >= sent + SLOW;
+        let crew = ticket.lane.crew();
+        self.was_slow[crew as usize] = now >= sent + SLOW * crew.batch_time();
         self.queue.finish(&ticket);
         true
     }
@@ -304,8 +304,8 @@ impl Pool {
                 may_go.then(|| bids.max())?.map(|(_, id)| id)
             };
             let Some((first, id)) = self.queue.pop(now, place) else { return };
-            let room = if first.is_suspect() || !self.batches(first.lane) { 0 } else { BATCH - 1 };
-            let rest = self.queue.take(first.lane, room);
+            let size = if first.is_suspect() { 1 } else { self.batch_size(first.lane.crew()) };
+            let rest = self.queue.take(first.lane, size - 1);
             let batch: Vec<_> = [first].into_iter().chain(rest).collect();
             self.actions.push(Action::Send(id, batch.iter().map(|ticket| ticket.id).collect()));
             if let Some(worker) = self.workers.get_mut(&id) {
@@ -317,16 +317,19 @@ impl Pool {
         }
     }
 
-    fn batches(&self, lane: Lane) -> bool {
-        lane.crew().takes_batches() && !self.was_slow[lane.crew() as usize]
+    fn batch_size(&self, crew: Crew) -> usize {
+        if self.was_slow[crew as usize] { 1 } else { crew.batch_size() }
     }
 
     /// While a worker is at one batch the next gathers, until it is full or that worker is late.
     /// So a request that finds its crew idle never waits.
     fn gathers_until(&self, lane: Lane) -> Option<Instant> {
-        let is_gathering = self.batches(lane) && (1..BATCH).contains(&self.queue.ready(lane));
-        let begun = self.workers.values().filter_map(|worker| worker.busy_since(lane.crew()));
-        Some(is_gathering.then(|| begun.max())?? + BATCH_TIME)
+        let crew = lane.crew();
+        if !(1..self.batch_size(crew)).contains(&self.queue.ready(lane)) {
+            return None;
+        }
+        let latest = self.workers.values().filter_map(|worker| worker.busy_since(crew)).max()?;
+        Some(latest + crew.batch_time())
     }
 
     /// Workers that are still starting are waited for, but not for ever: they get the latest anyway.

@@ -262,8 +262,8 @@ fn a_request_that_hangs_costs_its_worker_and_nothing_else() {
 fn returns_go_in_batches_until_they_turn_out_slow() {
     let mut world = World::new(3);
     world.settle();
-    world.submit_returns(2 * BATCH + 2);
-    assert_eq!(world.loads(), [BATCH, BATCH, 0]);
+    world.submit_returns(66);
+    assert_eq!(world.loads(), [32, 32, 0]);
     world.settle();
     world.submit_returns(10);
     assert_eq!(world.loads(), [1, 1, 1]);
@@ -276,7 +276,7 @@ fn a_batch_gathers_only_while_another_is_out_and_not_late() {
     world.submit_returns(1);
     assert_eq!((world.loads(), world.pool.next_batch(world.now)), (vec![1, 0, 0], None));
     world.submit_returns(3);
-    let due = Some(world.now + BATCH_TIME);
+    let due = Some(world.now + Crew::Returns.batch_time());
     assert_eq!((world.loads(), world.pool.next_batch(world.now)), (vec![1, 0, 0], due));
 
     (1..=3).for_each(|id| world.work(id));
@@ -284,7 +284,7 @@ fn a_batch_gathers_only_while_another_is_out_and_not_late() {
     assert_eq!(world.loads(), [4, 0, 0]);
 
     world.submit_returns(2);
-    world.advance(BATCH_TIME);
+    world.advance(Crew::Returns.batch_time());
     assert_eq!((world.loads(), world.pool.next_batch(world.now)), (vec![4, 2, 0], None));
 }
 

@@ -56,11 +56,16 @@ pub(crate) fn render(
         return Ok(template.source.into());
     }
     let (texts, trees) = (Arena::new(), Arena::new());
+    // A variable is copied in only if it can be reached: by its name, or from another template.
+    let loads_others = ["import", "include"].iter().any(|tag| template.source.contains(tag));
+    let is_reachable = |name: &str| loads_others || template.source.contains(name);
     let mut variables: HashMap<_, _> = globals
         .iter()
-        .filter_map(|(name, value)| Some((name.as_str()?.into(), value.into())))
+        .filter_map(|(name, value)| {
+            Some((name.as_str().filter(|name| is_reachable(name))?.into(), value.into()))
+        })
         .collect();
-    variables.extend(renderer.salt.globals());
+    variables.extend(renderer.salt.globals(is_reachable));
     let mut evaluator = Evaluator {
         renderer,
         environment: template.environment,

@@ -21,12 +21,16 @@ pub(crate) struct Salt<'a> {
 
 impl Salt<'_> {
     /// A pillar file sees no pillar: that is still being made.
-    pub(super) fn globals(&self) -> impl Iterator<Item = (String, Object)> {
-        let of_minion = self
-            .grains
+    pub(super) fn globals(
+        &self,
+        is_reachable: impl Fn(&str) -> bool,
+    ) -> impl Iterator<Item = (String, Object)> {
+        let grains = self.grains.filter(|_| is_reachable("grains") || is_reachable("salt"));
+        let pillar = self.grains.map(|_| ("pillar", Object::dict([])));
+        grains
+            .map(|grains| ("grains", grains.into()))
             .into_iter()
-            .flat_map(|grains| [("grains", grains.into()), ("pillar", Object::dict([]))]);
-        of_minion
+            .chain(pillar)
             .chain([("opts", Object::Opts), ("salt", Object::Salt("".into()))])
             .map(|(name, value)| (name.into(), value))
     }

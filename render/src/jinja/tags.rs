@@ -10,6 +10,9 @@ pub(super) fn standardize(source: &str, path: &str, syntax: &SyntaxConfig) -> Re
     if source.lines().take(2).any(|line| line.starts_with("#jinja2:")) {
         return Err(Error::outside("a `#jinja2:` line").at(path, None));
     }
+    if !["\\", "load", "import_"].iter().any(|mark| source.contains(mark)) {
+        return Ok(source.into());
+    }
     let tokens: Vec<_> = tokenize(source, false, syntax.clone())
         .collect::<std::result::Result<_, _>>()
         .map_err(|error| unparsed(&error, path))?;

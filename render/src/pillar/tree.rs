@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
 
 use saltern_common::{Map, Value, glob, map};
 
@@ -17,7 +18,7 @@ struct Tree<'a> {
     /// Every SLS name that there is. Listed only if a glob needs it.
     names: OnceCell<BTreeSet<String>>,
     /// Each file's own data. Salt renders a file for its first include, and reuses that.
-    rendered: HashMap<String, Map>,
+    rendered: HashMap<String, Rc<Map>>,
 }
 
 struct Include {
@@ -45,7 +46,11 @@ impl Compiler<'_> {
             };
             names.extend(if matching.is_empty() { vec![pattern.clone()] } else { matching });
         }
-        names.iter().map(|name| self.render_sls(&mut tree, name, &Map::new(), 0)).collect()
+        let files = names.iter().map(|name| self.render_sls(&mut tree, name, &Map::new(), 0));
+        let files = files.collect::<Result<Vec<_>>>()?;
+        // Now that nothing can include them any more, most need no copy.
+        drop(tree);
+        Ok(files.into_iter().map(Rc::unwrap_or_clone).collect())
     }
 
     fn render_sls(
@@ -54,17 +59,17 @@ impl Compiler<'_> {
         name: &str,
         defaults: &Map,
         depth: usize,
-    ) -> Result<Map> {
+    ) -> Result<Rc<Map>> {
         let environment = &tree.assignment.environment;
         if !self.has_roots(environment) {
-            return Ok(Map::new());
+            return Ok(Rc::default());
         }
         let Some(file) = self.renderer.find(environment, name)? else {
             if !tree.assignment.may_be_missing.iter().any(|ignored| ignored == name) {
                 self.complain(format!("Specified SLS '{name}' in environment '{environment}' is not available on the salt master"));
-                tree.rendered.insert(name.into(), Map::new());
+                tree.rendered.insert(name.into(), Rc::default());
             }
-            return Ok(Map::new());
+            return Ok(Rc::default());
         };
         let mut own = self.own_data(&file, defaults)?;
         let includes = match own.get("include") {
@@ -77,7 +82,8 @@ impl Compiler<'_> {
             }
             None => Value::Nil,
         };
-        tree.rendered.insert(name.into(), own.clone());
+        let own = Rc::new(own);
+        tree.rendered.insert(name.into(), Rc::clone(&own));
         let included = self.included_data(
             tree,
             &file,
@@ -86,14 +92,16 @@ impl Compiler<'_> {
             depth,
         );
         let mut layers = included.map_err(|error| error.at(&file.path, None))?;
+        if layers.is_empty() {
+            return Ok(own);
+        }
         layers.insert(
             if self.renderer.config.pillar_includes_override_sls { 0 } else { layers.len() },
-            own,
+            Map::clone(&own),
         );
-        Ok(layers.into_iter().fold(Map::new(), |mut data, layer| {
-            merge(self.renderer.config, &mut data, layer);
-            data
-        }))
+        let mut data = Map::new();
+        layers.into_iter().for_each(|layer| merge(self.renderer.config, &mut data, layer));
+        Ok(data.into())
     }
 
     fn own_data(&mut self, file: &File, defaults: &Map) -> Result<Map> {
@@ -133,12 +141,14 @@ impl Compiler<'_> {
             defaults = include.defaults.unwrap_or(defaults);
             for name in self.included_names(tree, file, &include.name)? {
                 let data = match tree.rendered.get(&name) {
-                    Some(data) => data.clone(),
+                    Some(data) => Rc::clone(data),
                     None => self.render_sls(tree, &name, &defaults, depth + 1)?,
                 };
                 if !data.is_empty() {
                     let path = include.key.iter().flat_map(|key| key.rsplit(':'));
-                    layers.push(path.fold(data, |inner, key| map! { key => inner }));
+                    layers.push(
+                        path.fold(Rc::unwrap_or_clone(data), |inner, key| map! { key => inner }),
+                    );
                 }
             }
         }
