@@ -55,7 +55,7 @@
   consequence: it has no effect; stay with salt-master if you rely on it
   keys: >
     archive_jobs auth_events_autosign_grains auth_events_pend_autosign_grains discovery dummy_pub
-    enable_ssh_minions master_stats unique_jid
+    enable_ssh_minions master_stats syndic_master unique_jid
 
 - support: unsupported
   consequence: it tunes something that saltern lacks, or does in another way; you can remove it
@@ -71,7 +71,7 @@
     reactor_worker_threads remote_minions_port s3fs_update_interval svnfs_branches svnfs_mountpoint svnfs_remotes
     svnfs_root svnfs_saltenv_blacklist svnfs_saltenv_whitelist svnfs_tags svnfs_trunk svnfs_update_interval
     syndic_event_forward_timeout syndic_failover syndic_finger syndic_forward_all_events
-    syndic_jid_forward_cache_hwm syndic_log_file syndic_master syndic_pidfile syndic_retries syndic_wait
+    syndic_jid_forward_cache_hwm syndic_log_file syndic_pidfile syndic_retries syndic_wait
     tcp_master_pub_port tcp_master_publish_pull tcp_master_pull_port tcp_master_workers
 
 - support: unsupported

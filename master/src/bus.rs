@@ -180,9 +180,10 @@ async fn serve_reader(connection: &Connection) {
     }
 }
 
-/// Users of `publisher_acl` need to read the bus, through the master's group.
+/// Users other than root read their results from the bus, through the master's group.
 pub(crate) fn reader_mode(config: &Config) -> u32 {
-    if config.publisher_acl.is_empty() { PRIVATE_FILE } else { 0o660 }
+    let has_users = !config.publisher_acl.is_empty() || config.plugins.has("external_auth");
+    if has_users { 0o660 } else { PRIVATE_FILE }
 }
 
 pub(crate) fn remove_sockets(sock_dir: &Path) {

@@ -29,6 +29,7 @@ fn salt_api_and_salt_a_work(stock: Stock) {
     let api = "rest_cherrypy: {host: $HOST, port: 24580, disable_ssl: true}\nnetapi_enable_clients: [local, runner, wheel]\n";
     let site = site(stock, &format!("{USERS}{api}auto_accept: true"));
     let master = site.start();
+    assert_eq!(site.mode("run/master_event_pub.ipc"), 0o660, "`salt -a` reads its results there");
     let (_swarm, events) = (master.swarm(1, None), master.events());
     assert_eq!(
         stock.salt(

@@ -98,7 +98,9 @@ fn publisher_acl_grants_what_it_lists_and_a_reload_takes_it_away() {
     let user = map! { "user" => "nobody", "key" => site.read("cache/.nobody_key") };
     assert_eq!(publish(&master, &user, ""), "['db1', 'web1']");
 
+    assert_eq!(site.mode("run/master_event_pub.ipc"), 0o660);
     master.apply("");
+    assert_eq!(site.mode("run/master_event_pub.ipc"), 0o600);
     assert_eq!(publish(&master, &user, ""), "AuthenticationError");
     if has(&["root"]) {
         let file = fs::metadata(site.path("cache/.nobody_key")).unwrap();

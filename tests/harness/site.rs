@@ -86,6 +86,10 @@ impl Site {
         String::from_utf8_lossy(&fs::read(self.path(relative)).unwrap_or_default()).into()
     }
 
+    pub fn mode(&self, relative: &str) -> u32 {
+        fs::metadata(self.path(relative)).unwrap().permissions().mode() & 0o777
+    }
+
     /// Puts these programs of the machine's on saltern's PATH.
     pub fn lend(&self, programs: &[&str]) {
         fs::create_dir_all(self.path("bin")).unwrap();

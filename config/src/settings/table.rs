@@ -31,7 +31,7 @@ settings! {
         pki_dir: PathBuf = "/etc/salt/pki/master", Restart;
         /// Where jobs, minion data and saltern's own state are.
         cachedir: PathBuf = "/var/cache/salt/master", Restart;
-        /// Where the event bus and the control socket are.
+        /// Where the event bus and the control socket are. As in Salt, a path that is over 10 characters longer than `cachedir` gives way to `cachedir/.salt-unix`.
         sock_dir: PathBuf = "/var/run/salt/master", Restart;
         /// Holds the master's process id while it runs.
         pidfile: PathBuf = "/var/run/salt-master.pid", Live;
@@ -352,7 +352,7 @@ settings! {
         refreshes_per_second: Bounded<1, 100_000> = "50", Live;
         /// Serve the extension with which minions reload, announce a leave and take part in rollouts.
         minion_extension: bool = "true", Live;
-        /// Ask each connection whose it is, with one `test.echo`. Without that, no minion is known to have failed.
+        /// Ask each connection whose it is, with one `test.echo`. Without that, no minion is known to have failed, and no job can be queued.
         probes: bool = "true", Live;
         /// Seconds of silence after which a minion is pinged. It then has as long again to answer, but from 3 to 30.
         heartbeat: Bounded<1, 3600> = "60", Live;
