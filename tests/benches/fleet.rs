@@ -13,6 +13,8 @@ use crate::measure::{Latencies, Sorted, cpu_of, memory_of, timed};
 
 const SECOND: Duration = Duration::from_secs(1);
 
+const RELOADS: u32 = 60;
+
 /// Every minion is pinged once in this time.
 const HEARTBEAT: Duration = Duration::from_secs(60);
 
@@ -40,9 +42,28 @@ fn run_on_all(site: &Site, function: &str, minions: usize) {
     );
 }
 
-fn reload(site: &Site, master: &Master<'_>, edition: usize) -> Duration {
-    site.write("etc/master.d/edit.conf", &format!("timeout: {}", 10 + edition));
-    timed(|| assert_eq!(master.reload().changes.len(), 1))
+/// Every other second begins with a reload. The others are taken as two sets, whose difference is noise.
+fn reloads(site: &Site, master: &Master<'_>) {
+    let (latencies, began) = (Latencies::watch(site.request_address()), Instant::now());
+    let reloads = Sorted::of((0..RELOADS).map(|edition| {
+        sleep((SECOND * (2 * edition + 1)).saturating_sub(began.elapsed()));
+        site.write("etc/master.d/edit.conf", &format!("timeout: {}", 10 + edition));
+        timed(|| assert_eq!(master.reload().changes.len(), 1))
+    }));
+    sleep(SECOND);
+    let requests = latencies.finish();
+    let p99 = |remainders: &[u64]| {
+        let chosen = requests.iter().filter(|(at, _)| remainders.contains(&(at.as_secs() % 4)));
+        Sorted::of(chosen.map(|(_, took)| *took)).at(99)
+    };
+    println!("  a reload {:.1} ms", reloads.at(50));
+    println!(
+        "  p99 in seconds with one {:.2} ms, and without {:.2} ms ({:.2} and {:.2} in its halves)",
+        p99(&[1, 3]),
+        p99(&[0, 2]),
+        p99(&[0]),
+        p99(&[2])
+    );
 }
 
 /// The pause is the longest request of a minion that keeps asking.
@@ -99,28 +120,7 @@ fn measure(minions: usize) {
         cpu_of(master.pid(), || sleep(HEARTBEAT)).0.div_duration_f64(HEARTBEAT) * 100.0
     );
 
-    // Every other second begins with a reload.
-    let (latencies, began) = (Latencies::watch(site.request_address()), Instant::now());
-    let reloads = Sorted::of((0..10).map(|edition| {
-        sleep((SECOND * (2 * edition + 1)).saturating_sub(began.elapsed()));
-        reload(&site, &master, edition as usize)
-    }));
-    sleep(SECOND);
-    let requests = latencies.finish();
-    let of_seconds = |parity| {
-        Sorted::of(
-            requests.iter().filter(|(at, _)| at.as_secs() % 2 == parity).map(|(_, took)| *took),
-        )
-    };
-    println!("  a reload {:.1} ms", reloads.at(50));
-    for (which, times) in [("with", of_seconds(1)), ("without", of_seconds(0))] {
-        println!(
-            "  requests in seconds {which} one: p99 {:.2} ms, the longest {:.1} ms",
-            times.at(99),
-            times.at(100)
-        );
-    }
-
+    reloads(&site, &master);
     upgrade(&site, &master);
     run_on_all(&site, "test.ping", minions);
 }

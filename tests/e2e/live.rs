@@ -165,11 +165,7 @@ fn metrics_are_served_only_when_asked_for_and_count_what_happens() {
     site.write("etc/master.d/broken.conf", "{");
     master.reload();
 
-    let (mut stream, mut page) = (TcpStream::connect(address).unwrap(), String::new());
-    stream
-        .write_all(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")
-        .and_then(|()| stream.read_to_string(&mut page))
-        .unwrap();
+    let page = master.metrics(address.port());
     let samples = [
         "generation 2",
         "last_reload_successful 0",
@@ -184,9 +180,6 @@ fn metrics_are_served_only_when_asked_for_and_count_what_happens() {
         &format!("last_reload_timestamp_seconds {}", master.status().last_reload.time.as_second()),
     ];
     for sample in samples {
-        assert!(
-            page.starts_with("HTTP/1.1 200") && page.contains(&format!("\nsaltern_{sample}\n")),
-            "no {sample} in {page}"
-        );
+        assert!(page.contains(&format!("\nsaltern_{sample}\n")), "no {sample} in {page}");
     }
 }

@@ -187,25 +187,12 @@ fn reactions_run_orchestrations_that_outlive_a_reload_and_an_upgrade(stock: Stoc
     web.fire("app/say", map! { "text" => "plain" });
     assert_eq!(events.next("salt/job/*/new").data.field("arg").to_json(), json!(["plain"]));
     web.fire("app/say", map! { "text" => "a], tgt: '*', z: [" });
-    assert!(
-        events
-            .next("saltern/reactor/error")
-            .data
-            .text("error")
-            .unwrap()
-            .contains("would be read as YAML")
-    );
+    let next_error = || events.next("saltern/reactor/error").data.text("error").unwrap().to_owned();
+    assert!(next_error().contains("would be read as YAML"));
 
     site.write("say.sls", "x: {runner.state.orchestrate: [mod: typo]}");
     web.fire("app/say", Map::new());
-    assert!(
-        events
-            .next("saltern/reactor/error")
-            .data
-            .text("error")
-            .unwrap()
-            .contains("takes at least 1 argument")
-    );
+    assert!(next_error().contains("takes at least 1 argument"));
 
     web.fire("app/up", map! { "to" => "m1" });
     wait_until("the orchestration to begin", || site.path("began").exists());

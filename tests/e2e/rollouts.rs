@@ -237,6 +237,30 @@ fn an_owed_restart_survives_every_death(stock: Stock) {
 }
 
 #[test]
+fn the_drift_check_finds_what_was_changed_by_hand_and_each_step_is_counted() {
+    let site = site(Stock::V3008, 15);
+    site.write(
+        "etc/master.d/drift.conf",
+        "saltern: {drift_check: 2s, metrics: '$HOST:24700', services: {app: {watch: [$ROOT/certificate]}}}",
+    );
+    site.write("certificate", "old");
+    let master = site.start();
+    let events = master.events();
+    let _minion = member(Stock::V3008, &site, &master, 1);
+    events.next("saltern/rollout/app/done");
+    assert_eq!(starts(&site, 1), "one");
+
+    site.write("certificate", "renewed");
+    events.next("saltern/rollout/app/done");
+    assert_eq!(starts(&site, 1), "one one");
+    let page = master.metrics(24700);
+    for step in ["started", "turn", "healthy", "done"] {
+        let sample = format!("\nsaltern_rollout_steps_total{{step=\"{step}\"}} 2\n");
+        assert!(page.contains(&sample), "{page}");
+    }
+}
+
+#[test]
 fn check_validates_services() {
     let site = Site::new("");
     for (service, complaint) in [

@@ -1,3 +1,5 @@
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::process::Command;
 use std::time::Duration;
 
@@ -136,6 +138,18 @@ impl<'a> Master<'a> {
 
     pub fn ping(&self, target: &str) -> Published {
         self.publish("glob", target, "test.ping", Vec::new())
+    }
+
+    /// The page that `saltern.metrics` serves on this port.
+    pub fn metrics(&self, port: u16) -> String {
+        let (mut stream, mut page) =
+            (TcpStream::connect((self.site.host, port)).unwrap(), String::new());
+        stream
+            .write_all(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")
+            .and_then(|()| stream.read_to_string(&mut page))
+            .unwrap();
+        assert!(page.starts_with("HTTP/1.1 200"), "{page}");
+        page
     }
 
     #[track_caller]
