@@ -16,6 +16,7 @@ use tokio::task::spawn_local;
 use crate::estate::Estate;
 use crate::net::{self, Connection, Duty, Fanout, Talk};
 use crate::plugins::{self, Content};
+use crate::premises;
 use crate::reactor::{Admission, Reactor};
 use crate::shared::Shared;
 
@@ -181,9 +182,13 @@ async fn serve_reader(connection: &Connection) {
 }
 
 /// Users other than root read their results from the bus, through the master's group.
-pub(crate) fn reader_mode(config: &Config) -> u32 {
+fn reader_mode(config: &Config) -> u32 {
     let has_users = !config.publisher_acl.is_empty() || config.plugins.has("external_auth");
     if has_users { 0o660 } else { PRIVATE_FILE }
+}
+
+pub(crate) fn update_mode(config: &Config) -> disk::Result<()> {
+    premises::set_mode(&config.sock_dir.join(READERS), reader_mode(config))
 }
 
 pub(crate) fn remove_sockets(sock_dir: &Path) {

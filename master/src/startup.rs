@@ -132,6 +132,7 @@ fn take_over(options: &Options, arrival: &Arrival) -> Result<Footing> {
     logging::Outputs::open(config)?.switch_to();
     extension::install(&config.cachedir)
         .unwrap_or_else(|error| log::error!("minions keep the old extension: {error}"));
+    bus::update_mode(config).unwrap_or_else(|error| log::warn!("{error}"));
     for (name, descriptor) in &arrival.hand_over.estate {
         estate.keep(name, arrival.copy(*descriptor)?);
     }

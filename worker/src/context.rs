@@ -8,7 +8,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::crypto::{self, HashType, PrivateKey, SealingKey, Secret};
 use saltern_common::event::Event;
-use saltern_common::ipc::{self, Answer, Effect, Generation};
+use saltern_common::ipc::{self, Answer, Effect, Generation, Question};
 use saltern_common::{Map, msgpack};
 use saltern_config::Config;
 use saltern_store::{JobCache, KeyStore, MinionData};
@@ -47,7 +47,18 @@ pub(crate) struct Context<'a> {
     /// When the master took the request. Unique, and the same if the request is repeated.
     pub(crate) stamp: Timestamp,
     pub(crate) answers: &'a BTreeMap<String, Answer>,
+    /// For the rest of this request's batch.
+    pub(crate) others_wait: bool,
     pub(crate) effects: Vec<Effect>,
+}
+
+/// A handler that fails with this is run again from the start.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Deferred {
+    #[error("waiting for the plug-in host")]
+    UntilAnswered(Question),
+    #[error("waiting for the rest of its batch")]
+    UntilAlone,
 }
 
 impl Snapshot {

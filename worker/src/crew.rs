@@ -48,22 +48,30 @@ pub(crate) fn spawn(
     Ok(queue)
 }
 
-/// Gathers `responses` into few messages, but keeps none waiting for a whole batch of slow ones.
-pub(crate) fn in_parts<T>(
-    responses: impl Iterator<Item = T>,
+/// Sends the responses in few parts, each after about `patience` of work.
+///
+/// `respond` is told whether others wait. If so it may decline, and is asked again when they have gone.
+pub(crate) fn work_through<Task, Response>(
+    batch: &[Task],
     patience: Duration,
     clock: impl Fn() -> Instant,
-) -> impl Iterator<Item = Vec<T>> {
-    let mut responses = responses.fuse();
-    std::iter::from_fn(move || {
-        let (end, mut part) = (clock() + patience, vec![responses.next()?]);
-        while clock() < end
-            && let Some(response) = responses.next()
-        {
-            part.push(response);
+    respond: impl Fn(&Task, bool) -> Option<Response>,
+    mut send: impl FnMut(Vec<Response>),
+) {
+    let (mut part, mut declined, mut due) = (Vec::new(), Vec::new(), clock() + patience);
+    for (done, task) in (1..).zip(batch) {
+        match respond(task, batch.len() > 1) {
+            Some(response) => part.push(response),
+            None => declined.push(task),
         }
-        Some(part)
-    })
+        if !part.is_empty() && (done == batch.len() || clock() >= due) {
+            send(std::mem::take(&mut part));
+            due = clock() + patience;
+        }
+    }
+    for task in declined {
+        send(Vec::from_iter(respond(task, false)));
+    }
 }
 
 #[cfg(test)]
@@ -72,14 +80,34 @@ mod tests {
 
     use super::*;
 
+    /// Each task is how many microseconds it takes. Those of a second or more can tell in advance.
+    fn parts(batch: &[u64]) -> Vec<Vec<u64>> {
+        let (now, mut parts) = (Cell::new(Instant::now()), Vec::new());
+        let respond = |micros: &u64, others_wait: bool| {
+            (*micros < 1_000_000 || !others_wait).then(|| {
+                now.set(now.get() + Duration::from_micros(*micros));
+                *micros
+            })
+        };
+        let patience = Duration::from_millis(2);
+        work_through(batch, patience, || now.get(), respond, |part| parts.push(part));
+        parts
+    }
+
     #[test]
     fn quick_responses_travel_together_and_slow_ones_alone() {
-        let now = Cell::new(Instant::now());
-        let work = |micros: &u64| now.set(now.get() + Duration::from_micros(*micros));
-        let took = [10, 20, 5000, 3000, 1500, 600, 30].into_iter().inspect(work);
         assert_eq!(
-            Vec::from_iter(in_parts(took, Duration::from_millis(2), || now.get())),
+            parts(&[10, 20, 5000, 3000, 1500, 600, 30]),
             [vec![10, 20, 5000], vec![3000], vec![1500, 600], vec![30]]
         );
+    }
+
+    #[test]
+    fn nothing_waits_for_a_task_that_is_known_to_be_slow() {
+        assert_eq!(
+            parts(&[10, 2_000_000, 20, 1_000_000]),
+            [vec![10, 20], vec![2_000_000], vec![1_000_000]]
+        );
+        assert_eq!(parts(&[1_000_000]), [[1_000_000]]);
     }
 }

@@ -6,9 +6,8 @@ use anyhow::{Context as _, Result, bail, ensure};
 use saltern_common::ipc::{Effect, Lane, Request, Response};
 use saltern_common::{Map, Value, map, msgpack};
 
-use crate::context::{Context, Keys, Snapshot};
+use crate::context::{Context, Deferred, Keys, Snapshot};
 use crate::fleet::Fleet;
-use crate::python::Deferred;
 use crate::session::{self, Caller};
 use crate::{
     events, files, logins, members, mine, options, peers, pillar, publish, reactions, returns,
@@ -66,12 +65,14 @@ const SEALED: &[(&str, SealedHandler)] = &[
     ("_file_recv", files::receive),
 ];
 
+/// `None` if the request is slow and `others_wait`.
 pub(crate) fn respond(
     request: &Request,
     snapshot: &Snapshot,
     keys: &Keys,
     fleet: &Fleet,
-) -> Response {
+    others_wait: bool,
+) -> Option<Response> {
     let mut context = Context {
         snapshot,
         config: &snapshot.config,
@@ -79,6 +80,7 @@ pub(crate) fn respond(
         fleet,
         stamp: request.stamp,
         answers: &request.answers,
+        others_wait,
         effects: Vec::new(),
     };
     let mut command = "invalid";
@@ -87,9 +89,10 @@ pub(crate) fn respond(
     let answer = answer.unwrap_or_else(|_| bail!("its handler panicked"));
     let reply = match answer.map_err(anyhow::Error::downcast) {
         Ok(reply) => reply,
-        Err(Ok(Deferred(question))) => {
-            return Response { question: Some(question), ..Response::default() };
+        Err(Ok(Deferred::UntilAnswered(question))) => {
+            return Some(Response { question: Some(question), ..Response::default() });
         }
+        Err(Ok(Deferred::UntilAlone)) => return None,
         Err(Err(error)) => {
             // Until the command is known, this may be any stranger, who must not fill the log.
             let level = if command == "invalid" { log::Level::Info } else { log::Level::Error };
@@ -97,12 +100,12 @@ pub(crate) fn respond(
             Some(BAD_LOAD.into())
         }
     };
-    Response {
+    Some(Response {
         reply: reply.map(|reply| msgpack::encode(&reply).into()),
         effects: context.effects,
         question: None,
         command: command.into(),
-    }
+    })
 }
 
 fn answer(

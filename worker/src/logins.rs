@@ -5,8 +5,7 @@ use saltern_common::ipc::Errand;
 use saltern_common::{Map, Value, map, python};
 use saltern_config::acl::Grant;
 
-use crate::context::Context;
-use crate::python::Deferred;
+use crate::context::{Context, Deferred};
 
 pub(crate) struct Login {
     pub(crate) user: String,

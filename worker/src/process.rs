@@ -97,15 +97,14 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
 
 impl Current {
     fn handle(&self, crew: Crew, batch: Vec<Request>, outgoing: &UnboundedSender<ToMaster>) {
-        let respond = |request: Request| {
+        let respond = |request: &Request, others_wait| {
             // Loaded once: one request, one generation.
             let (snapshot, keys) = (self.snapshot.load_full()?, self.keys.load_full()?);
-            Some((request.id, dispatch::respond(&request, &snapshot, &keys, &self.fleet)))
+            let response = dispatch::respond(request, &snapshot, &keys, &self.fleet, others_wait)?;
+            Some((request.id, response))
         };
-        let responses = batch.into_iter().filter_map(respond);
-        for part in crew::in_parts(responses, crew.batch_time(), Instant::now) {
-            let _ = outgoing.send(ToMaster::Responses(part));
-        }
+        let send = |part| _ = outgoing.send(ToMaster::Responses(part));
+        crew::work_through(&batch, crew.batch_time(), Instant::now, respond, send);
     }
 }
 

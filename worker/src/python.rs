@@ -6,11 +6,7 @@ use saltern_common::ipc::{Answer, Call, Errand, Question};
 use saltern_common::{Map, Value, msgpack};
 use saltern_config::NO_PYTHON;
 
-use crate::context::Context;
-
-#[derive(Debug, thiserror::Error)]
-#[error("waiting for the plug-in host")]
-pub(crate) struct Deferred(pub(crate) Question);
+use crate::context::{Context, Deferred};
 
 impl Context<'_> {
     /// The answer of this generation's host, and of no earlier one's: its rules may have been revoked.
@@ -28,7 +24,7 @@ impl Context<'_> {
             return read(answer);
         }
         ensure!(self.config.saltern.python.is_some(), "it {NO_PYTHON}");
-        Err(Deferred(Question {
+        Err(Deferred::UntilAnswered(Question {
             topic: topic.into(),
             call: Call::new(function, arguments),
             errand,

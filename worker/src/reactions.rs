@@ -12,9 +12,8 @@ use saltern_config::{NO_PYTHON, expand_glob, yaml};
 use saltern_render::{Rendered, render_reaction, vet_reaction};
 
 use crate::access::Rights;
-use crate::context::Context;
+use crate::context::{Context, Deferred};
 use crate::files::{self, Found, Root, Tree};
-use crate::python::Deferred;
 use crate::{publish, wheel};
 
 struct Reaction {

@@ -5,9 +5,8 @@ use saltern_common::ipc::{Call, Effect, Errand};
 use saltern_common::{Jid, Map, Value, map};
 
 use crate::access::{self, Rights};
-use crate::context::Context;
+use crate::context::{Context, Deferred};
 use crate::logins;
-use crate::python::Deferred;
 use crate::session::Caller;
 
 const CREDENTIALS: [&str; 6] = ["cmd", "key", "token", "eauth", "username", "password"];

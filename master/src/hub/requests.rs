@@ -132,11 +132,11 @@ impl Hub {
         );
         let request =
             Request { id, lane, stamp, session_unknown, is_own, payload, answers: BTreeMap::new() };
+        self.pool.submit(Ticket::new(id, lane, request.payload.len(), in_order_for));
         self.pending.insert(
             id,
             Pending { request, arrived: now, requester, is_sealed, depth, _unfinished: None },
         );
-        self.pool.submit(Ticket::new(id, lane, in_order_for));
     }
 
     pub(super) async fn send(&mut self, worker: WorkerId, batch: Vec<RequestId>, now: Instant) {
@@ -151,7 +151,7 @@ impl Hub {
                 }
                 _ => {
                     self.pending.remove(&request);
-                    self.pool.answered(worker, request, now);
+                    self.pool.withdraw(worker, request, now);
                     self.tick.reset_immediately();
                 }
             }
@@ -163,8 +163,9 @@ impl Hub {
 
     pub(super) fn resume(&mut self, request: RequestId, answer: Option<(String, Answer)>) {
         if let Some(pending) = self.pending.get_mut(&request) {
-            pending.request.answers.extend(answer);
-            self.pool.submit(Ticket::new(request, pending.request.lane, None));
+            let Request { lane, payload, answers, .. } = &mut pending.request;
+            answers.extend(answer);
+            self.pool.submit(Ticket::new(request, *lane, payload.len(), None));
         }
     }
 

@@ -14,7 +14,7 @@ use saltern_common::ipc::{Crew, Generation, Lane, RequestId};
 pub(crate) use processes::Processes;
 use queue::Queue;
 pub(crate) use queue::Ticket;
-use worker::{START_DEADLINE, Worker};
+use worker::{Open, START_DEADLINE, Worker};
 
 use crate::control::protocol::{CrashLoop, WorkerState};
 
@@ -140,10 +140,7 @@ impl Pool {
     /// Whether the answer counts. It does not if the request has been taken from that worker.
     pub(crate) fn answered(&mut self, id: WorkerId, request: RequestId, now: Instant) -> bool {
         let Some(worker) = self.heard(id, now) else { return false };
-        let Some(index) = worker.open.iter().position(|(ticket, _)| ticket.id == request) else {
-            return false;
-        };
-        let (ticket, sent) = worker.open.remove(index);
+        let Some(Open { ticket, sent, .. }) = worker.close(request, now) else { return false };
         if !std::mem::replace(&mut worker.has_answered, true) {
             self.failed_starts = 0;
         }
@@ -151,6 +148,14 @@ impl Pool {
         self.was_slow[crew as usize] = now >= sent + SLOW * crew.batch_time();
         self.queue.finish(&ticket);
         true
+    }
+
+    /// For a request of an [`Action::Send`] that was not sent after all.
+    pub(crate) fn withdraw(&mut self, id: WorkerId, request: RequestId, now: Instant) {
+        if let Some(open) = self.workers.get_mut(&id).and_then(|worker| worker.close(request, now))
+        {
+            self.queue.finish(&open.ticket);
+        }
     }
 
     /// Whether this is news, and not the end of a worker that we had let go.
@@ -223,7 +228,7 @@ impl Pool {
                     now + LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow(doublings.min(16)));
             }
         }
-        for (ticket, _) in worker.open.into_iter().rev() {
+        for Open { ticket, .. } in worker.open.into_iter().rev() {
             let blame = blame(ticket.id);
             self.actions.extend(self.queue.take_back(ticket, blame, now).map(Action::GiveUp));
         }
@@ -304,15 +309,12 @@ impl Pool {
                 may_go.then(|| bids.max())?.map(|(_, id)| id)
             };
             let Some((first, id)) = self.queue.pop(now, place) else { return };
-            let size = if first.is_suspect() { 1 } else { self.batch_size(first.lane.crew()) };
+            let size = if first.travels_alone() { 1 } else { self.batch_size(first.lane.crew()) };
             let rest = self.queue.take(first.lane, size - 1);
             let batch: Vec<_> = [first].into_iter().chain(rest).collect();
             self.actions.push(Action::Send(id, batch.iter().map(|ticket| ticket.id).collect()));
             if let Some(worker) = self.workers.get_mut(&id) {
-                if worker.open.is_empty() {
-                    worker.last_heard = now;
-                }
-                worker.open.extend(batch.into_iter().map(|ticket| (ticket, now)));
+                worker.give(batch, now);
             }
         }
     }
@@ -325,7 +327,7 @@ impl Pool {
     /// So a request that finds its crew idle never waits.
     fn gathers_until(&self, lane: Lane) -> Option<Instant> {
         let crew = lane.crew();
-        if !(1..self.batch_size(crew)).contains(&self.queue.ready(lane)) {
+        if !self.queue.has_open_batch(lane, self.batch_size(crew)) {
             return None;
         }
         let latest = self.workers.values().filter_map(|worker| worker.busy_since(crew)).max()?;

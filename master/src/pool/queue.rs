@@ -9,11 +9,14 @@ use saltern_common::ipc::{Crew, Lane, RequestId};
 
 /// Workers often die together. A suspect waits until we can have heard of them all.
 const COOLING: Duration = Duration::from_millis(50);
+/// A larger request would gain nothing from a batch, and this bounds a batch's size in bytes.
+pub(super) const LARGEST_IN_A_BATCH: usize = 64 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Ticket {
     pub(super) id: RequestId,
     pub(super) lane: Lane,
+    size: usize,
     in_order_for: Option<MinionId>,
     blame: u8,
 }
@@ -30,8 +33,17 @@ pub(super) struct Queue {
 }
 
 impl Ticket {
-    pub(crate) fn new(id: RequestId, lane: Lane, in_order_for: Option<MinionId>) -> Self {
-        Self { id, lane, in_order_for, blame: 0 }
+    pub(crate) fn new(
+        id: RequestId,
+        lane: Lane,
+        size: usize,
+        in_order_for: Option<MinionId>,
+    ) -> Self {
+        Self { id, lane, size, in_order_for, blame: 0 }
+    }
+
+    pub(super) fn travels_alone(&self) -> bool {
+        self.is_suspect() || self.size > LARGEST_IN_A_BATCH
     }
 
     pub(super) fn is_suspect(&self) -> bool {
@@ -77,13 +89,15 @@ impl Queue {
 
     /// Up to `most` more, to go with the one that was popped.
     pub(super) fn take(&mut self, lane: Lane, most: usize) -> impl Iterator<Item = Ticket> {
-        let count = most.min(self.ready(lane));
-        self.lanes[lane as usize].drain(..count)
+        let waiting = &mut self.lanes[lane as usize];
+        let count = waiting.iter().take(most).take_while(|ticket| !ticket.travels_alone()).count();
+        waiting.drain(..count)
     }
 
-    /// Those that wait for nothing but a worker.
-    pub(super) fn ready(&self, lane: Lane) -> usize {
-        self.lanes[lane as usize].len()
+    /// Whether what waits in `lane` is one batch, with room for more.
+    pub(super) fn has_open_batch(&self, lane: Lane, batch_size: usize) -> bool {
+        let waiting = &self.lanes[lane as usize];
+        (1..batch_size).contains(&waiting.len()) && !waiting.iter().any(Ticket::travels_alone)
     }
 
     pub(super) fn finish(&mut self, ticket: &Ticket) {
@@ -115,6 +129,6 @@ impl Queue {
     pub(super) fn len(&self, lane: Lane) -> usize {
         let elsewhere =
             self.suspects.iter().map(|(ticket, _)| ticket).chain(self.held_back.values().flatten());
-        self.ready(lane) + elsewhere.filter(|ticket| ticket.lane == lane).count()
+        self.lanes[lane as usize].len() + elsewhere.filter(|ticket| ticket.lane == lane).count()
     }
 }

@@ -101,11 +101,16 @@ impl World {
     }
 
     fn submit_in(&mut self, lane: Lane) {
+        self.submit_sized(lane, 500);
+    }
+
+    fn submit_sized(&mut self, lane: Lane, size: usize) {
         let id = self.submitted.len() as RequestId;
         self.submitted.push(self.generation);
         self.pool.submit(Ticket::new(
             id,
             lane,
+            size,
             MinionId::parse("web").ok().filter(|_| lane == Lane::General),
         ));
     }
@@ -302,4 +307,44 @@ fn a_batch_that_hangs_is_tried_again_one_by_one_and_nothing_joins_those() {
     assert_eq!(world.loads(), [1]);
     world.settle();
     assert_eq!((world.given_up.len(), world.answered.len()), (0, 8));
+}
+
+#[test]
+fn a_request_is_not_blamed_for_the_time_that_it_waited_in_its_batch() {
+    let mut world = World::new(1);
+    world.settle();
+    world.submit_returns(3);
+    for _ in 0..3 {
+        for _ in 0..40 {
+            world.advance(Duration::from_secs(1));
+            world.pool.ponged(1, world.now);
+        }
+        world.work(1);
+    }
+    assert_eq!((world.answered, world.given_up.len(), world.spawned), (vec![0, 1, 2], 0, 1));
+}
+
+#[test]
+fn a_large_request_neither_joins_a_batch_nor_waits_for_one() {
+    let mut world = World::new(4);
+    world.settle();
+    for size in [500, 500, queue::LARGEST_IN_A_BATCH + 1, queue::LARGEST_IN_A_BATCH + 1, 500] {
+        world.submit_sized(Lane::Returns, size);
+    }
+    world.advance(Duration::ZERO);
+    assert_eq!(world.loads(), [2, 1, 1, 0]);
+}
+
+#[test]
+fn a_withdrawn_request_does_not_pass_for_a_quick_one() {
+    let mut world = World::new(1);
+    world.settle();
+    world.submit_returns(1);
+    world.advance(SLOW * Crew::Returns.batch_time());
+    world.work(1);
+    world.submit_returns(5);
+    world.workers.get_mut(&1).unwrap().inbox.clear();
+    world.pool.withdraw(1, 1, world.now);
+    world.advance(Duration::ZERO);
+    assert_eq!((world.loads(), world.pool.queued(Lane::Returns)), (vec![1], 3));
 }

@@ -367,8 +367,7 @@ impl Reloader {
         prepared.listeners.apply_backlog(config);
         self.listeners = prepared.listeners;
         premises::raise_descriptor_limit(config);
-        let mut chores =
-            premises::set_mode(&config.sock_dir.join(bus::READERS), bus::reader_mode(config));
+        let mut chores = bus::update_mode(config);
         if config.pidfile != before.config().pidfile {
             chores = chores.and(
                 premises::write_pid_file(&config.pidfile)

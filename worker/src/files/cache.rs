@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use jiff::Timestamp;
 use saltern_common::crypto::HashType;
@@ -77,14 +77,14 @@ impl FileCache {
         Ok(listing)
     }
 
+    pub(super) fn known_digest(&self, found: &Found) -> Option<String> {
+        let (stamp, digest) = self.digests.lock().get(&found.path).cloned()?;
+        (stamp == Stamp::of(&found.metadata)).then_some(digest)
+    }
+
     pub(crate) fn digest(&self, found: &Found, kind: HashType) -> io::Result<String> {
-        if let Some((_, digest)) = self
-            .digests
-            .lock()
-            .get(&found.path)
-            .filter(|(stamp, _)| *stamp == Stamp::of(&found.metadata))
-        {
-            return Ok(digest.clone());
+        if let Some(digest) = self.known_digest(found) {
+            return Ok(digest);
         }
         let (began, file) = (Timestamp::now(), File::open(&found.path)?);
         let stamp = Stamp::of(&file.metadata()?);
@@ -98,7 +98,7 @@ impl FileCache {
 
 impl<K: Eq + Hash, V> Table<K, V> {
     fn lock(&self) -> MutexGuard<'_, HashMap<K, V>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        saltern_common::lock(&self.0)
     }
 
     fn put(&self, key: K, value: V, limit: usize) {

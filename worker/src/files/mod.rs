@@ -25,8 +25,11 @@ pub(crate) use roots::{
 pub(crate) use tree::{Tree, read_template};
 pub(crate) use upload::receive;
 
-use crate::context::Context;
+use crate::context::{Context, Deferred};
 use crate::session::Caller;
+
+/// Hashing this much takes about as long as a whole batch of other lookups.
+const LARGE_FILE: u64 = 1 << 20;
 
 pub(crate) fn environments(context: &mut Context<'_>, _: &Caller, _: Map) -> Result<Value> {
     Ok(environment_names(context.config)?.into_iter().collect())
@@ -113,9 +116,12 @@ fn under_prefix<'a>(load: &Map, paths: impl IntoIterator<Item = &'a String>) -> 
 }
 
 fn digest(context: &Context<'_>, found: &Found) -> Result<Value> {
-    let kind = context.config.hash_type;
-    Ok(map! { "hash_type" => kind.name(), "hsum" => context.snapshot.files.digest(found, kind)? }
-        .into())
+    let (files, kind) = (&context.snapshot.files, context.config.hash_type);
+    let is_slow = found.metadata.len() > LARGE_FILE && files.known_digest(found).is_none();
+    if is_slow && context.others_wait {
+        return Err(Deferred::UntilAlone.into());
+    }
+    Ok(map! { "hash_type" => kind.name(), "hsum" => files.digest(found, kind)? }.into())
 }
 
 /// Python's `os.stat`, as a list.
