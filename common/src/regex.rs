@@ -53,7 +53,9 @@ impl Regex {
     }
 }
 
-/// A line of a Salt allow or deny list, which counts both as a glob and as a whole-text regex.
+/// A line of a Salt allow or deny list, which counts both as a glob and as a regex.
+///
+/// As in Salt, every branch of the regex must match from the start, and only the last to the end.
 #[derive(Clone, Debug)]
 pub struct NamePattern {
     glob: String,
@@ -63,7 +65,7 @@ pub struct NamePattern {
 impl NamePattern {
     pub fn new(pattern: &str) -> Self {
         let is_plain = !pattern.contains(|c| r".^$*+?{[(|\".contains(c));
-        let regex = if is_plain { None } else { Regex::build(pattern, r"\A", r"\z").ok() };
+        let regex = if is_plain { None } else { Regex::build(pattern, r"\A(?:", r"\z)").ok() };
         Self { glob: pattern.into(), regex }
     }
 
@@ -161,5 +163,8 @@ mod tests {
         assert!(NamePattern::new("*.example").matches("web.example"));
         assert!(NamePattern::new(r"web\d+").matches("web12"));
         assert!(!NamePattern::new(r"web\d+").matches("web12.evil"));
+        let either = NamePattern::new("web1|web2");
+        let names = ["web1", "web2", "evil-web2", "web2.evil", "web10"];
+        assert_eq!(names.map(|name| either.matches(name)), [true, true, false, false, true]);
     }
 }
