@@ -114,13 +114,14 @@ impl Service {
             .try_for_each(|path| check_absolute(path))
             .map_err(|invalid| invalid.inside("watch"))?;
         let templates: Vec<Value> = written.get("templates")?;
-        let sources = templates
+        let (sources, templates): (Vec<_>, Vec<_>) = templates
             .iter()
-            .map(template_source)
-            .collect::<Result<Vec<_>, _>>()
+            .map(parse_template)
+            .collect::<Result<_, _>>()
             .map_err(|invalid| invalid.inside("templates"))?;
 
         let mut definition = written.0.clone();
+        respell_map(&mut definition, "health")?;
         definition.retain(|key, _| !matches!(key.as_str(), Some("target" | "update")));
         definition.extend([
             ("watch".into(), watched.iter().collect()),
@@ -203,16 +204,26 @@ pub fn check_health(written: &Value) -> Result<(), Invalid> {
     check().map_err(|invalid| invalid.inside("health"))
 }
 
-fn template_source(template: &Value) -> Result<String, Invalid> {
-    let written = fields(template, &TEMPLATE_KEYS)?;
+/// Its source, and all of it.
+fn parse_template(template: &Value) -> Result<(String, Value), Invalid> {
+    let mut written = fields(template, &TEMPLATE_KEYS)?;
     check_absolute(&written.get::<String>("destination")?)?;
-    written.get::<Map>("context").and(written.get::<bool>("show_changes"))?;
+    written.get::<bool>("show_changes")?;
+    respell_map(&mut written.0, "context")?;
     let source: String = written.get("source")?;
     require(
         source.starts_with("salt://") || source.starts_with('{'),
         "a `source` must begin with salt://",
     )
-    .map(|()| source)
+    .map(|()| (source, written.0.into()))
+}
+
+/// A map may be written as a list of maps, but minions know only the one spelling.
+fn respell_map(fields: &mut Map, key: &str) -> Result<(), Invalid> {
+    if let Some(value) = fields.get_mut(key).filter(|value| !value.is_nil()) {
+        *value = Map::parse(value).map_err(|invalid| invalid.inside(key))?.into();
+    }
+    Ok(())
 }
 
 fn check_absolute(path: &str) -> Result<(), Invalid> {
@@ -225,4 +236,26 @@ fn has_jinja(text: &str) -> bool {
 
 fn require(holds: bool, complaint: &str) -> Result<(), Invalid> {
     if holds { Ok(()) } else { Err(Invalid::new(complaint)) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn maps_that_are_written_as_lists_reach_minions_as_maps() {
+        let definition = |fields: &str| {
+            let written =
+                crate::yaml::parse(&format!("{{target: '*', unit: a, {fields}}}")).unwrap();
+            Value::from(Service::parse("app", &written).unwrap().definition).to_json()
+        };
+        assert_eq!(
+            definition(
+                "health: [tcp: 80], templates: [[source: 'salt://a', destination: /a, context: [b: 1]]]"
+            ),
+            definition(
+                "health: {tcp: 80}, templates: [{source: 'salt://a', destination: /a, context: {b: 1}}]"
+            ),
+        );
+    }
 }

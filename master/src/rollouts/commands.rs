@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use saltern_common::{MinionId, Value, python};
+use saltern_common::{Map, MinionId, Value, python};
 use saltern_config::services::{JOB_PREFIX, Policy, check_health};
 use saltern_config::settings::Setting;
 use serde_json::json;
@@ -93,7 +93,9 @@ impl Rollouts {
     pub(crate) async fn run(&self, job: RolloutJob) -> Result<RolloutStatus> {
         let policy = Policy::parse(&Value::from_json(&job.update))
             .map_err(|invalid| invalid.inside("update"))?;
-        check_health(&Value::from_json(&job.health))?;
+        let health = Value::from_json(&job.health);
+        check_health(&health)?;
+        let health = Value::from(Map::parse(&health)?).to_json();
         let is_barred =
             self.shared.running().config().publisher_acl_blacklist.has_function(&job.function);
         ensure!(!is_barred, "`publisher_acl_blacklist` does not allow {}", job.function);
@@ -106,7 +108,7 @@ impl Rollouts {
         let groups = self.members.groups().await?;
         self.groups.replace(groups);
         let definition =
-            json!({ "job": { "fun": job.function, "arg": job.arguments }, "health": job.health });
+            json!({ "job": { "fun": job.function, "arg": job.arguments }, "health": health });
         let name = self
             .add_job(Job { definition, policy, returns: BTreeMap::new(), is_over: false }, &ids)?;
         self.change(&name, |_| {}).await
