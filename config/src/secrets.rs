@@ -15,20 +15,26 @@ pub fn mask(path: &[String], value: &Value) -> Value {
             && !top.starts_with("git")
             && top != "ext_pillar"
     };
-    match path.first() {
-        Some(top) if has_free_names(top) => value.clone(),
-        _ if path.iter().any(|key| is_secret_name(key)) => mask_all(value, true),
-        _ => match value {
-            Value::Map(map) => Value::Map(
-                map.iter()
-                    .map(|(key, inner)| {
-                        (mask_url(key), mask(&[path, &[python::str(key)]].concat(), inner))
-                    })
-                    .collect(),
-            ),
-            Value::List(items) => items.iter().map(|item| mask(path, item)).collect(),
-            _ => mask_url(value),
-        },
+    let telling = match path {
+        [own] if own == "saltern" => &[],
+        // A service may have any name, but its templates' variables are a site's own.
+        [own, part, service @ ..] if own == "saltern" && part == "services" => {
+            service.get(1..).unwrap_or_default()
+        }
+        [top, ..] if has_free_names(top) => return value.clone(),
+        _ => path,
+    };
+    match value {
+        _ if telling.iter().any(|key| is_secret_name(key)) => mask_all(value, true),
+        Value::Map(map) => Value::Map(
+            map.iter()
+                .map(|(key, inner)| {
+                    (mask_url(key), mask(&[path, &[python::str(key)]].concat(), inner))
+                })
+                .collect(),
+        ),
+        Value::List(items) => items.iter().map(|item| mask(path, item)).collect(),
+        _ => mask_url(value),
     }
 }
 
@@ -91,5 +97,16 @@ mod tests {
                 && shown.contains("True"),
             "{shown}"
         );
+    }
+
+    #[test]
+    fn secrets_in_a_service_are_hidden_whatever_its_name() {
+        let settings = "saltern: {availability: {secret: {min_alive: 2}}, services: {webhook: {unit: hook, \
+            health: {http: 'https://u:s1@host/up'}, templates: [context: {db_password: s1, port: 80}]}}}";
+        let shown = python::repr(&mask(&[], &yaml::parse(settings).unwrap()));
+        assert!(!shown.contains("s1"), "{shown}");
+        for plain in ["'min_alive': 2", "'unit': 'hook'", "@host/up", "'port': 80"] {
+            assert!(shown.contains(plain), "{shown}");
+        }
     }
 }
