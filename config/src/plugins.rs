@@ -176,3 +176,14 @@ fn engines(written: &Value) -> Result<Vec<Engine>, Invalid> {
     // The reactor is saltern's own, and Salt's would run each reaction again.
     Ok(all.into_iter().zip(0..).map(engine).filter(|engine| engine.module != "reactor").collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_the_host_does_not_see_is_named_rightly() {
+        let is_unknown = |name: &&str| crate::settings::declaration(name).is_none();
+        assert_eq!(Vec::from_iter(UNSEEN_BY_HOST.split_whitespace().filter(is_unknown)), [""; 0]);
+    }
+}

@@ -59,9 +59,8 @@ pub(crate) fn complete(pinned: &Map) -> Map {
         }
         settings.set("saltern", own);
     }
-    if let (Some(dir), Some(file)) =
-        (pinned.text("log_dir"), pinned.text("log_file").or(Some("master")))
-    {
+    let log_file = pinned.get("log_file").map_or(Some("master"), Value::as_str);
+    if let Some((dir, file)) = pinned.text("log_dir").zip(log_file.filter(|file| is_path(file))) {
         settings.set("log_file", text(&Path::new(dir).join(file)));
     }
     // Stock commands look for the sockets here when their path might grow too long.
@@ -73,7 +72,7 @@ pub(crate) fn complete(pinned: &Map) -> Map {
     let root_dir = PathBuf::from(settings.text("root_dir").unwrap_or("/"));
     for key in UNDER_ROOT_DIR {
         let Some(Value::Text(path)) = settings.get_mut(key) else { continue };
-        if !path.is_empty() && !path.contains("://") {
+        if is_path(path) {
             let relative = Path::new(path)
                 .strip_prefix(&root_dir)
                 .unwrap_or(Path::new(path.trim_start_matches('/')));
@@ -81,6 +80,11 @@ pub(crate) fn complete(pinned: &Map) -> Map {
         }
     }
     settings
+}
+
+/// As opposed to nothing, or a URL such as `file:///dev/log`.
+fn is_path(setting: &str) -> bool {
+    !setting.is_empty() && !setting.contains("://")
 }
 
 fn expand_roots(roots: &[Value]) -> Result<Vec<Value>, String> {
@@ -165,4 +169,21 @@ fn absolute(path: &str) -> String {
 
 fn text(path: &Path) -> String {
     path.to_string_lossy().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn log_dir_moves_only_a_log_that_is_a_file() {
+        let log_file = |line: &str| {
+            let written = crate::yaml::parse(&format!("log_dir: /logs\n{line}")).unwrap();
+            complete(&written.into_map().unwrap()).take("log_file")
+        };
+        assert_eq!(
+            ["", "log_file: a", "log_file: file:///dev/log", "log_file: false"].map(log_file),
+            ["/logs/master".into(), "/logs/a".into(), "file:///dev/log".into(), false.into()]
+        );
+    }
 }

@@ -210,8 +210,11 @@ class _Wanted:
 
     def has_wrong_attributes(self, template: Data) -> bool:
         stats = __salt__["file.stats"](template["destination"])
-        found = {key: {str(stats[key]).lstrip("0"), str(stats.get(key[0] + "id"))} for key in ("user", "group", "mode")}
-        return any(template.get(key) is not None and str(template[key]).lstrip("0") not in found[key] for key in found)
+        found = {"user": [stats["user"], stats["uid"]], "group": [stats["group"], stats["gid"]], "mode": [stats["mode"]]}
+        return any(
+            template.get(key) is not None and str(template[key]).lstrip("0") not in [str(it).lstrip("0") for it in spellings]
+            for key, spellings in found.items()
+        )
 
     def paths(self) -> list[str]:
         """All that the service reads as it starts, as far as we are told."""

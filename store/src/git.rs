@@ -139,6 +139,8 @@ impl<'a> Mirror<'a> {
     pub fn checkout(&self, commit: &str) -> Result<PathBuf> {
         let (checkouts, done) =
             (self.dir.join("checkouts"), self.dir.join("checkouts").join(commit));
+        // One that is asked for by its id is in use, though no branch or tag leads to it.
+        let _ = disk::remove(&self.dir.join("unused").join(commit));
         if !done.exists() {
             disk::create_dir(&checkouts, PRIVATE_DIR)?;
             let scratch =
@@ -284,4 +286,33 @@ fn remove_locks(dir: &Path) -> Result<()> {
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checkout_that_no_branch_names_stays_while_it_is_asked_for() {
+        let source = GitSource {
+            url: saltern_common::crypto::Secret::new("file:///nowhere"),
+            refspecs: Vec::new(),
+            login: None,
+            private_key: None,
+            proxy: None,
+            verifies_tls: true,
+        };
+        let cachedir = tempfile::tempdir().unwrap();
+        let mirror = Mirror::new(cachedir.path(), &source).unwrap();
+        let (checkouts, commits) = (mirror.dir.join("checkouts"), ["pinned", "left"]);
+        commits.iter().for_each(|commit| fs::create_dir_all(checkouts.join(commit)).unwrap());
+        mirror.tidy(&Refs::default()).unwrap();
+        for commit in commits {
+            let mark = fs::File::open(mirror.dir.join("unused").join(commit)).unwrap();
+            mark.set_modified(std::time::SystemTime::now() - 2 * CHECKOUT_GRACE).unwrap();
+        }
+        mirror.checkout("pinned").unwrap();
+        mirror.tidy(&Refs::default()).unwrap();
+        assert_eq!(disk::list(&checkouts).unwrap(), ["pinned"]);
+    }
 }

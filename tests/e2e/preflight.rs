@@ -259,3 +259,10 @@ fn the_series_of_the_stock_commands_is_detected() {
         site.configure("");
     }
 }
+
+#[test]
+fn check_reads_the_pillar_files_of_every_environment() {
+    let site = Site::new("pillar_roots: {__env__: [$ROOT/pillar/__env__]}");
+    site.write("pillar/dev/code.sls", "#!py\n");
+    site.saltern(&["check"]).says("pillar/dev/code.sls:1");
+}

@@ -24,7 +24,7 @@ fn a_minion_reloads_restarts_units_once_and_announces_its_stop(stock: Stock) {
     let configure = |mode: &str| {
         let app = format!(
             "{{target: '*', state: app, unit: app.service, watch: [/usr/bin/app], change_mode: {mode}, change_signal: SIGUSR1, \
-            templates: [{{source: 'salt://conf', destination: /etc/app.conf}}], update: {{min_healthy_time: 0.3s}}}}"
+            templates: [{{source: 'salt://conf', destination: /etc/app.conf, user: 0, group: root, mode: '0644'}}], update: {{min_healthy_time: 0.3s}}}}"
         );
         site.write(
             "etc/master.d/series.conf",

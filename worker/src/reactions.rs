@@ -8,7 +8,7 @@ use saltern_common::event::Event;
 use saltern_common::ipc::{Call, Effect, Errand, JOBS_PER_EVENT};
 use saltern_common::{Jid, Map, Value, map, python};
 use saltern_config::settings::Setting;
-use saltern_config::{NO_PYTHON, expand_glob, yaml};
+use saltern_config::{Config, NO_PYTHON, expand_glob, yaml};
 use saltern_render::{Rendered, render_reaction, vet_reaction};
 
 use crate::access::Rights;
@@ -57,9 +57,9 @@ fn report(context: &mut Context<'_>, tag: &str, origin: &str, error: &anyhow::Er
     );
 }
 
-fn read(context: &Context<'_>, reference: &str, event: &Event) -> Result<Vec<Reaction>> {
-    let config = context.config;
-    let found = match reference.strip_prefix("salt://") {
+/// `reference` is a `salt://` path, or a glob on the master's disk.
+pub(crate) fn files_of(config: &Config, reference: &str) -> Result<Vec<Found>> {
+    Ok(match reference.strip_prefix("salt://") {
         Some(path) => Vec::from_iter(files::find_served(config, "base", path)?),
         None => {
             let (paths, anywhere) = (
@@ -71,7 +71,12 @@ fn read(context: &Context<'_>, reference: &str, event: &Event) -> Result<Vec<Rea
                 .filter_map(|path| anywhere.find(&path.to_string_lossy()).transpose())
                 .collect::<Result<_, _>>()?
         }
-    };
+    })
+}
+
+fn read(context: &Context<'_>, reference: &str, event: &Event) -> Result<Vec<Reaction>> {
+    let config = context.config;
+    let found = files_of(config, reference)?;
     ensure!(!found.is_empty(), "there is no such file");
     let imports =
         Tree { config, environments: vec![("base".into(), files::roots_of(config, "base")?)] };

@@ -11,20 +11,13 @@ use saltern_config::{Loaded, Problem};
 use saltern_store::git::Mirror;
 
 use crate::context::Context;
-use crate::files::{self, Root};
+use crate::files;
 
 /// By service, a digest of each of its files, and one of all pillar files. `load` has, by service,
 /// the further files that minions are known to fetch for it.
 pub(crate) fn fingerprints(context: &mut Context<'_>, load: Map) -> Result<Value> {
     let (config, mut of_pillar) = (context.config, DefaultHasher::new());
-    let dirs = config
-        .pillar_roots
-        .environments()
-        .filter_map(|name| config.pillar_roots.of(name))
-        .flatten();
-    let mut paths: Vec<_> = dirs.flat_map(|dir| Root::plain(dir, true).files()).collect();
-    paths.sort();
-    for path in paths {
+    for path in files::of_pillar(config) {
         (
             &path,
             fs::metadata(&path)

@@ -1,29 +1,19 @@
 //! Looks through the pillar and reaction files for what will need Python.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use saltern_config::{Config, NO_PYTHON, Problem, expand_glob};
+use saltern_config::{Config, NO_PYTHON, Problem};
 use saltern_render::first_use_of_python;
 
-use crate::files::{self, Root};
+use crate::{files, reactions};
 
 const MAX_FILE: u64 = 1 << 20;
 
 pub fn files_that_need_python(config: &Config) -> Vec<Problem> {
-    let reactions =
-        config.reactor.all_files().flat_map(|reference| match reference.strip_prefix("salt://") {
-            Some(path) => Vec::from_iter(
-                files::find_served(config, "base", path).ok().flatten().map(|found| found.path),
-            ),
-            None => expand_glob(Path::new("."), reference).unwrap_or_default(),
-        });
-    let roots = config
-        .pillar_roots
-        .environments()
-        .filter_map(|name| config.pillar_roots.of(name))
-        .flatten();
-    let pillars = roots
-        .flat_map(|dir| Root::plain(dir, true).files())
+    let found = |reference| reactions::files_of(config, reference).unwrap_or_default();
+    let reactions = config.reactor.all_files().flat_map(found).map(|found| found.path);
+    let pillars = files::of_pillar(config)
+        .into_iter()
         .filter(|path| path.extension().is_some_and(|suffix| suffix == "sls"));
     let mut problems: Vec<_> = (reactions.filter_map(|path| examine(path, first_foreign_reaction)))
         .chain(pillars.filter_map(|path| examine(path, |_| None)))

@@ -1,7 +1,7 @@
 //! The types of particular settings.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use log::LevelFilter;
 use saltern_common::crypto::{HashType, Signing};
@@ -10,6 +10,7 @@ use saltern_common::target::Nodegroups;
 use saltern_common::{Map, Series, Value};
 
 use super::{Invalid, Seconds, Setting, entries};
+use crate::expand_glob;
 
 /// The environment that stands for any other, and is replaced by its name in a root's path.
 const ANY_ENVIRONMENT: &str = "__env__";
@@ -71,6 +72,16 @@ impl Roots {
     /// The directories of an environment that is named outright.
     pub fn named(&self, environment: &str) -> Option<&[PathBuf]> {
         self.0.iter().find(|(name, _)| name == environment).map(|(_, roots)| &roots[..])
+    }
+
+    /// The directories of all environments, with those on disk that `__env__` can stand for.
+    pub fn all_dirs(&self) -> Vec<PathBuf> {
+        let existing = |pattern: PathBuf| {
+            expand_glob(Path::new("/"), &pattern.to_string_lossy()).unwrap_or_default()
+        };
+        let named = self.0.iter().filter(|(name, _)| name != ANY_ENVIRONMENT);
+        let others = self.of("*").into_iter().flatten().flat_map(existing);
+        named.flat_map(|(_, roots)| roots.clone()).chain(others).collect()
     }
 
     /// The directories of `environment`, falling back on `__env__`.

@@ -1,4 +1,4 @@
-//! The file server's commands.
+//! The file server's commands. Pillar, reactions and services read their files through its parts too.
 
 mod cache;
 mod listing;
@@ -19,9 +19,7 @@ use saltern_common::{Map, Value, map, python};
 pub(crate) use cache::{FileCache, Stamp};
 use listing::Listing;
 use roots::confine;
-pub(crate) use roots::{
-    Found, Root, environments as environment_names, find as find_served, of_environment as roots_of,
-};
+pub(crate) use roots::{Found, Root, environment_names, find_served, of_pillar, roots_of};
 pub(crate) use tree::{Tree, read_template};
 pub(crate) use upload::receive;
 
@@ -96,7 +94,7 @@ fn environment(load: &Map) -> String {
 }
 
 fn locate(context: &Context<'_>, load: &Map) -> Result<Option<Found>> {
-    roots::find(context.config, &environment(load), load.text("path").unwrap_or_default())
+    find_served(context.config, &environment(load), load.text("path").unwrap_or_default())
 }
 
 fn listing(context: &Context<'_>, load: &Map) -> Result<Arc<Listing>> {

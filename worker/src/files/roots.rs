@@ -1,5 +1,6 @@
 //! From a path that a minion names to a file in a served directory, and to nothing else.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -86,7 +87,7 @@ impl Root {
     }
 
     /// As many as can be read.
-    pub(crate) fn files(&self) -> Vec<PathBuf> {
+    fn files(&self) -> Vec<PathBuf> {
         let mut paths = Vec::new();
         let _ = super::listing::walk(&self.dir, self.fence.is_none(), &mut |entry| {
             paths.extend((!entry.is_dir).then(|| entry.path.into()));
@@ -100,8 +101,14 @@ impl Root {
     }
 }
 
+/// Every file under `pillar_roots`, sorted.
+pub(crate) fn of_pillar(config: &Config) -> BTreeSet<PathBuf> {
+    let roots = config.pillar_roots.all_dirs().into_iter().map(|dir| Root::plain(dir, true));
+    roots.flat_map(|root| root.files()).collect()
+}
+
 /// The directories of a file server environment, in the order in which they are searched.
-pub(crate) fn of_environment(config: &Config, environment: &str) -> Result<Vec<Root>> {
+pub(crate) fn roots_of(config: &Config, environment: &str) -> Result<Vec<Root>> {
     let mut roots = of_site(config, environment)?;
     // A minion syncs from the environments of its top file, which need not include `base`.
     if config.saltern.minion_extension && !roots.is_empty() {
@@ -140,7 +147,7 @@ fn of_site(config: &Config, environment: &str) -> Result<Vec<Root>> {
     Ok(roots)
 }
 
-pub(crate) fn environments(config: &Config) -> Result<Vec<String>> {
+pub(crate) fn environment_names(config: &Config) -> Result<Vec<String>> {
     let mut names = git_environments(config)?;
     if config.fileserver_backend.contains(&Backend::Roots) {
         names.extend(config.file_roots.environments().map(String::from));
@@ -164,7 +171,7 @@ fn git_environments(config: &Config) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// A remote that was never fetched is an error, since its files would seem not to exist.
+/// A remote that was never fetched is an error, so that the log says why its files are missing.
 fn mirror<'a>(config: &Config, remote: &'a Remote) -> Result<(Mirror<'a>, Refs)> {
     let mirror = Mirror::new(&config.cachedir, &remote.source)?;
     let refs = mirror.refs()?.with_context(|| {
@@ -186,7 +193,7 @@ pub(crate) fn is_ignored(config: &Config, path: &str) -> bool {
 }
 
 /// The first root that holds the file wins. `path` may end in `?saltenv=NAME`.
-pub(crate) fn find(config: &Config, environment: &str, path: &str) -> Result<Option<Found>> {
+pub(crate) fn find_served(config: &Config, environment: &str, path: &str) -> Result<Option<Found>> {
     // A leading `|` says that a `?` belongs to the name.
     let (path, query) = path
         .strip_prefix('|')
@@ -199,7 +206,7 @@ pub(crate) fn find(config: &Config, environment: &str, path: &str) -> Result<Opt
     let is_served =
         |found: &Found| found.is_git || !is_ignored(config, &found.path.to_string_lossy());
     // The extension's files are all under such directories, and its roots take some finding.
-    let roots = if relative.starts_with('_') { of_environment } else { of_site };
+    let roots = if relative.starts_with('_') { roots_of } else { of_site };
     Ok(roots(config, environment)?
         .iter()
         .find_map(|root| root.find(&relative).ok()?.filter(is_served)))
