@@ -233,3 +233,14 @@ fn colour_is_for_terminals_only() {
     .ok()
     .says("\x1b[32mok");
 }
+
+#[test]
+fn a_rollback_goes_past_the_generations_that_only_a_restart_made() {
+    let site = Site::new("timeout: 1");
+    let mut master = site.start();
+    master.apply("timeout: 2");
+    master.daemon.end(Signal::SIGTERM);
+    let master = site.start();
+    assert_eq!(site.json(&["config", "rollback"])["result"], "applied");
+    assert_eq!(master.status().restored_from, Some(1));
+}

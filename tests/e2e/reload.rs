@@ -143,3 +143,14 @@ fn the_five_settings_that_need_a_restart_are_rejected_by_name() {
     }
     assert!(!site.path("other").exists());
 }
+
+#[test]
+fn a_dry_run_finds_that_the_masters_key_cannot_be_signed_and_makes_no_key() {
+    let site = Site::new("");
+    let _master = site.start();
+    site.configure("master_sign_pubkey: true");
+    site.saltern(&["reload", "--dry-run"]).ok();
+    assert!(!site.path("pki/master_sign.pem").exists());
+    site.configure("master_sign_pubkey: true\nmaster_use_pubkey_signature: true");
+    site.saltern(&["reload", "--dry-run"]).exits(1).says("master_pubkey_signature is missing");
+}

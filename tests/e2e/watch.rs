@@ -30,7 +30,7 @@ fn assert_nothing_more(events: &Events) {
 }
 
 fn start(site: &Site) -> (Master<'_>, Events) {
-    let master = site.start();
+    let master = site.start_installed();
     // The look at the files that follows the start is over once this is.
     site.json(&["reload", "--dry-run"]);
     let events = master.events();
@@ -112,6 +112,9 @@ fn a_file_that_its_writer_still_holds_open_is_not_applied() {
     let mut writer = File::create(site.path("etc/master.d/site.conf")).unwrap();
     writer.write_all(b"timeout: 3").unwrap();
     assert!(master.reload().errors[0].message.contains("open for writing"));
+    events.next("saltern/reload/rejected");
+    drop(writer);
+    assert_next_reload_sets(&site, &events, 3);
 }
 
 #[test]
@@ -126,9 +129,11 @@ fn watching_is_itself_live_and_a_rollback_holds_until_a_new_edit() {
     assert_next_reload_sets(&site, &events, 2);
 
     site.json(&["config", "rollback"]);
+    master.upgrade();
     events.until_now();
     site.write("etc/master.d/site.conf", "timeout: 2");
     assert_nothing_more(&events);
+    assert!(master.status().restored_from.is_some());
     site.write("etc/master.d/site.conf", "timeout: 3");
     assert_next_reload_sets(&site, &events, 3);
 }

@@ -9,7 +9,7 @@ use saltern_config::{Loaded, Problem, Report, Whereabouts};
 use saltern_host::Host;
 
 use super::machine::Digest;
-use super::{History, Reading, prepare};
+use super::{History, Reading, snapshot};
 use crate::control::protocol::{Outcome, ReloadReport};
 use crate::shared::Running;
 use crate::upgrade::Settings;
@@ -75,7 +75,7 @@ impl FirstReading {
             warnings: loaded.warnings.clone(),
             ..ReloadReport::new(if fallback.is_some() { "last-good" } else { "start" }, None)
         };
-        let snapshot = prepare::snapshot(&loaded, report.generation)?;
+        let snapshot = snapshot::make(&loaded, report.generation)?;
         let host = plugins::new_host(&loaded, config_dir, false)?;
         history.write(&loaded, config_dir, report.history_entry())?;
         history.settle(report.generation)?;
@@ -96,8 +96,10 @@ impl FirstReading {
 pub(crate) fn resume(settings: &Settings, options: &Options) -> Result<(Running, Seen)> {
     let (running, reading) =
         (settings.running()?, Reading::take(&options.config_dir, &options.overrides));
-    // Only a watcher may take up an edit that nobody has asked to apply.
-    let digest = if running.config.saltern.watch { settings.files_digest } else { reading.digest };
+    // Only a watcher may take up an edit that nobody has asked to apply, and no false alarm may end a rollback.
+    let may_look = running.config.saltern.watch
+        && (settings.digest_is_sha256 || settings.restored_from.is_none());
+    let digest = if may_look { settings.files_digest } else { reading.digest };
     let seen = Seen { digest, paths: reading.paths(), had_main: settings.had_main };
     // If they say the same, the files are better: they know their lines.
     let same =
@@ -105,6 +107,6 @@ pub(crate) fn resume(settings: &Settings, options: &Options) -> Result<(Running,
     let loaded = same.unwrap_or(running);
     let host =
         Host::of(&loaded, &options.config_dir, &plugins::hosts_dir(&loaded.config)).map(Into::into);
-    let snapshot = prepare::snapshot(&loaded, settings.generation)?;
+    let snapshot = snapshot::make(&loaded, settings.generation)?;
     Ok((Running { loaded, snapshot, host, restored_from: settings.restored_from }, seen))
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use saltern_common::ipc::Generation;
-use saltern_config::{Loaded, Problem, Report, yaml};
+use saltern_config::{Loaded, Problem, Report, diff, yaml};
 use saltern_store::disk::{self, At, PRIVATE_DIR};
 use serde::{Deserialize, Serialize};
 
@@ -53,6 +53,18 @@ impl History {
             self.record(*generation).is_some_and(|record| record.config_dir == config_dir)
         };
         self.generations().ok()?.into_iter().rfind(is_ours)
+    }
+
+    /// The latest before `generation`, if possible with other settings than those `running`: each
+    /// start makes a generation, changed or not.
+    pub(super) fn previous(&self, generation: Generation, running: &Loaded) -> Option<Generation> {
+        let mut earlier = self.generations().ok()?;
+        earlier.retain(|each| *each < generation);
+        let differs = |each: &&Generation| {
+            self.load(**each)
+                .is_ok_and(|files| !diff::changes(&files.settings, &running.pinned).is_empty())
+        };
+        earlier.iter().rfind(differs).or(earlier.last()).copied()
     }
 
     pub(super) fn load(&self, generation: Generation) -> Result<saltern_config::Files, Report> {

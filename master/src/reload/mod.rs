@@ -6,6 +6,7 @@ mod machine;
 mod prepare;
 mod reading;
 mod report;
+mod snapshot;
 mod watch;
 
 use std::path::PathBuf;
@@ -15,11 +16,8 @@ use std::{io, thread};
 
 use crossbeam_channel::{Receiver, Sender, select};
 use jiff::Timestamp;
-use saltern_common::ipc::{Generation, Snapshot};
-use saltern_common::msgpack;
-use saltern_config::plugins::concerns_host;
+use saltern_common::ipc::Generation;
 use saltern_config::{Files, Loaded, Problem, Report};
-use saltern_host::Host;
 use saltern_store::disk;
 use tokio::sync::oneshot;
 
@@ -27,18 +25,19 @@ pub(crate) use first::{FirstReading, Seen, resume};
 pub(crate) use history::History;
 pub(crate) use machine::Order;
 use machine::{Finding, Machine, Step};
+use prepare::Prepared;
 pub(crate) use prepare::needing_restart;
 pub(crate) use reading::Reading;
 use watch::Watch;
 
-use crate::control::protocol::{Outcome, ReloadReport, UpgradeReport};
+use crate::control::protocol::{Outcome, ReloadReport};
 use crate::hub::Input;
 use crate::logging::Outputs;
 use crate::net::Listeners;
 use crate::shared::{Running, Shared};
 use crate::signals::Signals;
 use crate::upgrade::{self, Settings};
-use crate::{bus, impact, plugins, premises, systemd};
+use crate::{bus, impact, premises, systemd};
 
 const WAITING_ORDERS: usize = 64;
 
@@ -64,13 +63,6 @@ pub(crate) struct Reloader {
 struct Candidate {
     loaded: Loaded,
     restored_from: Option<Generation>,
-}
-
-struct Prepared {
-    listeners: Listeners,
-    log: Outputs,
-    snapshot: Snapshot,
-    host: Option<Arc<Host>>,
 }
 
 impl Asker {
@@ -242,13 +234,17 @@ impl Reloader {
             self.watch.stir(Instant::now());
             return (self.machine.loaded(digest, Finding::Unsettled), None);
         }
+        if order == Order::Recheck && digest == self.machine.last_read() {
+            // Compiling them may ask a secret store.
+            return (Step::Skip, None);
+        }
         let (finding, candidate) = match self.candidate(order, reading.files) {
             Ok(candidate) => {
                 report.warnings = candidate.loaded.warnings.clone();
                 report.changes = candidate.loaded.changes_since(&self.shared.running().loaded);
                 report.errors = prepare::needing_restart(&candidate.loaded, &report.changes);
                 if report.changes.is_empty() && order == Order::Reload {
-                    report.changes = prepare::renewed_user_keys(
+                    report.changes = snapshot::renewed_user_keys(
                         &candidate.loaded,
                         &self.shared.running().snapshot,
                     );
@@ -270,15 +266,8 @@ impl Reloader {
         if let Order::Rollback(chosen) = order {
             // A second rollback goes further back, not forward again.
             let before = running.restored_from.unwrap_or(running.generation());
-            let previous = || {
-                self.history()
-                    .generations()
-                    .ok()?
-                    .into_iter()
-                    .rfind(|generation| *generation < before)
-            };
             let generation = chosen
-                .or_else(previous)
+                .or_else(|| self.history().previous(before, &running.loaded))
                 .ok_or_else(|| Problem::new("there is no earlier generation to go back to"))?;
             let loaded = saltern_host::compile(
                 self.history().load(generation)?.with_overrides(&self.shared.overrides),
@@ -301,56 +290,6 @@ impl Reloader {
             loaded: saltern_host::compile(files, &self.shared.config_dir)?,
             restored_from: None,
         })
-    }
-
-    /// Without a generation, this leaves no trace but the mirror of a new remote.
-    fn prepare(
-        &mut self,
-        candidate: &Candidate,
-        generation: Option<Generation>,
-        report: &mut ReloadReport,
-    ) -> Result<Option<Prepared>, Report> {
-        let loaded = &candidate.loaded;
-        let listeners = self.listeners.for_config(loaded)?;
-        let running = self.shared.running();
-        self.shared.remotes.prepare(loaded, running.config())?;
-        let keeps_host = !report.changes.iter().any(concerns_host);
-        let host = if keeps_host {
-            running.host.clone()
-        } else {
-            let is_in_use = running.host.as_ref().is_some_and(|host| host.pid().is_some());
-            plugins::new_host(loaded, &self.shared.config_dir, is_in_use)?
-        };
-        let Some(generation) = generation else {
-            prepare::try_log(loaded)?;
-            report.tried = Some(msgpack::encode_map(&loaded.resolved).into());
-            return Ok(None);
-        };
-        if let Some(restored) = candidate.restored_from {
-            let until = if loaded.config.saltern.watch {
-                "the next reload or edit"
-            } else {
-                "the next reload"
-            };
-            report.warnings.push(Problem::new(format!("the settings of generation {restored} hold until {until}; the files are as they were")));
-        }
-        if loaded.config.saltern.watch {
-            self.watch.start().map_err(|error| {
-                loaded.files.problem(
-                    &["saltern".into(), "watch".into()],
-                    format!("cannot watch files: {error}"),
-                )
-            })?;
-        }
-        let (log, mut snapshot) =
-            (prepare::open_log(loaded)?, prepare::snapshot(loaded, generation)?);
-        if keeps_host {
-            snapshot.host_generation = running.snapshot.host_generation;
-        }
-        report.generation = generation;
-        let written = self.history().write(loaded, &self.shared.config_dir, report.history_entry());
-        written.map_err(|error| Problem::new(format!("cannot record the generation: {error}")))?;
-        Ok(Some(Prepared { listeners, log, snapshot, host }))
     }
 
     /// Returns when every worker has the new generation.
@@ -386,30 +325,10 @@ impl Reloader {
         self.shared.hub.blocking_send(commit).is_ok() && confirmation.blocking_recv().is_ok()
     }
 
-    /// On this thread, so that no reload is under way. It returns only if the old binary serves on.
+    /// On this thread, so that no reload is under way.
     fn upgrade(&self, asker: upgrade::Asker, signals: &Signals) {
         let settings = Settings::of(&self.shared, self.machine.last_read(), self.had_main);
-        let error = upgrade::try_binary(&self.shared, &settings).map_or_else(
-            |error| error,
-            |binary| {
-                let ((failure, failed), listeners) = (oneshot::channel(), self.listeners.clone());
-                let order = upgrade::Order {
-                    binary,
-                    settings,
-                    listeners,
-                    asker: asker.connection,
-                    waiting_reloads: signals.reload.clone(),
-                    waiting_upgrades: signals.upgrade.clone(),
-                    failure,
-                };
-                let _ = self.shared.hub.blocking_send(Input::Upgrade(order.into()));
-                failed.blocking_recv().unwrap_or_else(|_| anyhow::anyhow!("the master is stopping"))
-            },
-        );
-        let report = UpgradeReport::new("refused", Some(format!("{error:#}")));
-        let (tag, data) = report.announce();
-        let _ = self.shared.hub.blocking_send(Input::Fire(tag, data));
-        asker.refusal.map(|refusal| refusal.send(report));
+        upgrade::attempt(&self.shared, settings, &self.listeners, asker, signals);
     }
 
     fn reopen_log(&self) {

@@ -1,18 +1,80 @@
 //! All of a reload that can fail. Nothing here changes what runs, so one failure drops it whole.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use anyhow::Context;
-use nix::unistd::{AccessFlags, User, access, geteuid};
-use saltern_common::crypto::{self, Secret, Signing};
+use nix::unistd::{AccessFlags, access};
 use saltern_common::ipc::{Generation, Snapshot};
 use saltern_common::msgpack;
 use saltern_config::diff::Change;
+use saltern_config::plugins::concerns_host;
 use saltern_config::settings::LogTarget;
-use saltern_config::{Config, Loaded, Problem, secrets};
-use saltern_store::{disk, master_key, user_keys};
+use saltern_config::{Loaded, Problem, Report};
+use saltern_host::Host;
 
+use super::{Candidate, Reloader, snapshot};
+use crate::control::protocol::ReloadReport;
 use crate::logging::Outputs;
+use crate::net::Listeners;
+use crate::plugins;
+
+pub(super) struct Prepared {
+    pub(super) listeners: Listeners,
+    pub(super) log: Outputs,
+    pub(super) snapshot: Snapshot,
+    pub(super) host: Option<Arc<Host>>,
+}
+
+impl Reloader {
+    /// A dry run has no `generation`, and leaves no trace but the mirror of a new remote.
+    pub(super) fn prepare(
+        &mut self,
+        candidate: &Candidate,
+        generation: Option<Generation>,
+        report: &mut ReloadReport,
+    ) -> Result<Option<Prepared>, Report> {
+        let loaded = &candidate.loaded;
+        let listeners = self.listeners.for_config(loaded)?;
+        let running = self.shared.running();
+        self.shared.remotes.prepare(loaded, running.config())?;
+        let keeps_host = !report.changes.iter().any(concerns_host);
+        let host = if keeps_host {
+            running.host.clone()
+        } else {
+            let is_in_use = running.host.as_ref().is_some_and(|host| host.pid().is_some());
+            plugins::new_host(loaded, &self.shared.config_dir, is_in_use)?
+        };
+        let Some(generation) = generation else {
+            try_log(loaded)?;
+            snapshot::try_signatures(loaded)?;
+            report.tried = Some(msgpack::encode_map(&loaded.resolved).into());
+            return Ok(None);
+        };
+        if let Some(restored) = candidate.restored_from {
+            let until = if loaded.config.saltern.watch {
+                "the next reload or edit"
+            } else {
+                "the next reload"
+            };
+            report.warnings.push(Problem::new(format!("the settings of generation {restored} hold until {until}; the files are as they were")));
+        }
+        if loaded.config.saltern.watch {
+            self.watch.start().map_err(|error| {
+                loaded.files.problem(
+                    &["saltern".into(), "watch".into()],
+                    format!("cannot watch files: {error}"),
+                )
+            })?;
+        }
+        let (log, mut snapshot) = (open_log(loaded)?, snapshot::make(loaded, generation)?);
+        if keeps_host {
+            snapshot.host_generation = running.snapshot.host_generation;
+        }
+        report.generation = generation;
+        let written = self.history().write(loaded, &self.shared.config_dir, report.history_entry());
+        written.map_err(|error| Problem::new(format!("cannot record the generation: {error}")))?;
+        Ok(Some(Prepared { listeners, log, snapshot, host }))
+    }
+}
 
 /// Paths that only follow from `root_dir` or `cachedir` are not named beside them.
 pub(crate) fn needing_restart(loaded: &Loaded, changes: &[Change]) -> Vec<Problem> {
@@ -39,7 +101,7 @@ pub(super) fn open_log(loaded: &Loaded) -> Result<Outputs, Problem> {
 }
 
 /// Whether the log could be opened, without creating it.
-pub(super) fn try_log(loaded: &Loaded) -> Result<(), Problem> {
+fn try_log(loaded: &Loaded) -> Result<(), Problem> {
     let Some(LogTarget::File(path)) = &loaded.config.log_file else {
         return open_log(loaded).map(drop);
     };
@@ -51,113 +113,4 @@ pub(super) fn try_log(loaded: &Loaded) -> Result<(), Problem> {
         &["log_file".into()],
         format!("`log_file`: cannot open {} for writing", path.display()),
     ))
-}
-
-pub(super) fn snapshot(loaded: &Loaded, generation: Generation) -> Result<Snapshot, Problem> {
-    let own =
-        User::from_uid(geteuid()).ok().flatten().map_or_else(|| "root".into(), |user| user.name);
-    // Stock commands run by root look for `.root_key` unless `user` names another.
-    let mut administrators = vec![own, loaded.config.user.clone().unwrap_or_else(|| "root".into())];
-    administrators.dedup();
-    let user_keys = keys(loaded, &administrators).map_err(|error| {
-        loaded
-            .files
-            .problem(&["publisher_acl".into()], format!("cannot write a user's key: {error}"))
-    })?;
-    let key_signatures = key_signatures(&loaded.config).map_err(|error| {
-        loaded
-            .files
-            .problem(&["master_sign_pubkey".into()], format!("`master_sign_pubkey`: {error:#}"))
-    })?;
-    Ok(Snapshot {
-        generation,
-        host_generation: generation,
-        settings: msgpack::encode_map(&loaded.resolved).into(),
-        user_keys,
-        administrators,
-        key_signatures,
-    })
-}
-
-fn key_signatures(config: &Config) -> anyhow::Result<BTreeMap<String, String>> {
-    let (dir, algorithms) = (&config.pki_dir, Signing::ALL.into_iter());
-    if !config.master_sign_pubkey {
-        return Ok(BTreeMap::new());
-    }
-    if config.master_use_pubkey_signature {
-        // Salt's two series give the file different names.
-        let made = disk::list(dir)?.into_iter().find(|name| name.ends_with("_pubkey_signature"));
-        let name = config
-            .master_pubkey_signature
-            .clone()
-            .or(made)
-            .unwrap_or_else(|| "master_pubkey_signature".into());
-        let signature = disk::read_text(&dir.join(&name))?
-            .with_context(|| format!("{name} is missing; `salt-key --gen-signature` makes it"))?;
-        return Ok(algorithms
-            .map(|algorithm| (algorithm.name().into(), signature.trim().into()))
-            .collect());
-    }
-    let public = crypto::clean_pem(
-        &disk::read_text(&dir.join("master.pub"))?.context("master.pub is missing")?,
-    );
-    let key = master_key::load_or_create(
-        dir,
-        &config.master_sign_key_name,
-        config.signing_key_pass.as_ref(),
-        config.keysize.count() as u32,
-    )?;
-    algorithms
-        .map(|algorithm| {
-            Ok((algorithm.name().into(), crypto::base64(&key.sign(public.as_bytes(), algorithm)?)))
-        })
-        .collect()
-}
-
-/// A key file that was removed, or an account that was added, is a change though no setting shows it.
-pub(super) fn renewed_user_keys(loaded: &Loaded, running: &Snapshot) -> Vec<Change> {
-    let Ok(keys) = keys(loaded, &running.administrators) else { return Vec::new() };
-    let (old, shown) =
-        (&running.user_keys, |key: Option<&Secret>| key.map(|_| secrets::MASK).into());
-    let users: BTreeSet<_> = old.keys().chain(keys.keys()).collect();
-    let changed = users
-        .into_iter()
-        .filter(|user| old.get(*user).map(Secret::expose) != keys.get(*user).map(Secret::expose));
-    let change = |user: &String| Change {
-        setting: "publisher_acl".into(),
-        path: format!("key of {user}"),
-        old: shown(old.get(user)),
-        new: shown(keys.get(user)),
-    };
-    changed.map(change).collect()
-}
-
-fn keys(
-    loaded: &Loaded,
-    administrators: &[String],
-) -> saltern_store::Result<BTreeMap<String, Secret>> {
-    let (config, mut keys) = (&loaded.config, BTreeMap::new());
-    for name in administrators {
-        keys.insert(name.clone(), user_keys::ensure(&config.cachedir, name, None)?);
-    }
-    if config.publisher_acl.is_empty() {
-        return Ok(keys);
-    }
-    // A name is looked up wherever accounts are kept. A pattern can only be tried on local ones.
-    let local = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
-    let names = local
-        .lines()
-        .filter_map(|line| line.split(':').next())
-        .chain(config.publisher_acl.users().map(|user| user.as_str()));
-    for name in names.filter(|name| {
-        !administrators.iter().any(|known| known == name)
-            && !config.publisher_acl.grants(name).is_empty()
-    }) {
-        if let Ok(Some(user)) = User::from_name(name) {
-            // Only root can give a file away. Otherwise the operator has to.
-            let owner = geteuid().is_root().then_some(user.uid.as_raw());
-            keys.insert(user.name, user_keys::ensure(&config.cachedir, name, owner)?);
-        }
-    }
-    Ok(keys)
 }

@@ -1,5 +1,6 @@
-//! All that one binary leaves to the next. The next is another release, so a change to any type in
-//! here must be readable by way of a default, or raise the version and keep a way to read this one.
+//! All that one binary leaves to the next. The next is another release, so a change to any type that
+//! [`HandOver`] holds, however deep, must be readable by way of a default, or raise the version and keep
+//! a way to read this one.
 
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::RawFd;
@@ -54,6 +55,9 @@ pub(crate) struct Settings {
     pub(crate) restored_from: Option<Generation>,
     pub(crate) last_reload: ReloadReport,
     pub(crate) files_digest: u64,
+    /// Otherwise `files_digest` is of a kind that this binary cannot compute.
+    #[serde(default)]
+    pub(crate) digest_is_sha256: bool,
     /// So that a `master` file which has gone is still missed.
     #[serde(default)]
     pub(crate) had_main: bool,
@@ -98,6 +102,7 @@ impl Settings {
             restored_from: running.restored_from,
             last_reload: (**shared.last_reload.load()).clone(),
             files_digest,
+            digest_is_sha256: true,
             had_main,
             pinned: msgpack::encode_map(&running.loaded.pinned).into(),
             looked_up: msgpack::encode_map(&running.loaded.files.looked_up).into(),

@@ -21,11 +21,13 @@ pub(crate) use arrival::Arrival;
 pub use hand_over::check_hand_over;
 pub(crate) use hand_over::{Carried, HandOver, Pieces, Settings};
 pub use trial::stand_trial;
-pub(crate) use trial::try_binary;
 
 use crate::control::protocol::UpgradeReport;
+use crate::hub::Input;
 use crate::net::Listeners;
 use crate::os::Exec;
+use crate::shared::Shared;
+use crate::signals::Signals;
 
 /// `PID:DESCRIPTOR:DESCRIPTOR`, of the hand-over and of the old binary. The pid is there because
 /// plug-ins inherit the environment.
@@ -49,6 +51,37 @@ pub(crate) struct Order {
     pub(crate) waiting_reloads: crossbeam_channel::Receiver<()>,
     pub(crate) waiting_upgrades: crossbeam_channel::Receiver<Asker>,
     pub(crate) failure: oneshot::Sender<anyhow::Error>,
+}
+
+/// Returns only if the old binary serves on.
+pub(crate) fn attempt(
+    shared: &Shared,
+    settings: Settings,
+    listeners: &Listeners,
+    asker: Asker,
+    signals: &Signals,
+) {
+    let error = match trial::try_binary(shared, &settings) {
+        Err(error) => error,
+        Ok(binary) => {
+            let (failure, failed) = oneshot::channel();
+            let order = Order {
+                binary,
+                settings,
+                listeners: listeners.clone(),
+                asker: asker.connection,
+                waiting_reloads: signals.reload.clone(),
+                waiting_upgrades: signals.upgrade.clone(),
+                failure,
+            };
+            let _ = shared.hub.blocking_send(Input::Upgrade(order.into()));
+            failed.blocking_recv().unwrap_or_else(|_| anyhow::anyhow!("the master is stopping"))
+        }
+    };
+    let report = UpgradeReport::new("refused", Some(format!("{error:#}")));
+    let (tag, data) = report.announce();
+    let _ = shared.hub.blocking_send(Input::Fire(tag, data));
+    asker.refusal.map(|refusal| refusal.send(report));
 }
 
 impl UpgradeReport {

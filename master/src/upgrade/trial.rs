@@ -30,7 +30,7 @@ pub(crate) fn try_binary(shared: &Shared, settings: &Settings) -> Result<File> {
         path.display()
     );
 
-    // With the binary as its standard input, and the hand-over as its standard output.
+    // Only the standard descriptors are inherited: the child is run from 0, and reads its sample from 1.
     let file = |content: &[u8]| in_memory(content).context("cannot prepare the trial");
     let (sample, mut said) = (file(&HandOver::new(settings.clone()).encode()?)?, file(b"")?);
     let mut trial = Command::new(super::path_of(0));
