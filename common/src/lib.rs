@@ -1,5 +1,6 @@
 //! Formats and pure logic that every other crate shares. Nothing here touches a disk or a socket.
 
+pub mod child_log;
 pub mod crypto;
 pub mod duration;
 pub mod event;

@@ -15,11 +15,11 @@ use anyhow::{Result, anyhow};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::Pid;
+use saltern_common::child_log::{ChildLog, MAX_LINE};
 
 use crate::call::receive;
 
 const START_DEADLINE: Duration = Duration::from_secs(60);
-const MAX_LOG_LINE: u64 = 8192;
 
 pub(crate) struct Process {
     pub(crate) pid: u32,
@@ -84,12 +84,12 @@ impl Process {
 /// Gives the last line. One with no level in front is something that a plug-in printed.
 fn relay_log(stream: ChildStderr) -> String {
     let (mut stream, mut line, mut last) = (BufReader::new(stream), Vec::new(), String::new());
-    while let Ok(1..) = (&mut stream).take(MAX_LOG_LINE).read_until(b'\n', &mut line) {
-        last = String::from_utf8_lossy(&line).trim_end().into();
-        let labelled =
-            last.split_once(' ').and_then(|(level, rest)| Some((level.parse().ok()?, rest)));
-        let (level, message) = labelled.unwrap_or((log::Level::Info, &last));
-        log::log!(level, "Salt: {message}");
+    let mut child = ChildLog::default();
+    while let Ok(1..) = (&mut stream).take(MAX_LINE as u64).read_until(b'\n', &mut line) {
+        if let Some((level, message)) = child.read(&line, log::Level::Info) {
+            log::log!(level, "Salt: {message}");
+            last = message;
+        }
         line.clear();
     }
     last

@@ -19,6 +19,7 @@ use crate::plugins::{self, Content};
 use crate::premises;
 use crate::reactor::{Admission, Reactor};
 use crate::shared::Shared;
+use crate::throttle::Throttle;
 
 pub(crate) const READERS: &str = "master_event_pub.ipc";
 pub(crate) const WRITERS: &str = "master_event_pull.ipc";
@@ -125,14 +126,15 @@ impl Bus {
                 );
                 self.fire("saltern/reactor/loop", map! { "event" => tag });
             }
-            Admission::Dropped
-                if self.shared.metrics.dropped("reaction").inc().is_multiple_of(1000) =>
-            {
-                log::error!(
-                    "too many events wait for their reactions; {tag:.200} and others get none"
-                );
+            Admission::Dropped => {
+                static COMPLAINTS: Throttle = Throttle::new();
+                self.shared.metrics.dropped("reaction").inc();
+                if COMPLAINTS.allows(Instant::now()) {
+                    log::error!(
+                        "too many events wait for their reactions; {tag:.200} and others get none"
+                    );
+                }
             }
-            Admission::Dropped => {}
         }
     }
 

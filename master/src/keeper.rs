@@ -1,32 +1,28 @@
-//! The chores that need a disk and a clock: key rotation, serial reservation, git and job expiry.
+//! Tends the [`Keyring`]: notices deleted minion keys, rotates the publish key, and reserves serials.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::fs;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant, SystemTime};
-use std::{fs, io, thread};
 
 use anyhow::Result;
 use jiff::Timestamp;
+use saltern_common::MinionId;
 use saltern_common::crypto::Secret;
 use saltern_common::ipc::Keys;
-use saltern_common::{MinionId, lock};
 use saltern_config::Config;
-use saltern_store::{JobCache, KeyState, KeyStore, ROTATION_REQUEST, disk};
+use saltern_store::{KeyState, KeyStore, ROTATION_REQUEST, disk};
 
 use crate::hub::Input;
 use crate::keyring::{Keyring, SERIAL_BLOCK};
-use crate::plugins::Services;
 use crate::premises::private_dir;
-use crate::remotes::Remotes;
 use crate::shared::Shared;
 
-const TICK: Duration = Duration::from_millis(500);
 /// A rotation makes the whole fleet sign in, so it waits for a run of deletions to end...
 const QUIET: Duration = Duration::from_secs(5);
 /// ...but until it happens, a deleted minion can read jobs.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
-const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
+const SETTLING: Duration = Duration::from_secs(2);
 
 /// For an upgrade: the keyring, and the master's own key.
 pub(crate) type Luggage = (Keyring, Secret);
@@ -78,29 +74,7 @@ impl Keeper {
         &self.ring.holders
     }
 
-    pub(crate) fn spawn_threads(shared: &Arc<Shared>) -> io::Result<()> {
-        every_tick("keeper", shared, |shared| lock(&shared.keeper).tend(shared))?;
-        every_tick("remotes", shared, |shared| Ok(Remotes::fetch_due(shared)?))?;
-        let mut services = Services::new();
-        every_tick("plug-ins", shared, move |shared| services.tend(shared))?;
-        // A sweep of a large cache is slow, and must not delay a rotation.
-        let mut swept = Instant::now();
-        every_tick("expiry", shared, move |shared| {
-            let running = shared.running();
-            let config = running.config();
-            if let Some(lifetime) = config
-                .job_lifetime()
-                .filter(|lifetime| swept.elapsed() >= EXPIRY_INTERVAL.min(*lifetime / 2))
-            {
-                swept = Instant::now();
-                let removed = JobCache::new(&config.cachedir, config.hash_type).expire(lifetime)?;
-                log::debug!("{removed} jobs have expired");
-            }
-            Ok(())
-        })
-    }
-
-    fn tend(&mut self, shared: &Shared) -> Result<()> {
+    pub(crate) fn tend(&mut self, shared: &Shared) -> Result<()> {
         let running = shared.running();
         let deleted = self.notice_deletions(running.config())?;
         if !deleted.is_empty() {
@@ -146,7 +120,7 @@ impl Keeper {
         }
         // File times are coarse: a directory this fresh may change again and keep its time.
         let is_settled =
-            changed.is_some_and(|changed| changed.elapsed().map_or(true, |age| age > 4 * TICK));
+            changed.is_some_and(|changed| changed.elapsed().map_or(true, |age| age > SETTLING));
         let holders: BTreeSet<_> = keys.list(KeyState::Accepted)?.into_iter().collect();
         let deleted = &self.ring.holders - &holders;
         let is_owed = is_requested || (config.rotate_aes_key && !deleted.is_empty());
@@ -163,24 +137,4 @@ impl Keeper {
         self.listed = changed.filter(|_| is_settled);
         Ok(deleted)
     }
-}
-
-fn every_tick(
-    name: &'static str,
-    shared: &Arc<Shared>,
-    mut chore: impl FnMut(&Arc<Shared>) -> Result<()> + Send + 'static,
-) -> io::Result<()> {
-    let shared = Arc::clone(shared);
-    thread::Builder::new().name(name.into()).spawn(move || {
-        let mut was_failing = false;
-        while !shared.is_stopping() {
-            let result = chore(&shared);
-            if let (Err(error), false) = (&result, was_failing) {
-                log::error!("{name}: {error:#}; it will keep trying");
-            }
-            was_failing = result.is_err();
-            thread::sleep(TICK);
-        }
-    })?;
-    Ok(())
 }

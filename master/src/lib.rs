@@ -2,13 +2,25 @@
 //! and its serial, and the event bus.
 //!
 //! One thread runs the [`hub`] and every connection, and never waits on a disk. Whatever may block
-//! has a thread of its own: signals, the reloader, the file watcher, the keeper and the log.
+//! has a thread of its own: signals, the reloader, the file watcher, each of the [`chores`], each call to
+//! Python, and the log. They meet in [`shared`].
+//!
+//! | To follow | Read |
+//! |---|---|
+//! | a start | [`startup`]; [`premises`] for directories and the account; [`estate`] for local sockets and locks |
+//! | a request | [`net`], [`hub`], [`pool`]; [`plugins`] if it needs Python |
+//! | a job or an event | [`publisher`], [`members`]; [`bus`], [`reactor`] |
+//! | a reload | [`signals`] or [`control`], then [`reload`]; [`impact`] for the minions that it touches |
+//! | a new binary | [`upgrade`] |
+//! | a changed template | [`rollouts`] |
+//! | the publish key, and git | [`keeper`] and [`keyring`]; [`remotes`] |
 
 pub mod control;
 pub mod signals;
 pub mod upgrade;
 
 mod bus;
+mod chores;
 mod clock;
 mod estate;
 mod hub;
@@ -32,6 +44,6 @@ mod shared;
 mod startup;
 mod state_file;
 mod systemd;
-mod triage;
+mod throttle;
 
 pub use startup::{Options, run};

@@ -12,13 +12,13 @@ use std::time::Duration;
 use crossbeam_channel::Sender;
 use jiff::Timestamp;
 use log::{Level, LevelFilter};
+use saltern_common::child_log::MAX_LINE;
 use saltern_common::text::printable;
 use saltern_config::Config;
 use saltern_config::settings::{LogFormat, LogTarget};
 use saltern_store::disk::{self, At};
 
 const QUEUED_LINES: usize = 4096;
-pub(crate) const MAX_LINE: usize = 8192;
 const PATIENCE: Duration = Duration::from_secs(2);
 
 static QUEUE: OnceLock<Sender<Message>> = OnceLock::new();

@@ -29,7 +29,7 @@ use crate::remotes::Remotes;
 use crate::shared::{Running, Shared, Unfinished};
 use crate::signals::{self, Signals};
 use crate::upgrade::{self, Arrival, HandOver};
-use crate::{control, logging, os};
+use crate::{chores, control, logging, os};
 
 pub struct Options {
     /// Absolute.
@@ -206,7 +206,7 @@ fn serve(
         // This says READY. A reload that was asked for before now has been waiting in its channel.
         let orders = Reloader::spawn(&shared, signals, listeners, seen)?;
         control::serve(&shared, &hub, orders, upgrades)?;
-        Keeper::spawn_threads(&shared)?;
+        chores::spawn_threads(&shared)?;
         hub.serve().await;
         hub.stop().await;
         Ok(())

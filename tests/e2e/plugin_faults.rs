@@ -5,7 +5,8 @@ use std::thread;
 use nix::sys::signal::Signal;
 use saltern_common::{Map, Value, map};
 use saltern_tests::{
-    Site, Stock, descendants_of, descriptors_of, is_alive, resident_bytes, signal, wait_until,
+    Site, Stock, descendants_of, descriptors_of, is_alive, resident_bytes, signal, wait_for,
+    wait_until,
 };
 use serde_json::json;
 
@@ -117,4 +118,39 @@ fn with_one_render_held_open_200_reloads_leave_everything_bounded() {
     saltern_tests::block_on(held.0.socket.receive()).unwrap();
     let cached = saltern_store::disk::read_value(&site.path("cache/pillar/py1.p")).unwrap();
     assert_eq!(cached.to_json(), json!({ "plain": true, "word": 0 }));
+}
+
+#[test]
+fn a_runner_keeps_its_slot_and_its_origin_across_an_upgrade_and_a_reload_adds_slots() {
+    let settings = |slots: u32| {
+        format!("reactor: [app/go: [$ROOT/go.sls]]\nsaltern: {{python_runs: {slots}}}")
+    };
+    let site = troubled(&settings(1));
+    site.write("go.sls", "x: {runner.own.hold: [args: [name: {{ data.data.name | json }}]]}");
+    site.write(
+        "modules/runners/own.py",
+        "import os, time\ndef hold(name):\n    with open('$ROOT/' + name, 'w') as file: file.write(str(os.getpid()))\n    time.sleep(600)",
+    );
+    let master = site.start_installed();
+    let (mut minion, events) = (master.minion("web1"), master.events());
+    let pid_of = |name: &str| wait_for(name, || site.read(name).parse::<i32>().ok());
+    let wait_for_calls = |calls: (usize, usize)| {
+        wait_until("the calls", || {
+            let python = master.status().python;
+            (python.calls_running, python.calls_waiting) == calls
+        })
+    };
+    minion.fire("app/go", map! { "name" => "first" });
+    let first = pid_of("first");
+    minion.fire("app/go", map! { "name" => "second" });
+    wait_for_calls((1, 1));
+
+    master.upgrade();
+    wait_for_calls((1, 1));
+    master.apply(&settings(2));
+    for runner in [pid_of("second"), first] {
+        signal(runner, Signal::SIGKILL);
+        events.next("saltern/reactor/error");
+    }
+    wait_for_calls((0, 0));
 }

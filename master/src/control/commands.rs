@@ -55,6 +55,7 @@ impl Commands {
                 self.order(Order::Rollback(generation), "rollback", peer).await?
             }
             Command::ConfigShow { all } => {
+                let generation = running.generation();
                 let settings = move || {
                     let loaded = &running.loaded;
                     Shown::of(
@@ -67,7 +68,7 @@ impl Commands {
                     )
                 };
                 let mut shown = to_value(off_loop(settings).await?)?;
-                shown["generation"] = self.shared.running().generation().into();
+                shown["generation"] = generation.into();
                 shown
             }
             Command::ConfigHistory {} => to_value(Generations {

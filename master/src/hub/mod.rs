@@ -1,6 +1,8 @@
 //! The master's one loop: every request, reply, commit and rotation passes through here, in order.
 
 mod requests;
+mod seen_returns;
+mod triage;
 mod upgrade;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -18,6 +20,8 @@ use tokio::time::MissedTickBehavior;
 
 use requests::Pending;
 pub(crate) use requests::Requester;
+use seen_returns::SeenReturns;
+use triage::Triage;
 
 use crate::bus::Bus;
 use crate::control::protocol::{CrashLoop, WorkerState, WorkerStatus};
@@ -31,7 +35,6 @@ use crate::publisher::Publisher;
 use crate::rollouts::Rollouts;
 use crate::shared::{Running, Shared};
 use crate::systemd::{self, Watchdog};
-use crate::triage::{SeenReturns, Triage};
 use crate::upgrade::Order;
 
 pub(crate) const INBOX: usize = 1024;
@@ -46,7 +49,7 @@ const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
 pub(crate) enum Input {
     Request(Bytes, Requester),
     Worker(WorkerId, ToMaster),
-    /// From the plug-in host, with the question's topic. With nothing, the request only starts again.
+    /// From the plug-in host, with the question's topic. `None` if the host has changed meanwhile.
     Answered(RequestId, Option<(String, Answer)>),
     /// Its sender left while it waited for the plug-in host.
     Abandoned(RequestId),
@@ -247,14 +250,14 @@ impl Hub {
         let deadline = limit.map(|limit| Instant::now() + limit);
         let mut inputs = Vec::new();
         while !done(self) {
+            if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                return false;
+            }
             tokio::select! {
                 _ = self.inbox.recv_many(&mut inputs, 64) => {}
                 _ = self.tick.tick() => {}
             }
             let now = Instant::now();
-            if deadline.is_some_and(|deadline| now > deadline) {
-                return false;
-            }
             inputs.drain(..).for_each(|input| self.take(input, now));
             self.try_upgrade(now);
             self.take_reactions(now);

@@ -17,11 +17,11 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 
 use super::Hub;
+use super::triage::Sorting;
 use crate::plugins::{self, Content, Origin, Task};
 use crate::pool::{Ticket, WorkerId};
 use crate::reactor::Trigger;
 use crate::shared::Unfinished;
-use crate::triage::Sorting;
 
 /// Stock `salt` looks its job up in `master_job_cache` as soon as it has the reply.
 const RECORD_DEADLINE: Duration = Duration::from_secs(4);

@@ -32,6 +32,7 @@ use crate::premises::private_dir;
 use crate::publisher::Publisher;
 use crate::shared::Shared;
 use crate::state_file::StateFile;
+use crate::throttle::Outage;
 
 const VERSION: u64 = 1;
 const TICK: Duration = Duration::from_millis(200);
@@ -338,15 +339,13 @@ impl Members {
     }
 
     async fn keep_saved(self: Rc<Self>) {
-        let mut was_failing = false;
+        let mut outage = Outage::default();
         loop {
             tokio::time::sleep(SAVE_INTERVAL).await;
-            if self.is_unsaved.get() {
-                let saved = self.save().await;
-                if let (Err(error), false) = (&saved, was_failing) {
-                    log::error!("cannot store the members: {error:#}; it will keep trying");
-                }
-                was_failing = saved.is_err();
+            if self.is_unsaved.get()
+                && let Some(error) = outage.begins(self.save().await)
+            {
+                log::error!("cannot store the members: {error:#}; it will keep trying");
             }
         }
     }

@@ -1,20 +1,22 @@
 //! Calls that end by themselves, and the slots that they wait for.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use saltern_common::ipc::{Answer, Call, Errand, Question, RequestId};
 use saltern_common::lock;
 use saltern_common::{Jid, map, msgpack};
 use saltern_config::Config;
 use saltern_host::OpenCall;
+use serde::{Deserialize, Serialize};
 
 use crate::hub::Input;
 use crate::shared::{Shared, Unfinished};
+use crate::throttle::Throttle;
 
 /// Of the runs that nobody waits for. Questions are bounded by the requests that they belong to.
 const MAX_WAITING: usize = 10_000;
@@ -25,12 +27,14 @@ pub(crate) enum Task {
     Run(Call, Origin),
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Origin {
     /// Someone may be listening for the result under this jid.
     Client(Jid),
     Reactor,
     /// Each copy of a job that waits or runs holds this.
     Schedule {
+        #[serde(skip)]
         _copies: Arc<()>,
     },
 }
@@ -42,9 +46,20 @@ pub(super) struct Slots(pub(super) [Mutex<Line>; 3]);
 pub(super) struct Line {
     pub(super) waiting: VecDeque<Task>,
     /// Of the runs that nobody waits for, so that an upgrade can keep them alive.
-    pub(super) running: BTreeSet<RawFd>,
+    pub(super) running: BTreeMap<RawFd, Origin>,
     bytes: usize,
     threads: usize,
+}
+
+impl Origin {
+    /// One that is told of no failure, and counts as no copy of a scheduled job.
+    pub(super) fn detached() -> Self {
+        Self::Schedule { _copies: Arc::default() }
+    }
+
+    fn without_hold(&self) -> Self {
+        if matches!(self, Self::Schedule { .. }) { Self::detached() } else { self.clone() }
+    }
 }
 
 impl Slots {
@@ -81,22 +96,62 @@ pub(crate) fn submit(shared: &Arc<Shared>, task: Task) {
     if matches!(task, Task::Run(..))
         && (line.waiting.len() >= MAX_WAITING || line.bytes >= MAX_WAITING_BYTES)
     {
-        if shared.metrics.dropped("run").inc().is_multiple_of(1000) {
+        static COMPLAINTS: Throttle = Throttle::new();
+        shared.metrics.dropped("run").inc();
+        if COMPLAINTS.allows(Instant::now()) {
             log::error!("too many runners wait for their turn; further ones are dropped");
         }
         return;
     }
     line.bytes += call.size();
     line.waiting.push_back(task);
-    if line.threads < limits(shared.running().config(), errand).0 {
-        let shared = Arc::clone(shared);
-        match thread::Builder::new()
-            .name("plug-in call".into())
-            .spawn(move || work(&shared, errand))
-        {
-            Ok(_) => line.threads += 1,
-            Err(error) => log::error!("a call to Python has to wait: {error}"),
+    hire(shared, errand, &mut line, 1);
+}
+
+/// For slots that a reload has added, or a thread that could not be started before.
+pub(crate) fn start_waiting_calls(shared: &Arc<Shared>) {
+    for errand in [Errand::Render, Errand::Login, Errand::Run] {
+        let mut line = lock(&shared.plugins.calls.0[errand as usize]);
+        let waiting = line.waiting.len();
+        hire(shared, errand, &mut line, waiting);
+    }
+}
+
+/// A run that began before an upgrade keeps its slot, and its origin.
+pub(super) fn adopt(shared: &Arc<Shared>, run: OpenCall, origin: Origin) {
+    let starting = Some(shared.unfinished());
+    let finish = move |shared: &Shared| {
+        if let Err(error) = see_through(shared, run, &origin, starting) {
+            report_failure(shared, "a runner", origin, &error);
         }
+    };
+    let mut line = lock(&shared.plugins.calls.0[Errand::Run as usize]);
+    spawn_thread(shared, Errand::Run, &mut line, finish);
+}
+
+fn hire(shared: &Arc<Shared>, errand: Errand, line: &mut Line, wanted: usize) {
+    let free = limits(shared.running().config(), errand).0.saturating_sub(line.threads);
+    (0..wanted.min(free)).for_each(|_| spawn_thread(shared, errand, line, |_| {}));
+}
+
+fn spawn_thread(
+    shared: &Arc<Shared>,
+    errand: Errand,
+    line: &mut Line,
+    first: impl FnOnce(&Shared) + Send + 'static,
+) {
+    static COMPLAINTS: Throttle = Throttle::new();
+    let shared = Arc::clone(shared);
+    let serve = move || {
+        first(&shared);
+        work(&shared, errand);
+    };
+    match thread::Builder::new().name("plug-in call".into()).spawn(serve) {
+        Ok(_) => line.threads += 1,
+        Err(error) if COMPLAINTS.allows(Instant::now()) => {
+            log::error!("a call to Python has to wait: {error}")
+        }
+        Err(_) => {}
     }
 }
 
@@ -142,38 +197,39 @@ fn perform(
             Some(Input::Answered(request, Some((topic, Answer { host_generation, result }))))
         }
         Task::Run(call, origin) => {
-            let error = format!(
-                "{:#}",
-                super::open(running, &call)
-                    .and_then(|open| see_through(shared, open, starting))
-                    .err()?
-            );
-            log::error!("`{}` failed in Python: {error}", call.name);
-            match origin {
-                Origin::Client(jid) => {
-                    let data =
-                        map! { "jid" => jid.as_str(), "return" => error, "success" => false };
-                    Some(Input::Fire(format!("salt/run/{jid}/ret"), data))
-                }
-                Origin::Reactor => {
-                    Some(Input::Fire("saltern/reactor/error".into(), map! { "error" => error }))
-                }
-                Origin::Schedule { .. } => None,
-            }
+            let ran = super::open(running, &call)
+                .and_then(|open| see_through(shared, open, &origin, starting));
+            report_failure(shared, &format!("`{}`", call.name), origin, &ran.err()?);
+            None
         }
     }
 }
 
-pub(super) fn see_through(
+fn see_through(
     shared: &Shared,
     mut run: OpenCall,
+    origin: &Origin,
     starting: Option<Unfinished>,
 ) -> anyhow::Result<()> {
     let line = &shared.plugins.calls.0[Errand::Run as usize];
-    lock(line).running.insert(run.descriptor());
+    lock(line).running.insert(run.descriptor(), origin.without_hold());
     drop(starting);
     let deadline = shared.running().config().saltern.run_timeout;
     let result = run.finish(deadline);
     lock(line).running.remove(&run.descriptor());
     result.map(drop)
+}
+
+fn report_failure(shared: &Shared, what: &str, origin: Origin, error: &anyhow::Error) {
+    let error = format!("{error:#}");
+    log::error!("{what} failed in Python: {error}");
+    let (tag, data) = match origin {
+        Origin::Client(jid) => (
+            format!("salt/run/{jid}/ret"),
+            map! { "jid" => jid.as_str(), "return" => error, "success" => false },
+        ),
+        Origin::Reactor => ("saltern/reactor/error".into(), map! { "error" => error }),
+        Origin::Schedule { .. } => return,
+    };
+    let _ = shared.hub.blocking_send(Input::Fire(tag, data));
 }

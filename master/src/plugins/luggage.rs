@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::{Arc, MutexGuard};
-use std::thread;
 
 use bytes::Bytes;
 use saltern_common::ipc::{Call, Errand};
@@ -20,6 +19,9 @@ use crate::shared::Shared;
 pub(crate) struct Luggage {
     pub(crate) running: Vec<RawFd>,
     waiting: Vec<(Call, Option<Jid>)>,
+    /// Of each that is running, and then of each that waits.
+    #[serde(default)]
+    origins: Vec<Origin>,
     records: Vec<(Key, Vec<Bytes>)>,
 }
 
@@ -39,14 +41,19 @@ pub(crate) fn hold_still(shared: &Shared) -> Still<'_> {
 impl Still<'_> {
     pub(crate) fn pack(&self) -> Luggage {
         let waiting = self.runs.waiting.iter().filter_map(|task| match task {
-            Task::Run(call, Origin::Client(jid)) => Some((call.clone(), Some(jid.clone()))),
-            Task::Run(call, _) => Some((call.clone(), None)),
+            Task::Run(call, origin) => Some((call, origin)),
             Task::Ask { .. } => None,
         });
+        let origins = self.runs.running.values().chain(waiting.clone().map(|(_, origin)| origin));
+        let with_jid = |(call, origin): (&Call, &Origin)| match origin {
+            Origin::Client(jid) => (call.clone(), Some(jid.clone())),
+            _ => (call.clone(), None),
+        };
         let records = self.spools.iter().map(|(key, spool)| (key.clone(), spool.bodies()));
         Luggage {
-            running: self.runs.running.iter().copied().collect(),
-            waiting: waiting.collect(),
+            running: self.runs.running.keys().copied().collect(),
+            origins: origins.cloned().collect(),
+            waiting: waiting.map(with_jid).collect(),
             records: records.collect(),
         }
     }
@@ -57,16 +64,16 @@ pub(crate) fn unpack(
     luggage: Luggage,
     descriptors: &mut HashMap<RawFd, OwnedFd>,
 ) {
-    for run in luggage.running.iter().filter_map(|descriptor| descriptors.remove(descriptor)) {
-        let (shared, starting) = (Arc::clone(shared), Some(shared.unfinished()));
-        let finish = move || {
-            calls::see_through(&shared, OpenCall::carried_over(run), starting)
-                .inspect_err(|error| log::error!("a runner failed: {error:#}"))
-        };
-        let _ = thread::Builder::new().name("plug-in call".into()).spawn(finish);
+    let mut origins = luggage.origins.into_iter();
+    for descriptor in luggage.running {
+        let origin = origins.next().unwrap_or_else(Origin::detached);
+        if let Some(run) = descriptors.remove(&descriptor) {
+            calls::adopt(shared, OpenCall::carried_over(run), origin);
+        }
     }
     for (call, jid) in luggage.waiting {
-        submit(shared, Task::Run(call, jid.map_or(Origin::Reactor, Origin::Client)));
+        let origin = origins.next().or(jid.map(Origin::Client)).unwrap_or(Origin::Reactor);
+        submit(shared, Task::Run(call, origin));
     }
     for ((returner, content), bodies) in luggage.records {
         bodies.into_iter().for_each(|body| record(shared, &returner, content, body, None));

@@ -14,7 +14,7 @@ use saltern_common::lock;
 use saltern_config::{Config, Loaded, NO_PYTHON, Report};
 use saltern_host::{Host, OpenCall};
 
-pub(crate) use calls::{Origin, Task, submit};
+pub(crate) use calls::{Origin, Task, start_waiting_calls, submit};
 pub(crate) use luggage::{Luggage, hold_still, unpack};
 pub(crate) use services::Services;
 pub(crate) use stores::{Content, record};

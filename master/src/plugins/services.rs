@@ -92,9 +92,8 @@ impl Services {
             && (host.pid().is_none() || self.tidied.elapsed() >= TIDY_INTERVAL)
         {
             // Any call would replace a host that has died.
-            host.call(&Call::new("tidy", &Map::new()), running.config().saltern.python_timeout)
-                .inspect_err(|_| self.tidied = Instant::now())?;
             self.tidied = Instant::now();
+            host.call(&Call::new("tidy", &Map::new()), running.config().saltern.python_timeout)?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use saltern_common::ipc::Call;
@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 
 use crate::control::protocol::ReturnerStatus;
 use crate::shared::Shared;
+use crate::throttle::Throttle;
 
 const MAX_BYTES: usize = 128 << 20;
 const BATCH: usize = 1000;
@@ -111,7 +112,9 @@ pub(crate) fn record(
         }
         full => {
             full.into_iter().for_each(|spool| spool.dropped += 1);
-            if shared.metrics.dropped("record").inc().is_multiple_of(1000) {
+            static COMPLAINTS: Throttle = Throttle::new();
+            shared.metrics.dropped("record").inc();
+            if COMPLAINTS.allows(Instant::now()) {
                 log::error!(
                     "too many {} wait for {returner}; further ones are dropped",
                     content.name()

@@ -21,7 +21,7 @@ use crate::control::protocol::{CrashLoop, WorkerState};
 /// Never reused, not even for a worker's replacement.
 pub(crate) type WorkerId = u64;
 
-/// After a request that took so many batch times, its kind is spread over the workers, not batched.
+/// A request that takes this many times its [`Crew::batch_time`] turns batches off, until one is quick again.
 const SLOW: u32 = 10;
 /// A worker that holds requests is pinged after this much silence.
 const SILENCE: Duration = Duration::from_millis(500);

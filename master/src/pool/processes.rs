@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
+use saltern_common::child_log::{ChildLog, MAX_LINE};
 use saltern_common::ipc::{self, ToWorker};
 use saltern_store::disk;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
@@ -18,7 +19,6 @@ use zeromq::{
 
 use super::{Death, WorkerId};
 use crate::hub::Input;
-use crate::logging::MAX_LINE;
 
 pub(crate) struct Processes {
     endpoint: String,
@@ -130,16 +130,11 @@ async fn receive(mut socket: RouterRecvHalf, hub: mpsc::Sender<Input>) {
 /// A line without a level in front is a panic, or worse.
 async fn relay_log(pid: u32, stream: ChildStderr) {
     let (mut stream, mut line) = (BufReader::new(stream), Vec::new());
-    let mut is_continued = false;
+    let mut child = ChildLog::default();
     while let Ok(1..) = (&mut stream).take(MAX_LINE as u64).read_until(b'\n', &mut line).await {
-        let text = String::from_utf8_lossy(&line);
-        let labelled =
-            text.split_once(' ').and_then(|(level, rest)| Some((level.parse().ok()?, rest)));
-        let (level, message) = labelled.unwrap_or((log::Level::Error, &text));
-        if !is_continued {
-            log::log!(level, "worker {pid}: {}", message.trim_end());
+        if let Some((level, message)) = child.read(&line, log::Level::Error) {
+            log::log!(level, "worker {pid}: {message}");
         }
-        is_continued = !text.ends_with('\n');
         line.clear();
     }
 }

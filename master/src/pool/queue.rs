@@ -1,4 +1,5 @@
-//! The requests that wait for a worker. There is at most one for each connection.
+//! The requests that wait for a worker. Their number is bounded where they come from: one for each
+//! connection, the reactor's window, and the master's own few.
 
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};

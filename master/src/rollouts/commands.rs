@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::machine::{Hold, Question, Report, Rollout, World};
-use super::member::{Check, Member, Phase};
+use super::member::{Member, Phase};
 use super::messages::read_report;
 use super::{Job, Rollouts, draw};
 use crate::control::protocol::{Presence, RolloutJob, RolloutList, RolloutMember, RolloutStatus};
@@ -216,8 +216,7 @@ impl Rollouts {
         member: &Member,
         world: &World<'_>,
     ) -> (&'static str, String) {
-        let is_unchecked = world.drift_check.is_some()
-            && matches!(member.check, Check::Due | Check::Asked { is_in_background: false, .. });
+        let is_unchecked = world.drift_check.is_some() && member.check.is_pending();
         let presence = self.members.describe(id).status;
         let state = match &member.phase {
             Phase::Turn(turn) if turn.is_overdue => "overdue",

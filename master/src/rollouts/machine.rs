@@ -299,10 +299,8 @@ impl Rollout {
         self.forgive();
         let (mut questions, obstacle) = (self.check_members(world), self.obstacle().is_some());
         let is_checked = |(id, member): (&MinionId, &Member)| {
-            let is_pending =
-                matches!(member.check, Check::Due | Check::Asked { is_in_background: false, .. });
             world.drift_check.is_none()
-                || !is_pending
+                || !member.check.is_pending()
                 || !(world.is_up)(id)
                 || member.turn().is_some()
         };

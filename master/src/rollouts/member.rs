@@ -62,6 +62,13 @@ pub(super) enum Check {
     Done(Timestamp),
 }
 
+impl Check {
+    /// Whether turns wait for it.
+    pub(super) fn is_pending(self) -> bool {
+        matches!(self, Self::Due | Self::Asked { is_in_background: false, .. })
+    }
+}
+
 impl Member {
     pub(super) fn turn_question(&self) -> Option<Question> {
         self.turn().map(|turn| Question::Turn {

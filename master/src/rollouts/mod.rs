@@ -35,6 +35,7 @@ use crate::members::availability::Group;
 use crate::premises::private_dir;
 use crate::shared::Shared;
 use crate::state_file::StateFile;
+use crate::throttle::Outage;
 
 const VERSION: u64 = 1;
 /// Between two looks at the sources and the targets.
@@ -149,7 +150,7 @@ impl Rollouts {
     }
 
     async fn tend(self: Rc<Self>) {
-        let (mut surveyed, mut was_failing) = (None::<(Instant, u64)>, false);
+        let (mut surveyed, mut outage) = (None::<(Instant, u64)>, Outage::default());
         while !self.shared.is_stopping() {
             let generation = self.shared.running().generation();
             let turn = async {
@@ -161,11 +162,11 @@ impl Rollouts {
                 }
                 self.advance().await
             };
-            let result = turn.await;
-            if let (Err(error), false) = (&result, was_failing || self.shared.is_stopping()) {
+            if let Some(error) = outage.begins(turn.await)
+                && !self.shared.is_stopping()
+            {
                 log::error!("rollouts wait: {error:#}");
             }
-            was_failing = result.is_err();
             let _ = timeout(SURVEY_INTERVAL, self.stirred.notified()).await;
         }
     }

@@ -1,28 +1,24 @@
-//! What the master can tell about a request without doing its work, and about a return that it has
-//! seen before.
+//! What the master can tell about a request without doing its work.
 
-use std::collections::{HashMap, HashSet};
-use std::hash::{BuildHasher, RandomState};
+use std::collections::HashMap;
 
 use saltern_common::crypto::{SealingKey, Secret};
 use saltern_common::ipc::Lane;
-use saltern_common::{Jid, MinionId, msgpack};
+use saltern_common::{MinionId, msgpack};
 
 const MAX_SESSIONS: usize = 100_000;
-/// At least this many returns are remembered, and at most twice as many.
-const REMEMBERED_RETURNS: usize = 500_000;
 
-pub(crate) struct Sorting {
-    pub(crate) lane: Lane,
+pub(super) struct Sorting {
+    pub(super) lane: Lane,
     /// Requests with the same minion here are handled one after the other.
-    pub(crate) in_order_for: Option<MinionId>,
-    pub(crate) is_sealed: bool,
-    pub(crate) is_own: bool,
-    pub(crate) session_unknown: bool,
+    pub(super) in_order_for: Option<MinionId>,
+    pub(super) is_sealed: bool,
+    pub(super) is_own: bool,
+    pub(super) session_unknown: bool,
 }
 
 impl Sorting {
-    pub(crate) fn plain(lane: Lane) -> Self {
+    pub(super) fn plain(lane: Lane) -> Self {
         Self { lane, in_order_for: None, is_sealed: true, is_own: false, session_unknown: false }
     }
 }
@@ -30,19 +26,19 @@ impl Sorting {
 /// Holds the session keys that workers have told us. They only choose a queue; the worker still
 /// authenticates every request.
 #[derive(Default)]
-pub(crate) struct Triage {
+pub(super) struct Triage {
     sessions: HashMap<MinionId, SealingKey>,
 }
 
 impl Triage {
-    pub(crate) fn learn(&mut self, minion: MinionId, key: &Secret) {
+    pub(super) fn learn(&mut self, minion: MinionId, key: &Secret) {
         if self.sessions.len() >= MAX_SESSIONS {
             self.sessions.clear();
         }
         self.sessions.extend(SealingKey::parse(key.expose()).ok().map(|key| (minion, key)));
     }
 
-    pub(crate) fn sort(&self, payload: &[u8]) -> Sorting {
+    pub(super) fn sort(&self, payload: &[u8]) -> Sorting {
         let plain = Sorting::plain;
         if msgpack::peek(payload, &["enc"]) != Some(b"aes") {
             let is_sign_in = msgpack::peek(payload, &["load", "cmd"]) == Some(b"_auth");
@@ -68,25 +64,6 @@ impl Triage {
             }
             _ => plain(Lane::General),
         }
-    }
-}
-
-/// A minion resends a return that went unanswered. The disk cannot say whether its event fired,
-/// since a worker may have died between the two.
-#[derive(Default)]
-pub(crate) struct SeenReturns {
-    hasher: RandomState,
-    recent: HashSet<u64>,
-    older: HashSet<u64>,
-}
-
-impl SeenReturns {
-    pub(crate) fn is_first(&mut self, jid: &Jid, minion: &MinionId) -> bool {
-        if self.recent.len() >= REMEMBERED_RETURNS {
-            self.older = std::mem::take(&mut self.recent);
-        }
-        let hash = self.hasher.hash_one((jid, minion));
-        !self.older.contains(&hash) && self.recent.insert(hash)
     }
 }
 

@@ -1,0 +1,56 @@
+//! Keeps a trouble that lasts from filling the log.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use saltern_common::lock;
+
+const INTERVAL: Duration = Duration::from_secs(10);
+
+/// For what may happen thousands of times a second.
+pub(crate) struct Throttle(Mutex<Option<Instant>>);
+
+/// For a chore that is tried again and again.
+#[derive(Default)]
+pub(crate) struct Outage {
+    has_begun: bool,
+}
+
+impl Throttle {
+    pub(crate) const fn new() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    pub(crate) fn allows(&self, now: Instant) -> bool {
+        let mut last = lock(&self.0);
+        let is_due = last.is_none_or(|last| now >= last + INTERVAL);
+        if is_due {
+            *last = Some(now);
+        }
+        is_due
+    }
+}
+
+impl Outage {
+    /// The error, if the try before it succeeded.
+    pub(crate) fn begins<E>(&mut self, result: Result<(), E>) -> Option<E> {
+        let had_begun = std::mem::replace(&mut self.has_begun, result.is_err());
+        result.err().filter(|_| !had_begun)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_of_a_run_is_told() {
+        let (throttle, start) = (Throttle::new(), Instant::now());
+        let allows = |seconds| throttle.allows(start + Duration::from_secs(seconds));
+        assert_eq!([0, 0, 9, 10, 19].map(allows), [true, false, false, true, false]);
+
+        let mut outage = Outage::default();
+        let told = [Err(1), Err(2), Ok(()), Err(3)].map(|result| outage.begins(result));
+        assert_eq!(told, [Some(1), None, None, Some(3)]);
+    }
+}
