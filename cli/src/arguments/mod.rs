@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use saltern_common::duration;
+use saltern_master::control::protocol::Selection;
 
 pub(crate) use members::{Absence, Member, Members, Minion};
 pub(crate) use rollouts::{Rollout, RolloutRun};
@@ -377,5 +378,15 @@ impl TargetKind {
             (self.ipcidr, "ipcidr"),
         ];
         flags.into_iter().find_map(|(is_set, name)| is_set.then_some(name)).unwrap_or("glob")
+    }
+
+    /// The ids in `target`, if it is a list.
+    pub(crate) fn ids<'a>(&self, target: &'a str) -> Option<Vec<&'a str>> {
+        self.list.then(|| target.split([',', ' ']).filter(|id| !id.is_empty()).collect())
+    }
+
+    pub(crate) fn select(&self, target: &str) -> Selection {
+        let target = self.ids(target).map_or_else(|| target.into(), |ids| ids.join(","));
+        Selection { kind: self.name().into(), target }
     }
 }

@@ -3,11 +3,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use saltern_master::control::protocol::{
-    Command, MemberList, MemberStatus, Presence, Selection, Verdict,
-};
+use saltern_master::control::protocol::{Command, MemberList, MemberStatus, Presence, Verdict};
 
-use crate::arguments::{Absence, Member, Members};
+use crate::arguments::{Member, Members};
 use crate::client::block_on;
 use crate::client::control::{self, Control};
 use crate::output::{ASIDE, BAD, GOOD, NAME, NOTABLE, Output, paint};
@@ -17,7 +15,7 @@ const RETRY: Duration = Duration::from_millis(500);
 const GATHERING: Duration = Duration::from_millis(50);
 
 pub(super) fn list(dir: &Path, options: &Members, output: &Output) -> Result<bool> {
-    let selection = Selection { kind: options.kind.name().into(), target: options.target.clone() };
+    let selection = options.kind.select(&options.target);
     let command = Command::Members { selection, status: options.status.clone() };
     let look = || Control::connect(dir)?.ask::<MemberList>(&command);
     let print = |list: &MemberList| {
@@ -101,15 +99,6 @@ fn ask(dir: &Path, command: &Command, patience: Duration, output: &Output) -> Re
     }
     output.document(&verdict);
     Ok(verdict.allowed)
-}
-
-pub(super) fn stop_master(dir: &Path, absence: &Absence, output: &Output) -> Result<bool> {
-    let mut control = Control::connect(dir)?;
-    let answer: serde_json::Value = control.ask(&Command::Stop { notice: absence.notice() })?;
-    control.wait_for_end()?;
-    output.line("stopped");
-    output.document(&answer);
-    Ok(true)
 }
 
 fn describe(member: &MemberStatus, width: usize) -> String {

@@ -9,12 +9,16 @@ mod git;
 mod key;
 mod master;
 mod members;
+mod minion;
 mod pillar;
 mod reload;
 mod rollout;
 mod run;
 mod status;
+mod stop;
 mod swarm;
+mod upgrade;
+mod workers;
 
 use std::io::{self, ErrorKind};
 use std::path::Path;
@@ -22,7 +26,7 @@ use std::path::Path;
 use anyhow::Result;
 use saltern_master::control::protocol::{self, Site};
 
-use crate::arguments::{Arguments, Command, Config, Git, Minion, Run, Workers};
+use crate::arguments::{Arguments, Command, Config, Git, Minion, Workers};
 use crate::client::bus::EventReader;
 use crate::client::control::NoMaster;
 use crate::output::Output;
@@ -46,24 +50,16 @@ pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
         Command::Config(Config::Rollback { generation }) => {
             reload::run(dir, &protocol::Command::ConfigRollback { generation }, output)
         }
-        Command::Workers(Workers::Restart) => status::restart_workers(dir, output),
+        Command::Workers(Workers::Restart) => workers::restart(dir, output),
         Command::Run(job) => run::run(dir, &job, output),
         Command::Members(options) => members::list(dir, &options, output),
         Command::Member(action) => members::manage(dir, action, output),
         Command::Rollout(action) => rollout::run(dir, action, output),
-        Command::Upgrade => status::upgrade(dir, output),
+        Command::Upgrade => upgrade::run(dir, output),
         Command::StandTrial => saltern_master::upgrade::stand_trial().map(|()| true),
-        Command::Stop(absence) => members::stop_master(dir, &absence, output),
+        Command::Stop(absence) => stop::run(dir, &absence, output),
         Command::Minion(Minion::Reload { kind, target }) => {
-            let job = Run {
-                kind,
-                target,
-                function: "saltern.reload".into(),
-                arguments: Vec::new(),
-                timeout: None,
-                queue: None,
-            };
-            run::run(dir, &job, output)
+            minion::reload(dir, kind, target, output)
         }
         Command::Key(action) => key::run(dir, &action, output),
         Command::Events { tag, count } => events::run(dir, &tag, count, output),

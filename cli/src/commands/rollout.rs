@@ -6,10 +6,11 @@ use anyhow::Result;
 use saltern_common::Value;
 use saltern_config::yaml;
 use saltern_master::control::protocol::{
-    Command, RolloutJob, RolloutList, RolloutMember, RolloutStatus, Selection,
+    Command, RolloutJob, RolloutList, RolloutMember, RolloutStatus,
 };
 use serde_json::Value as Json;
 
+use super::run::note_unknown;
 use crate::arguments::{Rollout, RolloutRun};
 use crate::client::control::Control;
 use crate::output::{ASIDE, BAD, GOOD, NAME, NOTABLE, Output, indented, paint};
@@ -30,6 +31,8 @@ pub(super) fn run(dir: &Path, action: Rollout, output: &Output) -> Result<bool> 
     let mut status: RolloutStatus = control.ask(&command)?;
     output.line(headline(&status));
     status.members.iter().for_each(|member| print_member(member, output));
+    let unknown = unknown_ids(&command, &status);
+    unknown.iter().for_each(|id| note_unknown(id, output));
     while follows && ["checking", "running"].contains(&status.state.as_str()) {
         sleep(REFRESH);
         let service = status.service.clone();
@@ -49,10 +52,23 @@ pub(super) fn run(dir: &Path, action: Rollout, output: &Output) -> Result<bool> 
     output.document(&status);
     let has = |state: &str| status.members.iter().any(|member| member.state == state);
     Ok(match command {
-        Command::RolloutRun { .. } => status.state == "done" && !has("skipped"),
+        Command::RolloutRun { .. } => {
+            status.state == "done" && !has("skipped") && unknown.is_empty()
+        }
         Command::RolloutStart { dry_run: true, .. } => !has("broken"),
         _ => !follows || status.state == "done",
     })
+}
+
+/// Those that a list names, and the rollout does not have.
+fn unknown_ids<'a>(command: &'a Command, status: &RolloutStatus) -> Vec<&'a str> {
+    let is_unknown = |id: &&str| status.members.iter().all(|member| member.id.as_str() != *id);
+    match command {
+        Command::RolloutRun { job } if job.selection.kind == "list" => {
+            job.selection.target.split(',').filter(is_unknown).collect()
+        }
+        _ => Vec::new(),
+    }
 }
 
 fn list(control: &mut Control, output: &Output) -> Result<bool> {
@@ -81,7 +97,7 @@ fn job(options: RolloutRun) -> RolloutJob {
     ]);
     let arguments =
         yaml::job_arguments(&options.arguments.iter().map(Value::from).collect::<Vec<_>>(), &[]);
-    let selection = Selection { kind: options.kind.name().into(), target: options.target };
+    let selection = options.kind.select(&options.target);
     RolloutJob {
         selection,
         function: options.function,

@@ -22,10 +22,8 @@ pub(super) fn run(dir: &Path, options: &Run, output: &Output) -> Result<bool> {
         // Listening begins first, so that no return can come too early.
         let (events, mut publisher) =
             (super::listen(dir, &site).await?, Publisher::connect(&site).await?);
-        let target = match options.kind.name() {
-            "list" => options.target.split([',', ' ']).filter(|id| !id.is_empty()).collect(),
-            _ => Value::from(&options.target),
-        };
+        let ids = options.kind.ids(&options.target);
+        let target = ids.map_or_else(|| Value::from(&options.target), Value::from_iter);
         let (function, arguments) = calls(&options.function, &options.arguments)?;
         let job = Job { kind: options.kind.name(), target, function, arguments };
         let job = publisher.publish_or_queue(job, options.queue).await?;
@@ -59,9 +57,7 @@ pub(super) fn run(dir: &Path, options: &Run, output: &Output) -> Result<bool> {
             ));
         }
         job.unsent.iter().for_each(|(id, why)| output.note(explain(id, why)));
-        job.missing.iter().for_each(|id| {
-            output.note(format!("{}: no accepted minion has this id", paint(BAD, id)))
-        });
+        job.missing.iter().for_each(|id| note_unknown(id, output));
         output.document(&wait.returns.to_json());
         Ok(wait.all_succeeded
             && job.unsent.values().all(|why| why.field("queued").is_truthy())
@@ -210,4 +206,8 @@ fn calls(function: &str, written: &[String]) -> Result<(Value, Vec<Value>)> {
     );
     arguments.resize(count, Value::List(Vec::new()));
     Ok((function.split(',').collect(), arguments))
+}
+
+pub(super) fn note_unknown(id: &str, output: &Output) {
+    output.note(format!("{}: no accepted minion has this id", paint(BAD, id)));
 }

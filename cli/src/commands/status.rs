@@ -2,13 +2,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use saltern_master::control::protocol::{
-    Command, PythonStatus, Status, UpgradeReport, WorkerState, WorkerStatus, Workers,
-};
+use saltern_master::control::protocol::{Command, PythonStatus, Status};
 
-use super::{git, reload};
+use super::{git, reload, workers};
 use crate::client::control::Control;
-use crate::output::{BAD, GOOD, NAME, NOTABLE, Output, indented, paint};
+use crate::output::{BAD, NAME, NOTABLE, Output, paint};
 
 pub(super) fn show(dir: &Path, output: &Output) -> Result<bool> {
     let status: Status = Control::connect(dir)?.ask(&Command::Status {})?;
@@ -49,7 +47,7 @@ pub(super) fn show(dir: &Path, output: &Output) -> Result<bool> {
             status.queued.values().sum::<usize>()
         ),
     );
-    row("workers", status.workers.iter().map(worker).collect::<Vec<_>>().join(", "));
+    row("workers", workers::describe(&status.workers));
     if let Some(crash_loop) = &status.crash_loop {
         let (failures, wait) = (crash_loop.failures, crash_loop.retry_in_seconds);
         row(
@@ -91,47 +89,9 @@ pub(super) fn show(dir: &Path, output: &Output) -> Result<bool> {
     Ok(true)
 }
 
-pub(super) fn restart_workers(dir: &Path, output: &Output) -> Result<bool> {
-    let answer: Workers = Control::connect(dir)?.ask(&Command::WorkersRestart {})?;
-    output.line(format!(
-        "The workers are now {}",
-        answer.workers.iter().map(worker).collect::<Vec<_>>().join(", ")
-    ));
-    output.document(&answer);
-    Ok(true)
-}
-
-pub(super) fn upgrade(dir: &Path, output: &Output) -> Result<bool> {
-    let report: UpgradeReport = Control::connect(dir)?.ask(&Command::Upgrade {})?;
-    let UpgradeReport { result, release, connections, pause_ms, .. } = &report;
-    output.line(match &report.reason {
-        None => format!(
-            "{}: saltern {release} took over {connections} connections in {pause_ms:.0} ms",
-            paint(GOOD, result)
-        ),
-        Some(reason) => format!(
-            "{}: saltern {release} serves on\n{}",
-            paint(BAD, result.replace('_', " ")),
-            indented(&reason.into())
-        ),
-    });
-    output.document(&report);
-    Ok(report.reason.is_none())
-}
-
 pub(super) fn cause(time: Timestamp, trigger: &str, user: Option<&str>) -> String {
     let by = user.map(|user| format!(", by {user}")).unwrap_or_default();
     paint(anstyle::Style::new(), format!("at {time:.0} ({trigger}{by})"))
-}
-
-fn worker(worker: &WorkerStatus) -> String {
-    match worker.state {
-        WorkerState::Serving => {
-            format!("{} (generation {})", worker.pid, worker.generation.unwrap_or_default())
-        }
-        WorkerState::Starting => format!("{} (starting)", worker.pid),
-        WorkerState::Draining => format!("{} (draining)", worker.pid),
-    }
 }
 
 fn python(status: &PythonStatus) -> Vec<String> {
