@@ -87,7 +87,7 @@ impl Crew {
     }
 }
 
-/// The stamp of a reaction is followed by so many microseconds that no other request has.
+/// So many jids, a microsecond apart, are reserved for the jobs that one event may start.
 pub const JOBS_PER_EVENT: u32 = 64;
 
 /// The `user` of the jobs that rollouts send. Their returns go to the master, and nowhere else.
@@ -223,7 +223,7 @@ pub enum Effect {
     /// A return was put in the job cache, or else why not.
     Stored(Option<String>),
     SignedIn(MinionId),
-    /// Only while there are services.
+    /// A minion has fetched another pillar than before, so its services are checked again.
     PillarChanged(MinionId),
     /// The return of one of a rollout's jobs, as msgpack.
     Report {

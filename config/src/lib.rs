@@ -2,6 +2,11 @@
 //!
 //! [`Files`] are read and merged, then compiled into [`Loaded`]. Only the master does that; a
 //! worker rebuilds the same `Config` from the resolved settings, without touching a disk.
+//!
+//! The steps, which [`load`] takes in order: [`files`] reads them in Salt's [`yaml`], [`review`] accounts for
+//! every key, [`resolve`] settles paths and defaults, and [`settings`] parses each by its row in one table.
+//! [`acl`], [`availability`], [`git`], [`plugins`], [`reactor`] and [`services`] parse the larger ones.
+//! [`diff`] and [`shown`] present settings, with their [`secrets`] masked.
 
 pub mod acl;
 pub mod availability;

@@ -31,15 +31,15 @@ macro_rules! sources {
 const SOURCES: [(&str, &str); 11] = sources![
     "salt_plugin_host.py",
     "saltern_host/__init__.py",
+    "saltern_host/background.py",
     "saltern_host/checks.py",
     "saltern_host/logins.py",
     "saltern_host/pillar.py",
     "saltern_host/reactions.py",
+    "saltern_host/returners.py",
     "saltern_host/runners.py",
     "saltern_host/server.py",
-    "saltern_host/services.py",
-    "saltern_host/site.py",
-    "saltern_host/stores.py"
+    "saltern_host/site.py"
 ];
 
 /// Its process starts with the first call, and again after it has died. When this is dropped, the

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import salt.payload
 
-from . import checks, logins, pillar, reactions, runners, services, stores
+from . import background, checks, logins, pillar, reactions, returners, runners
 from .site import Site
 
 HANDLERS: dict[str, Callable[..., Any]] = {
@@ -35,11 +35,11 @@ HANDLERS: dict[str, Callable[..., Any]] = {
         runners.peer_run,
         runners.runner,
         runners.wheel,
-        services.engine,
-        services.scheduled,
-        services.scheduler,
-        services.tidy,
-        stores.store,
+        background.engine,
+        background.scheduled,
+        background.scheduler,
+        background.tidy,
+        returners.store,
     )
 }
 LENGTH = struct.Struct(">I")

@@ -51,10 +51,11 @@ fn stored(context: &Context<'_>, id: &MinionId) -> Map {
 pub(crate) fn get(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
     let (mut functions, by_function): (Vec<String>, _) = match load.field("fun") {
         Value::List(functions) => (functions.iter().map(python::str).collect(), true),
-        Value::Text(names) => (
-            names.split(',').map(Into::into).collect(),
-            names.split(',').any(|name| Some(name) != names.split(',').next()),
-        ),
+        Value::Text(names) => {
+            let names: Vec<String> = names.split(',').map(Into::into).collect();
+            let are_several = names.iter().any(|name| *name != names[0]);
+            (names, are_several)
+        }
         _ => (Vec::new(), false),
     };
     functions.retain(|function| context.config.mine_get.allows(caller.id.as_str(), function));

@@ -50,7 +50,6 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
 
     let mut fired = vec![context.pack(format!("salt/job/{jid}/ret/{}", caller.id), load.clone())];
     fired.extend(failed_states(context, caller, &load));
-    // Whoever waits for the result should have it even if the disk is full.
     if jid.as_str() == NOT_KEPT {
         context.effects.extend(fired.into_iter().map(Effect::Fire));
         return Ok(Value::Nil);
@@ -59,6 +58,7 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     let is_recorded = context.config.job_cache
         && plugins.master_job_cache.is_some()
         && plugins.ext_job_cache.is_none();
+    // Before it is saved: whoever waits for the result should have it even if the disk is full.
     context.effects.push(Effect::FireReturn {
         jid: jid.clone(),
         minion: caller.id.clone(),

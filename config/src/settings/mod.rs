@@ -1,21 +1,22 @@
 //! Every setting that saltern serves, declared once. The parser, `check`, the diff and the
 //! settings page all derive from the tables in this module.
 
-mod kinds;
+mod compile;
+mod general;
+mod particular;
 mod table;
-mod types;
 
 use std::fmt;
 use std::sync::LazyLock;
 
 use saltern_common::{Map, Value};
 
-pub use kinds::{Bounded, Port, Seconds};
-pub(crate) use kinds::{Fields, entries, fields};
-pub use table::{Config, Own};
-pub use types::{
+pub use general::{Bounded, Port, Seconds};
+pub(crate) use general::{Fields, entries, fields};
+pub use particular::{
     Backend, Hours, Interface, JinjaOptions, LogFormat, LogLevel, LogTarget, MergeStrategy, Roots,
 };
+pub use table::{Config, Own};
 
 use crate::yaml;
 
@@ -120,7 +121,7 @@ macro_rules! settings {
             }),*];
 
             /// Reports every wrong value, not only the first.
-            fn parse_fields(settings: &Map) -> Result<Self, Vec<Invalid>> {
+            pub(super) fn parse_fields(settings: &Map) -> Result<Self, Vec<Invalid>> {
                 let mut errors = Vec::new();
                 $(let $field = <$kind as Setting>::parse(settings.field(stringify!($field)))
                     .map_err(|invalid| errors.push(invalid.inside(stringify!($field))));)*
