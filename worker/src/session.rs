@@ -155,3 +155,38 @@ impl Caller {
         Ok(map! { "key" => wrapped, "pillar" => sealed }.into())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use saltern_common::crypto::PrivateKey;
+    use saltern_common::ipc;
+
+    use super::*;
+
+    #[test]
+    fn a_remembered_proof_admits_nothing_that_a_first_request_would_not() {
+        let [own, other] = [(); 2].map(|()| PrivateKey::generate(2048).unwrap());
+        let [own_pem, other_pem] = [&own, &other].map(|key| key.public_pem().unwrap());
+        let secret = SealingKey::generate().unwrap().key_string();
+        let sent = ipc::Keys {
+            master_pem: other.pem(None).unwrap(),
+            publish_key: secret.clone(),
+            session_secret: secret,
+            epoch: 5,
+        };
+        let (keys, id) = (Keys::new(sent).unwrap(), MinionId::parse("web").unwrap());
+        let admits = |on_file: &str, epoch: u64, signer: &PrivateKey, claims: &str| {
+            let load = map! { "id" => claims, "tok" => signer.sign_x931(b"salt").unwrap() };
+            let session = session_key(&keys, epoch, &id, &own_pem).unwrap();
+            let sealed = session.seal("", &msgpack::encode_map(&load)).unwrap();
+            keys.proofs.open(&keys, &id, on_file, &sealed).is_ok()
+        };
+        for epoch in [5, 4, 5] {
+            assert!(admits(&own_pem, epoch, &own, "web"));
+            assert!(!admits(&other_pem, epoch, &own, "web"), "its key was replaced");
+            assert!(!admits(&own_pem, epoch, &other, "web"), "another's token");
+            assert!(!admits(&own_pem, epoch, &own, "db"), "another's id");
+            assert!(!admits(&own_pem, 3, &own, "web"), "a session of two rotations ago");
+        }
+    }
+}
