@@ -210,11 +210,11 @@ class _Wanted:
 
     def has_wrong_attributes(self, template: Data) -> bool:
         stats = __salt__["file.stats"](template["destination"])
-        found = {"user": [stats["user"], stats["uid"]], "group": [stats["group"], stats["gid"]], "mode": [stats["mode"]]}
-        return any(
-            template.get(key) is not None and str(template[key]).lstrip("0") not in [str(it).lstrip("0") for it in spellings]
-            for key, spellings in found.items()
-        )
+        for key, number in (("user", "uid"), ("group", "gid"), ("mode", "mode")):
+            spellings = {str(stats[name]).lstrip("0") for name in (key, number)}
+            if template.get(key) is not None and str(template[key]).lstrip("0") not in spellings:
+                return True
+        return False
 
     def paths(self) -> list[str]:
         """All that the service reads as it starts, as far as we are told."""

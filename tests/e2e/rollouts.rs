@@ -6,7 +6,10 @@ use std::net::TcpStream;
 use std::thread;
 
 use nix::sys::signal::Signal;
-use saltern_tests::{Daemon, Master, Site, Stock, on_both_series, repository, wait_until};
+use saltern_common::map;
+use saltern_tests::{
+    Daemon, Master, Site, Stock, block_on, on_both_series, repository, wait_until,
+};
 use serde_json::{Value as Json, json};
 
 on_both_series!(
@@ -262,6 +265,28 @@ fn the_drift_check_finds_what_was_changed_by_hand_and_each_step_is_counted() {
         let sample = format!("\nsaltern_rollout_steps_total{{step=\"{step}\"}} 2\n");
         assert!(page.contains(&sample), "{page}");
     }
+}
+
+#[test]
+fn a_member_that_saw_older_files_than_the_master_is_checked_again() {
+    let site = Site::new(
+        "saltern: {services: {app: {target: '*', unit: a, templates: [{source: 'salt://a', destination: /a}]}}}",
+    );
+    site.write("states/a", "new");
+    let master = site.start();
+    let (mut minion, mut jobs) = master.member("web1");
+    let answers = [
+        map! { "outcome" => "current", "sources" => map! { "salt://a" => "digest of the old" } },
+        map! { "outcome" => "broken", "reason" => "on a second look" },
+    ];
+    for answer in answers {
+        let mut job = block_on(jobs.next_job()).unwrap();
+        assert_eq!(job.text("fun"), Some("saltern_service.check"));
+        job.set("return", answer);
+        minion.ask("_return", job);
+    }
+    let status = site.json(&["rollout", "status", "app"]);
+    assert_eq!(status["members"][0]["reason"], "on a second look");
 }
 
 #[test]
