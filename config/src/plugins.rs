@@ -183,7 +183,7 @@ mod tests {
 
     #[test]
     fn what_the_host_does_not_see_is_named_rightly() {
-        let is_unknown = |name: &&str| crate::settings::declaration(name).is_none();
+        let is_unknown = |name: &&str| crate::support(name) == crate::Support::FreeForm;
         assert_eq!(Vec::from_iter(UNSEEN_BY_HOST.split_whitespace().filter(is_unknown)), [""; 0]);
     }
 }

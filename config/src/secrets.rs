@@ -50,11 +50,23 @@ pub fn mask_strictly(path: &[String], value: &Value) -> Value {
 
 /// Hides the login of a URL, which may stand anywhere in the text.
 pub fn mask_url(value: &Value) -> Value {
-    let masked = value.as_str().and_then(|text| {
-        let (scheme, rest) = text.split_once("://")?;
-        Some(format!("{scheme}://{MASK}@{}", rest.rsplit_once('@')?.1))
-    });
-    masked.map_or_else(|| value.clone(), Value::from)
+    let mask_login = |url: &str| match url.split_once("://") {
+        Some((scheme, rest))
+            if scheme != "salt"
+                && let Some((_, place)) = rest.rsplit_once('@') =>
+        {
+            format!("{scheme}://{MASK}@{place}")
+        }
+        _ => url.into(),
+    };
+    match value.as_str().and_then(|text| Some((text, text.split_once("://")?.0))) {
+        // A command line, in which each URL ends with its word.
+        Some((text, start)) if start.contains(' ') => {
+            text.split_inclusive(' ').map(mask_login).collect::<String>().into()
+        }
+        Some((url, _)) => mask_login(url).into(),
+        None => value.clone(),
+    }
 }
 
 fn mask_all(value: &Value, numbers_too: bool) -> Value {
@@ -102,10 +114,18 @@ mod tests {
     #[test]
     fn secrets_in_a_service_are_hidden_whatever_its_name() {
         let settings = "saltern: {availability: {secret: {min_alive: 2}}, services: {webhook: {unit: hook, \
-            health: {http: 'https://u:s1@host/up'}, templates: [context: {db_password: s1, port: 80}]}}}";
+            health: {http: 'https://u:s1@host/up'}, command: 'curl http://u:s1@lb/a http://lb/b && restart a@1', \
+            templates: [source: 'salt://a@.service', context: {db_password: s1, port: 80}]}}}";
         let shown = python::repr(&mask(&[], &yaml::parse(settings).unwrap()));
         assert!(!shown.contains("s1"), "{shown}");
-        for plain in ["'min_alive': 2", "'unit': 'hook'", "@host/up", "'port': 80"] {
+        for plain in [
+            "'min_alive': 2",
+            "'unit': 'hook'",
+            "@host/up",
+            "'port': 80",
+            "salt://a@",
+            "http://lb/b && restart a@1",
+        ] {
             assert!(shown.contains(plain), "{shown}");
         }
     }

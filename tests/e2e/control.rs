@@ -240,7 +240,7 @@ fn a_rollback_goes_past_the_generations_that_only_a_restart_made() {
     let mut master = site.start();
     master.apply("timeout: 2");
     master.daemon.end(Signal::SIGTERM);
-    let master = site.start();
+    let master = Master::spawn(&site, &mut site.command(&["master", "-l", "debug"])).ready();
     assert_eq!(site.json(&["config", "rollback"])["result"], "applied");
     assert_eq!(master.status().restored_from, Some(1));
 }

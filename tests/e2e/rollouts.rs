@@ -187,7 +187,7 @@ fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock
         )
     };
     let listed = site.saltern(&["rollout", "run", "--json", "-L", "web1, web2 typo", "test.ping"]);
-    let listed = listed.exits(1).says("typo: no accepted minion").json();
+    let listed = listed.ok().says("typo: no accepted minion").json();
     assert_eq!(listed["members"].as_array().unwrap().len(), 2);
 
     gated("true").ok();

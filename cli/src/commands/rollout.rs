@@ -31,8 +31,7 @@ pub(super) fn run(dir: &Path, action: Rollout, output: &Output) -> Result<bool> 
     let mut status: RolloutStatus = control.ask(&command)?;
     output.line(headline(&status));
     status.members.iter().for_each(|member| print_member(member, output));
-    let unknown = unknown_ids(&command, &status);
-    unknown.iter().for_each(|id| note_unknown(id, output));
+    unknown_ids(&command, &status).into_iter().for_each(|id| note_unknown(id, output));
     while follows && ["checking", "running"].contains(&status.state.as_str()) {
         sleep(REFRESH);
         let service = status.service.clone();
@@ -52,9 +51,7 @@ pub(super) fn run(dir: &Path, action: Rollout, output: &Output) -> Result<bool> 
     output.document(&status);
     let has = |state: &str| status.members.iter().any(|member| member.state == state);
     Ok(match command {
-        Command::RolloutRun { .. } => {
-            status.state == "done" && !has("skipped") && unknown.is_empty()
-        }
+        Command::RolloutRun { .. } => status.state == "done" && !has("skipped"),
         Command::RolloutStart { dry_run: true, .. } => !has("broken"),
         _ => !follows || status.state == "done",
     })

@@ -9,7 +9,7 @@ use saltern_config::{Loaded, Problem, Report, Whereabouts};
 use saltern_host::Host;
 
 use super::machine::Digest;
-use super::{History, Reading, snapshot};
+use super::{History, Reading, sample_digest, snapshot};
 use crate::control::protocol::{Outcome, ReloadReport};
 use crate::shared::Running;
 use crate::upgrade::Settings;
@@ -27,6 +27,8 @@ pub(crate) struct Seen {
     pub(super) digest: Digest,
     pub(super) paths: Vec<PathBuf>,
     pub(super) had_main: bool,
+    /// Whether an edit since then is to be applied unasked.
+    pub(super) looks_again: bool,
 }
 
 impl FirstReading {
@@ -36,6 +38,8 @@ impl FirstReading {
             digest: reading.digest,
             paths: reading.paths(),
             had_main: options.config_dir.join("master").exists(),
+            // systemd swallows a reload that is asked for before READY.
+            looks_again: true,
         };
         let history = History::new(&Whereabouts::guess(&reading.files).cachedir);
         let report = match saltern_host::compile(reading.files, &options.config_dir) {
@@ -96,11 +100,10 @@ impl FirstReading {
 pub(crate) fn resume(settings: &Settings, options: &Options) -> Result<(Running, Seen)> {
     let (running, reading) =
         (settings.running()?, Reading::take(&options.config_dir, &options.overrides));
-    // Only a watcher may take up an edit that nobody has asked to apply, and no false alarm may end a rollback.
-    let may_look = running.config.saltern.watch
-        && (settings.digest_is_sha256 || settings.restored_from.is_none());
-    let digest = if may_look { settings.files_digest } else { reading.digest };
-    let seen = Seen { digest, paths: reading.paths(), had_main: settings.had_main };
+    // Only a watcher may take up an edit that nobody has asked to apply.
+    let looks_again = running.config.saltern.watch && settings.sample_digest == sample_digest();
+    let digest = if looks_again { settings.files_digest } else { reading.digest };
+    let seen = Seen { digest, paths: reading.paths(), had_main: settings.had_main, looks_again };
     // If they say the same, the files are better: they know their lines.
     let same =
         settings.compile(reading.files).ok().filter(|on_disk| on_disk.resolved == running.resolved);

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use saltern_common::Map;
 use saltern_common::ipc::Generation;
 use saltern_config::{Loaded, Problem, Report, diff, yaml};
 use saltern_store::disk::{self, At, PRIVATE_DIR};
@@ -57,11 +58,17 @@ impl History {
 
     /// The latest before `generation`, if possible with other settings than those `running`: each
     /// start makes a generation, changed or not.
-    pub(super) fn previous(&self, generation: Generation, running: &Loaded) -> Option<Generation> {
+    pub(super) fn previous(
+        &self,
+        generation: Generation,
+        running: &Loaded,
+        overrides: &Map,
+    ) -> Option<Generation> {
         let mut earlier = self.generations().ok()?;
         earlier.retain(|each| *each < generation);
         let differs = |each: &&Generation| {
             self.load(**each)
+                .map(|files| files.with_overrides(overrides))
                 .is_ok_and(|files| !diff::changes(&files.settings, &running.pinned).is_empty())
         };
         earlier.iter().rfind(differs).or(earlier.last()).copied()

@@ -27,7 +27,7 @@ pub(crate) use machine::Order;
 use machine::{Finding, Machine, Step};
 use prepare::Prepared;
 pub(crate) use prepare::needing_restart;
-pub(crate) use reading::Reading;
+pub(crate) use reading::{Reading, sample_digest};
 use watch::Watch;
 
 use crate::control::protocol::{Outcome, ReloadReport};
@@ -78,7 +78,10 @@ impl Reloader {
         listeners: Listeners,
         seen: Seen,
     ) -> io::Result<Sender<(Order, Asker)>> {
-        let machine = Machine::new(shared.running().generation(), seen.digest);
+        let mut machine = Machine::new(shared.running().generation(), seen.digest);
+        if seen.looks_again {
+            machine.ask(Order::Recheck, Asker::nobody("start"));
+        }
         let mut reloader = Self {
             shared: Arc::clone(shared),
             machine,
@@ -103,8 +106,6 @@ impl Reloader {
     fn run(mut self, signals: &Signals, orders: &Receiver<(Order, Asker)>) {
         log::info!("serving generation {}", self.shared.running().generation());
         report::tell_systemd(&self.shared);
-        // systemd swallows a reload that is asked for before READY, so look at the files again.
-        self.machine.ask(Order::Recheck, Asker::nobody("start"));
         loop {
             while let Some((order, askers)) = self.machine.begin() {
                 self.carry_out(order, askers);
@@ -267,7 +268,9 @@ impl Reloader {
             // A second rollback goes further back, not forward again.
             let before = running.restored_from.unwrap_or(running.generation());
             let generation = chosen
-                .or_else(|| self.history().previous(before, &running.loaded))
+                .or_else(|| {
+                    self.history().previous(before, &running.loaded, &self.shared.overrides)
+                })
                 .ok_or_else(|| Problem::new("there is no earlier generation to go back to"))?;
             let loaded = saltern_host::compile(
                 self.history().load(generation)?.with_overrides(&self.shared.overrides),

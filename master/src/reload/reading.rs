@@ -1,12 +1,12 @@
 //! Reads the configuration files, and notices those that someone is still writing.
 
 use std::cell::RefCell;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use saltern_common::Map;
-use saltern_common::crypto::sha256;
 use saltern_config::{Files, Problem, read_plainly};
 
 use super::machine::Digest;
@@ -24,13 +24,13 @@ pub(crate) struct Reading {
 
 impl Reading {
     pub(crate) fn take(dir: &Path, overrides: &Map) -> Self {
-        let notes = RefCell::new((0, Vec::new(), Vec::new()));
+        let notes = RefCell::new((DefaultHasher::new(), Vec::new(), Vec::new()));
         let files = Files::read_with(dir, &|path, file, limit| {
             // While the lease is held no writer can begin, so what is read is a finished file.
             let lease = os::read_lease(file);
             let bytes = read_plainly(path, file, limit)?;
-            let (digest, being_written, unverified) = &mut *notes.borrow_mut();
-            *digest = mix(mix(*digest, path.as_os_str().as_encoded_bytes()), &bytes);
+            let (hasher, being_written, unverified) = &mut *notes.borrow_mut();
+            (path, &bytes).hash(hasher);
             match lease {
                 Lease::Held => {}
                 Lease::BeingWritten => being_written.push(path.into()),
@@ -38,10 +38,11 @@ impl Reading {
             }
             Ok(bytes)
         });
-        let (digest, being_written, unverified) = notes.into_inner();
+        let (mut hasher, being_written, unverified) = notes.into_inner();
+        files.errors.iter().for_each(|error| error.to_string().hash(&mut hasher));
         Self {
-            digest: files.errors.iter().fold(digest, mix_error),
             files: files.with_overrides(overrides),
+            digest: hasher.finish(),
             being_written,
             unverified,
         }
@@ -62,11 +63,11 @@ impl Reading {
                 "a program still has the file open for writing; try again when it is done",
             )
         };
-        for error in reading.being_written.drain(..).map(problem) {
+        if !reading.being_written.is_empty() {
             // So that the same bytes are news once their writer has closed the file.
-            reading.digest = mix_error(reading.digest, &error);
-            reading.files.errors.push(error);
+            reading.digest = !reading.digest;
         }
+        reading.files.errors.extend(reading.being_written.drain(..).map(problem));
         reading
     }
 
@@ -84,12 +85,9 @@ impl Reading {
     }
 }
 
-/// Digests cross an upgrade, and Rust's own hasher may change from one compiler to the next.
-fn mix(digest: Digest, more: &[u8]) -> Digest {
-    let mixed = sha256(&[&digest.to_be_bytes()[..], &sha256(more)].concat());
-    Digest::from_be_bytes(std::array::from_fn(|index| mixed[index]))
-}
-
-fn mix_error(digest: Digest, error: &Problem) -> Digest {
-    mix(digest, error.to_string().as_bytes())
+/// Rust's hasher may change from one compiler to the next. Binaries that agree on this have the same.
+pub(crate) fn sample_digest() -> Digest {
+    let mut hasher = DefaultHasher::new();
+    (Path::new("/etc/salt/master"), b"bytes".to_vec(), "an error").hash(&mut hasher);
+    hasher.finish()
 }

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::control::protocol::ReloadReport;
 use crate::net::{Role, Talk};
 use crate::reactor::Trigger;
+use crate::reload::sample_digest;
 use crate::shared::Shared;
 use crate::{clock, keeper, members, plugins, rollouts};
 
@@ -55,9 +56,9 @@ pub(crate) struct Settings {
     pub(crate) restored_from: Option<Generation>,
     pub(crate) last_reload: ReloadReport,
     pub(crate) files_digest: u64,
-    /// Otherwise `files_digest` is of a kind that this binary cannot compute.
-    #[serde(default)]
-    pub(crate) digest_is_sha256: bool,
+    /// Tells whether `files_digest` can be compared with one of ours.
+    #[serde(default = "sample_digest")]
+    pub(crate) sample_digest: u64,
     /// So that a `master` file which has gone is still missed.
     #[serde(default)]
     pub(crate) had_main: bool,
@@ -102,7 +103,7 @@ impl Settings {
             restored_from: running.restored_from,
             last_reload: (**shared.last_reload.load()).clone(),
             files_digest,
-            digest_is_sha256: true,
+            sample_digest: sample_digest(),
             had_main,
             pinned: msgpack::encode_map(&running.loaded.pinned).into(),
             looked_up: msgpack::encode_map(&running.loaded.files.looked_up).into(),

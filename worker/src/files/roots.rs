@@ -91,7 +91,8 @@ impl Root {
         let mut paths = Vec::new();
         let _ = super::listing::walk(&self.dir, self.fence.is_none(), &mut |entry| {
             paths.extend((!entry.is_dir).then(|| entry.path.into()));
-            true
+            // A checkout's own files are no pillar, and what cannot be read would be logged at each look.
+            entry.is_dir && !entry.path.ends_with(".git") && fs::read_dir(entry.path).is_ok()
         });
         paths
     }
