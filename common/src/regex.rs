@@ -1,6 +1,6 @@
 //! Python's regular expressions, translated where the engine underneath spells things differently.
 
-use fancy_regex::RegexBuilder;
+use fancy_regex::{Expr, RegexBuilder};
 
 use crate::glob;
 
@@ -82,6 +82,25 @@ impl NamePattern {
         glob::matches(&self.glob, name)
             || self.regex.as_ref().is_some_and(|regex| regex.may_match(name))
     }
+}
+
+/// About how many bytes `pattern` would take once it is compiled, which is far more than its length shows.
+pub(crate) fn compiled_size(pattern: &str) -> usize {
+    const PLAIN: usize = 256;
+    /// `\w` is an automaton over all of Unicode.
+    const CLASS: usize = 64 << 10;
+    fn size(expression: &Expr) -> usize {
+        let inside = expression.children_iter().map(size).fold(PLAIN, usize::saturating_add);
+        match expression {
+            Expr::Delegate { .. } => CLASS,
+            Expr::Repeat { lo, hi: usize::MAX, .. } => inside.saturating_mul(*lo.max(&1)),
+            Expr::Repeat { hi, .. } => inside.saturating_mul(*hi.max(&1)),
+            Expr::SubroutineCall(_) | Expr::AstNode(..) => usize::MAX,
+            _ => inside,
+        }
+    }
+    let tree = translate(pattern).ok().and_then(|pattern| Expr::parse_tree(&pattern).ok());
+    tree.map_or(0, |tree| size(&tree.expr)).saturating_add(CLASS + pattern.len() * PLAIN)
 }
 
 fn translate(pattern: &str) -> Result<String, &'static str> {

@@ -8,6 +8,7 @@ use saltern_common::target::{Dialect, Nodegroups, Target};
 use saltern_common::{Map, Value, python};
 
 use crate::settings::{Invalid, Setting, entries, fields};
+use crate::yaml;
 
 #[derive(Debug)]
 pub struct PublisherAcl(Vec<(NamePattern, Vec<Grant>)>);
@@ -159,8 +160,14 @@ impl FunctionRule {
 impl ArgumentRule {
     fn parse(value: &Value) -> Result<Self, Invalid> {
         let rule = fields(value, &["args", "kwargs"])?.0;
-        let pattern = |value: &Value| {
-            (!value.is_nil()).then(|| prefix(&python::str(value).into())).transpose()
+        let pattern = |value: &Value| match value {
+            Value::Nil => Ok(None),
+            Value::Bool(_) | Value::Int(_) | Value::Float(_) => {
+                let literal = python::str(value).replace('.', r"\.").replace('+', r"\+");
+                prefix(&format!(r"{literal}\Z").into()).map(Some)
+            }
+            Value::List(_) => Err(Invalid::new("an argument takes one regex, such as `(a|b)$`")),
+            _ => prefix(value).map(Some),
         };
         Ok(Self {
             positional: one_or_more(rule.field("args"))
@@ -173,7 +180,7 @@ impl ArgumentRule {
 
     fn allows(&self, arguments: &[Value]) -> bool {
         let (keywords, positional): (Vec<_>, Vec<_>) =
-            arguments.iter().partition(|argument| argument.field("__kwarg__").is_truthy());
+            arguments.iter().partition(|argument| yaml::is_keywords(argument));
         // A minion also reads `name=value` text as a keyword, so every spelling has to fit.
         self.allows_call(positional.iter().copied(), |name| {
             let spelled = positional.iter().filter_map(|text| {
@@ -288,7 +295,6 @@ fn single_entry(value: &Value) -> Option<(String, &Value)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::yaml;
 
     fn allows(arguments: &str) -> bool {
         let acl = yaml::parse(
@@ -311,5 +317,18 @@ mod tests {
     #[test]
     fn a_misspelt_blacklist_is_an_error_not_an_empty_list() {
         assert!(Blacklist::parse(&yaml::parse("module: [cmd.*]").unwrap()).is_err());
+    }
+
+    #[test]
+    fn a_map_that_a_minion_takes_as_an_argument_counts_as_one() {
+        assert!(!allows("[{__kwarg__: 1, x: 1}, vim, {__kwarg__: true, refresh: false}]"));
+    }
+
+    #[test]
+    fn only_text_is_read_as_a_regex() {
+        let rule = |text| ArgumentRule::parse(&yaml::parse(text).unwrap());
+        assert!(rule("kwargs: {name: [vim, nano]}").is_err() && rule("args: [{a: b}]").is_err());
+        let one = rule("args: [1]").unwrap();
+        assert_eq!([1, 10].map(|number| one.allows(&[number.into()])), [true, false]);
     }
 }

@@ -77,7 +77,7 @@ impl Parser<'_> {
 }
 
 /// Splits `G@os:Debian`, or `G|@os|Debian` with its own delimiter.
-fn split_engine(word: &str) -> Option<(&'static str, &str, &str)> {
+pub(super) fn split_engine(word: &str) -> Option<(&'static str, &str, &str)> {
     let (engine, rest) = word.split_at_checked(1)?;
     let kind = match engine {
         "G" => "grain",

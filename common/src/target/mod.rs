@@ -1,6 +1,7 @@
 //! Which minions an expression selects, decided as a minion would decide it.
 
 mod compound;
+mod cost;
 mod data;
 mod nodegroups;
 
@@ -57,6 +58,7 @@ pub struct Dialect<'a> {
     pub nodegroups: &'a Nodegroups,
     pub delimiter: &'a str,
     /// For targets that a minion sends: with wildcards it could guess others' pillar piece by piece.
+    /// The size of its regexes is limited too.
     pub exact_pillar: bool,
 }
 
@@ -72,9 +74,14 @@ impl Target {
         match (kind, expression) {
             ("list", Value::List(ids)) => Ok(Self::List(ids.iter().map(python::str).collect())),
             ("compound" | "nodegroup", _) => {
-                compound::parse(&dialect.nodegroups.expand(kind, expression)?, dialect)
+                let words = dialect.nodegroups.expand(kind, expression)?;
+                cost::check(words.iter().filter_map(|word| compound::split_engine(word)), dialect)?;
+                compound::parse(&words, dialect)
             }
-            (_, Value::Text(text)) => Self::simple(kind, text, dialect),
+            (_, Value::Text(text)) => {
+                cost::check([(kind, dialect.delimiter, text.as_str())], dialect)?;
+                Self::simple(kind, text, dialect)
+            }
             _ => Err(Error::Syntax(format!(
                 "a {kind} target must be text, not {}",
                 expression.kind()
@@ -243,5 +250,19 @@ mod tests {
             ["I@role:web", "I@role:w*", "J@role:w.*"].map(|target| selects(target, true).unwrap()),
             [true, false, false]
         );
+    }
+
+    #[test]
+    fn a_minion_cannot_send_regexes_that_would_fill_the_memory() {
+        let uuid = r"\w{8}-\w{4}-\w{4}-\w{4}-\w{12}";
+        assert!(selects(&format!(r"E@{uuid} or P@os:{uuid} or E@web\d+"), true).unwrap());
+        for huge in [
+            [r"E@\w{100}"; 1000].join(" or "),
+            format!("E@{}", r"(?=\w{100})".repeat(1000)),
+            format!("P@os:{}", r"(?=(\w{10}){10})".repeat(1000)),
+            ["E@a"; 40_000].join(" or "),
+        ] {
+            assert!(selects(&huge, true).unwrap_err().to_string().contains("too large"));
+        }
     }
 }

@@ -14,9 +14,7 @@ pub fn job_arguments(written: &[Value], verbatim: &[Value]) -> Vec<Value> {
                 if verbatim.contains(&name.into()) { value.into() } else { typed(value) },
             ),
             (Value::Text(text), None) => arguments.push(typed(text)),
-            (Value::Map(map), _) if map.field("__kwarg__").is_truthy() => {
-                keywords.extend(map.clone())
-            }
+            (Value::Map(map), _) if is_keywords(argument) => keywords.extend(map.clone()),
             _ => arguments.push(argument.clone()),
         }
     }
@@ -30,6 +28,11 @@ pub fn keywords(mut named: Map) -> Value {
     named.into()
 }
 
+/// A minion takes a map with any other mark for an ordinary argument.
+pub(crate) fn is_keywords(argument: &Value) -> bool {
+    matches!(argument.field("__kwarg__"), Value::Bool(true))
+}
+
 fn split_keyword(text: &str) -> Option<(&str, &str)> {
     let (name, value) = text.split_once('=')?;
     let is_name = name.starts_with(|c: char| c.is_alphabetic() || c == '_')
@@ -38,7 +41,7 @@ fn split_keyword(text: &str) -> Option<(&str, &str)> {
         .then_some((name, value))
 }
 
-/// An argument is YAML only where that is plainly meant. `echo a: b # c` stays as it was typed.
+/// An argument is YAML only where that is plainly meant. Unlike Salt, `echo a: b # c` stays as typed.
 fn typed(text: &str) -> Value {
     let is_grouped_digits =
         text.contains('_') && text.trim().chars().all(|c| c == '_' || c.is_ascii_digit());

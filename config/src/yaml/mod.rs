@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use granit_parser::{Event, Options, Parser, ScalarStyle, StrInput, Tag};
 use saltern_common::{Map, Value, python};
 
+pub(crate) use arguments::is_keywords;
 pub use arguments::{job_arguments, keywords};
 pub use emit::emit;
 pub use scalar::resolve;
