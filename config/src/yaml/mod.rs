@@ -20,6 +20,9 @@ pub const MAX_DEPTH: usize = 100;
 pub const MAX_ALIAS_BYTES: usize = 64 << 20;
 pub(crate) const NO_BREAK_SPACE: char = '\u{a0}';
 const VALUE_BYTES: usize = 32;
+/// What the parser says of `'a'#b`, `[-, a]` and `{*a: b}`, which PyYAML reads.
+const STRICTER_THAN_SALT: [&str; 3] =
+    ["comments must be separated", "cannot start with '-'", "unknown anchor"];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
@@ -109,9 +112,11 @@ impl<'a> Loader<'a> {
             }
             Some(Err(error)) => {
                 self.line = error.marker().line().min(self.text.lines().count()).max(1);
+                let message = format!("not valid YAML: {}", error.info());
+                let unsupported = STRICTER_THAN_SALT.iter().any(|cause| message.contains(cause));
                 Err(self
                     .pasted_text()
-                    .unwrap_or_else(|| self.error(format!("not valid YAML: {}", error.info()))))
+                    .unwrap_or_else(|| Error { unsupported, ..self.error(message) }))
             }
         }
     }

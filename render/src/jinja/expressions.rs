@@ -148,6 +148,7 @@ impl<'a> Evaluator<'a, '_> {
                 }
                 holder => {
                     let before = holder.shallow_size();
+                    self.changes += usize::from(methods::may_change(&holder, method.name));
                     let result = methods::call(&holder, self.arguments(method.name, &call.args)?)?;
                     return self
                         .renderer
@@ -165,6 +166,7 @@ impl<'a> Evaluator<'a, '_> {
             Object::Function(name) => function(self.arguments(name, &call.args)?),
             Object::Salt(name) => {
                 let arguments = self.arguments(name, &call.args)?;
+                self.changes += usize::from(&**name == "grains.filter_by");
                 self.renderer
                     .salt
                     .call(self.scopes[super::GLOBALS].variables.get("grains"), arguments)
@@ -282,7 +284,7 @@ fn function(arguments: Arguments) -> Result<Object> {
             if numbers.len() > 100_000 {
                 Err(Error::new("a range may have at most 100000 numbers"))
             } else {
-                Ok(Object::View(numbers.into()))
+                Ok(Object::Range(numbers.into()))
             }
         }
         "raise" => Err(Error::new("the template called `raise`")),

@@ -197,7 +197,8 @@ pub(super) fn regex<const N: usize>(
 fn substitute(regex: &Regex, text: &str, replacement: &str) -> Result<String> {
     let (mut out, mut copied) = (String::new(), 0);
     // Python also finds an empty match directly after another, which this engine skips.
-    if regex.matches("") && !regex.engine().as_str().starts_with('^') {
+    let pattern = regex.engine().as_str();
+    if regex.matches("") && (!pattern.starts_with('^') || pattern.contains('|')) {
         return outside("`regex_replace` with a pattern that can match nothing");
     }
     for found in regex.engine().captures_iter(text) {

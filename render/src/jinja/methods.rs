@@ -4,7 +4,7 @@ use saltern_common::Value;
 
 use super::arguments::{Arguments, flag, given};
 use super::budget::check_size;
-use super::object::{Dict, List, Object};
+use super::object::{Dict, List, Object, key_in, set_entry};
 use super::{format, operators, sequences};
 use crate::error::{Error, Result, outside};
 
@@ -28,6 +28,11 @@ pub(super) fn exists(holder: &Object, name: &str) -> bool {
     name.starts_with("__") || names.split(' ').any(|known| known == name)
 }
 
+pub(super) fn may_change(holder: &Object, name: &str) -> bool {
+    holder.address().is_some()
+        && !matches!(name, "copy" | "count" | "get" | "index" | "items" | "keys" | "values")
+}
+
 pub(super) fn call(holder: &Object, arguments: Arguments) -> Result<Object> {
     if matches!(arguments.callee.as_str(), "append" | "insert" | "setdefault") {
         arguments.positional.iter().try_for_each(|stored| stored.measure(Some(holder)))?;
@@ -43,9 +48,7 @@ pub(super) fn call(holder: &Object, arguments: Arguments) -> Result<Object> {
 fn of_dict(holder: &Object, entries: &Dict, arguments: Arguments) -> Result<Object> {
     let name = arguments.callee.clone();
     let view = |arguments: Arguments, entry: fn(&Value, &Object) -> Object| {
-        arguments.none().map(|()| {
-            Object::View(entries.borrow().iter().map(|(key, value)| entry(key, value)).collect())
-        })
+        arguments.none().map(|()| Object::View(entries.clone(), entry))
     };
     match name.as_str() {
         "keys" => view(arguments, |key, _| key.into()),
@@ -54,7 +57,8 @@ fn of_dict(holder: &Object, entries: &Dict, arguments: Arguments) -> Result<Obje
         "copy" => arguments.none().map(|()| Object::dict(entries.borrow().clone())),
         "get" | "pop" | "setdefault" => {
             let ([key], [default]) = arguments.bind([""], [""])?;
-            let (key, mut entries) = (key.as_key()?, entries.borrow_mut());
+            let key = key_in(&entries.borrow(), key.as_key()?);
+            let mut entries = entries.borrow_mut();
             match name.as_str() {
                 "get" => Ok(entries.get(&key).cloned().or(default).unwrap_or(Object::None)),
                 "pop" => entries
@@ -77,7 +81,8 @@ fn of_dict(holder: &Object, entries: &Dict, arguments: Arguments) -> Result<Obje
             };
             new.extend(arguments.named.into_iter().map(|(key, value)| (key.into(), value)));
             new.iter().try_for_each(|(_, value)| value.measure(Some(holder)))?;
-            entries.borrow_mut().extend(new);
+            new.into_iter()
+                .for_each(|(key, value)| set_entry(&mut entries.borrow_mut(), key, value));
             Ok(Object::None)
         }
         _ => outside(format!("the dict method `{name}`")),

@@ -9,6 +9,7 @@ mod expressions;
 mod filters;
 mod format;
 mod guard;
+mod loops;
 mod methods;
 mod modules;
 mod object;
@@ -72,7 +73,7 @@ pub(crate) fn render(
         whitespace,
         texts: &texts,
         trees: &trees,
-        scopes: vec![Scope { variables, parent: None }],
+        scopes: vec![Scope { variables, ..Scope::default() }],
         scope: GLOBALS,
         pinned_scopes: 1,
         macros: Vec::new(),
@@ -80,6 +81,7 @@ pub(crate) fn render(
         location: globals.pick(&["tplfile", "tpldir", "tpldot"]),
         unit: Unit { path: "", source: "", mentions_loop: false },
         depth: 0,
+        changes: 0,
     };
     let mut output = evaluator.run(template.path, template.source, GLOBALS)?.0;
     // Jinja drops the last newline, and Salt puts it back.
@@ -97,8 +99,11 @@ pub(crate) fn location(path: &str, dir: &str) -> Map {
 type ScopeId = usize;
 const GLOBALS: ScopeId = 0;
 
+#[derive(Default)]
 struct Scope {
     variables: HashMap<String, Object>,
+    /// What a module has only imported, it does not export.
+    imported: Vec<String>,
     parent: Option<ScopeId>,
 }
 
@@ -134,4 +139,6 @@ struct Evaluator<'a, 'text> {
     location: Map,
     unit: Unit<'a>,
     depth: usize,
+    /// How often a list, a dict or a namespace may have been changed.
+    changes: usize,
 }

@@ -47,15 +47,17 @@ impl<'a> Evaluator<'a, '_> {
     pub(super) fn import(&mut self, import: &'a Spanned<Import<'a>>) -> Result<()> {
         let Expr::Var(name) = &import.name else { return outside("this import") };
         let with_context = self.context_clause(import.span()) == Some(true);
-        let value = match self.marked_format(&import.expr)? {
+        match self.marked_format(&import.expr)? {
             Some((format, path)) => {
                 let (text, _) =
                     self.run_file(&path, with_context)?.ok_or_else(|| not_found(&path))?;
-                filters::load(format, &text)?
+                self.define(name.id, filters::load(format, &text)?);
             }
-            None => Object::Module(self.module(&import.expr, with_context)?),
-        };
-        self.define(name.id, value);
+            None => {
+                let module = self.module(&import.expr, with_context)?;
+                self.define_imported(name.id, Object::Module(module));
+            }
+        }
         Ok(())
     }
 
@@ -65,7 +67,7 @@ impl<'a> Evaluator<'a, '_> {
             let (Expr::Var(name), Expr::Var(alias)) = (name, alias.as_ref().unwrap_or(name)) else {
                 return outside("this import");
             };
-            self.define(alias.id, self.export(module, name.id)?);
+            self.define_imported(alias.id, self.export(module, name.id)?);
         }
         Ok(())
     }
@@ -84,7 +86,9 @@ impl<'a> Evaluator<'a, '_> {
     }
 
     pub(super) fn export(&self, module: ScopeId, name: &str) -> Result<Object> {
-        match self.scopes[module].variables.get(name) {
+        let module = &self.scopes[module];
+        match module.variables.get(name).filter(|_| !module.imported.iter().any(|own| own == name))
+        {
             _ if name.starts_with('_') => outside("a module's private name"),
             found => Ok(found
                 .cloned()
@@ -116,6 +120,11 @@ impl<'a> Evaluator<'a, '_> {
         });
         self.unit = outer;
         result
+    }
+
+    fn define_imported(&mut self, name: &str, value: Object) {
+        self.define(name, value);
+        self.scopes[self.scope].imported.push(name.into());
     }
 
     /// Without context a template runs once, and all who import it share its values.

@@ -29,10 +29,10 @@ pub(super) enum Object {
     List(List),
     Tuple(Rc<[Object]>),
     Dict(Dict),
-    /// A range, or a dict's keys, values or items.
-    View(Rc<[Object]>),
-    /// A generator, which can be read once.
-    Stream(Rc<Cell<Option<Vec<Object>>>>),
+    Range(Rc<[Object]>),
+    /// A dict's keys, values or items, as they are when they are read.
+    View(Dict, fn(&Value, &Object) -> Object),
+    Stream(Rc<Stream>),
     /// `namespace()` or `loop`.
     Namespace(Dict),
     /// Bytes and the like, which can only be passed along.
@@ -45,17 +45,50 @@ pub(super) enum Object {
     Opts,
 }
 
+/// A generator, which can be read once. Python's would read its source only then.
+pub(super) struct Stream {
+    items: Cell<Option<Vec<Object>>>,
+    /// With the length that it had.
+    source: Option<(Object, usize)>,
+}
+
 impl Object {
     pub(super) fn list(items: impl IntoIterator<Item = Object>) -> Self {
         Self::List(Rc::new(RefCell::new(items.into_iter().collect())))
     }
 
     pub(super) fn dict(entries: impl IntoIterator<Item = (Value, Object)>) -> Self {
-        Self::Dict(Rc::new(RefCell::new(entries.into_iter().collect())))
+        let entries = entries.into_iter();
+        let mut dict = IndexMap::with_capacity(entries.size_hint().0);
+        entries.for_each(|(key, value)| set_entry(&mut dict, key, value));
+        Self::Dict(Rc::new(RefCell::new(dict)))
     }
 
-    pub(super) fn stream(items: Vec<Object>) -> Self {
-        Self::Stream(Rc::new(Cell::new(Some(items))))
+    pub(super) fn stream(input: &Object, items: Vec<Object>) -> Self {
+        Self::Stream(Rc::new(Stream { items: Cell::new(Some(items)), source: input.source() }))
+    }
+
+    /// The list or dict that this takes its items from, and how long that was when it took them.
+    pub(super) fn source(&self) -> Option<(Object, usize)> {
+        match self {
+            Self::List(_) | Self::Dict(_) | Self::View(..) => {
+                Some((self.clone(), self.len_or_zero()))
+            }
+            Self::Stream(stream) => stream.source.clone(),
+            _ => None,
+        }
+    }
+
+    /// The item at `index` as it is now, where that can change.
+    pub(super) fn current_item(&self, index: usize) -> Option<Object> {
+        match self {
+            Self::List(items) => items.borrow().get(index).cloned(),
+            Self::Dict(entries) => entries.borrow().get_index(index).map(|(key, _)| key.into()),
+            Self::View(entries, entry) => {
+                entries.borrow().get_index(index).map(|(key, value)| entry(key, value))
+            }
+            _ => None,
+        }
     }
 
     pub(super) fn pair(key: &Value, value: &Object) -> Self {
@@ -78,7 +111,7 @@ impl Object {
             Self::Markup(_) => "the output of a serializing filter",
             Self::List(_) | Self::Tuple(_) => "a list",
             Self::Dict(_) => "a dict",
-            Self::View(_) | Self::Stream(_) => "an iterator (add `| list`)",
+            Self::Range(_) | Self::View(..) | Self::Stream(_) => "an iterator (add `| list`)",
             Self::Opaque(_) => "binary data",
             Self::Namespace(_) | Self::Module(_) | Self::Opts | Self::Salt(_) => "an object",
             Self::Macro(_) | Self::Function(_) => "a function",
@@ -102,8 +135,8 @@ impl Object {
         match self {
             Self::Text(text) | Self::Markup(text) => Ok(text.chars().count()),
             Self::List(items) => Ok(items.borrow().len()),
-            Self::Tuple(items) | Self::View(items) => Ok(items.len()),
-            Self::Dict(entries) => Ok(entries.borrow().len()),
+            Self::Tuple(items) | Self::Range(items) => Ok(items.len()),
+            Self::Dict(entries) | Self::View(entries, _) => Ok(entries.borrow().len()),
             _ => self.refuse("a length or a truth test"),
         }
     }
@@ -118,7 +151,10 @@ impl Object {
     }
 
     fn len_or_zero(&self) -> usize {
-        if matches!(self, Self::List(_) | Self::Tuple(_) | Self::View(_) | Self::Dict(_)) {
+        if matches!(
+            self,
+            Self::List(_) | Self::Tuple(_) | Self::Range(_) | Self::View(..) | Self::Dict(_)
+        ) {
             self.len().unwrap_or(0)
         } else {
             0
@@ -130,9 +166,16 @@ impl Object {
             Self::Text(text) => budget::check_size(text.len() * ITEM_BYTES)
                 .map(|()| text.chars().map(|c| c.to_string().into()).collect()),
             Self::List(items) => Ok(items.borrow().clone()),
-            Self::Tuple(items) | Self::View(items) => Ok(items.to_vec()),
+            Self::Tuple(items) | Self::Range(items) => Ok(items.to_vec()),
+            Self::View(entries, entry) => {
+                Ok(entries.borrow().iter().map(|(key, value)| entry(key, value)).collect())
+            }
             Self::Dict(entries) => Ok(entries.borrow().keys().map(Into::into).collect()),
-            Self::Stream(items) => items
+            Self::Stream(stream) if has_resized(&stream.source) => {
+                outside("an iterator over a list or dict that has changed since (add `| list`)")
+            }
+            Self::Stream(stream) => stream
+                .items
                 .take()
                 .ok_or_else(|| Error::outside("a second use of an iterator (add `| list`)")),
             _ => self.refuse("a loop"),
@@ -159,7 +202,7 @@ impl Object {
         }
     }
 
-    /// Python would take `1.0` and `True` as the key `1`; neither is needed, so neither is guessed at.
+    /// Python would take `1.0` as the key `1`. That is not needed, so it is not guessed at.
     pub(super) fn as_key(&self) -> Result<Value> {
         match self {
             Self::Text(_) | Self::Markup(_) | Self::Int(_) | Self::None | Self::Bool(_) => {
@@ -270,8 +313,8 @@ impl Object {
         let visit = |item: &Object| item.walk(container, depth + 1, bytes);
         match self {
             Self::List(items) => items.borrow().iter().try_for_each(visit),
-            Self::Tuple(items) | Self::View(items) => items.iter().try_for_each(visit),
-            Self::Dict(entries) | Self::Namespace(entries) => {
+            Self::Tuple(items) => items.iter().try_for_each(visit),
+            Self::Dict(entries) | Self::Namespace(entries) | Self::View(entries, _) => {
                 entries.borrow().values().try_for_each(visit)
             }
             Self::Stream(_) if container.is_some() => self.refuse("storing"),
@@ -282,10 +325,30 @@ impl Object {
     pub(super) fn address(&self) -> Option<*const ()> {
         match self {
             Self::List(items) => Some(Rc::as_ptr(items).cast()),
-            Self::Dict(entries) | Self::Namespace(entries) => Some(Rc::as_ptr(entries).cast()),
+            Self::Dict(entries) | Self::Namespace(entries) | Self::View(entries, _) => {
+                Some(Rc::as_ptr(entries).cast())
+            }
             _ => None,
         }
     }
+}
+
+pub(super) fn has_resized(source: &Option<(Object, usize)>) -> bool {
+    source.as_ref().is_some_and(|(source, length)| source.len_or_zero() != *length)
+}
+
+/// `key` as `entries` spell it: to Python, `True` and `1` are one key.
+pub(super) fn key_in(entries: &IndexMap<Value, Object>, key: Value) -> Value {
+    let twin = match key {
+        Value::Bool(flag) => Value::Int(flag.into()),
+        Value::Int(int @ (0 | 1)) => Value::Bool(int == 1),
+        _ => return key,
+    };
+    if entries.contains_key(&twin) { twin } else { key }
+}
+
+pub(super) fn set_entry(entries: &mut IndexMap<Value, Object>, key: Value, value: Object) {
+    entries.insert(key_in(entries, key), value);
 }
 
 impl From<&Value> for Object {

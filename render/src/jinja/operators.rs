@@ -6,7 +6,7 @@ use minijinja::machinery::ast::BinOpKind as Operator;
 
 use super::budget::check_size;
 use super::format;
-use super::object::Object;
+use super::object::{Object, key_in};
 use crate::error::{Error, Result, outside};
 
 pub(super) fn binary(operator: &Operator, left: &Object, right: &Object) -> Result<Object> {
@@ -146,7 +146,10 @@ pub(super) fn compare(left: &Object, right: &Object) -> Result<Ordering> {
 pub(super) fn contains(container: &Object, wanted: &Object) -> Result<bool> {
     match container {
         Object::Text(text) => Ok(text.contains(wanted.as_text()?)),
-        Object::Dict(entries) => Ok(entries.borrow().contains_key(&wanted.as_key()?)),
+        Object::Dict(entries) => {
+            let entries = entries.borrow();
+            Ok(entries.contains_key(&key_in(&entries, wanted.as_key()?)))
+        }
         _ => Ok(position(&container.items()?, wanted)?.is_some()),
     }
 }

@@ -8,7 +8,7 @@ use super::{filters, operators};
 use crate::error::{Result, outside};
 
 pub(super) fn apply(subject: &Object, arguments: Arguments) -> Result<bool> {
-    use Object::{Bool, Dict, Float, Int, List, Markup, Stream, Text, Tuple, View};
+    use Object::{Bool, Dict, Float, Int, List, Markup, Range, Stream, Text, Tuple, View};
     let name = arguments.callee.clone();
     let operator = match name.as_str() {
         "defined" | "undefined" => {
@@ -52,7 +52,8 @@ pub(super) fn apply(subject: &Object, arguments: Arguments) -> Result<bool> {
                 "list" => Ok(matches!(subject, List(_))),
                 "odd" | "even" => Ok((subject.as_int()? % 2 == 0) == (name == "even")),
                 "sequence" | "iterable"
-                    if !subject.is_defined() || matches!(subject, View(_) | Stream(_)) =>
+                    if !subject.is_defined()
+                        || matches!(subject, Range(_) | View(..) | Stream(_)) =>
                 {
                     outside(format!("`is {name}` here"))
                 }

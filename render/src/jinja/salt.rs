@@ -4,7 +4,7 @@ use saltern_common::{Map, Value, glob, python, target};
 use saltern_config::{Support, sdb, support};
 
 use super::arguments::{Arguments, given, text_or};
-use super::object::Object;
+use super::object::{Object, key_in, set_entry};
 use crate::error::{Error, Result, outside};
 
 /// Settings that we hold in the same form as Salt's `opts`.
@@ -102,53 +102,76 @@ pub(super) fn traverse(data: &Object, path: &str, delimiter: &str) -> Result<Opt
     if delimiter.is_empty() {
         return Err(Error::new("the delimiter is empty"));
     }
-    // The common case keeps the value shared, as Python does; the rest goes by way of a copy.
     let direct = path
         .split(delimiter)
         .try_fold(data.clone(), |here, step| here.as_dict().ok()?.borrow().get(step).cloned());
-    direct.map_or_else(
-        || Ok(target::traverse(&data.to_value()?, path, delimiter).map(Into::into)),
-        |found| Ok(Some(found)),
-    )
+    if direct.is_some() {
+        return Ok(direct);
+    }
+    let copy = data.to_value()?;
+    Ok(target::traverse(&copy, path, delimiter).and_then(|part| original(data, &copy, part)))
 }
 
+/// What `part`, which is inside `copy`, was copied from. As in Python, a change to it must show in `whole`.
+fn original(whole: &Object, copy: &Value, part: &Value) -> Option<Object> {
+    let inside = |(item, copy): (&Object, &Value)| original(item, copy, part);
+    match (whole, copy) {
+        _ if std::ptr::eq(copy, part) => Some(whole.clone()),
+        (Object::Dict(entries), Value::Map(map)) => {
+            entries.borrow().values().zip(map.values()).find_map(inside)
+        }
+        (_, Value::List(copies)) => whole.items().ok()?.iter().zip(copies).find_map(inside),
+        _ => None,
+    }
+}
+
+/// As in Salt, the result is the table's own row, and `merge` changes it there, unless `base` made a copy.
 fn filter_by(grains: &Value, arguments: Arguments) -> Result<Object> {
     let ([table], [grain, merge, default, base]) =
         arguments.bind(["lookup_dict"], ["grain", "merge", "default", "base"])?;
-    let table = table.as_dict().and_then(|_| table.to_value())?.into_map().unwrap_or_default();
+    table.measure(None)?;
+    let table = table.as_dict()?.borrow().clone();
+    let row_named = |name: &Object| Ok(table.get(&key_in(&table, name.as_key()?)).cloned());
     let grain = target::traverse(grains, &text_or(grain, "os_family")?, ":");
     let candidates =
         grain.map_or(&[][..], |grain| grain.as_list().unwrap_or(std::slice::from_ref(grain)));
     let row_for = |candidate: &Value| {
-        table
-            .iter()
-            .find(|(key, _)| glob::matches(&python::str(key), &python::str(candidate)))
-            .map(|(_, row)| row)
+        let is_match = |key: &Value| glob::matches(&python::str(key), &python::str(candidate));
+        given(table.iter().find(|(key, _)| is_match(key)).map(|(_, row)| row.clone()))
     };
-    let default = default.map_or(Ok("default".into()), |default| default.as_key())?;
-    let mut chosen = candidates
-        .iter()
-        .filter_map(row_for)
-        .find(|row| !row.is_nil())
-        .or(table.get(&default))
-        .cloned()
-        .unwrap_or_default();
-    let overlay = |under: Value, over: Value| match (under, over) {
-        (under, Value::Nil) => Ok(under),
-        (Value::Nil, over) => Ok(over),
-        (Value::Map(mut under), Value::Map(over)) => {
-            under.merge(over, false);
-            Ok(under.into())
-        }
-        _ => outside("`grains.filter_by` merging anything but dicts"),
-    };
-    if let Some(base) =
-        given(base).map(|base| base.as_key()).transpose()?.and_then(|base| table.get(&base))
+    let fallback = row_named(&default.unwrap_or_else(|| "default".into()))?;
+    let mut chosen = candidates.iter().find_map(row_for).or(given(fallback));
+    let copy = |object: &Object| object.to_value().map(|value| Object::from(&value));
+    if let Some(base) = given(given(base).as_ref().map_or(Ok(None), row_named)?) {
+        chosen = Some(match chosen {
+            Some(row) => overlay(copy(&base)?, &row)?,
+            None => base,
+        });
+    }
+    if let Some(merge) = merge
+        && merge.to_value()?.is_truthy()
     {
-        chosen = overlay(base.clone(), chosen)?;
+        chosen = Some(match chosen {
+            Some(row) => overlay(row, &copy(&merge)?)?,
+            None => merge,
+        });
     }
-    if let Some(merge) = merge.map(|merge| merge.to_value()).transpose()?.filter(Value::is_truthy) {
-        chosen = overlay(chosen, merge)?;
+    Ok(chosen.unwrap_or(Object::None))
+}
+
+/// Changes `under`, which has nothing in common with `over`.
+fn overlay(under: Object, over: &Object) -> Result<Object> {
+    let (Object::Dict(ours), Object::Dict(theirs)) = (&under, over) else {
+        return outside("`grains.filter_by` merging anything but dicts");
+    };
+    for (key, incoming) in theirs.borrow().clone() {
+        let present = ours.borrow().get(&key).cloned();
+        match (present, incoming) {
+            (Some(inner @ Object::Dict(_)), incoming @ Object::Dict(_)) => {
+                _ = overlay(inner, &incoming)?
+            }
+            (_, incoming) => set_entry(&mut ours.borrow_mut(), key, incoming),
+        }
     }
-    Ok((&chosen).into())
+    Ok(under)
 }

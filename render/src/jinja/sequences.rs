@@ -6,9 +6,17 @@ use minijinja::machinery::ast::BinOpKind;
 
 use super::arguments::{Arguments, flag, given, text_or};
 use super::budget::check_size;
-use super::object::Object;
+use super::object::{Object, key_in};
 use super::{filters, methods, operators, predicates};
 use crate::error::{Result, outside};
+
+const MAX_SORTED_LISTS: usize = 4096;
+const MAX_IN_SETS: usize = 8192;
+
+/// For work that compares each item with every other.
+fn check_pairwise(count: usize, most: usize) -> Result<()> {
+    if count > most { outside(format!("this filter on more than {most} items")) } else { Ok(()) }
+}
 
 /// `holder[key]`.
 pub(super) fn item(holder: &Object, key: &Object) -> Result<Object> {
@@ -17,7 +25,8 @@ pub(super) fn item(holder: &Object, key: &Object) -> Result<Object> {
     };
     let found = match (holder, key) {
         (Object::Dict(entries) | Object::Namespace(entries), _) => {
-            entries.borrow().get(&key.as_key()?).cloned()
+            let entries = entries.borrow();
+            entries.get(&key_in(&entries, key.as_key()?)).cloned()
         }
         (Object::List(items), Object::Int(index)) => {
             at(*index, holder.len()?).and_then(|index| items.borrow().get(index).cloned())
@@ -95,9 +104,11 @@ pub(super) fn sorted(
         items.into_iter().map(|item| Ok((fold(key(&item)?), item))).collect::<Result<Vec<_>>>()?;
     // Sorting needs an order that cannot fail, so each key must be comparable with every other.
     let is_flat = |key: &Object| !matches!(key, Object::List(_) | Object::Tuple(_));
+    let fraction = keyed.iter().map(|(key, _)| key).find(|key| matches!(key, Object::Float(_)));
     for (index, (key, _)) in keyed.iter().enumerate() {
+        fraction.map(|fraction| operators::compare(key, fraction)).transpose()?;
         let others = &keyed[..if is_flat(key) { index.min(1) } else { index }];
-        check_size(others.len() * 4096)?;
+        check_pairwise(others.len(), MAX_SORTED_LISTS)?;
         others.iter().try_for_each(|(other, _)| operators::compare(key, other).map(drop))?;
     }
     let order = |a: &Object, b: &Object| operators::compare(a, b).unwrap_or(Ordering::Equal);
@@ -141,6 +152,7 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
             arguments.none().and_then(|()| slice(input, None, None, -1))?
         }
         "reverse" => Object::stream(
+            input,
             arguments
                 .none()
                 .and_then(|()| input.len())
@@ -149,7 +161,7 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
                 .rev()
                 .collect(),
         ),
-        "items" => Object::stream(methods::call(input, arguments)?.items()?),
+        "items" => Object::stream(input, methods::call(input, arguments)?.items()?),
         "join" => {
             let [separator, path] = arguments.optional(["d", "attribute"])?;
             join(&attributes(input, path)?, &text_or(separator, "")?)?
@@ -196,7 +208,7 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
                 flag(reverse)?,
             )?)
         }
-        // Salt replaces these three of Jinja's with its own, which mind the case.
+        // Salt replaces Jinja's `min`, `max` and `unique` with its own, which mind the case.
         "min" | "max" => match arguments
             .none()
             .and_then(|()| sorted(input.items()?, |item| Ok(item.clone()), true, name == "max"))?
@@ -214,7 +226,10 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
             if default.is_some() && path.to_text()?.contains('.') {
                 return outside("`map` with a default and a nested attribute");
             }
-            Object::stream(attributes(input, Some(path))?.into_iter().map(or_default).collect())
+            Object::stream(
+                input,
+                attributes(input, Some(path))?.into_iter().map(or_default).collect(),
+            )
         }
         "map" => {
             arguments.callee = arguments.positional.remove(0).as_text()?.into();
@@ -224,7 +239,7 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
                 size += mapped.shallow_size();
                 check_size(size).map(|()| mapped)
             };
-            Object::stream(input.items()?.iter().map(apply).collect::<Result<_>>()?)
+            Object::stream(input, input.items()?.iter().map(apply).collect::<Result<_>>()?)
         }
         "select" | "reject" | "selectattr" | "rejectattr" => {
             let mut rest = arguments.positional.into_iter();
@@ -243,7 +258,7 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
                     .map_or_else(|| subject.truth(), |test| predicates::apply(&subject, test))?;
                 kept.extend((passes == name.starts_with("select")).then_some(item));
             }
-            Object::stream(kept)
+            Object::stream(input, kept)
         }
         _ => return outside(format!("the filter `{name}`")),
     })
@@ -266,7 +281,7 @@ fn set_operation(input: &Object, arguments: Arguments) -> Result<Object> {
     };
     let mut items = list(input)?;
     items.extend(if name == "union" { &other[..] } else { &[] }.to_vec());
-    check_size((items.len() + other.len()) * 2048)?;
+    check_pairwise(items.len() + other.len(), MAX_IN_SETS)?;
     let mut kept = Vec::new();
     for item in items {
         let is_wanted = matches!(&*name, "unique" | "union")

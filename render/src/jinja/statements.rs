@@ -1,9 +1,6 @@
 //! `{% %}` tags, and the scopes that they open.
 
-use std::collections::HashMap;
-
-use minijinja::machinery::ast::{Expr, ForLoop, Stmt};
-use saltern_common::Value;
+use minijinja::machinery::ast::{Expr, Stmt};
 
 use super::budget::{self, MAX_DEPTH};
 use super::object::Object;
@@ -116,50 +113,7 @@ impl<'a> Evaluator<'a, '_> {
         Ok(Flow::Onward)
     }
 
-    fn repeat(&mut self, each: &'a ForLoop<'a>, out: &mut String) -> Result<()> {
-        if each.recursive {
-            return outside("a recursive loop");
-        }
-        let collection = self.evaluate(&each.iter)?;
-        let mut items = collection.items()?;
-        let length_before = items.len();
-        if let Some(condition) = &each.filter_expr {
-            let mut kept = Vec::new();
-            for item in items {
-                let holds = self.scoped(self.scope, |this| {
-                    this.assign(&each.target, item.clone()).and_then(|()| this.holds(condition))
-                })?;
-                kept.extend(holds.then_some(item));
-            }
-            items = kept;
-        }
-        if items.is_empty() {
-            return self.scoped(self.scope, |this| this.block(&each.else_body, out)).map(drop);
-        }
-        for (index, item) in items.iter().enumerate() {
-            let flow = self.scoped(self.scope, |this| {
-                if this.unit.mentions_loop {
-                    this.define("loop", loop_variable(&items, index));
-                }
-                this.assign(&each.target, item.clone())?;
-                this.block(&each.body, out)
-            })?;
-            if collection.address().is_some() && collection.len()? != length_before {
-                return outside("a loop that changes the size of what it loops over");
-            }
-            match flow {
-                // Jinja runs the `else` unless some turn reached the end of the body.
-                Flow::Break | Flow::Continue if !each.else_body.is_empty() => {
-                    return outside("`break` or `continue` in a loop with `else`");
-                }
-                Flow::Break => break,
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    fn assign(&mut self, target: &'a Expr<'a>, value: Object) -> Result<()> {
+    pub(super) fn assign(&mut self, target: &'a Expr<'a>, value: Object) -> Result<()> {
         let targets = match target {
             Expr::Var(variable) => {
                 self.define(variable.id, value);
@@ -171,6 +125,7 @@ impl<'a> Evaluator<'a, '_> {
                     return holder.refuse("setting an attribute");
                 };
                 value.measure(Some(&holder))?;
+                self.changes += 1;
                 entries.borrow_mut().insert(attribute.name.into(), value);
                 return Ok(());
             }
@@ -190,7 +145,9 @@ impl<'a> Evaluator<'a, '_> {
     }
 
     pub(super) fn define(&mut self, name: &str, value: Object) {
-        self.scopes[self.scope].variables.insert(name.into(), value);
+        let scope = &mut self.scopes[self.scope];
+        scope.imported.retain(|imported| imported != name);
+        scope.variables.insert(name.into(), value);
     }
 
     pub(super) fn capture(&mut self, body: &'a [Stmt<'a>]) -> Result<Object> {
@@ -216,7 +173,7 @@ impl<'a> Evaluator<'a, '_> {
     ) -> Result<T> {
         self.renderer.budget.step()?;
         let (outer, inner) = (self.scope, self.scopes.len());
-        self.scopes.push(Scope { variables: HashMap::new(), parent: Some(parent) });
+        self.scopes.push(Scope { parent: Some(parent), ..Scope::default() });
         self.scope = inner;
         let result = inside(self);
         self.scope = outer;
@@ -240,33 +197,4 @@ impl<'a> Evaluator<'a, '_> {
     pub(super) fn place(&self, error: Error, expression: &Expr<'_>) -> Error {
         error.at(self.unit.path, Some(expression.span().start_line as usize))
     }
-}
-
-fn loop_variable(items: &[Object], index: usize) -> Object {
-    let neighbour = |index: Option<usize>| {
-        index
-            .and_then(|index| items.get(index))
-            .cloned()
-            .unwrap_or(Object::Undefined("the item".into()))
-    };
-    let fields = [
-        ("index", (index + 1).into()),
-        ("index0", index.into()),
-        ("revindex", (items.len() - index).into()),
-        ("revindex0", (items.len() - index - 1).into()),
-        ("first", (index == 0).into()),
-        ("last", (index + 1 == items.len()).into()),
-        ("length", items.len().into()),
-        ("depth", Object::Int(1)),
-        ("depth0", Object::Int(0)),
-        ("previtem", neighbour(index.checked_sub(1))),
-        ("nextitem", neighbour(Some(index + 1))),
-    ];
-    Object::Namespace(std::rc::Rc::new(
-        fields
-            .into_iter()
-            .map(|(name, value)| (Value::from(name), value))
-            .collect::<indexmap::IndexMap<_, _>>()
-            .into(),
-    ))
 }
