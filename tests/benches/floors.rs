@@ -8,28 +8,33 @@ use std::thread;
 use nix::time::ClockId;
 use saltern_common::crypto::HashType;
 use saltern_common::{Jid, MinionId, Series, map};
+use saltern_config::Loaded;
+use saltern_render::Request;
 use saltern_store::{JobCache, MinionData};
 use saltern_tests::block_on;
+use saltern_worker::compile_pillar;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::task::JoinSet;
 
+use crate::contender::Contender;
 use crate::costs::{AT_ONCE, MINIONS};
 use crate::measure::milliseconds;
 
-pub const NAMES: [&str; 5] = [
+pub const NAMES: [&str; 6] = [
     "a private RSA operation",
     "a public RSA operation",
     "a bare relay to a worker and back",
     "replacing a minion's cached data",
     "storing a return",
+    "reading and rendering a pillar",
 ];
 
 /// About the size of a sealed request.
 type Message = [u8; 512];
 
-pub fn measure() -> [f64; 5] {
+pub fn measure() -> [f64; 6] {
     let ([private, public], [cached, stored]) = (rsa(), disk());
-    [private, public, relay(), cached, stored]
+    [private, public, relay(), cached, stored, rendering()]
 }
 
 fn cpu_of_thread(work: impl FnOnce()) -> f64 {
@@ -58,6 +63,19 @@ fn disk() -> [f64; 2] {
         |edition: u32| each(&|id| data.save(id, &map! { "edition" => edition }, &map! {}).unwrap());
     cache(0);
     [cache(1), each(&|id| jobs.save_return(&jid, id, &map! { "return" => true }).unwrap())]
+}
+
+/// In a tight loop, so with warmer caches than a worker has.
+fn rendering() -> f64 {
+    let site = Contender::Saltern.site("");
+    let loaded = Loaded::read(&site.path("etc")).unwrap();
+    let render = |number: u32| {
+        let minion = &MinionId::parse(&format!("m{number}")).unwrap();
+        let (grains, overrides) = (&map! { "id" => minion, "number" => number }.into(), &map! {});
+        let request = Request { minion, grains, saltenv: None, pillarenv: None, overrides };
+        assert_eq!(compile_pillar(&loaded.config, &loaded.resolved, &request).pillar.len(), 3);
+    };
+    cpu_of_thread(|| (0..MINIONS as u32).for_each(render)) / MINIONS as f64
 }
 
 /// One thread passes messages from TCP to another, which sends them back unread.
