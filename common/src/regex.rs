@@ -93,13 +93,17 @@ pub(crate) fn compiled_size(pattern: &str) -> usize {
         let inside = expression.children_iter().map(size).fold(PLAIN, usize::saturating_add);
         match expression {
             Expr::Delegate { .. } => CLASS,
+            Expr::Any { .. } => 4 * PLAIN,
             Expr::Repeat { lo, hi: usize::MAX, .. } => inside.saturating_mul(*lo.max(&1)),
             Expr::Repeat { hi, .. } => inside.saturating_mul(*hi.max(&1)),
             Expr::SubroutineCall(_) | Expr::AstNode(..) => usize::MAX,
             _ => inside,
         }
     }
-    let tree = translate(pattern).ok().and_then(|pattern| Expr::parse_tree(&pattern).ok());
+    // In a group, as it is compiled: some patterns parse only that way.
+    let tree = translate(pattern)
+        .ok()
+        .and_then(|pattern| Expr::parse_tree(&format!("(?:{pattern})")).ok());
     tree.map_or(0, |tree| size(&tree.expr)).saturating_add(CLASS + pattern.len() * PLAIN)
 }
 

@@ -50,23 +50,22 @@ pub fn mask_strictly(path: &[String], value: &Value) -> Value {
 
 /// Hides the login of a URL, which may stand anywhere in the text.
 pub fn mask_url(value: &Value) -> Value {
-    let mask_login = |url: &str| match url.split_once("://") {
-        Some((scheme, rest))
-            if scheme != "salt"
-                && let Some((_, place)) = rest.rsplit_once('@') =>
-        {
-            format!("{scheme}://{MASK}@{place}")
-        }
-        _ => url.into(),
-    };
-    match value.as_str().and_then(|text| Some((text, text.split_once("://")?.0))) {
-        // A command line, in which each URL ends with its word.
-        Some((text, start)) if start.contains(' ') => {
-            text.split_inclusive(' ').map(mask_login).collect::<String>().into()
-        }
-        Some((url, _)) => mask_login(url).into(),
-        None => value.clone(),
-    }
+    let masked = value.as_str().and_then(|text| {
+        let mut urls =
+            text.match_indices("://").map(|(at, mark)| (&text[..at], &text[at + mark.len()..]));
+        let (before, rest) =
+            urls.find(|(before, rest)| !before.ends_with("salt") && !plainly_has_no_login(rest))?;
+        Some(format!("{before}://{MASK}@{}", rest.rsplit_once('@')?.1))
+    });
+    masked.map_or_else(|| value.clone(), Value::from)
+}
+
+/// `rest` follows a `://`. A password may hold anything, so all else is masked up to the last `@`.
+fn plainly_has_no_login(rest: &str) -> bool {
+    let url = rest.split(' ').next().filter(|url| !url.contains('@'));
+    url.and_then(|url| url.split_once('/')).is_some_and(|(host, _)| {
+        host.split_once(':').is_none_or(|(_, port)| port.parse::<u16>().is_ok())
+    })
 }
 
 fn mask_all(value: &Value, numbers_too: bool) -> Value {
@@ -114,7 +113,7 @@ mod tests {
     #[test]
     fn secrets_in_a_service_are_hidden_whatever_its_name() {
         let settings = "saltern: {availability: {secret: {min_alive: 2}}, services: {webhook: {unit: hook, \
-            health: {http: 'https://u:s1@host/up'}, command: 'curl http://u:s1@lb/a http://lb/b && restart a@1', \
+            health: {http: 'https://u:s1@host/up'}, command: 'curl http://lb/b && restart a@1', \
             templates: [source: 'salt://a@.service', context: {db_password: s1, port: 80}]}}}";
         let shown = python::repr(&mask(&[], &yaml::parse(settings).unwrap()));
         assert!(!shown.contains("s1"), "{shown}");
@@ -127,6 +126,19 @@ mod tests {
             "http://lb/b && restart a@1",
         ] {
             assert!(shown.contains(plain), "{shown}");
+        }
+    }
+
+    #[test]
+    fn a_login_is_hidden_wherever_it_stands_and_whatever_it_holds() {
+        for text in [
+            "salt://a.sh https://bob:s1@host/p",
+            "fetch salt://a,https://bob:s1@host/p",
+            "main https://bob:s1 s1@host/p",
+            "curl http://open/a https://bob:s1/s1 s1://s1@s1@host/p",
+        ] {
+            let shown = python::str(&mask_url(&text.into()));
+            assert!(!shown.contains("s1") && shown.ends_with("@host/p"), "{shown}");
         }
     }
 }

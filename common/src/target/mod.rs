@@ -260,6 +260,7 @@ mod tests {
             [r"E@\w{100}"; 1000].join(" or "),
             format!("E@{}", r"(?=\w{100})".repeat(1000)),
             format!("P@os:{}", r"(?=(\w{10}){10})".repeat(1000)),
+            r"E@(?#())|(?:\w{100000}".into(),
             ["E@a"; 40_000].join(" or "),
         ] {
             assert!(selects(&huge, true).unwrap_err().to_string().contains("too large"));

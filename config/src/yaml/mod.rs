@@ -20,9 +20,6 @@ pub const MAX_DEPTH: usize = 100;
 pub const MAX_ALIAS_BYTES: usize = 64 << 20;
 pub(crate) const NO_BREAK_SPACE: char = '\u{a0}';
 const VALUE_BYTES: usize = 32;
-/// What the parser says of `'a'#b`, `[-, a]` and `{*a: b}`, which PyYAML reads.
-const STRICTER_THAN_SALT: [&str; 3] =
-    ["comments must be separated", "cannot start with '-'", "unknown anchor"];
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
@@ -113,12 +110,22 @@ impl<'a> Loader<'a> {
             Some(Err(error)) => {
                 self.line = error.marker().line().min(self.text.lines().count()).max(1);
                 let message = format!("not valid YAML: {}", error.info());
-                let unsupported = STRICTER_THAN_SALT.iter().any(|cause| message.contains(cause));
+                let unsupported = self.salt_may_read(&message);
                 Err(self
                     .pasted_text()
                     .unwrap_or_else(|| Error { unsupported, ..self.error(message) }))
             }
         }
+    }
+
+    /// PyYAML reads `'a'#b`, `[-, a]` and `{*a: b}`, for which the parser has these complaints.
+    fn salt_may_read(&self, complaint: &str) -> bool {
+        let line = self.text.lines().nth(self.line - 1).unwrap_or_default();
+        let is_alias_key = |word: &str| word.starts_with('*') && word.ends_with(':');
+        complaint.contains("comments must be separated")
+            || complaint.contains("cannot start with '-'")
+            || (complaint.contains("unknown anchor")
+                && line.split([' ', '{', ',']).any(is_alias_key))
     }
 
     /// The marks of text copied from a page, which the parser only trips over later.

@@ -166,7 +166,7 @@ impl<'a> Evaluator<'a, '_> {
             Object::Function(name) => function(self.arguments(name, &call.args)?),
             Object::Salt(name) => {
                 let arguments = self.arguments(name, &call.args)?;
-                self.changes += usize::from(&**name == "grains.filter_by");
+                self.changes += usize::from(super::salt::may_change(&arguments));
                 self.renderer
                     .salt
                     .call(self.scopes[super::GLOBALS].variables.get("grains"), arguments)

@@ -197,15 +197,22 @@ pub(super) fn regex<const N: usize>(
 fn substitute(regex: &Regex, text: &str, replacement: &str) -> Result<String> {
     let (mut out, mut copied) = (String::new(), 0);
     // Python also finds an empty match directly after another, which this engine skips.
-    let pattern = regex.engine().as_str();
-    if regex.matches("") && (!pattern.starts_with('^') || pattern.contains('|')) {
-        return outside("`regex_replace` with a pattern that can match nothing");
+    let can_be_empty = regex.matches("");
+    let refusal = || outside("`regex_replace` with a pattern that can match nothing");
+    if can_be_empty && !regex.engine().as_str().starts_with('^') {
+        return refusal();
     }
     for found in regex.engine().captures_iter(text) {
         let found = found.or_else(|_| outside("a regex this slow"))?;
         let Some(whole) = found.get(0) else { continue };
         out.push_str(&text[copied..whole.start()]);
         copied = whole.end();
+        if can_be_empty && !replacement.is_empty() && whole.start() < copied {
+            let next = regex.engine().find_from_pos(text, copied).ok().flatten();
+            if next.is_some_and(|next| next.end() == copied) {
+                return refusal();
+            }
+        }
         let mut characters = replacement.chars().peekable();
         while let Some(character) = characters.next() {
             match (character, characters.next_if(|_| character == '\\')) {

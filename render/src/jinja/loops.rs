@@ -1,67 +1,140 @@
 //! `{% for %}`. Jinja takes each item, and tests it, only when its turn comes.
 
-use minijinja::machinery::ast::ForLoop;
+use minijinja::machinery::ast::{ForLoop, Spanned};
 use saltern_common::Value;
 
 use super::Evaluator;
-use super::object::{Object, has_resized};
+use super::object::{Object, Sources};
 use super::statements::Flow;
 use crate::error::{Result, outside};
 
+/// What a loop goes over, and what that held at the start.
+struct Walk {
+    collection: Object,
+    items: Vec<Object>,
+    keys: Vec<Value>,
+}
+
+/// The variable `loop` must know what is to come, so for its sake all items are tested first.
+struct Forecast {
+    verdicts: Vec<bool>,
+    admitted: Vec<Object>,
+    /// [`Evaluator::changes`] before and after the tests.
+    changes: [usize; 2],
+}
+
+impl Walk {
+    fn new(collection: Object) -> Result<Self> {
+        let keys = match &collection {
+            Object::Dict(entries) | Object::View(entries, _) => {
+                entries.borrow().keys().cloned().collect()
+            }
+            _ => Vec::new(),
+        };
+        Ok(Self { items: collection.items()?, collection, keys })
+    }
+
+    fn current_item(&self, index: usize) -> Result<Object> {
+        let item = match &self.collection {
+            Object::List(items) => items.borrow().get(index).cloned(),
+            Object::Dict(entries) | Object::View(entries, _) => {
+                let entries = entries.borrow();
+                let entry = entries.get_index(index).filter(|(key, _)| **key == self.keys[index]);
+                entry.map(|(key, value)| match &self.collection {
+                    Object::View(_, view) => view(key, value),
+                    _ => key.into(),
+                })
+            }
+            _ => self.items.get(index).cloned(),
+        };
+        item.map_or_else(|| outside("a loop that changes the keys of its dict"), Ok)
+    }
+}
+
 impl<'a> Evaluator<'a, '_> {
-    pub(super) fn repeat(&mut self, each: &'a ForLoop<'a>, out: &mut String) -> Result<()> {
+    pub(super) fn repeat(
+        &mut self,
+        each: &'a Spanned<ForLoop<'a>>,
+        out: &mut String,
+    ) -> Result<()> {
         if each.recursive {
             return outside("a recursive loop");
         }
-        let collection = self.evaluate(&each.iter)?;
-        let (items, source, before_tests) =
-            (collection.items()?, collection.source(), self.changes);
-        // `loop` must know what is to come, so all are tested first, and again if the body changes things.
-        let forecast: Vec<_> =
-            items.iter().map(|item| self.admits(each, item)).collect::<Result<_>>()?;
-        let after_tests = self.changes;
-        let admitted = items.iter().zip(&forecast).filter(|(_, is_admitted)| **is_admitted);
-        let admitted: Vec<_> = admitted.map(|(item, _)| item.clone()).collect();
-        if admitted.is_empty() {
-            return self.scoped(self.scope, |this| this.block(&each.else_body, out)).map(drop);
-        }
-
+        let walk = Walk::new(self.evaluate(&each.iter)?)?;
+        let sources = Sources::of([&walk.collection]);
+        let forecast = self.names_loop(each).then(|| self.forecast(each, &walk)).transpose()?;
         let mut turn = 0;
-        for (index, (mut item, mut is_admitted)) in items.into_iter().zip(forecast).enumerate() {
-            if self.changes != after_tests {
-                if before_tests != after_tests {
-                    return outside("a loop whose `if` and whose body both change things");
-                }
-                item = collection.current_item(index).unwrap_or(item);
-                let expected = std::mem::replace(&mut is_admitted, self.admits(each, &item)?);
-                if is_admitted != expected && self.unit.mentions_loop {
-                    return outside("`loop` beside a loop whose body changes what its `if` admits");
+        for index in 0..walk.items.len() {
+            let item = walk.current_item(index)?;
+            let is_admitted = match &forecast {
+                Some(forecast) => self.confirm(each, forecast, &walk, index, &item)?,
+                None => self.admits(each, &item)?,
+            };
+            if is_admitted {
+                let flow = self.scoped(self.scope, |this| {
+                    if let Some(forecast) = &forecast {
+                        this.define("loop", loop_variable(&forecast.admitted, turn));
+                    }
+                    this.assign(&each.target, item)?;
+                    this.block(&each.body, out)
+                })?;
+                turn += 1;
+                match flow {
+                    // Jinja runs the `else` unless some turn reached the end of the body.
+                    Flow::Break | Flow::Continue if !each.else_body.is_empty() => {
+                        return outside("`break` or `continue` in a loop with `else`");
+                    }
+                    Flow::Break => break,
+                    _ => {}
                 }
             }
-            if !is_admitted {
-                continue;
+            if sources.have_resized() {
+                return outside("a loop that changes the size of what it loops over");
             }
-            let flow = self.scoped(self.scope, |this| {
-                if this.unit.mentions_loop {
-                    this.define("loop", loop_variable(&admitted, turn));
-                }
-                this.assign(&each.target, item)?;
-                this.block(&each.body, out)
-            })?;
-            turn += 1;
-            match flow {
-                // Jinja runs the `else` unless some turn reached the end of the body.
-                Flow::Break | Flow::Continue if !each.else_body.is_empty() => {
-                    return outside("`break` or `continue` in a loop with `else`");
-                }
-                Flow::Break => break,
-                _ if has_resized(&source) => {
-                    return outside("a loop that changes the size of what it loops over");
-                }
-                _ => {}
-            }
+        }
+        if turn == 0 {
+            self.scoped(self.scope, |this| this.block(&each.else_body, out))?;
         }
         Ok(())
+    }
+
+    /// As in Jinja, only then does a loop make that variable.
+    fn names_loop(&self, each: &Spanned<ForLoop<'_>>) -> bool {
+        let span = each.span().start_offset as usize..each.span().end_offset as usize;
+        let text = self.unit.source.get(span).unwrap_or(self.unit.source);
+        text.contains("loop")
+            && text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == "loop")
+    }
+
+    fn forecast(&mut self, each: &'a ForLoop<'a>, walk: &Walk) -> Result<Forecast> {
+        let (before, mut verdicts, mut admitted) = (self.changes, Vec::new(), Vec::new());
+        for item in &walk.items {
+            let is_admitted = self.admits(each, item)?;
+            verdicts.push(is_admitted);
+            admitted.extend(is_admitted.then(|| item.clone()));
+        }
+        Ok(Forecast { verdicts, admitted, changes: [before, self.changes] })
+    }
+
+    /// The forecast's verdict, unless the body has made that doubtful: Jinja reads ahead only as far as it must.
+    fn confirm(
+        &mut self,
+        each: &'a ForLoop<'a>,
+        forecast: &Forecast,
+        walk: &Walk,
+        index: usize,
+        item: &Object,
+    ) -> Result<bool> {
+        let (verdict, [before, after]) = (forecast.verdicts[index], forecast.changes);
+        let holds = self.changes == after
+            || (before == after
+                && is_same(item, &walk.items[index])
+                && self.admits(each, item)? == verdict);
+        if holds {
+            Ok(verdict)
+        } else {
+            outside("`loop` in a loop whose body changes what is to come")
+        }
     }
 
     fn admits(&mut self, each: &'a ForLoop<'a>, item: &Object) -> Result<bool> {
@@ -69,6 +142,17 @@ impl<'a> Evaluator<'a, '_> {
         self.scoped(self.scope, |this| {
             this.assign(&each.target, item.clone()).and_then(|()| this.holds(condition))
         })
+    }
+}
+
+/// Lists and dicts by identity, and the rest by value.
+fn is_same(a: &Object, b: &Object) -> bool {
+    match (a, b) {
+        (Object::Tuple(a), Object::Tuple(b)) => {
+            a.len() == b.len() && a.iter().zip(b.iter()).all(|(a, b)| is_same(a, b))
+        }
+        _ if a.address().is_some() || b.address().is_some() => a.address() == b.address(),
+        _ => a.to_value().ok() == b.to_value().ok(),
     }
 }
 

@@ -79,7 +79,7 @@ pub(crate) fn render(
         macros: Vec::new(),
         modules: HashMap::new(),
         location: globals.pick(&["tplfile", "tpldir", "tpldot"]),
-        unit: Unit { path: "", source: "", mentions_loop: false },
+        unit: Unit { path: "", source: "" },
         depth: 0,
         changes: 0,
     };
@@ -112,8 +112,6 @@ struct Scope {
 struct Unit<'a> {
     path: &'a str,
     source: &'a str,
-    /// As in Jinja, only then does a loop make that variable.
-    mentions_loop: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -30,10 +30,7 @@ impl<'a> Evaluator<'a, '_> {
         let tree = &*self
             .trees
             .alloc(parse(source, path, syntax).map_err(|error| tags::unparsed(&error, path))?);
-        let outer = std::mem::replace(
-            &mut self.unit,
-            Unit { path, source, mentions_loop: source.contains("loop") },
-        );
+        let outer = std::mem::replace(&mut self.unit, Unit { path, source });
         let rendered = self.scoped(parent, |this| {
             this.pinned_scopes = this.scopes.len();
             let mut out = String::new();

@@ -48,8 +48,28 @@ pub(super) enum Object {
 /// A generator, which can be read once. Python's would read its source only then.
 pub(super) struct Stream {
     items: Cell<Option<Vec<Object>>>,
-    /// With the length that it had.
-    source: Option<(Object, usize)>,
+    sources: Sources,
+}
+
+/// The lists and dicts that some items were taken from, each with the length that it had.
+#[derive(Clone, Default)]
+pub(super) struct Sources(Vec<(Object, usize)>);
+
+impl Sources {
+    pub(super) fn of<'a>(inputs: impl IntoIterator<Item = &'a Object>) -> Self {
+        let of_one = |input: &Object| match input {
+            Object::List(_) | Object::Dict(_) | Object::View(..) => {
+                vec![(input.clone(), input.len_or_zero())]
+            }
+            Object::Stream(stream) => stream.sources.0.clone(),
+            _ => Vec::new(),
+        };
+        Self(inputs.into_iter().flat_map(of_one).collect())
+    }
+
+    pub(super) fn have_resized(&self) -> bool {
+        self.0.iter().any(|(source, length)| source.len_or_zero() != *length)
+    }
 }
 
 impl Object {
@@ -64,31 +84,8 @@ impl Object {
         Self::Dict(Rc::new(RefCell::new(dict)))
     }
 
-    pub(super) fn stream(input: &Object, items: Vec<Object>) -> Self {
-        Self::Stream(Rc::new(Stream { items: Cell::new(Some(items)), source: input.source() }))
-    }
-
-    /// The list or dict that this takes its items from, and how long that was when it took them.
-    pub(super) fn source(&self) -> Option<(Object, usize)> {
-        match self {
-            Self::List(_) | Self::Dict(_) | Self::View(..) => {
-                Some((self.clone(), self.len_or_zero()))
-            }
-            Self::Stream(stream) => stream.source.clone(),
-            _ => None,
-        }
-    }
-
-    /// The item at `index` as it is now, where that can change.
-    pub(super) fn current_item(&self, index: usize) -> Option<Object> {
-        match self {
-            Self::List(items) => items.borrow().get(index).cloned(),
-            Self::Dict(entries) => entries.borrow().get_index(index).map(|(key, _)| key.into()),
-            Self::View(entries, entry) => {
-                entries.borrow().get_index(index).map(|(key, value)| entry(key, value))
-            }
-            _ => None,
-        }
+    pub(super) fn stream(sources: Sources, items: Vec<Object>) -> Self {
+        Self::Stream(Rc::new(Stream { items: Cell::new(Some(items)), sources }))
     }
 
     pub(super) fn pair(key: &Value, value: &Object) -> Self {
@@ -171,7 +168,7 @@ impl Object {
                 Ok(entries.borrow().iter().map(|(key, value)| entry(key, value)).collect())
             }
             Self::Dict(entries) => Ok(entries.borrow().keys().map(Into::into).collect()),
-            Self::Stream(stream) if has_resized(&stream.source) => {
+            Self::Stream(stream) if stream.sources.have_resized() => {
                 outside("an iterator over a list or dict that has changed since (add `| list`)")
             }
             Self::Stream(stream) => stream
@@ -331,10 +328,6 @@ impl Object {
             _ => None,
         }
     }
-}
-
-pub(super) fn has_resized(source: &Option<(Object, usize)>) -> bool {
-    source.as_ref().is_some_and(|(source, length)| source.len_or_zero() != *length)
 }
 
 /// `key` as `entries` spell it: to Python, `True` and `1` are one key.

@@ -114,7 +114,9 @@ fn equal_measured(left: &Object, right: &Object) -> Result<bool> {
         (Dict(a), Dict(b)) => {
             let (a, b) = (a.borrow(), b.borrow());
             a.iter().try_fold(a.len() == b.len(), |same, (key, a)| {
-                Ok(same && b.get(key).map_or(Ok(false), |b| equal_measured(a, b))?)
+                Ok(same
+                    && b.get(&key_in(&b, key.clone()))
+                        .map_or(Ok(false), |b| equal_measured(a, b))?)
             })
         }
         _ if !is_data(left) => left.refuse("a comparison"),

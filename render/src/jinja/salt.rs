@@ -98,6 +98,12 @@ impl Salt<'_> {
     }
 }
 
+/// Only `grains.filter_by` does, with its third argument.
+pub(super) fn may_change(call: &Arguments) -> bool {
+    call.callee == "grains.filter_by"
+        && (call.positional.len() > 2 || call.named.iter().any(|(name, _)| name == "merge"))
+}
+
 pub(super) fn traverse(data: &Object, path: &str, delimiter: &str) -> Result<Option<Object>> {
     if delimiter.is_empty() {
         return Err(Error::new("the delimiter is empty"));

@@ -6,7 +6,7 @@ use minijinja::machinery::ast::BinOpKind;
 
 use super::arguments::{Arguments, flag, given, text_or};
 use super::budget::check_size;
-use super::object::{Object, key_in};
+use super::object::{Object, Sources, key_in};
 use super::{filters, methods, operators, predicates};
 use crate::error::{Result, outside};
 
@@ -151,8 +151,9 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
         "reverse" if matches!(input, Object::Text(_)) => {
             arguments.none().and_then(|()| slice(input, None, None, -1))?
         }
+        // It counts down from the length that the list has now, whatever becomes of that.
         "reverse" => Object::stream(
-            input,
+            Sources::default(),
             arguments
                 .none()
                 .and_then(|()| input.len())
@@ -161,7 +162,7 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
                 .rev()
                 .collect(),
         ),
-        "items" => Object::stream(input, methods::call(input, arguments)?.items()?),
+        "items" => Object::stream(Sources::of([input]), methods::call(input, arguments)?.items()?),
         "join" => {
             let [separator, path] = arguments.optional(["d", "attribute"])?;
             join(&attributes(input, path)?, &text_or(separator, "")?)?
@@ -227,7 +228,7 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
                 return outside("`map` with a default and a nested attribute");
             }
             Object::stream(
-                input,
+                Sources::of([input]),
                 attributes(input, Some(path))?.into_iter().map(or_default).collect(),
             )
         }
@@ -239,9 +240,14 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
                 size += mapped.shallow_size();
                 check_size(size).map(|()| mapped)
             };
-            Object::stream(input, input.items()?.iter().map(apply).collect::<Result<_>>()?)
+            Object::stream(
+                Sources::of([input]),
+                input.items()?.iter().map(apply).collect::<Result<_>>()?,
+            )
         }
         "select" | "reject" | "selectattr" | "rejectattr" => {
+            let consulted = arguments.positional.iter().filter(|given| given.address().is_some());
+            let sources = Sources::of(consulted.chain([input]));
             let mut rest = arguments.positional.into_iter();
             let path = if name.ends_with("attr") { rest.next() } else { None };
             let test = rest.next().map(|test| test.as_text().map(String::from)).transpose()?;
@@ -258,7 +264,7 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
                     .map_or_else(|| subject.truth(), |test| predicates::apply(&subject, test))?;
                 kept.extend((passes == name.starts_with("select")).then_some(item));
             }
-            Object::stream(input, kept)
+            Object::stream(sources, kept)
         }
         _ => return outside(format!("the filter `{name}`")),
     })
