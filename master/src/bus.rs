@@ -19,7 +19,6 @@ use crate::plugins::{self, Content};
 use crate::premises;
 use crate::reactor::{Admission, Reactor};
 use crate::shared::Shared;
-use crate::throttle::Throttle;
 
 pub(crate) const READERS: &str = "master_event_pub.ipc";
 pub(crate) const WRITERS: &str = "master_event_pull.ipc";
@@ -127,9 +126,7 @@ impl Bus {
                 self.fire("saltern/reactor/loop", map! { "event" => tag });
             }
             Admission::Dropped => {
-                static COMPLAINTS: Throttle = Throttle::new();
-                self.shared.metrics.dropped("reaction").inc();
-                if COMPLAINTS.allows(Instant::now()) {
+                if self.shared.metrics.count_overflow("reaction") {
                     log::error!(
                         "too many events wait for their reactions; {tag:.200} and others get none"
                     );

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
@@ -17,6 +17,7 @@ use crate::control::protocol::{Outcome, WorkerState};
 use crate::hub::{self, Load};
 use crate::logging;
 use crate::shared::Shared;
+use crate::throttle::Throttle;
 
 const MAX_REQUEST: u64 = 8192;
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -33,6 +34,7 @@ pub(crate) struct Metrics {
     reloads: Family<Label, Counter>,
     dropped: Family<Label, Counter>,
     rollout_steps: Family<Label, Counter>,
+    pub(crate) complaints: Throttle,
 }
 
 impl Metrics {
@@ -46,6 +48,7 @@ impl Metrics {
             reloads: Family::default(),
             dropped: Family::default(),
             rollout_steps: Family::default(),
+            complaints: Throttle::default(),
         };
         // An alert on a rise needs a series that is there from the start.
         for kind in ["connection", "event", "job", "reaction", "record", "request", "run"] {
@@ -65,6 +68,12 @@ impl Metrics {
 
     pub(crate) fn rollout_step(&self, step: &str) {
         self.rollout_steps.get_or_create(&[("step", step.into())]).inc();
+    }
+
+    /// Counts one that a limit has turned away, and says whether it is time to log that.
+    pub(crate) fn count_overflow(&self, kind: &'static str) -> bool {
+        self.dropped(kind).inc();
+        self.complaints.allows(kind, Instant::now())
     }
 
     pub(crate) fn dropped(&self, kind: &str) -> Counter {

@@ -1,5 +1,6 @@
 //! Keeps a trouble that lasts from filling the log.
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,8 @@ use saltern_common::lock;
 const INTERVAL: Duration = Duration::from_secs(10);
 
 /// For what may happen thousands of times a second.
-pub(crate) struct Throttle(Mutex<Option<Instant>>);
+#[derive(Default)]
+pub(crate) struct Throttle(Mutex<BTreeMap<&'static str, Instant>>);
 
 /// For a chore that is tried again and again.
 #[derive(Default)]
@@ -17,15 +19,11 @@ pub(crate) struct Outage {
 }
 
 impl Throttle {
-    pub(crate) const fn new() -> Self {
-        Self(Mutex::new(None))
-    }
-
-    pub(crate) fn allows(&self, now: Instant) -> bool {
+    pub(crate) fn allows(&self, topic: &'static str, now: Instant) -> bool {
         let mut last = lock(&self.0);
-        let is_due = last.is_none_or(|last| now >= last + INTERVAL);
+        let is_due = last.get(topic).is_none_or(|last| now >= *last + INTERVAL);
         if is_due {
-            *last = Some(now);
+            last.insert(topic, now);
         }
         is_due
     }
@@ -45,9 +43,10 @@ mod tests {
 
     #[test]
     fn the_first_of_a_run_is_told() {
-        let (throttle, start) = (Throttle::new(), Instant::now());
-        let allows = |seconds| throttle.allows(start + Duration::from_secs(seconds));
+        let (throttle, start) = (Throttle::default(), Instant::now());
+        let allows = |seconds| throttle.allows("one", start + Duration::from_secs(seconds));
         assert_eq!([0, 0, 9, 10, 19].map(allows), [true, false, false, true, false]);
+        assert!(throttle.allows("another", start));
 
         let mut outage = Outage::default();
         let told = [Err(1), Err(2), Ok(()), Err(3)].map(|result| outage.begins(result));

@@ -31,8 +31,6 @@ fn assert_nothing_more(events: &Events) {
 
 fn start(site: &Site) -> (Master<'_>, Events) {
     let master = site.start_installed();
-    // The look at the files that follows the start is over once this is.
-    site.json(&["reload", "--dry-run"]);
     let events = master.events();
     (master, events)
 }

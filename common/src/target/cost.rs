@@ -12,6 +12,9 @@ pub(super) fn check<'a>(
     words: impl IntoIterator<Item = (&'a str, &'a str, &'a str)>,
     dialect: Dialect<'_>,
 ) -> Result<(), Error> {
+    if !dialect.exact_pillar {
+        return Ok(());
+    }
     let mut left = MAX_BYTES;
     let mut spend = |pattern: &str| {
         let size = if pattern.len() > MAX_PATTERN { usize::MAX } else { compiled_size(pattern) };
@@ -20,7 +23,7 @@ pub(super) fn check<'a>(
         })?;
         Ok(())
     };
-    words.into_iter().filter(|_| dialect.exact_pillar).try_for_each(|word| match word {
+    words.into_iter().try_for_each(|word| match word {
         ("pcre", _, pattern) => spend(pattern),
         // The regex may begin after any delimiter.
         ("grain_pcre", delimiter, pattern) => {

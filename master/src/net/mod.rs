@@ -15,7 +15,7 @@ use std::io;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -35,7 +35,6 @@ pub(crate) use listeners::{Listener, Listeners, Role};
 use crate::members::Members;
 use crate::metrics;
 use crate::shared::Shared;
-use crate::throttle::Throttle;
 
 /// Descriptors that the network may not take, so that workers, reloads and the operator still work.
 const RESERVED_DESCRIPTORS: u64 = 128;
@@ -111,9 +110,7 @@ impl Network {
 
     fn admit(self: &Rc<Self>, role: Role, stream: TcpStream) {
         if let Some(remedy) = self.objection(stream.peer_addr().ok().map(|peer| peer.ip())) {
-            static COMPLAINTS: Throttle = Throttle::new();
-            self.shared.metrics.dropped("connection").inc();
-            if COMPLAINTS.allows(Instant::now()) {
+            if self.shared.metrics.count_overflow("connection") {
                 log::error!("refusing connections: {} are open; {remedy}", self.connections.len());
             }
             return;

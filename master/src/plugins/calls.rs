@@ -16,7 +16,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::hub::Input;
 use crate::shared::{Shared, Unfinished};
-use crate::throttle::Throttle;
 
 /// Of the runs that nobody waits for. Questions are bounded by the requests that they belong to.
 const MAX_WAITING: usize = 10_000;
@@ -56,10 +55,6 @@ impl Origin {
     pub(super) fn detached() -> Self {
         Self::Schedule { _copies: Arc::default() }
     }
-
-    fn without_hold(&self) -> Self {
-        if matches!(self, Self::Schedule { .. }) { Self::detached() } else { self.clone() }
-    }
 }
 
 impl Slots {
@@ -96,9 +91,7 @@ pub(crate) fn submit(shared: &Arc<Shared>, task: Task) {
     if matches!(task, Task::Run(..))
         && (line.waiting.len() >= MAX_WAITING || line.bytes >= MAX_WAITING_BYTES)
     {
-        static COMPLAINTS: Throttle = Throttle::new();
-        shared.metrics.dropped("run").inc();
-        if COMPLAINTS.allows(Instant::now()) {
+        if shared.metrics.count_overflow("run") {
             log::error!("too many runners wait for their turn; further ones are dropped");
         }
         return;
@@ -120,11 +113,7 @@ pub(crate) fn start_waiting_calls(shared: &Arc<Shared>) {
 /// A run that began before an upgrade keeps its slot, and its origin.
 pub(super) fn adopt(shared: &Arc<Shared>, run: OpenCall, origin: Origin) {
     let starting = Some(shared.unfinished());
-    let finish = move |shared: &Shared| {
-        if let Err(error) = see_through(shared, run, &origin, starting) {
-            report_failure(shared, "a runner", origin, &error);
-        }
-    };
+    let finish = move |shared: &Shared| see_through(shared, "a runner", run, origin, starting);
     let mut line = lock(&shared.plugins.calls.0[Errand::Run as usize]);
     spawn_thread(shared, Errand::Run, &mut line, finish);
 }
@@ -140,15 +129,14 @@ fn spawn_thread(
     line: &mut Line,
     first: impl FnOnce(&Shared) + Send + 'static,
 ) {
-    static COMPLAINTS: Throttle = Throttle::new();
-    let shared = Arc::clone(shared);
+    let own = Arc::clone(shared);
     let serve = move || {
-        first(&shared);
-        work(&shared, errand);
+        first(&own);
+        work(&own, errand);
     };
     match thread::Builder::new().name("plug-in call".into()).spawn(serve) {
         Ok(_) => line.threads += 1,
-        Err(error) if COMPLAINTS.allows(Instant::now()) => {
+        Err(error) if shared.metrics.complaints.allows("thread", Instant::now()) => {
             log::error!("a call to Python has to wait: {error}")
         }
         Err(_) => {}
@@ -197,9 +185,14 @@ fn perform(
             Some(Input::Answered(request, Some((topic, Answer { host_generation, result }))))
         }
         Task::Run(call, origin) => {
-            let ran = super::open(running, &call)
-                .and_then(|open| see_through(shared, open, &origin, starting));
-            report_failure(shared, &format!("`{}`", call.name), origin, &ran.err()?);
+            let what = format!("`{}`", call.name);
+            match super::open(running, &call) {
+                Ok(run) => see_through(shared, &what, run, origin, starting),
+                Err(error) => {
+                    drop(starting);
+                    report_failure(shared, &what, origin, &error);
+                }
+            }
             None
         }
     }
@@ -207,17 +200,21 @@ fn perform(
 
 fn see_through(
     shared: &Shared,
+    what: &str,
     mut run: OpenCall,
-    origin: &Origin,
+    origin: Origin,
     starting: Option<Unfinished>,
-) -> anyhow::Result<()> {
+) {
     let line = &shared.plugins.calls.0[Errand::Run as usize];
-    lock(line).running.insert(run.descriptor(), origin.without_hold());
+    lock(line).running.insert(run.descriptor(), origin);
     drop(starting);
     let deadline = shared.running().config().saltern.run_timeout;
     let result = run.finish(deadline);
-    lock(line).running.remove(&run.descriptor());
-    result.map(drop)
+    let origin = lock(line).running.remove(&run.descriptor());
+    drop(run);
+    if let Some((error, origin)) = result.err().zip(origin) {
+        report_failure(shared, what, origin, &error);
+    }
 }
 
 fn report_failure(shared: &Shared, what: &str, origin: Origin, error: &anyhow::Error) {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use saltern_common::ipc::Call;
@@ -14,7 +14,6 @@ use tokio::sync::oneshot;
 
 use crate::control::protocol::ReturnerStatus;
 use crate::shared::Shared;
-use crate::throttle::Throttle;
 
 const MAX_BYTES: usize = 128 << 20;
 const BATCH: usize = 1000;
@@ -112,9 +111,7 @@ pub(crate) fn record(
         }
         full => {
             full.into_iter().for_each(|spool| spool.dropped += 1);
-            static COMPLAINTS: Throttle = Throttle::new();
-            shared.metrics.dropped("record").inc();
-            if COMPLAINTS.allows(Instant::now()) {
+            if shared.metrics.count_overflow("record") {
                 log::error!(
                     "too many {} wait for {returner}; further ones are dropped",
                     content.name()

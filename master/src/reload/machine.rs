@@ -74,10 +74,13 @@ impl<Asker> Machine<Asker> {
         Some((order, askers))
     }
 
+    /// Whether the current order ends without a word, whatever these files say.
+    pub(super) fn skips(&self, digest: Digest) -> bool {
+        self.current == Order::Recheck && digest == self.last_read
+    }
+
     pub(super) fn loaded(&mut self, digest: Digest, finding: Finding) -> Step {
-        if self.current == Order::Recheck
-            && (digest == self.last_read || finding == Finding::Unsettled)
-        {
+        if self.skips(digest) || (self.current == Order::Recheck && finding == Finding::Unsettled) {
             return Step::Skip;
         }
         if self.current != Order::DryRun && finding != Finding::Unsettled {

@@ -235,7 +235,7 @@ impl Reloader {
             self.watch.stir(Instant::now());
             return (self.machine.loaded(digest, Finding::Unsettled), None);
         }
-        if order == Order::Recheck && digest == self.machine.last_read() {
+        if self.machine.skips(digest) {
             // Compiling them may ask a secret store.
             return (Step::Skip, None);
         }

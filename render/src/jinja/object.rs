@@ -52,7 +52,7 @@ pub(super) struct Stream {
 }
 
 /// The lists and dicts that some items were taken from, each with the length that it had.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Sources(Vec<(Object, usize)>);
 
 impl Sources {

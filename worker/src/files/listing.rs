@@ -78,6 +78,18 @@ pub(super) fn walk(
     follow_links: bool,
     visit: &mut dyn FnMut(&Entry<'_>) -> bool,
 ) -> io::Result<()> {
+    walk_with(root, follow_links, visit, |dir, error| {
+        log::warn!("{} is left out of the file list: {error}", dir.display())
+    })
+}
+
+/// As [`walk`], but a directory that may not be read goes to `left_out`, and not to the log.
+pub(super) fn walk_with(
+    root: &Path,
+    follow_links: bool,
+    visit: &mut dyn FnMut(&Entry<'_>) -> bool,
+    left_out: fn(&Path, &io::Error),
+) -> io::Result<()> {
     let mut waiting = vec![(root.to_owned(), String::new(), Vec::new())];
     let mut seen = 0;
     while let Some((dir, prefix, mut ancestors)) = waiting.pop() {
@@ -94,7 +106,7 @@ pub(super) fn walk(
                 continue;
             }
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                log::warn!("{} is left out of the file list: {error}", dir.display());
+                left_out(&dir, &error);
                 continue;
             }
             Err(error) => return Err(error),

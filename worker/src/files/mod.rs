@@ -115,8 +115,8 @@ fn under_prefix<'a>(load: &Map, paths: impl IntoIterator<Item = &'a String>) -> 
 
 fn digest(context: &Context<'_>, found: &Found) -> Result<Value> {
     let (files, kind) = (&context.snapshot.files, context.config.hash_type);
-    let is_slow = found.metadata.len() > LARGE_FILE && files.known_digest(found).is_none();
-    if is_slow && context.others_wait {
+    let is_slow = || found.metadata.len() > LARGE_FILE && files.known_digest(found).is_none();
+    if context.others_wait && is_slow() {
         return Err(Deferred::UntilAlone.into());
     }
     Ok(map! { "hash_type" => kind.name(), "hsum" => files.digest(found, kind)? }.into())

@@ -13,6 +13,8 @@ use saltern_config::settings::Backend;
 use saltern_store::extension;
 use saltern_store::git::{Mirror, Refs};
 
+use super::listing::{Entry, walk_with};
+
 /// A directory that is served.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Root {
@@ -86,14 +88,15 @@ impl Root {
         }
     }
 
-    /// As many as can be read.
+    /// As many as can be read. Services look each second, so the rest is not logged.
     fn files(&self) -> Vec<PathBuf> {
         let mut paths = Vec::new();
-        let _ = super::listing::walk(&self.dir, self.fence.is_none(), &mut |entry| {
+        let mut visit = |entry: &Entry<'_>| {
             paths.extend((!entry.is_dir).then(|| entry.path.into()));
-            // A checkout's own files are no pillar, and what cannot be read would be logged at each look.
-            entry.is_dir && !entry.path.ends_with(".git") && fs::read_dir(entry.path).is_ok()
-        });
+            // A checkout's own files are no pillar.
+            !entry.path.ends_with(".git")
+        };
+        let _ = walk_with(&self.dir, self.fence.is_none(), &mut visit, |_, _| {});
         paths
     }
 
