@@ -15,6 +15,14 @@ const HEADINGS: [(Support, &str); 5] = [
     (Support::FreeForm, "Not Salt's own, and left alone"),
 ];
 
+/// What is looked at once the settings are valid. Each must be harmless beside a running master.
+///
+/// An error is what would stop a start, or keep the master from doing what the files say.
+const INSPECTIONS: &[fn(&Loaded) -> Report] = &[
+    // A master would start without these files.
+    |loaded| Report { errors: saltern_worker::missing_service_files(loaded), warnings: Vec::new() },
+];
+
 pub(super) fn run(dir: &Path, output: &Output) -> bool {
     let files = Files::read(dir);
     let keys: Vec<_> = files.settings.keys().map(python::str).collect();
@@ -61,10 +69,14 @@ fn look_further(loaded: Loaded, dir: &Path) -> Report {
         Some(_) if loaded.config.plugins.needed_by.is_empty() => Vec::new(),
         Some(host) => host.warm(&loaded).err().unwrap_or_default().errors,
     };
-    errors.extend(saltern_worker::missing_service_files(&loaded));
+    let findings: Vec<_> = INSPECTIONS.iter().map(|inspect| inspect(&loaded)).collect();
     // A master would run without these, but not as the files say.
-    let (lacking, warnings): (Vec<_>, _) =
+    let (lacking, mut warnings): (Vec<_>, _) =
         loaded.warnings.into_iter().partition(|warning| warning.message.ends_with(NO_PYTHON));
     errors.extend(lacking);
+    for found in findings {
+        errors.extend(found.errors);
+        warnings.extend(found.warnings);
+    }
     Report { errors, warnings }
 }
