@@ -15,6 +15,8 @@ use saltern_common::{Map, Value, python, text};
 use crate::{Problem, resolve, yaml};
 
 const MAX_TOTAL_BYTES: u64 = 16 << 20;
+/// In memory, with every alias expanded.
+const MAX_EXPANDED_BYTES: usize = 64 << 20;
 const MAX_FILES: usize = 4096;
 const MAX_INCLUDE_DEPTH: usize = 16;
 const DEFAULT_INCLUDE: &str = "master.d/*.conf";
@@ -70,6 +72,7 @@ impl Files {
             read_file,
             trail: Vec::new(),
             bytes_left: MAX_TOTAL_BYTES,
+            room: MAX_EXPANDED_BYTES,
             opened: 0,
         };
         reader.files.patterns.push(main.clone());
@@ -183,6 +186,7 @@ struct Reader<'a> {
     /// The files whose includes are being read.
     trail: Vec<PathBuf>,
     bytes_left: u64,
+    room: usize,
     opened: usize,
 }
 
@@ -262,6 +266,10 @@ impl Reader<'_> {
     }
 
     fn source(&mut self, path: &Path) -> Map {
+        if self.room == 0 {
+            // The file that did not fit has said so.
+            return Map::new();
+        }
         match self.parse(path) {
             Ok((settings, lines)) => {
                 self.files.sources.push(Source {
@@ -284,7 +292,7 @@ impl Reader<'_> {
             .map_err(|error| Problem::at(path, None, format!("cannot read the file: {error}")))?;
         let text = text::decode_file(&bytes)
             .map_err(|error| Problem::at(path, Some(error.line), error.to_string()))?;
-        match yaml::parse_with_lines(&text)
+        match yaml::parse_within(&text, &mut self.room)
             .map_err(|error| Problem::at(path, Some(error.line), error.message))?
         {
             (Value::Map(settings), lines) => Ok((settings, lines)),

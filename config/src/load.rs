@@ -1,6 +1,6 @@
 use std::path::Path;
 
-use saltern_common::Map;
+use saltern_common::{Map, msgpack};
 use serde::{Deserialize, Serialize};
 
 use crate::diff::{self, Change};
@@ -45,6 +45,7 @@ impl Loaded {
         match compiled {
             Ok((config, pinned, resolved)) => {
                 review::review_compiled(&files, &config, &mut report);
+                report.errors.extend(too_large_for_workers(&resolved));
                 if !report.errors.is_empty() {
                     return Err(report);
                 }
@@ -80,6 +81,14 @@ impl Loaded {
     fn has_reference(&self, setting: &str) -> bool {
         !sdb::references(self.pinned.field(setting)).is_empty()
     }
+}
+
+/// Workers read the settings under the limits of any other message.
+fn too_large_for_workers(resolved: &Map) -> Option<Problem> {
+    let error = msgpack::measure(&msgpack::encode_map(resolved)).err()?;
+    Some(Problem::new(format!(
+        "the settings are too large for the workers ({error}); use fewer aliases, or move data to pillar"
+    )))
 }
 
 impl Config {

@@ -42,6 +42,16 @@ pub fn parse_with_lines(text: &str) -> Result<(Value, Lines), Error> {
     Ok((loader.document()?, loader.lines.unwrap_or_default()))
 }
 
+/// One of several files that are held together. `room` is what they may still take in all, counted as
+/// for [`MAX_ALIAS_BYTES`]. It is 0 once a file has not fitted.
+pub(crate) fn parse_within(text: &str, room: &mut usize) -> Result<(Value, Lines), Error> {
+    let mut loader = Loader::new(text, Some(Lines::new()));
+    loader.room = *room;
+    let document = loader.document();
+    *room = loader.room;
+    Ok((document?, loader.lines.unwrap_or_default()))
+}
+
 struct Anchored {
     value: Value,
     bytes: usize,
@@ -54,6 +64,8 @@ struct Loader<'a> {
     line: usize,
     anchors: HashMap<usize, Anchored>,
     copied_bytes: usize,
+    /// What all values may still take, whether they are written out or copied.
+    room: usize,
     lines: Option<Lines>,
 }
 
@@ -64,7 +76,7 @@ impl<'a> Loader<'a> {
         options.block_scalar_eof_without_line_feed = true;
         options.block_scalar_indent_at_least_one = true;
         let parser = Parser::new_from_str_with_options(text, options);
-        Self { text, parser, line: 1, anchors: HashMap::new(), copied_bytes: 0, lines }
+        Self { text, parser, line: 1, anchors: HashMap::new(), copied_bytes: 0, room: usize::MAX, lines }
     }
 
     fn document(&mut self) -> Result<Value, Error> {
@@ -154,6 +166,7 @@ impl<'a> Loader<'a> {
         path: Option<&[String]>,
     ) -> Result<Value, Error> {
         self.check_depth(depth)?;
+        self.take_room(VALUE_BYTES)?;
         let (anchor, value) = match event {
             Event::Alias { anchor_id, .. } => return self.alias(anchor_id, depth),
             Event::Scalar { value, style, anchor_id, tag, .. } => {
@@ -225,6 +238,7 @@ impl<'a> Loader<'a> {
             let path = path
                 .filter(|_| self.lines.is_some())
                 .map(|path| [path, &[python::str(&key)]].concat());
+            self.take_room(path.iter().flatten().map(|step| VALUE_BYTES + step.len()).sum())?;
             if let (Some(lines), Some(path)) = (&mut self.lines, &path) {
                 lines.insert(path.clone(), self.line);
             }
@@ -288,6 +302,16 @@ impl<'a> Loader<'a> {
                 "aliases expand to more than {} MiB; use fewer",
                 MAX_ALIAS_BYTES >> 20
             )));
+        }
+        self.take_room(bytes)
+    }
+
+    fn take_room(&mut self, bytes: usize) -> Result<(), Error> {
+        self.room = self.room.saturating_sub(bytes);
+        if self.room == 0 {
+            return Err(self.error(
+                "with this value and what aliases copy, the files together are too large; use fewer aliases, or move data to pillar",
+            ));
         }
         Ok(())
     }
