@@ -104,6 +104,11 @@ pub enum ToWorker {
     Snapshot(Snapshot),
     Request(Request),
     Ping,
+    /// A numbered candidate, to compile and hold.
+    Offer(u64, Snapshot),
+    /// Serve the candidate that is held.
+    Adopt,
+    WithdrawOffer,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -114,6 +119,8 @@ pub enum ToMaster {
     Pong,
     /// The worker was sent SIGTERM, and asks to be replaced.
     Retiring,
+    /// The worker holds the offer of this number, or else says why it cannot.
+    Considered(u64, Option<String>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

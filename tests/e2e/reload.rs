@@ -154,3 +154,59 @@ fn a_dry_run_finds_that_the_masters_key_cannot_be_signed_and_makes_no_key() {
     site.configure("master_sign_pubkey: true\nmaster_use_pubkey_signature: true");
     site.saltern(&["reload", "--dry-run"]).exits(1).says("master_pubkey_signature is missing");
 }
+
+#[test]
+fn small_files_whose_aliases_add_up_are_refused_and_the_old_generation_serves_on() {
+    let site = Site::new("");
+    let master = site.start();
+    let numbers = vec!["1"; 1050].join(",");
+    let copies = vec!["*p"; 1000].join(",");
+    for files in [2, 40] {
+        for number in 0..files {
+            let text = format!("p{number}: &p [{numbers}]\nq{number}: [{copies}]\n");
+            site.write(&format!("etc/master.d/{number:02}.conf"), &text);
+        }
+        site.saltern(&["check"]).exits(1).says("01.conf:2: ").says("together are too large");
+        let report = master.reload();
+        assert_eq!((report.result, report.errors.len()), (Outcome::Rejected, 1));
+    }
+    // This fits in memory, but has more values than a worker decodes.
+    fs::remove_dir_all(site.path("etc/master.d")).unwrap();
+    let copies = vec!["*p"; 1950].join(",");
+    site.write("etc/master.d/a.conf", &format!("p: &p [{numbers}]\nq: [{copies}]\n"));
+    site.saltern(&["check"]).exits(1).says("too large for the workers");
+    master.minion("web1");
+}
+
+#[test]
+fn a_generation_that_no_worker_takes_is_rejected() {
+    let site = Site::new("nodegroups: {web: web1}");
+    let master = site.start();
+    master.minion("web1");
+    // The workers stop, and new ones cannot reach the master.
+    let (socket, aside) = (site.path("run/saltern/workers"), site.path("run/saltern/aside"));
+    fs::rename(&socket, &aside).unwrap();
+    for worker in master.workers() {
+        signal(worker, Signal::SIGSTOP);
+    }
+    site.configure("nodegroups: {web: web2}");
+    site.saltern(&["reload"])
+        .exits(1)
+        .says("rejected: generation 1 serves on")
+        .says("the workers cannot take this generation");
+    fs::rename(&aside, &socket).unwrap();
+    assert_eq!(master.publish("nodegroup", "web", "test.ping", vec![]).minions, ["web1"]);
+    assert_eq!(site.json(&["config", "history"])["generations"].as_array().unwrap().len(), 1);
+    site.saltern(&["reload"]).ok().says("applied: generation 2");
+}
+
+#[test]
+fn a_directory_of_drop_ins_that_is_gone_is_not_an_empty_one() {
+    let site = Site::new("");
+    site.write("etc/master.d/acl.conf", "publisher_acl_blacklist: {modules: [cmd.*]}");
+    let _master = site.start();
+    fs::rename(site.path("etc/master.d"), site.path("etc/aside")).unwrap();
+    site.saltern(&["reload"]).exits(1).says("master.d: the directory is gone");
+    fs::create_dir(site.path("etc/master.d")).unwrap();
+    site.saltern(&["reload"]).ok().says("publisher_acl_blacklist");
+}

@@ -8,14 +8,15 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use arc_swap::ArcSwapOption;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::getppid;
-use saltern_common::ipc::{self, Crew, Request, ToMaster, ToWorker};
+use saltern_common::ipc::{self, Crew, Generation, Request, ToMaster, ToWorker};
 use saltern_common::text::printable;
 use tokio::sync::mpsc::{self, UnboundedSender};
+use tokio::task::JoinSet;
 use zeromq::{DealerSocket, Socket, SocketOptions, SocketRecv, SocketSend};
 
 use crate::context::{Keys, Snapshot};
@@ -65,6 +66,9 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
     spawn_signal_thread(outgoing.clone())?;
     outgoing.send(ToMaster::Hello)?;
 
+    let mut compiling = JoinSet::new();
+    let mut offer = 0;
+    let mut candidate = None;
     loop {
         let message = tokio::select! {
             message = socket.recv() => message?,
@@ -72,18 +76,32 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
                 socket.send(ipc::encode(&message).into()).await?;
                 continue;
             }
+            Some(compiled) = compiling.join_next() => {
+                let compiled = compiled.unwrap_or_else(|panic| Err(anyhow::Error::from(panic)));
+                let refusal = compiled.as_ref().err().map(|error| format!("{error:#}"));
+                candidate = compiled.ok();
+                outgoing.send(ToMaster::Considered(offer, refusal))?;
+                continue;
+            }
         };
         let mut batch = Vec::new();
         for frame in message.iter() {
             match ipc::decode(frame)? {
                 ToWorker::Keys(keys) => current.keys.store(Some(Arc::new(Keys::new(keys)?))),
-                ToWorker::Snapshot(snapshot) => {
-                    let generation = snapshot.generation;
-                    let snapshot = Snapshot::new(snapshot)?;
-                    log::set_max_level(snapshot.config.max_log_level());
-                    current.snapshot.store(Some(Arc::new(snapshot)));
-                    log::debug!("serving generation {generation}");
-                    outgoing.send(ToMaster::Confirmed(generation))?;
+                ToWorker::Snapshot(sent) => outgoing.send(current.adopt(compile(sent)?))?,
+                ToWorker::Offer(number, sent) => {
+                    offer = number;
+                    candidate = None;
+                    compiling.detach_all();
+                    compiling.spawn_blocking(move || compile(sent));
+                }
+                ToWorker::Adopt => {
+                    let held = candidate.take().context("no generation was offered")?;
+                    outgoing.send(current.adopt(held))?;
+                }
+                ToWorker::WithdrawOffer => {
+                    candidate = None;
+                    compiling.detach_all();
                 }
                 ToWorker::Request(request) => batch.push(request),
                 ToWorker::Ping => outgoing.send(ToMaster::Pong)?,
@@ -95,7 +113,19 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
     }
 }
 
+fn compile(sent: ipc::Snapshot) -> Result<(Generation, Snapshot)> {
+    Ok((sent.generation, Snapshot::new(sent)?))
+}
+
 impl Current {
+    /// Gives the confirmation for the master.
+    fn adopt(&self, (generation, snapshot): (Generation, Snapshot)) -> ToMaster {
+        log::set_max_level(snapshot.config.max_log_level());
+        self.snapshot.store(Some(Arc::new(snapshot)));
+        log::debug!("serving generation {generation}");
+        ToMaster::Confirmed(generation)
+    }
+
     fn handle(&self, crew: Crew, batch: Vec<Request>, outgoing: &UnboundedSender<ToMaster>) {
         let respond = |request: &Request, others_wait| {
             // Loaded once: one request, one generation.

@@ -76,7 +76,15 @@ impl<'a> Loader<'a> {
         options.block_scalar_eof_without_line_feed = true;
         options.block_scalar_indent_at_least_one = true;
         let parser = Parser::new_from_str_with_options(text, options);
-        Self { text, parser, line: 1, anchors: HashMap::new(), copied_bytes: 0, room: usize::MAX, lines }
+        Self {
+            text,
+            parser,
+            line: 1,
+            anchors: HashMap::new(),
+            copied_bytes: 0,
+            room: usize::MAX,
+            lines,
+        }
     }
 
     fn document(&mut self) -> Result<Value, Error> {

@@ -13,7 +13,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use saltern_common::crypto::PrivateKey;
-use saltern_common::ipc::{Answer, Keys, Lane, RequestId, ToMaster, ToWorker};
+use saltern_common::ipc::{
+    Answer, Generation, Keys, Lane, RequestId, Snapshot, ToMaster, ToWorker,
+};
 use saltern_common::{Map, MinionId, Value, map, msgpack};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::MissedTickBehavior;
@@ -58,10 +60,14 @@ pub(crate) enum Input {
         death: Death,
         how: String,
     },
+    /// A reload's candidate, for the workers to compile. The answer says why they cannot.
+    Offer(Snapshot, oneshot::Sender<Result<(), String>>),
+    WithdrawOffer,
     Commit {
         running: Arc<Running>,
         listeners: Listeners,
-        confirmed: oneshot::Sender<()>,
+        /// Is told whether workers serve the generation.
+        confirmed: oneshot::Sender<bool>,
         touches_minions: bool,
     },
     /// A job of the master's own.
@@ -130,7 +136,9 @@ pub(crate) struct Hub {
     seen_returns: SeenReturns,
     pending: HashMap<RequestId, Pending>,
     last_request: RequestId,
-    awaiting_confirmation: Option<oneshot::Sender<()>>,
+    offered: Option<Snapshot>,
+    awaiting_verdict: Option<oneshot::Sender<Result<(), String>>>,
+    awaiting_confirmation: Option<oneshot::Sender<bool>>,
     awaiting_restart: Vec<oneshot::Sender<()>>,
     /// With when it was ordered.
     upgrade: Option<(Order, Instant)>,
@@ -176,6 +184,8 @@ impl Hub {
             seen_returns: SeenReturns::default(),
             pending: HashMap::new(),
             last_request: 0,
+            offered: None,
+            awaiting_verdict: None,
             awaiting_confirmation: None,
             awaiting_restart: Vec::new(),
             upgrade: None,
@@ -285,6 +295,9 @@ impl Hub {
             Input::Worker(id, ToMaster::Confirmed(generation)) => {
                 self.pool.confirmed(id, generation, now)
             }
+            Input::Worker(id, ToMaster::Considered(offer, refusal)) => {
+                self.pool.considered(id, offer, refusal, now)
+            }
             Input::Worker(id, ToMaster::Pong) => self.pool.ponged(id, now),
             Input::Worker(id, ToMaster::Retiring) if !self.shared.is_stopping() => {
                 self.pool.replace(Some(id))
@@ -307,6 +320,15 @@ impl Hub {
                 }
                 self.processes.forget(id);
             }
+            Input::Offer(snapshot, verdict) => {
+                self.pool.offer(now);
+                self.offered = Some(snapshot);
+                self.awaiting_verdict = Some(verdict);
+            }
+            Input::WithdrawOffer => {
+                self.pool.withdraw_offer();
+                self.offered = None;
+            }
             Input::Commit { running, listeners, confirmed, touches_minions }
                 if !self.shared.is_stopping() =>
             {
@@ -320,6 +342,7 @@ impl Hub {
                 );
                 self.shared.running.store(running);
                 self.listen(&listeners);
+                self.offered = None;
                 self.awaiting_confirmation = Some(confirmed);
             }
             Input::Commit { .. } => {}
@@ -356,6 +379,18 @@ impl Hub {
                     .send(id, &[ToWorker::Snapshot(self.shared.running().snapshot.clone())])
                     .await
             }
+            Action::SendOffer(id, number) => {
+                if let Some(snapshot) = self.offered.clone() {
+                    self.processes.send(id, &[ToWorker::Offer(number, snapshot)]).await;
+                }
+            }
+            Action::AdoptOffer(id) => self.processes.send(id, &[ToWorker::Adopt]).await,
+            Action::WithdrawOffer(id) => self.processes.send(id, &[ToWorker::WithdrawOffer]).await,
+            Action::Verdict(verdict) => {
+                if let Some(reloader) = self.awaiting_verdict.take() {
+                    let _ = reloader.send(verdict);
+                }
+            }
             Action::Ping(id) => self.processes.send(id, &[ToWorker::Ping]).await,
             Action::Send(id, batch) => self.send(id, batch, now).await,
             Action::Kill(id, fault) => {
@@ -366,10 +401,15 @@ impl Hub {
                 self.processes.kill(id);
             }
             Action::GiveUp(request) => self.give_up(request),
-            Action::Confirmed(generation) if generation == self.shared.running().generation() => {
-                self.awaiting_confirmation.take().map(|waiter| waiter.send(()));
-            }
-            Action::Confirmed(_) => {}
+            Action::Confirmed(generation) => self.confirm(generation, true),
+            Action::Unserved(generation) => self.confirm(generation, false),
+        }
+    }
+
+    fn confirm(&mut self, generation: Generation, is_served: bool) {
+        let is_current = generation == self.shared.running().generation();
+        if let Some(reloader) = self.awaiting_confirmation.take_if(|_| is_current) {
+            let _ = reloader.send(is_served);
         }
     }
 

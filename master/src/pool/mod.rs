@@ -1,5 +1,6 @@
 //! The worker pool, as a state machine: events and the time go in, actions come out.
 
+mod offer;
 mod processes;
 mod queue;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use saltern_common::ipc::{Crew, Generation, Lane, RequestId};
 
+use offer::Offer;
 pub(crate) use processes::Processes;
 use queue::Queue;
 pub(crate) use queue::Ticket;
@@ -36,6 +38,12 @@ pub(crate) enum Action {
     Spawn(WorkerId),
     SendKeys(WorkerId),
     SendSnapshot(WorkerId),
+    /// The candidate of a reload, under this number.
+    SendOffer(WorkerId, u64),
+    AdoptOffer(WorkerId),
+    WithdrawOffer(WorkerId),
+    /// Every worker holds the candidate, or else why they cannot.
+    Verdict(Result<(), String>),
     /// One batch.
     Send(WorkerId, Vec<RequestId>),
     Ping(WorkerId),
@@ -43,8 +51,10 @@ pub(crate) enum Action {
     Kill(WorkerId, Option<&'static str>),
     /// This request gets an error in place of another worker.
     GiveUp(RequestId),
-    /// Every worker has this generation.
+    /// Every worker has this generation, and there is at least one.
     Confirmed(Generation),
+    /// This generation is in force, but no worker has started on it.
+    Unserved(Generation),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +70,8 @@ pub(crate) struct Pool {
     generation: Generation,
     /// When the generation that is not yet confirmed was committed.
     committed: Option<Instant>,
+    offer: Option<Offer>,
+    last_offer: u64,
     workers: BTreeMap<WorkerId, Worker>,
     last_id: WorkerId,
     queue: Queue,
@@ -77,6 +89,8 @@ impl Pool {
             size,
             generation,
             committed: Some(now),
+            offer: None,
+            last_offer: 0,
             workers,
             last_id: 0,
             queue,
@@ -91,13 +105,20 @@ impl Pool {
         self.queue.push(ticket);
     }
 
-    /// The snapshot goes out before any further request, on the same ordered channel. So there is no
+    /// Workers hear of it before any further request, on the same ordered channel. So there is no
     /// pause, and no later request can meet the old generation.
     pub(crate) fn commit(&mut self, generation: Generation, size: usize, now: Instant) {
-        (self.generation, self.size, self.committed) = (generation, size, Some(now));
+        self.generation = generation;
+        self.size = size;
+        self.committed = Some(now);
+        self.offer = None;
         for (id, worker) in self.workers.iter_mut().filter(|(_, worker)| worker.has_greeted) {
             worker.snapshot_sent.get_or_insert(now);
-            self.actions.push(Action::SendSnapshot(*id));
+            if std::mem::take(&mut worker.holds_offer) {
+                self.actions.push(Action::AdoptOffer(*id));
+            } else {
+                self.actions.extend([Action::WithdrawOffer(*id), Action::SendSnapshot(*id)]);
+            }
         }
     }
 
@@ -122,6 +143,9 @@ impl Pool {
         if let Some(worker) = self.heard(id, now) {
             worker.has_greeted = true;
             self.actions.extend([Action::SendKeys(id), Action::SendSnapshot(id)]);
+            if self.offer.is_some() {
+                self.actions.push(Action::SendOffer(id, self.last_offer));
+            }
         }
     }
 
@@ -170,6 +194,7 @@ impl Pool {
         self.retire_surplus();
         self.spawn_missing(now);
         self.dispatch(now);
+        self.judge_offer(now);
         self.check_confirmed(now);
         std::mem::take(&mut self.actions)
     }
@@ -228,8 +253,14 @@ impl Pool {
                     now + LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow(doublings.min(16)));
             }
         }
+        let was_reading = worker.has_greeted && !worker.holds_offer;
+        let offer = self.offer.as_mut().filter(|_| was_reading);
+        let suspects_offer = offer.is_some();
+        if let Some(offer) = offer {
+            offer.deaths += 1;
+        }
         for Open { ticket, .. } in worker.open.into_iter().rev() {
-            let blame = blame(ticket.id);
+            let blame = if suspects_offer { 0 } else { blame(ticket.id) };
             self.actions.extend(self.queue.take_back(ticket, blame, now).map(Action::GiveUp));
         }
         true
@@ -342,7 +373,12 @@ impl Pool {
                 .generation
                 .map_or(now >= committed + START_DEADLINE, |has| has == self.generation)
         };
-        if self.workers.values().all(has_it) {
+        if self.count(WorkerState::Serving) == 0 {
+            if now >= committed + 2 * START_DEADLINE {
+                self.committed = None;
+                self.actions.push(Action::Unserved(self.generation));
+            }
+        } else if self.workers.values().all(has_it) {
             self.committed = None;
             self.actions.push(Action::Confirmed(self.generation));
         }

@@ -12,6 +12,7 @@ use super::*;
 enum Mail {
     Start,
     Snapshot(Generation),
+    Offer(u64),
     Request(RequestId),
     Ping,
 }
@@ -35,6 +36,9 @@ struct World {
     given_up: BTreeSet<RequestId>,
     poison: Option<RequestId>,
     spawned: usize,
+    /// What an offer does to a worker, other than being held.
+    bad_offer: Option<fn(&mut Self, WorkerId, u64)>,
+    verdicts: Vec<Result<(), String>>,
 }
 
 impl World {
@@ -53,6 +57,8 @@ impl World {
             given_up,
             poison: None,
             spawned: 0,
+            bad_offer: None,
+            verdicts: vec![],
         }
     }
 
@@ -65,7 +71,10 @@ impl World {
                     self.workers.insert(id, Simulated::default());
                     (id, vec![Mail::Start])
                 }
-                Action::SendSnapshot(id) => (id, vec![Mail::Snapshot(self.generation)]),
+                Action::SendSnapshot(id) | Action::AdoptOffer(id) => {
+                    (id, vec![Mail::Snapshot(self.generation)])
+                }
+                Action::SendOffer(id, number) => (id, vec![Mail::Offer(number)]),
                 Action::Send(id, batch) => (id, batch.into_iter().map(Mail::Request).collect()),
                 Action::Ping(id) => (id, vec![Mail::Ping]),
                 other => {
@@ -83,7 +92,9 @@ impl World {
         match *action {
             Action::Kill(id, _) => _ = self.workers.remove(&id),
             Action::GiveUp(request) => assert!(self.given_up.insert(request)),
+            Action::Verdict(ref verdict) => self.verdicts.push(verdict.clone()),
             Action::Confirmed(generation) => {
+                assert!(self.pool.count(WorkerState::Serving) > 0);
                 assert!(
                     self.pool.workers().all(|(_, _, has)| has.is_none_or(|has| has == generation))
                 );
@@ -138,6 +149,10 @@ impl World {
                 worker.generation = generation;
                 self.pool.confirmed(id, generation, self.now);
             }
+            Some(Mail::Offer(number)) => match self.bad_offer {
+                Some(effect) => effect(self, id, number),
+                None => self.pool.considered(id, number, None, self.now),
+            },
             Some(Mail::Request(request)) if self.poison == Some(request) => {
                 self.kill(id, Death::Crashed)
             }
@@ -193,6 +208,7 @@ proptest! {
                     world.workers.get_mut(&worker).into_iter().for_each(|worker| worker.is_stopped = true);
                 }
                 3 => world.pool.replace(None),
+                10 => world.pool.offer(world.now),
                 4 => world.advance(Duration::from_millis(400 * choice as u64)),
                 5..10 => world.submit(),
                 _ => world.work(worker),
@@ -347,4 +363,43 @@ fn a_withdrawn_request_does_not_pass_for_a_quick_one() {
     world.pool.withdraw(1, 1, world.now);
     world.advance(Duration::ZERO);
     assert_eq!((world.loads(), world.pool.queued(Lane::Returns)), (vec![1], 3));
+}
+
+#[test]
+fn an_offer_that_workers_refuse_die_of_or_never_finish_is_refused_and_costs_no_request() {
+    let effects: [(fn(&mut World, WorkerId, u64), &str); 3] = [
+        (|world, id, offer| world.pool.considered(id, offer, Some("no".into()), world.now), "no"),
+        (|world, id, _| world.kill(id, Death::Crashed), "died as they read it"),
+        (|_, _, _| {}, "had not read it in 15 s"),
+    ];
+    for (effect, cause) in effects {
+        let mut world = World { bad_offer: Some(effect), ..World::new(3) };
+        world.settle();
+        world.pool.offer(world.now);
+        (0..30).for_each(|_| world.submit());
+        world.settle();
+        assert!(matches!(&world.verdicts[..], [Err(said)] if said.contains(cause)), "{cause}");
+        assert_eq!((world.answered.len(), world.pool.count(WorkerState::Serving)), (30, 3));
+    }
+}
+
+#[test]
+fn an_offer_is_accepted_once_a_stopped_worker_is_replaced() {
+    let mut world = World::new(2);
+    world.settle();
+    world.workers.get_mut(&1).unwrap().is_stopped = true;
+    world.pool.offer(world.now);
+    world.settle();
+    assert_eq!(world.verdicts, [Ok(())]);
+    assert_eq!(Vec::from_iter(world.workers.into_keys()), [2, 3]);
+}
+
+#[test]
+fn a_pool_with_no_worker_confirms_nothing() {
+    let mut world = World::new(1);
+    for _ in 0..600 {
+        world.kill(world.spawned as WorkerId, Death::Crashed);
+        world.advance(Duration::from_millis(100));
+    }
+    assert_eq!(world.confirmed, 0);
 }

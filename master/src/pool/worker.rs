@@ -18,6 +18,7 @@ pub(super) struct Worker {
     pub(super) has_greeted: bool,
     /// The latest that it has confirmed.
     pub(super) generation: Option<Generation>,
+    pub(super) holds_offer: bool,
     pub(super) is_outdated: bool,
     pub(super) is_draining: bool,
     pub(super) has_answered: bool,
@@ -40,6 +41,7 @@ impl Worker {
             born: now,
             has_greeted: false,
             generation: None,
+            holds_offer: false,
             is_outdated: false,
             is_draining: false,
             has_answered: false,

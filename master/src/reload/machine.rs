@@ -102,7 +102,7 @@ impl<Asker> Machine<Asker> {
         }
     }
 
-    /// A commit fails only when the master is stopping.
+    /// A commit fails only when the master is stopping, or when every worker has died since the offer.
     pub(super) fn committed(&mut self, succeeded: bool) -> Step {
         self.generation += 1;
         Step::Report(if succeeded { Outcome::Applied } else { Outcome::Rejected })

@@ -9,7 +9,7 @@ mod report;
 mod snapshot;
 mod watch;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 use std::{io, thread};
@@ -40,6 +40,7 @@ use crate::upgrade::{self, Settings};
 use crate::{bus, impact, premises, systemd};
 
 const WAITING_ORDERS: usize = 64;
+const STOPPING: &str = "the master is stopping";
 
 /// Who wants a reload.
 pub(crate) struct Asker {
@@ -187,14 +188,10 @@ impl Reloader {
                     )
                 }
                 (Step::Commit, Some(next)) => {
-                    let succeeded = self.commit(
-                        next,
-                        prepared.take()?,
-                        impact::may_touch_minions(&report.changes),
-                    );
-                    report
-                        .errors
-                        .extend((!succeeded).then(|| Problem::new("the master is stopping")));
+                    let touches_minions = impact::may_touch_minions(&report.changes);
+                    let failure = self.commit(next, prepared.take()?, touches_minions).err();
+                    let succeeded = failure.is_none();
+                    report.errors.extend(failure);
                     self.machine.committed(succeeded)
                 }
                 (
@@ -289,6 +286,11 @@ impl Reloader {
             )
             .into());
         }
+        if let Some(dir) = vanished_dir(&running.loaded.files, &files) {
+            let remedy =
+                "the directory is gone; restore it, or create an empty one if that is meant";
+            return Err(Problem::at(dir, None, remedy).into());
+        }
         Ok(Candidate {
             loaded: saltern_host::compile(files, &self.shared.config_dir)?,
             restored_from: None,
@@ -296,7 +298,12 @@ impl Reloader {
     }
 
     /// Returns when every worker has the new generation.
-    fn commit(&mut self, candidate: Candidate, prepared: Prepared, touches_minions: bool) -> bool {
+    fn commit(
+        &mut self,
+        candidate: Candidate,
+        prepared: Prepared,
+        touches_minions: bool,
+    ) -> Result<(), Problem> {
         let before = self.shared.running();
         let running = Arc::new(Running {
             loaded: candidate.loaded,
@@ -325,7 +332,14 @@ impl Reloader {
             confirmed,
             touches_minions,
         };
-        self.shared.hub.blocking_send(commit).is_ok() && confirmation.blocking_recv().is_ok()
+        let _ = self.shared.hub.blocking_send(commit);
+        match confirmation.blocking_recv() {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Problem::new(
+                "the new settings are in force, but every worker has died and none starts; the log says why",
+            )),
+            Err(_) => Err(Problem::new(STOPPING)),
+        }
     }
 
     /// On this thread, so that no reload is under way.
@@ -342,4 +356,11 @@ impl Reloader {
     fn history(&self) -> History {
         History::new(&self.shared.running().config().cachedir)
     }
+}
+
+/// A directory that the running settings came from, that is still included, and that is not there.
+fn vanished_dir<'a>(running: &'a Files, now: &Files) -> Option<&'a Path> {
+    let is_included = |dir: &Path| now.patterns.iter().any(|pattern| pattern.parent() == Some(dir));
+    let mut dirs = running.sources.iter().filter_map(|source| source.path.parent());
+    dirs.find(|dir| is_included(dir) && !dir.is_dir())
 }

@@ -10,9 +10,11 @@ use saltern_config::plugins::concerns_host;
 use saltern_config::settings::LogTarget;
 use saltern_config::{Loaded, Problem, Report};
 use saltern_host::Host;
+use tokio::sync::oneshot;
 
-use super::{Candidate, Reloader, snapshot};
+use super::{Candidate, Reloader, STOPPING, snapshot};
 use crate::control::protocol::ReloadReport;
+use crate::hub::Input;
 use crate::logging::Outputs;
 use crate::net::Listeners;
 use crate::plugins;
@@ -69,10 +71,23 @@ impl Reloader {
         if keeps_host {
             snapshot.host_generation = running.snapshot.host_generation;
         }
+        self.offer_to_workers(&snapshot)?;
         report.generation = generation;
         let written = self.history().write(loaded, &self.shared.config_dir, report.history_entry());
-        written.map_err(|error| Problem::new(format!("cannot record the generation: {error}")))?;
+        if let Err(error) = written {
+            let _ = self.shared.hub.blocking_send(Input::WithdrawOffer);
+            return Err(Problem::new(format!("cannot record the generation: {error}")).into());
+        }
         Ok(Some(Prepared { listeners, log, snapshot, host }))
+    }
+
+    /// Returns once every worker has compiled the snapshot, and holds it.
+    fn offer_to_workers(&self, snapshot: &Snapshot) -> Result<(), Problem> {
+        let (reply, verdict) = oneshot::channel();
+        let _ = self.shared.hub.blocking_send(Input::Offer(snapshot.clone(), reply));
+        verdict.blocking_recv().map_err(|_| Problem::new(STOPPING))?.map_err(|cause| {
+            Problem::new(format!("the workers cannot take this generation: {cause}"))
+        })
     }
 }
 
