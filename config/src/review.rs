@@ -98,6 +98,7 @@ pub fn support_of(files: &Files, key: &str) -> Support {
 
 /// What only the compiled settings can show.
 pub(crate) fn review_compiled(files: &Files, config: &Config, report: &mut Report) {
+    report.warnings.extend(crate::acl::warnings(files, &config.nodegroups));
     if !config.gitfs_remotes.is_empty() && config.git.files.is_empty() {
         report.warnings.push(files.problem(
             &["gitfs_remotes".into()],

@@ -1,5 +1,6 @@
 //! The job cache: a directory for each job, named by the hash of its jid.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -29,7 +30,8 @@ impl JobCache {
         Ok(self.dir(jid)?.join(REQUEST).exists())
     }
 
-    /// The request is written last, since readers take it to mean that the job exists.
+    /// The request is written last, since readers take it to mean that the job exists. A batch saves
+    /// its job once for each slice, so `minions` are added to those that it has.
     pub fn save_job(
         &self,
         jid: &Jid,
@@ -44,7 +46,11 @@ impl JobCache {
         if !keep_returns {
             write(NO_CACHE, b"")?;
         }
-        write(MINIONS, &msgpack::encode(&minions.iter().collect()))?;
+        // As in Salt, a list that cannot be read is begun anew.
+        let earlier = disk::read_value(&dir.join(MINIONS)).unwrap_or_default();
+        let earlier = earlier.as_list().unwrap_or_default().iter().filter_map(Value::as_str);
+        let all: BTreeSet<_> = earlier.chain(minions.iter().map(MinionId::as_str)).collect();
+        write(MINIONS, &msgpack::encode(&all.into_iter().collect()))?;
         write(REQUEST, &msgpack::encode_map(request))
     }
 
@@ -104,7 +110,7 @@ impl JobCache {
         Ok(removed)
     }
 
-    fn dir(&self, jid: &Jid) -> Result<PathBuf> {
+    pub(crate) fn dir(&self, jid: &Jid) -> Result<PathBuf> {
         let hash = self.hash.hex(jid.as_str().as_bytes()).at(&self.root)?;
         Ok(self.root.join(&hash[..2]).join(&hash[2..]))
     }

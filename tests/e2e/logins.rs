@@ -10,6 +10,7 @@ use serde_json::json;
 on_both_series!(salt_api_and_salt_a_work, a_login_gets_what_it_is_granted_and_no_more);
 
 const USERS: &str = "external_auth: {own: {ann: [test.*, {'db*': [pkg.*]}, {'@runner': [test.arg, {test.sleep: {kwargs: {s_time: '0$'}}}]}, \
+    {'@site': [{mark: {kwargs: {name: 'allowed$'}}}]}, \
     {'@key': [list_all]}], 'ops%': ['@wheel']}}\n";
 
 fn site(stock: Stock, settings: &str) -> Site {
@@ -19,6 +20,9 @@ fn site(stock: Stock, settings: &str) -> Site {
         "def auth(username, password):\n    return password == username + '-hunter2'\n\
         def groups(username, **_):\n    return ['ops'] if username == 'bob' else []",
     );
+    for kind in ["runners", "wheel"] {
+        site.write(&format!("modules/{kind}/site.py"), "def mark(name, **_):\n    return name");
+    }
     site
 }
 
@@ -110,7 +114,11 @@ fn a_login_gets_what_it_is_granted_and_no_more(stock: Stock) {
         |credentials: &Map, more: Map| credentials.clone().into_iter().chain(more).collect::<Map>();
     let (wrong, posing) =
         (with(&login("ann"), map! { "password" => "guess" }), with(&token, login("bob")));
-    assert!(!send("cmd: mk_token", &wrong).is_truthy());
+    assert_eq!(send("cmd: mk_token", &wrong), "".into());
+    assert_eq!(send("cmd: get_token", &Map::new()), false.into());
+    for bad in ["abc123", "../.root_key", ""] {
+        assert_eq!(send("cmd: get_token", &map! { "token" => bad }), Map::new().into());
+    }
 
     let ping = "{cmd: publish, tgt: '*', fun: test.ping}";
     let (runner, wheel) = ("{cmd: runner, fun: test.arg}", "{cmd: wheel, fun: key.finger_master}");
@@ -120,15 +128,12 @@ fn a_login_gets_what_it_is_granted_and_no_more(stock: Stock) {
         ("{cmd: publish, tgt: db1, fun: pkg.upgrade}", token.clone(), "None"),
         ("{cmd: publish, tgt: '*', fun: pkg.upgrade}", token.clone(), "AuthorizationError"),
         ("{cmd: publish, tgt: '*', fun: test.fib}", token.clone(), "AuthorizationError"),
-        (ping, wrong.clone(), "AuthenticationError"),
+        (ping, with(&login("ann"), map! { "token" => "" }), "AuthenticationError"),
         (ping, login("eve"), "AuthorizationError"),
         (ping, with(&login("ann"), map! { "eauth" => "auto" }), "AuthenticationError"),
         (ping, map! { "token" => "../.root_key" }, "AuthenticationError"),
         (ping, map! { "token" => "abc123" }, "AuthenticationError"),
         (runner, token.clone(), "None"),
-        (runner, wrong, "EauthAuthenticationError"),
-        (runner, Map::new(), "UserAuthenticationError"),
-        ("{cmd: runner, fun: salt.cmd}", token.clone(), "TokenAuthenticationError"),
         (
             "{cmd: runner, fun: test.sleep, kwarg: {arg: [], kwarg: {s_time: 0}}}",
             token.clone(),
@@ -162,6 +167,59 @@ fn a_login_gets_what_it_is_granted_and_no_more(stock: Stock) {
             "{load} {credentials:?}"
         );
     }
+
+    let failure = |rest: &str| format!("Authentication failure of type {rest}");
+    let worded = [
+        (ping, wrong.clone(), "AuthenticationError", "Authentication error occurred.".into()),
+        (
+            "{cmd: publish, tgt: '*', fun: a.b}",
+            token.clone(),
+            "AuthorizationError",
+            "Authorization error occurred.".into(),
+        ),
+        (runner, wrong, "EauthAuthenticationError", failure("\"eauth\" occurred for user ann.")),
+        (
+            wheel,
+            map! { "token" => "abc123" },
+            "TokenAuthenticationError",
+            failure("\"token\" occurred."),
+        ),
+        (runner, Map::new(), "UserAuthenticationError", failure("\"user\" occurred")),
+        (
+            wheel,
+            token.clone(),
+            "TokenAuthenticationError",
+            failure("\"token\" occurred for user ann."),
+        ),
+        (
+            "{cmd: runner, fun: test}",
+            token.clone(),
+            "SaltInvocationError",
+            "A command invocation error occurred: Check syntax.".into(),
+        ),
+    ];
+    for (load, credentials, name, message) in worded {
+        let error = map! { "name" => name, "message" => message };
+        assert_eq!(send(load, &credentials), map! { "error" => error }.into(), "{load}");
+    }
+
+    // Wherever else `allowed` stands, the name that the function would get decides.
+    let events = master.events();
+    for (name, is_granted) in [("forbidden", false), ("allowed", true)] {
+        let low =
+            format!("arg: '', name: allowed, kwarg: {{name: {name}, kwarg: {{name: allowed}}}}");
+        let started = send(&format!("{{cmd: runner, fun: site.mark, kwarg: {{{low}}}}}"), &token);
+        let done = send(&format!("{{cmd: wheel, fun: site.mark, {low}}}"), &token);
+        assert_eq!([&started, &done].map(|reply| reply.field("error").is_nil()), [is_granted; 2]);
+        if let Some(tag) = started.field("tag").as_str() {
+            assert_eq!(events.next(&format!("{tag}/ret")).data.text("return"), Some(name));
+            assert_eq!(done.field("data").field("return").as_str(), Some(name));
+        }
+    }
+
+    // The blacklist also binds the user who runs the command, whoever they log in as.
+    master.apply(&format!("{USERS}publisher_acl_blacklist: {{users: [root]}}"));
+    assert_eq!(send(ping, &token).field("error").field("name"), &"AuthorizationError".into());
 
     master.apply(&format!("external_auth: {{own: {{bob: [test.*]}}}}\n{rest}"));
     assert_eq!(send(ping, &token).field("error").field("name"), &"AuthorizationError".into());

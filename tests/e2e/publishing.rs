@@ -136,6 +136,71 @@ fn the_blacklist_binds_everyone_and_sudo_acl_binds_sudo() {
 }
 
 #[test]
+fn a_minion_is_sent_exactly_the_arguments_that_were_checked() {
+    let site = Site::new("publisher_acl: {nobody: [{'*': [{a.b: {kwargs: {name: 'allowed$'}}}]}]}");
+    let master = site.start();
+    let mut jobs = master.minion("web1").subscribe("");
+    let user = map! { "user" => "nobody", "key" => site.read("cache/.nobody_key") };
+    let job = "{fun: a.b, arg: [name=forbidden, first, n=1, {__kwarg__: true, name: allowed}]}";
+    assert_eq!(publish(&master, &user, job), "['web1']");
+    assert_eq!(
+        block_on(jobs.next_job()).unwrap().take("arg"),
+        yaml::parse("[first, {__kwarg__: true, name: allowed, n: 1}]").unwrap()
+    );
+}
+
+#[test]
+fn the_list_that_a_syndic_sends_binds_its_job_and_widens_nobodys_rights() {
+    let site = Site::new("publisher_acl: {nobody: [test.ping]}");
+    let master = site.start();
+    let (_minion, events) = (master.minion("web1"), master.events());
+    let job = |function: &str, list: &str| {
+        format!("{{fun: {function}, jid: '7', kwargs: {{auth_list: {list}, user: ann}}}}")
+    };
+    let syndic = Map::new();
+    assert_eq!(publish(&master, &syndic, &job("cmd.run", "[test.*]")), "AuthorizationError");
+    let refusal = events.until_now().remove(0);
+    assert_eq!(refusal.tag, "salt/job/7/error");
+    assert_eq!(refusal.data.field("error").field("name"), &"AuthorizationError".into());
+    assert!(!refusal.data.contains_key("key"));
+
+    assert_eq!(
+        publish(&master, &syndic, &job("cmd.run", "[{'db*': [cmd.*]}]")),
+        "AuthorizationError"
+    );
+    assert_eq!(publish(&master, &syndic, &job("cmd.run", "true")), "AuthorizationError");
+    assert_eq!(publish(&master, &syndic, &job("test.ping", "[test.*]")), "['web1']");
+    assert_eq!(publish(&master, &syndic, &job("cmd.run", "[]")), "['web1']");
+    let user = map! { "user" => "nobody", "key" => site.read("cache/.nobody_key") };
+    for list in ["[]", "['.*']"] {
+        assert_eq!(publish(&master, &user, &job("cmd.run", list)), "AuthorizationError");
+    }
+}
+
+#[test]
+fn a_job_is_announced_with_the_events_of_the_series() {
+    let site = Site::new("");
+    let master = site.start();
+    let (mut jobs, events) = (master.minion("web1").subscribe(""), master.events());
+    publish(&master, &Map::new(), "{jid: '7', kwargs: {metadata: a, delimiter: ':'}}");
+    let mut announced = events.next("salt/job/7/publish").data;
+    announced.take("_stamp");
+    let sent = block_on(jobs.next_job()).unwrap();
+    assert_eq!(
+        announced,
+        sent.pick(&["fun", "arg", "tgt", "tgt_type", "jid", "ret", "user", "metadata"])
+    );
+
+    let site = Site::new("saltern: {salt_version: 3006}");
+    let master = site.start();
+    let (_minion, events) = (master.minion("web1"), master.events());
+    publish(&master, &Map::new(), "jid: '7'");
+    let fired = events.until_now();
+    assert_eq!(Vec::from_iter(fired.iter().map(|event| &event.tag)), ["7", "salt/job/7/new"]);
+    assert_eq!(fired[0].data.field("minions"), &Value::from_iter(["web1"]));
+}
+
+#[test]
 fn zmq_filtering_sends_a_job_only_to_its_minions() {
     let site = Site::new("zmq_filtering: true");
     let master = site.start();
@@ -181,5 +246,8 @@ fn a_job_whose_sender_gave_up_while_it_waited_is_not_published() {
     drop(impatient);
     let jid = master.ping("*").jid;
     master.wait_for_log("stopped answering");
-    assert_eq!(events.tags_until_now(), [format!("salt/job/{jid}/new")]);
+    assert_eq!(
+        events.tags_until_now(),
+        ["new", "publish"].map(|end| format!("salt/job/{jid}/{end}"))
+    );
 }

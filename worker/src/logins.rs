@@ -13,14 +13,14 @@ pub(crate) struct Login {
 }
 
 pub(crate) fn is_offered(fields: &Map) -> bool {
-    fields.field("token").is_truthy() || fields.field("eauth").is_truthy()
+    fields.contains_key("token") || fields.contains_key("eauth")
 }
 
 /// `None` is a refusal.
 pub(crate) fn check(context: &Context<'_>, fields: &Map) -> Result<Option<Login>> {
     // Beside a token, a name is only a claim, and must not pick the access list.
     let credentials =
-        if fields.field("token").is_truthy() { token(fields) } else { password(context, fields) };
+        if fields.contains_key("token") { token(fields) } else { password(context, fields) };
     let verdict = ask(
         context,
         "authenticate",
@@ -29,11 +29,17 @@ pub(crate) fn check(context: &Context<'_>, fields: &Map) -> Result<Option<Login>
     let Some(user) = verdict.as_map().map(|verdict| python::str(verdict.field("user"))) else {
         return Ok(None);
     };
-    let grants = Grant::parse_list(verdict.field("acl")).unwrap_or_else(|invalid| {
-        log::error!("{user} is granted nothing, because their access list is malformed: {invalid}");
-        Vec::new()
-    });
+    let grants = read_grants(context, &user, verdict.field("acl"));
     Ok(Some(Login { user, grants }))
+}
+
+/// For a list that comes with a request, so that `check` may never have seen it.
+pub(crate) fn read_grants(context: &Context<'_>, user: &str, list: &Value) -> Vec<Grant> {
+    let (grants, flaw) = Grant::parse_unchecked_list(list);
+    if let Some(flaw) = flaw {
+        log::log!(context.level_for_strangers(), "the access list of {user:.64}: {flaw:.300}");
+    }
+    grants
 }
 
 pub(crate) fn make_token(context: &mut Context<'_>, load: Map) -> Result<Value> {
@@ -47,9 +53,10 @@ pub(crate) fn make_token(context: &mut Context<'_>, load: Map) -> Result<Value> 
 }
 
 pub(crate) fn read_token(context: &mut Context<'_>, load: Map) -> Result<Value> {
-    Ok(Some(ask(context, "get_token", token(&load))?)
-        .filter(Value::is_truthy)
-        .unwrap_or(false.into()))
+    if !load.contains_key("token") {
+        return Ok(false.into());
+    }
+    Ok(ask(context, "get_token", token(&load))?.into_map().unwrap_or_default().into())
 }
 
 /// Nil unless the host says more. A host that fails lets nobody in.

@@ -3,11 +3,11 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result, anyhow};
 use saltern_common::crypto::HashType;
 use saltern_common::ipc::{Effect, Publication};
 use saltern_common::target::{self, Dialect, Target};
-use saltern_common::{Jid, Map, MinionId, Value, duration, map, msgpack, python};
+use saltern_common::{Jid, Map, MinionId, Series, Value, duration, map, msgpack, python};
 
 use crate::access::{self, Permission, Rights};
 use crate::context::Context;
@@ -37,7 +37,8 @@ pub(crate) enum Refusal {
 pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
     let options = load.field("kwargs").as_map().cloned().unwrap_or_default();
     let login = logins::check(context, &options)?;
-    let Some((user, rights)) = access::identify(context, login.as_ref(), &options, &load) else {
+    let Some((user, mut rights)) = access::identify(context, login.as_ref(), &options, &load)
+    else {
         log::log!(
             context.level_for_strangers(),
             "refused a job from {:.64}: not authenticated",
@@ -45,13 +46,23 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
         );
         return Ok(Refusal::NotAuthenticated.reply());
     };
+    // Beside a login, this is still the name under which the command runs.
+    let blacklist = &context.config.publisher_acl_blacklist;
+    if let Some(barred) = load.text("user").filter(|name| blacklist.has_user(name)) {
+        log::warn!("refused a job from {barred:.64}: `publisher_acl_blacklist` has that user");
+        return Ok(Refusal::NotAuthorized.reply());
+    }
+    let from_syndic = access::grants_from_syndic(context, &load);
+    if let Some(grants) = &from_syndic {
+        rights = Rights::Only(grants.iter().collect());
+    }
+    let is_restricted = !matches!(rights, Rights::Everything);
     load.take("key");
     load.set("user", user);
     if let Some(Value::Map(options)) = load.get_mut("kwargs") {
         // Those who sign for minions trust `id`, so a user who is held to an ACL cannot set it.
-        let is_restricted = !matches!(rights, Rights::Everything);
         options.retain(|name, _| match name.as_str() {
-            Some("key" | "password" | "token") => false,
+            Some("key" | "password" | "token" | "auth_list") => false,
             Some("id") => !is_restricted,
             _ => true,
         });
@@ -70,14 +81,44 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
         }
         chosen => chosen.flatten().unwrap_or_else(|| Jid::at(context.stamp)),
     };
-    let launched = launch(context, &jid, load, &rights).unwrap_or_else(|error| {
+    let launched = launch_from(context, &jid, &mut load, &rights).unwrap_or_else(|error| {
         log::error!("cannot start a job: {error:#}");
         Err(Refusal::Invalid(format!("it cannot be stored: {error:#}")))
     });
-    Ok(launched.map_or_else(
-        |refusal| refusal.reply(),
-        |reply| map! { "enc" => "clear", "load" => reply }.into(),
-    ))
+    match launched {
+        Ok(mut reply) => {
+            if reply.field("jid").is_nil() {
+                let target = python::str(load.field("tgt"));
+                reply.set("error", format!("Master could not resolve minions for target {target}"));
+            }
+            Ok(map! { "enc" => "clear", "load" => reply }.into())
+        }
+        Err(refusal) => {
+            if is_restricted && matches!(refusal, Refusal::NotAuthorized) {
+                announce_refusal(context, load, &refusal);
+            }
+            Ok(refusal.reply())
+        }
+    }
+}
+
+/// A syndic ignores the reply, so this event is how the user above learns of it.
+fn announce_refusal(context: &mut Context<'_>, mut load: Map, refusal: &Refusal) {
+    let tag = match load.text("jid") {
+        None => return,
+        Some("") => "salt/job/error".into(),
+        Some(jid) => format!("salt/job/{jid}/error"),
+    };
+    load.set("error", refusal.reply().field("error"));
+    context.fire(tag, load);
+}
+
+/// The master starts a job of its own, under the jid that it names.
+pub(crate) fn for_master(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
+    let jid = load.text("jid").and_then(Jid::parse).context("it has no jid")?;
+    load.set("user", context.own_user());
+    let launched = launch(context, &jid, load, &Rights::Everything)?;
+    Ok(launched.map_err(|refusal| anyhow!("{refusal}"))?.into())
 }
 
 /// Gives `jid`, `minions` and `missing`. The jid is nil if no minion matched.
@@ -87,12 +128,21 @@ pub(crate) fn launch(
     mut load: Map,
     rights: &Rights<'_>,
 ) -> Result<Result<Map, Refusal>> {
-    let is_from_peer = matches!(rights, Rights::OfPeer(_));
-    let target = match read_target(context, &mut load, is_from_peer) {
+    launch_from(context, jid, &mut load, rights)
+}
+
+fn launch_from(
+    context: &mut Context<'_>,
+    jid: &Jid,
+    load: &mut Map,
+    rights: &Rights<'_>,
+) -> Result<Result<Map, Refusal>> {
+    let is_from_peer = matches!(rights, Rights::OfPeer { .. });
+    let target = match read_target(context, load, is_from_peer) {
         Ok(target) => target,
         Err(error) => return Ok(Err(Refusal::Invalid(error.to_string()))),
     };
-    let Some(calls) = calls(&load) else {
+    let Some(calls) = access::calls(load) else {
         return Ok(Err(Refusal::Invalid("`fun` and `arg` do not describe calls".into())));
     };
 
@@ -104,19 +154,18 @@ pub(crate) fn launch(
     } else {
         context.fleet.among(context.config, &target, &accepted)
     };
-    let (blacklist, user) =
-        (&context.config.publisher_acl_blacklist, load.text("user").unwrap_or_default());
-    let is_barred = blacklist.has_user(user)
+    let blacklist = &context.config.publisher_acl_blacklist;
+    let is_barred = blacklist.has_user(load.text("user").unwrap_or_default())
         || calls.iter().any(|(function, _)| blacklist.has_function(function));
     let permission =
-        if is_barred { Permission::Refused } else { rights.permit(context, &calls, &minions) };
+        if is_barred { Permission::Refused } else { rights.permit(context, load, &minions) };
     // A peer's pillar target is matched exactly, and minions must not match it again their own way.
     let by_name = permission == Permission::OnTheseMinions || (is_from_peer && target.needs_data());
     if permission == Permission::Refused || (is_blind && by_name) {
         log::warn!(
             "refused a job from {:.64}: not authorized for {:.64}",
-            load.field("kwargs").field("id").as_str().unwrap_or(user),
-            calls[0].0
+            load.field("kwargs").field("id").as_str().or(load.text("user")).unwrap_or_default(),
+            python::str(load.field("fun"))
         );
         return Ok(Err(Refusal::NotAuthorized));
     }
@@ -134,20 +183,20 @@ pub(crate) fn launch(
         } else {
             Vec::new()
         };
-        start(context, jid, &load, (minions, possible), &reply, by_name)?;
+        start(context, jid, load, (minions, possible), &reply, by_name)?;
     }
     Ok(Ok(reply))
 }
 
 impl Refusal {
-    /// Stock commands go by the name.
+    /// Stock commands go by the name, and scripts by the words that those show.
     pub(crate) fn reply(&self) -> Value {
-        let name = match self {
-            Self::NotAuthenticated => "AuthenticationError",
-            Self::NotAuthorized => "AuthorizationError",
-            Self::Invalid(_) => "SaltInvocationError",
+        let (name, message) = match self {
+            Self::NotAuthenticated => ("AuthenticationError", "Authentication error occurred."),
+            Self::NotAuthorized => ("AuthorizationError", "Authorization error occurred."),
+            Self::Invalid(cause) => ("SaltInvocationError", cause.as_str()),
         };
-        map! { "error" => map! { "name" => name, "message" => self.to_string() } }.into()
+        map! { "error" => map! { "name" => name, "message" => message } }.into()
     }
 }
 
@@ -187,24 +236,6 @@ fn queue_time(options: &Map) -> Option<Duration> {
     duration::parse(&python::str(options.field("saltern").field("queue"))).ok()
 }
 
-/// A job is one function with its arguments, or a list of each.
-fn calls(load: &Map) -> Option<Vec<(&str, &[Value])>> {
-    let arguments = load.field("arg").as_list()?;
-    match load.field("fun") {
-        Value::Text(function) => Some(vec![(function, arguments)]),
-        Value::List(functions) if !functions.is_empty() => {
-            let arguments =
-                |index: usize| arguments.get(index).map_or(Some(&[][..]), Value::as_list);
-            functions
-                .iter()
-                .enumerate()
-                .map(|(index, function)| Some((function.as_str()?, arguments(index)?)))
-                .collect()
-        }
-        _ => None,
-    }
-}
-
 fn start(
     context: &mut Context<'_>,
     jid: &Jid,
@@ -223,6 +254,11 @@ fn start(
         context.effects.push(Effect::Record(msgpack::encode_map(&record).into()));
     }
 
+    let series = context.config.saltern.salt_version;
+    if series == Series::V3006 {
+        // A syndic sends this up, so that the `salt` above knows whom to wait for.
+        context.fire(jid.as_str(), reply.pick(&["minions"]));
+    }
     let mut announcement = load.pick(&["jid", "tgt_type", "tgt", "user", "fun", "arg"]);
     announcement.extend(reply.pick(&["minions", "missing"]));
     context.fire(format!("salt/job/{jid}/new"), announcement);
@@ -235,9 +271,15 @@ fn start(
     job.set("ret", returners.join(","));
     job.extend(context.config.master_id.as_ref().map(|id| ("master_id".into(), id.into())));
     job.extend(options.pick(&JOB_OPTIONS));
+    if job.text("delimiter") == Some(":") {
+        job.take("delimiter");
+    }
     if by_name {
         // Each minion matches the target for itself, and our cached grains may be out of date.
         job.extend(map! { "tgt" => reply.field("minions"), "tgt_type" => "list" });
+    }
+    if series == Series::V3008 {
+        context.fire(format!("salt/job/{jid}/publish"), job.clone());
     }
     let topics = match job.text("tgt_type") {
         _ if !context.config.zmq_filtering => None,

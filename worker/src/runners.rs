@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use saltern_common::ipc::{Call, Effect, Errand};
-use saltern_common::{Jid, Map, Value, map};
+use saltern_common::{Jid, Map, Value, map, python};
+use saltern_config::acl::Arguments;
 
 use crate::access::{self, Rights};
 use crate::context::{Context, Deferred};
@@ -62,43 +63,104 @@ pub(crate) fn for_peer(context: &mut Context<'_>, caller: &Caller, load: Map) ->
     context.ask(Errand::Run, "peer_run", "peer_run", &map! { "load" => load })
 }
 
-/// The arguments for the host, or else the reply that refuses.
+/// The arguments for the host, or else the reply that refuses. Stock commands and salt-api go by the names
+/// of the errors, and show their messages.
 fn authorize(
     context: &Context<'_>,
     client: &str,
     jid: &Jid,
     mut load: Map,
 ) -> Result<Result<Map, Value>> {
-    // Stock commands and salt-api go by these names.
-    let failure = match ["token", "eauth"].map(|name| load.field(name).is_truthy()) {
-        [true, _] => "TokenAuthenticationError",
-        [_, true] => "EauthAuthenticationError",
-        _ => "UserAuthenticationError",
-    };
-    let login = logins::check(context, &load)?;
-    let identity = access::identify(context, login.as_ref(), &load, &load);
     let function = load.take("fun").as_str().unwrap_or_default().to_owned();
-    CREDENTIALS.iter().for_each(|name| _ = load.take(name));
-    let low =
-        if client == "runner" { load.take("kwarg").into_map().unwrap_or_default() } else { load };
-    let is_allowed = |(user, rights): &(String, Rights<'_>)| {
-        !context.config.publisher_acl_blacklist.has_user(user)
-            && rights.permit_on_master(client, &function, as_called(&low))
-    };
-    let Some((user, _)) = identity.filter(is_allowed) else {
+    let refuse = |name: &str, message: String| {
         log::log!(context.level_for_strangers(), "refused the {client} function {function:.64}");
-        let message = "this user is not known, or an access list does not allow it";
-        return Ok(
-            Err(map! { "error" => map! { "name" => failure, "message" => message } }.into()),
-        );
+        Ok(Err(map! { "error" => map! { "name" => name, "message" => message } }.into()))
     };
+    let (kind, error) = match ["token", "eauth"].map(|name| load.contains_key(name)) {
+        [true, _] => ("token", "TokenAuthenticationError"),
+        [_, true] => ("eauth", "EauthAuthenticationError"),
+        _ => ("user", "UserAuthenticationError"),
+    };
+    let failure = format!("Authentication failure of type \"{kind}\" occurred");
+
+    let login = logins::check(context, &load)?;
+    let Some((user, rights)) = access::identify(context, login.as_ref(), &load, &load) else {
+        let claimed = load.get("username").map_or_else(|| "UNKNOWN".into(), python::str);
+        let message = match kind {
+            "token" => format!("{failure}."),
+            "eauth" => format!("{failure} for user {claimed}."),
+            _ => failure,
+        };
+        return refuse(error, message);
+    };
+    let not_granted = format!("{failure} for user {user}.");
+    let has_no_grants = matches!(&rights, Rights::Only(grants) if grants.is_empty());
+    if has_no_grants || context.config.publisher_acl_blacklist.has_user(&user) {
+        return refuse(error, not_granted);
+    }
+
+    for name in CREDENTIALS {
+        load.take(name);
+    }
+    let is_well_named = function.split('.').count() == 2 || matches!(rights, Rights::Everything);
+    let Some(call) = MasterCall::read(client, load).filter(|_| is_well_named) else {
+        let message = "A command invocation error occurred: Check syntax.";
+        return refuse("SaltInvocationError", message.into());
+    };
+    let is_granted = |arguments| rights.permit_on_master(client, &function, arguments);
+    if !(is_granted(&call.arguments) && is_granted(&call.as_salt_checks)) {
+        return refuse(error, not_granted);
+    }
+    let low = call.into_low();
     Ok(Ok(map! { "function" => function, "low" => low, "jid" => jid.as_str(), "user" => user }))
 }
 
-/// The arguments that Salt will call with. Unless both `arg` and `kwarg` are there, it takes any field for one.
-fn as_called(low: &Map) -> (&[Value], &Map) {
-    match (low.field("arg").as_list(), low.field("kwarg").as_map()) {
-        (Some(positional), Some(named)) => (positional, named),
-        _ => (&[], low),
+/// The arguments of a runner or wheel function.
+struct MasterCall {
+    arguments: Arguments,
+    /// Whether the arguments came as loose fields, which Salt sorts by the function's signature.
+    is_flat: bool,
+    /// Salt checks these, which need not be what it calls with. They must be granted too.
+    as_salt_checks: Arguments,
+}
+
+impl MasterCall {
+    /// Unless both `arg` and `kwarg` are there, Salt takes every field for a keyword.
+    fn read(client: &str, load: Map) -> Option<Self> {
+        let inner = match load.get("kwarg") {
+            Some(inner) => inner.as_map()?.clone(),
+            None => Map::new(),
+        };
+        let as_salt_checks = arguments_in(&inner)?;
+        let low = if client == "runner" { inner } else { load };
+        let is_flat = !(low.contains_key("arg") && low.contains_key("kwarg"));
+        let arguments = if is_flat {
+            Arguments { positional: Vec::new(), named: low }
+        } else {
+            arguments_in(&low)?
+        };
+        Some(Self { arguments, is_flat, as_salt_checks })
     }
+
+    /// Holds nothing but what was checked.
+    fn into_low(self) -> Map {
+        let Arguments { positional, named } = self.arguments;
+        if self.is_flat {
+            named
+        } else {
+            map! { "arg" => positional, "kwarg" => named }
+        }
+    }
+}
+
+fn arguments_in(low: &Map) -> Option<Arguments> {
+    let given = |key| low.get(key).filter(|value| !value.is_nil() && value.as_str() != Some(""));
+    let mut arguments = Arguments::default();
+    if let Some(positional) = given("arg") {
+        arguments.positional = positional.as_list()?.to_vec();
+    }
+    if let Some(named) = given("kwarg") {
+        arguments.named = named.as_map()?.clone();
+    }
+    Some(arguments)
 }

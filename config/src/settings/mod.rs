@@ -65,6 +65,10 @@ impl Invalid {
         Self { path: Vec::new(), cause: cause.into() }
     }
 
+    pub(crate) fn cause(&self) -> &str {
+        &self.cause
+    }
+
     pub fn inside(mut self, key: impl Into<String>) -> Self {
         self.path.insert(0, key.into());
         self

@@ -33,12 +33,13 @@ pub(crate) fn is_keywords(argument: &Value) -> bool {
     matches!(argument.field("__kwarg__"), Value::Bool(true))
 }
 
+/// Access lists rely on this finding every keyword that a minion would, in any script.
 fn split_keyword(text: &str) -> Option<(&str, &str)> {
     let (name, value) = text.split_once('=')?;
-    let is_name = name.starts_with(|c: char| c.is_alphabetic() || c == '_')
+    let value = value.strip_suffix('\n').unwrap_or(value);
+    let is_name = name.starts_with(|c: char| !c.is_ascii_digit() && !".-".contains(c))
         && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c));
-    (is_name && !value.starts_with('=') && !value.trim_end_matches('\n').contains('\n'))
-        .then_some((name, value))
+    (is_name && !value.starts_with('=') && !value.contains('\n')).then_some((name, value))
 }
 
 /// An argument is YAML only where that is plainly meant. Unlike Salt, `echo a: b # c` stays as typed.

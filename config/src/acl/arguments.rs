@@ -1,0 +1,58 @@
+//! The arguments of a call.
+//!
+//! Salt checks a job's `arg` by one reading, and a minion calls the function by another. A grant has to
+//! hold for both: the one so that we grant no more than Salt, the other because that is what runs.
+
+use saltern_common::{Map, Value};
+
+use crate::yaml;
+
+const MARK: &str = "__kwarg__";
+
+#[derive(Clone, Debug, Default)]
+pub struct Arguments {
+    pub positional: Vec<Value>,
+    pub named: Map,
+}
+
+impl Arguments {
+    /// Only the last item can hold keywords, and any mark will do.
+    pub fn as_salt_checks(written: &[Value]) -> Self {
+        match written.split_last() {
+            Some((Value::Map(named), positional)) if named.contains_key(MARK) => {
+                Self { positional: positional.to_vec(), named: named.clone() }
+            }
+            _ => Self { positional: written.to_vec(), named: Map::new() },
+        }
+    }
+
+    /// Keywords can stand anywhere, in marked maps or as `name=value`, and the last of a name wins.
+    pub fn as_minion_calls(written: &[Value]) -> Self {
+        let mut arguments = Self::default();
+        for argument in written {
+            match spelled_keyword(argument).unwrap_or_else(|| argument.clone()) {
+                Value::Map(mut map) => match map.take(MARK) {
+                    Value::Bool(true) => arguments.named.extend(map),
+                    _ => arguments.positional.push(map.into()),
+                },
+                other => arguments.positional.push(other),
+            }
+        }
+        arguments
+    }
+
+    /// A job's `arg` that leaves a minion nothing to interpret.
+    pub fn into_job_arguments(self) -> Vec<Value> {
+        let Self { mut positional, named } = self;
+        if !named.is_empty() {
+            positional.push(yaml::keywords(named));
+        }
+        positional
+    }
+}
+
+/// The marked map that `name=value` stands for. To a minion, text that spells out a map stays text.
+fn spelled_keyword(argument: &Value) -> Option<Value> {
+    argument.as_str().filter(|text| text.contains('=') && !text.starts_with('{'))?;
+    yaml::job_arguments(std::slice::from_ref(argument), &[]).pop().filter(yaml::is_keywords)
+}
