@@ -1,9 +1,10 @@
 //! The log. Lines go through a bounded queue to one thread, so a slow disk never stalls a caller.
 
-use std::fs::{File, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixDatagram;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
@@ -39,20 +40,42 @@ pub(crate) struct Outputs {
 }
 
 enum Output {
-    File(File),
-    Syslog(UnixDatagram, std::path::PathBuf, u8),
+    File(LogFile),
+    Syslog(UnixDatagram, PathBuf, u8),
+}
+
+/// Follows its path, because Salt's logrotate rule moves the file away and sends no signal.
+struct LogFile {
+    path: PathBuf,
+    file: File,
+    /// The device and inode of `file`.
+    identity: (u64, u64),
+}
+
+impl LogFile {
+    fn open(path: &Path) -> disk::Result<Self> {
+        disk::create_dir(path.parent().unwrap_or(path), disk::SHARED_DIR)?;
+        let file = OpenOptions::new().append(true).create(true).mode(0o640).open(path).at(path)?;
+        let opened = file.metadata().at(path)?;
+        Ok(Self { path: path.into(), file, identity: (opened.dev(), opened.ino()) })
+    }
+
+    fn append(&mut self, line: &str) -> io::Result<()> {
+        let is_in_place =
+            fs::metadata(&self.path).is_ok_and(|found| (found.dev(), found.ino()) == self.identity);
+        // Until a new file can be opened, the old one is better than none.
+        if !is_in_place && let Ok(successor) = Self::open(&self.path) {
+            *self = successor;
+        }
+        self.file.write_all(line.as_bytes())
+    }
 }
 
 impl Outputs {
     pub(crate) fn open(config: &Config) -> disk::Result<Self> {
         let file = match &config.log_file {
             None => None,
-            Some(LogTarget::File(path)) => {
-                disk::create_dir(path.parent().unwrap_or(path), disk::SHARED_DIR)?;
-                Some(Output::File(
-                    OpenOptions::new().append(true).create(true).mode(0o640).open(path).at(path)?,
-                ))
-            }
+            Some(LogTarget::File(path)) => Some(Output::File(LogFile::open(path)?)),
             Some(LogTarget::Syslog { socket, facility }) => {
                 let sender = socket.metadata().and_then(|_| UnixDatagram::unbound()).at(socket)?;
                 Some(Output::Syslog(sender, socket.clone(), *facility))
@@ -73,7 +96,7 @@ impl Outputs {
         QUEUE.get().map(|queue| queue.send_timeout(Message::Switch(self), PATIENCE));
     }
 
-    fn write(&self, time: Timestamp, level: Level, text: &str) {
+    fn write(&mut self, time: Timestamp, level: Level, text: &str) {
         let name = if level == Level::Warn { "WARNING" } else { level.as_str() };
         let line = match self.format {
             LogFormat::Text => format!("{time:.3} [{name:<7}] {}\n", printable(text)),
@@ -85,14 +108,14 @@ impl Outputs {
         if level <= self.console_level {
             let _ = io::stderr().write_all(line.as_bytes());
         }
-        let written = match self.file.as_ref().filter(|_| level <= self.file_level) {
+        let written = match self.file.as_mut().filter(|_| level <= self.file_level) {
             None => Ok(()),
-            Some(Output::File(file)) => (&*file).write_all(line.as_bytes()),
+            Some(Output::File(file)) => file.append(&line),
             Some(Output::Syslog(sender, socket, facility)) => {
                 let severity = [3, 4, 6, 7, 7][level as usize - 1];
                 sender
                     .send_to(
-                        format!("<{}>saltern: {line}", facility * 8 + severity).as_bytes(),
+                        format!("<{}>saltern: {line}", *facility * 8 + severity).as_bytes(),
                         socket,
                     )
                     .map(drop)
@@ -109,7 +132,9 @@ pub(crate) fn spawn_thread() -> io::Result<()> {
         for message in messages {
             match message {
                 Message::Line { time, level, text } => {
-                    outputs.iter().for_each(|outputs| outputs.write(time, level, &text))
+                    if let Some(outputs) = &mut outputs {
+                        outputs.write(time, level, &text);
+                    }
                 }
                 Message::Switch(next) => outputs = Some(next),
                 Message::Flush(done) => _ = done.send(()),
