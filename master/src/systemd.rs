@@ -1,6 +1,10 @@
 //! What systemd is told. Without it, all of this does nothing.
 
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::{Duration, Instant};
+use std::{env, io};
 
 use sd_notify::NotifyState;
 
@@ -21,11 +25,22 @@ pub(crate) fn stopping() {
 
 fn notify(states: &[NotifyState<'_>]) {
     // `saltern master -d` listens only until the master is ready.
-    if let Err(error) = sd_notify::notify(states)
-        && error.kind() != std::io::ErrorKind::NotFound
+    if let Err(error) = send(states)
+        && error.kind() != io::ErrorKind::NotFound
     {
         log::warn!("cannot notify systemd: {error}");
     }
+}
+
+/// `sd_notify` takes every address for a path, but one that begins with `@` is abstract.
+fn send(states: &[NotifyState<'_>]) -> io::Result<()> {
+    let address = env::var_os("NOTIFY_SOCKET").unwrap_or_default();
+    let Some(name) = address.as_bytes().strip_prefix(b"@") else {
+        return sd_notify::notify(states);
+    };
+    let message: String = states.iter().map(|state| format!("{state}\n")).collect();
+    let address = SocketAddr::from_abstract_name(name)?;
+    UnixDatagram::unbound()?.send_to_addr(message.as_bytes(), &address).map(drop)
 }
 
 /// Fed from the I/O loop and from nowhere else, so that a stuck loop is restarted.

@@ -1,15 +1,21 @@
 //! As a system service: the shipped unit on a real systemd, and the Debian package.
 
-use std::os::unix::net::UnixDatagram;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::Command;
 
 use nix::sys::signal::Signal;
 use nix::time::{ClockId, clock_gettime};
 use saltern::client::minion::SignIn;
+use saltern_common::{Map, map};
 use saltern_tests::{
-    FakeMinion, Master, PATIENCE, Site, Systemd, binary, has, repository, run, signal, wait_until,
+    FakeMinion, Master, PATIENCE, Site, Stock, Systemd, binary, has, repository, run, signal,
+    wait_until,
 };
 use serde_json::Value as Json;
+
+/// Like the one in Salt's packages, it sends no signal.
+const SALTS_RULE: &str = "/var/log/salt/master {\n rotate 7\n compress\n missingok\n}\n";
 
 fn status(systemd: &Systemd<'_>) -> Json {
     systemd.shell("saltern status --json").ok().json()
@@ -186,6 +192,83 @@ fn sighup_gives_reloading_with_the_time_and_then_ready_whatever_the_verdict() {
 }
 
 #[test]
+fn an_abstract_notify_socket_gets_ready() {
+    let site = Site::new("");
+    let name = site.expand("$ROOT/notify");
+    let notices = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
+    notices.set_read_timeout(Some(PATIENCE)).unwrap();
+    let _master =
+        Master::spawn(&site, site.command(&["master"]).env("NOTIFY_SOCKET", format!("@{name}")));
+    let mut notice = [0; 4096];
+    notices.recv(&mut notice).unwrap();
+    assert!(notice.starts_with(b"READY=1\nSTATUS=Serving"));
+}
+
+#[test]
+fn an_ordinary_site_works_under_the_unit_as_shipped() {
+    if !has(&[Systemd::NEEDS, &["gpg"]].concat()) {
+        return;
+    }
+    let site = Site::new("");
+    let systemd = Systemd::start(&site);
+    systemd.install(&format!(
+        "Environment=PYTHONPATH={}",
+        repository().join("tests/oracle").display()
+    ));
+    let python = Stock::V3008.bin().join("python");
+    systemd.write(
+        "/etc/salt/master.d/site.conf",
+        &format!(
+            "id: master\nauto_accept: true\nenable_fqdns_grains: false\nsaltern: {{python: {}}}\n\
+            file_roots: {{base: [$ROOT/states]}}\nreactor: [app/edit: [salt://edit.sls]]",
+            python.display()
+        ),
+    );
+    site.write("states/top.sls", "");
+    site.write(
+        "states/edit.sls",
+        "x: {wheel.config.update_config: [args: [file_name: edit, yaml_contents: {timeout: 7}]]}",
+    );
+    // The machine keeps nothing of these either.
+    systemd
+        .shell("mount -t tmpfs scratch /srv && mount -t tmpfs scratch /home && mkdir -p /run/user")
+        .ok();
+    let gpg = "gpg --homedir /etc/salt/gpgkeys --batch";
+    let sealed = systemd.shell(&format!(
+        "mkdir -m 700 /etc/salt/gpgkeys && {gpg} --passphrase= --quick-generate-key master future-default \
+        && printf hunter2 | {gpg} --armor --recipient=master --encrypt && gpgconf --homedir /etc/salt/gpgkeys --kill all"
+    ));
+    systemd.write(
+        "/srv/pillar/secret.sls",
+        &format!("#!yaml|gpg\nsecret: {}", Json::from(sealed.ok().out)),
+    );
+    systemd.write("/srv/pillar/top.sls", "base: {'*': [secret, writer]}");
+    systemd.write(
+        "/srv/pillar/writer.sls",
+        "#!py\nimport os\ndef run():\n    \
+        places = '/etc/salt/roster.d /etc/pki/ca /home/git/.ssh /run/user/0 /srv/salt /usr/local/etc/salt /usr/lib/new'\n    \
+        return {'read_only': [place for place in places.split() if os.system('mkdir -p ' + place)]}",
+    );
+    systemd
+        .shell(&format!(
+            "PYTHONPATH={} saltern check && systemctl start saltern",
+            repository().join("tests/oracle").display()
+        ))
+        .ok();
+
+    let mut minion = FakeMinion::connect(site.request_address(), "web1", 0);
+    assert_eq!(minion.sign_in(), SignIn::Accepted);
+    let expected = map! { "secret" => "hunter2", "read_only" => vec![saltern_common::Value::from("/usr/lib/new")] };
+    assert_eq!(minion.pillar(Map::new()), expected.into());
+    minion.fire("app/edit", Map::new());
+    wait_until("wheel's edit", || {
+        systemd.shell("grep 'timeout: 7' /etc/salt/master.d/edit.conf").code == 0
+    });
+    systemd.shell("systemctl stop saltern").ok();
+    assert_eq!(systemd.property("Result"), "success");
+}
+
+#[test]
 fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
     if !has(&[Systemd::NEEDS, &["dpkg-shlibdeps", "logrotate", "man"]].concat()) {
         return;
@@ -196,6 +279,7 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
         .arg(binary()))
     .ok();
     let systemd = Systemd::start(&site);
+    systemd.shell("rm -f /etc/logrotate.d/*").ok();
     systemd.shell("dpkg --path-include='*' --install $ROOT/built/saltern_*.deb && cp /lib/systemd/system/saltern.* /run/units/").ok();
     if std::env::var_os("OPENSSL_NO_VENDOR").is_some() {
         systemd.shell("dpkg --status saltern").ok().says("libssl");
@@ -211,11 +295,29 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
 
     // An edit that has not been reloaded must not be applied by the rotation.
     systemd.write("/etc/salt/master.d/draft.conf", "timeout: 77");
-    systemd.shell("logrotate --force /etc/logrotate.d/saltern && grep 'sign-in of db1' /var/log/salt/master.1").ok();
-    wait_until("a line in the new log", || {
-        FakeMinion::connect(site.request_address(), "web1", 0).sign_in();
-        systemd.shell("grep 'sign-in of web1' /var/log/salt/master").code == 0
-    });
+    let rotate = |next_minion: &str| {
+        systemd.shell("logrotate --force /etc/logrotate.d").ok();
+        FakeMinion::connect(site.request_address(), next_minion, 0).sign_in();
+        wait_until("a line in the new log", || {
+            systemd.shell(&format!("grep 'sign-in of {next_minion}' /var/log/salt/master")).code
+                == 0
+        });
+    };
+    rotate("web1");
+    systemd.shell("grep 'sign-in of db1' /var/log/salt/master.1").ok();
+    // Beside a rule that was put there by hand, ours stands.
+    systemd.write("/etc/logrotate.d/salt-common", SALTS_RULE);
+    rotate("web2");
+    // One that a package brings takes the place of ours, until the package goes.
+    site.write("salt/etc/logrotate.d/salt-common", SALTS_RULE);
+    site.write(
+        "salt/DEBIAN/control",
+        "Package: rule\nVersion: 1\nArchitecture: all\nMaintainer: x\nDescription: x\n",
+    );
+    systemd.shell("dpkg-deb --build $ROOT/salt $ROOT/rule.deb && dpkg --install $ROOT/rule.deb && test ! -e /etc/logrotate.d/00-saltern").ok();
+    rotate("web3");
+    systemd.shell("zgrep 'sign-in of web2' /var/log/salt/master.1.gz").ok();
+    systemd.shell("dpkg --purge rule && test -e /etc/logrotate.d/00-saltern").ok();
     assert_eq!(status(&systemd)["generation"], 1);
 
     let (pid, mut minion) =
@@ -223,14 +325,14 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
     minion.sign_in();
     systemd.shell("dpkg --install $ROOT/built/saltern_*.deb").ok().says("upgraded");
     systemd.shell(&format!("test /proc/{pid}/exe -ef /usr/bin/saltern")).ok();
-    assert_eq!(minion.ask("_mine_flush", saltern_common::Map::new()), true.into());
+    assert_eq!(minion.ask("_mine_flush", Map::new()), true.into());
     assert_eq!(
         ["MainPID", "NRestarts", "ActiveState"].map(|name| systemd.property(name)),
         [pid.as_str(), "0", "active"]
     );
     systemd.shell("systemctl reload saltern").ok();
 
-    systemd.shell("dpkg --purge saltern && test ! -e /usr/bin/saltern && test -e /etc/salt/pki/master/minions/web1").ok();
+    systemd.shell("dpkg --purge saltern && test ! -e /usr/bin/saltern && test ! -L /etc/logrotate.d/00-saltern && test -e /etc/salt/pki/master/minions/web1").ok();
     assert_eq!(systemd.property("ActiveState"), "inactive");
 }
 
