@@ -10,7 +10,7 @@ use crate::installed;
 use crate::settings::{self, Invalid};
 
 /// Salt puts `root_dir` in front of these, even when they are absolute.
-const UNDER_ROOT_DIR: [&str; 8] = [
+const UNDER_ROOT_DIR: [&str; 9] = [
     "pki_dir",
     "cachedir",
     "pidfile",
@@ -19,6 +19,7 @@ const UNDER_ROOT_DIR: [&str; 8] = [
     "autoreject_file",
     "autosign_grains_dir",
     "log_file",
+    "sqlite_queue_dir",
 ];
 
 /// The settings with no includes, and nothing that depends on the working directory or on a glob.
@@ -58,6 +59,9 @@ pub(crate) fn complete(pinned: &Map) -> Map {
             );
         }
         settings.set("saltern", own);
+    }
+    if settings.field("saltenv").is_nil() {
+        settings.set("saltenv", settings.field("environment").clone());
     }
     let log_file = pinned.get("log_file").map_or(Some("master"), Value::as_str);
     if let Some((dir, file)) = pinned.text("log_dir").zip(log_file.filter(|file| is_path(file))) {

@@ -3,7 +3,7 @@
 use std::fs;
 
 use saltern_config::{Files, Loaded, Support, support};
-use saltern_tests::{Site, Stock, on_both_series};
+use saltern_tests::{Site, Stock, on_both_series, repository, run};
 use serde_json::{Value as Json, json};
 
 on_both_series!(
@@ -61,11 +61,15 @@ const WRITTEN: &[&[(&str, &str)]] = &[
         "master",
         "file_roots: {base: ['$ROOT/[e]tc', $ROOT/none*, /srv/salt], '1': [/srv/one]}\npillar_roots: {}",
     )],
+    &[("master", "environment: dev\nsqlite_queue_dir: /q")],
+    &[("master", "environment: dev\nsaltenv: prod")],
     &[("master", "x: &x\n  a: [1,\n 2]\n  b: 'q''s'\ny:\n  <<: *x\n  b: |\n    text\n")],
 ];
 
 const AS_WRITTEN: [&str; 4] = ["x", "y", "z", "schedule"];
-const AS_RESOLVED: [&str; 8] = [
+const AS_RESOLVED: [&str; 10] = [
+    "saltenv",
+    "sqlite_queue_dir",
     "pki_dir",
     "cachedir",
     "sock_dir",
@@ -138,20 +142,22 @@ fn defaults_are_salts_and_every_key_of_salts_is_accounted_for(stock: Stock) {
         .keys()
         .filter(|name| !["user", "master_pubkey_signature"].contains(&name.as_str()))
         .collect();
-    let answers = stock.ask(&[
-        json!({ "ask": "config", "directory": site.path("empty"), "keys": names }),
-        json!({ "ask": "known_keys" }),
-    ]);
-    for name in names.into_iter().filter(|name| !answers[0][name].is_null()) {
-        assert_eq!(ours[name], answers[0][name], "{name}");
+    let theirs = &stock
+        .ask(&[json!({ "ask": "config", "directory": site.path("empty"), "keys": names })])[0];
+    for name in names.into_iter().filter(|name| !theirs[name].is_null()) {
+        assert_eq!(ours[name], theirs[name], "{name}");
     }
-    let unknown: Vec<_> = answers[1]
-        .as_array()
-        .unwrap()
-        .iter()
-        .filter(|key| support(key.as_str().unwrap()) == Support::FreeForm)
-        .collect();
-    assert!(unknown.is_empty(), "{unknown:?}");
+
+    let script = repository().join("tests/oracle/settings_read.py");
+    let read = run(stock.command("python").arg(script)).ok().json();
+    let called = |list: &str, wrongly: Support| -> Vec<&str> {
+        let keys = read[list].as_array().unwrap().iter().map(|key| key.as_str().unwrap());
+        keys.filter(|key| support(key) == wrongly).collect()
+    };
+    assert_eq!(called("all", Support::FreeForm), [""; 0]);
+    // One serves `enable_ssh_minions`, which is named as unsupported, and the other the commands' own login.
+    assert_eq!(called("daemon", Support::Stock), ["roster", "token_file"]);
+    assert!(read["all"].as_array().unwrap().contains(&json!("ext_processes")));
 }
 
 #[test]
@@ -159,6 +165,8 @@ fn check_says_how_each_key_is_served() {
     let site = Site::new(
         "nodegroups: {a: m1}\nengines: []\nstate_output: terse\nworker_thread: 9\nvault.url: x\npub_hwm: 5\nexternal_auth: {}",
     );
+    site.write("states/top.sls", "");
+    site.write("pillar/top.sls", "");
     site.write("etc/master.d/groups.conf", "\nnodegroups: {b: m2}");
     let report = site.json(&["check"]);
     let support = |key: &str| {

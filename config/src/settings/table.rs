@@ -33,6 +33,10 @@ settings! {
         cachedir: PathBuf = "/var/cache/salt/master", Restart;
         /// Where the event bus and the control socket are. As in Salt, a path that is over 10 characters longer than `cachedir` gives way to `cachedir/.salt-unix`.
         sock_dir: PathBuf = "/var/run/salt/master", Restart;
+        /// Where the `queue` runner keeps its queues. It is created at a start.
+        sqlite_queue_dir: PathBuf = "/var/cache/salt/master/queues", Live;
+        /// At a start, close `pki_dir` to all but its owner if its mode is more open than 0750.
+        verify_env: bool = "true", Live;
         /// Holds the master's process id while it runs.
         pidfile: PathBuf = "/var/run/salt-master.pid", Live;
         /// How many worker processes answer requests.
@@ -63,7 +67,7 @@ settings! {
 
         /// What is logged to standard error.
         log_level: LogLevel = "warning", Live;
-        /// The log file. Every reload reopens it.
+        /// The log file. If it is moved or deleted, a new one is begun.
         log_file: Option<LogTarget> = "/var/log/salt/master", Live;
         /// The directory of a `log_file` that is not absolute.
         log_dir: Option<PathBuf> = "null", Live;
@@ -232,6 +236,8 @@ settings! {
         pillarenv_from_saltenv: bool = "false", Live;
         /// The `saltenv` of a minion that names none.
         saltenv: Option<String> = "null", Live;
+        /// The older name of `saltenv`. It counts only if that is unset.
+        environment: Option<String> = "null", Live;
         /// How the data of several pillar files is merged.
         pillar_source_merging_strategy: MergeStrategy = "smart", Live;
         /// Join lists when merging, rather than replacing them.
