@@ -25,7 +25,7 @@ const LOCAL_CACHE: &str = "local_cache";
 pub struct Plugins {
     /// The settings that cannot do without Python.
     pub needed_by: Vec<&'static str>,
-    /// Each must load, or the configuration is rejected.
+    /// A reload is rejected if it adds one that does not load.
     pub named: Vec<Plugin>,
     /// The setting that sends every pillar to Python, if there is one.
     pub takes_every_pillar: Option<&'static str>,

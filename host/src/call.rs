@@ -38,8 +38,11 @@ impl OpenCall {
         let mut connection = process.connect()?;
         connection.set_read_timeout(Some(STALL))?;
         connection.set_write_timeout(Some(STALL))?;
-        let packed =
-            msgpack::encode_map(&map! { "name" => &call.name, "arguments" => call.arguments()? });
+        let packed = msgpack::encode_map(&map! {
+            "name" => &call.name,
+            "arguments" => call.arguments()?,
+            "log_level" => log::max_level().as_str(),
+        });
         connection.write_all(&[&(packed.len() as u32).to_be_bytes()[..], &packed].concat())?;
         let pid = receive(&mut connection)?.and_then(|greeting| greeting.field("pid").as_int());
         Ok(Self {

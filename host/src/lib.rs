@@ -4,6 +4,7 @@
 mod call;
 mod checks;
 mod process;
+mod secrets;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -19,21 +20,23 @@ use saltern_config::{Loaded, yaml};
 use tempfile::TempDir;
 
 pub use call::{Heard, OpenCall};
-pub use checks::compile;
+pub use checks::{Fault, Survey};
 use process::Process;
+pub use secrets::compile;
 
 /// After a start has failed, calls fail at once for this long.
 const RETRY: Duration = Duration::from_secs(5);
 
 macro_rules! sources {
-    ($($path:literal),*) => { [$(($path, include_str!(concat!("../../python/", $path)))),*] };
+    ($($path:literal),*) => { &[$(($path, include_str!(concat!("../../python/", $path)))),*] };
 }
-const SOURCES: [(&str, &str); 11] = sources![
+const SOURCES: &[(&str, &str)] = sources![
     "salt_plugin_host.py",
     "saltern_host/__init__.py",
     "saltern_host/background.py",
     "saltern_host/checks.py",
     "saltern_host/logins.py",
+    "saltern_host/logs.py",
     "saltern_host/pillar.py",
     "saltern_host/reactions.py",
     "saltern_host/returners.py",
@@ -51,6 +54,7 @@ pub struct Host {
     state: Mutex<State>,
     /// Zero while no process runs.
     pid: Arc<AtomicU32>,
+    last_survey: Mutex<Option<Survey>>,
 }
 
 enum State {
@@ -79,6 +83,7 @@ impl Host {
             parent_dir: parent_dir.into(),
             state: Mutex::new(State::Idle),
             pid: Arc::default(),
+            last_survey: Mutex::default(),
         }
     }
 
@@ -124,7 +129,7 @@ impl Host {
             .tempdir_in(&self.parent_dir)?;
         fs::create_dir(dir.path().join("saltern_host"))?;
         let settings = yaml::emit(&self.settings.clone().into());
-        for (path, text) in SOURCES.into_iter().chain([("master", settings.as_str())]) {
+        for (path, text) in SOURCES.iter().copied().chain([("master", settings.as_str())]) {
             fs::write(dir.path().join(path), text).context("cannot write its files")?;
         }
         Ok((

@@ -1,43 +1,98 @@
-"""What must be known of a configuration before it is applied."""
+"""Whether plug-ins load. Salt goes on without one that does not, which must not pass for success."""
 
-import functools
 from typing import Any
 
 import salt.loader
 import salt.utils.sdb
 
-from .site import Site
+from .site import Data, Site
 
 
-def load_plugins(site: Site, wanted: list[tuple[str, str]]) -> dict[int, str]:
-    """Why each function of some kind cannot be loaded, by its place in `wanted`."""
-    opts = site.opts
-    utils = salt.loader.utils(opts)
-    functions = salt.loader.minion_mods(opts, utils=utils)
+class Loaders:
+    """Salt's loaders, each built when it is first needed."""
 
-    @functools.cache
-    def loader(kind: str) -> Any:
+    def __init__(self, opts: Data) -> None:
+        self.opts = opts
+        self.built: dict[str, Any] = {}
+
+    def of(self, kind: str) -> Any:
+        if kind not in self.built:
+            self.built[kind] = self.build(kind)
+        return self.built[kind]
+
+    def build(self, kind: str) -> Any:
+        opts, of = self.opts, self.of
         return {
             "auth": lambda: salt.loader.auth(opts),
-            "engine": lambda: salt.loader.engines(opts, functions, loader("runner"), utils),
-            "pillar": lambda: salt.loader.pillars(opts, functions),
-            "returner": lambda: salt.loader.returners(opts, functions),
-            "runner": lambda: salt.loader.runner(opts, utils=utils),
+            "engine": lambda: salt.loader.engines(opts, of("module"), of("runner"), of("utils")),
+            "module": lambda: salt.loader.minion_mods(opts, utils=of("utils")),
+            "pillar": lambda: salt.loader.pillars(opts, of("module")),
+            "returner": lambda: salt.loader.returners(opts, of("module")),
+            "runner": lambda: salt.loader.runner(opts, utils=of("utils")),
+            "sdb": lambda: salt.loader.sdb(opts, utils=of("utils")),
             "top": lambda: salt.loader.tops(opts),
+            "utils": lambda: salt.loader.utils(opts),
         }[kind]()
 
-    faults = {}
-    for index, (kind, name) in enumerate(wanted):
-        # So that the master can name a plug-in that ends this process.
-        site.note(index)
-        if name not in loader(kind):
-            # Pillars and tops come in a wrapper around their loader.
-            modules = loader(kind)._dict if kind in ("pillar", "top") else loader(kind)
-            reason = modules.missing_modules.get(name.partition(".")[0])
-            lacking = f"neither Salt nor {opts['extension_modules']} has it, or it lacks a library"
-            faults[index] = str(reason or lacking)
-    return faults
+    def fault(self, kind: str, name: str) -> str | None:
+        """Why this function cannot be loaded."""
+        loader = self.of(kind)
+        if name in loader:
+            return None
+        # Pillars and tops come in a wrapper around their loader.
+        modules = loader._dict if kind in ("pillar", "top") else loader
+        reason = modules.missing_modules.get(name.partition(".")[0])
+        lacking = (
+            f"neither Salt nor {self.opts['extension_modules']} has it, or it lacks a library; "
+            "`salt-run saltutil.sync_all` fetches those on the file server"
+        )
+        return str(reason or lacking)
 
 
-def look_up(site: Site, references: list[str]) -> dict[str, Any]:
-    return {reference: salt.utils.sdb.sdb_get(reference, site.opts) for reference in references}
+def load_plugins(site: Site, wanted: list[tuple[str, str]]) -> str:
+    """Gives the directory of the site's own plug-ins.
+
+    The verdict on each is a note, so that the master can name a plug-in that ends this process.
+    """
+    loaders = Loaders(site.opts)
+    for kind, name in wanted:
+        site.note(loaders.fault(kind, name))
+    return str(site.opts["extension_modules"])
+
+
+def look_up(site: Site, references: list[str], drivers: list[str | None]) -> Data:
+    """Gives the `values` of the references, and the `faults` of those whose driver does not load."""
+    loaders = Loaders(site.opts)
+    found: Data = {"values": {}, "faults": {}}
+    for reference, driver in zip(references, drivers, strict=True):
+        fault = driver and loaders.fault("sdb", driver)
+        found["values"][reference] = None if fault else salt.utils.sdb.sdb_get(reference, site.opts)
+        if fault:
+            found["faults"][reference] = f"cannot load `{driver}`: {fault}"
+    return found
+
+
+def compile_whole(compiler: Any) -> Any:
+    """A pillar that lacks one of its sources gets `_errors`, so that no state runs on it."""
+    pillar = compiler.compile_pillar()
+    excluded = compiler.opts.get("exclude_ext_pillar") or []
+    for entry in compiler.opts.get("ext_pillar") or []:
+        for source in entry:
+            if source not in excluded and source not in compiler.ext_pillars:
+                pillar.setdefault("_errors", []).append(f"The master cannot load the external pillar '{source}'")
+    return pillar
+
+
+def require_login_plugins(auth: Any, credentials: Data) -> None:
+    """Without the plug-in that gives or narrows an access list, Salt would fall back on the one in the settings."""
+    system = (auth.get_tok(credentials["token"]) if "token" in credentials else credentials).get("eauth")
+    needed = [f"{system}.auth"] if system in auth.opts["external_auth"] else []
+    if auth.opts["eauth_acl_module"]:
+        needed.append(f"{auth.opts['eauth_acl_module']}.acl")
+    for name in needed:
+        if name not in auth.auth:
+            raise LookupError(f"cannot load `{name}`")
+
+
+def master_id(site: Site) -> str:
+    return str(site.opts["id"])

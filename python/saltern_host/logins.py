@@ -4,12 +4,14 @@ from typing import Any
 
 import salt.auth
 
+from .checks import require_login_plugins
 from .site import Data, Site
 
 
 def authenticate(site: Site, credentials: Data) -> Data | None:
     """Who this is, and their access list."""
     auth = salt.auth.LoadAuth(site.opts)
+    require_login_plugins(auth, credentials)
     verdict = auth.check_authentication(credentials, "token" if "token" in credentials else "eauth")
     if verdict["error"]:
         return None
@@ -17,7 +19,9 @@ def authenticate(site: Site, credentials: Data) -> Data | None:
 
 
 def mk_token(site: Site, credentials: Data) -> Any:
-    return salt.auth.LoadAuth(site.opts).mk_token(credentials) or ""
+    auth = salt.auth.LoadAuth(site.opts)
+    require_login_plugins(auth, credentials)
+    return auth.mk_token(credentials) or ""
 
 
 def get_token(site: Site, token: str) -> Any:

@@ -13,6 +13,7 @@ import salt.utils.cache
 import salt.utils.dictupdate
 import salt.version
 
+from .checks import compile_whole
 from .site import Data, Site, logged_errors
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ def pillar(site: Site, minion: str, grains: Data, options: Data, git: list[list[
     def compile_afresh() -> Any:
         with tempfile.TemporaryDirectory() as scratch:
             use_checkouts(opts, grains, git, scratch)
-            return salt.pillar.Pillar(opts, grains, minion, **options).compile_pillar()
+            return compile_whole(salt.pillar.Pillar(opts, grains, minion, **options))
 
     with logged_errors() as errors:
         if cache == "avoid" or not opts["pillar_cache"] or opts["pillar_cache_backend"] != "disk":
@@ -87,6 +88,8 @@ def tops(site: Site, minion_opts: Data) -> Data:
     loaded = salt.loader.tops(site.opts)
     merged: Data = {}
     for name in site.opts["master_tops"]:
+        if name not in loaded:
+            raise LookupError(f"cannot load the top `{name}`")
         try:
             found = loaded[name](opts=minion_opts, grains=minion_opts["grains"])
             merged = salt.utils.dictupdate.merge(merged, found, merge_lists=True)

@@ -6,7 +6,7 @@ that socket, and whatever it leaks or breaks goes with its process.
 
 import contextlib
 import fcntl
-import logging
+import importlib
 import os
 import signal
 import socket
@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import salt.payload
 
-from . import background, checks, logins, pillar, reactions, returners, runners
+from . import background, checks, logins, logs, pillar, reactions, returners, runners
 from .site import Site
 
 HANDLERS: dict[str, Callable[..., Any]] = {
@@ -25,6 +25,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     for handler in (
         checks.load_plugins,
         checks.look_up,
+        checks.master_id,
         logins.authenticate,
         logins.get_token,
         logins.mk_token,
@@ -43,15 +44,8 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     )
 }
 LENGTH = struct.Struct(">I")
-
-
-class FirstLine(logging.Formatter):
-    """Salt follows a message with the lines of the file that failed, which may hold secrets."""
-
-    def format(self, record: logging.LogRecord) -> str:
-        level = "ERROR" if record.levelno >= logging.ERROR else "WARN"
-        cause = f" ({record.exc_info[0].__name__})" if record.exc_info and record.exc_info[0] else ""
-        return f"{level} {record.getMessage().partition(chr(10))[0]}{cause}"
+# These work even while the settings lack their `sdb://` values.
+CHECKS = (checks.load_plugins, checks.look_up, checks.master_id)
 
 
 def send(connection: socket.socket, message: dict[str, Any]) -> None:
@@ -73,6 +67,19 @@ def die_with(connection: socket.socket) -> None:
     fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
 
 
+def perform(site: Site, connection: socket.socket, call: dict[str, Any]) -> Any:
+    logs.set_level(call["log_level"])
+    # A sync may have brought modules to a directory that was not there when Salt was loaded.
+    importlib.invalidate_caches()
+    handler = HANDLERS[call["name"]]
+    if site.lacks_secrets and handler not in CHECKS:
+        site = Site(site.directory)
+        if site.lacks_secrets:
+            raise LookupError(f"the `sdb://` values cannot be looked up: {site.lacks_secrets}")
+    site.note = lambda note: send(connection, {"note": note})
+    return handler(site, **call["arguments"])
+
+
 def answer(site: Site, connection: socket.socket) -> NoReturn:
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -82,12 +89,11 @@ def answer(site: Site, connection: socket.socket) -> NoReturn:
         call = receive(connection)
         die_with(connection)
         send(connection, {"pid": os.getpid()})
-        site.note = lambda note: send(connection, {"note": note})
         try:
-            outcome = {"result": HANDLERS[call["name"]](site, **call["arguments"])}
+            outcome = {"result": perform(site, connection, call)}
             salt.payload.dumps(outcome, use_bin_type=True)
         except BaseException as error:
-            outcome = {"error": f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"}
+            outcome = {"error": logs.describe(error)}
         fcntl.fcntl(connection, fcntl.F_SETFL, 0)
         send(connection, outcome)
     finally:
@@ -96,16 +102,14 @@ def answer(site: Site, connection: socket.socket) -> NoReturn:
 
 def serve(directory: str) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    to_master = logging.StreamHandler()
-    to_master.setFormatter(FirstLine())
-    to_master.setLevel(logging.WARNING)
-    logging.basicConfig(handlers=[to_master], level=logging.WARNING, force=True)
+    logs.send_to_master()
     control = socket.socket(fileno=sys.stdin.fileno())
     try:
         site = Site(directory)
     except Exception as error:
-        send(control, {"error": f"{type(error).__name__}: {error}"})
+        send(control, {"error": logs.describe(error)})
         return
+    os.chdir("/")
     send(control, {"pid": os.getpid()})
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

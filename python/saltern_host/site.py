@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -10,6 +10,8 @@ from typing import Any
 
 import salt.config
 import salt.minion
+
+from . import logs
 
 Data = dict[str, Any]
 
@@ -21,7 +23,17 @@ class Site:
     def __init__(self, directory: str) -> None:
         for variable in ("SALT_MASTER_CONFIG", "SALT_CONFIG_DIR"):
             os.environ.pop(variable, None)
-        self.opts: Data = salt.config.master_config(os.path.join(directory, "master"))
+        self.directory = directory
+        # Why the `sdb://` values in `opts` are still as they were written, if they are.
+        self.lacks_secrets: str | None = None
+        try:
+            self.opts: Data = salt.config.master_config(os.path.join(directory, "master"))
+        except KeyError as error:
+            self.lacks_secrets = f"cannot load {error}"
+            self.opts = read_without_secrets(os.path.join(directory, "master"))
+        # Salt 3006 has neither the setting nor the module.
+        if self.opts.get("use_os_truststore") and importlib.util.find_spec("salt.utils.ostruststore"):
+            importlib.import_module("salt.utils.ostruststore").apply_if_enabled(self.opts)
         # Tells the master something before a call has ended.
         self.note: Callable[[Any], None] = lambda _: None
         for module in SHARED_MODULES:
@@ -35,6 +47,15 @@ class Site:
         return salt.minion.MasterMinion({**self.opts, "__fs_update": True}, states=False)
 
 
+def read_without_secrets(path: str) -> Any:
+    apply_sdb = salt.config.apply_sdb
+    salt.config.apply_sdb = lambda opts: opts
+    try:
+        return salt.config.master_config(path)
+    finally:
+        salt.config.apply_sdb = apply_sdb
+
+
 @contextlib.contextmanager
 def logged_errors() -> Iterator[list[str]]:
     """Many plug-ins log a failure and return as if all were well."""
@@ -42,8 +63,7 @@ def logged_errors() -> Iterator[list[str]]:
 
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            cause = f": {record.exc_info[1]}" if record.exc_info and record.exc_info[1] else ""
-            messages.append((record.getMessage().partition("\n")[0] + cause).partition("\n")[0])
+            messages.append(logs.one_line(record))
 
     collector = Collector(logging.ERROR)
     logging.getLogger().addHandler(collector)

@@ -4,11 +4,14 @@ use std::thread;
 
 use nix::sys::signal::Signal;
 use saltern_common::{Map, Value, map};
+use saltern_config::Problem;
 use saltern_tests::{
-    Site, Stock, descendants_of, descriptors_of, is_alive, resident_bytes, signal, wait_for,
-    wait_until,
+    FakeMinion, Master, Site, Stock, descendants_of, descriptors_of, is_alive, on_both_series,
+    resident_bytes, signal, wait_for, wait_until,
 };
 use serde_json::json;
+
+on_both_series!(with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync);
 
 /// The minions whose ids begin with `py` get a pillar that does what their `trouble` grain says.
 fn troubled(settings: &str) -> Site {
@@ -42,6 +45,120 @@ fn a_plugin_that_does_not_load_rejects_the_reload_by_name() {
     }
     assert_eq!((master.status().generation, master.status().python.host), (1, None));
     wait_until("the rejected hosts to go", || descendants_of(master.pid()).len() == 2);
+}
+
+fn not_loaded(master: &Master<'_>) -> Vec<String> {
+    let name = |problem: Problem| problem.message.split('`').nth(3).unwrap().to_owned();
+    master.status().python.not_loaded.into_iter().map(name).collect()
+}
+
+fn with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync(stock: Stock) {
+    let settings = "ext_pillar: [own: 1]\nmaster_tops: {own: 1}\nevent_return: own\nevent_return_whitelist: [app/*]\n\
+        engines: [own]\nexternal_auth: {auto: {ann: ['.*']}}\neauth_acl_module: own\n";
+    let site = stock.plugin_site(settings);
+    for (kind, code) in [
+        ("utils", "WORD = 'synced'"),
+        ("pillar", "import own\ndef ext_pillar(minion, pillar, _):\n    return {'word': own.WORD}"),
+        ("tops", "def top(**_):\n    return {'base': ['web']}"),
+        (
+            "returners",
+            "def event_return(events):\n    open('$ROOT/events', 'a').write(str(events))",
+        ),
+        (
+            "engines",
+            "import time\ndef start():\n    open('$ROOT/engine', 'w').close()\n    time.sleep(600)",
+        ),
+    ] {
+        site.write(&format!("states/_{kind}/own.py"), code);
+    }
+    let master = site.start_installed();
+    let mut minion = master.minion("web1");
+    let tops = |minion: &mut FakeMinion| {
+        minion.ask("_master_tops", map! { "opts" => Map::new() }).to_json()
+    };
+    let log_in = || {
+        let load =
+            map! { "cmd" => "mk_token", "eauth" => "auto", "username" => "ann", "password" => "x" };
+        let request = map! { "enc" => "clear", "version" => 3, "load" => load };
+        master.minion("web2").send(&request).field("token").is_truthy()
+    };
+    assert_eq!(not_loaded(&master), ["own", "own", "own.acl", "own.start", "own.event_return"]);
+    site.saltern(&["status"]).ok().says("`ext_pillar`: cannot load `own`");
+    assert_eq!(
+        minion.pillar(Map::new()).to_json(),
+        json!({ "_errors": ["The master cannot load the external pillar 'own'"] })
+    );
+    assert!(tops(&mut minion)["base"][0].as_str().unwrap().starts_with("master_tops-failed"));
+    assert!(!log_in(), "the list in the settings must not stand in for the plug-in's");
+    minion.fire("app/early", Map::new());
+
+    site.configure(&format!("{settings}timeout: 7"));
+    site.saltern(&["reload"]).ok().says("applied").says("cannot load `own.start`");
+    if stock.series == 3008 {
+        site.configure(&format!("{settings}schedule: {{a: {{function: new.job, seconds: 9}}}}"));
+        let report = master.reload();
+        assert!(
+            matches!(&report.errors[..], [only] if only.message.contains("`new.job`")),
+            "{report:?}"
+        );
+        site.configure(&format!("{settings}timeout: 7"));
+        master.upgrade();
+    }
+
+    stock.run(&site, "salt-run", &["saltutil.sync_all"]).ok();
+    // The runner has no function for these.
+    site.write("modules/auth/own.py", "def acl(username, **_):\n    return ['test.ping']");
+    assert_eq!(minion.pillar(Map::new()).to_json(), json!({ "word": "synced" }));
+    assert_eq!(tops(&mut minion), json!({ "base": ["web"] }));
+    assert!(log_in());
+    master.wait_for_log("`own.acl` has loaded");
+    assert_eq!(not_loaded(&master), [""; 0]);
+    wait_until("the event that waited", || site.read("events").contains("app/early"));
+    wait_until("the engine", || site.path("engine").exists());
+    assert_eq!(master.status().generation, 2);
+}
+
+#[test]
+fn without_its_sdb_driver_a_master_serves_all_that_needs_no_python() {
+    let settings = "store: {driver: own}\nsite_word: sdb://store/word\n";
+    let site = troubled(&format!("{settings}master_id: sdb://store/word"));
+    site.saltern(&["master"])
+        .exits(1)
+        .says("`master_id`: cannot look up its `sdb://` value: cannot load `own.get`");
+    site.configure(settings);
+    let master = site.start();
+    let [mut python, mut native] = ["py1", "web1"].map(|id| master.minion(id));
+    assert_eq!(not_loaded(&master), ["own.get"]);
+    assert!(has_errors(&python.pillar(Map::new())) && !has_errors(&native.pillar(Map::new())));
+
+    site.write("modules/sdb/own.py", "def get(key, profile):\n    return 'found'");
+    assert_eq!(python.pillar(Map::new()).field("word"), &"found".into());
+    wait_until("the status", || not_loaded(&master).is_empty());
+}
+
+#[test]
+fn plugins_log_at_log_level_and_with_the_cause_of_a_failure() {
+    let settings = "ext_pillar: [own: 1]\n";
+    let site = troubled(settings);
+    site.write(
+        "modules/pillar/own.py",
+        "import logging\nlog = logging.getLogger(__name__)\ndef ext_pillar(minion, pillar, _):\n    \
+        log.info('hello %s', minion)\n    log.debug('whisper')\n    \
+        try:\n        {}['deep']\n    except KeyError as error:\n        raise ValueError('shallow\\nsecret') from error",
+    );
+    let master = site.start();
+    assert!(has_errors(&master.minion("web1").pillar(Map::new())));
+    master.wait_for_log(&site.expand(
+        "'own': (ValueError: shallow at $ROOT/modules/pillar/own.py:9, after KeyError: 'deep' at $ROOT/modules/pillar/own.py:7)",
+    ));
+
+    let host = master.status().python.host;
+    master.apply(&format!("{settings}log_level: info"));
+    master.minion("web2").pillar(Map::new());
+    master.wait_for_log("[INFO   ] Salt: hello web2");
+    let log = master.daemon.output();
+    assert!(!["hello web1", "whisper", "secret"].iter().any(|text| log.contains(text)), "{log}");
+    assert_eq!(master.status().python.host, host);
 }
 
 #[test]

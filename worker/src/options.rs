@@ -4,10 +4,13 @@ use anyhow::Result;
 use saltern_common::ipc::Errand;
 use saltern_common::{Map, Value, map};
 
-use crate::context::Context;
+use crate::context::{Context, Deferred};
 use crate::files;
 use crate::session::Caller;
 
+/// A minion takes an error for an empty answer, and would apply a part of its states. An SLS that does not
+/// exist stops its highstate instead.
+const TOPS_FAILED: &str = "master_tops-failed-see-the-log-of-the-master";
 const FOR_TOP_FILES: [&str; 3] = ["top_file_merging_strategy", "env_order", "default_top"];
 const FOR_STATES: [&str; 11] = [
     "renderer",
@@ -47,9 +50,17 @@ pub(crate) fn tops(context: &mut Context<'_>, caller: &Caller, mut load: Map) ->
     let mut grains = opts.take("grains").into_map().unwrap_or_default();
     grains.set("id", &caller.id);
     opts.extend(map! { "id" => &caller.id, "grains" => grains });
-    context.recall("tops").unwrap_or_else(|| {
+    let environment = opts.text("saltenv").unwrap_or("base").to_owned();
+    let answer = context.recall("tops").unwrap_or_else(|| {
         context.ask(Errand::Render, "tops", "tops", &map! { "minion_opts" => opts })
-    })
+    });
+    match answer {
+        Err(error) if !error.is::<Deferred>() => {
+            log::error!("the tops of {} failed: {error:#}", caller.id);
+            Ok(map! { environment => Value::from_iter([TOPS_FAILED]) }.into())
+        }
+        answer => answer,
+    }
 }
 
 /// Every 3008 minion sends this as it starts, nearly always with nothing in it.

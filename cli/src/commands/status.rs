@@ -119,5 +119,6 @@ fn python(status: &PythonStatus) -> Vec<String> {
             returner.dropped
         )
     });
-    host.into_iter().chain(services).chain(returners).collect()
+    let not_loaded = status.not_loaded.iter().map(|problem| paint(BAD, problem.to_string()));
+    host.into_iter().chain(not_loaded).chain(services).chain(returners).collect()
 }

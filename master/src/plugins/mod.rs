@@ -1,20 +1,22 @@
 //! All that goes to the plug-in host. Each call that is under way has a thread, which may block.
 
 mod calls;
+mod loading;
 mod luggage;
 mod services;
 mod stores;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use saltern_common::ipc::Call;
 use saltern_common::lock;
-use saltern_config::{Config, Loaded, NO_PYTHON, Report};
-use saltern_host::{Host, OpenCall};
+use saltern_config::{Config, NO_PYTHON};
+use saltern_host::OpenCall;
 
 pub(crate) use calls::{Origin, Task, start_waiting_calls, submit};
+pub(crate) use loading::{PluginWatch, first_host, next_host};
 pub(crate) use luggage::{Luggage, hold_still, unpack};
 pub(crate) use services::Services;
 pub(crate) use stores::{Content, record};
@@ -34,22 +36,6 @@ pub(crate) fn hosts_dir(config: &Config) -> PathBuf {
     private_dir(&config.cachedir).join("hosts")
 }
 
-/// It is warmed if the settings need it, or if the one that it replaces `is_in_use`. Otherwise it
-/// starts when a file first does.
-pub(crate) fn new_host(
-    loaded: &Loaded,
-    config_dir: &Path,
-    is_in_use: bool,
-) -> Result<Option<Arc<Host>>, Report> {
-    let Some(host) = Host::of(loaded, config_dir, &hosts_dir(&loaded.config)) else {
-        return Ok(None);
-    };
-    if is_in_use || !loaded.config.plugins.needed_by.is_empty() {
-        host.warm(loaded)?;
-    }
-    Ok(Some(Arc::new(host)))
-}
-
 pub(crate) fn status(shared: &Shared) -> PythonStatus {
     let (running, plugins) = (shared.running(), &shared.plugins);
     let (calls_running, calls_waiting) = plugins.calls.count();
@@ -60,6 +46,7 @@ pub(crate) fn status(shared: &Shared) -> PythonStatus {
         calls_waiting,
         services: lock(&plugins.services).iter().map(|report| lock(report).clone()).collect(),
         returners: plugins.stores.status(),
+        not_loaded: loading::not_loaded(&running),
     }
 }
 

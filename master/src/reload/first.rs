@@ -80,7 +80,7 @@ impl FirstReading {
             ..ReloadReport::new(if fallback.is_some() { "last-good" } else { "start" }, None)
         };
         let snapshot = snapshot::make(&loaded, report.generation)?;
-        let host = plugins::new_host(&loaded, config_dir, false)?;
+        let host = plugins::first_host(&loaded, config_dir, &mut report.warnings)?;
         history.write(&loaded, config_dir, report.history_entry())?;
         history.settle(report.generation)?;
         report.warnings.iter().for_each(|warning| log::warn!("{warning}"));

@@ -42,8 +42,7 @@ impl Reloader {
         let host = if keeps_host {
             running.host.clone()
         } else {
-            let is_in_use = running.host.as_ref().is_some_and(|host| host.pid().is_some());
-            plugins::new_host(loaded, &self.shared.config_dir, is_in_use)?
+            plugins::next_host(loaded, &running, &self.shared.config_dir, &mut report.warnings)?
         };
         let Some(generation) = generation else {
             try_log(loaded)?;

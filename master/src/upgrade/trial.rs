@@ -65,9 +65,10 @@ pub fn stand_trial() -> Result<()> {
     tempfile::tempfile_in(private_dir(&config.sock_dir))
         .context("the workers' socket could not be made")?;
     if let Some(host) = Host::of(&loaded, &settings.config_dir, &std::env::temp_dir())
-        .filter(|_| !config.plugins.needed_by.is_empty())
+        .filter(|_| Host::is_needed(&loaded))
     {
-        host.warm(&loaded)?;
+        // A plug-in that does not load is no worse off under this binary.
+        host.survey(&loaded)?;
     }
     eprintln!("{VERDICT}");
     Ok(())

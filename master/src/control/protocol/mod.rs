@@ -205,6 +205,9 @@ pub struct PythonStatus {
     pub calls_waiting: usize,
     pub services: Vec<ServiceStatus>,
     pub returners: Vec<ReturnerStatus>,
+    /// The plug-ins that the settings name, and that do not load.
+    #[serde(default)]
+    pub not_loaded: Vec<Problem>,
 }
 
 /// An engine, or the scheduler.
