@@ -8,7 +8,9 @@ use anyhow::Result;
 use saltern_common::lock;
 use saltern_store::JobCache;
 
-use crate::plugins::{self, Services};
+use crate::health::Heartbeat;
+use crate::housekeeping::Housekeeping;
+use crate::plugins::{self, PluginWatch, Services};
 use crate::remotes::Remotes;
 use crate::shared::Shared;
 use crate::throttle::Outage;
@@ -17,7 +19,14 @@ const TICK: Duration = Duration::from_millis(500);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(600);
 
 pub(crate) fn spawn_threads(shared: &Arc<Shared>) -> io::Result<()> {
-    let (mut services, mut swept) = (Services::new(), Instant::now());
+    let mut services = Services::new();
+    let mut plugin_watch = PluginWatch::new();
+    let mut heartbeat = Heartbeat::default();
+    let mut housekeeping = Housekeeping::default();
+    let mut swept = Instant::now();
+    every_tick("health", shared, move |shared| heartbeat.run(shared))?;
+    every_tick("housekeeping", shared, move |shared| housekeeping.run(shared))?;
+    every_tick("plug-in watch", shared, move |shared| plugin_watch.run(shared))?;
     every_tick("keeper", shared, |shared| lock(&shared.keeper).tend(shared))?;
     every_tick("remotes", shared, |shared| Ok(Remotes::fetch_due(shared)?))?;
     every_tick("plug-ins", shared, move |shared| {

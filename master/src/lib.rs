@@ -7,7 +7,7 @@
 //!
 //! | To follow | Read |
 //! |---|---|
-//! | a start | [`startup`]; [`premises`] for directories and the account; [`estate`] for local sockets and locks |
+//! | a start | [`startup`]; [`premises`] for directories and the account; [`identity`] for its key; [`estate`] for local sockets and locks; [`preflight`] for the rehearsal of one |
 //! | a request | [`net`], [`hub`], [`pool`]; [`plugins`] if it needs Python |
 //! | a job or an event | [`publisher`], [`members`]; [`bus`], [`reactor`] |
 //! | a reload | [`signals`] or [`control`], then [`reload`]; [`impact`] for the minions that it touches |
@@ -16,6 +16,7 @@
 //! | the publish key, and git | [`keeper`] and [`keyring`]; [`remotes`] |
 
 pub mod control;
+pub mod preflight;
 pub mod signals;
 pub mod upgrade;
 
@@ -23,7 +24,10 @@ mod bus;
 mod chores;
 mod clock;
 mod estate;
+mod health;
+mod housekeeping;
 mod hub;
+mod identity;
 mod impact;
 mod keeper;
 mod keyring;

@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -39,6 +39,15 @@ pub(crate) fn set_inheritable(descriptor: RawFd, is_inheritable: bool) -> bool {
     unsafe {
         libc::fcntl(descriptor, libc::F_SETFD, if is_inheritable { 0 } else { libc::FD_CLOEXEC })
             == 0
+    }
+}
+
+/// Must be called while no other thread is at work, as at a start.
+pub(crate) fn set_environment(variables: &[(&str, &OsStr)]) {
+    for (name, value) in variables {
+        // SAFETY: the standard library locks the environment, so only C code could read it meanwhile. The
+        // other threads of a starting master run none: they wait on a signal, a pipe or a channel.
+        unsafe { std::env::set_var(name, value) };
     }
 }
 

@@ -10,9 +10,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{self, User};
-use saltern_config::Config;
 use saltern_config::settings::LogTarget;
+use saltern_config::{Config, Loaded};
 use saltern_store::disk::{self, At, PRIVATE_DIR, SHARED_DIR};
+
+use crate::os;
+
+/// Those of Salt's directories under `cachedir` that its commands expect to find.
+pub(crate) const CACHE_DIRS: [&str; 4] = ["jobs", "proc", "syndics", "tokens"];
 
 /// Our own files under `cachedir` and under `sock_dir`.
 pub(crate) fn private_dir(parent: &Path) -> PathBuf {
@@ -38,24 +43,21 @@ impl Account {
 
     /// Creates what the account could not create for itself. What exists keeps its owner.
     pub(crate) fn furnish(&self, config: &Config) -> Result<()> {
-        let log_file =
-            if let Some(LogTarget::File(path)) = &config.log_file { Some(path) } else { None };
-        let dirs = [
-            (&*config.pki_dir, PRIVATE_DIR),
-            (&config.cachedir, SHARED_DIR),
-            (&config.sock_dir, SHARED_DIR),
-        ];
-        for (dir, mode) in dirs
-            .into_iter()
-            .chain(log_file.and_then(|file| file.parent()).map(|dir| (dir, SHARED_DIR)))
-        {
-            if !dir.exists() {
-                disk::create_dir(dir.parent().unwrap_or(dir), SHARED_DIR)
-                    .and_then(|()| disk::create_dir(dir, mode))?;
-                self.give(dir)?;
-            }
+        for (_, dir, mode) in top_dirs(config) {
+            self.create(dir, mode)?;
         }
+        // Only the `queue` runner needs it, and its default place may be out of an ordinary user's reach.
+        let _ = self.create(&config.sqlite_queue_dir, SHARED_DIR);
         Ok(())
+    }
+
+    fn create(&self, dir: &Path, mode: u32) -> disk::Result<()> {
+        if dir.exists() {
+            return Ok(());
+        }
+        disk::create_dir(dir.parent().unwrap_or(dir), SHARED_DIR)?;
+        disk::create_dir(dir, mode)?;
+        self.give(dir)
     }
 
     fn give(&self, path: &Path) -> disk::Result<()> {
@@ -64,14 +66,50 @@ impl Account {
         })
     }
 
-    pub(crate) fn assume(&self) -> Result<()> {
+    /// No other thread may be at work, since this changes the environment.
+    pub(crate) fn assume(&self, loaded: &mut Loaded) -> Result<()> {
         let Some(user) = &self.0 else { return Ok(()) };
         let groups =
             CString::new(user.name.as_str()).map(|name| unistd::initgroups(&name, user.gid))?;
         groups
             .and_then(|()| unistd::setgid(user.gid))
             .and_then(|()| unistd::setuid(user.uid))
-            .with_context(|| format!("cannot become `{}`", user.name))
+            .with_context(|| format!("cannot become `{}`", user.name))?;
+        // By these, git, ssh, gpg and plug-ins find their files.
+        os::set_environment(&[
+            ("HOME", user.dir.as_os_str()),
+            ("SHELL", user.shell.as_os_str()),
+            ("USER", user.name.as_ref()),
+            ("LOGNAME", user.name.as_ref()),
+        ]);
+        // A `~` in a setting stands for the new home.
+        loaded.config = Config::from_resolved(&loaded.resolved)?;
+        Ok(())
+    }
+}
+
+/// The directories that are created before the switch to `user`, each with its setting and its mode.
+pub(crate) fn top_dirs(config: &Config) -> Vec<(&'static str, &Path, u32)> {
+    let mut dirs = vec![
+        ("pki_dir", &*config.pki_dir, PRIVATE_DIR),
+        ("cachedir", &config.cachedir, SHARED_DIR),
+        ("sock_dir", &config.sock_dir, SHARED_DIR),
+    ];
+    if let Some(LogTarget::File(path)) = &config.log_file {
+        dirs.extend(path.parent().map(|dir| ("log_file", dir, SHARED_DIR)));
+    }
+    dirs
+}
+
+/// Keeps other users out of `pki_dir`. Its group may be let in to read.
+pub(crate) fn protect_keys(config: &Config) {
+    const WITH_GROUP: u32 = 0o750;
+    let is_open = |found: fs::Metadata| found.mode() & 0o777 & !WITH_GROUP != 0;
+    if config.verify_env
+        && config.pki_dir.metadata().is_ok_and(is_open)
+        && let Err(error) = set_mode(&config.pki_dir, PRIVATE_DIR)
+    {
+        log::warn!("other users can look into `pki_dir`, whose mode cannot be changed: {error}");
     }
 }
 

@@ -11,7 +11,7 @@ use saltern_common::Map;
 use saltern_common::crypto::PrivateKey;
 use saltern_config::Config;
 use saltern_store::disk::{self, PRIVATE_DIR, SHARED_DIR};
-use saltern_store::{KeyStore, extension, master_key};
+use saltern_store::{KeyStore, extension};
 use tokio::sync::mpsc;
 use tokio::task::LocalSet;
 
@@ -29,7 +29,7 @@ use crate::remotes::Remotes;
 use crate::shared::{Running, Shared, Unfinished};
 use crate::signals::{self, Signals};
 use crate::upgrade::{self, Arrival, HandOver};
-use crate::{chores, control, logging, os};
+use crate::{chores, control, health, identity, logging, os};
 
 pub struct Options {
     /// Absolute.
@@ -76,7 +76,7 @@ pub fn run(options: Options) -> Result<()> {
 }
 
 fn start_afresh(options: &Options, from_systemd: &Listeners) -> Result<Footing> {
-    let reading = FirstReading::take(options)?;
+    let mut reading = FirstReading::take(options)?;
     let (config, mut estate) = (&reading.loaded.config, Estate::default());
 
     // What may need root. Nothing of another master's is touched before the lock is ours.
@@ -91,7 +91,8 @@ fn start_afresh(options: &Options, from_systemd: &Listeners) -> Result<Footing> 
     let locator = control::bind_locator(&mut estate, &options.config_dir);
     premises::raise_descriptor_limit(config);
     let pid_file = premises::write_pid_file(&config.pidfile);
-    account.assume()?;
+    account.assume(&mut reading.loaded)?;
+    let config = &reading.loaded.config;
     umask(Mode::from_bits_truncate(0o027));
 
     logging::Outputs::open(config)?.switch_to();
@@ -102,8 +103,10 @@ fn start_afresh(options: &Options, from_systemd: &Listeners) -> Result<Footing> 
     listeners.unused().for_each(|address| {
         log::warn!("systemd passed a socket on {address}, which no setting calls for")
     });
+    health::clear(config);
+    premises::protect_keys(config);
     create_dirs(config)?;
-    let master_key = load_key(config)?;
+    let master_key = identity::load_or_create(&reading.loaded, &options.config_dir)?;
     let (keeper, serial) = Keeper::open(config, master_key.pem(None)?)?;
     let remotes = Remotes::default();
     remotes.prepare(&reading.loaded, config)?;
@@ -218,19 +221,10 @@ fn serve(
     served
 }
 
-fn load_key(config: &Config) -> Result<PrivateKey> {
-    Ok(master_key::load_or_create(
-        &config.pki_dir,
-        "master",
-        config.key_pass.as_ref(),
-        config.keysize.count() as u32,
-    )?)
-}
-
 fn create_dirs(config: &Config) -> disk::Result<()> {
     KeyStore::new(&config.pki_dir).create_dirs()?;
     let _ = std::fs::remove_dir_all(plugins::hosts_dir(config));
-    for name in ["jobs", "proc", "tokens"] {
+    for name in premises::CACHE_DIRS {
         disk::create_dir(&config.cachedir.join(name), SHARED_DIR)?;
     }
     extension::install(&config.cachedir)?;
@@ -241,6 +235,7 @@ fn create_dirs(config: &Config) -> disk::Result<()> {
 }
 
 fn tidy(config: &Config) {
+    health::clear(config);
     bus::remove_sockets(&config.sock_dir);
     let _ = std::fs::remove_dir_all(plugins::hosts_dir(config));
     for path in [&control::socket_path(&config.sock_dir), &config.pidfile] {

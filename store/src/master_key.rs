@@ -1,10 +1,31 @@
 //! The master's own key pair, which every minion has pinned.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use saltern_common::crypto::{PrivateKey, Secret};
 
-use crate::disk::{self, Draft, Error, Result, SHARED_FILE};
+use crate::disk::{self, At, Draft, Error, Result, SHARED_FILE};
+
+const PRIVATE_KEY: u32 = 0o400;
+
+/// `None` if there has never been such a key. Changes nothing.
+pub fn load(pki_dir: &Path, name: &str, passphrase: Option<&Secret>) -> Result<Option<PrivateKey>> {
+    let [private, public] = paths(pki_dir, name);
+    match disk::read(&private)? {
+        Some(pem) => PrivateKey::parse(&pem, passphrase).map(Some).map_err(|error| {
+            Error::other(
+                &private,
+                format!("{error}; check `key_pass` or `signing_key_pass`, or restore the file from a backup"),
+            )
+        }),
+        None if private.is_symlink() || public.symlink_metadata().is_ok() => Err(Error::other(
+            &private,
+            format!("the key is gone; restore it, or remove {name}.pem and {name}.pub to make a new one"),
+        )),
+        None => Ok(None),
+    }
+}
 
 /// Makes a key only where there has never been one: a new key would lock the whole fleet out.
 pub fn load_or_create(
@@ -13,26 +34,14 @@ pub fn load_or_create(
     passphrase: Option<&Secret>,
     bits: u32,
 ) -> Result<PrivateKey> {
-    let (private, public) =
-        (pki_dir.join(format!("{name}.pem")), pki_dir.join(format!("{name}.pub")));
+    let [private, public] = paths(pki_dir, name);
     let failed = |error| Error::other(&private, error);
-    let key = match disk::read(&private)? {
-        Some(pem) => PrivateKey::parse(&pem, passphrase).map_err(|error| {
-            Error::other(
-                &private,
-                format!("{error}; check `key_pass` or `signing_key_pass`, or restore the file from a backup"),
-            )
-        })?,
-        None if private.is_symlink() || public.symlink_metadata().is_ok() => {
-            return Err(Error::other(
-                &private,
-                format!("the key is gone; restore it, or remove {name}.pem and {name}.pub to make a new one"),
-            ));
-        }
+    let key = match load(pki_dir, name, passphrase)? {
+        Some(key) => key,
         None => {
             let key = PrivateKey::generate(bits).map_err(failed)?;
             let pem = key.pem(passphrase).map_err(failed)?;
-            if !Draft::new(&private, pem.expose().as_bytes(), 0o400)?.durable()?.create()? {
+            if !Draft::new(&private, pem.expose().as_bytes(), PRIVATE_KEY)?.durable()?.create()? {
                 return load_or_create(pki_dir, name, passphrase, bits);
             }
             key
@@ -46,10 +55,24 @@ pub fn load_or_create(
     Ok(key)
 }
 
+/// Gives a pair a second name, unless that is taken. Salt 3008 takes no link for a key.
+pub fn copy(pki_dir: &Path, from: &str, to: &str) -> Result<()> {
+    let files = paths(pki_dir, from).into_iter().zip(paths(pki_dir, to));
+    for ((original, copy), mode) in files.zip([PRIVATE_KEY, SHARED_FILE]) {
+        if copy.symlink_metadata().is_err() {
+            Draft::new(&copy, &fs::read(&original).at(&original)?, mode)?.durable()?.create()?;
+        }
+    }
+    Ok(())
+}
+
+/// Of the private key, and of the public one.
+pub fn paths(pki_dir: &Path, name: &str) -> [PathBuf; 2] {
+    ["pem", "pub"].map(|suffix| pki_dir.join(format!("{name}.{suffix}")))
+}
+
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     #[test]

@@ -1,8 +1,8 @@
 //! The secrets with which local users publish: `cachedir/.USER_key`, readable by that user alone.
 
-use std::fs::File;
+use std::fs::{self, File, Permissions};
 use std::io::Read;
-use std::os::unix::fs::fchown;
+use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use saltern_common::crypto::{SealingKey, Secret};
@@ -29,6 +29,16 @@ pub fn ensure(cachedir: &Path, user: &str, owner: Option<u32>) -> Result<Secret>
     fchown(draft.file(), owner, None).at(&path)?;
     draft.replace()?;
     Ok(key)
+}
+
+/// Lets other users reach their keys in `cachedir`, without letting them list it.
+pub fn make_reachable(cachedir: &Path) -> Result<()> {
+    const OTHERS_MAY_ENTER: u32 = 0o001;
+    let mode = fs::metadata(cachedir).at(cachedir)?.permissions().mode();
+    if mode & OTHERS_MAY_ENTER != 0 {
+        return Ok(());
+    }
+    fs::set_permissions(cachedir, Permissions::from_mode(mode | OTHERS_MAY_ENTER)).at(cachedir)
 }
 
 fn path(cachedir: &Path, user: &str) -> Result<PathBuf> {

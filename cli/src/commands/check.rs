@@ -12,7 +12,7 @@ const HEADINGS: [(Support, &str); 5] = [
     (Support::Python, "Served through Python"),
     (Support::Stock, "Read only by stock commands"),
     (Support::Unsupported, "Unsupported"),
-    (Support::FreeForm, "Not Salt's own, and left alone"),
+    (Support::FreeForm, "Left to plug-ins and templates"),
 ];
 
 /// What is looked at once the settings are valid. Each must be harmless beside a running master.
@@ -63,10 +63,13 @@ pub(super) fn run(dir: &Path, output: &Output) -> bool {
     is_ok
 }
 
-fn look_further(loaded: Loaded, dir: &Path) -> Report {
+fn look_further(mut loaded: Loaded, dir: &Path) -> Report {
+    // From here on, this process is the master's user.
+    let start = saltern_master::preflight::rehearse_start(&mut loaded, dir);
+    let need_python = saltern_worker::files_that_need_python(&loaded.config);
     let mut errors = match Host::of(&loaded, dir, &std::env::temp_dir()) {
-        None => saltern_worker::files_that_need_python(&loaded.config),
-        Some(_) if loaded.config.plugins.needed_by.is_empty() => Vec::new(),
+        None => need_python,
+        Some(_) if need_python.is_empty() && !Host::is_needed(&loaded) => Vec::new(),
         Some(host) => host.warm(&loaded).err().unwrap_or_default().errors,
     };
     let findings: Vec<_> = INSPECTIONS.iter().map(|inspect| inspect(&loaded)).collect();
@@ -74,7 +77,7 @@ fn look_further(loaded: Loaded, dir: &Path) -> Report {
     let (lacking, mut warnings): (Vec<_>, _) =
         loaded.warnings.into_iter().partition(|warning| warning.message.ends_with(NO_PYTHON));
     errors.extend(lacking);
-    for found in findings {
+    for found in [start].into_iter().chain(findings) {
         errors.extend(found.errors);
         warnings.extend(found.warnings);
     }

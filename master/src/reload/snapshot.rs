@@ -13,6 +13,8 @@ use saltern_config::diff::Change;
 use saltern_config::{Config, Loaded, Problem, secrets};
 use saltern_store::{disk, master_key, user_keys};
 
+use crate::identity;
+
 pub(super) fn make(loaded: &Loaded, generation: Generation) -> Result<Snapshot, Problem> {
     let own =
         User::from_uid(geteuid()).ok().flatten().map_or_else(|| "root".into(), |user| user.name);
@@ -24,6 +26,14 @@ pub(super) fn make(loaded: &Loaded, generation: Generation) -> Result<Snapshot, 
             .files
             .problem(&["publisher_acl".into()], format!("cannot write a user's key: {error}"))
     })?;
+    let config = &loaded.config;
+    if (!config.publisher_acl.is_empty() || config.plugins.has("external_auth"))
+        && let Err(error) = user_keys::make_reachable(&config.cachedir)
+    {
+        log::warn!(
+            "other users may not reach their keys, because `cachedir` is closed to them: {error}"
+        );
+    }
     Ok(Snapshot {
         generation,
         host_generation: generation,
@@ -56,15 +66,7 @@ fn sign_master_key(config: &Config) -> anyhow::Result<BTreeMap<String, String>> 
         return Ok(BTreeMap::new());
     }
     if config.master_use_pubkey_signature {
-        // Salt's two series give the file different names.
-        let made = disk::list(dir)?.into_iter().find(|name| name.ends_with("_pubkey_signature"));
-        let name = config
-            .master_pubkey_signature
-            .clone()
-            .or(made)
-            .unwrap_or_else(|| "master_pubkey_signature".into());
-        let signature = disk::read_text(&dir.join(&name))?
-            .with_context(|| format!("{name} is missing; `salt-key --gen-signature` makes it"))?;
+        let signature = identity::stored_signature(config)?;
         return Ok(algorithms
             .map(|algorithm| (algorithm.name().into(), signature.trim().into()))
             .collect());
