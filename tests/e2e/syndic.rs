@@ -11,6 +11,7 @@ fn a_user_who_is_restricted_above_is_restricted_below() {
         "{order_masters: true, auto_accept: true, worker_threads: 1, \
         external_auth: {auto: {ann: [{'m*': [test.ping]}, {'db*': [test.echo]}]}}}",
     );
+    std::fs::remove_file(above.path("pki/master.pem")).unwrap();
     let _stock_master = stock.master(&above);
     let below = Site::new("");
     let settings = format!(

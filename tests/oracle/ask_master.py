@@ -39,7 +39,8 @@ class Master:
         self.opts = opts
         self.checker = salt.utils.minions.CkMinions(opts)
         # The fleet does not change, and 3008 is slow to list it.
-        self.checker.check_minions = functools.cache(self.checker.check_minions)
+        check = functools.cache(self.checker.check_minions)
+        self.checker.check_minions = lambda target, kind, *_, **__: check(target, kind)
         self.loop = asyncio.new_event_loop()
         auth = salt.auth.LoadAuth(opts, self.checker)
         # A user's token is their name, and gets them their list in `publisher_acl`.
@@ -75,16 +76,16 @@ class Master:
         except Exception:
             return None
 
-    def grants(self, load):
-        reply = self.handle(load)
-        return bool(reply) and "error" not in reply
-
     def grants_as_called(self, load):
         """Whether it would also grant each function by itself, with the arguments that it would really get."""
         try:
-            return all(self.grants(call) for call in plain_calls(copy.deepcopy(load)))
+            return all(is_grant(self.handle(call)) for call in plain_calls(copy.deepcopy(load)))
         except Exception:
             return False
+
+
+def is_grant(reply):
+    return bool(reply) and "error" not in reply
 
 
 def plain_calls(load):
@@ -118,7 +119,7 @@ def access(directory, settings, requests):
         answers = []
         for load in map(salt.utils.yaml.safe_load, requests):
             reply = master.handle(load)
-            is_granted = bool(reply) and "error" not in reply
+            is_granted = is_grant(reply)
             error = reply.get("error") if isinstance(reply, dict) else None
             answers.append({"granted": is_granted and master.grants_as_called(load), "error": error})
         return answers
