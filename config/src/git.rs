@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use saltern_common::crypto::Secret;
+use saltern_common::crypto::{HashType, Secret};
 use saltern_common::regex::NamePattern;
 use saltern_common::{Map, Value, python};
 
@@ -14,6 +14,10 @@ const FOR_BOTH: &str = "base fallback root mountpoint ssl_verify refspecs ref_ty
 const FOR_FILES: &str = "saltenv saltenv_whitelist saltenv_blacklist";
 /// Stands for the environment that a minion asks for, in place of a pillar's branch.
 const ASKED_FOR: &str = "__env__";
+/// Salt also takes these as one text, with commas between the items.
+const LISTS: [&str; 4] = ["ref_types", "refspecs", "saltenv_blacklist", "saltenv_whitelist"];
+/// What Salt makes of an `update_interval` of 0.
+const USUAL_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub struct Remotes {
@@ -29,6 +33,10 @@ pub struct Remote {
     pub ref_types: Vec<String>,
     /// The revision to use if the one wanted does not exist.
     pub fallback: Option<String>,
+    /// `gitfs` or `git_pillar`.
+    pub role: &'static str,
+    /// The directory of Salt's own copy, under that of the role.
+    pub salt_name: String,
     base: String,
     /// One revision for every environment.
     all_saltenvs: Option<String>,
@@ -80,6 +88,15 @@ impl Remote {
     /// The URL, without any login.
     pub fn name(&self) -> String {
         python::str(&secrets::mask_url(&self.source.url.expose().into()))
+    }
+
+    /// The setting that names it.
+    pub fn setting(&self) -> &'static str {
+        if self.serves_files() { "gitfs_remotes" } else { "ext_pillar" }
+    }
+
+    pub fn serves_files(&self) -> bool {
+        self.role == "gitfs"
     }
 
     /// The file server environments that these branches and tags make.
@@ -149,7 +166,7 @@ impl Remote {
     }
 
     /// `role` is the prefix of the global settings: `gitfs` or `git_pillar`.
-    fn parse(written: &Value, role: &str, settings: &Map) -> Result<Self, Invalid> {
+    fn parse(written: &Value, role: &'static str, settings: &Map) -> Result<Self, Invalid> {
         let (heading, own) = match written.as_map().and_then(|map| map.first()) {
             Some((heading, options)) => (String::parse(heading)?, Map::parse(options)?),
             None => (String::parse(written)?, Map::new()),
@@ -172,25 +189,32 @@ impl Remote {
                 (options.get::<Option<String>>("branch")?.unwrap_or_default(), heading.as_str())
             }
         };
-        let login =
-            options.get::<Option<String>>("user")?.zip(options.get::<Option<Secret>>("password")?);
-        if login.is_some() && url.starts_with("http://") && !options.get::<bool>("insecure_auth")? {
-            return Err(Invalid::new(
-                "a password would cross the network in the clear; use https, or set `insecure_auth`",
-            ));
-        }
-        // git would pass a login that is in the URL as an argument, where any user can see it.
-        let (url, login) =
-            split_login(url).map_or((url.into(), login), |(url, login)| (url, Some(login)));
+        let (url, login) = options.login(url)?;
+        let own_environments = nested(own.field("saltenv"))?;
+        let base = match option(own_environments.field("base"), "ref") {
+            Some(revision) => revision,
+            None => options.get("base")?,
+        };
         let mut by_environment = nested(settings.field("gitfs_saltenv"))?;
-        by_environment.merge(nested(own.field("saltenv"))?, false);
-        let ref_types = options
+        by_environment.merge(own_environments, false);
+        let mut ref_types = options
             .get::<Option<Vec<String>>>("ref_types")?
             .unwrap_or_else(|| ["branch", "tag", "sha"].map(String::from).into());
+        for kind in &mut ref_types {
+            kind.make_ascii_lowercase();
+        }
         if !ref_types.iter().all(|kind| matches!(kind.as_str(), "branch" | "tag" | "sha")) {
             return Err(Invalid::new("`ref_types` can hold `branch`, `tag` and `sha`"));
         }
         let text = |name| options.get::<Option<String>>(name);
+        let update_interval = match options.get::<Seconds>("update_interval")?.0 {
+            Duration::ZERO => USUAL_INTERVAL,
+            interval => interval.max(Duration::from_secs(1)),
+        };
+        let salt_name = match own.get("name") {
+            Some(name) => python::str(name),
+            None => hashed_name(&heading, settings)?,
+        };
         Ok(Self {
             source: saltern_common::GitSource {
                 url: Secret::new(url),
@@ -200,13 +224,12 @@ impl Remote {
                 proxy: options.get("proxy")?,
                 verifies_tls: options.get("ssl_verify")?,
             },
-            update_interval: options
-                .get::<Seconds>("update_interval")?
-                .0
-                .max(Duration::from_secs(1)),
+            update_interval,
             ref_types,
             fallback: text("fallback")?,
-            base: options.get("base")?,
+            role,
+            salt_name,
+            base,
             all_saltenvs: text("all_saltenvs")?,
             maps_names: !options.get::<bool>("disable_saltenv_mapping")?,
             place: Place {
@@ -237,13 +260,43 @@ struct Options<'a> {
 
 impl Options<'_> {
     fn get<T: Setting>(&self, name: &str) -> Result<T, Invalid> {
-        T::parse(
-            self.own
-                .get(name)
-                .unwrap_or_else(|| self.settings.field(&format!("{}_{name}", self.role))),
-        )
-        .map_err(|invalid| invalid.inside(name))
+        let global = || self.settings.field(&format!("{}_{name}", self.role));
+        let value = self.own.get(name).unwrap_or_else(global);
+        let parsed = match value.as_str() {
+            Some(text) if LISTS.contains(&name) && text.contains(',') => {
+                T::parse(&text.split(',').map(str::trim).collect())
+            }
+            _ => T::parse(value),
+        };
+        parsed.map_err(|invalid| invalid.inside(name))
     }
+
+    /// The URL without its login, which git would pass as an argument where any user can see it, and
+    /// the login to use.
+    fn login(&self, url: &str) -> Result<(String, Option<(String, Secret)>), Invalid> {
+        let user = self.get::<Option<String>>("user")?;
+        let configured = user.zip(self.get::<Option<Secret>>("password")?);
+        if configured.is_some() && url.starts_with("http://") && !self.get("insecure_auth")? {
+            return Err(Invalid::new(
+                "a password would cross the network in the clear; use https, or set `insecure_auth`",
+            ));
+        }
+        let Some((url, (user, password))) = split_login(url) else {
+            return Ok((url.into(), configured));
+        };
+        let completed =
+            configured.filter(|(name, _)| *name == user && password.expose().is_empty());
+        Ok((url, completed.or(Some((user, password)))))
+    }
+}
+
+/// What Salt calls its copy of a remote that has no `name`.
+fn hashed_name(heading: &str, settings: &Map) -> Result<String, Invalid> {
+    // A wrong `hash_type` is reported as that.
+    let kind = HashType::parse(settings.field("hash_type")).unwrap_or(HashType::Sha256);
+    let digest =
+        kind.base64(heading.as_bytes()).map_err(|error| Invalid::new(error.to_string()))?;
+    Ok(digest.replace('/', "_"))
 }
 
 fn split_login(url: &str) -> Option<(String, (String, Secret))> {

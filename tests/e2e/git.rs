@@ -1,5 +1,7 @@
 //! Remotes that come, change and go down while the master runs.
 
+mod logins;
+
 use std::fs;
 
 use saltern_common::map;

@@ -28,6 +28,11 @@ impl HashType {
         Ok(hex::encode(hasher.finish()?))
     }
 
+    /// The digest of `input`, in base64.
+    pub fn base64(self, input: &[u8]) -> io::Result<String> {
+        Ok(super::base64(&openssl::hash::hash(self.described().1, input)?))
+    }
+
     fn described(self) -> (&'static str, MessageDigest) {
         match self {
             Self::Md5 => ("md5", MessageDigest::md5()),

@@ -4,28 +4,27 @@
 //! Workers go by a list of branches and tags that is replaced only after a whole fetch, so a remote
 //! that is down keeps its last good content.
 
-use std::collections::BTreeMap;
-use std::io::{Read, Seek};
-use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
-use std::{fs, thread};
+mod command;
+mod salt_cache;
 
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
 use saltern_common::GitSource;
-use saltern_common::crypto::{self, HashType};
+use saltern_common::crypto::HashType;
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{self, At, Draft, Error, PRIVATE_DIR, PRIVATE_FILE, Result};
+use command::{FETCH_DEADLINE, LOCAL_DEADLINE};
+pub use salt_cache::{SaltCache, SaltCopy, SaltFetch};
+
+use crate::disk::{self, At, Draft, PRIVATE_DIR, PRIVATE_FILE, Result};
 
 const VERSION: u64 = 1;
-const FETCH_DEADLINE: Duration = Duration::from_secs(300);
-const LOCAL_DEADLINE: Duration = Duration::from_secs(50);
 /// A checkout that no branch or tag names any more may still be in the middle of being served.
 const CHECKOUT_GRACE: Duration = Duration::from_secs(3600);
-const MAX_OUTPUT: u64 = 16 << 20;
 /// Minions must get the bytes that were committed, whatever `.gitattributes` says.
 const NO_CONVERSIONS: &str = "* -text -ident -filter -working-tree-encoding\n";
 
@@ -55,7 +54,7 @@ impl<'a> Mirror<'a> {
 
     /// `None` until a fetch has succeeded.
     pub fn refs(&self) -> Result<Option<Refs>> {
-        let stored = disk::read(&self.dir.join("refs.json"))?;
+        let stored = disk::read(&self.refs_path())?;
         Ok(stored
             .and_then(|json| serde_json::from_slice(&json).ok())
             .filter(|refs: &Refs| refs.version == VERSION))
@@ -63,7 +62,7 @@ impl<'a> Mirror<'a> {
 
     /// Whether anything changed. One mirror must not be fetched twice at once.
     pub fn fetch(&self) -> Result<bool> {
-        let attributes = self.dir.join("repository/info/attributes");
+        let attributes = self.repository().join("info/attributes");
         if !attributes.exists() {
             disk::create_dir(&self.dir, PRIVATE_DIR)?;
             self.run(
@@ -72,13 +71,13 @@ impl<'a> Mirror<'a> {
             )?;
             Draft::new(&attributes, NO_CONVERSIONS.as_bytes(), PRIVATE_FILE)?.replace()?;
         }
-        let mut fetch = self.git_with_remote();
+        let mut fetch = command::git_with_remote(&self.repository(), self.source);
         fetch
             .args(["fetch", "--quiet", "--prune", "--no-tags", "origin", "--"])
             .args(&self.source.refspecs);
         if let Err(error) = self.run(&mut fetch, FETCH_DEADLINE) {
             // A git that was killed leaves them, and they would fail every later fetch.
-            remove_locks(&self.dir.join("repository"))?;
+            remove_locks(&self.repository())?;
             return Err(error);
         }
 
@@ -105,7 +104,7 @@ impl<'a> Mirror<'a> {
         let has_changed = self.refs()?.as_ref() != Some(&refs);
         if has_changed {
             Draft::new(
-                &self.dir.join("refs.json"),
+                &self.refs_path(),
                 serde_json::json!(refs).to_string().as_bytes(),
                 PRIVATE_FILE,
             )?
@@ -114,25 +113,42 @@ impl<'a> Mirror<'a> {
         self.tidy(&refs).map(|()| has_changed)
     }
 
-    /// The commit that `revision` names, trying each of `kinds` in turn.
+    /// As [`find_commit`](Self::find_commit), but a mirror that cannot be read has no commits.
     pub fn resolve(&self, refs: &Refs, revision: &str, kinds: &[String]) -> Option<String> {
-        kinds.iter().find_map(|kind| match kind.as_str() {
-            "branch" => refs.branches.get(revision).cloned(),
-            "tag" => refs.tags.get(revision).cloned(),
-            _ if !(7..=64).contains(&revision.len())
-                || !revision.bytes().all(|byte| byte.is_ascii_hexdigit()) =>
-            {
-                None
+        self.find_commit(refs, revision, kinds).ok().flatten()
+    }
+
+    /// The commit that `revision` names, trying each of `kinds` in turn.
+    pub fn find_commit(
+        &self,
+        refs: &Refs,
+        revision: &str,
+        kinds: &[String],
+    ) -> Result<Option<String>> {
+        for kind in kinds {
+            let commit = match kind.as_str() {
+                "branch" => refs.branches.get(revision).cloned(),
+                "tag" => refs.tags.get(revision).cloned(),
+                _ => self.commit_by_id(revision)?,
+            };
+            if commit.is_some() {
+                return Ok(commit);
             }
-            _ if self.dir.join("checkouts").join(revision).exists() => Some(revision.into()),
-            _ => self
-                .run(
-                    self.git().args(["rev-parse", "--verify", &format!("{revision}^{{commit}}")]),
-                    LOCAL_DEADLINE,
-                )
-                .ok()
-                .map(|id| id.trim().into()),
-        })
+        }
+        Ok(None)
+    }
+
+    fn commit_by_id(&self, id: &str) -> Result<Option<String>> {
+        if !(7..=64).contains(&id.len()) || !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Ok(None);
+        }
+        if self.dir.join("checkouts").join(id).exists() {
+            return Ok(Some(id.into()));
+        }
+        // Unlike `rev-parse`, this succeeds for an unknown id, and so fails only for a fault.
+        let mut git = self.git();
+        git.args(["rev-list", "--ignore-missing", "--no-walk", &format!("{id}^{{commit}}"), "--"]);
+        Ok(self.run(&mut git, LOCAL_DEADLINE)?.lines().next().map(String::from))
     }
 
     /// A directory with the files of `commit`, which appears whole and never changes.
@@ -191,89 +207,20 @@ impl<'a> Mirror<'a> {
         Ok(())
     }
 
-    fn git(&self) -> Command {
-        let mut git = Command::new("git");
-        git.env("GIT_DIR", self.dir.join("repository"))
-            .env("GIT_TERMINAL_PROMPT", "0")
-            .env("LC_ALL", "C")
-            .env_remove("GIT_WORK_TREE");
-        git.args(["-c", "gc.autoDetach=false", "-c", "maintenance.autoDetach=false"]);
-        git
+    fn repository(&self) -> PathBuf {
+        self.dir.join("repository")
     }
 
-    /// Secrets go by the environment, which other users cannot read as they can the arguments.
-    fn git_with_remote(&self) -> Command {
-        let (source, mut git) = (self.source, self.git());
-        let mut settings = vec![
-            ("remote.origin.url", source.url.expose().to_owned()),
-            ("http.sslVerify", source.verifies_tls.to_string()),
-        ];
-        settings.extend([("http.lowSpeedLimit", "1".into()), ("http.lowSpeedTime", "60".into())]);
-        settings.extend(source.proxy.as_ref().map(|proxy| ("http.proxy", proxy.expose().into())));
-        if let Some((user, password)) = &source.login {
-            let login = crypto::base64(format!("{user}:{}", password.expose()).as_bytes());
-            settings.extend([
-                ("http.extraHeader", format!("Authorization: Basic {login}")),
-                ("http.followRedirects", "false".into()),
-            ]);
-        }
-        git.env("GIT_CONFIG_COUNT", settings.len().to_string());
-        for (index, (key, value)) in settings.iter().enumerate() {
-            git.env(format!("GIT_CONFIG_KEY_{index}"), key)
-                .env(format!("GIT_CONFIG_VALUE_{index}"), value);
-        }
-        if let Some(key) = &source.private_key {
-            git.env("SALTERN_SSH_KEY", key).env(
-                "GIT_SSH_COMMAND",
-                r#"ssh -o BatchMode=yes -o IdentitiesOnly=yes -i "$SALTERN_SSH_KEY""#,
-            );
-        }
-        git
+    fn refs_path(&self) -> PathBuf {
+        self.dir.join("refs.json")
+    }
+
+    fn git(&self) -> Command {
+        command::git(&self.repository())
     }
 
     fn run(&self, git: &mut Command, limit: Duration) -> Result<String> {
-        let (mut out, mut complaints) = (
-            tempfile::tempfile_in(&self.dir).at(&self.dir)?,
-            tempfile::tempfile_in(&self.dir).at(&self.dir)?,
-        );
-        git.process_group(0)
-            .stdin(Stdio::null())
-            .stdout(out.try_clone().at(&self.dir)?)
-            .stderr(complaints.try_clone().at(&self.dir)?);
-        let (mut child, began) = (git.spawn().at(Path::new("git"))?, Instant::now());
-        let status = loop {
-            if let Some(status) = child.try_wait().at(&self.dir)? {
-                break status;
-            }
-            if began.elapsed() > limit {
-                let _ = killpg(Pid::from_raw(child.id() as i32), Signal::SIGKILL)
-                    .map(|()| child.wait());
-                return Err(Error::other(
-                    Path::new("git"),
-                    format!("it took more than {} s", limit.as_secs()),
-                ));
-            }
-            thread::sleep(
-                (began.elapsed() / 10).clamp(Duration::from_millis(1), Duration::from_millis(100)),
-            );
-        };
-        let (file, mut bytes) =
-            (if status.success() { &mut out } else { &mut complaints }, Vec::new());
-        file.rewind().and_then(|()| file.take(MAX_OUTPUT).read_to_end(&mut bytes)).at(&self.dir)?;
-        let text = String::from_utf8_lossy(&bytes);
-        if status.success() {
-            return Ok(text.into());
-        }
-        let cause = text
-            .lines()
-            .find(|line| !line.is_empty() && !line.starts_with("warning"))
-            .unwrap_or("it failed");
-        let is_secret = |word: &str| word.contains("://") && word.contains('@');
-        let cause: Vec<_> = cause
-            .split(' ')
-            .map(|word| if is_secret(word) { "(the remote)" } else { word })
-            .collect();
-        Err(Error::other(Path::new("git"), format!("{:.500}", cause.join(" "))))
+        command::run(git, &self.dir, limit)
     }
 }
 
