@@ -1,5 +1,6 @@
 //! Remotes that come, change and go down while the master runs.
 
+mod faults;
 mod logins;
 
 use std::fs;

@@ -1,5 +1,7 @@
 //! saltern's file server and git pillar beside stock Salt's, for the same trees and repositories.
 
+mod links;
+
 use std::fs;
 use std::os::unix::fs::symlink;
 
@@ -35,6 +37,10 @@ fn compare(stock: Stock, site: &Site, settings: &[&str], environments: &[&str], 
             requests.extend([("_file_hash", load.clone()), ("_serve_file", load)]);
         }
     }
+    compare_requests(stock, site, settings, &requests);
+}
+
+fn compare_requests(stock: Stock, site: &Site, settings: &[&str], requests: &[(&str, Json)]) {
     let mut questions = Vec::new();
     for (number, settings) in settings.iter().enumerate() {
         site.write(
@@ -116,6 +122,8 @@ fn git_remotes_are_served_as_salt_serves_them(stock: Stock) {
         "gitfs_remotes: [{'file://$ROOT/first': [{root: dir}, {mountpoint: 'salt://mnt'}]}, 'file://$ROOT/second']",
         "gitfs_remotes: [{'file://$ROOT/first': [{saltenv: [{stable: [{ref: v1}, {root: dir}]}]}]}]",
         "gitfs_remotes: ['file://$ROOT/first', {'file://$ROOT/second': [{all_saltenvs: master}]}]",
+        "gitfs_remotes: [{'file://$ROOT/first': [{saltenv: [{base: [{ref: dev}]}]}, {ref_types: 'Branch, tag'}]}]",
+        "gitfs_remotes: [{'file://$ROOT/first': [{saltenv_blacklist: 'dev,v1'}]}]",
     ]
     .map(|remotes| format!("fileserver_backend: [gitfs]\n{remotes}\n{NO_EXTENSION}"));
     let paths = ["a.sls", "b.txt", "dir/c.txt", "mnt/b.txt", "mnt/new"];
@@ -138,8 +146,12 @@ fn git_pillar_is_salts(stock: Stock) {
         ("a.sls", "who: git {{ grains.id }}\nkept: {b: 2}"),
         ("sub/top.sls", "base: {'*': [lent.b]}"),
     ];
-    Repository::new(&site, "first", &files).commit("dev", &[("a.sls", "who: dev\nfrom_dev: true")]);
-    Repository::new(&site, "second", &[("b.sls", "lent: true")]);
+    let first = Repository::new(&site, "first", &files);
+    first.commit("dev", &[("a.sls", "who: dev\nfrom_dev: true")]);
+    first.commit("topic/one", &[("a.sls", "who: topic")]);
+    let second =
+        Repository::new(&site, "second", &[("b.sls", "lent: true"), ("in/b.sls", "inner: true")]);
+    second.commit("top_only", &[("top.sls", "'{{ saltenv }}': {'*': [a]}")]);
     let cases = [
         ("['master file://$ROOT/first']", None),
         ("['master file://$ROOT/first', 'dev file://$ROOT/first']", None),
@@ -150,6 +162,17 @@ fn git_pillar_is_salts(stock: Stock) {
             "[{'master file://$ROOT/first': [{root: sub}]}, {'master file://$ROOT/second': [{mountpoint: lent}]}]",
             None,
         ),
+        (
+            "[{'master file://$ROOT/first': [{root: sub}]}, {'master file://$ROOT/second': [{mountpoint: lent}, {root: in}]}]",
+            None,
+        ),
+        ("['master file://$ROOT/first', {'top_only file://$ROOT/second': [{env: base}]}]", None),
+        ("['__env__ file://$ROOT/first']", Some("topic/one")),
+        ("['__env__ file://$ROOT/first']", Some("absent")),
+        ("[{'__env__ file://$ROOT/first': [{all_saltenvs: master}]}]", Some("dev")),
+        ("[{'__env__ file://$ROOT/first': [{base: dev}]}]", None),
+        ("[{'__env__ file://$ROOT/first': [{fallback: dev}]}]", Some("absent")),
+        ("[{'absent file://$ROOT/first': [{fallback: dev}, {env: base}]}]", None),
     ];
     let master = site.start();
     let (mut minion, mut ours, mut questions) = (master.minion("web1"), Vec::new(), Vec::new());

@@ -10,7 +10,7 @@ pub struct Repository<'a> {
 
 impl<'a> Repository<'a> {
     pub fn new(site: &'a Site, name: &'a str, files: &[(&str, &str)]) -> Self {
-        std::fs::create_dir(site.path(name)).unwrap();
+        std::fs::create_dir_all(site.path(name)).unwrap();
         let repository = Self { site, name };
         repository.git(&["init", "--initial-branch=master"]);
         repository.commit("master", files);

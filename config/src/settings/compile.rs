@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use saltern_common::Map;
+use saltern_common::{Map, glob};
 
 use super::{Backend, Config, Invalid, Own, Port};
 use crate::git::Remotes;
@@ -40,6 +40,12 @@ impl Config {
             if both_families { std::net::Ipv6Addr::UNSPECIFIED.into() } else { self.interface.0 },
             port.number(),
         )
+    }
+
+    /// Whether `file_ignore_regex` or `file_ignore_glob` hides this path.
+    pub fn ignores_file(&self, path: &str) -> bool {
+        self.file_ignore_regex.iter().any(|regex| regex.may_match(path))
+            || self.file_ignore_glob.iter().any(|pattern| glob::matches(pattern, path))
     }
 
     /// How long jobs are kept, if not for ever.

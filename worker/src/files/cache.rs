@@ -56,11 +56,8 @@ impl Stamp {
 
 impl FileCache {
     pub(super) fn listing(&self, config: &Config, roots: Vec<Root>) -> io::Result<Arc<Listing>> {
-        let is_current = |listing: &Arc<Listing>| {
-            listing.sources.iter().all(|(path, stamp)| Stamp::of_path(path) == *stamp)
-        };
         let cached = self.listings.lock().get(&roots).cloned();
-        if let Some(listing) = cached.filter(is_current) {
+        if let Some(listing) = cached.filter(|listing| listing.is_current()) {
             return Ok(listing);
         }
 

@@ -1,16 +1,23 @@
 //! Everything in one environment of the file server.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use saltern_config::Config;
+use saltern_config::settings::Backend;
 
 use super::cache::Stamp;
-use super::roots::{Root, is_ignored, is_inside};
+use super::history::{ABSENCE_GRACE, History};
+use super::links;
+use super::roots::Root;
+use super::walk::{Entry, Unreadable, Walk, is_absence};
 
-const MAX_ENTRIES: usize = 1_000_000;
+/// Salt lists a loop of links until the kernel refuses, 40 links deep. Two loops make that endless.
+const MAX_ENTRIES_IN_LOOPS: usize = 50_000;
+/// Minions sync these directories from a list of all files, and delete what it lacks.
+const SYNCED: &str = "_beacons _clouds _engines _executors _grains _log_handlers _matchers _modules _output \
+    _pillar _proxy _renderers _resources _returners _sdb _serializers _states _thorium _tops _utils _wrapper";
 
 #[derive(Default)]
 pub(super) struct Listing {
@@ -20,125 +27,155 @@ pub(super) struct Listing {
     pub(super) links: BTreeMap<String, String>,
     /// The directories and links that this was read from. While they are unchanged, so is this.
     pub(super) sources: Vec<(PathBuf, Option<Stamp>)>,
-}
-
-pub(super) struct Entry<'a> {
-    pub(super) relative: &'a str,
-    pub(super) path: &'a Path,
-    pub(super) is_dir: bool,
-    pub(super) is_link: bool,
+    /// What is left out, as Salt leaves it out.
+    unreadable: Vec<Unreadable>,
 }
 
 impl Listing {
     pub(super) fn read(config: &Config, roots: &[Root]) -> io::Result<Self> {
         let mut listing = Self::default();
-        for root in roots.iter().filter(|root| !root.is_git || root.holds(&root.dir)) {
+        for root in roots {
             listing.sources.push((root.dir.clone(), Stamp::of_path(&root.dir)));
-            listing.dirs.extend(root.mountpoint.strip_suffix('/').map(String::from));
-            walk(&root.dir, root.fence.is_none(), &mut |entry| {
-                listing.add(config, root, entry);
-                true
-            })?;
+            if root.is_git {
+                listing.read_checkout(config, root)?;
+            } else {
+                listing.read_directory(config, root)?;
+            }
         }
         Ok(listing)
     }
 
-    fn add(&mut self, config: &Config, root: &Root, entry: &Entry<'_>) {
-        let name = format!("{}{}", root.mountpoint, entry.relative);
-        if !root.is_git && (entry.is_dir || entry.is_link) {
-            self.sources.push((entry.path.into(), Stamp::of_path(entry.path)));
-        }
-        if (entry.is_link && config.fileserver_ignoresymlinks) || is_ignored(config, &name) {
-            return;
-        }
-        if entry.is_dir && !(root.is_git && entry.is_link) {
-            &mut self.dirs
-        } else {
-            &mut self.files
-        }
-        .insert(name.clone());
-        if entry.is_dir
-            && fs::read_dir(entry.path).is_ok_and(|mut entries| entries.next().is_none())
-        {
-            self.empty_dirs.insert(name.clone());
-        }
-        // A link that is followed out of the root is served as the file that it leads to.
-        if let Some(target) = entry.is_link.then(|| fs::read_link(entry.path).ok()).flatten() {
-            let dangles_inside = !entry.path.exists() && target.is_relative();
-            if root.fence.is_some() || dangles_inside || is_inside(&root.dir, entry.path) {
-                self.links.insert(name.clone(), target.to_string_lossy().into());
-            }
-        }
+    pub(super) fn is_current(&self) -> bool {
+        let is_unchanged = |(path, stamp): &(PathBuf, _)| Stamp::of_path(path) == *stamp;
+        // On a network file system, access can come back with no change to the directory.
+        let is_still_unreadable = |dir: &Unreadable| fs::read_dir(&dir.path).is_err();
+        self.sources.iter().all(is_unchanged) && self.unreadable.iter().all(is_still_unreadable)
     }
-}
 
-/// Shows `visit` all that is under `root`. It answers whether to enter a directory.
-pub(super) fn walk(
-    root: &Path,
-    follow_links: bool,
-    visit: &mut dyn FnMut(&Entry<'_>) -> bool,
-) -> io::Result<()> {
-    walk_with(root, follow_links, visit, |dir, error| {
-        log::warn!("{} is left out of the file list: {error}", dir.display())
-    })
-}
-
-/// As [`walk`], but a directory that may not be read goes to `left_out`, and not to the log.
-pub(super) fn walk_with(
-    root: &Path,
-    follow_links: bool,
-    visit: &mut dyn FnMut(&Entry<'_>) -> bool,
-    left_out: fn(&Path, &io::Error),
-) -> io::Result<()> {
-    let mut waiting = vec![(root.to_owned(), String::new(), Vec::new())];
-    let mut seen = 0;
-    while let Some((dir, prefix, mut ancestors)) = waiting.pop() {
-        let (identity, entries) = match fs::metadata(&dir)
-            .and_then(|found| Ok(((found.dev(), found.ino()), fs::read_dir(&dir)?)))
-        {
-            Ok(opened) => opened,
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
-                ) =>
-            {
-                continue;
+    /// Fails if a minion that asks for this prefix might delete what is left out. A stray
+    /// `lost+found` elsewhere stops nothing.
+    pub(super) fn ensure_whole(&self, prefix: &str) -> io::Result<()> {
+        let matters = |dir: &&Unreadable| {
+            let path = Path::new(&dir.relative);
+            if dir.relative.is_empty() || path.ends_with("__pycache__") {
+                false
+            } else if prefix.is_empty() {
+                SYNCED.split_whitespace().any(|synced| path.starts_with(synced))
+            } else {
+                path.starts_with(prefix) || Path::new(prefix).starts_with(path)
             }
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                left_out(&dir, &error);
-                continue;
-            }
-            Err(error) => return Err(error),
         };
-        // A link back to a directory that we are inside.
-        if ancestors.contains(&identity) {
-            continue;
+        self.unreadable.iter().find(matters).map_or(Ok(()), |dir| Err(dir.error()))
+    }
+
+    fn read_checkout(&mut self, config: &Config, root: &Root) -> io::Result<()> {
+        if !root.holds(&root.dir)? {
+            return Ok(());
         }
-        ancestors.push(identity);
-        for entry in entries {
-            let entry = entry?;
-            seen += 1;
-            if seen > MAX_ENTRIES {
+        self.dirs.extend(root.mountpoint.strip_suffix('/').map(String::from));
+        let summary = Walk::new(false).run(&root.dir, &mut |entry| {
+            self.add_from_git(config, root, entry);
+            true
+        })?;
+        summary.unreadable.first().map_or(Ok(()), |dir| Err(dir.error()))
+    }
+
+    fn read_directory(&mut self, config: &Config, root: &Root) -> io::Result<()> {
+        let history = History::of(config, &root.dir);
+        match fs::read_dir(&root.dir) {
+            Ok(_) => history.note_listed(),
+            Err(error) if is_absence(&error) && history.is_away() => {
                 return Err(io::Error::other(format!(
-                    "{} holds more than {MAX_ENTRIES} files",
-                    root.display()
+                    "{} has gone; if it stays away for {} s, it counts as empty",
+                    root.dir.display(),
+                    ABSENCE_GRACE.as_secs()
                 )));
             }
-            let (Ok(name), Ok(kind), path) =
-                (entry.file_name().into_string(), entry.file_type(), entry.path())
-            else {
-                continue;
-            };
-            let (relative, is_link) = (format!("{prefix}{name}"), kind.is_symlink());
-            let is_dir = kind.is_dir() || (is_link && path.is_dir());
-            if visit(&Entry { relative: &relative, path: &path, is_dir, is_link })
-                && is_dir
-                && (follow_links || !is_link)
-            {
-                waiting.push((path, relative + "/", ancestors.clone()));
+            Err(_) => {}
+        }
+
+        let real_root = links::real_path(&root.dir);
+        let summary = Walk::new(root.fence.is_none()).run(&root.dir, &mut |entry| {
+            if entry.is_dir || entry.is_link {
+                self.sources.push((entry.path.into(), Stamp::of_path(entry.path)));
+            }
+            self.add(config, &real_root, entry);
+            true
+        })?;
+        for dir in summary.unreadable {
+            if dir.relative.is_empty() && history.was_listed() {
+                return Err(dir.error());
+            }
+            if !config.ignores_file(&dir.relative) {
+                dir.warn();
+            }
+            self.unreadable.push(dir);
+        }
+
+        if summary.has_loop {
+            let walk = Walk::through_loops(summary.entries + MAX_ENTRIES_IN_LOOPS);
+            if walk.run(&root.dir, &mut |_| true).is_ok() {
+                walk.run(&root.dir, &mut |entry| {
+                    self.add(config, &real_root, entry);
+                    true
+                })?;
+            } else {
+                let dir = root.dir.display();
+                log::warn!(
+                    "{dir} has too many loops of links, so they are left out of the file list"
+                );
             }
         }
+        Ok(())
     }
-    Ok(())
+
+    fn add(&mut self, config: &Config, real_root: &Path, entry: &Entry<'_>) {
+        let name = entry.relative;
+        if (entry.is_link && config.fileserver_ignoresymlinks) || config.ignores_file(name) {
+            return;
+        }
+        let names = if entry.is_dir { &mut self.dirs } else { &mut self.files };
+        names.insert(name.into());
+        if entry.is_dir && is_empty(entry.path) {
+            self.empty_dirs.insert(name.into());
+        }
+        if reports_links_of(config, Backend::Roots)
+            && let Some(target) = target_of(entry)
+            && (!config.fileserver_followsymlinks
+                || links::is_reported(real_root, entry.path, &target))
+        {
+            self.links.insert(name.into(), target.to_string_lossy().into());
+        }
+    }
+
+    /// To git, a link is a file wherever it leads, and an empty directory is only a submodule's place.
+    fn add_from_git(&mut self, config: &Config, root: &Root, entry: &Entry<'_>) {
+        let name = format!("{}{}", root.mountpoint, entry.relative);
+        if config.ignores_file(&name) {
+            return;
+        }
+        if reports_links_of(config, Backend::Git)
+            && let Some(target) = target_of(entry)
+        {
+            self.links.insert(name.clone(), target.to_string_lossy().into());
+        }
+        if entry.is_link || !entry.is_dir {
+            self.files.insert(name);
+        } else if !is_empty(entry.path) {
+            self.dirs.insert(name);
+        }
+    }
+}
+
+/// Salt's list of links is that of its last backend alone.
+fn reports_links_of(config: &Config, backend: Backend) -> bool {
+    config.fileserver_backend.last() == Some(&backend)
+}
+
+fn target_of(entry: &Entry<'_>) -> Option<PathBuf> {
+    entry.is_link.then(|| fs::read_link(entry.path).ok()).flatten()
+}
+
+fn is_empty(dir: &Path) -> bool {
+    fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_none())
 }

@@ -1,15 +1,18 @@
 //! The file server's commands. Pillar, reactions and services read their files through its parts too.
 
 mod cache;
+mod git;
+mod history;
+mod links;
 mod listing;
 mod roots;
 mod tree;
 mod upload;
+mod walk;
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
 
 use anyhow::Result;
 use flate2::Compression;
@@ -29,26 +32,35 @@ use crate::session::Caller;
 /// Hashing this much takes about as long as a whole batch of other lookups.
 const LARGE_FILE: u64 = 1 << 20;
 
-pub(crate) fn environments(context: &mut Context<'_>, _: &Caller, _: Map) -> Result<Value> {
-    Ok(environment_names(context.config)?.into_iter().collect())
+pub(crate) fn environments(context: &mut Context<'_>, caller: &Caller, _: Map) -> Result<Value> {
+    Ok(list_or_nil(caller, environment_names(context.config).map(Value::from_iter)))
 }
 
-pub(crate) fn list_files(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    Ok(under_prefix(&load, &listing(context, &load)?.files))
+pub(crate) fn list_files(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
+    let files = list(context, &load, |listing| under_prefix(&load, &listing.files));
+    Ok(list_or_nil(caller, files))
 }
 
-pub(crate) fn list_dirs(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    Ok(under_prefix(&load, &listing(context, &load)?.dirs))
+pub(crate) fn list_dirs(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
+    let dirs = list(context, &load, |listing| under_prefix(&load, &listing.dirs));
+    Ok(list_or_nil(caller, dirs))
 }
 
-pub(crate) fn list_empty_dirs(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    Ok(under_prefix(&load, &listing(context, &load)?.empty_dirs))
+pub(crate) fn list_empty_dirs(
+    context: &mut Context<'_>,
+    caller: &Caller,
+    load: Map,
+) -> Result<Value> {
+    let dirs = list(context, &load, |listing| under_prefix(&load, &listing.empty_dirs));
+    Ok(list_or_nil(caller, dirs))
 }
 
-pub(crate) fn list_links(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    let listing = listing(context, &load)?;
-    let links = listing.links.iter().filter(|(link, _)| link.starts_with(prefix(&load)));
-    Ok(Value::Map(links.map(|(link, target)| (link.into(), target.into())).collect()))
+pub(crate) fn list_links(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
+    let links = list(context, &load, |listing| {
+        let links = listing.links.iter().filter(|(link, _)| link.starts_with(prefix(&load)));
+        Value::Map(links.map(|(link, target)| (link.into(), target.into())).collect())
+    });
+    Ok(list_or_nil(caller, links))
 }
 
 pub(crate) fn find(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
@@ -97,11 +109,20 @@ fn locate(context: &Context<'_>, load: &Map) -> Result<Option<Found>> {
     find_served(context.config, &environment(load), load.text("path").unwrap_or_default())
 }
 
-fn listing(context: &Context<'_>, load: &Map) -> Result<Arc<Listing>> {
-    Ok(context
-        .snapshot
-        .files
-        .listing(context.config, roots_of(context.config, &environment(load))?)?)
+fn list(context: &Context<'_>, load: &Map, pick: impl Fn(&Listing) -> Value) -> Result<Value> {
+    let roots = roots_of(context.config, &environment(load))?;
+    let listing = context.snapshot.files.listing(context.config, roots)?;
+    listing.ensure_whole(prefix(load))?;
+    Ok(pick(&listing))
+}
+
+/// A minion reads the usual reply to a failure, an empty text, as an empty list, and deletes what
+/// that lacks. Nil makes its sync or its state fail instead.
+fn list_or_nil(caller: &Caller, list: Result<Value>) -> Value {
+    list.unwrap_or_else(|error| {
+        log::error!("{} gets no list of files: {error:#}", caller.id);
+        Value::Nil
+    })
 }
 
 fn prefix(load: &Map) -> &str {

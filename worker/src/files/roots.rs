@@ -6,14 +6,14 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
-use saltern_common::glob;
 use saltern_config::Config;
 use saltern_config::git::{Place, Remote};
 use saltern_config::settings::Backend;
 use saltern_store::extension;
-use saltern_store::git::{Mirror, Refs};
 
-use super::listing::{Entry, walk_with};
+use super::git::{self, Fetched};
+use super::history::History;
+use super::walk::{Entry, Walk, is_absence};
 
 /// A directory that is served.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -50,26 +50,17 @@ impl Root {
         revision: &str,
         place: &Place,
     ) -> Result<Option<Self>> {
-        let (mirror, refs) = mirror(config, remote)?;
-        let mut revisions = [revision].into_iter().chain(remote.fallback.as_deref());
-        let Some(commit) =
-            revisions.find_map(|revision| mirror.resolve(&refs, revision, &remote.ref_types))
-        else {
-            return Ok(None);
-        };
-        let checkout = mirror.checkout(&commit)?;
+        Fetched::read(config, remote)?.root(revision, place)
+    }
+
+    pub(super) fn in_checkout(checkout: PathBuf, place: &Place) -> Self {
         let mountpoint = if place.mountpoint.is_empty() {
             String::new()
         } else {
             format!("{}/", place.mountpoint)
         };
         // Whoever can push must not be able to read the master's files through a link.
-        Ok(Some(Self {
-            dir: checkout.join(&place.root),
-            mountpoint,
-            fence: Some(checkout),
-            is_git: true,
-        }))
+        Self { dir: checkout.join(&place.root), mountpoint, fence: Some(checkout), is_git: true }
     }
 
     /// `relative` has been through [`confine`].
@@ -80,10 +71,10 @@ impl Root {
             return Ok(None);
         };
         match fs::metadata(&path) {
-            Ok(metadata) if metadata.is_file() && self.holds(&path) => {
+            Ok(metadata) if metadata.is_file() && self.holds(&path)? => {
                 Ok(Some(Found { path, relative: relative.into(), metadata, is_git: self.is_git }))
             }
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Err(error),
+            Err(error) if !is_absence(&error) => Err(error),
             _ => Ok(None),
         }
     }
@@ -96,12 +87,18 @@ impl Root {
             // A checkout's own files are no pillar.
             !entry.path.ends_with(".git")
         };
-        let _ = walk_with(&self.dir, self.fence.is_none(), &mut visit, |_, _| {});
+        let _ = Walk::new(self.fence.is_none()).run(&self.dir, &mut visit);
         paths
     }
 
-    pub(super) fn holds(&self, path: &Path) -> bool {
-        self.fence.as_ref().is_none_or(|fence| is_inside(fence, path))
+    /// Whether `path` is inside the fence, once all links are followed.
+    pub(super) fn holds(&self, path: &Path) -> io::Result<bool> {
+        let Some(fence) = &self.fence else { return Ok(true) };
+        let fence = fs::canonicalize(fence)?;
+        match fs::canonicalize(path) {
+            Err(error) if is_absence(&error) => Ok(false),
+            real => Ok(real?.starts_with(fence)),
+        }
     }
 }
 
@@ -133,26 +130,15 @@ fn of_site(config: &Config, environment: &str) -> Result<Vec<Root>> {
             roots.extend(
                 dirs.into_iter().map(|dir| Root::plain(dir, config.fileserver_followsymlinks)),
             );
-            continue;
-        }
-        for remote in &config.git.files {
-            let Some((revision, place)) = remote.for_files(environment) else { continue };
-            // The branch that is `base` is not also an environment under its own name.
-            let is_known =
-                || anyhow::Ok(git_environments(config)?.iter().any(|known| known == environment));
-            if remote.fallback.is_some()
-                || environment.bytes().all(|byte| byte.is_ascii_hexdigit())
-                || is_known()?
-            {
-                roots.extend(Root::of_revision(config, remote, &revision, &place)?);
-            }
+        } else {
+            roots.extend(git::roots(config, environment)?);
         }
     }
     Ok(roots)
 }
 
 pub(crate) fn environment_names(config: &Config) -> Result<Vec<String>> {
-    let mut names = git_environments(config)?;
+    let mut names = git::environments(config)?;
     if config.fileserver_backend.contains(&Backend::Roots) {
         names.extend(config.file_roots.environments().map(String::from));
     }
@@ -161,39 +147,11 @@ pub(crate) fn environment_names(config: &Config) -> Result<Vec<String>> {
     Ok(names)
 }
 
-fn git_environments(config: &Config) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    for remote in &config.git.files {
-        let (_, refs) = mirror(config, remote)?;
-        let kinds = [("branch", &refs.branches), ("tag", &refs.tags)]
-            .into_iter()
-            .filter(|(kind, _)| remote.ref_types.iter().any(|used| used == kind));
-        names.extend(
-            remote.environments(kinds.flat_map(|(_, commits)| commits.keys()).map(String::as_str)),
-        );
-    }
-    Ok(names)
-}
-
-/// A remote that was never fetched is an error, so that the log says why its files are missing.
-fn mirror<'a>(config: &Config, remote: &'a Remote) -> Result<(Mirror<'a>, Refs)> {
-    let mirror = Mirror::new(&config.cachedir, &remote.source)?;
-    let refs = mirror.refs()?.with_context(|| {
-        format!("{} has not been fetched yet; a running master does that", remote.name())
-    })?;
-    Ok((mirror, refs))
-}
-
 /// The path in its plain form, if it can only lead downwards.
 pub(crate) fn confine(path: &str) -> Option<String> {
     let steps: Vec<_> = path.split('/').filter(|step| !matches!(*step, "" | ".")).collect();
     let escapes = path.starts_with('/') || path.contains('\0') || steps.contains(&"..");
     (!escapes && !steps.is_empty()).then(|| steps.join("/"))
-}
-
-pub(crate) fn is_ignored(config: &Config, path: &str) -> bool {
-    config.file_ignore_regex.iter().any(|regex| regex.may_match(path))
-        || config.file_ignore_glob.iter().any(|pattern| glob::matches(pattern, path))
 }
 
 /// The first root that holds the file wins. `path` may end in `?saltenv=NAME`.
@@ -204,19 +162,23 @@ pub(crate) fn find_served(config: &Config, environment: &str, path: &str) -> Res
         .map_or_else(|| path.split_once('?').unwrap_or((path, "")), |literal| (literal, ""));
     let environment =
         query.rsplit('&').find_map(|option| option.strip_prefix("saltenv=")).unwrap_or(environment);
-    let Some(relative) = confine(path).filter(|relative| !is_ignored(config, relative)) else {
+    let Some(relative) = confine(path).filter(|relative| !config.ignores_file(relative)) else {
         return Ok(None);
     };
     let is_served =
-        |found: &Found| found.is_git || !is_ignored(config, &found.path.to_string_lossy());
+        |found: &Found| found.is_git || !config.ignores_file(&found.path.to_string_lossy());
     // The extension's files are all under such directories, and its roots take some finding.
     let roots = if relative.starts_with('_') { roots_of } else { of_site };
-    Ok(roots(config, environment)?
-        .iter()
-        .find_map(|root| root.find(&relative).ok()?.filter(is_served)))
-}
-
-/// Once all links are followed.
-pub(super) fn is_inside(root: &Path, path: &Path) -> bool {
-    matches!((fs::canonicalize(root), fs::canonicalize(path)), (Ok(root), Ok(path)) if path.starts_with(&root))
+    for root in roots(config, environment)? {
+        match root.find(&relative) {
+            Ok(Some(found)) if is_served(&found) => return Ok(Some(found)),
+            // A later root may have another file of this name, which must not take its place.
+            Err(error) if root.is_git || History::of(config, &root.dir).was_listed() => {
+                return Err(error)
+                    .with_context(|| format!("cannot look in {}", root.dir.display()));
+            }
+            _ => {}
+        }
+    }
+    Ok(None)
 }

@@ -5,8 +5,8 @@ use std::{fs, io};
 use saltern_config::Config;
 use saltern_render::FileSource;
 
-use super::listing::walk;
-use super::roots::{Found, Root, confine, is_ignored};
+use super::roots::{Found, Root, confine};
+use super::walk::Walk;
 
 const MAX_TEMPLATE: u64 = 16 << 20;
 
@@ -42,12 +42,18 @@ impl FileSource for Tree<'_> {
     fn list(&self, environment: &str) -> io::Result<Vec<String>> {
         let mut paths = Vec::new();
         for root in self.roots(environment) {
-            walk(&root.dir, !root.is_git, &mut |entry| {
+            let summary = Walk::new(!root.is_git).run(&root.dir, &mut |entry| {
                 paths.extend(
                     (!entry.is_dir).then(|| format!("{}{}", root.mountpoint, entry.relative)),
                 );
-                !is_ignored(self.config, entry.relative.rsplit('/').next().unwrap_or_default())
+                !self.config.ignores_file(entry.relative.rsplit('/').next().unwrap_or_default())
             })?;
+            for dir in summary.unreadable {
+                if root.is_git {
+                    return Err(dir.error());
+                }
+                dir.warn();
+            }
         }
         Ok(paths)
     }
