@@ -243,6 +243,17 @@ pub enum Effect {
         nonce: String,
         clock: i64,
     },
+    /// The same from a proxy minion, which may share its connection with others.
+    IdentifyProxy {
+        minion: MinionId,
+        nonce: String,
+        clock: i64,
+    },
+    /// The minion's key is the one with this digest. What follows must not meet the jobs of an earlier key.
+    KeySeen {
+        minion: MinionId,
+        digest: String,
+    },
     Leave {
         minion: MinionId,
         notice: Notice,

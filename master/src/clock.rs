@@ -7,14 +7,20 @@ use jiff::Timestamp;
 use nix::time::{ClockId, clock_gettime};
 use saltern_common::lock;
 
+static LAST: Mutex<Option<(Instant, Timestamp)>> = Mutex::new(None);
+
 /// The system's clock, unless that has been set back; then it runs on from where it was.
 pub(crate) fn now() -> Timestamp {
-    static LAST: Mutex<Option<(Instant, Timestamp)>> = Mutex::new(None);
     let mut last = lock(&LAST);
     let (instant, wall) = (Instant::now(), Timestamp::now());
     let now = last.map_or(wall, |(then, was)| wall.max(was + (instant - then)));
     *last = Some((instant, now));
     now
+}
+
+/// Runs on from `time`, which the binary before this one read at `then` on the monotonic clock.
+pub(crate) fn resume(time: Timestamp, then: Duration) {
+    *lock(&LAST) = Some((Instant::now(), time + monotonic().saturating_sub(then)));
 }
 
 /// Goes on across `exec`.

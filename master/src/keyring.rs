@@ -1,8 +1,9 @@
 //! The publish key, the session secret and the serial, kept on disk so that not even a crash makes
 //! the fleet sign in again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -30,9 +31,25 @@ pub(crate) struct Keyring {
     pub(crate) serials_reserved: u64,
     /// The minions that may know the publish key. When one of them goes, the key must.
     pub(crate) holders: BTreeSet<MinionId>,
+    /// Of the holders' keys, so that another key under the same id is noticed.
+    #[serde(default)]
+    pub(crate) digests: BTreeMap<MinionId, String>,
+    /// The one in which the holders' keys were found.
+    #[serde(default)]
+    pub(crate) directory: Option<DirectoryId>,
+    /// Since when each is missing whose key was in an earlier directory, and may yet be restored.
+    #[serde(default)]
+    pub(crate) missing: BTreeMap<MinionId, Timestamp>,
     pub(crate) rotation_owed: bool,
     #[serde(skip)]
     path: PathBuf,
+}
+
+/// Tells a directory from another that has taken its name.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct DirectoryId {
+    pub(crate) inode: u64,
+    pub(crate) created: Option<SystemTime>,
 }
 
 impl Keyring {
@@ -56,6 +73,9 @@ impl Keyring {
             rotated_at: Timestamp::now(),
             serials_reserved: 0,
             holders: BTreeSet::new(),
+            digests: BTreeMap::new(),
+            directory: None,
+            missing: BTreeMap::new(),
             rotation_owed: false,
             path,
         })

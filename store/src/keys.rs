@@ -1,10 +1,10 @@
 //! Minions' public keys: one file each, in a directory for each state.
 
-use std::fs;
+use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
 
 use saltern_common::MinionId;
-use saltern_common::crypto::clean_pem;
+use saltern_common::crypto::{clean_pem, sha256};
 
 use crate::disk::{self, At, Draft, Result, SHARED_DIR, SHARED_FILE};
 
@@ -75,6 +75,30 @@ impl<'a> KeyStore<'a> {
             .collect();
         ids.sort();
         Ok(ids)
+    }
+
+    /// Like [`list`](Self::list), for a master that has made the directory. If that is missing, nothing
+    /// is known, which is not the same as there being no minions.
+    pub fn accepted(self) -> Result<Vec<MinionId>> {
+        let ids = self.list(KeyState::Accepted)?;
+        if ids.is_empty() {
+            // It may also have been away for only as long as it took to list it.
+            self.accepted_dir()?;
+            return self.list(KeyState::Accepted);
+        }
+        Ok(ids)
+    }
+
+    pub fn accepted_dir(self) -> Result<Metadata> {
+        let dir = self.dir(KeyState::Accepted);
+        let remedy = "the directory is gone; restore it, or create an empty one if that is meant";
+        let found = fs::metadata(&dir).if_present(&dir)?;
+        found.filter(Metadata::is_dir).ok_or_else(|| disk::Error::other(&dir, remedy))
+    }
+
+    /// Tells one key from another. `pem` is as [`read`](Self::read) gives it.
+    pub fn digest(pem: &str) -> String {
+        sha256(pem.as_bytes())[..16].iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
     /// The PEM text, cleaned for comparing.

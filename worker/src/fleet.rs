@@ -56,7 +56,7 @@ impl Fleet {
         if let Some((_, ids)) = cached.as_ref().filter(|(known, _)| Some(*known) == stamp) {
             return Ok(Arc::clone(ids));
         }
-        let ids: Arc<[MinionId]> = keys.list(KeyState::Accepted)?.into();
+        let ids: Arc<[MinionId]> = keys.accepted()?.into();
         *cached = stamp
             .filter(|stamp| stamp.had_settled_by(began))
             .map(|stamp| (stamp, Arc::clone(&ids)));

@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use anyhow::{Context as _, Result, bail, ensure};
 use saltern_common::crypto::{self, Encryption, PublicKey, SealingKey, Signing};
 use saltern_common::{Map, MinionId, Value, lock, map, msgpack};
-use saltern_store::KeyState;
+use saltern_store::{KeyState, KeyStore};
 
 use crate::context::{Context, Keys};
 
@@ -135,6 +135,10 @@ fn open_anew(
 impl Caller {
     pub(crate) fn public_key(&self) -> Result<PublicKey> {
         Ok(PublicKey::parse(&self.pem)?)
+    }
+
+    pub(crate) fn key_digest(&self) -> String {
+        KeyStore::digest(&self.pem)
     }
 
     pub(crate) fn seal(&self, result: &Value) -> Result<Value> {

@@ -72,9 +72,11 @@ fn explain(id: &Value, why: &Value) -> String {
     let reason =
         why.field("reason").as_str().map(|reason| format!(" ({reason})")).unwrap_or_default();
     let (style, fate) = if why.field("queued").is_truthy() {
-        (NOTABLE, "queued for its return")
+        (NOTABLE, "queued for its return".into())
+    } else if let Some(error) = why.field("error").as_str() {
+        (BAD, format!("never sent, and it cannot be queued: {error}"))
     } else {
-        (BAD, "never sent")
+        (BAD, "never sent".into())
     };
     format!(
         "{}: {}",

@@ -5,7 +5,7 @@ mod seen_returns;
 mod triage;
 mod upgrade;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -29,6 +29,7 @@ use crate::bus::Bus;
 use crate::control::protocol::{CrashLoop, WorkerState, WorkerStatus};
 use crate::estate::Estate;
 use crate::impact::Refresher;
+use crate::keeper::KeyChange;
 use crate::members::Members;
 use crate::net::{Accepting, Listeners, Network};
 use crate::pool::{Action, Death, Pool, Processes, WorkerId};
@@ -78,7 +79,7 @@ pub(crate) enum Input {
     },
     /// For a worker, from the master itself.
     Own(Bytes, oneshot::Sender<Bytes>),
-    KeysDeleted(BTreeSet<MinionId>),
+    KeysChanged(BTreeMap<MinionId, KeyChange>),
     Upgrade(Box<Order>),
     Rotate(Keys),
     Fire(String, Map),
@@ -235,6 +236,7 @@ impl Hub {
         {
             log::warn!("stopped with {} requests unanswered", self.pending.len());
         }
+        self.members.release_rekeyed_jobs(jiff::Timestamp::MAX);
         self.run_until(Some(FLUSH_DEADLINE), |hub| {
             hub.shared.plugins.stores.is_flushed()
                 && hub.bus.readers.is_flushed()
@@ -348,8 +350,12 @@ impl Hub {
             Input::Commit { .. } => {}
             Input::Publish { kind, target, function } => self.publish(kind, target, function, now),
             Input::Own(payload, reply) => self.enqueue_own(payload, reply, now),
-            Input::KeysDeleted(minions) => {
-                self.members.forget(&minions).unwrap_or_else(|error| log::error!("{error:#}"))
+            Input::KeysChanged(changes) => {
+                for (minion, change) in changes {
+                    if let Err(error) = self.members.change_key(&minion, change) {
+                        log::error!("{error:#}");
+                    }
+                }
             }
             Input::Upgrade(order) => self.upgrade = Some((*order, now)),
             Input::Rotate(keys) => self.rotate(keys, now),
@@ -387,6 +393,7 @@ impl Hub {
             Action::AdoptOffer(id) => self.processes.send(id, &[ToWorker::Adopt]).await,
             Action::WithdrawOffer(id) => self.processes.send(id, &[ToWorker::WithdrawOffer]).await,
             Action::Verdict(verdict) => {
+                self.offered.take_if(|_| verdict.is_err());
                 if let Some(reloader) = self.awaiting_verdict.take() {
                     let _ = reloader.send(verdict);
                 }
@@ -415,7 +422,7 @@ impl Hub {
 
     /// Workers are sent the new keys ahead of any sign-in that a job under them can cause.
     fn rotate(&mut self, keys: Keys, now: Instant) {
-        if let Err(error) = self.members.publisher.rotate(&keys) {
+        if let Err(error) = self.members.rotate(&keys) {
             return log::error!("cannot use the new publish key: {error:#}");
         }
         self.keys = keys;

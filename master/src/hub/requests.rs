@@ -12,12 +12,13 @@ use jiff::Timestamp;
 use saltern_common::ipc::{
     Answer, Effect, Errand, JOBS_PER_EVENT, Lane, Request, RequestId, Response, ToWorker,
 };
-use saltern_common::{Value, map, msgpack};
+use saltern_common::{Map, Value, map, msgpack};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 
 use super::Hub;
 use super::triage::Sorting;
+use crate::keeper::KeyChange;
 use crate::plugins::{self, Content, Origin, Task};
 use crate::pool::{Ticket, WorkerId};
 use crate::reactor::Trigger;
@@ -45,10 +46,28 @@ pub(super) struct Pending {
     _unfinished: Option<Unfinished>,
 }
 
+#[derive(Default)]
 struct Reply {
     bytes: Option<Bytes>,
     /// What should be stored before it is sent.
     after: Vec<oneshot::Receiver<()>>,
+    /// The minions that were not sent its job, and why.
+    unsent: Map,
+    /// Its job, if that must be stored in the queue before the reply says so.
+    queued: Option<Bytes>,
+}
+
+impl Reply {
+    fn send(self, requester: Requester) {
+        let Some(mut bytes) = self.bytes else { return };
+        if !self.unsent.is_empty()
+            && let Ok(mut fields) = msgpack::decode_map(&bytes)
+        {
+            fields.set("unsent", self.unsent);
+            bytes = msgpack::encode_map(&fields).into();
+        }
+        let _ = requester.reply.send(bytes);
+    }
 }
 
 impl Requester {
@@ -212,7 +231,7 @@ impl Hub {
             return plugins::submit(&self.shared, Task::Ask { request, question, asker_has_left });
         }
         let Some(pending) = self.dequeue(request) else { return };
-        let mut answer = Reply { bytes: response.reply, after: Vec::new() };
+        let mut answer = Reply { bytes: response.reply, ..Reply::default() };
         for effect in response.effects {
             if let Err(error) = self.apply(effect, pending.depth, &mut answer) {
                 log::error!("{error:#}");
@@ -221,23 +240,21 @@ impl Hub {
             }
         }
         self.shared.metrics.answered(response.command, now - pending.arrived);
-        match answer {
-            Reply { bytes: None, .. } => {}
-            Reply { bytes: Some(reply), after } if after.is_empty() => {
-                _ = pending.requester.reply.send(reply)
-            }
-            Reply { bytes: Some(reply), after } => {
-                let unfinished = self.shared.unfinished();
-                spawn_local(async move {
-                    let _unfinished = unfinished;
-                    let deadline = tokio::time::Instant::now() + RECORD_DEADLINE;
-                    for stored in after {
-                        let _ = tokio::time::timeout_at(deadline, stored).await;
-                    }
-                    pending.requester.reply.send(reply)
-                });
-            }
+        if answer.after.is_empty() && answer.queued.is_none() {
+            return answer.send(pending.requester);
         }
+        let (members, unfinished) = (Rc::clone(&self.members), self.shared.unfinished());
+        spawn_local(async move {
+            let _unfinished = unfinished;
+            let deadline = tokio::time::Instant::now() + RECORD_DEADLINE;
+            if let Some(job) = &answer.queued {
+                members.store_queued(job, &mut answer.unsent).await;
+            }
+            for stored in answer.after.drain(..) {
+                let _ = tokio::time::timeout_at(deadline, stored).await;
+            }
+            answer.send(pending.requester);
+        });
     }
 
     /// `depth` is that of the event, for a reaction's effects.
@@ -283,24 +300,21 @@ impl Hub {
                 msgpack::peek(&publication.job, &["jid"]).map(started);
                 let (unsent, is_queued) =
                     self.members.publish(&publication).context("cannot publish the job")?;
-                if let Some(bytes) = reply.bytes.as_mut().filter(|_| !unsent.is_empty()) {
-                    let mut fields = msgpack::decode_map(bytes)?;
-                    fields.set("unsent", unsent);
-                    *bytes = msgpack::encode_map(&fields).into();
-                }
-                if is_queued {
-                    let (members, (waiter, stored)) =
-                        (Rc::clone(&self.members), oneshot::channel());
-                    spawn_local(async move { members.save().await.map(|()| waiter.send(())) });
-                    reply.after.push(stored);
-                }
+                reply.unsent = unsent;
+                reply.queued = is_queued.then_some(publication.job);
             }
             Effect::PillarChanged(minion) => self.rollouts.pillar_changed(&minion),
             Effect::Report { minion, load } => self.rollouts.hear(&minion, &load),
             Effect::Stored(error) => self.storage_error = error,
             Effect::SignedIn(minion) => self.members.signed_in(minion),
+            Effect::KeySeen { minion, digest } => {
+                self.members.change_key(&minion, KeyChange::Accepted(digest))?
+            }
             Effect::Identify { minion, nonce, clock } => {
-                self.members.identify(&minion, &nonce, clock)
+                self.members.identify(&minion, &nonce, clock, false)
+            }
+            Effect::IdentifyProxy { minion, nonce, clock } => {
+                self.members.identify(&minion, &nonce, clock, true)
             }
             Effect::Leave { minion, notice, clock } => {
                 self.members.announce(&minion, notice, clock)

@@ -44,6 +44,8 @@ impl Hub {
     /// Nothing else runs on this thread from here to the `exec`.
     fn depart(&self, order: &Order) -> Result<()> {
         let _signals = signals::hold_back();
+        // This fires events, which a returner cannot be given once the plug-ins are held still.
+        let rollouts = self.rollouts.pack();
         let still_plugins = plugins::hold_still(&self.shared);
         anyhow::ensure!(!self.shared.is_stopping(), "the master is stopping");
         let Some(keeper) = self
@@ -60,7 +62,8 @@ impl Hub {
             Pieces::default(),
         );
         let mut hand_over = HandOver::new(order.settings.clone());
-        (hand_over.keys, hand_over.rollouts) = (Some(keeper.pack()), self.rollouts.pack());
+        hand_over.keys = Some(keeper.pack());
+        hand_over.rollouts = rollouts;
         let stamps = self.stamps();
         let carry = |connection: &Connection| {
             let answer = connection
@@ -103,7 +106,8 @@ impl Hub {
             .collect();
         hand_over.asker = order.asker.as_ref().map(AsRawFd::as_raw_fd);
         hand_over.serial = self.shared.serial.load(Ordering::Relaxed);
-        (hand_over.members, hand_over.plugins) = (self.members.pack(), still_plugins.pack());
+        hand_over.members = self.members.pack();
+        hand_over.plugins = still_plugins.pack();
         hand_over.reactions =
             self.open_reactions().chain(self.bus.reactor.borrow().waiting()).collect();
         hand_over.outdated = self.refresher.outstanding();
@@ -126,6 +130,9 @@ impl Hub {
         let mut report =
             UpgradeReport::new(if failure.is_some() { "fell_back" } else { "upgraded" }, failure);
         report.connections = hand_over.connections.len();
+        if let Some(time) = hand_over.clock {
+            clock::resume(time, hand_over.paused);
+        }
         self.members.unpack(hand_over.members);
         self.rollouts.unpack(hand_over.rollouts);
         plugins::unpack(&self.shared, hand_over.plugins, &mut descriptors);

@@ -4,18 +4,20 @@
 pub(crate) mod availability;
 mod commands;
 mod delivery;
+mod rekeying;
+mod sending;
 mod table;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use jiff::Timestamp;
-use saltern_common::ipc::{Notice, Publication};
-use saltern_common::{Jid, JidSequence, Map, MinionId, Value, crypto, map, msgpack, probe};
+use saltern_common::ipc::Notice;
+use saltern_common::{JidSequence, MinionId, Value, crypto, map};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 use tokio::task::spawn_local;
@@ -23,11 +25,14 @@ use tokio::time::timeout;
 
 pub(crate) use delivery::ConnectionId;
 use delivery::{Delivery, Held};
+use rekeying::Rekeying;
+use sending::PROBES_AT_ONCE;
 use table::{Leave, Link, Table};
 
 use crate::bus::Bus;
 use crate::clock::{self, monotonic};
 use crate::control::protocol::MemberStatus;
+use crate::keeper::KeyChange;
 use crate::premises::private_dir;
 use crate::publisher::Publisher;
 use crate::shared::Shared;
@@ -36,8 +41,6 @@ use crate::throttle::Outage;
 
 const VERSION: u64 = 1;
 const TICK: Duration = Duration::from_millis(200);
-/// Each is signed on the hub's thread, which does other work between two lots.
-const PROBES_AT_ONCE: usize = 16;
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 const PRESENCE_INTERVAL: Duration = Duration::from_secs(60);
 
@@ -47,7 +50,12 @@ pub(crate) struct Members {
     pub(crate) publisher: Publisher,
     pub(crate) jids: RefCell<JidSequence>,
     table: RefCell<Table>,
+    /// The digest of the key that each member's leave, tags and queued jobs belong to.
+    keys: RefCell<BTreeMap<MinionId, String>>,
     delivery: RefCell<Delivery>,
+    rekeying: RefCell<Rekeying>,
+    /// When queued jobs may next be taken off the disk. `None` while that is being done.
+    next_release: Cell<Option<Instant>>,
     /// Those that a rollout has taken down.
     pub(crate) in_rollout: RefCell<BTreeSet<MinionId>>,
     /// What the master will say when it stops.
@@ -64,7 +72,11 @@ pub(crate) struct Members {
 pub(crate) struct Luggage {
     table: Table,
     links: Vec<Link>,
+    #[serde(default)]
+    keys: BTreeMap<MinionId, String>,
     delivery: Delivery,
+    #[serde(default)]
+    rekeying: Rekeying,
     jids: JidSequence,
     started: Duration,
 }
@@ -74,6 +86,8 @@ struct Stored {
     #[serde(flatten)]
     table: Table,
     queued: Vec<Held>,
+    #[serde(default)]
+    keys: BTreeMap<MinionId, String>,
 }
 
 impl Members {
@@ -84,7 +98,10 @@ impl Members {
             publisher,
             jids: RefCell::default(),
             table: RefCell::default(),
+            keys: RefCell::default(),
             delivery: RefCell::default(),
+            rekeying: RefCell::default(),
+            next_release: Cell::new(Some(Instant::now())),
             in_rollout: RefCell::default(),
             farewell: RefCell::default(),
             file: StateFile::new(
@@ -97,28 +114,45 @@ impl Members {
         })
     }
 
-    pub(crate) fn load(&self, accepted: &BTreeSet<MinionId>) -> Result<()> {
-        let Stored { mut table, mut queued } =
+    /// `accepted` has the digest of each key that could be read.
+    pub(crate) fn load(&self, accepted: &BTreeMap<MinionId, Option<String>>) -> Result<()> {
+        let Stored { mut table, mut queued, mut keys } =
             self.file.load("leaves, tags and queued jobs are forgotten")?.unwrap_or_default();
-        table.retain(|id| accepted.contains(id));
-        queued.iter_mut().for_each(|held| held.minions.retain(|id, _| accepted.contains(id)));
+        let is_same = |id: &MinionId| match (accepted.get(id), keys.get(id)) {
+            (Some(Some(now)), Some(before)) => now == before,
+            (found, _) => found.is_some(),
+        };
+        table.retain(is_same);
+        for held in &mut queued {
+            held.minions.retain(|id, _| is_same(id));
+        }
+        keys.retain(|id, _| accepted.contains_key(id));
+        keys.extend(accepted.iter().filter_map(|(id, key)| Some((id.clone(), key.clone()?))));
+        self.is_unsaved.set(!keys.is_empty());
         self.table.replace(table);
+        self.keys.replace(keys);
         self.delivery.replace(Delivery::with_queued(queued));
         Ok(())
     }
 
     pub(crate) fn pack(&self) -> Luggage {
-        let (table, delivery, jids) = (
-            self.table.borrow().clone(),
-            self.delivery.borrow().clone(),
-            self.jids.borrow().clone(),
-        );
-        Luggage { links: table.links(), table, delivery, jids, started: self.started.get() }
+        let table = self.table.borrow().clone();
+        Luggage {
+            links: table.links(),
+            table,
+            keys: self.keys.borrow().clone(),
+            delivery: self.delivery.borrow().clone(),
+            rekeying: self.rekeying.borrow().clone(),
+            jids: self.jids.borrow().clone(),
+            started: self.started.get(),
+        }
     }
 
     pub(crate) fn unpack(&self, luggage: Luggage) {
         self.table.replace(luggage.table.with_links(luggage.links));
+        self.keys.replace(luggage.keys);
         self.delivery.replace(luggage.delivery);
+        self.rekeying.replace(luggage.rekeying);
         self.jids.replace(luggage.jids);
         self.started.set(luggage.started);
         self.is_unsaved.set(true);
@@ -142,11 +176,17 @@ impl Members {
     }
 
     pub(crate) fn closed(&self, connection: ConnectionId) {
+        self.rekeying.borrow_mut().closed(connection, clock::now());
         let last_of = self.delivery.borrow_mut().closed(connection);
-        last_of.inspect(|minion| self.update(|table, now| table.disconnected(minion, now)));
+        for minion in last_of {
+            self.update(|table, now| table.disconnected(&minion, now));
+        }
     }
 
     pub(crate) fn signed_in(&self, minion: MinionId) {
+        self.rekeying
+            .borrow_mut()
+            .signed_in(self.delivery.borrow().connections_of(&minion), clock::now());
         if self.probes() {
             self.delivery.borrow_mut().signed_in(minion, clock::now());
         } else {
@@ -154,11 +194,19 @@ impl Members {
         }
     }
 
-    pub(crate) fn identify(&self, minion: &MinionId, nonce: &str, clock: i64) {
-        let opened = self.delivery.borrow_mut().identify(minion, nonce);
-        opened.inspect(|opened| {
-            self.update(|table, now| table.connected(minion, *opened, clock, now))
-        });
+    /// Takes the answer to a probe.
+    pub(crate) fn identify(&self, minion: &MinionId, nonce: &str, clock: i64, is_proxy: bool) {
+        if nonce == self.rekeying.borrow().nonce() {
+            let delivery = self.delivery.borrow();
+            return self
+                .rekeying
+                .borrow_mut()
+                .answered(delivery.connections_of(minion), clock::now());
+        }
+        let opened = self.delivery.borrow_mut().identify(minion, nonce, is_proxy);
+        if let Some(opened) = opened {
+            self.update(|table, now| table.connected(minion, opened, clock, now));
+        }
     }
 
     pub(crate) fn announce(&self, minion: &MinionId, notice: Notice, clock: i64) {
@@ -171,41 +219,30 @@ impl Members {
         });
     }
 
-    pub(crate) fn forget(&self, minions: &BTreeSet<MinionId>) -> Result<()> {
-        for minion in minions {
-            self.delivery.borrow_mut().forget(minion, &crypto::nonce()?, clock::now());
-        }
-        self.update(|table, _| table.retain(|id| !minions.contains(id)));
-        Ok(())
-    }
-
-    /// Says which of the expected minions were not sent it, if that is wanted, and whether it was queued.
-    pub(crate) fn publish(&self, publication: &Publication) -> Result<(Map, bool)> {
-        let route = self
-            .delivery
-            .borrow_mut()
-            .route(publication, clock::now())
-            .context("too many jobs are queued")?;
-        self.publisher.publish(
-            msgpack::decode_map(&publication.job)?,
-            publication.topics.as_deref(),
-            &route.connections,
-        )?;
-        self.shared.metrics.jobs.inc();
-        let (delivery, table) = (self.delivery.borrow(), self.table.borrow());
-        let unsent = |id: &MinionId| {
-            let MemberStatus { status, since, reason, .. } = table.describe(id);
-            let may_have_it =
-                status.is_present() || !self.probes() || delivery.may_be_back(id, since);
-            let report =
-                map! { "status" => status.name(), "reason" => reason, "queued" => route.is_queued };
-            (route.is_queued || !may_have_it).then(|| (id.into(), report.into()))
+    /// What was given to a key ends with it. Another key under the same id inherits nothing.
+    pub(crate) fn change_key(&self, minion: &MinionId, change: KeyChange) -> Result<()> {
+        let is_gone = match change {
+            KeyChange::Deleted => {
+                self.keys.borrow_mut().remove(minion);
+                true
+            }
+            KeyChange::Accepted(digest) => {
+                let before = self.keys.borrow_mut().insert(minion.clone(), digest.clone());
+                self.is_unsaved.set(self.is_unsaved.get() || before.is_none());
+                let is_replaced = before.is_some_and(|before| before != digest);
+                if is_replaced {
+                    log::warn!(
+                        "{minion} has another key; its tags, leave and queued jobs are dropped"
+                    );
+                }
+                is_replaced
+            }
         };
-        let absent = publication
-            .expected
-            .iter()
-            .filter(|id| publication.wants_report && !delivery.is_connected(id));
-        Ok((absent.filter_map(unsent).collect(), route.is_queued))
+        if is_gone {
+            self.delivery.borrow_mut().forget(minion, &crypto::nonce()?, clock::now());
+            self.update(|table, _| table.remove(minion));
+        }
+        Ok(())
     }
 
     pub(crate) fn describe(&self, id: &MinionId) -> MemberStatus {
@@ -225,7 +262,11 @@ impl Members {
     pub(crate) async fn save(&self) -> Result<()> {
         let state = || {
             self.is_unsaved.set(false);
-            Stored { table: self.table.borrow().clone(), queued: self.delivery.borrow().queued() }
+            Stored {
+                table: self.table.borrow().clone(),
+                queued: self.delivery.borrow().queued(),
+                keys: self.keys.borrow().clone(),
+            }
         };
         self.file.save(state).await.inspect_err(|_| self.is_unsaved.set(true))
     }
@@ -279,7 +320,9 @@ impl Members {
                 || self.delivery.borrow().has_unprobed();
             self.table.borrow_mut().advance(clock::now(), is_patient);
             self.fire_changes();
+            self.release_rekeyed_jobs(clock::now());
             self.release_held_jobs();
+            self.expire_held_jobs();
             if running.config().presence_events
                 && listed.is_none_or(|listed| listed.elapsed() >= PRESENCE_INTERVAL)
             {
@@ -287,54 +330,6 @@ impl Members {
                 let present: Value = self.table.borrow().present().collect();
                 self.bus.fire("salt/presence/present", map! { "present" => present });
             }
-        }
-    }
-
-    fn send_probes(&self) -> usize {
-        let probes = self
-            .delivery
-            .borrow_mut()
-            .probes(clock::now(), if self.probes() { PROBES_AT_ONCE } else { 0 });
-        for (connection, nonce) in &probes {
-            let jid = Jid::at(self.jids.borrow_mut().reserve(Timestamp::now(), 1));
-            self.send_to(probe::job(&jid, nonce), &[*connection]);
-        }
-        probes.len()
-    }
-
-    fn release_held_jobs(self: &Rc<Self>) {
-        let (due, expired) = self.delivery.borrow_mut().advance(clock::now());
-        for held in expired.iter().filter(|held| held.is_queued) {
-            let jid =
-                String::from_utf8_lossy(msgpack::peek(&held.job, &["jid"]).unwrap_or_default());
-            self.bus.fire(
-                &format!("saltern/job/{jid}/expired"),
-                map! { "jid" => &*jid, "minions" => held.minions.keys().collect::<Value>() },
-            );
-            self.is_unsaved.set(true);
-        }
-        if due.is_empty() {
-            return;
-        }
-        let (members, unfinished) = (Rc::clone(self), self.shared.unfinished());
-        spawn_local(async move {
-            let _unfinished = unfinished;
-            // Off the disk first: after a crash, a job that may have been sent must not go again.
-            while due.iter().any(|(held, _)| held.is_queued) && members.save().await.is_err() {
-                tokio::time::sleep(SAVE_INTERVAL).await;
-            }
-            for (held, connections) in due {
-                members.send_to(msgpack::decode_map(&held.job).unwrap_or_default(), &connections);
-            }
-        });
-    }
-
-    fn send_to(&self, job: Map, connections: &[ConnectionId]) {
-        let topics = self.shared.running().config().zmq_filtering.then(|| ["broadcast".to_owned()]);
-        if let Err(error) =
-            self.publisher.publish(job, topics.as_ref().map(|topics| &topics[..]), connections)
-        {
-            log::error!("cannot publish a job: {error:#}");
         }
     }
 

@@ -130,6 +130,10 @@ impl Table {
         self.members.retain(|id, _| is_kept(id));
     }
 
+    pub(crate) fn remove(&mut self, id: &MinionId) {
+        self.members.remove(id);
+    }
+
     /// `is_patient` while minions may still be on their way back after the master's start.
     pub(crate) fn advance(&mut self, now: Timestamp, is_patient: bool) {
         if std::mem::replace(&mut self.is_at_rest, true) {

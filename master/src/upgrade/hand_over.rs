@@ -30,6 +30,9 @@ pub(crate) struct HandOver {
     pub(crate) settings: Settings,
     /// When the last connection was served, on the monotonic clock.
     pub(crate) paused: Duration,
+    /// What [`clock::now`] said then, which is ahead of a system clock that has been set back.
+    #[serde(default)]
+    pub(crate) clock: Option<Timestamp>,
     /// The control connection that waits for the verdict.
     pub(crate) asker: Option<RawFd>,
     pub(crate) estate: BTreeMap<String, RawFd>,
@@ -130,6 +133,7 @@ impl HandOver {
         Self {
             settings,
             paused: clock::monotonic(),
+            clock: Some(clock::now()),
             asker: None,
             estate: BTreeMap::new(),
             listeners: Vec::new(),
