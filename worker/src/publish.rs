@@ -8,6 +8,7 @@ use saltern_common::crypto::HashType;
 use saltern_common::ipc::{Effect, Publication};
 use saltern_common::target::{self, Dialect, Target};
 use saltern_common::{Jid, Map, MinionId, Series, Value, duration, map, msgpack, python};
+use saltern_store::{KeyState, KeyStore};
 
 use crate::access::{self, Permission, Rights};
 use crate::context::Context;
@@ -293,6 +294,13 @@ fn start(
     };
     let (job, own_options) = (msgpack::encode_map(&job).into(), options.field("saltern"));
     let (queue, wants_report) = (queue_time(&options), !own_options.is_nil());
+    // A key that has just been replaced must be known before its job is, or the job would go with the old one.
+    for minion in minions.iter().filter(|_| queue.is_some()) {
+        if let Ok(Some(pem)) = context.key_store().read(KeyState::Accepted, minion) {
+            let digest = KeyStore::digest(&pem);
+            context.effects.push(Effect::KeySeen { minion: minion.clone(), digest });
+        }
+    }
     context.effects.push(Effect::Publish(Publication {
         job,
         topics,
