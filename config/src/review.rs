@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
+use log::LevelFilter;
+use saltern_common::crypto::HashType;
 use saltern_common::{Value, python};
 use serde::Serialize;
 
@@ -105,6 +107,17 @@ pub(crate) fn review_compiled(files: &Files, config: &Config, report: &mut Repor
             "`gitfs_remotes` has no effect until `fileserver_backend` has `gitfs`",
         ));
     }
+    if matches!(config.hash_type, HashType::Md5 | HashType::Sha1) {
+        let message = "`hash_type` is one whose collisions can be forged; use sha256";
+        report.warnings.push(files.problem(&["hash_type".into()], message));
+    }
+    if config.max_log_level() >= LevelFilter::Debug && config.saltern.python.is_some() {
+        let is_on_console = config.log_level.0 >= LevelFilter::Debug;
+        let key = if is_on_console { "log_level" } else { "log_level_logfile" };
+        let message =
+            format!("`{key}` lets Salt's debug lines into the log, and they can hold secrets");
+        report.warnings.push(files.problem(&[key.into()], message));
+    }
     for key in config.plugins.needed_by.iter().filter(|_| config.saltern.python.is_none()) {
         let list = if CAN_BE_GONE_WITHOUT.contains(key) {
             &mut report.warnings
@@ -120,13 +133,13 @@ pub(crate) fn review(files: &Files, report: &mut Report) {
         let key = python::str(key);
         let problem = |message: String| files.problem(std::slice::from_ref(&key), message);
         match FOREIGN.get(&key) {
+            _ if support(&key) == Support::Native => {}
             Some(foreign)
                 if foreign.support != Support::Unsupported || foreign.is_harmless(value) => {}
             Some(foreign) => {
                 let list = if foreign.is_error { &mut report.errors } else { &mut report.warnings };
                 list.push(problem(format!("`{key}` is not supported: {}", foreign.consequence)));
             }
-            None if support(&key) == Support::Native => {}
             None if key.starts_with("saltern.") => {
                 report.errors.push(problem(format!(
                     "write this nested, as `saltern: {{{}: ...}}`",
