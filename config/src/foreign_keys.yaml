@@ -92,7 +92,7 @@
     fileserver_list_cache_time fileserver_update_niceness fileserver_verify_config ipc_write_buffer key_cache
     loop_interval maintenance_interval maintenance_niceness master_async_mworker master_mworker_max_inflight
     mworker_niceness mworker_queue_niceness pillar_version pub_hwm pub_server_niceness pub_server_write_queue_size
-    publish_drain_timeout reactor_niceness req_server_niceness roots_update_interval search serial sock_pool_size
+    publish_drain_timeout reactor_niceness req_server_niceness search serial sock_pool_size
     worker_pools worker_pools_enabled zmq_monitor event_return_queue event_return_queue_max_seconds memcache_debug
     memcache_expire_seconds memcache_full_cleanup memcache_max_items
 
@@ -149,10 +149,6 @@
     mmap_key_id_size mmap_key_max_segment_bytes mmap_key_size mmap_key_slot_size resource_index_primary_capacity
     resource_index_primary_slot_size resource_registry_compact_load_factor resource_registry_compact_min_interval
     resource_registry_compact_tombstone_ratio resources_dirs run_schedule_jobs_in_background syndic_sock_dir syndic_user
-
-- support: unsupported
-  consequence: no such event is fired
-  keys: fileserver_events
 
 - support: stock
   keys: >

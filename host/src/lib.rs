@@ -1,6 +1,8 @@
 //! The plug-in host: a Python process that has loaded Salt with one generation's settings, and forks
 //! for each call. Everything here blocks.
 
+pub mod git_copies;
+
 mod call;
 mod checks;
 mod process;
@@ -35,6 +37,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "saltern_host/__init__.py",
     "saltern_host/background.py",
     "saltern_host/checks.py",
+    "saltern_host/git.py",
     "saltern_host/logins.py",
     "saltern_host/logs.py",
     "saltern_host/pillar.py",

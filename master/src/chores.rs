@@ -12,6 +12,7 @@ use crate::health::Heartbeat;
 use crate::housekeeping::Housekeeping;
 use crate::plugins::{self, PluginWatch, Services};
 use crate::remotes::Remotes;
+use crate::root_events::RootEvents;
 use crate::shared::Shared;
 use crate::throttle::Outage;
 
@@ -23,12 +24,15 @@ pub(crate) fn spawn_threads(shared: &Arc<Shared>) -> io::Result<()> {
     let mut plugin_watch = PluginWatch::new();
     let mut heartbeat = Heartbeat::default();
     let mut housekeeping = Housekeeping::default();
+    let mut root_events = RootEvents::default();
     let mut swept = Instant::now();
     every_tick("health", shared, move |shared| heartbeat.run(shared))?;
     every_tick("housekeeping", shared, move |shared| housekeeping.run(shared))?;
     every_tick("plug-in watch", shared, move |shared| plugin_watch.run(shared))?;
     every_tick("keeper", shared, |shared| lock(&shared.keeper).tend(shared))?;
-    every_tick("remotes", shared, |shared| Ok(Remotes::fetch_due(shared)?))?;
+    every_tick("remotes", shared, Remotes::fetch_due)?;
+    every_tick("git copies", shared, Remotes::keep_copies)?;
+    every_tick("root events", shared, move |shared| root_events.fire_if_due(shared))?;
     every_tick("plug-ins", shared, move |shared| {
         plugins::start_waiting_calls(shared);
         services.tend(shared)

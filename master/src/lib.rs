@@ -13,7 +13,7 @@
 //! | a reload | [`signals`] or [`control`], then [`reload`]; [`impact`] for the minions that it touches |
 //! | a new binary | [`upgrade`] |
 //! | a changed template | [`rollouts`] |
-//! | the publish key, and git | [`keeper`] and [`keyring`]; [`remotes`] |
+//! | the publish key; git and file roots | [`keeper`] and [`keyring`]; [`remotes`] and [`root_events`] |
 
 pub mod control;
 pub mod preflight;
@@ -44,6 +44,7 @@ mod reactor;
 mod reload;
 mod remotes;
 mod rollouts;
+mod root_events;
 mod shared;
 mod startup;
 mod state_file;

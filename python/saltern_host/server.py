@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 import salt.payload
 
-from . import background, checks, logins, logs, pillar, reactions, returners, runners
+from . import background, checks, git, logins, logs, pillar, reactions, returners, runners
 from .site import Site
 
 HANDLERS: dict[str, Callable[..., Any]] = {
@@ -26,6 +26,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
         checks.load_plugins,
         checks.look_up,
         checks.master_id,
+        git.make_git_copies,
         logins.authenticate,
         logins.get_token,
         logins.mk_token,

@@ -8,6 +8,7 @@ pub mod disk;
 pub mod extension;
 pub mod git;
 pub mod master_key;
+pub mod mtime_map;
 pub mod user_keys;
 
 mod jobs;

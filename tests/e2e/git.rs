@@ -2,6 +2,7 @@
 
 mod faults;
 mod logins;
+mod runners;
 
 use std::fs;
 

@@ -21,6 +21,7 @@ const HEADINGS: [(Support, &str); 5] = [
 const INSPECTIONS: &[fn(&Loaded) -> Report] = &[
     // A master would start without these files.
     |loaded| Report { errors: saltern_worker::missing_service_files(loaded), warnings: Vec::new() },
+    saltern_host::git_copies::inspect,
 ];
 
 pub(super) fn run(dir: &Path, output: &Output) -> bool {

@@ -13,7 +13,7 @@ pub(super) fn update(dir: &Path, output: &Output) -> Result<bool> {
         output.line("No git remote is in use.");
     }
     output.document(&answer);
-    Ok(answer.remotes.iter().all(|remote| remote.error.is_none()))
+    Ok(answer.remotes.iter().all(|remote| remote.error.is_none() && remote.copy_error.is_none()))
 }
 
 pub(super) fn describe(remote: &RemoteStatus) -> String {
@@ -24,5 +24,10 @@ pub(super) fn describe(remote: &RemoteStatus) -> String {
         .error
         .as_ref()
         .map(|error| paint(BAD, format!("; down, and its last good content is served: {error}")));
-    format!("{}: {fetched}{}", paint(NAME, &remote.url), error.unwrap_or_default())
+    let copy_error = remote
+        .copy_error
+        .as_ref()
+        .map(|error| paint(BAD, format!("; runners see an old commit: {error}")));
+    let errors: String = error.into_iter().chain(copy_error).collect();
+    format!("{}: {fetched}{errors}", paint(NAME, &remote.url))
 }

@@ -182,6 +182,10 @@ settings! {
         fileserver_followsymlinks: bool = "true", Live;
         /// Leave links out of file lists.
         fileserver_ignoresymlinks: bool = "false", Live;
+        /// Fire `salt/fileserver/*/update` at each look for changes.
+        fileserver_events: bool = "false", Live;
+        /// With `fileserver_events`, how often `file_roots` is looked through.
+        roots_update_interval: Seconds = "60", Live;
         /// Bytes of a file in one reply.
         file_buffer_size: Bounded<1, 33_554_432> = "1048576", Live;
         /// The hash of served files, of job directories and of key fingerprints.

@@ -93,8 +93,8 @@ impl Commands {
             Command::GitUpdate {} => {
                 let (shared, (done, fetched)) = (Arc::clone(&self.shared), oneshot::channel());
                 std::thread::Builder::new().name("git".into()).spawn(move || {
-                    shared.remotes.fetch_all(running.config());
-                    done.send(Remotes { remotes: shared.remotes.status(running.config()) })
+                    let remotes = crate::remotes::Remotes::fetch_all(&shared, &running);
+                    done.send(Remotes { remotes })
                 })?;
                 to_value(fetched.await?)?
             }

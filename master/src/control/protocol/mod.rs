@@ -194,6 +194,9 @@ pub struct RemoteStatus {
     pub fetched: Option<Timestamp>,
     /// Why the latest fetch failed, if it did.
     pub error: Option<String>,
+    /// Why Salt's own copy, which runners read, could not be given the same commits.
+    #[serde(default)]
+    pub copy_error: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

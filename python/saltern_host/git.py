@@ -1,0 +1,54 @@
+"""Salt's own copies of the git remotes. Salt makes them here, and the master fills them."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import salt.utils.gitfs
+from salt.fileserver import gitfs
+from salt.pillar import git_pillar
+
+from .site import Data, Site, logged_errors
+
+INSTALL = "install pygit2 or GitPython for Salt's Python, as with `salt-pip install pygit2`"
+
+
+def make_git_copies(site: Site) -> list[Data]:
+    """Gives each reason for which Salt cannot read a remote, with its setting."""
+    # Salt's messages name whole URLs, with their passwords. The master hides those in what is returned.
+    logging.getLogger().handlers = [logging.NullHandler()]
+    lists = [("gitfs_remotes", site.opts["gitfs_remotes"])]
+    lists += [("ext_pillar", entry["git"]) for entry in site.opts["ext_pillar"] if "git" in entry]
+    return [
+        {"setting": setting, "cause": cause}
+        for setting, remotes in lists
+        if remotes
+        for cause in faults_of(site.opts, setting, remotes)
+    ]
+
+
+def faults_of(opts: Data, setting: str, remotes: list[Any]) -> Iterator[str]:
+    for remote in remotes:
+        heading = next(iter(remote)) if isinstance(remote, dict) else remote
+        if not salt.utils.gitfs.GitBase.validate_remote(heading):
+            yield f"Salt takes {heading} for no URL; write a path as `file:///path`"
+    with logged_errors() as errors:
+        try:
+            copies = open_files(opts, remotes) if setting == "gitfs_remotes" else open_pillar(opts, remotes)
+        except Exception as error:
+            cause = errors[0] if errors else f"{type(error).__name__}: {error}"
+            has_library = salt.utils.gitfs.PYGIT2_VERSION or salt.utils.gitfs.GITPYTHON_VERSION
+            yield cause if has_library else f"{cause.rstrip('.')}; {INSTALL}"
+            return
+    if setting == "ext_pillar" and any(copy.gitdir == copy.get_cachedir() for copy in copies.remotes):
+        yield f"Salt's provider `{copies.provider}` checks out no files for a pillar; {INSTALL}"
+
+
+def open_files(opts: Data, remotes: list[Any]) -> Any:
+    return salt.utils.gitfs.GitFS(opts, remotes, gitfs.PER_REMOTE_OVERRIDES, gitfs.PER_REMOTE_ONLY)
+
+
+def open_pillar(opts: Data, remotes: list[Any]) -> Any:
+    return salt.utils.gitfs.GitPillar(
+        opts, remotes, git_pillar.PER_REMOTE_OVERRIDES, git_pillar.PER_REMOTE_ONLY, git_pillar.GLOBAL_ONLY
+    )
