@@ -54,11 +54,13 @@ fn not_loaded(master: &Master<'_>) -> Vec<String> {
 
 fn with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync(stock: Stock) {
     let settings = "ext_pillar: [own: 1]\nmaster_tops: {own: 1}\nevent_return: own\nevent_return_whitelist: [app/*]\n\
-        engines: [own]\nexternal_auth: {auto: {ann: ['.*']}}\neauth_acl_module: own\n";
+        engines: [own]\nexternal_auth: {auto: {ann: ['.*']}}\neauth_acl_module: own\n\
+        schedule: {tick: {function: own.tick, seconds: 3}}\n";
     let site = stock.plugin_site(settings);
     for (kind, code) in [
         ("utils", "WORD = 'synced'"),
         ("pillar", "import own\ndef ext_pillar(minion, pillar, _):\n    return {'word': own.WORD}"),
+        ("runners", "def tick():\n    open('$ROOT/tick', 'w').close()"),
         ("tops", "def top(**_):\n    return {'base': ['web']}"),
         (
             "returners",
@@ -82,7 +84,10 @@ fn with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync(stock: Stock
         let request = map! { "enc" => "clear", "version" => 3, "load" => load };
         master.minion("web2").send(&request).field("token").is_truthy()
     };
-    assert_eq!(not_loaded(&master), ["own", "own", "own.acl", "own.start", "own.event_return"]);
+    assert_eq!(
+        not_loaded(&master),
+        ["own", "own", "own.acl", "own.start", "own.event_return", "own.tick"]
+    );
     site.saltern(&["status"]).ok().says("`ext_pillar`: cannot load `own`");
     assert_eq!(
         minion.pillar(Map::new()).to_json(),
@@ -95,10 +100,10 @@ fn with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync(stock: Stock
     site.configure(&format!("{settings}timeout: 7"));
     site.saltern(&["reload"]).ok().says("applied").says("cannot load `own.start`");
     if stock.series == 3008 {
-        site.configure(&format!("{settings}schedule: {{a: {{function: new.job, seconds: 9}}}}"));
+        site.configure(&format!("{settings}ext_job_cache: new"));
         let report = master.reload();
         assert!(
-            matches!(&report.errors[..], [only] if only.message.contains("`new.job`")),
+            matches!(&report.errors[..], [only] if only.message.contains("`new.save_load`")),
             "{report:?}"
         );
         site.configure(&format!("{settings}timeout: 7"));
@@ -115,6 +120,7 @@ fn with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync(stock: Stock
     assert_eq!(not_loaded(&master), [""; 0]);
     wait_until("the event that waited", || site.read("events").contains("app/early"));
     wait_until("the engine", || site.path("engine").exists());
+    wait_until("the scheduled job", || site.path("tick").exists());
     assert_eq!(master.status().generation, 2);
 }
 

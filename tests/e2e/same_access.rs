@@ -346,5 +346,7 @@ fn check_refuses_a_list_that_salt_would_widen_and_warns_of_each_flaw_in_a_logins
 
     let sound = "external_auth: {rest: {^url: 'https://a', ann: ['@jobs', {'ldap(OU=a b)': [a.b]}]}, own: }";
     site.write("etc/master.d/acl.conf", sound);
+    site.write("states/top.sls", "");
+    site.write("pillar/top.sls", "");
     assert_eq!(site.saltern(&["check", "--json"]).json()["warnings"], json!([]));
 }

@@ -17,6 +17,12 @@ use serde_json::Value as Json;
 /// Like the one in Salt's packages, it sends no signal.
 const SALTS_RULE: &str = "/var/log/salt/master {\n rotate 7\n compress\n missingok\n}\n";
 
+fn control_file(package: &str) -> String {
+    format!(
+        "Package: {package}\nVersion: 0.1.0\nArchitecture: all\nMaintainer: x\nDescription: x\n"
+    )
+}
+
 fn status(systemd: &Systemd<'_>) -> Json {
     systemd.shell("saltern status --json").ok().json()
 }
@@ -279,8 +285,17 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
         .arg(binary()))
     .ok();
     let systemd = Systemd::start(&site);
-    systemd.shell("rm -f /etc/logrotate.d/*").ok();
+    // The first release kept its rule in logrotate.d, where an operator may have edited it.
+    site.write("old/etc/logrotate.d/saltern", "");
+    site.write("old/DEBIAN/conffiles", "/etc/logrotate.d/saltern\n");
+    site.write("old/DEBIAN/control", &control_file("saltern"));
+    systemd.shell("rm -f /etc/logrotate.d/* && dpkg-deb --build $ROOT/old $ROOT/old.deb && dpkg --install $ROOT/old.deb").ok();
+    let rule = std::fs::read_to_string(repository().join("packaging/logrotate")).unwrap();
+    systemd.write("/etc/logrotate.d/saltern", &rule.replace("rotate 7", "rotate 99"));
     systemd.shell("dpkg --path-include='*' --install $ROOT/built/saltern_*.deb && cp /lib/systemd/system/saltern.* /run/units/").ok();
+    systemd
+        .shell("test ! -e /etc/logrotate.d/saltern && grep 'rotate 99' /etc/logrotate.d/00-saltern")
+        .ok();
     if std::env::var_os("OPENSSL_NO_VENDOR").is_some() {
         systemd.shell("dpkg --status saltern").ok().says("libssl");
     }
@@ -310,10 +325,7 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
     rotate("web2");
     // One that a package brings takes the place of ours, until the package goes.
     site.write("salt/etc/logrotate.d/salt-common", SALTS_RULE);
-    site.write(
-        "salt/DEBIAN/control",
-        "Package: rule\nVersion: 1\nArchitecture: all\nMaintainer: x\nDescription: x\n",
-    );
+    site.write("salt/DEBIAN/control", &control_file("rule"));
     systemd.shell("dpkg-deb --build $ROOT/salt $ROOT/rule.deb && dpkg --install $ROOT/rule.deb && test ! -e /etc/logrotate.d/00-saltern").ok();
     rotate("web3");
     systemd.shell("zgrep 'sign-in of web2' /var/log/salt/master.1.gz").ok();
