@@ -6,11 +6,15 @@ use crate::acl::FunctionsByMinion;
 use crate::settings::{Invalid, Setting, entries};
 
 /// With any of these, every pillar is compiled by Salt.
-const OF_EVERY_PILLAR: [&str; 6] = [
+const OF_EVERY_PILLAR: [&str; 10] = [
     "allow_undefined",
     "decrypt_pillar",
+    "disable_matchers",
+    "disable_pillars",
+    "disable_renders",
     "exclude_ext_pillar",
     "ext_pillar_first",
+    "pillar",
     "pillar_opts",
     "use_yamlloader_old",
 ];

@@ -46,7 +46,9 @@ pub(crate) fn may_touch_minions(changes: &[Change]) -> bool {
             || name.ends_with("_port")
             || NAMES_OF_PILLAR_SETTINGS.iter().any(|part| name.contains(part))
     };
-    changes.iter().any(|change| counts(&change.setting))
+    // These decide who compiles a pillar, and by the rules of which series.
+    let is_of_salt = |path: &str| matches!(path, "saltern.python" | "saltern.salt_version");
+    changes.iter().any(|change| counts(&change.setting) || is_of_salt(&change.path))
 }
 
 /// Must run on the main thread: the helper dies with the thread that spawned it.

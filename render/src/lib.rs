@@ -12,7 +12,7 @@ mod sls;
 use std::io;
 
 pub use error::Error;
-pub use pillar::{Compiled, Request, compile, merge};
+pub use pillar::{Compiled, Request, compile, compile_with_git, merge};
 pub use reaction::{Rendered, render_reaction, vet_reaction};
 pub use sls::first_use_of_python;
 

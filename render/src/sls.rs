@@ -1,11 +1,15 @@
 //! One SLS file through its renderers.
 
 use saltern_common::{Map, Value, map, text};
-use saltern_config::{Config, yaml};
+use saltern_config::Config;
+use saltern_config::yaml::{self, Shared};
 
 use crate::FileSource;
 use crate::error::{Error, Result, outside};
 use crate::jinja::{self, Budget, Whitespace};
+
+/// Salt's renderers read these, and ours do not.
+const OF_SALTS_RENDERERS: [&str; 3] = ["allow_undefined", "disable_renders", "use_yamlloader_old"];
 
 /// What stays the same for all the files rendered for one minion, or for one event.
 pub(crate) struct Renderer<'a> {
@@ -46,13 +50,18 @@ impl Renderer<'_> {
     }
 
     pub(crate) fn render(&self, file: &File, variables: &Map) -> Result<Value> {
+        self.render_shared(file, variables).map(|document| document.value)
+    }
+
+    pub(crate) fn render_shared(&self, file: &File, variables: &Map) -> Result<Shared> {
         self.run_renderers(file, variables).map_err(|error| error.at(&file.path, None))
     }
 
-    fn run_renderers(&self, file: &File, variables: &Map) -> Result<Value> {
+    fn run_renderers(&self, file: &File, variables: &Map) -> Result<Shared> {
+        let empty = || Value::from(Map::new()).into();
         let source = decode(&file.content, &file.path)?;
         if source.trim().is_empty() {
-            return Ok(Map::new().into());
+            return Ok(empty());
         }
         let (with_jinja, format) = self.pipeline(&source)?;
         let rendered = if with_jinja {
@@ -72,15 +81,16 @@ impl Renderer<'_> {
                 rendered
                     .strip_prefix("#!")
                     .map_or(&*rendered, |rest| rest.split_once('\n').map_or("", |(_, rest)| rest)),
-            ),
-            _ => parse_yaml(&rendered),
+            )
+            .map(Shared::from),
+            _ => yaml::parse_shared(&rendered).map_err(of_yaml),
         };
         let note = if rendered == source { "" } else { " (the line is that of the rendered text)" };
-        let value = parsed.map_err(|error| {
+        let document = parsed.map_err(|error| {
             Error { cause: error.cause + note, ..error }.at(&file.path, error.line)
         })?;
-        self.guard.iter().try_for_each(|guard| guard.check_document(&rendered, &value))?;
-        Ok(if value.is_truthy() { value } else { Map::new().into() })
+        self.guard.iter().try_for_each(|guard| guard.check_document(&rendered, &document.value))?;
+        Ok(if document.value.is_truthy() { document } else { empty() })
     }
 
     fn pipeline(&self, source: &str) -> Result<(bool, &'static str)> {
@@ -94,10 +104,21 @@ impl Renderer<'_> {
             "json_jinja" => vec!["jinja", "json"],
             pipe => pipe.split('|').map(str::trim).collect(),
         };
-        let (allowed, barred) = (&self.config.renderer_whitelist, &self.config.renderer_blacklist);
+        let settings = self.salt.settings;
+        if let Some(name) = OF_SALTS_RENDERERS.iter().find(|name| settings.field(name).is_truthy())
+        {
+            return outside(format!("with `{name}`"));
+        }
+        // Salt takes no pattern in this list, only the very names.
+        let allowed = settings.field("renderer_whitelist");
+        let is_allowed = |name: &str| {
+            !allowed.is_truthy()
+                || allowed.as_str() == Some(name)
+                || allowed.as_list().is_some_and(|names| names.contains(&name.into()))
+        };
         let is_barred = |name: &str| {
-            barred.iter().any(|rule| rule.may_match(name))
-                || !(allowed.is_empty() || allowed.iter().any(|rule| rule.matches(name)))
+            !is_allowed(name)
+                || self.config.renderer_blacklist.iter().any(|rule| rule.may_match(name))
         };
         if let Some(name) = names.iter().find(|name| is_barred(name)) {
             return outside(format!(
@@ -173,12 +194,11 @@ pub(crate) fn decode(content: &[u8], path: &str) -> Result<String> {
 }
 
 pub(crate) fn parse_yaml(text: &str) -> Result<Value> {
-    yaml::parse(text).map_err(|error| Error {
-        file: None,
-        line: Some(error.line),
-        cause: error.message,
-        outside: error.unsupported,
-    })
+    yaml::parse(text).map_err(of_yaml)
+}
+
+fn of_yaml(error: yaml::Error) -> Error {
+    Error { file: None, line: Some(error.line), cause: error.message, outside: error.unsupported }
 }
 
 pub(crate) fn parse_json(text: &str) -> Result<Value> {

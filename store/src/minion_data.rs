@@ -6,6 +6,9 @@ use saltern_common::{Map, MinionId, Series, Value, map, msgpack};
 
 use crate::disk::{self, Draft, PRIVATE_FILE, Result};
 
+/// For each minion, the pillars of so many environments are kept beside its own.
+const MAX_PILLARENVS: usize = 16;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Grains,
@@ -23,7 +26,7 @@ impl Kind {
     }
 }
 
-/// What a minion asked for with its latest pillar. Salt keeps no record of it.
+/// What a minion asked for with the pillar that is cached as its own. Salt keeps no record of it.
 #[derive(Default, PartialEq, Eq)]
 pub struct Environments {
     pub saltenv: Option<String>,
@@ -66,6 +69,63 @@ impl<'a> MinionData<'a> {
         }
     }
 
+    /// Leaves the pillar as it is.
+    pub fn save_grains(self, id: &MinionId, grains: &Map) -> Result<()> {
+        match self.series {
+            Series::V3006 => {
+                self.save(id, grains, &self.pillar(id)?.into_map().unwrap_or_default())
+            }
+            Series::V3008 => self.write(Kind::Grains, id, &msgpack::encode_map(grains)),
+        }
+    }
+
+    /// The name under which 3008 keeps a minion's pillar of one environment, if a file can have it.
+    pub fn pillar_key(id: &MinionId, pillarenv: &str) -> Option<MinionId> {
+        MinionId::parse(&format!("{id}:{pillarenv}")).ok()
+    }
+
+    /// As 3008 does. The environment that was first asked for makes room when there are too many.
+    pub fn save_under_pillarenv(self, id: &MinionId, pillarenv: &str, pillar: &Map) -> Result<()> {
+        let Some(key) = Self::pillar_key(id, pillarenv) else { return Ok(()) };
+        let mut names = self.pillarenvs(id);
+        if !names.iter().any(|name| name == pillarenv) {
+            if names.len() >= MAX_PILLARENVS {
+                self.forget_pillarenv(id, &names.remove(0))?;
+            }
+            names.push(pillarenv.into());
+            let record = map! { "version" => 1, "names" => Value::from_iter(names) };
+            write_if_changed(&self.pillarenvs_path(id), &msgpack::encode_map(&record))?;
+        }
+        self.write(Kind::Pillar, &key, &msgpack::encode_map(pillar))
+    }
+
+    /// A damaged record must not keep a key from being deleted, and the next save replaces it.
+    fn pillarenvs(self, id: &MinionId) -> Vec<String> {
+        let record = disk::read_value(&self.pillarenvs_path(id)).unwrap_or_default();
+        let names = record.field("names").as_list().unwrap_or_default();
+        names.iter().filter_map(Value::as_str).map(Into::into).collect()
+    }
+
+    fn pillarenvs_path(self, id: &MinionId) -> PathBuf {
+        self.cachedir.join("saltern/pillarenvs").join(id.as_str())
+    }
+
+    /// An id may have a colon in it, so the file may since have become another minion's.
+    fn forget_pillarenv(self, id: &MinionId, pillarenv: &str) -> Result<()> {
+        let store = Self { series: Series::V3008, ..self };
+        match Self::pillar_key(id, pillarenv) {
+            Some(key) if !store.path(Kind::Grains, &key).exists() => {
+                disk::remove(&store.path(Kind::Pillar, &key)).map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a pillar has been cached as this minion's own, even if a runner has cleared it since.
+    pub fn has_had_pillar(self, id: &MinionId) -> bool {
+        self.environments_path(id).exists() || self.path(Kind::Pillar, id).exists()
+    }
+
     pub fn save_mine(self, id: &MinionId, mine: &Map) -> Result<()> {
         self.write(Kind::Mine, id, &msgpack::encode_map(mine))
     }
@@ -76,14 +136,9 @@ impl<'a> MinionData<'a> {
         Ok(Environments { saltenv: name("saltenv"), pillarenv: name("pillarenv") })
     }
 
-    /// Most minions name none, and have no file.
     pub fn save_environments(self, id: &MinionId, asked: &Environments) -> Result<()> {
-        if self.environments(id).is_ok_and(|known| known == *asked) {
-            return Ok(());
-        }
         let record = map! { "version" => 1, "saltenv" => asked.saltenv.as_ref(), "pillarenv" => asked.pillarenv.as_ref() };
-        Draft::new(&self.environments_path(id), &msgpack::encode_map(&record), PRIVATE_FILE)?
-            .replace()
+        write_if_changed(&self.environments_path(id), &msgpack::encode_map(&record))
     }
 
     fn environments_path(self, id: &MinionId) -> PathBuf {
@@ -97,6 +152,10 @@ impl<'a> MinionData<'a> {
                 disk::remove(&Self { series, ..self }.path(kind, id))?;
             }
         }
+        for pillarenv in self.pillarenvs(id) {
+            self.forget_pillarenv(id, &pillarenv)?;
+        }
+        disk::remove(&self.pillarenvs_path(id))?;
         disk::remove(&self.cachedir.join("pillar_cache").join(id.as_str()))?;
         disk::remove(&self.environments_path(id)).map(drop)
     }
@@ -117,12 +176,7 @@ impl<'a> MinionData<'a> {
     }
 
     fn write(self, kind: Kind, id: &MinionId, packed: &[u8]) -> Result<()> {
-        let path = self.path(kind, id);
-        // Most refreshes change nothing, and a read costs a fraction of a write.
-        if disk::read(&path).is_ok_and(|known| known.as_deref() == Some(packed)) {
-            return Ok(());
-        }
-        Draft::new(&path, packed, PRIVATE_FILE)?.replace()
+        write_if_changed(&self.path(kind, id), packed)
     }
 
     pub fn path(self, kind: Kind, id: &MinionId) -> PathBuf {
@@ -135,4 +189,12 @@ impl<'a> MinionData<'a> {
             Series::V3008 => self.cachedir.join(kind.name()).join(format!("{id}.p")),
         }
     }
+}
+
+/// Most refreshes change nothing, and a read costs a fraction of a write.
+fn write_if_changed(path: &Path, packed: &[u8]) -> Result<()> {
+    if disk::read(path).is_ok_and(|known| known.as_deref() == Some(packed)) {
+        return Ok(());
+    }
+    Draft::new(path, packed, PRIVATE_FILE)?.replace()
 }

@@ -54,3 +54,30 @@ fn a_minions_own_environment_counts_and_so_does_a_group_that_goes_by_pillar() {
         (&json!({ "m2": ["k"] }), &json!(["m2"]))
     );
 }
+
+#[test]
+fn each_setting_that_salt_renders_with_counts_as_a_change_of_pillar() {
+    let site = Site::new("");
+    site.write("pillar/top.sls", "base: {'*': [a]}");
+    site.write("pillar/a.sls", "k: '{{ salt['pillar.get']('absent') }}'");
+    let master = site.start();
+    master.minion("m1").pillar(map! {});
+    for setting in [
+        "pillar_raise_on_missing: true",
+        "disable_modules: [pillar]",
+        "whitelist_modules: [grains]",
+        "providers: {pillar: config}",
+        "renderer_whitelist: [json]",
+    ] {
+        site.configure(setting);
+        let impact = site.json(&["reload", "--dry-run"])["impact"].take();
+        assert_eq!(impact["pillar"], json!({ "m1": ["_errors", "k"] }), "{setting}");
+    }
+    // With no Python to hand every pillar to, these cannot be served at all.
+    for setting in
+        ["pillar: {k: v}", "disable_matchers: [grain_match]", "disable_pillars: [git_pillar]"]
+    {
+        site.configure(setting);
+        site.saltern(&["reload"]).exits(1).says(setting.split(':').next().unwrap());
+    }
+}

@@ -1,10 +1,13 @@
 //! saltern's pillar beside stock Salt's, for the same files.
 
-use saltern_tests::{Dice, Site, Stock, on_both_series};
+use saltern_common::{Value, map};
+use saltern_tests::{Dice, Repository, Site, Stock, on_both_series};
 use serde_json::{Value as Json, json};
 
 on_both_series!(
     pillars_are_salts_or_are_refused_by_name,
+    what_aliases_share_is_merged_as_in_salt,
+    git_and_overrides_merge_into_what_aliases_share,
     scalars_have_the_types_that_salt_gives_them
 );
 
@@ -99,6 +102,88 @@ fn generated_case(dice: &mut Dice) -> String {
     format!("generated {files:?}{files}")
 }
 
+/// Writes YAML whose maps and lists have anchors, and are used again through aliases and merge keys.
+struct Aliasing<'a> {
+    dice: &'a mut Dice,
+    maps: Vec<String>,
+    lists: Vec<String>,
+}
+
+impl Aliasing<'_> {
+    fn value(&mut self, depth: u32) -> String {
+        match self.dice.below(10) {
+            0..3 if !self.maps.is_empty() => self.map_alias(),
+            3 if !self.lists.is_empty() => self.lists[self.dice.below(self.lists.len())].clone(),
+            3 | 4 => {
+                let first = self.value(0);
+                let name = format!("l{}", self.lists.len());
+                self.lists.push(format!("*{name} "));
+                format!("&{name} [{first}, {}]", self.dice.below(3))
+            }
+            5 => self.dice.below(100).to_string(),
+            _ if depth == 0 => self.dice.below(100).to_string(),
+            _ => {
+                let entries = self.entries(&["p", "q"], depth - 1).join(", ");
+                let name = format!("m{}", self.maps.len());
+                self.maps.push(format!("*{name} "));
+                format!("&{name} {{ {entries} }}")
+            }
+        }
+    }
+
+    fn map_alias(&mut self) -> String {
+        self.maps[self.dice.below(self.maps.len())].clone()
+    }
+
+    fn entries(&mut self, keys: &[&str], depth: u32) -> Vec<String> {
+        let mut entries = Vec::new();
+        for key in keys {
+            if self.dice.below(4) > 0 {
+                entries.push(format!("{key}: {}", self.value(depth)));
+            }
+        }
+        if !self.maps.is_empty() && self.dice.below(4) == 0 {
+            entries.push(format!("<<: {}", self.map_alias()));
+        }
+        entries
+    }
+}
+
+/// Files with aliases that overlap and include each other, in two environments.
+fn case_with_aliases(dice: &mut Dice) -> String {
+    let mut files = String::new();
+    for name in ["d/a", "d/b", "d/c", "d/e", "dev/f"] {
+        let mut yaml = Aliasing { dice, maps: Vec::new(), lists: Vec::new() };
+        let mut lines = yaml.entries(&["p", "q", "r"], 2);
+        let includes: Vec<_> = (0..dice.pick(&[0, 0, 1, 2, 3]))
+            .map(|_| {
+                let name = dice.pick(&["d.b", "d.c", "d.e", ".b", ".c", ".e", "d.[ce]"]);
+                match dice.below(4) {
+                    0 => format!("'{name}': {{key: '{}'}}", dice.pick(&["p", "q:p", "s"])),
+                    _ => format!("'{name}'"),
+                }
+            })
+            .collect();
+        if name.starts_with("d/") && !includes.is_empty() {
+            lines.push(format!("include: [{}]", includes.join(", ")));
+        }
+        files += &format!("\n--- {name}.sls\n{}", lines.join("\n"));
+    }
+    files += &format!(
+        "\n--- top.sls\n{{base: {{'*': [{}]}}, dev: {{'*': [f]}} }}",
+        dice.pick(&["d.a, d.b", "d.c, d.a", "d.e, d.c, d.b, d.a", "d.*"])
+    );
+    files += &format!(
+        "\n--- master\npillar_roots: {{base: [$PILLAR], dev: [$PILLAR/dev]}}\nenv_order: {}\n\
+        pillar_source_merging_strategy: {}\npillar_merge_lists: {}\npillar_includes_override_sls: {}",
+        dice.pick(&["[]", "[dev, base]"]),
+        dice.pick(&["smart", "recurse", "none", "overwrite"]),
+        dice.pick(&[true, false]),
+        dice.pick(&[true, false]),
+    );
+    format!("either: {files:?}{files}")
+}
+
 /// A failed top file is reported in the words of whoever rendered it, and Salt may repeat itself.
 fn comparable(mut pillar: Json) -> Json {
     if let Some(Json::Array(errors)) = pillar.get_mut("_errors") {
@@ -109,13 +194,55 @@ fn comparable(mut pillar: Json) -> Json {
 }
 
 fn pillars_are_salts_or_are_refused_by_name(stock: Stock) {
-    let site = Site::new("");
-    site.write("grains.json", &grains().to_string());
-    let (mut ours, mut questions) = (Vec::new(), Vec::new());
     let mut dice = Dice(4);
     let generated: Vec<_> = (0..40).map(|_| generated_case(&mut dice)).collect();
     let written = CASES.trim_end().split("\n=== ").skip(1);
-    for (number, case) in written.chain(generated.iter().map(String::as_str)).enumerate() {
+    compare(stock, written.chain(generated.iter().map(String::as_str)));
+}
+
+/// `SALTERN_PILLAR_CASES` asks for a longer run.
+fn what_aliases_share_is_merged_as_in_salt(stock: Stock) {
+    let count = std::env::var("SALTERN_PILLAR_CASES").map_or(80, |count| count.parse().unwrap());
+    let mut dice = Dice(stock.series.into());
+    let cases: Vec<_> = (0..count).map(|_| case_with_aliases(&mut dice)).collect();
+    let native = compare(stock, cases.iter().map(String::as_str));
+    assert!(native * 10 >= count * 8, "only {native} of {count} were compiled natively");
+}
+
+fn git_and_overrides_merge_into_what_aliases_share(stock: Stock) {
+    let site = stock.site("");
+    site.lend(&["git"]);
+    site.write("pillar/top.sls", "base: {'*': [a], 'I@git:*': [matched]}");
+    site.write("pillar/a.sls", "shop: &site {tls: {port: 443}, l: [a]}\nblog: {<<: *site}");
+    site.write("pillar/matched.sls", "matched: true");
+    let first = "shop: {tls: {port: 8443}}\ndb: &db {n: 1}\nreplica: *db";
+    Repository::new(&site, "first", &[("top.sls", "base: {'*': [a]}"), ("a.sls", first)]);
+    // A glob finds files behind a link that stays inside the repository.
+    let files =
+        [("top.sls", "base: {'*': ['linked.*']}"), ("real/a.sls", "db: {n: 2}\nshop: {l: [git]}")];
+    let second = Repository::new(&site, "second", &files);
+    std::os::unix::fs::symlink("real", site.path("second/linked")).unwrap();
+    second.commit("master", &[]);
+    let settings = "pillar_roots: {base: [$ROOT/pillar]}\npillar_merge_lists: true\n\
+        ext_pillar: [{git: ['master file://$ROOT/first']}, {git: ['master file://$ROOT/second']}]";
+    site.write("stock/master", &format!("root_dir: $ROOT/stock\nid: master\n{settings}"));
+    site.configure(settings);
+    let master = site.start();
+    let overrides = json!({ "shop": { "l": ["given"] } });
+    let request = map! { "grains" => map! {}, "pillar_override" => Value::from_json(&overrides) };
+    let ours = master.minion("web1").ask("_pillar", request).to_json();
+    assert_eq!(ours["blog"]["tls"], json!({ "port": 8443 }));
+    assert_eq!(ours["replica"]["n"], 2);
+    let question = json!({ "ask": "pillar", "directory": site.path("stock"), "minion": "web1", "grains": {}, "pillar_override": overrides });
+    assert_eq!([ours], *stock.ask(&[question]));
+}
+
+/// Gives the number of cases that were compiled natively.
+fn compare<'a>(stock: Stock, cases: impl Iterator<Item = &'a str>) -> usize {
+    let site = Site::new("");
+    site.write("grains.json", &grains().to_string());
+    let (mut ours, mut questions) = (Vec::new(), Vec::new());
+    for (number, case) in cases.enumerate() {
         let (name, files) = case.split_at(case.find('\n').unwrap());
         lay_out(&site, number, files);
         let dir = site.path(&format!("{number}/etc"));
@@ -128,16 +255,16 @@ fn pillars_are_salts_or_are_refused_by_name(stock: Stock) {
         )
         .json();
         let is_outside = shown["errors"][0]["outside_subset"] == true;
-        assert_eq!(is_outside, name.starts_with("outside:"), "{name}: {shown}");
+        if !name.starts_with("either:") {
+            assert_eq!(is_outside, name.starts_with("outside:"), "{name}: {shown}");
+        }
         if is_outside {
             assert_eq!(
                 shown["pillar"].as_object().unwrap().keys().collect::<Vec<_>>(),
                 ["_errors"]
             );
-            assert!(
-                shown["pillar"]["_errors"][0].as_str().unwrap().starts_with("a.sls"),
-                "{name}: {shown}"
-            );
+            let names_file = shown["pillar"]["_errors"][0].as_str().unwrap().contains(".sls:");
+            assert!(names_file || name.starts_with("outside: a whole pillar"), "{name}: {shown}");
         } else {
             ours.push((name, shown));
             questions.push(
@@ -154,6 +281,7 @@ fn pillars_are_salts_or_are_refused_by_name(stock: Stock) {
         })
         .collect();
     assert!(differences.is_empty(), "{}", differences.join("\n"));
+    questions.len()
 }
 
 /// Every text of up to four of these pieces.

@@ -42,12 +42,12 @@ def config(directory, keys):
     return {key: plain(opts.get(key)) for key in keys}
 
 
-def pillar(directory, minion, grains, saltenv=None, pillarenv=None):
+def pillar(directory, minion, grains, saltenv=None, **options):
     opts = salt.config.master_config(f"{directory}/master")
     for remotes in salt.daemons.masterapi.init_git_pillar(opts):
         remotes.fetch_remotes()
     grains = {**grains, "id": minion}
-    return plain(salt.pillar.Pillar(opts, grains, minion, saltenv, pillarenv=pillarenv).compile_pillar())
+    return plain(salt.pillar.Pillar(opts, grains, minion, saltenv, **options).compile_pillar())
 
 
 def files(directory, requests):

@@ -26,6 +26,7 @@ mod mine;
 mod options;
 mod peers;
 mod pillar;
+mod pillar_cache;
 mod plugin_host;
 mod process;
 mod publish;

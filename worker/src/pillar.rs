@@ -1,15 +1,15 @@
 //! A minion fetches its pillar, and in doing so tells us its grains.
 
 use anyhow::{Context as _, Result};
-use saltern_common::ipc::{Effect, Errand};
+use saltern_common::ipc::Errand;
 use saltern_common::{Map, Value, map, python};
 use saltern_config::Config;
 use saltern_config::git::Remote;
-use saltern_render::{Compiled, Request, merge};
-use saltern_store::Environments;
+use saltern_render::{Compiled, FileSource, Request, compile_with_git};
 
 use crate::context::Context;
 use crate::files::{Root, Tree};
+use crate::pillar_cache;
 use crate::session::Caller;
 
 pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
@@ -31,29 +31,8 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
 
     let pillar = compile_either_way(context, &request, &load)?;
 
-    // What one command line overrode or added says nothing about the minion, and may be secret.
-    if config.minion_data_cache && overrides.is_empty() && !load.field("ext").is_truthy() {
-        let store = context.minion_data();
-        let is_news =
-            || !store.pillar(&caller.id).is_ok_and(|known| known.as_map() == Some(&pillar));
-        if !config.saltern.services.0.is_empty() && is_news() {
-            context.effects.push(Effect::PillarChanged(caller.id.clone()));
-        }
-        let saved = store.save(&caller.id, &grains.into_map().unwrap_or_default(), &pillar);
-        match saved.and_then(|()| {
-            store.save_environments(&caller.id, &Environments { saltenv, pillarenv })
-        }) {
-            Err(error) => {
-                log::error!("cannot cache the grains and pillar of {}: {error}", caller.id)
-            }
-            Ok(()) if config.minion_data_cache_events => {
-                context.fire(
-                    format!("minion/refresh/{}", caller.id),
-                    map! { "Minion data cache refresh" => &caller.id },
-                );
-            }
-            Ok(()) => {}
-        }
+    if config.minion_data_cache {
+        pillar_cache::remember(context, &request, &load, &pillar);
     }
     Ok(pillar.into())
 }
@@ -143,36 +122,16 @@ pub fn compile_pillar(config: &Config, settings: &Map, request: &Request<'_>) ->
     }
     let (saltenv, pillarenv) = request.environments(config);
     let wanted = pillarenv.or(saltenv).unwrap_or("base");
-    let mut compiled =
-        saltern_render::compile(config, settings, &local_tree(config, wanted), request);
-    let own_errors = compiled.pillar.take("_errors");
-    for remotes in &config.git.pillar {
-        let mut from_git = Map::new();
-        let trees = match git_trees(config, remotes, saltenv, pillarenv) {
-            Ok(trees) => trees,
-            Err(error) => return Compiled::refused(format!("{error:#}")),
-        };
-        for tree in &trees {
-            let request = Request {
-                saltenv: Some(&tree.environments[0].0),
-                pillarenv,
-                overrides: &Map::new(),
-                ..*request
-            };
-            let part = saltern_render::compile(config, settings, tree, &request);
-            if part.is_refused() {
-                return part;
-            }
-            merge(config, &mut from_git, part.pillar);
-            compiled.failures.extend(part.failures);
-        }
-        if !compiled.is_refused() {
-            merge(config, &mut compiled.pillar, from_git);
-            merge(config, &mut compiled.pillar, request.overrides.clone());
-        }
-    }
-    compiled.pillar.extend(own_errors.is_truthy().then(|| ("_errors".into(), own_errors)));
-    compiled
+    let trees_of = |remotes: &Vec<Remote>| git_trees(config, remotes, saltenv, pillarenv);
+    let trees = match config.git.pillar.iter().map(trees_of).collect::<Result<Vec<_>>>() {
+        Ok(trees) => trees,
+        Err(error) => return Compiled::refused(format!("{error:#}")),
+    };
+    let git: Vec<Vec<_>> = trees
+        .iter()
+        .map(|entry| entry.iter().map(|tree| tree as &dyn FileSource).collect())
+        .collect();
+    compile_with_git(config, settings, &local_tree(config, wanted), &git, request)
 }
 
 /// `__env__` stands in for the environment that was asked for, and for no other.

@@ -4,6 +4,7 @@
 mod arguments;
 mod emit;
 mod scalar;
+mod sharing;
 
 use std::collections::HashMap;
 
@@ -14,6 +15,8 @@ pub(crate) use arguments::is_keywords;
 pub use arguments::{job_arguments, keywords};
 pub use emit::emit;
 pub use scalar::resolve;
+use sharing::Numbering;
+pub use sharing::{Shared, parse_shared};
 
 pub const MAX_DEPTH: usize = 100;
 /// What aliases may add to a document, counting 32 bytes for a value and the length of its text.
@@ -67,6 +70,7 @@ struct Loader<'a> {
     /// What all values may still take, whether they are written out or copied.
     room: usize,
     lines: Option<Lines>,
+    numbering: Numbering,
 }
 
 impl<'a> Loader<'a> {
@@ -84,6 +88,7 @@ impl<'a> Loader<'a> {
             copied_bytes: 0,
             room: usize::MAX,
             lines,
+            numbering: Numbering::Off,
         }
     }
 
@@ -175,6 +180,11 @@ impl<'a> Loader<'a> {
     ) -> Result<Value, Error> {
         self.check_depth(depth)?;
         self.take_room(VALUE_BYTES)?;
+        if let Event::SequenceStart { anchor_id: 1.., .. }
+        | Event::MappingStart { anchor_id: 1.., .. } = event
+        {
+            self.numbering.meet_anchor();
+        }
         let (anchor, value) = match event {
             Event::Alias { anchor_id, .. } => return self.alias(anchor_id, depth),
             Event::Scalar { value, style, anchor_id, tag, .. } => {
@@ -253,6 +263,7 @@ impl<'a> Loader<'a> {
             let event = self.next()?;
             own.insert(key, self.node(event, depth + 1, path.as_deref())?);
         }
+        self.numbering.number(&mut own);
         if inherited.is_empty() {
             return Ok(own.into());
         }

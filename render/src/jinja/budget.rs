@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Result, outside};
 
-pub(super) const MAX_DEPTH: usize = 200;
+pub(crate) const MAX_DEPTH: usize = 200;
 const MAX_TIME: Duration = Duration::from_secs(10);
 /// For all the text and all the collections that are made, kept or not.
 const MAX_BYTES: usize = 256 << 20;
 /// For one text or one collection, the output among them.
 const MAX_PIECE: usize = 16 << 20;
-pub(super) const ITEM_BYTES: usize = 32;
+pub(crate) const ITEM_BYTES: usize = 32;
 
 pub(crate) struct Budget {
     deadline: Instant,
@@ -24,7 +24,7 @@ impl Budget {
         Self { deadline: Instant::now() + MAX_TIME, bytes: Cell::new(0), steps: Cell::new(0) }
     }
 
-    pub(super) fn step(&self) -> Result<()> {
+    pub(crate) fn step(&self) -> Result<()> {
         self.steps.set(self.steps.get() + 1);
         if self.steps.get().is_multiple_of(64) && Instant::now() > self.deadline {
             return outside(format!(
@@ -35,7 +35,7 @@ impl Budget {
         Ok(())
     }
 
-    pub(super) fn spend(&self, bytes: usize) -> Result<()> {
+    pub(crate) fn spend(&self, bytes: usize) -> Result<()> {
         check_size(bytes)?;
         self.bytes.set(self.bytes.get() + bytes);
         if self.bytes.get() > MAX_BYTES {

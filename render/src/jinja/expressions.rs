@@ -131,24 +131,37 @@ impl<'a> Evaluator<'a, '_> {
             Some(input) => self.nested(|this| this.filter_chain(input, block))?,
             None => block,
         };
-        filters::apply(&input, self.arguments(filter.name, &filter.args)?)
-            .map_err(|error| self.place(error, chain))
+        let arguments = self.arguments(filter.name, &filter.args)?;
+        self.filter(&input, arguments).map_err(|error| self.place(error, chain))
+    }
+
+    fn filter(&mut self, input: &Object, arguments: Arguments) -> Result<Object> {
+        let applied = match (arguments.callee.as_str(), arguments.positional.first()) {
+            ("map", Some(Object::Text(name))) => name,
+            (name, _) => name,
+        };
+        if applied == "yaml" {
+            self.inherited.check_dump(input)?;
+        }
+        filters::apply(input, arguments)
     }
 
     pub(super) fn call(&mut self, call: &'a Call<'a>) -> Result<Object> {
         let callee = match &call.expr {
             Expr::GetAttr(method) => match self.evaluate(&method.expr)? {
                 Object::Opts => {
-                    return self
-                        .arguments(method.name, &call.args)
-                        .and_then(|arguments| self.renderer.salt.opts_method(arguments));
+                    let arguments = self.arguments(method.name, &call.args)?;
+                    return self.opts_method(arguments);
                 }
                 holder @ (Object::Salt(_) | Object::Module(_)) => {
                     self.attribute(&holder, method.name)?
                 }
                 holder => {
                     let before = holder.shallow_size();
-                    self.changes += usize::from(methods::may_change(&holder, method.name));
+                    if methods::may_change(&holder, method.name) {
+                        self.inherited.check_change(&holder)?;
+                        self.changes += 1;
+                    }
                     let result = methods::call(&holder, self.arguments(method.name, &call.args)?)?;
                     return self
                         .renderer
@@ -166,10 +179,7 @@ impl<'a> Evaluator<'a, '_> {
             Object::Function(name) => function(self.arguments(name, &call.args)?),
             Object::Salt(name) => {
                 let arguments = self.arguments(name, &call.args)?;
-                self.changes += usize::from(super::salt::may_change(&arguments));
-                self.renderer
-                    .salt
-                    .call(self.scopes[super::GLOBALS].variables.get("grains"), arguments)
+                self.call_salt(arguments)
             }
             _ => callee.refuse("a call"),
         }
@@ -193,13 +203,11 @@ impl<'a> Evaluator<'a, '_> {
         Ok(function.map_or_else(|| Object::Undefined(format!("`{name}`").into()), Object::Function))
     }
 
-    fn attribute(&self, holder: &Object, name: &str) -> Result<Object> {
+    fn attribute(&mut self, holder: &Object, name: &str) -> Result<Object> {
         match holder {
             Object::Salt(start) if start.is_empty() => Ok(Object::Salt(name.into())),
             Object::Salt(start) => Ok(Object::Salt(format!("{start}.{name}").into())),
             Object::Opts => Ok(self
-                .renderer
-                .salt
                 .opt(name)?
                 .unwrap_or_else(|| Object::Undefined(format!("the option `{name}`").into()))),
             Object::Module(module) => self.export(*module, name),

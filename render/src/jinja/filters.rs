@@ -19,7 +19,10 @@ pub(super) fn apply(input: &Object, arguments: Arguments) -> Result<Object> {
             let is_missing = !input.is_defined() || (flag(also_if_false)? && !input.truth()?);
             if is_missing { default.unwrap_or_else(|| "".into()) } else { input.clone() }
         }
-        "lower" | "upper" | "capitalize" | "replace" => methods::call(&text()?, arguments)?,
+        "lower" | "upper" | "capitalize" => {
+            same_kind(input, methods::call(&text()?, arguments)?.as_text()?)
+        }
+        "replace" => methods::call(&text()?, arguments)?,
         "trim" => same_kind(
             input,
             methods::call(&text()?, Arguments { callee: "strip".into(), ..arguments })?
@@ -47,8 +50,7 @@ pub(super) fn apply(input: &Object, arguments: Arguments) -> Result<Object> {
         "yaml" => {
             let [flow_style] = arguments.optional(["flow_style"])?;
             Object::Markup(
-                yaml::dump(&input.to_value()?, flow_style.map_or(Ok(true), |flow| flow.truth())?)?
-                    .into(),
+                yaml::dump(input, flow_style.map_or(Ok(true), |flow| flow.truth())?)?.into(),
             )
         }
         "traverse" => {
@@ -119,7 +121,8 @@ fn plain(input: &Object, name: &str) -> Result<Option<Object>> {
                     .into(),
             )
         }
-        ("load_yaml" | "load_json" | "load_text", Object::Text(text) | Object::Markup(text)) => {
+        ("load_text", Object::Text(_) | Object::Markup(_)) => input.clone(),
+        ("load_yaml" | "load_json", Object::Text(text) | Object::Markup(text)) => {
             load(&name["load_".len()..], text)?
         }
         ("yaml_dquote" | "yaml_encode", Object::Text(text)) => {

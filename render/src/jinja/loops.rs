@@ -4,51 +4,20 @@ use minijinja::machinery::ast::{ForLoop, Spanned};
 use saltern_common::Value;
 
 use super::Evaluator;
-use super::object::{Object, Sources};
+use super::cursor::Cursor;
+use super::object::Object;
 use super::statements::Flow;
-use crate::error::{Result, outside};
+use crate::error::{Error, Result, outside};
 
-/// What a loop goes over, and what that held at the start.
-struct Walk {
-    collection: Object,
-    items: Vec<Object>,
-    keys: Vec<Value>,
-}
+const DOUBTFUL: &str = "`loop` in a loop that changes what is to come";
 
 /// The variable `loop` must know what is to come, so for its sake all items are tested first.
 struct Forecast {
+    items: Vec<Object>,
     verdicts: Vec<bool>,
     admitted: Vec<Object>,
-    /// [`Evaluator::changes`] before and after the tests.
-    changes: [usize; 2],
-}
-
-impl Walk {
-    fn new(collection: Object) -> Result<Self> {
-        let keys = match &collection {
-            Object::Dict(entries) | Object::View(entries, _) => {
-                entries.borrow().keys().cloned().collect()
-            }
-            _ => Vec::new(),
-        };
-        Ok(Self { items: collection.items()?, collection, keys })
-    }
-
-    fn current_item(&self, index: usize) -> Result<Object> {
-        let item = match &self.collection {
-            Object::List(items) => items.borrow().get(index).cloned(),
-            Object::Dict(entries) | Object::View(entries, _) => {
-                let entries = entries.borrow();
-                let entry = entries.get_index(index).filter(|(key, _)| **key == self.keys[index]);
-                entry.map(|(key, value)| match &self.collection {
-                    Object::View(_, view) => view(key, value),
-                    _ => key.into(),
-                })
-            }
-            _ => self.items.get(index).cloned(),
-        };
-        item.map_or_else(|| outside("a loop that changes the keys of its dict"), Ok)
-    }
+    /// [`Evaluator::changes`] when it was made.
+    changes: usize,
 }
 
 impl<'a> Evaluator<'a, '_> {
@@ -60,14 +29,23 @@ impl<'a> Evaluator<'a, '_> {
         if each.recursive {
             return outside("a recursive loop");
         }
-        let walk = Walk::new(self.evaluate(&each.iter)?)?;
-        let sources = Sources::of([&walk.collection]);
-        let forecast = self.names_loop(each).then(|| self.forecast(each, &walk)).transpose()?;
+        let mut cursor = Cursor::over(&self.evaluate(&each.iter)?)?;
+        // Jinja might never get as far as an item that fails.
+        let forecast = self
+            .names_loop(each)
+            .then(|| self.forecast(each, cursor.clone()))
+            .transpose()
+            .map_err(|error| Error { outside: true, ..error })?;
         let mut turn = 0;
-        for index in 0..walk.items.len() {
-            let item = walk.current_item(index)?;
+        for index in 0.. {
+            let Some(item) = cursor.advance()? else {
+                if forecast.is_some_and(|forecast| forecast.items.len() != index) {
+                    return outside(DOUBTFUL);
+                }
+                break;
+            };
             let is_admitted = match &forecast {
-                Some(forecast) => self.confirm(each, forecast, &walk, index, &item)?,
+                Some(forecast) => self.confirm(each, forecast, index, &item)?,
                 None => self.admits(each, &item)?,
             };
             if is_admitted {
@@ -88,9 +66,6 @@ impl<'a> Evaluator<'a, '_> {
                     _ => {}
                 }
             }
-            if sources.have_resized() {
-                return outside("a loop that changes the size of what it loops over");
-            }
         }
         if turn == 0 {
             self.scoped(self.scope, |this| this.block(&each.else_body, out))?;
@@ -106,14 +81,20 @@ impl<'a> Evaluator<'a, '_> {
             && text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == "loop")
     }
 
-    fn forecast(&mut self, each: &'a ForLoop<'a>, walk: &Walk) -> Result<Forecast> {
-        let (before, mut verdicts, mut admitted) = (self.changes, Vec::new(), Vec::new());
-        for item in &walk.items {
+    fn forecast(&mut self, each: &'a ForLoop<'a>, cursor: Cursor) -> Result<Forecast> {
+        let changes = self.changes;
+        let items = cursor.drain()?;
+        let mut verdicts = Vec::new();
+        let mut admitted = Vec::new();
+        for item in &items {
             let is_admitted = self.admits(each, item)?;
             verdicts.push(is_admitted);
             admitted.extend(is_admitted.then(|| item.clone()));
         }
-        Ok(Forecast { verdicts, admitted, changes: [before, self.changes] })
+        if self.changes != changes {
+            return outside(DOUBTFUL);
+        }
+        Ok(Forecast { items, verdicts, admitted, changes })
     }
 
     /// The forecast's verdict, unless the body has made that doubtful: Jinja reads ahead only as far as it must.
@@ -121,20 +102,14 @@ impl<'a> Evaluator<'a, '_> {
         &mut self,
         each: &'a ForLoop<'a>,
         forecast: &Forecast,
-        walk: &Walk,
         index: usize,
         item: &Object,
     ) -> Result<bool> {
-        let (verdict, [before, after]) = (forecast.verdicts[index], forecast.changes);
-        let holds = self.changes == after
-            || (before == after
-                && is_same(item, &walk.items[index])
-                && self.admits(each, item)? == verdict);
-        if holds {
-            Ok(verdict)
-        } else {
-            outside("`loop` in a loop whose body changes what is to come")
-        }
+        let Some(expected) = forecast.items.get(index) else { return outside(DOUBTFUL) };
+        let verdict = forecast.verdicts[index];
+        let holds = self.changes == forecast.changes
+            || (is_same(item, expected) && self.admits(each, item)? == verdict);
+        if holds { Ok(verdict) } else { outside(DOUBTFUL) }
     }
 
     fn admits(&mut self, each: &'a ForLoop<'a>, item: &Object) -> Result<bool> {

@@ -3,7 +3,8 @@
 use saltern_common::Value;
 
 use super::arguments::{Arguments, flag, given};
-use super::budget::check_size;
+use super::budget::{ITEM_BYTES, check_size};
+use super::cursor::Cursor;
 use super::object::{Dict, List, Object, key_in, set_entry};
 use super::{format, operators, sequences};
 use crate::error::{Error, Result, outside};
@@ -69,20 +70,29 @@ fn of_dict(holder: &Object, entries: &Dict, arguments: Arguments) -> Result<Obje
             }
         }
         "update" => {
-            let pair = |pair: &Object| match &pair.items()?[..] {
-                [key, value] => Ok((key.as_key()?, value.clone())),
-                _ => outside("a dict made of anything but pairs"),
+            let store = |key: Value, value: Object| {
+                value.measure(Some(holder))?;
+                set_entry(&mut entries.borrow_mut(), key, value);
+                Ok::<_, Error>(())
             };
-            let mut new: Vec<_> = match &arguments.positional[..] {
-                [] => Vec::new(),
-                [Object::Dict(other)] => other.borrow().clone().into_iter().collect(),
-                [pairs] => pairs.items()?.iter().map(pair).collect::<Result<_>>()?,
+            match &arguments.positional[..] {
+                [] => {}
+                [Object::Dict(other)] => {
+                    let new = other.borrow().clone();
+                    new.into_iter().try_for_each(|(key, value)| store(key, value))?;
+                }
+                [pairs] => {
+                    let mut pairs = Cursor::over(pairs)?;
+                    while let Some(pair) = pairs.advance()? {
+                        let Ok([key, value]) = <[_; 2]>::try_from(pair.items()?) else {
+                            return outside("a dict made of anything but pairs");
+                        };
+                        store(key.as_key()?, value)?;
+                    }
+                }
                 _ => return outside("a dict made of several arguments"),
-            };
-            new.extend(arguments.named.into_iter().map(|(key, value)| (key.into(), value)));
-            new.iter().try_for_each(|(_, value)| value.measure(Some(holder)))?;
-            new.into_iter()
-                .for_each(|(key, value)| set_entry(&mut entries.borrow_mut(), key, value));
+            }
+            arguments.named.into_iter().try_for_each(|(key, value)| store(key.into(), value))?;
             Ok(Object::None)
         }
         _ => outside(format!("the dict method `{name}`")),
@@ -96,6 +106,18 @@ fn of_list(holder: &Object, shared: &List, arguments: Arguments) -> Result<Objec
         let [item] = arguments.required([""])?;
         shared.borrow_mut().push(item);
         return check_size(holder.shallow_size()).map(|()| Object::None);
+    }
+    // An iterator sees the items that have been added before it gives its next.
+    if let ("extend", [stream @ Object::Stream(_)]) = (&*name, &arguments.positional[..]) {
+        let mut new = Cursor::over(stream)?;
+        let mut size = holder.shallow_size();
+        while let Some(item) = new.advance()? {
+            item.measure(Some(holder))?;
+            size += ITEM_BYTES + item.shallow_size();
+            check_size(size)?;
+            shared.borrow_mut().push(item);
+        }
+        return Ok(Object::None);
     }
     let mut items = shared.borrow().clone();
     let index = |index: &Object, len: usize| {

@@ -5,10 +5,12 @@
 
 mod arguments;
 mod budget;
+mod cursor;
 mod expressions;
 mod filters;
 mod format;
 mod guard;
+mod inherited;
 mod loops;
 mod methods;
 mod modules;
@@ -27,8 +29,9 @@ use minijinja::machinery::ast;
 use saltern_common::{Map, map};
 use typed_arena::Arena;
 
-pub(crate) use budget::Budget;
+pub(crate) use budget::{Budget, ITEM_BYTES, MAX_DEPTH};
 pub(crate) use guard::Guard;
+use inherited::{Inherited, Origin};
 use object::Object;
 pub(crate) use salt::Salt;
 
@@ -60,13 +63,23 @@ pub(crate) fn render(
     // A variable is copied in only if it can be reached: by its name, or from another template.
     let loads_others = ["import", "include"].iter().any(|tag| template.source.contains(tag));
     let is_reachable = |name: &str| loads_others || template.source.contains(name);
-    let mut variables: HashMap<_, _> = globals
+    let mut variables: HashMap<String, Object> = globals
         .iter()
         .filter_map(|(name, value)| {
             Some((name.as_str().filter(|name| is_reachable(name))?.into(), value.into()))
         })
         .collect();
     variables.extend(renderer.salt.globals(is_reachable));
+    let mut inherited = Inherited::default();
+    // A reaction has no grains, and its variables are its own.
+    for (name, value) in variables.iter().filter(|_| renderer.salt.grains.is_some()) {
+        let origin = match name.as_str() {
+            "grains" => Origin::Grains,
+            "pillar" => Origin::Pillar,
+            _ => Origin::Defaults,
+        };
+        inherited.add(origin, value);
+    }
     let mut evaluator = Evaluator {
         renderer,
         environment: template.environment,
@@ -77,7 +90,9 @@ pub(crate) fn render(
         scope: GLOBALS,
         pinned_scopes: 1,
         macros: Vec::new(),
+        templates: HashMap::new(),
         modules: HashMap::new(),
+        inherited,
         location: globals.pick(&["tplfile", "tpldir", "tpldot"]),
         unit: Unit { path: "", source: "" },
         depth: 0,
@@ -132,7 +147,11 @@ struct Evaluator<'a, 'text> {
     /// So many scopes must stay, because a macro or a module holds the last of them.
     pinned_scopes: usize,
     macros: Vec<Macro<'a>>,
-    modules: HashMap<String, ScopeId>,
+    /// The path of each template that has been loaded, by the name that it was first asked for with.
+    templates: HashMap<String, String>,
+    /// The output and the values of each template that has run without context.
+    modules: HashMap<String, (String, ScopeId)>,
+    inherited: Inherited,
     /// Salt's loader changes these for all templates as it loads each one.
     location: Map,
     unit: Unit<'a>,

@@ -124,19 +124,35 @@ impl<'a> Evaluator<'a, '_> {
         self.scopes[self.scope].imported.push(name.into());
     }
 
-    /// Without context a template runs once, and all who import it share its values.
     fn module(&mut self, path: &'a Expr<'a>, with_context: bool) -> Result<ScopeId> {
         let path = self.evaluate(path)?;
         let path = path.as_text()?;
-        if let Some(module) = self.modules.get(path).filter(|_| !with_context) {
-            return Ok(*module);
-        }
         let (_, module) = self.run_file(path, with_context)?.ok_or_else(|| not_found(path))?;
-        self.modules.extend((!with_context).then(|| (path.into(), module)));
         Ok(module)
     }
 
+    /// Without context a template runs once, and all who load it share its output and its values.
     fn run_file(&mut self, name: &str, with_context: bool) -> Result<Option<(String, ScopeId)>> {
+        if let Some(module) = self.modules.get(name).filter(|_| !with_context) {
+            return Ok(Some(module.clone()));
+        }
+        let Some(path) = self.locate(name)? else { return Ok(None) };
+        let Some(content) = sls::read(self.renderer.source, self.environment, &path)? else {
+            return Ok(None);
+        };
+        self.templates.insert(name.into(), path.clone());
+        let module = self.run_source(&path, &sls::decode(&content, &path)?, with_context)?;
+        if !with_context {
+            self.modules.insert(name.into(), module.clone());
+        }
+        Ok(Some(module))
+    }
+
+    /// Jinja remembers a template by its name, even a relative one, and does not ask Salt's loader again.
+    fn locate(&mut self, name: &str) -> Result<Option<String>> {
+        if let Some(path) = self.templates.get(name) {
+            return Ok(Some(path.clone()));
+        }
         let current_dir = self.location.text("tpldir").unwrap_or(".").to_owned();
         let is_relative = name.starts_with("./") || name.starts_with("../");
         let path = if is_relative {
@@ -154,10 +170,15 @@ impl<'a> Evaluator<'a, '_> {
             path.rsplit_once('/').map_or("", |(dir, _)| dir)
         };
         self.location = location(name, dir);
-        let Some(content) = sls::read(self.renderer.source, self.environment, &path)? else {
-            return Ok(None);
-        };
-        let source = sls::decode(&content, &path)?;
+        Ok(Some(path))
+    }
+
+    fn run_source(
+        &mut self,
+        path: &str,
+        source: &str,
+        with_context: bool,
+    ) -> Result<(String, ScopeId)> {
         // A context is a copy: the template does not see what is set after it was loaded.
         let variables: Vec<_> = if with_context {
             let scopes: Vec<_> = self.visible_scopes().collect();
@@ -172,7 +193,7 @@ impl<'a> Evaluator<'a, '_> {
         };
         self.scoped(GLOBALS, |this| {
             variables.into_iter().for_each(|(name, value)| this.define(&name, value));
-            this.run(&path, &source, this.scope).map(Some)
+            this.run(path, source, this.scope)
         })
     }
 

@@ -1,6 +1,7 @@
 //! The values of a template. As in Python, lists and dicts are shared and can be changed.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use indexmap::IndexMap;
@@ -8,6 +9,7 @@ use saltern_common::{Value, python};
 
 use super::ScopeId;
 use super::budget::{self, ITEM_BYTES, MAX_DEPTH};
+use super::cursor::Cursor;
 use crate::error::{Error, Result, outside};
 
 pub(super) type List = Rc<RefCell<Vec<Object>>>;
@@ -32,7 +34,8 @@ pub(super) enum Object {
     Range(Rc<[Object]>),
     /// A dict's keys, values or items, as they are when they are read.
     View(Dict, fn(&Value, &Object) -> Object),
-    Stream(Rc<Stream>),
+    /// A generator, which can be read once.
+    Stream(Rc<Cell<Option<Cursor>>>),
     /// `namespace()` or `loop`.
     Namespace(Dict),
     /// Bytes and the like, which can only be passed along.
@@ -43,33 +46,6 @@ pub(super) enum Object {
     /// `salt`, or the part of a function's name that has been looked up in it.
     Salt(Rc<str>),
     Opts,
-}
-
-/// A generator, which can be read once. Python's would read its source only then.
-pub(super) struct Stream {
-    items: Cell<Option<Vec<Object>>>,
-    sources: Sources,
-}
-
-/// The lists and dicts that some items were taken from, each with the length that it had.
-#[derive(Default)]
-pub(super) struct Sources(Vec<(Object, usize)>);
-
-impl Sources {
-    pub(super) fn of<'a>(inputs: impl IntoIterator<Item = &'a Object>) -> Self {
-        let of_one = |input: &Object| match input {
-            Object::List(_) | Object::Dict(_) | Object::View(..) => {
-                vec![(input.clone(), input.len_or_zero())]
-            }
-            Object::Stream(stream) => stream.sources.0.clone(),
-            _ => Vec::new(),
-        };
-        Self(inputs.into_iter().flat_map(of_one).collect())
-    }
-
-    pub(super) fn have_resized(&self) -> bool {
-        self.0.iter().any(|(source, length)| source.len_or_zero() != *length)
-    }
 }
 
 impl Object {
@@ -84,8 +60,8 @@ impl Object {
         Self::Dict(Rc::new(RefCell::new(dict)))
     }
 
-    pub(super) fn stream(sources: Sources, items: Vec<Object>) -> Self {
-        Self::Stream(Rc::new(Stream { items: Cell::new(Some(items)), sources }))
+    pub(super) fn stream(cursor: Cursor) -> Self {
+        Self::Stream(Rc::new(Cell::new(Some(cursor))))
     }
 
     pub(super) fn pair(key: &Value, value: &Object) -> Self {
@@ -168,13 +144,7 @@ impl Object {
                 Ok(entries.borrow().iter().map(|(key, value)| entry(key, value)).collect())
             }
             Self::Dict(entries) => Ok(entries.borrow().keys().map(Into::into).collect()),
-            Self::Stream(stream) if stream.sources.have_resized() => {
-                outside("an iterator over a list or dict that has changed since (add `| list`)")
-            }
-            Self::Stream(stream) => stream
-                .items
-                .take()
-                .ok_or_else(|| Error::outside("a second use of an iterator (add `| list`)")),
+            Self::Stream(_) => Cursor::over(self)?.drain(),
             _ => self.refuse("a loop"),
         }
     }
@@ -317,6 +287,54 @@ impl Object {
             Self::Stream(_) if container.is_some() => self.refuse("storing"),
             _ => Ok(()),
         }
+    }
+
+    /// The values directly inside a list, a tuple or a dict.
+    pub(super) fn children(&self) -> Vec<Object> {
+        match self {
+            Self::List(items) => items.borrow().clone(),
+            Self::Tuple(items) => items.to_vec(),
+            Self::Dict(entries) => entries.borrow().values().cloned().collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// This value and all that are inside it, each as often as it occurs.
+    pub(super) fn descendants(&self) -> Result<Vec<Object>> {
+        self.measure(None)?;
+        let mut found = Vec::new();
+        let mut waiting = vec![self.clone()];
+        while let Some(value) = waiting.pop() {
+            waiting.extend(value.children());
+            found.push(value);
+        }
+        Ok(found)
+    }
+
+    /// Python's `deepcopy`: what occurs twice in this value is one value in the copy too.
+    pub(super) fn deep_copy(&self) -> Result<Object> {
+        self.measure(None)?;
+        self.copy_measured(&mut HashMap::new())
+    }
+
+    fn copy_measured(&self, copies: &mut HashMap<*const (), Object>) -> Result<Object> {
+        match self {
+            Self::List(_) | Self::Tuple(_) | Self::Dict(_) => {}
+            Self::View(..) | Self::Stream(_) | Self::Namespace(_) => return self.refuse("a copy"),
+            _ => return Ok(self.clone()),
+        }
+        if let Some(copy) = self.address().and_then(|address| copies.get(&address)) {
+            return Ok(copy.clone());
+        }
+        let children = self.children().into_iter().map(|child| child.copy_measured(copies));
+        let children = children.collect::<Result<Vec<_>>>()?;
+        let copy = match self {
+            Self::Dict(entries) => Self::dict(entries.borrow().keys().cloned().zip(children)),
+            Self::Tuple(_) => Self::Tuple(children.into()),
+            _ => Self::list(children),
+        };
+        copies.extend(self.address().map(|address| (address, copy.clone())));
+        Ok(copy)
     }
 
     pub(super) fn address(&self) -> Option<*const ()> {

@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use minijinja::machinery::ast::BinOpKind as Operator;
 
 use super::budget::check_size;
+use super::cursor::Cursor;
 use super::format;
 use super::object::{Object, key_in};
 use crate::error::{Error, Result, outside};
@@ -152,7 +153,15 @@ pub(super) fn contains(container: &Object, wanted: &Object) -> Result<bool> {
             let entries = entries.borrow();
             Ok(entries.contains_key(&key_in(&entries, wanted.as_key()?)))
         }
-        _ => Ok(position(&container.items()?, wanted)?.is_some()),
+        _ => {
+            let mut cursor = Cursor::over(container)?;
+            while let Some(item) = cursor.advance()? {
+                if equal(&item, wanted)? {
+                    return Ok(true);
+                }
+            }
+            Ok(false)
+        }
     }
 }
 

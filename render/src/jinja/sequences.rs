@@ -6,7 +6,8 @@ use minijinja::machinery::ast::BinOpKind;
 
 use super::arguments::{Arguments, flag, given, text_or};
 use super::budget::check_size;
-use super::object::{Object, Sources, key_in};
+use super::cursor::Cursor;
+use super::object::{Object, key_in};
 use super::{filters, methods, operators, predicates};
 use crate::error::{Result, outside};
 
@@ -130,18 +131,49 @@ fn attributes(input: &Object, path: Option<Object>) -> Result<Vec<Object>> {
     input.items()?.iter().map(|item| attribute(item, path.as_ref())).collect()
 }
 
+/// What `map`, `select` or one of their kin does with each item.
+#[derive(Clone)]
+pub(super) enum Stage {
+    Attribute { path: Option<Object>, default: Option<Object> },
+    Filter(Arguments),
+    Select { path: Option<Object>, test: Option<Arguments>, keeps: bool },
+}
+
+impl Stage {
+    /// `None` for an item that is left out.
+    pub(super) fn apply(&self, item: Object) -> Result<Option<Object>> {
+        match self {
+            Self::Attribute { path, default } => {
+                let found = attribute(&item, path.as_ref())?;
+                Ok(Some(default.clone().filter(|_| !found.is_defined()).unwrap_or(found)))
+            }
+            Self::Filter(arguments) => filters::apply(&item, arguments.clone()).map(Some),
+            Self::Select { path, test, keeps } => {
+                let subject = attribute(&item, path.as_ref())?;
+                let passes = match test {
+                    Some(test) => predicates::apply(&subject, test.clone())?,
+                    None => subject.truth()?,
+                };
+                Ok((passes == *keeps).then_some(item))
+            }
+        }
+    }
+}
+
+fn through(input: &Object, stage: Stage) -> Result<Object> {
+    Cursor::over(input)?.through(stage).map(Object::stream)
+}
+
 pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object> {
     let name = arguments.callee.clone();
     let missing = || Object::Undefined(format!("the {name} item of an empty list").into());
     Ok(match name.as_str() {
         "length" | "count" => arguments.none().and_then(|()| input.len())?.into(),
         "list" => Object::list(arguments.none().and_then(|()| input.items())?),
-        "first" => arguments
-            .none()
-            .and_then(|()| input.items())?
-            .into_iter()
-            .next()
-            .unwrap_or_else(missing),
+        "first" => {
+            arguments.none()?;
+            Cursor::over(input)?.advance()?.unwrap_or_else(missing)
+        }
         "last" => arguments
             .none()
             .and_then(|()| input.len())
@@ -151,18 +183,11 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
         "reverse" if matches!(input, Object::Text(_)) => {
             arguments.none().and_then(|()| slice(input, None, None, -1))?
         }
-        // It counts down from the length that the list has now, whatever becomes of that.
-        "reverse" => Object::stream(
-            Sources::default(),
-            arguments
-                .none()
-                .and_then(|()| input.len())
-                .and_then(|_| input.items())?
-                .into_iter()
-                .rev()
-                .collect(),
-        ),
-        "items" => Object::stream(Sources::of([input]), methods::call(input, arguments)?.items()?),
+        "reverse" => Object::stream(arguments.none().and_then(|()| Cursor::backward_over(input))?),
+        "items" if !input.is_defined() => {
+            Object::stream(arguments.none().and_then(|()| Cursor::over(&Object::list([])))?)
+        }
+        "items" => Object::stream(Cursor::over(&methods::call(input, arguments)?)?),
         "join" => {
             let [separator, path] = arguments.optional(["d", "attribute"])?;
             join(&attributes(input, path)?, &text_or(separator, "")?)?
@@ -222,32 +247,16 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
         "map" if arguments.positional.is_empty() => {
             let ([path], [default]) = arguments.bind(["attribute"], ["default"])?;
             let default = given(default);
-            let or_default =
-                |item: Object| default.clone().filter(|_| !item.is_defined()).unwrap_or(item);
             if default.is_some() && path.to_text()?.contains('.') {
                 return outside("`map` with a default and a nested attribute");
             }
-            Object::stream(
-                Sources::of([input]),
-                attributes(input, Some(path))?.into_iter().map(or_default).collect(),
-            )
+            through(input, Stage::Attribute { path: given(Some(path)), default })?
         }
         "map" => {
             arguments.callee = arguments.positional.remove(0).as_text()?.into();
-            let mut size = 0;
-            let apply = |item: &Object| {
-                let mapped = filters::apply(item, arguments.clone())?;
-                size += mapped.shallow_size();
-                check_size(size).map(|()| mapped)
-            };
-            Object::stream(
-                Sources::of([input]),
-                input.items()?.iter().map(apply).collect::<Result<_>>()?,
-            )
+            through(input, Stage::Filter(arguments))?
         }
         "select" | "reject" | "selectattr" | "rejectattr" => {
-            let consulted = arguments.positional.iter().filter(|given| given.address().is_some());
-            let sources = Sources::of(consulted.chain([input]));
             let mut rest = arguments.positional.into_iter();
             let path = if name.ends_with("attr") { rest.next() } else { None };
             let test = rest.next().map(|test| test.as_text().map(String::from)).transpose()?;
@@ -256,15 +265,7 @@ pub(super) fn filter(input: &Object, mut arguments: Arguments) -> Result<Object>
                 positional: rest.collect(),
                 named: arguments.named,
             });
-            let mut kept = Vec::new();
-            for item in input.items()? {
-                let subject = attribute(&item, path.as_ref())?;
-                let passes = test
-                    .clone()
-                    .map_or_else(|| subject.truth(), |test| predicates::apply(&subject, test))?;
-                kept.extend((passes == name.starts_with("select")).then_some(item));
-            }
-            Object::stream(sources, kept)
+            through(input, Stage::Select { path, test, keeps: name.starts_with("select") })?
         }
         _ => return outside(format!("the filter `{name}`")),
     })

@@ -1,15 +1,20 @@
 //! The `yaml` filter: PyYAML's output, for as long as no text has to be escaped or folded.
 
+use std::collections::HashSet;
+
 use saltern_common::Value;
 use saltern_config::yaml::{emit, resolve};
 
+use super::object::Object;
 use crate::error::{Result, outside};
 
 /// PyYAML breaks a line at the first chance after this column.
 const WIDTH: usize = 80;
 const MAX_SIMPLE_KEY: usize = 100;
 
-pub(super) fn dump(value: &Value, flow_style: bool) -> Result<String> {
+pub(super) fn dump(input: &Object, flow_style: bool) -> Result<String> {
+    let value = &input.to_value()?;
+    check_parts(input)?;
     let mut out = String::new();
     if flow_style {
         flow(value, 0, &mut out)?
@@ -17,6 +22,24 @@ pub(super) fn dump(value: &Value, flow_style: bool) -> Result<String> {
         block(value, 0, &mut out)?
     }
     Ok(out)
+}
+
+/// PyYAML writes an anchor and an alias for a value that occurs twice, and `NULL` for a kind of text that it does not know.
+fn check_parts(input: &Object) -> Result<()> {
+    let mut addresses = HashSet::new();
+    let mut tuples = HashSet::new();
+    for part in input.descendants()? {
+        let is_first = match &part {
+            Object::Markup(_) => return part.refuse("`yaml`"),
+            // Python makes one tuple of equal literals.
+            Object::Tuple(items) => items.is_empty() || tuples.insert(part.to_value()?),
+            _ => part.address().is_none_or(|address| addresses.insert(address)),
+        };
+        if !is_first {
+            return outside("`yaml` of a value that holds one list or dict twice (use `| json`)");
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn double_quoted(text: &str) -> String {

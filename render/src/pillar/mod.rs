@@ -1,14 +1,18 @@
 //! A minion's pillar: the files that the top files assign to it, merged.
 
+mod graph;
+mod layer;
+mod rendered;
 mod top;
 mod tree;
 
 use saltern_common::{Map, MinionId, Value, map};
 use saltern_config::Config;
-use saltern_config::settings::MergeStrategy;
 
+use self::layer::Layer;
+pub use self::layer::merge;
 use crate::FileSource;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, outside};
 use crate::jinja::{Budget, Salt};
 use crate::sls::Renderer;
 
@@ -65,28 +69,20 @@ pub fn compile(
     source: &dyn FileSource,
     request: &Request<'_>,
 ) -> Compiled {
-    let (saltenv, pillarenv) = request.environments(config);
-    let own_opts = map! { "id" => request.minion, "minion_id" => request.minion, "saltenv" => saltenv, "pillarenv" => pillarenv };
-    let salt = Salt { grains: Some(request.grains), settings, own_opts };
-    let mut compiler = Compiler {
-        renderer: Renderer { config, source, salt, budget: Budget::new(), guard: None },
-        request,
-        environments: ["base"]
-            .into_iter()
-            .chain(
-                source
-                    .environments()
-                    .into_iter()
-                    .map(|(name, _)| name)
-                    .filter(|name| *name != "base"),
-            )
-            .map(Into::into)
-            .collect(),
-        pillarenv,
-        messages: Vec::new(),
-        failures: Vec::new(),
-    };
-    match compiler.compile() {
+    compile_with_git(config, settings, source, &[], request)
+}
+
+/// From `local`, and then from `git`, which has the trees of each `git` entry in `ext_pillar`.
+/// Such a tree has one environment.
+pub fn compile_with_git(
+    config: &Config,
+    settings: &Map,
+    local: &dyn FileSource,
+    git: &[Vec<&dyn FileSource>],
+    request: &Request<'_>,
+) -> Compiled {
+    let mut compiler = Compiler::new(config, settings, local, request);
+    match compiler.compile(git) {
         Ok(pillar) => Compiled { pillar, failures: compiler.failures },
         Err(error) => error.into(),
     }
@@ -103,26 +99,98 @@ struct Compiler<'a> {
     failures: Vec<Error>,
 }
 
-impl Compiler<'_> {
-    fn compile(&mut self) -> Result<Map> {
+impl<'a> Compiler<'a> {
+    fn new(
+        config: &'a Config,
+        settings: &'a Map,
+        source: &'a dyn FileSource,
+        request: &'a Request<'a>,
+    ) -> Self {
+        let (saltenv, pillarenv) = request.environments(config);
+        let own_opts = map! { "id" => request.minion, "minion_id" => request.minion, "saltenv" => saltenv, "pillarenv" => pillarenv };
+        let salt = Salt { grains: Some(request.grains), settings, own_opts };
+        let others = source.environments().into_iter().map(|(name, _)| name);
+        let environments = ["base"].into_iter().chain(others.filter(|name| *name != "base"));
+        Self {
+            renderer: Renderer { config, source, salt, budget: Budget::new(), guard: None },
+            request,
+            environments: environments.map(Into::into).collect(),
+            pillarenv,
+            messages: Vec::new(),
+            failures: Vec::new(),
+        }
+    }
+
+    fn compile(&mut self, git: &[Vec<&dyn FileSource>]) -> Result<Map> {
+        self.check_strategy()?;
+        let mut pillar = self.render_files()?;
+        pillar = self.merged(pillar, self.overrides())?;
+        for trees in git {
+            let mut from_git = Layer::default();
+            for tree in trees {
+                let part = self.compile_git_tree(*tree)?;
+                from_git = self.merged(from_git, part)?;
+            }
+            pillar = self.merged(pillar, from_git)?;
+        }
+        self.add_messages(&mut pillar);
+        self.merged(pillar, self.overrides())?.into_map(&self.renderer.budget)
+    }
+
+    /// Under `smart`, the default renderer decides how all files merge, whichever they name.
+    fn check_strategy(&self) -> Result<()> {
+        let renderer = &self.renderer.config.renderer;
+        let strategy = self.renderer.salt.settings.text("pillar_source_merging_strategy");
+        if strategy == Some("smart") && renderer.contains("yamlex") {
+            return outside("the merging of `yamlex`");
+        }
+        Ok(())
+    }
+
+    fn compile_git_tree(&mut self, tree: &dyn FileSource) -> Result<Layer> {
+        let request = Request {
+            saltenv: tree.environments().first().map(|(name, _)| *name),
+            pillarenv: self.pillarenv,
+            overrides: &Map::new(),
+            ..*self.request
+        };
+        let settings = self.renderer.salt.settings;
+        let mut compiler = Compiler::new(self.renderer.config, settings, tree, &request);
+        let mut part = compiler.render_files()?;
+        compiler.add_messages(&mut part);
+        self.failures.append(&mut compiler.failures);
+        Ok(part)
+    }
+
+    fn render_files(&mut self) -> Result<Layer> {
         let config = self.renderer.config;
         let mut assigned = self.assignments()?;
         let top_messages = std::mem::take(&mut self.messages);
         assigned.sort_by_key(|each| {
             config.env_order.iter().position(|name| *name == each.environment).unwrap_or(usize::MAX)
         });
-        let mut pillar = self.request.overrides.clone();
+        let mut pillar = self.overrides();
         for assignment in &assigned {
-            for data in self.render_environment(assignment)? {
-                merge(config, &mut pillar, data);
+            for (path, data) in self.render_environment(assignment)? {
+                pillar = self.merged(pillar, data).map_err(|error| error.at(&path, None))?;
             }
         }
-        merge(config, &mut pillar, self.request.overrides.clone());
         self.messages.extend(top_messages);
-        if !self.messages.is_empty() {
-            pillar.set("_errors", self.messages.iter().collect::<Value>());
-        }
         Ok(pillar)
+    }
+
+    fn add_messages(&self, pillar: &mut Layer) {
+        if !self.messages.is_empty() {
+            pillar.set("_errors", self.messages.iter().collect());
+        }
+    }
+
+    fn overrides(&self) -> Layer {
+        Layer::Tree(self.request.overrides.clone())
+    }
+
+    fn merged(&self, under: Layer, over: Layer) -> Result<Layer> {
+        under.merged(over, self.renderer.config, &self.renderer.budget)
     }
 
     fn has_roots(&self, environment: &str) -> bool {
@@ -142,16 +210,5 @@ impl Compiler<'_> {
     fn complain(&mut self, message: String) {
         self.failures.push(Error::new(&message));
         self.messages.push(message);
-    }
-}
-
-/// By `pillar_source_merging_strategy`.
-pub fn merge(config: &Config, pillar: &mut Map, data: Map) {
-    match config.pillar_source_merging_strategy {
-        MergeStrategy::Recurse | MergeStrategy::Aggregate => {
-            pillar.merge(data, config.pillar_merge_lists)
-        }
-        MergeStrategy::None => pillar.merge(data, false),
-        MergeStrategy::Overwrite => pillar.extend(data),
     }
 }

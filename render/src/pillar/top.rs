@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use indexmap::IndexMap;
 use saltern_common::target::{Dialect, Subject, Target};
-use saltern_common::{Map, Value, python};
+use saltern_common::{Map, Series, Value, python};
 use saltern_config::settings::MergeStrategy;
 
 use super::Compiler;
@@ -155,8 +155,11 @@ impl Subject for Compiler<'_> {
         self.request.grains
     }
 
-    /// There is none yet.
+    /// There is none yet. 3006 matches against the setting `ext_pillar` in its place.
     fn pillar(&self) -> &Value {
-        &Value::Nil
+        match self.renderer.config.saltern.salt_version {
+            Series::V3006 => self.renderer.salt.settings.field("ext_pillar"),
+            Series::V3008 => &Value::Nil,
+        }
     }
 }

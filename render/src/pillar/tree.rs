@@ -1,24 +1,30 @@
 //! The SLS files of one environment, and their includes.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
-use saltern_common::{Map, Value, glob, map};
+use saltern_common::{Map, Value, glob, python};
+use saltern_config::yaml::Shared;
 
+use super::Compiler;
+use super::layer::Layer;
+use super::rendered::{Data, Part, Rendered};
 use super::top::Assignment;
-use super::{Compiler, merge};
 use crate::error::{Error, Result, outside};
 use crate::sls::File;
 
 const MAX_INCLUDE_DEPTH: usize = 64;
+/// Salt passes `defaults` as keyword arguments, through functions that have parameters of these names.
+const NO_DEFAULTS: &str = "_pillar_rend argline blacklist context default env fileclient from_str grains input_data \
+    json_data opts pillar proxy renderers salt saltenv self sls template template_file tmplpath tmplsrc to_str \
+    whitelist yaml_data";
 
 struct Tree<'a> {
     assignment: &'a Assignment,
     /// Every SLS name that there is. Listed only if a glob needs it.
     names: OnceCell<BTreeSet<String>>,
-    /// Each file's own data. Salt renders a file for its first include, and reuses that.
-    rendered: HashMap<String, Rc<Map>>,
+    rendered: Rendered,
 }
 
 struct Include {
@@ -29,8 +35,12 @@ struct Include {
 }
 
 impl Compiler<'_> {
-    pub(super) fn render_environment(&mut self, assignment: &Assignment) -> Result<Vec<Map>> {
-        let mut tree = Tree { assignment, names: OnceCell::new(), rendered: HashMap::new() };
+    /// The path and the data of each file.
+    pub(super) fn render_environment(
+        &mut self,
+        assignment: &Assignment,
+    ) -> Result<Vec<(String, Layer)>> {
+        let mut tree = Tree { assignment, names: OnceCell::new(), rendered: Rendered::default() };
         let mut names = Vec::new();
         for pattern in &assignment.names {
             if !self.environments.contains(&assignment.environment) {
@@ -46,68 +56,65 @@ impl Compiler<'_> {
             };
             names.extend(if matching.is_empty() { vec![pattern.clone()] } else { matching });
         }
-        let files = names.iter().map(|name| self.render_sls(&mut tree, name, &Map::new(), 0));
-        let files = files.collect::<Result<Vec<_>>>()?;
+        let mut files = Vec::new();
+        for name in &names {
+            if let Some(file) = self.find_sls(&mut tree, name)? {
+                let data = self.render_sls(&mut tree, &file, &Map::new(), 0)?;
+                files.push((file.path, tree.rendered.snapshot(data)));
+            }
+        }
         // Now that nothing can include them any more, most need no copy.
         drop(tree);
-        Ok(files.into_iter().map(Rc::unwrap_or_clone).collect())
+        Ok(files.into_iter().map(|(path, data)| (path, Rc::unwrap_or_clone(data))).collect())
+    }
+
+    fn find_sls(&mut self, tree: &mut Tree<'_>, name: &str) -> Result<Option<File>> {
+        let environment = &tree.assignment.environment;
+        if !self.has_roots(environment) {
+            return Ok(None);
+        }
+        let file = self.renderer.find(environment, name)?;
+        if file.is_none() && !tree.assignment.may_be_missing.iter().any(|ignored| ignored == name) {
+            self.complain(format!("Specified SLS '{name}' in environment '{environment}' is not available on the salt master"));
+            tree.rendered.add(name, Layer::default());
+        }
+        Ok(file)
     }
 
     fn render_sls(
         &mut self,
         tree: &mut Tree<'_>,
-        name: &str,
+        file: &File,
         defaults: &Map,
         depth: usize,
-    ) -> Result<Rc<Map>> {
-        let environment = &tree.assignment.environment;
-        if !self.has_roots(environment) {
-            return Ok(Rc::default());
-        }
-        let Some(file) = self.renderer.find(environment, name)? else {
-            if !tree.assignment.may_be_missing.iter().any(|ignored| ignored == name) {
-                self.complain(format!("Specified SLS '{name}' in environment '{environment}' is not available on the salt master"));
-                tree.rendered.insert(name.into(), Rc::default());
+    ) -> Result<Data> {
+        let name = &file.sls;
+        let (data, identities) = self.own_data(file, defaults)?;
+        let includes = data.get("include").cloned();
+        let mut own = Layer::new(self.renderer.config, data, &identities);
+        let includes = match includes {
+            Some(Value::List(includes)) => {
+                own.remove("include");
+                includes
             }
-            return Ok(Rc::default());
-        };
-        let mut own = self.own_data(&file, defaults)?;
-        let includes = match own.get("include") {
-            Some(Value::List(_)) => own.take("include"),
             Some(_) => {
                 self.complain(format!(
                     "Include Declaration in SLS '{name}' is not formed as a list"
                 ));
-                Value::Nil
+                Vec::new()
             }
-            None => Value::Nil,
+            None => Vec::new(),
         };
-        let own = Rc::new(own);
-        tree.rendered.insert(name.into(), Rc::clone(&own));
-        let included = self.included_data(
-            tree,
-            &file,
-            includes.as_list().unwrap_or_default(),
-            defaults,
-            depth,
-        );
-        let mut layers = included.map_err(|error| error.at(&file.path, None))?;
-        if layers.is_empty() {
-            return Ok(own);
-        }
-        layers.insert(
-            if self.renderer.config.pillar_includes_override_sls { 0 } else { layers.len() },
-            Map::clone(&own),
-        );
-        let mut data = Map::new();
-        layers.into_iter().for_each(|layer| merge(self.renderer.config, &mut data, layer));
-        Ok(data.into())
+        let own = tree.rendered.add(name, own);
+        self.with_includes(tree, file, own, &includes, defaults, depth)
+            .map_err(|error| error.at(&file.path, None))
     }
 
-    fn own_data(&mut self, file: &File, defaults: &Map) -> Result<Map> {
+    /// With the identities of its maps.
+    fn own_data(&mut self, file: &File, defaults: &Map) -> Result<(Map, Vec<usize>)> {
         let name = &file.sls;
-        match self.renderer.render(file, defaults) {
-            Ok(Value::Map(data)) => return Ok(data),
+        match self.renderer.render_shared(file, defaults) {
+            Ok(Shared { value: Value::Map(data), identities }) => return Ok((data, identities)),
             Ok(_) => self.complain(format!("SLS '{name}' does not render to a dictionary")),
             Err(error) if self.renderer.config.pillar_safe_render_error => {
                 self.fail(
@@ -119,40 +126,64 @@ impl Compiler<'_> {
                 self.fail(format!("Rendering SLS '{name}' failed, render error:\n{error}"), error)?
             }
         }
-        Ok(Map::new())
+        Ok(Default::default())
     }
 
-    fn included_data(
+    fn with_includes(
         &mut self,
         tree: &mut Tree<'_>,
         file: &File,
+        mut own: Data,
         includes: &[Value],
         defaults: &Map,
         depth: usize,
-    ) -> Result<Vec<Map>> {
+    ) -> Result<Data> {
         if depth > MAX_INCLUDE_DEPTH {
             return outside(format!("includes that nest deeper than {MAX_INCLUDE_DEPTH} files"));
         }
+        let config = self.renderer.config;
         // As in Salt, one include's defaults carry over to the plain ones after it.
         let mut defaults = defaults.clone();
-        let mut layers = Vec::new();
+        let mut beneath = Vec::new();
         for include in includes {
             let include = Include::parse(include)?;
             defaults = include.defaults.unwrap_or(defaults);
             for name in self.included_names(tree, file, &include.name)? {
-                let data = match tree.rendered.get(&name) {
-                    Some(data) => Rc::clone(data),
-                    None => self.render_sls(tree, &name, &defaults, depth + 1)?,
+                let Some(data) = self.included_data(tree, &name, &defaults, depth)? else {
+                    continue;
                 };
-                if !data.is_empty() {
-                    let path = include.key.iter().flat_map(|key| key.rsplit(':'));
-                    layers.push(
-                        path.fold(Rc::unwrap_or_clone(data), |inner, key| map! { key => inner }),
-                    );
+                let part = Part { data, key: include.key.clone() };
+                if config.pillar_includes_override_sls {
+                    own = tree.rendered.merge(own.into(), part, config, &self.renderer.budget)?;
+                } else {
+                    beneath.push(part);
                 }
             }
         }
-        Ok(layers)
+        let mut beneath = beneath.into_iter();
+        let Some(mut under) = beneath.next() else { return Ok(own) };
+        for part in beneath {
+            under = tree.rendered.merge(under, part, config, &self.renderer.budget)?.into();
+        }
+        tree.rendered.merge(under, own.into(), config, &self.renderer.budget)
+    }
+
+    /// `None` if there is nothing to merge.
+    fn included_data(
+        &mut self,
+        tree: &mut Tree<'_>,
+        name: &str,
+        defaults: &Map,
+        depth: usize,
+    ) -> Result<Option<Data>> {
+        let data = match tree.rendered.get(name) {
+            Some(data) => data,
+            None => match self.find_sls(tree, name)? {
+                Some(file) => self.render_sls(tree, &file, defaults, depth + 1)?,
+                None => return Ok(None),
+            },
+        };
+        Ok((!tree.rendered.is_empty(&data)).then_some(data))
     }
 
     /// Salt looks for a relative name both from the root and beside the file, and takes all it finds.
@@ -212,6 +243,14 @@ impl Include {
         else {
             return outside("an include that is neither a name nor a name with options");
         };
+        let is_taken = |name: &Value| {
+            name.as_str()
+                .is_none_or(|name| NO_DEFAULTS.split_whitespace().any(|taken| taken == name))
+        };
+        let mut names = options.field("defaults").as_map().into_iter().flat_map(|map| map.keys());
+        if let Some(name) = names.find(|name| is_taken(name)) {
+            return outside(format!("an include with a default named {}", python::repr(name)));
+        }
         match (options.field("key"), options.field("defaults")) {
             (key @ (Value::Nil | Value::Text(_)), defaults @ (Value::Nil | Value::Map(_))) => {
                 Ok(Self {

@@ -37,15 +37,21 @@ impl FileSource for Tree<'_> {
             .find_map(|root| root.find(&path).transpose())
             .map(|found| read_template(&found?))
             .transpose()
+            // Salt may be asked next, and takes a file that it cannot look up for a missing one.
+            .inspect_err(|error| log::warn!("cannot read {path:?} in {environment:?}: {error}"))
     }
 
     fn list(&self, environment: &str) -> io::Result<Vec<String>> {
         let mut paths = Vec::new();
         for root in self.roots(environment) {
-            let summary = Walk::new(!root.is_git).run(&root.dir, &mut |entry| {
+            let summary = Walk::new(true).run(&root.dir, &mut |entry| {
                 paths.extend(
                     (!entry.is_dir).then(|| format!("{}{}", root.mountpoint, entry.relative)),
                 );
+                if entry.is_dir && entry.is_link && !root.holds(entry.path).unwrap_or(false) {
+                    log::warn!("{:?} is left out: it is a link out of its tree", entry.path);
+                    return false;
+                }
                 !self.config.ignores_file(entry.relative.rsplit('/').next().unwrap_or_default())
             })?;
             for dir in summary.unreadable {

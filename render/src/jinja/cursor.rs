@@ -1,0 +1,136 @@
+//! Python's iterators, which read each item only when it is asked for. So they see what a
+//! template has changed in the meantime.
+
+use std::vec;
+
+use saltern_common::Value;
+
+use super::budget::{ITEM_BYTES, MAX_DEPTH, check_size};
+use super::object::{Dict, List, Object};
+use super::sequences::Stage;
+use crate::error::{Error, Result, outside};
+
+#[derive(Clone)]
+pub(super) enum Cursor {
+    /// Over something that cannot change.
+    Fixed(vec::IntoIter<Object>),
+    Forward {
+        items: List,
+        next: usize,
+    },
+    Backward {
+        items: List,
+        remaining: usize,
+    },
+    Entries {
+        entries: Dict,
+        view: fn(&Value, &Object) -> Object,
+        /// The size of the dict at the start, and the keys to come with their places in it.
+        size: usize,
+        keys: vec::IntoIter<(usize, Value)>,
+    },
+    /// `map`, `select` or one of their kin.
+    Through(Box<Cursor>, Stage),
+}
+
+impl Cursor {
+    pub(super) fn over(collection: &Object) -> Result<Self> {
+        let of_dict = |entries: &Dict, view| {
+            let keys: Vec<_> = entries.borrow().keys().cloned().enumerate().collect();
+            Self::Entries {
+                entries: entries.clone(),
+                view,
+                size: keys.len(),
+                keys: keys.into_iter(),
+            }
+        };
+        Ok(match collection {
+            Object::List(items) => Self::Forward { items: items.clone(), next: 0 },
+            Object::Dict(entries) => of_dict(entries, |key, _| key.into()),
+            Object::View(entries, view) => of_dict(entries, *view),
+            Object::Stream(stream) => stream
+                .take()
+                .ok_or_else(|| Error::outside("a second use of an iterator (add `| list`)"))?,
+            _ => Self::Fixed(collection.items()?.into_iter()),
+        })
+    }
+
+    pub(super) fn backward_over(collection: &Object) -> Result<Self> {
+        let remaining = collection.len()?;
+        Ok(match Self::over(collection)? {
+            Self::Forward { items, .. } => Self::Backward { items, remaining },
+            Self::Entries { entries, view, size, keys } => {
+                Self::Entries { entries, view, size, keys: Vec::from_iter(keys.rev()).into_iter() }
+            }
+            fixed => Self::Fixed(Vec::from_iter(fixed.drain()?.into_iter().rev()).into_iter()),
+        })
+    }
+
+    pub(super) fn through(self, stage: Stage) -> Result<Self> {
+        let sources = std::iter::successors(Some(&self), |cursor| match cursor {
+            Self::Through(source, _) => Some(source),
+            _ => None,
+        });
+        if sources.count() > MAX_DEPTH {
+            return outside(format!("a chain of more than {MAX_DEPTH} iterators"));
+        }
+        Ok(Self::Through(Box::new(self), stage))
+    }
+
+    pub(super) fn advance(&mut self) -> Result<Option<Object>> {
+        match self {
+            Self::Fixed(items) => Ok(items.next()),
+            Self::Forward { items, next } => {
+                *next += 1;
+                Ok(items.borrow().get(*next - 1).cloned())
+            }
+            Self::Backward { remaining: 0, .. } => Ok(None),
+            Self::Backward { items, remaining } => {
+                *remaining -= 1;
+                Ok(items.borrow().get(*remaining).cloned())
+            }
+            Self::Entries { entries, view, size, keys } => {
+                let entries = entries.borrow();
+                let refusal = || outside("a loop over a dict whose keys have changed");
+                if entries.len() != *size {
+                    return refusal();
+                }
+                let Some((index, expected)) = keys.next() else { return Ok(None) };
+                match entries.get_index(index) {
+                    Some((key, value)) if *key == expected => Ok(Some(view(key, value))),
+                    _ => refusal(),
+                }
+            }
+            Self::Through(source, stage) => {
+                while let Some(item) = source.advance()? {
+                    if let Some(output) = stage.apply(item)? {
+                        return Ok(Some(output));
+                    }
+                }
+                Ok(None)
+            }
+        }
+    }
+
+    /// All the items that are left.
+    pub(super) fn drain(mut self) -> Result<Vec<Object>> {
+        let is_new = self.makes_items();
+        let mut items = Vec::new();
+        let mut size = 0;
+        while let Some(item) = self.advance()? {
+            size += if is_new { item.shallow_size().max(ITEM_BYTES) } else { 0 };
+            check_size(size)?;
+            items.push(item);
+        }
+        Ok(items)
+    }
+
+    fn makes_items(&self) -> bool {
+        match self {
+            Self::Through(source, stage) => {
+                matches!(stage, Stage::Filter(_)) || source.makes_items()
+            }
+            _ => false,
+        }
+    }
+}

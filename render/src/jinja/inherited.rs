@@ -1,0 +1,117 @@
+//! The lists and dicts that a template is given, and that in Salt outlive it.
+//!
+//! Each template here gets a copy of them. In Salt a change to one shows in later files, in ways
+//! that differ between its series, so a template that makes one is refused.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use saltern_common::Value;
+
+use super::object::Object;
+use crate::error::{Result, outside};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Origin {
+    Grains,
+    Pillar,
+    Opts,
+    Defaults,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Grains => "`grains`",
+            Self::Pillar => "`pillar`",
+            Self::Opts => "`opts`",
+            Self::Defaults => "the `defaults` of an include",
+        })
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Inherited {
+    /// They are held here, so that no other value can come to have one of their addresses.
+    values: Vec<(Origin, Object)>,
+    /// The lists and dicts inside the first `indexed` values. Most templates never need this.
+    origins: HashMap<*const (), Origin>,
+    indexed: usize,
+    opts: HashMap<String, Object>,
+}
+
+impl Inherited {
+    pub(super) fn add(&mut self, origin: Origin, value: &Object) {
+        if value.address().is_some() {
+            self.values.push((origin, value.clone()));
+        }
+    }
+
+    /// Each setting is read once, so that it is the same value every time.
+    pub(super) fn opt(
+        &mut self,
+        name: &str,
+        read: impl FnOnce() -> Result<Option<Object>>,
+    ) -> Result<Option<Object>> {
+        if let Some(known) = self.opts.get(name) {
+            return Ok(Some(known.clone()));
+        }
+        let value = read()?;
+        if let Some(value) = &value {
+            self.add(Origin::Opts, value);
+            self.opts.insert(name.into(), value.clone());
+        }
+        Ok(value)
+    }
+
+    pub(super) fn check_change(&mut self, holder: &Object) -> Result<()> {
+        match self.origin(holder) {
+            Some(origin) => outside(format!("a change to {origin} (work on a `.copy()`)")),
+            None => Ok(()),
+        }
+    }
+
+    /// Two equal parts of `defaults` may be one value in Salt, through an alias, and so in its copy.
+    pub(super) fn check_copy(&mut self, value: &Object) -> Result<()> {
+        let mut seen = HashSet::new();
+        for part in self.defaults_in(value)? {
+            if !seen.insert(part) {
+                return outside("a copy of `defaults` that hold one list or dict twice");
+            }
+        }
+        Ok(())
+    }
+
+    /// The `yaml` filter sorts the keys of every dict but those from `defaults`.
+    pub(super) fn check_dump(&mut self, value: &Object) -> Result<()> {
+        let has_defaults = self.values.iter().any(|(origin, _)| *origin == Origin::Defaults);
+        let is_unsorted = |part: &Value| {
+            part.as_map().is_some_and(|map| !map.keys().map(Value::as_str).is_sorted())
+        };
+        if (has_defaults && matches!(value, Object::Stream(_)))
+            || self.defaults_in(value)?.iter().any(is_unsorted)
+        {
+            return outside("`yaml` of a dict from the `defaults` of an include (use `| json`)");
+        }
+        self.check_copy(value)
+    }
+
+    fn defaults_in(&mut self, value: &Object) -> Result<Vec<Value>> {
+        let parts = value.descendants()?.into_iter();
+        let inherited = parts.filter(|part| self.origin(part) == Some(Origin::Defaults));
+        inherited.map(|part| part.to_value()).collect()
+    }
+
+    fn origin(&mut self, value: &Object) -> Option<Origin> {
+        let address = value.address()?;
+        let mut waiting = self.values[self.indexed..].to_vec();
+        self.indexed = self.values.len();
+        while let Some((origin, part)) = waiting.pop() {
+            if let Some(address) = part.address() {
+                self.origins.insert(address, origin);
+                waiting.extend(part.children().into_iter().map(|child| (origin, child)));
+            }
+        }
+        self.origins.get(&address).copied()
+    }
+}

@@ -1,0 +1,118 @@
+//! The files of one environment that have been rendered. Salt renders a file for its first
+//! include, and hands that same data to all later ones.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use saltern_config::Config;
+
+use super::layer::{Layer, overwrites};
+use crate::error::{Result, outside};
+use crate::jinja::Budget;
+
+#[derive(Default)]
+pub(super) struct Rendered {
+    files: Vec<Own>,
+    by_name: HashMap<String, usize>,
+}
+
+/// A file's own data, without what it includes.
+struct Own {
+    data: Rc<Layer>,
+    /// It has been included under a `key`, so in Salt other data may hold it.
+    is_nested: bool,
+}
+
+pub(super) enum Data {
+    /// An index into [`Rendered::files`]. The data may still change before it is merged.
+    Own(usize),
+    Merged(Layer),
+}
+
+/// One of the things that a file with includes is merged from.
+pub(super) struct Part {
+    pub(super) data: Data,
+    /// Nests the data under this path.
+    pub(super) key: Option<String>,
+}
+
+impl From<Data> for Part {
+    fn from(data: Data) -> Self {
+        Self { data, key: None }
+    }
+}
+
+impl Rendered {
+    pub(super) fn add(&mut self, name: &str, data: Layer) -> Data {
+        let index = self.files.len();
+        self.files.push(Own { data: Rc::new(data), is_nested: false });
+        self.by_name.insert(name.into(), index);
+        Data::Own(index)
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<Data> {
+        self.by_name.get(name).copied().map(Data::Own)
+    }
+
+    pub(super) fn is_empty(&self, data: &Data) -> bool {
+        match data {
+            Data::Own(index) => self.files[*index].data.is_empty(),
+            Data::Merged(layer) => layer.is_empty(),
+        }
+    }
+
+    /// The data as it is at this moment.
+    pub(super) fn snapshot(&self, data: Data) -> Rc<Layer> {
+        match data {
+            Data::Own(index) => Rc::clone(&self.files[index].data),
+            Data::Merged(layer) => Rc::new(layer),
+        }
+    }
+
+    pub(super) fn merge(
+        &mut self,
+        under: Part,
+        over: Part,
+        config: &Config,
+        budget: &Budget,
+    ) -> Result<Data> {
+        let over = self.copy(over);
+        if let Part { data: Data::Own(index), key: None } = under
+            && overwrites(config)
+        {
+            self.files[index].overwrite(&over)?;
+        }
+        self.copy(under).merged(over, config, budget).map(Data::Merged)
+    }
+
+    fn copy(&mut self, part: Part) -> Layer {
+        let layer = match part.data {
+            Data::Own(index) => {
+                let own = &mut self.files[index];
+                own.is_nested |= part.key.is_some();
+                Layer::clone(&own.data)
+            }
+            Data::Merged(layer) => layer,
+        };
+        part.key.iter().flat_map(|key| key.rsplit(':')).fold(layer, Layer::nested_under)
+    }
+}
+
+impl Own {
+    /// Salt's `overwrite` replaces the keys of the earlier data in place, and later includes see that.
+    fn overwrite(&mut self, over: &Layer) -> Result<()> {
+        let (Layer::Tree(own), Layer::Tree(over)) = (Rc::make_mut(&mut self.data), over) else {
+            return Ok(());
+        };
+        for (key, new) in over.iter() {
+            match own.get_mut(key) {
+                Some(known) if self.is_nested && known != new => {
+                    return outside("`overwrite` of a file that is also included under a `key`");
+                }
+                Some(known) => known.clone_from(new),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+}
