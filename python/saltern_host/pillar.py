@@ -1,6 +1,7 @@
 """Pillars and tops, compiled by Salt."""
 
 import collections
+import copy
 import logging
 import os
 import tempfile
@@ -29,16 +30,36 @@ def pillar(site: Site, minion: str, grains: Data, options: Data, git: list[list[
             use_checkouts(opts, grains, git, scratch)
             return compile_whole(salt.pillar.Pillar(opts, grains, minion, **options))
 
-    with logged_errors() as errors:
+    def compile_or_recall() -> Any:
         if cache == "avoid" or not opts["pillar_cache"] or opts["pillar_cache_backend"] != "disk":
-            return {"pillar": compile_afresh(), "errors": errors}
-        kept, environment = open_cache(opts, minion, renew=cache == "renew"), options["pillarenv"]
+            return compile_afresh()
+        kept = open_cache(opts, minion, renew=cache == "renew")
+        environment = options["pillarenv"]
         pillars = kept[minion] if minion in kept else {}  # noqa: SIM401 - only `in` looks at the age
-        if environment not in pillars:
+        if environment not in pillars or was_cleared(opts, minion, options):
             pillars[environment] = compile_afresh()
             if "_errors" not in pillars[environment]:
                 kept[minion] = pillars
-        return {"pillar": pillars[environment], "errors": errors}
+        return pillars[environment]
+
+    gpg = GpgWatch()
+    with logged_errors() as errors:
+        return {"pillar": compile_or_recall(), "errors": errors, "undecrypted": gpg.has_failed}
+
+
+class GpgWatch(logging.Filter):
+    """Notices a value that gpg cannot decrypt, for which Salt may only log a warning."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_failed = False
+        logger = logging.getLogger("salt.loaded.int.render.gpg")
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
+        logger.addFilter(self)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        self.has_failed |= str(record.msg).startswith("Could not decrypt")
+        return logging.getLogger().isEnabledFor(record.levelno)
 
 
 def open_cache(opts: Data, minion: str, renew: bool) -> Any:
@@ -47,16 +68,25 @@ def open_cache(opts: Data, minion: str, renew: bool) -> Any:
     os.makedirs(directory, mode=0o700, exist_ok=True)
     path = os.path.join(directory, minion)
     kept = salt.utils.cache.CacheFactory.factory("disk", opts["pillar_cache_ttl"], minion_cache_path=path)
-    # The `pillar.clear_pillar_cache` runner of 3008 removes that shared file.
-    shares_file = salt.version.__saltstack_version__.major > 3006 and opts["minion_data_cache"]
-    if renew or (shares_file and not salt.cache.factory(opts).contains("pillar", minion)):
+    if renew:
         kept.clear()
     return kept
+
+
+def was_cleared(opts: Data, minion: str, options: Data) -> bool:
+    """The `pillar.clear_pillar_cache` runner of 3008 removes the shared file of one environment."""
+    if salt.version.__saltstack_version__.major == 3006 or not opts["minion_data_cache"]:
+        return False
+    by_default = options["saltenv"] if opts.get("pillarenv_from_saltenv") else opts.get("pillarenv")
+    pillarenv = options["pillarenv"] or by_default
+    return not salt.cache.factory(opts).contains("pillar", f"{minion}:{pillarenv}" if pillarenv else minion)
 
 
 def use_checkouts(opts: Data, grains: Data, git: list[list[Data]], scratch: str) -> None:
     """Makes the `git` pillar read saltern's checkouts, so that both renderers see the same commits."""
     entries = iter(git)
+    # Salt gives external pillars the grains as they were before a template could change them.
+    grains = copy.deepcopy(grains) if git else grains
     load_pillars = salt.loader.pillars
 
     def mounted(directory: str, mountpoint: str) -> str:

@@ -17,6 +17,7 @@ mod live;
 mod logins;
 mod members;
 mod minion_reload;
+mod pillar_requests;
 mod plugin_faults;
 mod plugins;
 mod preflight;

@@ -43,6 +43,15 @@ struct Minion {
     environments: Environments,
 }
 
+/// What Salt made of a minion's pillar.
+struct BySalt {
+    pillar: Map,
+    /// Why the pillar is not what its files say. Empty if it is.
+    failures: Vec<String>,
+    /// The errors that Salt or a plug-in logged. Many go on after one, as if all were well.
+    logged: Vec<String>,
+}
+
 impl Compiler {
     fn minion_data(&self) -> MinionData<'_> {
         MinionData::new(&self.loaded.config.cachedir, self.loaded.config.saltern.salt_version)
@@ -65,24 +74,22 @@ impl Compiler {
         })
     }
 
-    /// With the errors that Salt logged.
-    fn with_salt(&self, minion: &Minion) -> Result<(Map, Vec<String>)> {
+    fn with_salt(&self, minion: &Minion) -> Result<BySalt> {
         let (config, host) =
             (&self.loaded.config, self.host.as_ref().with_context(|| format!("this {NO_PYTHON}"))?);
         let arguments =
             saltern_worker::pillar_call(config, &minion.request(&Map::new()), Map::new(), "avoid")?;
         let answer = host.call(&Call::new("pillar", &arguments), config.saltern.python_timeout)?;
         let pillar = answer.field("pillar").as_map().cloned().context("Salt gave no pillar")?;
-        let logged = answer.field("errors").as_list().filter(|_| pillar.contains_key("_errors"));
-        let errors = pillar
-            .field("_errors")
-            .as_list()
-            .into_iter()
-            .chain(logged)
-            .flatten()
-            .map(python::str)
-            .collect();
-        Ok((pillar, errors))
+        let texts = |list: &Value| -> Vec<String> {
+            list.as_list().unwrap_or_default().iter().map(python::str).collect()
+        };
+        let mut failures = texts(pillar.field("_errors"));
+        // Without `gpg_decrypt_must_succeed`, Salt serves the ciphertext and reports nothing.
+        if answer.field("undecrypted").is_truthy() {
+            failures.insert(0, "gpg cannot decrypt a value with the keys in `gpg_keydir`".into());
+        }
+        Ok(BySalt { pillar, failures, logged: texts(answer.field("errors")) })
     }
 }
 

@@ -4,11 +4,11 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use saltern_common::{Map, MinionId, Value, text};
 use saltern_config::{Problem, yaml};
-use saltern_render::Error;
+use saltern_render::{Compiled, Error};
 use saltern_store::Environments;
 use serde_json::json;
 
-use super::{Compiler, Minion};
+use super::{BySalt, Compiler, Minion};
 use crate::output::{ASIDE, BAD, NOTABLE, Output, paint};
 
 pub(super) fn run(
@@ -43,10 +43,21 @@ pub(super) fn run(
         compiled.failures.iter().find(|failure| failure.outside && compiler.host.is_some())
     {
         output.note(paint(ASIDE, format!("compiled by Python, because {reason}")));
-        let (pillar, errors) = compiler.with_salt(&minion)?;
+        let BySalt { pillar, mut failures, logged } = compiler.with_salt(&minion)?;
+        if pillar.contains_key("_errors") {
+            failures.extend(logged);
+        } else {
+            for message in logged {
+                output.note(format!(
+                    "{} {}",
+                    paint(NOTABLE, "warning:"),
+                    text::printable(&message)
+                ));
+            }
+        }
         let failure = |cause| Error { file: None, line: None, cause, outside: false };
-        (compiled.pillar, compiled.failures, renderer) =
-            (pillar, errors.into_iter().map(failure).collect(), "python");
+        compiled = Compiled { pillar, failures: failures.into_iter().map(failure).collect() };
+        renderer = "python";
     }
     compiled.failures.iter().for_each(|failure| {
         output.note(format!("{} {}", paint(BAD, "error:"), text::printable(&failure.to_string())))

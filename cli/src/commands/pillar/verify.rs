@@ -23,6 +23,23 @@ struct Findings {
     failed: BTreeMap<MinionId, String>,
     /// Those with no cached grains.
     unknown: Vec<MinionId>,
+    /// Those for which Salt gave a pillar, and logged an error on the way.
+    logged_errors: Vec<MinionId>,
+}
+
+impl Findings {
+    fn compared(&self) -> usize {
+        self.same.len() + self.different.len()
+    }
+
+    fn through_python(&self) -> impl Iterator<Item = &MinionId> {
+        self.python.values().flatten()
+    }
+
+    fn is_success(&self) -> bool {
+        let compiled = self.compared() + self.through_python().count();
+        compiled > 0 && self.different.is_empty() && self.failed.is_empty()
+    }
 }
 
 pub(super) fn run(compiler: &Compiler, pattern: &str, output: &Output) -> Result<bool> {
@@ -48,14 +65,13 @@ pub(super) fn run(compiler: &Compiler, pattern: &str, output: &Output) -> Result
     progress.finish_and_clear();
 
     let findings = &mut *lock(&findings);
-    findings
-        .python
-        .values_mut()
-        .chain([&mut findings.same, &mut findings.unknown])
-        .for_each(|ids| ids.sort());
+    let lists = [&mut findings.same, &mut findings.unknown, &mut findings.logged_errors];
+    for ids in findings.python.values_mut().chain(lists) {
+        ids.sort();
+    }
     print(findings, output);
     output.document(findings);
-    Ok(findings.different.is_empty() && findings.failed.is_empty())
+    Ok(findings.is_success())
 }
 
 fn compare(compiler: &Compiler, id: &MinionId, findings: &Mutex<Findings>) -> Result<()> {
@@ -66,11 +82,19 @@ fn compare(compiler: &Compiler, id: &MinionId, findings: &Mutex<Findings>) -> Re
         lock(findings).unknown.push(minion.id);
         return Ok(());
     }
-    let (ours, (theirs, errors)) = (compiler.natively(&minion)?, compiler.with_salt(&minion)?);
+    let ours = compiler.natively(&minion)?;
+    let reason = ours.failures.iter().find(|failure| failure.outside);
+    if let Some(reason) = reason {
+        lock(findings).python.entry(reason.to_string()).or_default().push(id.clone());
+    }
+    let theirs = compiler.with_salt(&minion)?;
     let mut findings = lock(findings);
-    findings.failed.extend(errors.into_iter().next().map(|error| (id.clone(), error)));
-    if let Some(reason) = ours.failures.iter().find(|failure| failure.outside) {
-        findings.python.entry(reason.to_string()).or_default().push(minion.id);
+    match theirs.failures.into_iter().next() {
+        Some(failure) => _ = findings.failed.insert(id.clone(), failure),
+        None if !theirs.logged.is_empty() => findings.logged_errors.push(id.clone()),
+        None => {}
+    }
+    if reason.is_some() {
         return Ok(());
     }
     // Each words its errors in its own way.
@@ -78,7 +102,7 @@ fn compare(compiler: &Compiler, id: &MinionId, findings: &Mutex<Findings>) -> Re
         pillar.get_mut("_errors").into_iter().for_each(|errors| *errors = true.into());
         pillar.into()
     };
-    match saltern_worker::changed_keys(&comparable(ours.pillar), &comparable(theirs)) {
+    match saltern_worker::changed_keys(&comparable(ours.pillar), &comparable(theirs.pillar)) {
         keys if keys.is_empty() => findings.same.push(minion.id),
         keys => _ = findings.different.insert(minion.id, keys),
     }
@@ -99,16 +123,39 @@ fn print(findings: &Findings, output: &Output) {
     for (id, error) in &findings.failed {
         output.line(paint(BAD, format!("{id} fails in Salt: {error}")));
     }
-    if !findings.unknown.is_empty() {
-        output.line(format!(
-            "{}: {}",
-            paint(NOTABLE, "no cached grains"),
-            names(&findings.unknown)
-        ));
+    for (what, ids) in [
+        ("Salt logged errors, and the pillar may lack something", &findings.logged_errors),
+        ("not compiled, because no grains are cached", &findings.unknown),
+    ] {
+        if !ids.is_empty() {
+            output.line(format!("{}: {}", paint(NOTABLE, what), names(ids)));
+        }
     }
-    let (different, fallen_back) =
-        (findings.different.len(), findings.python.values().map(Vec::len).sum::<usize>());
-    let verdict = paint(if different == 0 { GOOD } else { BAD }, format!("{different} different"));
-    output
-        .line(format!("{verdict}, {} the same, {fallen_back} through Python", findings.same.len()));
+    if !findings.failed.is_empty() || !findings.logged_errors.is_empty() {
+        output.line("`saltern pillar show ID` gives a minion's errors in full");
+    }
+    output.line(summary(findings));
+}
+
+fn summary(findings: &Findings) -> String {
+    let different = findings.different.len();
+    let mut parts = vec![match findings.compared() {
+        0 => paint(if findings.is_success() { NOTABLE } else { BAD }, "nothing was compared"),
+        compared => {
+            let style = if different == 0 { GOOD } else { BAD };
+            let verdict = paint(style, format!("{different} different"));
+            format!("{compared} compared: {verdict}, {} the same", findings.same.len())
+        }
+    }];
+    let by_salt = findings.through_python().filter(|id| !findings.failed.contains_key(id)).count();
+    if by_salt > 0 {
+        parts.push(format!("{by_salt} compiled by Salt alone"));
+    }
+    if !findings.failed.is_empty() {
+        parts.push(paint(BAD, format!("{} failed in Salt", findings.failed.len())));
+    }
+    if !findings.unknown.is_empty() {
+        parts.push(paint(NOTABLE, format!("{} not compiled", findings.unknown.len())));
+    }
+    parts.join("; ")
 }
