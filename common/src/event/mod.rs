@@ -3,7 +3,9 @@
 use bytes::{Buf, Bytes, BytesMut};
 use jiff::Timestamp;
 
-use crate::{Map, Series, Value, map, msgpack};
+use crate::{Map, Series, map, msgpack};
+
+mod trim;
 
 /// The most that one event from a local writer may take.
 pub const MAX_FRAME: usize = 64 << 20;
@@ -30,23 +32,15 @@ impl Event {
         Self { tag: tag.into(), data }
     }
 
-    /// Stamps the event and packs it as a frame's body, dropping its largest values if it must.
+    /// Stamps the event and packs it as a frame's body, trimming its largest values if it must.
     pub fn pack(mut self, series: Series, max_size: usize) -> Bytes {
         let zone = if series == Series::V3008 { "+00:00" } else { "" };
         self.data
             .set("_stamp", format!("{}{zone}", Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f")));
         let mut packed = msgpack::encode_map(&self.data);
-        // First spare the maps and trim what is in them. If that is not enough, they go whole.
-        for spare_maps in [true, false] {
-            let mut threshold = max_size / 2;
-            while packed.len() > max_size && threshold >= 256 {
-                trim(&mut self.data, threshold, spare_maps);
-                packed = msgpack::encode_map(&self.data);
-                threshold /= 8;
-            }
-        }
         if packed.len() > max_size {
-            packed = msgpack::encode_map(&self.data.pick(&["id", "jid", "_stamp"]));
+            trim::trim(&mut self.data, packed.len(), max_size);
+            packed = msgpack::encode_map(&self.data);
         }
         [self.tag.as_bytes(), TAG_END, &packed].concat().into()
     }
@@ -59,16 +53,6 @@ impl Event {
     pub fn unpack(body: &[u8]) -> Option<Self> {
         let tag = Self::tag_of(body)?;
         Some(Self::new(tag, msgpack::decode_map(&body[tag.len() + TAG_END.len()..]).ok()?))
-    }
-}
-
-fn trim(data: &mut Map, threshold: usize, spare_maps: bool) {
-    for value in data.values_mut() {
-        match value {
-            Value::Map(inner) if spare_maps => trim(inner, threshold, spare_maps),
-            _ if msgpack::encode(value).len() > threshold => *value = TRIMMED.into(),
-            _ => {}
-        }
     }
 }
 
