@@ -1,9 +1,14 @@
 """Reactions that only Salt can render, or run."""
 
+import copy
 import functools
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import jinja2.compiler
+import jinja2.environment
+import jinja2.nodes
 import jinja2.sandbox
 import markupsafe
 import salt.template
@@ -13,44 +18,121 @@ from .runners import identity, wheel_opts
 from .site import Data, Site, logged_errors
 
 QUOTING_FILTERS = ("json", "tojson", "yaml", "yaml_dquote", "yaml_encode", "yaml_squote")
+LOADING_FILTERS = ("load_json", "load_yaml")
+PRINT_FILTER = "saltern_print"
+
+# A text in pieces: the template's own as strings, and what it printed as maps.
+Parts = list[Any]
 
 
 def render_reaction(site: Site, path: str, tag: str, data: Data) -> Data:
-    """Also lists what Jinja printed, and whether it was quoted, for the master to judge."""
-    opts, renderers, record = site.opts, site.minion.rend, record_printing()
+    """Also says which parts of the text Jinja printed, for the master to judge."""
+    opts, renderers = site.opts, site.minion.rend
+    recorder = Recorder()
+    recorder.install()
     reactions = salt.template.compile_template(
         path, renderers, opts["renderer"], opts["renderer_blacklist"], opts["renderer_whitelist"], tag=tag, data=data
     )
-    return {"reactions": reactions, **record}
+    return {"reactions": reactions, "parts": recorder.parts, "loaded": recorder.loaded}
 
 
-def record_printing() -> Data:
-    record: Data = {"printed": [], "text": ""}
-    environment_class: Any = jinja2.sandbox.SandboxedEnvironment
-    from_string = environment_class.from_string
+class Printed(str):
+    """The text of one `{{ }}`, on its way into the output."""
 
-    def note(value: Any) -> Any:
-        record["printed"].append({"text": str(value), "quoted": isinstance(value, markupsafe.Markup)})
-        return value
+    parts: Parts
 
-    def marking(quote: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(quote)(lambda *arguments, **named: markupsafe.Markup(quote(*arguments, **named)))
+    def __str__(self) -> str:
+        return self
 
-    def watched(environment: Any, *arguments: Any, **named: Any) -> Any:
-        environment.finalize = note
-        environment.filters.update({name: marking(environment.filters[name]) for name in QUOTING_FILTERS})
-        template = from_string(environment, *arguments, **named)
-        render = template.render
 
-        def render_and_keep(*arguments: Any, **named: Any) -> Any:
-            record["text"] = render(*arguments, **named)
-            return record["text"]
+class Generator(jinja2.compiler.CodeGenerator):
+    """Jinja does not finalize what a `filter` block gives, so each gets one more filter that does."""
 
-        template.render = render_and_keep
-        return template
+    def visit_Template(self, node: Any, frame: Any = None) -> None:
+        for block in list(node.find_all(jinja2.nodes.FilterBlock)):
+            block.filter = jinja2.nodes.Filter(block.filter, PRINT_FILTER, [], [], None, None, lineno=block.lineno)
+        super().visit_Template(node, frame)
 
-    environment_class.from_string = watched
-    return record
+
+class Recorder:
+    def __init__(self) -> None:
+        self.parts: Parts = []
+        # Each block that the template read as YAML or JSON, and what came of it.
+        self.loaded: list[Data] = []
+        # The output of macros and `set` blocks, by identity. Each is held, so that no other takes its address.
+        self.blocks: dict[int, tuple[str, Parts]] = {}
+
+    def install(self) -> None:
+        environment_class: Any = jinja2.sandbox.SandboxedEnvironment
+        from_string = environment_class.from_string
+
+        def watched(environment: Any, source: str, *arguments: Any, **named: Any) -> Any:
+            self.watch(environment)
+            template = from_string(environment, source, *arguments, **named)
+
+            def render(*arguments: Any, **named: Any) -> str:
+                chunks = list(template.generate(*arguments, **named))
+                # Jinja drops the last newline, and Salt puts it back.
+                self.parts = self.parts_of([*chunks, "\n" if source.endswith("\n") else ""])
+                return "".join(chunks)
+
+            template.render = render
+            return template
+
+        environment_class.from_string = watched
+
+    def watch(self, environment: Any) -> None:
+        finalize = environment.finalize or (lambda value: value)
+        environment.finalize = lambda value: self.printed(finalize(value))
+        environment.concat = self.join
+        environment.code_generator_class = Generator
+        filters = environment.filters
+        filters[PRINT_FILTER] = self.printed
+        filters.update({name: marking(filters[name]) for name in QUOTING_FILTERS})
+        filters.update({name: self.recording(filters[name]) for name in LOADING_FILTERS})
+
+    def printed(self, value: Any) -> Printed:
+        text = Printed(value)
+        part: Data = {"text": text[:], "quoted": isinstance(value, markupsafe.Markup)}
+        if isinstance(value, (dict, list)):
+            part["data"] = json.loads(json.dumps(value, default=str, skipkeys=True))
+        text.parts = self.blocks[id(value)][1] if id(value) in self.blocks else [part]
+        return text
+
+    def join(self, chunks: Iterable[str]) -> str:
+        chunks = list(chunks)
+        text = "".join(chunks)
+        # Python shares shorter strings, so their identity proves nothing.
+        if len(text) > 1:
+            self.blocks[id(text)] = (text, self.parts_of(chunks))
+        return text
+
+    def parts_of(self, chunks: Iterable[str]) -> Parts:
+        parts: Parts = []
+        for chunk in chunks:
+            if isinstance(chunk, Printed):
+                parts.extend(chunk.parts)
+            elif id(chunk) in self.blocks:
+                parts.extend(self.blocks[id(chunk)][1])
+            else:
+                parts.append(chunk)
+        return parts
+
+    def recording(self, load: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def load_and_record(source: Any) -> Any:
+            is_module = isinstance(source, jinja2.environment.TemplateModule)
+            chunks = source._body_stream if is_module else [source]
+            value = load(source)
+            parts = self.parts_of(chunks)
+            if any(isinstance(part, dict) for part in parts):
+                self.loaded.append({"value": copy.deepcopy(value), "parts": parts})
+            return value
+
+        return load_and_record
+
+
+def marking(quote: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(quote)(lambda *arguments, **named: markupsafe.Markup(quote(*arguments, **named)))
 
 
 def react(site: Site, low: Data, jid: str) -> None:

@@ -13,7 +13,7 @@ use std::io;
 
 pub use error::Error;
 pub use pillar::{Compiled, Request, compile, compile_with_git, merge};
-pub use reaction::{Rendered, render_reaction, vet_reaction};
+pub use reaction::{Rendered, refusable_prints, render_reaction, vet_reaction};
 pub use sls::first_use_of_python;
 
 /// The stack that [`compile`] needs at its nesting limits. Only the pages it touches take memory.

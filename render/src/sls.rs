@@ -89,7 +89,9 @@ impl Renderer<'_> {
         let document = parsed.map_err(|error| {
             Error { cause: error.cause + note, ..error }.at(&file.path, error.line)
         })?;
-        self.guard.iter().try_for_each(|guard| guard.check_document(&rendered, &document.value))?;
+        if let Some(guard) = &self.guard {
+            guard.keep_model(rendered);
+        }
         Ok(if document.value.is_truthy() { document } else { empty() })
     }
 

@@ -33,13 +33,7 @@ impl<'a> Evaluator<'a, '_> {
                 let value = self.evaluate(&emit.expr)?;
                 let text = value
                     .printed()
-                    .and_then(|text| {
-                        self.renderer
-                            .guard
-                            .as_ref()
-                            .map_or(Ok(()), |guard| guard.check(&emit.expr, &value))
-                            .map(|()| text)
-                    })
+                    .and_then(|text| self.guarded(&emit.expr, &value, text, out))
                     .map_err(|error| self.place(error, &emit.expr))?;
                 self.emit(&text, out)?;
             }
@@ -68,11 +62,8 @@ impl<'a> Evaluator<'a, '_> {
                 let text = self
                     .capture(&block.body)
                     .and_then(|text| self.filter_chain(&block.filter, text))?;
-                self.renderer
-                    .guard
-                    .as_ref()
-                    .map_or(Ok(()), |guard| guard.check(&block.filter, &text))?;
-                self.emit(&text.to_text()?, out)?;
+                let text = self.guarded(&block.filter, &text, text.to_text()?, out)?;
+                self.emit(&text, out)?;
             }
             Stmt::WithBlock(with) => {
                 let values: Vec<_> = with
@@ -153,9 +144,7 @@ impl<'a> Evaluator<'a, '_> {
     pub(super) fn capture(&mut self, body: &'a [Stmt<'a>]) -> Result<Object> {
         let mut text = String::new();
         match self.scoped(self.scope, |this| this.block(body, &mut text))? {
-            // What a guard has let into the block may be printed again.
-            Flow::Onward if self.renderer.guard.is_some() => Ok(Object::Markup(text.into())),
-            Flow::Onward => Ok(text.into()),
+            Flow::Onward => Ok(self.block_value(text)),
             _ => outside("`break` or `continue` inside a captured block"),
         }
     }

@@ -1,0 +1,80 @@
+//! A reaction file, rendered for one event.
+
+mod scan;
+
+use saltern_common::{Map, Value, map};
+use saltern_config::Config;
+
+use crate::jinja::{Budget, Guard, Salt};
+use crate::sls::{File, Renderer};
+use crate::{Error, FileSource};
+pub use scan::refusable_prints;
+
+pub struct Rendered {
+    pub reactions: Map,
+    /// Each printed text that may be in a target, with those of its characters that the event has.
+    pub inserted: Vec<(String, String)>,
+}
+
+/// `source` is the file server, from whose `base` the file can import.
+pub fn render_reaction(
+    config: &Config,
+    settings: &Map,
+    source: &dyn FileSource,
+    file: (&str, Vec<u8>),
+    tag: &str,
+    data: &Map,
+) -> Result<Rendered, Error> {
+    let (path, content) = file;
+    let variables = map! { "tag" => tag, "data" => data.clone() };
+    let renderer = |guard| Renderer {
+        config,
+        source,
+        salt: Salt { grains: None, settings, own_opts: Map::new() },
+        budget: Budget::new(),
+        guard,
+    };
+    let guarded = renderer(Some(Guard::new(tag, data, &content)));
+    let file = File { environment: "base".into(), path: path.into(), sls: String::new(), content };
+    let model = guarded.render(&file, &variables);
+    let document = match guarded.guard.as_ref().filter(|guard| guard.has_stand_ins()) {
+        None => model?,
+        Some(guard) => match (renderer(None).render(&file, &variables), model) {
+            (Ok(document), Ok(model)) => guard.check(&document, &model).map(|()| document)?,
+            (Err(error), model) if error.outside || model.is_err() => return Err(error),
+            _ => return Err(guard.refusal()),
+        },
+    };
+    Ok(Rendered {
+        reactions: document.into_map().ok_or_else(|| not_a_map(path))?,
+        inserted: guarded.guard.map(Guard::into_inserted).unwrap_or_default(),
+    })
+}
+
+/// Holds what Salt rendered to the same rules. `answer` is that of the host's `render_reaction`.
+pub fn vet_reaction(
+    file: (&str, &[u8]),
+    tag: &str,
+    data: &Map,
+    answer: &Value,
+) -> Result<Rendered, Error> {
+    let (path, content) = file;
+    let reactions = answer.field("reactions");
+    let loaded = answer.field("loaded").as_list().unwrap_or_default();
+    let loaded = loaded.iter().map(|block| (block.field("value"), block.field("parts")));
+    let mut inserted = Vec::new();
+    for (document, parts) in loaded.chain([(reactions, answer.field("parts"))]) {
+        let guard = Guard::new(tag, data, content);
+        let parts = parts.as_list().ok_or_else(|| Error::new("Python did not say what it printed"));
+        parts
+            .and_then(|parts| guard.check_parts(document, parts))
+            .map_err(|error| error.at(path, None))?;
+        inserted.extend(guard.into_inserted());
+    }
+    let reactions = reactions.as_map().cloned().ok_or_else(|| not_a_map(path))?;
+    Ok(Rendered { reactions, inserted })
+}
+
+fn not_a_map(path: &str) -> Error {
+    Error::new("it does not render to a map").at(path, None)
+}
