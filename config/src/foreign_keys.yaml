@@ -54,7 +54,7 @@
 - support: unsupported
   consequence: it has no effect; stay with salt-master if you rely on it
   keys: >
-    archive_jobs auth_events_autosign_grains auth_events_pend_autosign_grains discovery dummy_pub
+    archive_jobs auth_events_pend_autosign_grains discovery dummy_pub
     enable_ssh_minions master_stats syndic_master unique_jid
 
 - support: unsupported

@@ -21,7 +21,8 @@ const OF_EVERY_PILLAR: [&str; 10] = [
 /// Only saltern reads these, so a change of one leaves the plug-in host as it is.
 const UNSEEN_BY_HOST: &str = "saltern worker_threads max_open_files pidfile zmq_backlog tcp_keepalive tcp_keepalive_idle \
     tcp_keepalive_intvl tcp_keepalive_cnt log_level log_file log_dir log_level_logfile auto_accept open_mode autosign_file \
-    autoreject_file autosign_grains_dir autosign_timeout auth_events publish_session ping_on_rotate request_server_ttl \
+    autoreject_file autosign_grains_dir autosign_timeout auth_events auth_events_autosign_grains \
+    publish_session ping_on_rotate request_server_ttl \
     publisher_acl publisher_acl_blacklist sudo_acl peer reactor reactor_worker_hwm event_return_whitelist event_return_blacklist";
 const LOCAL_CACHE: &str = "local_cache";
 

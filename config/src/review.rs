@@ -101,6 +101,8 @@ pub fn support_of(files: &Files, key: &str) -> Support {
 /// What only the compiled settings can show.
 pub(crate) fn review_compiled(files: &Files, config: &Config, report: &mut Report) {
     report.warnings.extend(crate::acl::warnings(files, &config.nodegroups));
+    let of_reactor = |message: String| files.problem(&["reactor".into()], message);
+    report.warnings.extend(config.reactor.warnings().map(of_reactor));
     if !config.gitfs_remotes.is_empty() && config.git.files.is_empty() {
         report.warnings.push(files.problem(
             &["gitfs_remotes".into()],

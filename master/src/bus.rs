@@ -17,7 +17,7 @@ use crate::estate::Estate;
 use crate::net::{self, Connection, Duty, Fanout, Talk};
 use crate::plugins::{self, Content};
 use crate::premises;
-use crate::reactor::{Admission, Reactor};
+use crate::reactor::{Admission, MapFile, Reactor};
 use crate::shared::Shared;
 
 pub(crate) const READERS: &str = "master_event_pub.ipc";
@@ -31,6 +31,7 @@ pub(crate) struct Bus {
     pub(crate) readers: Rc<Fanout>,
     pub(crate) writers: Rc<Fanout>,
     pub(crate) reactor: Rc<RefCell<Reactor>>,
+    reactor_map: Rc<MapFile>,
 }
 
 impl Bus {
@@ -40,6 +41,7 @@ impl Bus {
             readers: Rc::default(),
             writers: Rc::default(),
             reactor: Rc::default(),
+            reactor_map: Rc::default(),
         }
     }
 
@@ -53,6 +55,8 @@ impl Bus {
     }
 
     pub(crate) fn accept(&self, estate: &Estate) -> Result<()> {
+        let bus = self.clone();
+        spawn_local(async move { bus.reactor_map.follow(&bus.shared).await });
         for name in [READERS, WRITERS] {
             let bus = self.clone();
             spawn_local(net::accept_local(estate.listener(name)?, move |stream| {
@@ -107,7 +111,7 @@ impl Bus {
                 None,
             );
         }
-        if config.reactor.files_for(tag).next().is_none() {
+        if !self.reactor_map.may_react(&config.reactor, tag) {
             return;
         }
         let admission = self.reactor.borrow_mut().admit(

@@ -1,6 +1,7 @@
 //! A minion puts events on the master's bus.
 
 use anyhow::Result;
+use saltern_common::text::printable;
 use saltern_common::{Map, Value, glob, map};
 
 use crate::context::Context;
@@ -36,8 +37,13 @@ pub(crate) fn is_open_to_minions(tag: &str) -> bool {
 pub(crate) fn relay(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
     load.take("sig");
     let Value::List(batch) = load.take("events") else {
-        let tag = load.text("tag").map(String::from);
-        tag.into_iter().for_each(|tag| fire(context, caller, tag, load.clone()));
+        if load.text("tag") == Some("_salt_error") {
+            let message = load.field("data").field("message").as_str().unwrap_or_default();
+            log::error!("{} reports an error: {:.500}", caller.id, printable(message));
+        }
+        if let Some(tag) = load.text("tag").map(String::from) {
+            fire(context, caller, tag, load);
+        }
         return Ok(Value::Nil);
     };
     if batch.len() > MAX_BATCH {

@@ -43,4 +43,5 @@ pub use impact::{assess_impact, changed_keys};
 pub use pillar::{compile_pillar, pillar_call};
 pub use process::run;
 pub use python_scan::files_that_need_python;
+pub use reactions::review_reactions;
 pub use services::missing_service_files;

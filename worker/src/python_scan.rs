@@ -10,8 +10,10 @@ use crate::{files, reactions};
 const MAX_FILE: u64 = 1 << 20;
 
 pub fn files_that_need_python(config: &Config) -> Vec<Problem> {
-    let found = |reference| reactions::files_of(config, reference).unwrap_or_default();
-    let reactions = config.reactor.all_files().flat_map(found).map(|found| found.path);
+    let found = |reference: &str| reactions::files_of(config, reference).unwrap_or_default();
+    let reactions =
+        reactions::with_map(config, |map| Vec::from_iter(map.all_files().flat_map(found)));
+    let reactions = reactions.unwrap_or_default().into_iter().map(|found| found.path);
     let pillars = files::of_pillar(config)
         .into_iter()
         .filter(|path| path.extension().is_some_and(|suffix| suffix == "sls"));

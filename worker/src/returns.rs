@@ -15,6 +15,8 @@ const NO_JID: &str = "req";
 const NOT_KEPT: &str = "nocache";
 /// Each event about a failed state repeats parts of the return, which the minion can make large.
 const MAX_FAILURE_BYTES: usize = 16 << 20;
+/// The functions of one job whose results are searched for failed states.
+const MAX_FUNCTIONS: usize = 100;
 
 /// An error means that the return is not stored, and so must not be acknowledged.
 pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
@@ -54,6 +56,18 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
         context.effects.extend(fired.into_iter().map(Effect::Fire));
         return Ok(Value::Nil);
     }
+    announce_and_keep(context, &jid, &caller.id, &load, fired)?;
+    Ok(Value::Nil)
+}
+
+/// Fires `events`, and puts the result of `minion` in the job caches.
+pub(crate) fn announce_and_keep(
+    context: &mut Context<'_>,
+    jid: &Jid,
+    minion: &MinionId,
+    load: &Map,
+    events: Vec<Bytes>,
+) -> Result<()> {
     let plugins = &context.config.plugins;
     let is_recorded = context.config.job_cache
         && plugins.master_job_cache.is_some()
@@ -61,17 +75,17 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     // Before it is saved: whoever waits for the result should have it even if the disk is full.
     context.effects.push(Effect::FireReturn {
         jid: jid.clone(),
-        minion: caller.id.clone(),
-        events: fired,
+        minion: minion.clone(),
+        events,
         record: is_recorded.then(|| msgpack::encode_map(&map! { "load" => load.clone() }).into()),
     });
 
     if context.config.job_cache {
-        let saved = save(context, &jid, &caller.id, &load);
+        let saved = save(context, jid, minion, load);
         context.effects.push(Effect::Stored(saved.as_ref().err().map(ToString::to_string)));
         saved?;
     }
-    Ok(Value::Nil)
+    Ok(())
 }
 
 fn save(
@@ -111,21 +125,52 @@ fn is_signed_well_enough(context: &Context<'_>, caller: &Caller, load: &mut Map)
     !is_fatal
 }
 
+/// What one function of a job gave.
+struct Outcome<'a> {
+    function: &'a str,
+    result: &'a Value,
+    retcode: &'a Value,
+}
+
+/// A job of several functions has its results by name, or with `multifunc_ordered` in a list.
+fn outcomes(load: &Map) -> Vec<Outcome<'_>> {
+    let (result, retcode) = (load.field("return"), load.field("retcode"));
+    let Some(functions) = load.field("fun").as_list() else {
+        return Vec::from_iter(load.text("fun").map(|function| Outcome {
+            function,
+            result,
+            retcode,
+        }));
+    };
+    let outcome = |(index, function): (usize, &'_ Value)| -> Option<(&Value, &Value)> {
+        match retcode.as_list() {
+            Some(retcodes) => Some((result.as_list()?.get(index)?, retcodes.get(index)?)),
+            None => Some((result.as_map()?.get(function)?, retcode.as_map()?.get(function)?)),
+        }
+    };
+    let outcomes =
+        functions.iter().enumerate().take(MAX_FUNCTIONS).filter_map(|(index, function)| {
+            let (result, retcode) = outcome((index, function))?;
+            Some(Outcome { function: function.as_str()?, result, retcode })
+        });
+    outcomes.collect()
+}
+
 /// Salt fires two more events for each state that failed, and reactors rely on them.
 fn failed_states(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<Bytes> {
-    let function =
-        load.text("fun").filter(|function| matches!(*function, "state.highstate" | "state.sls"));
-    let (Some(function), Some(states), true) =
-        (function, load.field("return").as_map(), load.field("retcode").is_truthy())
-    else {
-        return Vec::new();
-    };
-    let (mut fired, mut bytes) = (Vec::<Bytes>::new(), 0);
-    for (name, state) in states
+    let outcomes = outcomes(load);
+    let failures = outcomes
         .iter()
-        .filter(|(_, state)| state.field("result") == &false.into())
-        .take(events::MAX_BATCH)
-    {
+        .filter(|outcome| matches!(outcome.function, "state.highstate" | "state.sls"))
+        .filter(|outcome| outcome.retcode.is_truthy())
+        .filter_map(|outcome| {
+            Some(outcome.result.as_map()?.iter().map(move |state| (outcome, state)))
+        })
+        .flatten()
+        .filter(|(_, (_, state))| state.field("result") == &false.into());
+    let jid = load.text("jid").unwrap_or_default();
+    let (mut fired, mut bytes) = (Vec::<Bytes>::new(), 0);
+    for (outcome, (name, state)) in failures.take(events::MAX_BATCH) {
         let (Some(name), Some(mut data)) = (name.as_str(), state.as_map().cloned()) else {
             continue;
         };
@@ -134,16 +179,15 @@ fn failed_states(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<Byte
             name.split("_|-").next().unwrap_or(name),
             name.rsplit("_|-").next().unwrap_or(name)
         );
-        data.set("retcode", load.field("retcode"));
-        fired.extend(
-            (events::is_open_to_minions(&kind) && !kind.contains('/'))
-                .then(|| context.pack(&kind, data.clone())),
-        );
-        data.extend(load.pick(&["jid", "id", "fun", "user"]));
+        data.set("retcode", outcome.retcode);
+        if events::is_open_to_minions(&kind) && !kind.contains('/') {
+            fired.push(context.pack(&kind, data.clone()));
+        }
+        data.extend(load.pick(&["jid", "id", "user"]));
+        data.set("fun", outcome.function);
         data.extend(map! { "success" => false, "return" => format!("Error: {kind}") });
-        let jid = load.text("jid").unwrap_or_default();
-        fired
-            .push(context.pack(format!("salt/job/{jid}/sub/{}/error/{function}", caller.id), data));
+        let tag = format!("salt/job/{jid}/sub/{}/error/{}", caller.id, outcome.function);
+        fired.push(context.pack(tag, data));
         bytes += fired.iter().rev().take(2).map(Bytes::len).sum::<usize>();
         if bytes > MAX_FAILURE_BYTES {
             break;

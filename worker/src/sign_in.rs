@@ -81,10 +81,13 @@ fn settle(context: &mut Context<'_>, offer: &Offer, grains: &Value) -> Result<Ke
         log::log!(level, "sign-in of {}: the key is {}", offer.id, state.name());
         if context.config.auth_events {
             let result = matches!(state, KeyState::Accepted | KeyState::Pending);
-            context.fire(
-                "salt/auth",
-                map! { "result" => result, "act" => act, "id" => &offer.id, "pub" => &offer.pem },
-            );
+            let mut data =
+                map! { "result" => result, "act" => act, "id" => &offer.id, "pub" => &offer.pem };
+            let acts = &context.config.auth_events_autosign_grains;
+            if grains.is_truthy() && acts.iter().any(|listed| listed == act) {
+                data.set("autosign_grains", grains);
+            }
+            context.fire("salt/auth", data);
         }
         return Ok(state);
     }

@@ -1,74 +1,228 @@
 //! The `wheel.key` functions that reactions can call.
 
-use anyhow::{Context as _, Result, ensure};
-use saltern_common::{Map, MinionId, Value, glob, map, python};
+use std::collections::BTreeSet;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use saltern_common::crypto::PublicKey;
+use saltern_common::{Jid, Map, MinionId, Series, Value, glob, map, python};
 use saltern_store::KeyState::{self, Accepted, Denied, Pending, Rejected};
 use saltern_store::KeyStore;
 
 use crate::context::Context;
+use crate::{reactions, returns};
 
-pub(crate) fn is_native(function: &str) -> bool {
-    ["key.accept", "key.reject", "key.delete"]
-        .contains(&function.strip_suffix("_dict").unwrap_or(function))
+#[derive(Clone, Copy)]
+enum Action {
+    Accept,
+    Reject,
+    Delete,
 }
 
-/// `match` is a glob or a list of them; for the `_dict` forms, a map from key directories to ids.
-pub(crate) fn call(context: &mut Context<'_>, function: &str, arguments: &Map) -> Result<()> {
-    ensure!(is_native(function), "there is no native `wheel.{function}`");
-    let (act, is_by_name) =
-        function.strip_suffix("_dict").map_or((function, false), |act| (act, true));
-    let also = |name: &str, state| arguments.field(name).is_truthy().then_some(state);
-    let (act, to, from) = match act {
-        "key.accept" => (
-            "accept",
-            Some(Accepted),
-            vec![Some(Pending), also("include_rejected", Rejected), also("include_denied", Denied)],
-        ),
-        "key.reject" => (
-            "reject",
-            Some(Rejected),
-            vec![Some(Pending), also("include_accepted", Accepted), also("include_denied", Denied)],
-        ),
-        _ => ("delete", None, KeyState::ALL.map(Some).into()),
-    };
-    let (config, keys, wanted) =
-        (context.config, context.key_store(), arguments.get("match").context("it has no `match`")?);
-    let names = |value: &Value| -> Vec<String> {
-        value.as_list().map_or_else(
-            || python::str(value).split(',').map(Into::into).collect(),
-            |items| items.iter().map(python::str).collect(),
-        )
-    };
-    for state in from.into_iter().flatten() {
-        let patterns = if is_by_name {
-            wanted
-                .as_map()
-                .and_then(|dirs| dirs.get(state.dir_name()))
-                .map(names)
-                .unwrap_or_default()
-        } else {
-            names(wanted)
-        };
-        let is_chosen = |id: &MinionId| {
-            patterns.iter().any(|pattern| {
-                if is_by_name {
-                    pattern == id.as_str()
-                } else {
-                    glob::matches(pattern, id.as_str())
-                }
-            })
-        };
-        for id in keys.list(state)?.into_iter().filter(is_chosen) {
-            if state == Accepted && config.rotate_aes_key {
-                KeyStore::request_rotation(&config.cachedir)?;
-            }
-            if state == Accepted && !config.preserve_minion_cache {
-                context.minion_data().forget(&id)?;
-            }
-            if to.map_or_else(|| keys.remove(state, &id), |to| keys.transfer(&id, state, to))? {
-                context.fire("salt/key", map! { "result" => true, "act" => act, "id" => &id });
-            }
+pub(crate) struct KeyCall {
+    function: String,
+    action: Action,
+    /// For the `_dict` forms, `match` maps key directories to ids. Otherwise it is a glob or a list of them.
+    is_by_name: bool,
+    arguments: Map,
+    /// The arguments as they were passed, for the events.
+    passed: Vec<Value>,
+}
+
+pub(crate) fn is_native(function: &str) -> bool {
+    Action::parse(function).is_some()
+}
+
+impl Action {
+    fn parse(function: &str) -> Option<Self> {
+        match function.strip_suffix("_dict").unwrap_or(function) {
+            "key.accept" => Some(Self::Accept),
+            "key.reject" => Some(Self::Reject),
+            "key.delete" => Some(Self::Delete),
+            _ => None,
         }
     }
-    Ok(())
+
+    /// The arguments after `match`, each with the keys that it brings in.
+    fn switches(self) -> &'static [(&'static str, KeyState)] {
+        match self {
+            Self::Accept => &[("include_rejected", Rejected), ("include_denied", Denied)],
+            Self::Reject => &[("include_accepted", Accepted), ("include_denied", Denied)],
+            Self::Delete => &[],
+        }
+    }
+}
+
+impl KeyCall {
+    pub(crate) fn new(function: &str, positional: &[Value], named: Map) -> Result<Self> {
+        let action =
+            Action::parse(function).with_context(|| format!("`wheel.{function}` is not native"))?;
+        let switches = action.switches().iter().map(|(name, _)| *name);
+        let parameters: Vec<_> = ["match"].into_iter().chain(switches).collect();
+        ensure!(positional.len() <= parameters.len(), "`arg` has too many items");
+        let mut arguments: Map =
+            parameters.iter().map(|name| Value::from(*name)).zip(positional.to_vec()).collect();
+        for (name, value) in named.iter() {
+            let name = python::str(name);
+            if !parameters.contains(&name.as_str()) || arguments.contains_key(name.as_str()) {
+                bail!("`{name:.64}` is not expected; put {} under `args`", parameters.join(", "));
+            }
+            arguments.set(name, value);
+        }
+        ensure!(arguments.contains_key("match"), "it has no `match`");
+        let named = (!named.is_empty()).then_some(Value::Map(named));
+        Ok(Self {
+            function: function.into(),
+            action,
+            is_by_name: function.ends_with("_dict"),
+            arguments,
+            passed: positional.iter().cloned().chain(named).collect(),
+        })
+    }
+
+    /// For the older style, in which the arguments stand among a reaction's options.
+    pub(crate) fn from_options(function: &str, mut options: Map) -> Result<Self> {
+        let wanted = options.shift_remove("match");
+        let switches = Action::parse(function).map_or(&[][..], Action::switches);
+        let mut named: Map =
+            switches.iter().map(|(name, _)| ((*name).into(), false.into())).collect();
+        named.extend(options);
+        Self::new(function, wanted.as_slice(), named)
+    }
+
+    pub(crate) fn wanted(&self) -> &Value {
+        self.arguments.field("match")
+    }
+
+    /// With the events and the entry in the job cache that Salt makes for a wheel function.
+    pub(crate) fn run(&self, context: &mut Context<'_>, jid: &Jid) -> Result<()> {
+        let function = format!("wheel.{}", self.function);
+        let mut data =
+            map! { "fun" => &function, "jid" => jid.as_str(), "user" => reactions::USER };
+        data.set("fun_args", self.passed.clone());
+        context.fire(format!("salt/wheel/{jid}/new"), data.clone());
+
+        let outcome = self.change_keys(context).and_then(|()| self.listing(context.key_store()));
+        data.extend(match &outcome {
+            Ok(listing) => map! { "return" => listing.clone(), "success" => true },
+            Err(error) => {
+                map! { "return" => format!("{error:#}"), "success" => false, "retcode" => 1 }
+            }
+        });
+        let event = context.pack(format!("salt/wheel/{jid}/ret"), data.clone());
+        let master = master_id(context)?;
+        let mut load = map! { "id" => &master, "tgt" => &master, "jid" => jid.as_str() };
+        load.extend(map! { "return" => data, "fun" => function, "user" => reactions::USER });
+        if let Err(error) = returns::announce_and_keep(context, jid, &master, &load, vec![event]) {
+            log::error!("the result of the wheel job {jid} is not stored: {error:#}");
+        }
+        outcome.map(drop)
+    }
+
+    fn change_keys(&self, context: &mut Context<'_>) -> Result<()> {
+        let states = match self.action {
+            Action::Delete => KeyState::ALL.into(),
+            _ => {
+                let switches = self.action.switches().iter();
+                let included = switches.filter(|(name, _)| self.arguments.field(name).is_truthy());
+                [Pending].into_iter().chain(included.map(|(_, state)| *state)).collect::<Vec<_>>()
+            }
+        };
+        for state in states {
+            for id in self.chosen(context.key_store(), state)? {
+                self.change_key(context, state, &id)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn change_key(&self, context: &mut Context<'_>, state: KeyState, id: &MinionId) -> Result<()> {
+        let (config, keys) = (context.config, context.key_store());
+        let Some(pem) = keys.read(state, id)? else { return Ok(()) };
+        let (act, new_state) = match self.action {
+            Action::Accept => ("accept", Some(Accepted)),
+            Action::Reject => ("reject", Some(Rejected)),
+            Action::Delete => ("delete", None),
+        };
+        if new_state == Some(Accepted) && PublicKey::parse(&pem).is_err() {
+            log::error!("the {} key of {id} is not an RSA key, and is not accepted", state.name());
+            return Ok(());
+        }
+        if state == Accepted && config.rotate_aes_key {
+            KeyStore::request_rotation(&config.cachedir)?;
+        }
+        if state == Accepted && !config.preserve_minion_cache {
+            context.minion_data().forget(id)?;
+        }
+        let is_changed = match new_state {
+            Some(new_state) => keys.transfer(id, state, new_state)?,
+            None => keys.remove(state, id)?,
+        };
+        if is_changed {
+            let mut data = map! { "result" => true, "act" => act, "id" => id };
+            if let (Some(new_state), Series::V3008) = (new_state, config.saltern.salt_version) {
+                data.extend(map! { "act" => new_state.name(), "pub" => pem });
+            }
+            context.fire("salt/key", data);
+        }
+        Ok(())
+    }
+
+    /// What the function returns: where the keys that it names are afterwards.
+    fn listing(&self, keys: KeyStore<'_>) -> Result<Map> {
+        let patterns: Vec<_> =
+            KeyState::ALL.iter().flat_map(|state| self.patterns(*state)).collect();
+        let mut listing = Map::new();
+        for state in KeyState::ALL {
+            let mut ids = self.matching(keys, state, &patterns)?;
+            ids.sort_by_cached_key(|id| id.as_str().to_lowercase());
+            if !ids.is_empty() {
+                listing.set(state.dir_name(), ids.iter().collect::<Value>());
+            }
+        }
+        Ok(listing)
+    }
+
+    fn chosen(&self, keys: KeyStore<'_>, state: KeyState) -> Result<Vec<MinionId>> {
+        self.matching(keys, state, &self.patterns(state))
+    }
+
+    fn patterns(&self, state: KeyState) -> Vec<String> {
+        match if self.is_by_name { self.wanted().field(state.dir_name()) } else { self.wanted() } {
+            Value::Nil => Vec::new(),
+            Value::List(items) => items.iter().map(python::str).collect(),
+            text => python::str(text).split(',').map(Into::into).collect(),
+        }
+    }
+
+    /// A directory is listed only for a glob, so that accepting one minion does not cost the fleet.
+    fn matching(
+        &self,
+        keys: KeyStore<'_>,
+        state: KeyState,
+        patterns: &[String],
+    ) -> Result<Vec<MinionId>> {
+        let patterns: BTreeSet<_> = patterns.iter().collect();
+        if !self.is_by_name && patterns.iter().any(|pattern| glob::has_wildcards(pattern)) {
+            let mut ids = keys.list(state)?;
+            ids.retain(|id| patterns.iter().any(|pattern| glob::matches(pattern, id.as_str())));
+            return Ok(ids);
+        }
+        let mut ids = Vec::new();
+        for id in patterns.iter().filter_map(|name| MinionId::parse(name).ok()) {
+            if keys.read(state, &id)?.is_some() {
+                ids.push(id);
+            }
+        }
+        Ok(ids)
+    }
+}
+
+/// The name under which the job cache has the master's own results.
+fn master_id(context: &Context<'_>) -> Result<MinionId> {
+    let configured = context.snapshot.settings.text("id").and_then(|id| MinionId::parse(id).ok());
+    if let Some(id) = configured {
+        return Ok(id);
+    }
+    let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    Ok(MinionId::parse(&format!("{}_master", host.trim()))?)
 }

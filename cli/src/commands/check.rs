@@ -22,6 +22,7 @@ const INSPECTIONS: &[fn(&Loaded) -> Report] = &[
     // A master would start without these files.
     |loaded| Report { errors: saltern_worker::missing_service_files(loaded), warnings: Vec::new() },
     saltern_host::git_copies::inspect,
+    saltern_worker::review_reactions,
 ];
 
 pub(super) fn run(dir: &Path, output: &Output) -> bool {

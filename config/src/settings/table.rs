@@ -90,6 +90,8 @@ settings! {
         permissive_pki_access: bool = "false", Live;
         /// Fire `salt/auth` for each sign-in.
         auth_events: bool = "true", Live;
+        /// The values of `act`, such as `pend`, for which that event has the minion's `autosign_grains`.
+        auth_events_autosign_grains: Vec<String> = "[]", Live;
         /// Let a minion delete its own key.
         allow_minion_key_revoke: bool = "true", Live;
         /// Keep the grains, pillar and mine of a minion whose key is deleted.

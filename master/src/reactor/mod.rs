@@ -1,7 +1,9 @@
-//! Which events go to a worker for their reactions, and when. No I/O.
+//! Which events go to a worker for their reactions, and when. Only [`map_file`] does I/O.
 //!
 //! Each event has a depth: how many reactions led to it. It is carried by the jid of the jobs that
 //! reactions start. A chain that grows too deep is a loop, and is slowed to a walk.
+
+mod map_file;
 
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -9,6 +11,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use saltern_common::msgpack;
 use serde::{Deserialize, Serialize};
+
+pub(crate) use map_file::MapFile;
 
 const LOOP_DEPTH: u32 = 8;
 const LOOP_PACE: Duration = Duration::from_secs(1);

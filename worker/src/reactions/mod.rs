@@ -1,0 +1,143 @@
+//! The reactor: an event's tag picks files, and those say what to run.
+//!
+//! The files are rendered here, merged by [`compile`], put in [`order`], and started by [`run`].
+
+mod compile;
+mod order;
+mod review;
+mod run;
+
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use saltern_common::event::Event;
+use saltern_common::ipc::Errand;
+use saltern_common::map;
+use saltern_config::reactor::ReactorMap;
+use saltern_config::{Config, Problem, expand_glob};
+use saltern_render::{Rendered, render_reaction, vet_reaction};
+
+use crate::context::{Context, Deferred};
+use crate::files::{self, Found, Root, Tree};
+use compile::Declarations;
+pub use review::review_reactions;
+
+/// The `user` of the runner and wheel functions that reactions start.
+pub(crate) const USER: &str = "Reactor";
+const ERROR_TAG: &str = "saltern/reactor/error";
+/// The `reactor` runner's events, which hold root's key.
+const MANAGEMENT: &str = "salt/reactors/manage";
+
+/// What did not run, by its file or its id, and why.
+type Failure = (String, anyhow::Error);
+
+/// The tags are matched again here, so that one generation decides everything about an event.
+pub(crate) fn react(context: &mut Context<'_>, body: &[u8]) -> Result<()> {
+    let Some(event) = Event::unpack(body) else { return Ok(()) };
+    if event.data.text("user") == Some(USER) || event.tag.contains(MANAGEMENT) {
+        return Ok(());
+    }
+    let mut failures = Vec::new();
+    // Nothing is done until every file is rendered, since a question to Python starts this again.
+    let declarations = declare(context, &event, &mut failures)?;
+    let series = context.config.saltern.salt_version;
+    let reactions = declarations
+        .compile(&mut failures)
+        .and_then(|reactions| order::sort(reactions, series))
+        .unwrap_or_else(|(origin, error)| {
+            failures
+                .push((origin, error.context("as in Salt, this stops all reactions to the event")));
+            Vec::new()
+        });
+    for (origin, error) in failures {
+        report(context, &event.tag, &origin, &error);
+    }
+    for (index, reaction) in reactions.iter().enumerate() {
+        if let Err(error) = run::run(context, reaction, index) {
+            report(context, &event.tag, &reaction.origin, &error);
+        }
+    }
+    Ok(())
+}
+
+fn report(context: &mut Context<'_>, tag: &str, origin: &str, error: &anyhow::Error) {
+    log::error!("the reaction {origin} to {tag:.200} did not run: {error:#}");
+    // Otherwise a broken reaction to these errors would set itself off.
+    if tag != ERROR_TAG {
+        let data = map! { "event" => tag, "reaction" => origin, "error" => format!("{error:#}") };
+        context.fire(ERROR_TAG, data);
+    }
+}
+
+/// Gives `inside` the rules that hold at this moment.
+pub(crate) fn with_map<T>(
+    config: &Config,
+    inside: impl FnOnce(&ReactorMap) -> T,
+) -> Result<T, Problem> {
+    match config.reactor.file() {
+        Some(path) => Ok(inside(&ReactorMap::read(path)?)),
+        None => Ok(inside(&config.reactor)),
+    }
+}
+
+/// `reference` is a `salt://` path, or a glob on the master's disk.
+pub(crate) fn files_of(config: &Config, reference: &str) -> Result<Vec<Found>> {
+    if let Some(path) = reference.strip_prefix("salt://") {
+        return Ok(Vec::from_iter(files::find_served(config, "base", path)?));
+    }
+    let paths = expand_glob(Path::new("."), reference).map_err(|cause| anyhow!(cause))?;
+    let anywhere = Root::plain("".into(), true);
+    let found = paths.iter().filter_map(|path| anywhere.find(&path.to_string_lossy()).transpose());
+    Ok(found.collect::<Result<_, _>>()?)
+}
+
+/// A file that fails costs only its own reactions.
+fn declare(
+    context: &Context<'_>,
+    event: &Event,
+    failures: &mut Vec<Failure>,
+) -> Result<Declarations> {
+    let references = |map: &ReactorMap| map.files_for(&event.tag).map(String::from).collect();
+    let references: Vec<_> = with_map(context.config, references).unwrap_or_else(|problem| {
+        failures.push((problem.file.clone().unwrap_or_default(), problem.into()));
+        Vec::new()
+    });
+    let mut files = Vec::new();
+    for reference in references {
+        match files_of(context.config, &reference) {
+            Ok(found) if found.is_empty() => {
+                failures.push((reference, anyhow!("there is no such file")));
+            }
+            Ok(found) => files.extend(found.into_iter().map(|file| (reference.clone(), file))),
+            Err(error) => failures.push((reference, error)),
+        }
+    }
+    let mut declarations = Declarations::default();
+    for (reference, file) in files {
+        match render(context, &file, event).and_then(|rendered| declarations.add(&file, rendered)) {
+            Ok(()) => {}
+            Err(error) if error.is::<Deferred>() => return Err(error),
+            Err(error) => failures.push((reference, error)),
+        }
+    }
+    Ok(declarations)
+}
+
+fn render(context: &Context<'_>, file: &Found, event: &Event) -> Result<Rendered> {
+    let config = context.config;
+    let Event { tag, data } = event;
+    let content = files::read_template(file)?;
+    let imports =
+        Tree { config, environments: vec![("base".into(), files::roots_of(config, "base")?)] };
+    let settings = &context.snapshot.settings;
+    match render_reaction(config, settings, &imports, (&file.relative, content.clone()), tag, data)
+    {
+        Err(error) if error.outside && config.saltern.python.is_some() => {
+            let path = file.path.to_string_lossy();
+            let arguments = map! { "path" => &*path, "tag" => tag, "data" => data.clone() };
+            let answer = context.ask(Errand::Render, &path, "render_reaction", &arguments)?;
+            Ok(vet_reaction((&file.relative, &content), tag, data, &answer)?)
+        }
+        rendered => Ok(rendered?),
+    }
+}
