@@ -1,9 +1,14 @@
 //! Reactions: what they start, across reloads, and with hostile event data.
 
+mod guard;
+mod same_bus;
+mod same_order;
+
 use saltern::client::bus;
 use saltern_common::event::Event;
-use saltern_common::{Map, Value, map, python};
-use saltern_tests::{Events, Site, identity, wait_until};
+use saltern_common::{Map, Value, glob, map, python};
+use saltern_config::yaml;
+use saltern_tests::{Events, Site, Stock, block_on, identity, repository, run, wait_until};
 
 fn site(reaction: &str) -> Site {
     let site = Site::new("reactor: [{'app/*': ['salt://react.sls']}]");
@@ -41,8 +46,8 @@ fn both_argument_styles_start_jobs_and_wheel_moves_keys() {
     let master = site.start();
     let ([mut web, _db], events) = (["web1", "db1"].map(|id| master.minion(id)), master.events());
     web.fire("app/up", map! { "n" => 1 });
-    assert_eq!(outcome(&events), "['web1'] ['app/up', {'n': 1, '__kwarg__': True}]");
     assert_eq!(outcome(&events), "['db1', 'web1'] [{'n': 2, '__kwarg__': True}]");
+    assert_eq!(outcome(&events), "['web1'] ['app/up', {'n': 1, '__kwarg__': True}]");
     assert_eq!(events.next("salt/key").data.text("id"), Some("new1"));
     assert_eq!(site.json(&["key", "list"])["pending"], serde_json::json!(["other"]));
 }
@@ -98,6 +103,141 @@ fn event_data_changes_neither_the_yaml_nor_the_target_unnoticed() {
     assert_eq!(react("{% set all = 'web*' %}{{ all }}", "x", "C:\\x"), "['web1'] ['x']");
     assert!(react("{{ data.data.text | json }}", "x", "*").contains("a pattern in its target"));
     assert_eq!(react("{{ data.data.text | json }}", "x", "db1"), "['db1'] ['x']");
+}
+
+#[test]
+fn harmless_event_data_passes_and_only_the_target_is_judged_as_one() {
+    let site = site("");
+    let master = site.start();
+    let ([mut web, _db], events) = (["web1", "db1"].map(|id| master.minion(id)), master.events());
+    let mut react = |target: &str, text: &str| {
+        let reaction = format!(
+            "x:\n  local.test.echo:\n    - tgt: {target}\n    - arg:\n      - \"{{{{ data.data.text }}}}\"\n"
+        );
+        site.write("states/react.sls", &reaction);
+        web.fire("app/up", map! { "text" => text });
+        outcome(&events)
+    };
+    for text in ["deploy done: ok", "https://example.com/a?b=1&c=[2] #top", "it's {50%}", "*"] {
+        assert_eq!(react("'*'", text), format!("['db1', 'web1'] [{}]", python::quote(text)));
+    }
+    assert!(react("web1", "a\"\n    - tgt: \"*").contains("react.sls:5: event data"));
+    for text in ["*", "\\x2a", "[!x]b1"] {
+        assert!(
+            react("\"{{ data.data.text }}\"", text).contains("a pattern in its target"),
+            "{text}"
+        );
+    }
+    let compound = "{{ data.data.text | json }}\n    - tgt_type: compound";
+    assert!(react(compound, "no\u{a0}or\u{a0}db1").contains("a pattern in its target"));
+}
+
+#[test]
+fn a_job_gets_its_executors_and_one_broken_file_of_a_glob_costs_only_itself() {
+    let site = Site::new("reactor: [{app/up: $ROOT/react/*.sls}]");
+    site.write("react/a.sls", "x: [");
+    site.write(
+        "react/b.sls",
+        "x: {local.test.ping: [tgt: web1, module_executors: [splay], executor_opts: {splaytime: 3}]}",
+    );
+    let master = site.start();
+    let ((mut web, mut jobs), events) = (master.member("web1"), master.events());
+    web.fire("app/up", Map::new());
+    assert!(outcome(&events).contains("a.sls:1: not valid YAML"));
+    let frame = block_on(jobs.socket.receive()).unwrap();
+    assert_eq!(
+        jobs.open(&frame).unwrap().pick(&["module_executors", "executor_opts"]).to_json(),
+        serde_json::json!({ "module_executors": ["splay"], "executor_opts": { "splaytime": 3 } })
+    );
+}
+
+#[test]
+fn the_map_can_be_a_file_whose_edits_need_no_reload() {
+    let site = Site::new("reactor: $ROOT/map.yaml");
+    for name in ["one", "two"] {
+        let reaction = format!("{name}: {{local.test.echo: [tgt: web1, arg: [{name}]]}}");
+        site.write(&format!("states/{name}.sls"), &reaction);
+    }
+    site.write("map.yaml", "\u{feff}# Début\r\n- app/up:\r\n  - salt://one.sls\r\n");
+    let master = site.start();
+    let (mut web, events) = (master.minion("web1"), master.events());
+    web.fire("app/up", Map::new());
+    assert_eq!(outcome(&events), "['web1'] ['one']");
+
+    site.write("map.yaml", "- app/up: salt://two.sls");
+    web.fire("app/up", Map::new());
+    assert_eq!(outcome(&events), "['web1'] ['two']");
+
+    site.write("map.yaml", "- app/up: [");
+    web.fire("app/up", Map::new());
+    assert!(outcome(&events).contains("map.yaml:1: not valid YAML"));
+    master.wait_for_log("no event has a reaction until it is mended");
+
+    site.write("map.yaml", "- app/new: salt://one.sls");
+    wait_until("the new tag to be seen", || {
+        web.fire("app/new", Map::new());
+        events.tags_until_now().iter().any(|tag| glob::matches("salt/job/*/new", tag))
+    });
+}
+
+#[test]
+fn check_names_missing_files_dead_rules_and_what_could_be_refused() {
+    let site =
+        Site::new("reactor: [{a: ['salt://react.sls', $ROOT/gone.sls]}, {b: x.sls, c: y.sls}]");
+    let reaction = |target: &str, argument: &str| {
+        format!("x:\n  local.test.echo:\n    - tgt: {target}\n    - arg: [{argument}]\n")
+    };
+    site.write("states/react.sls", &reaction("{{ data.id }}", "\"{{ data.msg }}\""));
+    site.saltern(&["check"])
+        .ok()
+        .says(&site.expand("there is no reaction file `$ROOT/gone.sls`"))
+        .says("has the tags `b`, `c`, so none of them has a reaction")
+        .says("react.sls:3: event data is printed into this target")
+        .says("react.sls:4: event data is printed here as it is");
+
+    site.configure("reactor: $ROOT/map.yaml");
+    site.saltern(&["check"]).exits(1).says("map.yaml: cannot read the reactor's map");
+    site.write("map.yaml", "reactor: [a: 'salt://react.sls']");
+    site.saltern(&["check"]).exits(1).says("leave out `reactor:`");
+    site.write("map.yaml", "[a: 'salt://react.sls']");
+    site.write("states/react.sls", &reaction("{{ [data.id] | json }}", "{{ data.msg | json }}"));
+    assert!(!site.json(&["check"])["warnings"].to_string().contains("react"));
+}
+
+#[test]
+fn a_key_reaction_that_salt_would_not_run_moves_no_key() {
+    let site = site("");
+    site.write("pki/minions_pre/new1", &identity(1).public_pem);
+    site.write("pki/minions_pre/new2", "not a key");
+    let master = site.start();
+    let (mut web, events) = (master.minion("web1"), master.events());
+    for options in ["arg: [new1]", "args: [match: new1, include_accepted: true]", "args: []"] {
+        site.write("states/react.sls", &format!("x: {{wheel.key.accept: [{options}]}}"));
+        web.fire("app/up", Map::new());
+        assert!(outcome(&events).contains("`args`"), "{options}");
+    }
+    site.write("states/react.sls", "x: {wheel.key.accept: [match: new*]}");
+    web.fire("app/up", Map::new());
+    assert_eq!(
+        events.next("salt/wheel/*/ret").data.field("return").to_json(),
+        serde_json::json!({ "minions": ["new1"], "minions_pre": ["new2"] })
+    );
+}
+
+#[test]
+fn failed_states_are_announced_when_results_come_in_a_list() {
+    let site = Site::new("");
+    let master = site.start();
+    let (mut web, events) = (master.minion("web1"), master.events());
+    let load = yaml::parse(
+        "{jid: '1', fun: [test.ping, state.sls], retcode: [0, 2], return: [true, {'pkg_|-a_|-a_|-latest': {result: false}}]}",
+    );
+    web.ask("_return", load.unwrap().into_map().unwrap());
+    assert_eq!(events.next("pkg.latest").data.field("retcode"), &2.into());
+    assert_eq!(
+        events.next("salt/job/1/sub/web1/error/state.sls").data.text("fun"),
+        Some("state.sls")
+    );
 }
 
 #[test]
@@ -163,4 +303,13 @@ fn a_peer_runs_what_it_is_granted_reads_only_its_own_jobs_and_loses_both_at_a_re
     assert_eq!(db.ask("pub_ret", jid), nothing);
     master.apply("");
     assert_eq!(web.ask("minion_pub", job("db1", "test.ping")), nothing);
+}
+
+/// Puts questions to `oracle/reactions.py`.
+fn ask_salt(stock: Stock, site: &Site, questions: &[serde_json::Value]) -> Vec<serde_json::Value> {
+    std::fs::write(site.path("questions"), serde_json::to_vec(questions).unwrap()).unwrap();
+    let mut oracle = stock.command("python");
+    oracle.arg(repository().join("tests/oracle/reactions.py")).arg(site.path("etc"));
+    oracle.stdin(std::fs::File::open(site.path("questions")).unwrap());
+    serde_json::from_value(run(&mut oracle).ok().json()).unwrap()
 }
