@@ -99,6 +99,11 @@ impl Remote {
         self.role == "gitfs"
     }
 
+    /// Whether it serves pillar from the branch that a minion names.
+    pub fn follows_environment(&self) -> bool {
+        self.branch == ASKED_FOR && self.all_saltenvs.is_none()
+    }
+
     /// The file server environments that these branches and tags make.
     pub fn environments<'a>(&'a self, names: impl Iterator<Item = &'a str>) -> Vec<String> {
         let pinned = self

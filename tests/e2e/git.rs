@@ -7,7 +7,7 @@ mod runners;
 use std::fs;
 
 use saltern_common::map;
-use saltern_tests::{FakeMinion, Repository, Site, wait_until};
+use saltern_tests::{FakeMinion, Repository, Site, block_on, wait_until};
 
 const REMOTE: &str = "fileserver_backend: [gitfs, roots]\ngitfs_remotes: ['file://$ROOT/repo']\n";
 
@@ -46,6 +46,22 @@ fn a_new_remote_is_fetched_before_it_serves_and_one_that_is_down_serves_on() {
     site.saltern(&["status"]).ok().says("down, and its last good content is served");
     master.daemon.end(nix::sys::signal::Signal::SIGTERM);
     assert_eq!(fetch(&mut site.start().minion("web1"), "a"), "three");
+}
+
+#[test]
+fn a_branch_is_a_pillar_environment_as_soon_as_it_is_pushed() {
+    let remote = "{'__env__ file://$ROOT/repo': [fallback: master]}";
+    let site =
+        Site::new(&format!("ext_pillar: [git: [{remote}]]\ngit_pillar_update_interval: 3600"));
+    site.lend(&["git"]);
+    let files = [("top.sls", "'{{ saltenv }}': {'*': [a]}"), ("a.sls", "from: master")];
+    let repository = Repository::new(&site, "repo", &files);
+    let master = site.start();
+    let mut minion = master.minion("web1");
+    repository.commit("topic", &[("a.sls", "from: topic")]);
+    let request = map! { "grains" => map! {}, "ver" => "2", "pillarenv" => "topic" };
+    let pillar = block_on(minion.0.request("_pillar", request)).unwrap();
+    assert_eq!(pillar.field("from").as_str(), Some("topic"));
 }
 
 #[test]

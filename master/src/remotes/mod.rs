@@ -86,7 +86,7 @@ impl Remotes {
         shared.remotes.status(running.config())
     }
 
-    /// Starts the fetches that are due, or that one of Salt's runners has asked for.
+    /// Starts the fetches that are due, or that a worker or one of Salt's runners has asked for.
     pub(crate) fn fetch_due(shared: &Arc<Shared>) -> anyhow::Result<()> {
         let running = shared.running();
         for (index, tracked) in shared.remotes.track(running.config())?.iter().enumerate() {
@@ -182,6 +182,7 @@ impl Tracked<'_> {
     fn fetch(&self) -> Result<(), String> {
         let _turn = lock(&self.state.turn);
         let requests = self.requests();
+        let is_demanded = self.mirror.open_demand().is_some();
         let result = self.mirror.fetch().map_err(|error| error.to_string());
         let before = lock(&self.state.record).clone();
         match &result {
@@ -200,7 +201,7 @@ impl Tracked<'_> {
         let fetched = if result.is_ok() { Some(Timestamp::now()) } else { before.fetched };
         *lock(&self.state.record) =
             Record { tried: Some(Instant::now()), fetched, error: result.clone().err() };
-        self.answer(&requests);
+        self.answer(&requests, is_demanded);
         result.map(drop)
     }
 }

@@ -125,7 +125,8 @@ impl Filler {
 
 impl<'a> Tracked<'a> {
     pub(super) fn is_asked_for(&self) -> bool {
-        !self.state.copies.cannot_answer.load(Ordering::Relaxed) && !self.requests().is_empty()
+        !self.state.copies.cannot_answer.load(Ordering::Relaxed)
+            && (self.mirror.open_demand().is_some() || !self.requests().is_empty())
     }
 
     pub(super) fn requests(&self) -> Vec<Request<'a>> {
@@ -142,8 +143,8 @@ impl<'a> Tracked<'a> {
 
     /// Follows a fetch of the mirror. If that failed, a copy that a runner fetched goes back to what
     /// minions get.
-    pub(super) fn answer(&self, requests: &[Request<'_>]) {
-        let mut cannot_answer = false;
+    pub(super) fn answer(&self, requests: &[Request<'_>], is_demanded: bool) {
+        let mut cannot_answer = is_demanded && self.mirror.close_demand().is_err();
         for Request { copy, fetch, .. } in requests {
             cannot_answer |= copy.mark_stale().and_then(|()| copy.mark_followed(fetch)).is_err();
         }

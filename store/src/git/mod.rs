@@ -5,6 +5,7 @@
 //! that is down keeps its last good content.
 
 mod command;
+mod demand;
 mod salt_cache;
 
 use std::collections::BTreeMap;

@@ -65,6 +65,9 @@ fn a_root_that_cannot_be_listed_is_not_empty() {
     {
         site.write(path, path);
     }
+    let hash = |minion: &mut FakeMinion| {
+        minion.ask("_file_hash", map! { "saltenv" => "base", "path" => "a" })
+    };
     let all = json!(["_modules/m.py", "a", "app/sub/b"]);
     // As in Salt, a root that has never been readable, or there, is passed over.
     while_unreadable(&site.path("closed"), || {
@@ -75,8 +78,7 @@ fn a_root_that_cannot_be_listed_is_not_empty() {
 
         while_unreadable(&site.path("srv/one"), || {
             assert_eq!(list(minion, "base", ""), Json::Null);
-            let hash = minion.ask("_file_hash", map! { "saltenv" => "base", "path" => "a" });
-            assert_eq!(hash, Value::from(""), "the file of a later root does not stand in");
+            assert_eq!(hash(minion), Value::from(""), "the file of a later root does not stand in");
         });
         while_unreadable(&site.path("srv/one/_modules"), || {
             assert_eq!(list(minion, "base", ""), Json::Null);
@@ -89,6 +91,7 @@ fn a_root_that_cannot_be_listed_is_not_empty() {
 
         fs::rename(site.path("srv/one"), site.path("away")).unwrap();
         assert_eq!(list(minion, "base", ""), Json::Null);
+        assert_eq!(hash(minion), Value::from(""));
         fs::rename(site.path("away"), site.path("srv/one")).unwrap();
         assert_eq!(list(minion, "base", ""), all);
 

@@ -132,6 +132,35 @@ fn check_says_when_salt_cannot_read_git(stock: Stock) {
 }
 
 #[test]
+fn every_copy_is_filled_and_one_that_cannot_be_is_reported() {
+    let site = Site::new("ext_pillar: [git: [{'__env__ file://$ROOT/repo': [name: own]}]]");
+    site.lend(&["git"]);
+    let repository = Repository::new(&site, "repo", &[]);
+    repository.git(&["branch", "gone"]);
+    // Salt makes one for each branch that a runner has asked for.
+    let copies =
+        ["master", "topic/one"].map(|branch| site.path("cache/git_pillar/own").join(branch));
+    for copy in &copies {
+        repository.git(&["init", copy.to_str().unwrap()]);
+    }
+    let _master = site.start();
+    let branches = |copy: &std::path::Path| {
+        let mut git = std::process::Command::new("git");
+        run(git.current_dir(copy).args(["for-each-ref", "--format=%(refname:lstrip=3)"])).ok().out
+    };
+    assert_eq!(copies.each_ref().map(|copy| branches(copy)), ["gone\nmaster\n"; 2]);
+
+    let lock = copies[0].join(".git/refs/remotes/origin/master.lock");
+    fs::write(&lock, "").unwrap();
+    repository.git(&["branch", "--move", "gone", "new"]);
+    repository.commit("master", &[]);
+    site.saltern(&["git", "update"]).exits(1).says("runners see an old commit");
+    assert_eq!(branches(&copies[1]), "master\nnew\n");
+    fs::remove_file(lock).unwrap();
+    site.saltern(&["git", "update"]).ok();
+}
+
+#[test]
 fn updates_are_announced_with_fileserver_events() {
     let settings = "fileserver_backend: [gitfs, roots]\ngitfs_remotes: ['file://$ROOT/repo']\n\
         gitfs_update_interval: 1\nroots_update_interval: 1\nfile_ignore_glob: ['*.swp']\n";

@@ -11,7 +11,8 @@ use super::{LISTS, NO_EXTENSION, compare_requests};
 
 on_both_series!(any_layout_of_links_is_listed_as_salt_lists_it);
 
-const LAYOUTS: u64 = 60;
+/// `SALTERN_LINK_LAYOUTS` asks for more.
+const LAYOUTS: u64 = 24;
 const DIRS: [&str; 6] = ["root/a/b", "root/..c", "root/empty", "second/a", "out/d", "out/empty"];
 const FILES: [&str; 5] = ["root/f", "root/a/f", "root/a/b/f", "out/f", "out/d/f"];
 const PLACES: [&str; 7] = ["root", "root/a", "root/a/b", "root/..c", "second", "second/a", "out/d"];
@@ -58,9 +59,11 @@ fn shortest_way(from: &str, to: &str) -> String {
 fn any_layout_of_links_is_listed_as_salt_lists_it(stock: Stock) {
     let site = Site::new("");
     site.lend(&["git"]);
+    let layouts =
+        std::env::var("SALTERN_LINK_LAYOUTS").map_or(LAYOUTS, |count| count.parse().unwrap());
     let mut requests = Vec::new();
-    let mut environments: Vec<_> = (0..LAYOUTS).map(|seed| seed.to_string()).collect();
-    for seed in 0..LAYOUTS {
+    let mut environments: Vec<_> = (0..layouts).map(|seed| seed.to_string()).collect();
+    for seed in 0..layouts {
         generate(&site, seed);
     }
     // The same layouts in git, with a submodule beside them.

@@ -1,18 +1,25 @@
 //! The git remotes, as a worker reads them.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
+use saltern_common::lock;
 use saltern_config::Config;
 use saltern_config::git::{Place, Remote};
 use saltern_store::git::{Mirror, Refs, SaltCache};
 
 use super::roots::Root;
 
-/// For how long after a runner's fetch requests wait for the master's.
+/// For how long after a fetch was asked for requests wait for it.
 const FOLLOW_DEADLINE: Duration = Duration::from_secs(10);
 const FOLLOW_POLL: Duration = Duration::from_millis(20);
+const MAX_DEMANDS: usize = 1000;
+/// No branch has a longer name.
+const MAX_REVISION: usize = 1024;
 
 /// A remote with its branches and tags, as they were at one moment.
 pub(super) struct Fetched<'a> {
@@ -32,6 +39,36 @@ impl<'a> Fetched<'a> {
             format!("{} has not been fetched yet; a running master does that", remote.name())
         })?;
         Ok(Self { remote, mirror, refs })
+    }
+
+    /// As in Salt, a pillar environment that is not known has the remote fetched, so that a branch
+    /// can be used as soon as it is pushed.
+    pub(super) fn including(self, config: &Config, revision: &str) -> Result<Self> {
+        let Self { remote, mirror, refs } = &self;
+        if !remote.follows_environment()
+            || revision.len() > MAX_REVISION
+            || mirror.find_commit(refs, revision, &remote.ref_types)?.is_some()
+        {
+            return Ok(self);
+        }
+        // With a fallback it is usual that a branch is missing, so each is looked for only once.
+        static DEMANDED: Mutex<BTreeSet<(PathBuf, String)>> = Mutex::new(BTreeSet::new());
+        let demand = (mirror.dir().to_owned(), revision.to_owned());
+        if remote.fallback.is_some() && lock(&DEMANDED).contains(&demand) {
+            return Ok(self);
+        }
+        // If the disk is full, what has been fetched is still served.
+        if !mirror.demand_fetch().unwrap_or(false) {
+            return Ok(self);
+        }
+        await_fetch(Instant::now(), || mirror.open_demand());
+        let mut demanded = lock(&DEMANDED);
+        if demanded.len() >= MAX_DEMANDS {
+            demanded.clear();
+        }
+        demanded.insert(demand);
+        drop(demanded);
+        Self::read(config, remote)
     }
 
     /// `None` if the remote has neither that revision nor its fallback.
@@ -82,10 +119,13 @@ fn await_master(config: &Config, remote: &Remote) {
     let cache = SaltCache::new(&config.cachedir, remote.role);
     let began = Instant::now();
     for copy in cache.copies(&remote.salt_name).unwrap_or_default() {
-        let is_awaited =
-            || copy.unfollowed_fetch().is_some_and(|fetch| fetch.age < FOLLOW_DEADLINE);
-        while is_awaited() && began.elapsed() < FOLLOW_DEADLINE {
-            thread::sleep(FOLLOW_POLL);
-        }
+        await_fetch(began, || copy.unfollowed_fetch().map(|fetch| fetch.age));
+    }
+}
+
+/// `open_for` says how long ago the fetch was asked for, until it has been made.
+fn await_fetch(began: Instant, open_for: impl Fn() -> Option<Duration>) {
+    while open_for().is_some_and(|age| age.max(began.elapsed()) < FOLLOW_DEADLINE) {
+        thread::sleep(FOLLOW_POLL);
     }
 }

@@ -5,18 +5,19 @@
 //! for a moment. Empty files remember this for all workers. If they cannot be written, a root is
 //! taken as Salt takes it.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fs, io};
 
 use saltern_common::crypto::HashType;
 use saltern_config::Config;
 use saltern_store::disk::{self, Draft, PRIVATE_FILE};
 
 use super::links::real_path;
+use super::walk::is_absence;
 
 /// A root that has been missing for this long is taken to have been removed on purpose.
-pub(super) const ABSENCE_GRACE: Duration = Duration::from_secs(60);
+const ABSENCE_GRACE: Duration = Duration::from_secs(60);
 
 pub(super) struct History<'a> {
     root: &'a Path,
@@ -40,20 +41,25 @@ impl<'a> History<'a> {
         let _ = disk::remove(&self.missed);
     }
 
-    /// Notes that the root is missing, and answers whether it may yet come back.
-    pub(super) fn is_away(&self) -> bool {
-        if !self.was_listed() {
-            return false;
+    /// Fails if the root has been listed, is missing, and may yet come back.
+    pub(super) fn ensure_not_away(&self) -> io::Result<()> {
+        let is_missing = fs::metadata(self.root).is_err_and(|error| is_absence(&error));
+        if !is_missing || !self.was_listed() {
+            return Ok(());
         }
         create(&self.missed);
         // It went before it was first missed, and no later than the last change of its parent.
         let real_root = real_path(self.root);
         let parent = real_root.ancestors().find(|dir| dir.exists());
-        let is_away = is_recent(&self.missed) && parent.is_some_and(is_recent);
-        if !is_away {
-            let _ = disk::remove(&self.listed);
+        if is_recent(&self.missed) && parent.is_some_and(is_recent) {
+            return Err(io::Error::other(format!(
+                "{} has gone; if it stays away for {} s, it counts as empty",
+                self.root.display(),
+                ABSENCE_GRACE.as_secs()
+            )));
         }
-        is_away
+        let _ = disk::remove(&self.listed);
+        Ok(())
     }
 }
 

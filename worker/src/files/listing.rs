@@ -8,10 +8,10 @@ use saltern_config::Config;
 use saltern_config::settings::Backend;
 
 use super::cache::Stamp;
-use super::history::{ABSENCE_GRACE, History};
+use super::history::History;
 use super::links;
 use super::roots::Root;
-use super::walk::{Entry, Unreadable, Walk, is_absence};
+use super::walk::{Entry, Unreadable, Walk};
 
 /// Salt lists a loop of links until the kernel refuses, 40 links deep. Two loops make that endless.
 const MAX_ENTRIES_IN_LOOPS: usize = 50_000;
@@ -82,16 +82,9 @@ impl Listing {
 
     fn read_directory(&mut self, config: &Config, root: &Root) -> io::Result<()> {
         let history = History::of(config, &root.dir);
-        match fs::read_dir(&root.dir) {
-            Ok(_) => history.note_listed(),
-            Err(error) if is_absence(&error) && history.is_away() => {
-                return Err(io::Error::other(format!(
-                    "{} has gone; if it stays away for {} s, it counts as empty",
-                    root.dir.display(),
-                    ABSENCE_GRACE.as_secs()
-                )));
-            }
-            Err(_) => {}
+        history.ensure_not_away()?;
+        if fs::read_dir(&root.dir).is_ok() {
+            history.note_listed();
         }
 
         let real_root = links::real_path(&root.dir);

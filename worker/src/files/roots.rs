@@ -50,7 +50,7 @@ impl Root {
         revision: &str,
         place: &Place,
     ) -> Result<Option<Self>> {
-        Fetched::read(config, remote)?.root(revision, place)
+        Fetched::read(config, remote)?.including(config, revision)?.root(revision, place)
     }
 
     pub(super) fn in_checkout(checkout: PathBuf, place: &Place) -> Self {
@@ -169,10 +169,16 @@ pub(crate) fn find_served(config: &Config, environment: &str, path: &str) -> Res
         |found: &Found| found.is_git || !config.ignores_file(&found.path.to_string_lossy());
     // The extension's files are all under such directories, and its roots take some finding.
     let roots = if relative.starts_with('_') { roots_of } else { of_site };
-    for root in roots(config, environment)? {
+    let roots = roots(config, environment)?;
+    // A later root may have another file of this name, which must not stand in during a fault.
+    for (index, root) in roots.iter().enumerate() {
         match root.find(&relative) {
-            Ok(Some(found)) if is_served(&found) => return Ok(Some(found)),
-            // A later root may have another file of this name, which must not take its place.
+            Ok(Some(found)) if is_served(&found) => {
+                for earlier in roots[..index].iter().filter(|root| !root.is_git) {
+                    History::of(config, &earlier.dir).ensure_not_away()?;
+                }
+                return Ok(Some(found));
+            }
             Err(error) if root.is_git || History::of(config, &root.dir).was_listed() => {
                 return Err(error)
                     .with_context(|| format!("cannot look in {}", root.dir.display()));
