@@ -328,8 +328,9 @@ pub(crate) enum Pillar {
     },
     /// Compile every known minion's pillar natively and with stock Salt, and list any difference
     ///
-    /// It also lists the files that fall back to Python, and why. This runs your external pillars, and
-    /// needs no master. Only the names of keys are shown.
+    /// A pillar that falls back to Python is compiled by Salt alone, and listed with the reason. It exits
+    /// with 1 if a pillar differs or fails, or if none could be compiled. This runs your external pillars,
+    /// and needs no master. Only the names of keys are shown.
     Verify {
         /// Only the minions whose ids match this glob
         #[arg(default_value = "*")]

@@ -30,12 +30,8 @@ impl<'a> Evaluator<'a, '_> {
             return outside("a recursive loop");
         }
         let mut cursor = Cursor::over(&self.evaluate(&each.iter)?)?;
-        // Jinja might never get as far as an item that fails.
-        let forecast = self
-            .names_loop(each)
-            .then(|| self.forecast(each, cursor.clone()))
-            .transpose()
-            .map_err(|error| Error { outside: true, ..error })?;
+        let forecast =
+            self.names_loop(each).then(|| self.forecast(each, cursor.clone())).transpose()?;
         let mut turn = 0;
         for index in 0.. {
             let Some(item) = cursor.advance()? else {
@@ -62,7 +58,12 @@ impl<'a> Evaluator<'a, '_> {
                     Flow::Break | Flow::Continue if !each.else_body.is_empty() => {
                         return outside("`break` or `continue` in a loop with `else`");
                     }
-                    Flow::Break => break,
+                    Flow::Break => {
+                        if let Some(forecast) = &forecast {
+                            self.confirm_rest(each, forecast, index + 1, cursor)?;
+                        }
+                        break;
+                    }
                     _ => {}
                 }
             }
@@ -82,12 +83,14 @@ impl<'a> Evaluator<'a, '_> {
     }
 
     fn forecast(&mut self, each: &'a ForLoop<'a>, cursor: Cursor) -> Result<Forecast> {
+        // Jinja might never get as far as an item that fails.
+        let doubt = |error| Error { outside: true, ..error };
         let changes = self.changes;
-        let items = cursor.drain()?;
+        let items = cursor.drain().map_err(doubt)?;
         let mut verdicts = Vec::new();
         let mut admitted = Vec::new();
         for item in &items {
-            let is_admitted = self.admits(each, item)?;
+            let is_admitted = self.admits(each, item).map_err(doubt)?;
             verdicts.push(is_admitted);
             admitted.extend(is_admitted.then(|| item.clone()));
         }
@@ -110,6 +113,23 @@ impl<'a> Evaluator<'a, '_> {
         let holds = self.changes == forecast.changes
             || (is_same(item, expected) && self.admits(each, item)? == verdict);
         if holds { Ok(verdict) } else { outside(DOUBTFUL) }
+    }
+
+    /// The turn that breaks may have changed the items from `start` on, and then have asked `loop` about them.
+    fn confirm_rest(
+        &mut self,
+        each: &'a ForLoop<'a>,
+        forecast: &Forecast,
+        start: usize,
+        cursor: Cursor,
+    ) -> Result<()> {
+        if self.changes == forecast.changes {
+            return Ok(());
+        }
+        let rest = self.forecast(each, cursor)?;
+        let holds = rest.verdicts == forecast.verdicts[start..]
+            && rest.items.iter().zip(&forecast.items[start..]).all(|(a, b)| is_same(a, b));
+        if holds { Ok(()) } else { outside(DOUBTFUL) }
     }
 
     fn admits(&mut self, each: &'a ForLoop<'a>, item: &Object) -> Result<bool> {
