@@ -23,6 +23,7 @@ pub mod upgrade;
 mod bus;
 mod chores;
 mod clock;
+mod disk_threads;
 mod estate;
 mod health;
 mod housekeeping;

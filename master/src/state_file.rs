@@ -7,13 +7,14 @@ use anyhow::{Result, bail};
 use saltern_store::disk::{self, At, Draft, PRIVATE_FILE};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::Mutex;
+
+use crate::disk_threads::DiskThreads;
 
 pub(crate) struct StateFile {
     path: PathBuf,
     version: u64,
     /// So that an older state never lands on a newer one.
-    turn: Mutex<()>,
+    turn: DiskThreads,
 }
 
 #[derive(Serialize)]
@@ -25,7 +26,7 @@ struct Versioned<T> {
 
 impl StateFile {
     pub(crate) fn new(path: PathBuf, version: u64) -> Self {
-        Self { path, version, turn: Mutex::new(()) }
+        Self { path, version, turn: DiskThreads::new(1) }
     }
 
     /// A damaged file is set aside, and the log says so, with the `consequence`.
@@ -60,9 +61,9 @@ impl StateFile {
         &self,
         state: impl FnOnce() -> T,
     ) -> Result<()> {
-        let _turn = self.turn.lock().await;
+        let turn = self.turn.reserve().await?;
         let (path, version, state) = (self.path.clone(), self.version, state());
-        tokio::task::spawn_blocking(move || write(&path, version, &state)).await?
+        turn.run(move || write(&path, version, &state)).await?
     }
 }
 

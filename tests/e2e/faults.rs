@@ -1,12 +1,13 @@
 //! The machine lets the master down: its disk, its descriptors, its clock; and floods.
 
 use std::fs;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
+use nix::sys::stat::Mode;
 use saltern::client::bus;
 use saltern::client::minion::{Minion, SignIn};
 use saltern::client::socket::Socket;
@@ -145,14 +146,56 @@ fn when_the_clock_steps_back_jids_stay_unique_and_deadlines_hold() {
     );
     let member = master.member("web1");
     let before = (master.ping("*").jid, master.reload().time);
-    site.saltern(&["member", "leave", "web1", "--for", "2s"]).ok();
+    site.saltern(&["member", "leave", "web1", "--for", "4s"]).ok();
     drop(member);
     site.write("clock", "-1h");
 
     assert!(master.reload().time < before.1, "the clock has not stepped");
     let jids = [before.0, master.ping("*").jid, master.ping("*").jid];
     assert!(jids.is_sorted_by(|earlier, later| earlier < later), "{jids:?}");
+    master.upgrade();
     master.wait_for_presence("web1", "failed");
+}
+
+#[test]
+fn a_job_that_cannot_be_stored_in_the_queue_is_not_said_to_be_queued() {
+    let site = Site::new("");
+    let master = site.start();
+    master.minion("web1");
+    let file = site.path("cache/saltern/members.json");
+    wait_until("a directory in the file's place", || {
+        let _ = fs::remove_file(&file);
+        fs::create_dir(&file).is_ok()
+    });
+    site.saltern(&["run", "--queue", "10m", "web1", "test.echo", "refused"])
+        .exits(1)
+        .says("never sent, and it cannot be queued: ")
+        .says("members.json");
+    fs::remove_dir(&file).unwrap();
+    site.saltern(&["run", "--queue", "10m", "web1", "test.echo", "held"]).ok();
+    let first = block_on(master.member("web1").1.next_job()).unwrap();
+    assert_eq!(first.field("arg"), &Value::from_iter(["held"]));
+}
+
+#[test]
+fn commands_that_hang_on_a_disk_hold_up_no_save_and_no_reload() {
+    let site = Site::new("");
+    let master = site.start();
+    master.minion("web1");
+    // Reading a pipe that has no writer never ends.
+    fs::create_dir(site.path("cache/saltern/generations/0")).unwrap();
+    nix::unistd::mkfifo(&site.path("cache/saltern/generations/0/generation.json"), Mode::S_IRWXU)
+        .unwrap();
+    let hung = [(); 6].map(|()| {
+        let mut connection = UnixStream::connect(site.path("run/saltern.sock")).unwrap();
+        connection.write_all(b"{\"command\":\"config_history\"}\n").unwrap();
+        connection
+    });
+    master.addresses();
+    site.saltern(&["run", "--queue", "10m", "web1", "test.ping"]).ok();
+    assert!(site.read("cache/saltern/members.json").contains("is_queued"));
+    master.apply("timeout: 1");
+    drop(hung);
 }
 
 #[test]

@@ -17,6 +17,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::protocol::{Command, Generations, Remotes, Site, Status, Workers};
+use crate::disk_threads::DiskThreads;
 use crate::hub::{self, Input};
 use crate::members::Members;
 use crate::premises::private_dir;
@@ -35,6 +36,24 @@ pub(super) struct Commands {
     pub(super) rollouts: Rc<Rollouts>,
     pub(super) orders: Sender<(Order, Asker)>,
     pub(super) upgrades: Sender<upgrade::Asker>,
+    pub(super) threads: Threads,
+}
+
+/// By what the work may hang on.
+pub(super) struct Threads {
+    config_files: DiskThreads,
+    cache: DiskThreads,
+    lookups: DiskThreads,
+}
+
+impl Default for Threads {
+    fn default() -> Self {
+        Self {
+            config_files: DiskThreads::new(2),
+            cache: DiskThreads::new(2),
+            lookups: DiskThreads::new(2),
+        }
+    }
 }
 
 impl Commands {
@@ -67,13 +86,15 @@ impl Commands {
                         },
                     )
                 };
-                let mut shown = to_value(off_loop(settings).await?)?;
+                let mut shown = to_value(off_loop(&self.threads.lookups, settings).await?)?;
                 shown["generation"] = generation.into();
                 shown
             }
             Command::ConfigHistory {} => to_value(Generations {
-                generations: off_loop(move || History::new(&running.config().cachedir).entries())
-                    .await??,
+                generations: off_loop(&self.threads.cache, move || {
+                    History::new(&running.config().cachedir).entries()
+                })
+                .await??,
             })?,
             Command::WorkersRestart {} => {
                 let restarted =
@@ -143,7 +164,7 @@ impl Commands {
         let (reply, report) = oneshot::channel();
         let asker = Asker {
             trigger,
-            user: Some(off_loop(move || user_name(peer)).await?),
+            user: Some(off_loop(&self.threads.lookups, move || user_name(peer)).await?),
             reply: Some(reply),
         };
         self.orders
@@ -170,7 +191,7 @@ impl Commands {
 
     async fn status(&self) -> Result<Status> {
         let shared = Arc::clone(&self.shared);
-        let on_disk = off_loop(move || {
+        let on_disk = off_loop(&self.threads.config_files, move || {
             let mut files = Files::read(&shared.config_dir).with_overrides(&shared.overrides);
             files.looked_up = shared.running().loaded.files.looked_up.clone();
             saltern_host::compile(files, &shared.config_dir)
@@ -205,7 +226,9 @@ impl Commands {
             remotes: self.shared.remotes.status(running.config()),
             python: plugins::status(&self.shared),
             storage_error: load.storage_error,
-            set_aside: off_loop(move || state_file::set_aside(&dir)).await.unwrap_or_default(),
+            set_aside: off_loop(&self.threads.cache, move || state_file::set_aside(&dir))
+                .await
+                .unwrap_or_default(),
             events_dropped: self.shared.metrics.dropped("event").get(),
             minions_connected: load.minions_connected,
             event_readers: load.event_readers,
@@ -215,10 +238,12 @@ impl Commands {
     }
 }
 
-async fn off_loop<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    Ok(timeout(DISK_DEADLINE, tokio::task::spawn_blocking(work))
-        .await
-        .context("the disk does not answer")??)
+async fn off_loop<T: Send + 'static>(
+    threads: &DiskThreads,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let done = async { threads.reserve().await?.run(work).await };
+    timeout(DISK_DEADLINE, done).await.context("the disk does not answer")?
 }
 
 /// With the login that it came from, where the kernel knows one: `root (alice)` after sudo.

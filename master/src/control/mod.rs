@@ -29,7 +29,7 @@ use crate::hub::Hub;
 use crate::reload::{Asker, Order};
 use crate::shared::Shared;
 use crate::{net, upgrade};
-use commands::Commands;
+use commands::{Commands, Threads};
 
 const SOCKET: &str = "saltern.sock";
 const LOCATOR: &str = "locator";
@@ -73,8 +73,14 @@ pub(crate) fn serve(
     upgrades: Sender<upgrade::Asker>,
 ) -> Result<()> {
     let (members, rollouts) = (Rc::clone(&hub.members), Rc::clone(&hub.rollouts));
-    let commands =
-        Rc::new(Commands { shared: Arc::clone(shared), members, rollouts, orders, upgrades });
+    let commands = Rc::new(Commands {
+        shared: Arc::clone(shared),
+        members,
+        rollouts,
+        orders,
+        upgrades,
+        threads: Threads::default(),
+    });
     for listener in [hub.estate.listener(SOCKET)?].into_iter().chain(hub.estate.listener(LOCATOR)) {
         let commands = Rc::clone(&commands);
         spawn_local(net::accept_local(listener, move |stream| {
