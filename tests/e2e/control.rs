@@ -54,7 +54,7 @@ fn another_user_is_refused_even_if_the_socket_is_open_to_all() {
     fs::set_permissions(site.path("run/saltern.sock"), PermissionsExt::from_mode(0o777)).unwrap();
     fs::copy(binary(), site.path("saltern")).unwrap();
     // Spelled another way, the directory leads to the socket's path and not to its abstract twin.
-    for dir in ["etc", "pki/../etc"] {
+    for dir in ["etc", "cache/../etc"] {
         let mut reload = Command::new("env");
         run(reload
             .arg(site.path("saltern"))

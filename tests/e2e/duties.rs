@@ -2,11 +2,12 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use nix::sys::signal::Signal;
 use saltern_common::{Map, map, msgpack};
-use saltern_tests::{Master, Site, Stock, has, run, wait_until};
+use saltern_tests::{Daemon, Master, Site, Stock, has, run, wait_until};
 
 fn chmod(site: &Site, path: &str, mode: u32) {
     fs::set_permissions(site.path(path), PermissionsExt::from_mode(mode)).unwrap();
@@ -36,19 +37,19 @@ fn a_start_prepares_the_directories_and_the_health_files_as_salt_does() {
     chmod(&site, "cache", 0o750);
     chmod(&site, "pki", 0o755);
     fs::create_dir(site.path("cache/proc")).unwrap();
-    for (name, pid) in [("dead", i32::MAX as u32), ("running", std::process::id())] {
+    let runner =
+        Daemon::start(Command::new("sleep").arg0("salt-run").arg("600"), &site.path("out"));
+    for (name, pid) in [("dead", i32::MAX), ("running", runner.pid())] {
         fs::write(site.path("cache/proc").join(name), msgpack::encode_map(&map! { "pid" => pid }))
             .unwrap();
     }
-    // The master looks for Salt's name in the command, which ours has only by chance.
-    let is_salt = fs::read_to_string("/proc/self/cmdline").unwrap().contains("salt");
     let mut master = site.start();
     assert_eq!([site.mode("cache"), site.mode("pki")], [0o751, 0o700]);
     for dir in ["cache/syndics", "cache/tokens", "var/cache/salt/master/queues"] {
         assert!(site.path(dir).is_dir(), "{dir}");
     }
     wait_until("the dead runner's record to go", || !site.path("cache/proc/dead").exists());
-    assert!(site.path("cache/proc/running").exists() || !is_salt);
+    assert!(site.path("cache/proc/running").exists());
 
     let beat = || fs::metadata(site.path("cache/health/alive")).ok()?.modified().ok();
     wait_until("the first beat", || beat().is_some());

@@ -7,11 +7,14 @@ use saltern_common::{Map, Value, map};
 use saltern_config::Problem;
 use saltern_tests::{
     FakeMinion, Master, Site, Stock, descendants_of, descriptors_of, is_alive, on_both_series,
-    resident_bytes, signal, wait_for, wait_until,
+    resident_bytes, run, signal, wait_for, wait_until,
 };
 use serde_json::json;
 
-on_both_series!(with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync);
+on_both_series!(
+    a_highstate_fails_while_a_top_does_not_load,
+    with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync
+);
 
 /// The minions whose ids begin with `py` get a pillar that does what their `trouble` grain says.
 fn troubled(settings: &str) -> Site {
@@ -122,6 +125,18 @@ fn with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync(stock: Stock
     wait_until("the engine", || site.path("engine").exists());
     wait_until("the scheduled job", || site.path("tick").exists());
     assert_eq!(master.status().generation, 2);
+}
+
+fn a_highstate_fails_while_a_top_does_not_load(stock: Stock) {
+    let site = stock.plugin_site("master_tops: {own: 1}\nauto_accept: true");
+    site.write("states/top.sls", "base: {'*': [part]}");
+    site.write("states/part.sls", "$ROOT/applied: {file.touch: []}");
+    let _master = site.start();
+    stock.configure_minion(&site, "web1", "");
+    let mut call = stock.command("salt-call");
+    let ran = run(call.arg("-c").arg(site.path("web1")).arg("state.highstate"));
+    ran.exits(1).says("No matching sls found for 'master_tops-failed");
+    assert!(!site.path("applied").exists());
 }
 
 #[test]

@@ -21,10 +21,10 @@ pub(super) fn inspect(findings: &mut Findings<'_>) {
     }
     if config.fileserver_backend.contains(&Backend::Roots) {
         let has_other_states = !config.git.files.is_empty() || config.plugins.has("master_tops");
-        let warned_before = findings.report.warnings.len() + findings.report.errors.len();
+        let found_before = findings.count();
         inspect_roots(findings, "file_roots", &config.file_roots);
-        let is_explained =
-            findings.report.warnings.len() + findings.report.errors.len() > warned_before;
+        // A root that is missing or closed explains a missing top file.
+        let is_explained = findings.count() > found_before;
         if !has_other_states && !is_explained {
             require_top(findings, "file_roots", &config.file_roots, "a highstate applies nothing");
         }

@@ -80,6 +80,10 @@ impl<'a> Findings<'a> {
         Account::of(config).map_err(refuse).ok()
     }
 
+    fn count(&self) -> usize {
+        self.report.errors.len() + self.report.warnings.len()
+    }
+
     fn fail(&mut self, setting: &str, message: impl AsRef<str>) {
         let problem = self.problem(setting, message.as_ref());
         self.report.errors.push(problem);
