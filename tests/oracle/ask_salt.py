@@ -90,15 +90,9 @@ def yaml(text):
         return {"error": True}
 
 
-def known_keys():
-    return sorted({*salt.config.VALID_OPTS, *salt.config.DEFAULT_MASTER_OPTS})
-
-
 def main():
     logging.disable(logging.CRITICAL)
-    askable = {
-        function.__name__: function for function in (config, pillar, files, answering, extension_on, yaml, known_keys)
-    }
+    askable = {function.__name__: function for function in (config, pillar, files, answering, extension_on, yaml)}
     answers = [askable[question.pop("ask")](**question) for question in json.load(sys.stdin)]
     json.dump(answers, sys.stdout)
 
