@@ -9,12 +9,20 @@ const FUNCTION: &str = "test.echo";
 pub fn job(jid: &Jid, nonce: &str) -> Map {
     let mut job = map! { "fun" => FUNCTION, "arg" => Value::from_iter([nonce]), "jid" => jid.as_str(), "user" => USER };
     job.extend(map! { "tgt" => "*", "tgt_type" => "glob", "ret" => "" });
+    // A proxy minion returns this, but not `user`.
+    job.set("metadata", map! { USER => true });
     job
 }
 
 /// Of a job, or of its return.
 pub fn is_one(load: &Map) -> bool {
-    load.text("user") == Some(USER) && load.text("fun") == Some(FUNCTION)
+    let is_ours = load.text("user") == Some(USER) || load.field("metadata").field(USER).is_truthy();
+    is_ours && load.text("fun") == Some(FUNCTION)
+}
+
+/// More minions than one may then answer for the same connection.
+pub fn is_from_proxy(returned: &Map) -> bool {
+    !returned.contains_key("user")
 }
 
 /// From the arguments, so that a minion which refuses to run the function still counts.

@@ -25,10 +25,13 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     }
     if probe::is_one(&load) {
         let nonce = probe::nonce(&load).unwrap_or_default().into();
-        context.effects.push(Effect::Identify {
-            minion: caller.id.clone(),
-            nonce,
-            clock: caller.clock,
+        let (minion, clock) = (caller.id.clone(), caller.clock);
+        let digest = caller.key_digest();
+        context.effects.push(Effect::KeySeen { minion: minion.clone(), digest });
+        context.effects.push(if probe::is_from_proxy(&load) {
+            Effect::IdentifyProxy { minion, nonce, clock }
+        } else {
+            Effect::Identify { minion, nonce, clock }
         });
         return Ok(Value::Nil);
     }

@@ -96,6 +96,8 @@ fn settle(context: &mut Context<'_>, offer: &Offer, grains: &Value) -> Result<Ke
 
 fn try_to_settle(context: &Context<'_>, offer: &Offer, grains: &Value) -> Result<Option<KeyState>> {
     let (config, keys, Offer { id, pem, .. }) = (context.config, context.key_store(), offer);
+    // Otherwise every minion would pass for a new one.
+    keys.accepted_dir()?;
     if config.open_mode {
         if keys.read(KeyState::Accepted, id)?.as_ref() != Some(pem) {
             keys.replace(KeyState::Accepted, id, pem)?;
