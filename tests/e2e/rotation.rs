@@ -1,10 +1,17 @@
 //! The publish key changes when a minion that knew it is gone, and when it is old.
 
 use std::fs;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use saltern::client::minion::{SignIn, Subscription};
 use saltern_common::{Map, Value};
-use saltern_tests::{Master, Site, block_on, wait_until};
+use saltern_tests::{
+    FakeMinion, Master, Site, Stock, block_on, identity, on_both_series, wait_until,
+};
+use serde_json::json;
+
+on_both_series!(a_stock_minion_loses_no_job_of_a_burst_after_a_rotation);
 
 fn publish_key(master: &Master<'_>) -> String {
     master.minion("witness").0.session().unwrap().publish_key.key_string().expose().into()
@@ -36,6 +43,7 @@ fn deleting_twenty_keys_in_a_row_rotates_once_and_shuts_them_out() {
     assert_eq!(staying.ask("_file_envs", Map::new()), Value::from_iter(["base"]));
     staying.sign_in();
     jobs.renew(staying.0.session().unwrap());
+    staying.answer_probe(&mut jobs);
     assert_eq!(block_on(jobs.next_job()).unwrap().text("fun"), Some("test.ping"));
     master.wait_for_log("was rotated");
     assert_eq!(master.daemon.output().matches("was rotated").count(), 1);
@@ -62,4 +70,139 @@ fn a_key_that_went_while_the_master_was_down_rotates_at_the_start() {
     master.daemon.end(Signal::SIGKILL);
     fs::remove_file(site.path("pki/minions/gone")).unwrap();
     assert_ne!(publish_key(&site.start()), before);
+}
+
+#[test]
+fn after_a_rotation_jobs_wait_until_the_minion_has_the_key_even_across_an_upgrade() {
+    let site = Site::new("");
+    let master = site.start_installed();
+    let (mut web, mut jobs) = master.member("web1");
+    let events = master.events();
+    site.write("cache/.dfn", "");
+    events.next("key");
+    let first = master.ping("web1").jid;
+    master.upgrade();
+    // A minion that is slow to sign in may find the key changed once more.
+    site.write("cache/.dfn", "");
+    events.next("key");
+    let second = master.ping("web1").jid;
+
+    assert!(block_on(jobs.next_job()).is_err());
+    web.sign_in();
+    jobs.renew(web.0.session().unwrap());
+    web.answer_probe(&mut jobs);
+    for jid in [first, second] {
+        assert_eq!(block_on(jobs.next_job()).unwrap().text("jid"), Some(jid.as_str()));
+    }
+}
+
+fn a_stock_minion_loses_no_job_of_a_burst_after_a_rotation(stock: Stock) {
+    let site = stock.site("auto_accept: true");
+    let master = site.start();
+    let minion = stock.minion(&site, "web1", "");
+    master.wait_for_presence("web1", "alive");
+    let events = master.events();
+    site.write("cache/.dfn", "");
+    events.next("key");
+    let mut unanswered = Vec::new();
+    for _ in 0..12 {
+        unanswered.push(master.ping("web1").jid);
+        // This spreads the jobs over the minion's sign-in.
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    while !unanswered.is_empty() {
+        let returned = events.next("salt/job/*/ret/web1");
+        unanswered.retain(|jid| returned.data.text("jid") != Some(jid));
+    }
+    assert!(!minion.output().contains("invalid serial"));
+}
+
+/// Gives `web1` a tag, a leave and a queued job.
+fn endow(site: &Site, master: &Master<'_>) {
+    master.minion("web1");
+    site.saltern(&["member", "tag", "web1", "rack=7"]).ok();
+    site.saltern(&["member", "leave", "web1", "--reason", "disk"]).ok();
+    site.saltern(&["run", "--queue", "10m", "web1", "test.echo", "held"]).ok();
+}
+
+/// Whether `web1`, signing in with this key, still has its tag, and whether it is sent the queued job.
+fn inherits(site: &Site, master: &Master<'_>, key: usize) -> [bool; 2] {
+    let mut minion = FakeMinion::connect(site.request_address(), "web1", key);
+    assert_eq!(minion.sign_in(), SignIn::Accepted);
+    let mut jobs = minion.subscribe("");
+    minion.answer_probe(&mut jobs);
+    let has_tag = site.json(&["members", "web1"])["members"][0]["tags"] == json!({ "rack": "7" });
+    // Queued jobs go in order, so one for a second minion shows when the first has had its turn.
+    let (_witness, mut witnessed) = queued_for_witness(site, master);
+    block_on(witnessed.next_job()).unwrap();
+    master.ping("web1");
+    [has_tag, block_on(jobs.next_job()).unwrap().text("fun") == Some("test.echo")]
+}
+
+fn queued_for_witness(site: &Site, master: &Master<'_>) -> (FakeMinion, Subscription) {
+    master.minion("witness");
+    site.saltern(&["run", "--queue", "10m", "witness", "test.ping"]).ok();
+    master.member("witness")
+}
+
+#[test]
+fn another_key_over_an_accepted_one_rotates_and_inherits_nothing() {
+    for way in ["in place", "by rename", "while the master is down"] {
+        let site = Site::new("");
+        let mut master = site.start();
+        endow(&site, &master);
+        let before = publish_key(&master);
+        wait_until("the key to be on record", || {
+            site.read("cache/saltern/keyring.json").matches("web1").count() == 2
+        });
+        let events = master.events();
+        if way == "while the master is down" {
+            master.daemon.end(Signal::SIGKILL);
+        }
+        match way {
+            "in place" => {
+                fs::write(site.path("pki/minions/web1"), &identity(1).public_pem).unwrap()
+            }
+            _ => site.write("pki/minions/web1", &identity(1).public_pem),
+        }
+        if master.daemon.is_running() {
+            events.next("key");
+        } else {
+            master = site.start();
+        }
+        assert_ne!(publish_key(&master), before, "{way}");
+        assert_eq!(inherits(&site, &master, 1), [false, false], "{way}");
+    }
+}
+
+#[test]
+fn a_new_key_that_connects_at_once_inherits_nothing_either() {
+    let site = Site::new("rotate_aes_key: false");
+    let master = site.start();
+    endow(&site, &master);
+    site.write("pki/minions/web1", &identity(1).public_pem);
+    assert_eq!(inherits(&site, &master, 1), [false, false]);
+}
+
+#[test]
+fn a_directory_of_keys_that_is_away_for_a_while_costs_no_member_anything() {
+    let site = Site::new("auto_accept: true");
+    let mut master = site.start();
+    endow(&site, &master);
+    let (keys, aside) = (site.path("pki/minions"), site.path("pki/aside"));
+    wait_until("the key to be on record", || {
+        site.read("cache/saltern/keyring.json").contains("web1")
+    });
+    fs::rename(&keys, &aside).unwrap();
+    master.wait_for_log("minions: the directory is gone");
+    site.saltern(&["run", "*", "test.ping"]).exits(1).says("the directory is gone");
+    let mut newcomer = FakeMinion::connect(site.request_address(), "web1", 1);
+    assert!(block_on(newcomer.0.sign_in(Map::new())).is_err() && !keys.exists());
+
+    // A start makes an empty directory, as any stock command would.
+    master.daemon.end(Signal::SIGKILL);
+    let master = site.start();
+    fs::rename(&aside, &keys).unwrap();
+    assert_eq!(site.json(&["members", "web1"])["members"][0]["reason"], "disk");
+    assert_eq!(inherits(&site, &master, 0), [true, true]);
 }
