@@ -100,6 +100,7 @@ impl Bus {
 
         let config = running.config();
         let Some(tag) = Event::tag_of(body) else { return };
+        self.shared.batches.offer(&self.shared, tag, body);
         for returner in
             config.plugins.event_returners.iter().filter(|_| config.plugins.returns_event(tag))
         {

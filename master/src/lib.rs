@@ -9,7 +9,7 @@
 //! |---|---|
 //! | a start | [`startup`]; [`premises`] for directories and the account; [`identity`] for its key; [`estate`] for local sockets and locks; [`preflight`] for the rehearsal of one |
 //! | a request | [`net`], [`hub`], [`pool`]; [`plugins`] if it needs Python |
-//! | a job or an event | [`publisher`], [`members`]; [`bus`], [`reactor`] |
+//! | a job or an event | [`publisher`], [`members`]; [`bus`], [`reactor`], [`batches`] |
 //! | a reload | [`signals`] or [`control`], then [`reload`]; [`impact`] for the minions that it touches |
 //! | a new binary | [`upgrade`] |
 //! | a changed template | [`rollouts`] |
@@ -20,6 +20,7 @@ pub mod preflight;
 pub mod signals;
 pub mod upgrade;
 
+mod batches;
 mod bus;
 mod chores;
 mod clock;

@@ -11,6 +11,7 @@ use saltern_config::{Config, Loaded};
 use saltern_host::Host;
 use tokio::sync::{mpsc, watch};
 
+use crate::batches;
 use crate::control::protocol::ReloadReport;
 use crate::hub::Input;
 use crate::keeper::Keeper;
@@ -35,6 +36,7 @@ pub(crate) struct Shared {
     pub(crate) keeper: Mutex<Keeper>,
     pub(crate) remotes: Remotes,
     pub(crate) plugins: Plugins,
+    pub(crate) batches: batches::Inbox,
     pub(crate) hub: mpsc::Sender<Input>,
     pub(crate) stop: watch::Receiver<bool>,
 }

@@ -29,7 +29,7 @@ use crate::remotes::Remotes;
 use crate::shared::{Running, Shared, Unfinished};
 use crate::signals::{self, Signals};
 use crate::upgrade::{self, Arrival, HandOver};
-use crate::{chores, control, health, identity, logging, os};
+use crate::{batches, chores, control, health, identity, logging, os};
 
 pub struct Options {
     /// Absolute.
@@ -190,6 +190,7 @@ fn serve(
         keeper: keeper.into(),
         remotes,
         plugins: Plugins::default(),
+        batches: batches::Inbox::default(),
         hub: to_hub,
         stop: signals.stop.clone(),
     });
@@ -210,6 +211,7 @@ fn serve(
         let orders = Reloader::spawn(&shared, signals, listeners, seen)?;
         control::serve(&shared, &hub, orders, upgrades)?;
         chores::spawn_threads(&shared)?;
+        batches::spawn_thread(&shared)?;
         hub.serve().await;
         hub.stop().await;
         Ok(())

@@ -11,10 +11,12 @@ pub mod master_key;
 pub mod mtime_map;
 pub mod user_keys;
 
+mod batches;
 mod jobs;
 mod keys;
 mod minion_data;
 
+pub use batches::BatchStore;
 pub use disk::{Error, Result};
 pub use jobs::JobCache;
 pub use keys::{KeyState, KeyStore, ROTATION_REQUEST};

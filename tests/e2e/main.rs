@@ -1,5 +1,6 @@
 //! End-to-end tests. Each starts real processes on a loopback address of its own.
 
+mod batches;
 mod chaos;
 mod commands;
 mod confinement;

@@ -33,8 +33,11 @@ const CLEAR: &[(&str, ClearHandler)] = &[
 ];
 
 /// Open to the master alone.
-const OWN: &[(&str, ClearHandler)] =
-    &[("select", members::select), ("fingerprints", services::fingerprints)];
+const OWN: &[(&str, ClearHandler)] = &[
+    ("select", members::select),
+    ("publish", publish::for_master),
+    ("fingerprints", services::fingerprints),
+];
 
 /// Open to accepted minions.
 const SEALED: &[(&str, SealedHandler)] = &[

@@ -11,11 +11,12 @@ pub(crate) const MAX_BATCH: usize = 10_000;
 const MAX_TAG: usize = 4096;
 
 /// Listeners take these tags as the master's own word.
-const RESERVED: [&str; 13] = [
+const RESERVED: [&str; 14] = [
     "salt/job/*/publish",
     "salt/job/*/new",
     "salt/job/*/return",
     "salt/job/*/ret/*",
+    "salt/batch/*",
     "salt/key",
     "salt/auth",
     "salt/presence/*",
