@@ -8,6 +8,7 @@ use saltern_common::crypto::HashType;
 use saltern_common::{Value, python};
 use serde::Serialize;
 
+use crate::reactor::ReactorMap;
 use crate::settings::{self, Config, Own};
 use crate::{Files, Report, yaml};
 
@@ -103,6 +104,9 @@ pub(crate) fn review_compiled(files: &Files, config: &Config, report: &mut Repor
     report.warnings.extend(crate::acl::warnings(files, &config.nodegroups));
     let of_reactor = |message: String| files.problem(&["reactor".into()], message);
     report.warnings.extend(config.reactor.warnings().map(of_reactor));
+    if let Some(Err(problem)) = config.reactor.file().map(ReactorMap::read) {
+        report.warnings.push(of_reactor(format!("no event will have a reaction: {problem}")));
+    }
     if !config.gitfs_remotes.is_empty() && config.git.files.is_empty() {
         report.warnings.push(files.problem(
             &["gitfs_remotes".into()],

@@ -45,7 +45,7 @@ class Printed(str):
         return self
 
 
-class Generator(jinja2.compiler.CodeGenerator):
+class Generator(jinja2.compiler.CodeGenerator):  # type: ignore[misc]
     """Jinja does not finalize what a `filter` block gives, so each gets one more filter that does."""
 
     def visit_Template(self, node: Any, frame: Any = None) -> None:

@@ -178,6 +178,9 @@ fn the_map_can_be_a_file_whose_edits_need_no_reload() {
         web.fire("app/new", Map::new());
         events.tags_until_now().iter().any(|tag| glob::matches("salt/job/*/new", tag))
     });
+
+    site.configure("reactor: $ROOT/typo.yaml");
+    site.saltern(&["reload"]).ok().says("no event will have a reaction");
 }
 
 #[test]

@@ -15,17 +15,17 @@ use saltern_tests::{
 
 on_both_series!(a_minions_life_fires_the_same_events);
 
-const SETTINGS: &str = "
-loop_interval: 1
-reactor:
-  - salt/auth: [$ROOT/accept.sls]
-  - app/up: [$ROOT/up.sls]
-  - app/*: [$ROOT/up.sls]
-  - salt/run/*/ret: [$ROOT/again.sls]
-  - salt/wheel/*: [$ROOT/again.sls]
-  - retire: [$ROOT/retire.sls]
+const SETTINGS: &str = "loop_interval: 1\nreactor: $ROOT/map.yaml\n";
+const MAP: &str = "
+- salt/auth: [$ROOT/accept.sls]
+- app/up: [$ROOT/up.sls]
+- app/*: [$ROOT/up.sls]
+- salt/run/*/ret: [$ROOT/again.sls]
+- salt/wheel/*: [$ROOT/again.sls]
+- retire: [$ROOT/retire.sls]
 ";
-const FILES: [(&str, &str); 6] = [
+const FILES: [(&str, &str); 7] = [
+    ("map.yaml", MAP),
     (
         "accept.sls",
         "{% if data.act == 'pend' %}x: {wheel.key.accept: [match: {{ data.id }}]}{% endif %}",
