@@ -11,6 +11,7 @@
     keep_acl_in_token master_job_cache master_tops master_tops_first pass_dir pass_gnupghome pass_strict_fetch
     pass_variable_prefix peer_run permissive_acl pillar_cache pillar_cache_backend pillar_cache_ttl pillar_opts schedule
     thorium_interval thorium_roots thorium_top thoriumenv token_expire token_expire_user_override use_yamlloader_old
+    disable_matchers disable_pillars disable_renders pillar
     extension_modules module_dirs render_dirs returner_dirs runner_dirs utils_dirs
 
 - support: unsupported

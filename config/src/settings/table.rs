@@ -252,6 +252,8 @@ settings! {
         pillar_includes_override_sls: bool = "false", Live;
         /// Tell a minion only that a pillar file failed, and keep the reason for the master's log.
         pillar_safe_render_error: bool = "true", Live;
+        /// Fail a pillar file that calls `pillar.get` with no default.
+        pillar_raise_on_missing: bool = "false", Live;
         /// The renderers of a file that names none. `jinja`, `yaml` and `json` are native.
         renderer: String = "jinja|yaml", Live;
         /// If set, the only renderers that pillar may use.

@@ -124,11 +124,9 @@ impl Evaluator<'_, '_> {
             arguments.bind(["key"], ["default", "merge", "merge_nested_lists", "delimiter"])?;
         traverse(&Object::dict([]), key.as_text()?, &text_or(delimiter, ":")?)?;
         match default {
-            None if self.renderer.salt.settings.field("pillar_raise_on_missing").is_truthy() => {
-                Err(Error::new(
-                    "`pillar.get` has no default, and `pillar_raise_on_missing` is set; a pillar file sees an empty pillar",
-                ))
-            }
+            None if self.renderer.config.pillar_raise_on_missing => Err(Error::new(
+                "`pillar.get` has no default, and `pillar_raise_on_missing` is set; a pillar file sees an empty pillar",
+            )),
             None => Ok("".into()),
             Some(default @ Object::Undefined(_)) => default.refuse("`pillar.get`"),
             Some(default) if flag(merge)? => self.deep_copy(&default),
