@@ -156,8 +156,11 @@ fn permit_call(
     permission
 }
 
-/// A job is one function with its arguments, or a list of each. The second list may be too short.
-pub(crate) fn calls(job: &Map) -> Option<Vec<(&str, Option<&[Value]>)>> {
+/// A function, and its arguments unless the job has too few lists of them.
+type JobCall<'a> = (&'a str, Option<&'a [Value]>);
+
+/// A job is one function with its arguments, or a list of each.
+pub(crate) fn calls(job: &Map) -> Option<Vec<JobCall<'_>>> {
     let arguments = job.field("arg").as_list()?;
     match job.field("fun") {
         Value::Text(function) => Some(vec![(function, Some(arguments))]),
