@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import salt._logging.impl
@@ -36,6 +37,8 @@ LOG_SETTINGS = {"log_level": ("-l", "--log-level"), "log_level_logfile": ("--log
 # Settings that Salt does not know are live too: they belong to returners and other modules.
 LIVE = {"beacons", "return", *MINE_SETTINGS, *LOG_SETTINGS}
 HANDLED_APART = {"grains", "schedule", "include", "default_include", "conf_file"}
+# Stands for a key that is not there, since a null is a value too. It stays the same when Salt loads this file anew.
+ABSENT: Any = ...
 TYPES: dict[str, Any] = {
     "beacons": dict,
     "grains": dict,
@@ -188,10 +191,10 @@ def plan(memory: Memory) -> dict[str, Any]:
     settings, written = read_settings(memory)
     manager = next(found for found in gc.get_objects() if type(found) is salt.minion.MinionManager)
     flagged = {key for key, flags in LOG_SETTINGS.items() if any(word.startswith(flags) for word in sys.argv)}
-    before = {key: memory.applied.get(key, manager.opts.get(key)) for key in written - HANDLED_APART - flagged}
-    different = {key for key, value in before.items() if (settings.get(key) or None) != (value or None)}
+    before = {key: memory.applied.get(key, manager.opts.get(key, ABSENT)) for key in written - HANDLED_APART - flagged}
+    different = {key for key, value in before.items() if not is_same(settings.get(key, ABSENT), value)}
     known = {*salt.config.VALID_OPTS, *salt.config.DEFAULT_MINION_OPTS}
-    live = {key: settings.get(key) for key in different if key in LIVE or key not in known}
+    live = {key: settings.get(key, ABSENT) for key in different if key in LIVE or key not in known}
     schedules = memory.schedule, settings["schedule"]
     memory.applied.update(live)
     memory.schedule = settings["schedule"]
@@ -202,7 +205,7 @@ async def apply(minion: Any, planned: dict[str, Any], request: dict[str, Any]) -
     opts, live = minion.opts, planned["live"]
     mined, grains = set(minion.functions["config.merge"]("mine_functions", {}) or ()), plain(opts["grains"])
     for key, value in live.items():
-        if value is None and key not in salt.config.DEFAULT_MINION_OPTS:
+        if value is ABSENT:
             opts.pop(key, None)
         else:
             opts[key] = {} if value is None and key == "beacons" else copy.deepcopy(value)
@@ -225,7 +228,20 @@ async def apply(minion: Any, planned: dict[str, Any], request: dict[str, Any]) -
 
 def plain(grains: Any) -> dict[str, str]:
     """The grains cache turns tuples into lists, and has the `pid` of whichever process filled it."""
-    return {name: repr(value).translate(str.maketrans("()", "[]")) for name, value in grains.items() if name != "pid"}
+    return {name: spelled(value) for name, value in grains.items() if name != "pid"}
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Python's own comparison takes 0 for false and 1 for true, at any depth."""
+    return spelled(first) == spelled(second)
+
+
+def spelled(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{key!r}: {spelled(inner)}" for key, inner in value.items())) + "}"
+    if isinstance(value, (list, tuple)):
+        return "[" + ", ".join(map(spelled, value)) + "]"
+    return repr(value)
 
 
 def apply_schedule(schedule: Any, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -233,10 +249,10 @@ def apply_schedule(schedule: Any, old: dict[str, Any], new: dict[str, Any]) -> l
     running = schedule.opts["schedule"]
 
     def runs_as_written(name: str) -> bool:
-        job, current = new[name], running.get(name)
+        job, current = new[name], running.get(name, ABSENT)
         if isinstance(job, dict) and isinstance(current, dict):
-            return old.get(name) == job and all(current.get(key) == value for key, value in job.items())
-        return bool(current == job)
+            return is_same(old.get(name), job) and all(is_same(current.get(key), job[key]) for key in job)
+        return is_same(current, job)
 
     changed = [name for name in old if name not in new] + [name for name in new if not runs_as_written(name)]
     for name in changed:

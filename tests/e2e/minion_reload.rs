@@ -82,6 +82,25 @@ fn a_running_minion_takes_new_settings_and_refuses_broken_ones(stock: Stock) {
         Some("done")
     );
 
+    let changes = |settings: &str| {
+        site.write("web1/minion.d/values.conf", settings);
+        let report = hang_up(&events, minion.pid());
+        json!([report["changed"], report["needs_restart"]])
+    };
+    let falsy = "redis.db: 0\nsystemd.scope: false\nblank: ''\nnothing: null\nnested: {a: [0], b: 1}\n\
+        grains: {text: (a)}\nschedule: {job: {function: test.arg, args: [0], hours: 1}}\nipv6: false";
+    let keys =
+        ["blank", "grains.text", "nested", "nothing", "redis.db", "schedule.job", "systemd.scope"];
+    assert_eq!(changes(falsy), json!([keys, ["ipv6", "master_tries"]]));
+    assert_eq!(call(&["config.get", "systemd.scope", "True"]), false);
+    assert_eq!(changes(falsy)[0], json!([]));
+    let others = "redis.db: false\nsystemd.scope: null\nblank: []\nnothing: 0\nnested: {a: [false], b: 1}\n\
+        grains: {text: '[a]'}\nschedule: {job: {function: test.arg, args: [false], hours: 1}}";
+    assert_eq!(changes(others), json!([keys, ["master_tries"]]));
+    assert_eq!(call(&["config.get", "systemd.scope", "gone"]), Json::Null);
+    assert_eq!(changes("")[0], json!(keys));
+    assert_eq!(call(&["config.get", "systemd.scope", "gone"]), "gone");
+
     site.write("web1/minion", &(site.read("web1/minion") + "password: 'hunter2"));
     let refusal =
         site.saltern(&["minion", "reload", "web1"]).exits(1).says("web1/minion:").says("rejected");
