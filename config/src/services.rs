@@ -11,12 +11,13 @@ use crate::settings::{Bounded, Fields, Invalid, Setting, entries, fields};
 
 /// The names of `rollout run`'s rollouts begin with this.
 pub const JOB_PREFIX: &str = "run-";
-const KEYS: [&str; 11] = [
+const KEYS: [&str; 12] = [
     "target",
     "saltenv",
     "state",
     "templates",
     "watch",
+    "check",
     "change_mode",
     "change_signal",
     "unit",
@@ -24,8 +25,18 @@ const KEYS: [&str; 11] = [
     "health",
     "update",
 ];
-const TEMPLATE_KEYS: [&str; 7] =
-    ["source", "destination", "user", "group", "mode", "context", "show_changes"];
+const TEMPLATE_KEYS: [&str; 10] = [
+    "source",
+    "destination",
+    "user",
+    "group",
+    "mode",
+    "context",
+    "show_changes",
+    "check_cmd",
+    "tmp_dir",
+    "tmp_ext",
+];
 const POLICY_KEYS: [&str; 6] =
     ["max_parallel", "canary", "min_healthy_time", "healthy_deadline", "splay", "auto_revert"];
 
@@ -86,6 +97,13 @@ impl Setting for Services {
 }
 
 impl Service {
+    /// Whether it has a `check`, or a template with a `check_cmd`.
+    pub fn has_checks(&self) -> bool {
+        let templates = self.definition.field("templates").as_list().unwrap_or_default();
+        !self.definition.field("check").is_nil()
+            || templates.iter().any(|template| !template.field("check_cmd").is_nil())
+    }
+
     fn parse(name: &str, value: &Value) -> Result<Self, Invalid> {
         let is_plain = name.len() <= 64
             && name.starts_with(char::is_alphanumeric)
@@ -107,6 +125,7 @@ impl Service {
             "it needs a `unit`, or a `command` that restarts it",
         )?;
         text("change_signal")?;
+        check_command(&written, "check")?;
         check_health(written.0.field("health"))?;
         let watched: Vec<String> = written.get("watch")?;
         watched
@@ -209,6 +228,11 @@ fn parse_template(template: &Value) -> Result<(String, Value), Invalid> {
     let mut written = fields(template, &TEMPLATE_KEYS)?;
     check_absolute(&written.get::<String>("destination")?)?;
     written.get::<bool>("show_changes")?;
+    check_command(&written, "check_cmd")?;
+    if let Some(dir) = written.get::<Option<String>>("tmp_dir")? {
+        check_absolute(&dir).map_err(|invalid| invalid.inside("tmp_dir"))?;
+    }
+    written.get::<Option<String>>("tmp_ext")?;
     respell_map(&mut written.0, "context")?;
     let source: String = written.get("source")?;
     require(
@@ -224,6 +248,15 @@ fn respell_map(fields: &mut Map, key: &str) -> Result<(), Invalid> {
         *value = Map::parse(value).map_err(|invalid| invalid.inside(key))?.into();
     }
     Ok(())
+}
+
+/// A blank one would pass every file.
+fn check_command(written: &Fields, key: &str) -> Result<(), Invalid> {
+    written.get::<Option<String>>(key)?;
+    let value = written.0.field(key);
+    let is_command = value.as_str().is_some_and(|command| !command.trim().is_empty());
+    require(value.is_nil() || is_command, "must be a command")
+        .map_err(|invalid| invalid.inside(key))
 }
 
 fn check_absolute(path: &str) -> Result<(), Invalid> {

@@ -1,4 +1,4 @@
-"""The diffs of `saltern rollout start --dry-run`, with what looks secret masked."""
+"""The diffs of `saltern rollout start --dry-run` and the reasons for failures, with what looks secret masked."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ MAX_DIFF = 64 << 10
 MASK = "********"
 SECRET_NAME = re.compile(r"pass|secret|token|credential|private|key(?![a-z])", re.IGNORECASE)
 URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
+SECRET_ASSIGNMENT = re.compile(r"((?:pass(?:word|wd|phrase)?|secret|token|key)[\"']?=)[^\s&]+", re.IGNORECASE)
+WORD = re.compile(r"[^\s\"';,=]+")
+# A shorter secret is masked only where it stands alone, and a shorter part of one is not masked.
+MIN_WORD = 4
 
 
 def masked(old: str, new: str, once_secret: list[str]) -> str:
@@ -32,10 +36,40 @@ def masked(old: str, new: str, once_secret: list[str]) -> str:
     return "\n".join(shown)[:MAX_DIFF]
 
 
+def masked_words(text: str, templates: list[dict[str, Any]], staged: dict[str, str]) -> str:
+    """Mask a program's complaint about these templates, which may quote any line or word of them.
+
+    A complaint often holds words such as "key" and "token", so it is not masked by names as a diff is.
+    """
+    secrets = _secrets(dict(__pillar__), False)
+    for template in templates:
+        secrets += _secrets(template.get("context"), False)
+        for path in (template["destination"], staged[template["destination"]]):
+            lines = [line.strip() for line in _lines(path)]
+            secrets += lines if template.get("show_changes") is False else map(_secret_value, lines)
+    words = [word for secret in secrets for word in WORD.findall(secret) if len(word) >= MIN_WORD]
+    found = {secret for secret in (*secrets, *words) if WORD.search(secret) and secret in text}
+    patterns = [
+        re.escape(secret) if len(secret) >= MIN_WORD else rf"(?<!\w){re.escape(secret)}(?!\w)"
+        for secret in sorted(found, key=len, reverse=True)
+    ]
+    if patterns:
+        text = re.sub("|".join(patterns), MASK, text)
+    return SECRET_ASSIGNMENT.sub(rf"\1{MASK}", URL_CREDENTIALS.sub(MASK, text))
+
+
 def secret_lines(paths: list[str]) -> list[str]:
     """Digests of the lines that hold a secret of the pillar, which may be gone from it by the next diff."""
     known = _secrets(dict(__pillar__), False)
     return [_digest(line) for path in paths for line in _lines(path) if any(secret in line for secret in known)]
+
+
+def _secret_value(line: str) -> str:
+    """What follows a name that looks secret. A comment is prose, whose words would mask most of a complaint."""
+    name = SECRET_NAME.search(line)
+    if not name or line.startswith(("#", "//", ";")):
+        return ""
+    return re.sub(r"^[\w.-]*[\s\"':=>]*", "", line[name.end() :])
 
 
 def _digest(line: str) -> str:
@@ -43,7 +77,7 @@ def _digest(line: str) -> str:
 
 
 def _lines(path: str) -> list[str]:
-    with contextlib.suppress(FileNotFoundError), open(path, errors="replace") as file:
+    with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as file:
         return file.read().splitlines()
     return []
 

@@ -7,34 +7,23 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import glob
-import hashlib
 import json
 import os
-import re
-import shutil
-import socket
-import subprocess
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
-from typing import Any, Dict
+from typing import TYPE_CHECKING, Any, Dict
 
-import salt.fileclient
-import salt.minion
-import salt.pillar
-import salt.state
 import salt.utils.atomicfile
-import salt.utils.state
-import salt.utils.systemd
-import salt.utils.templates
 import salt.version
+from salt.exceptions import CommandExecutionError
+
+# Salt's modules cannot import each other. They call each other through `__salt__`.
+if TYPE_CHECKING:
+    from wanted import Wanted
 
 __context__: dict[str, Any]
-__grains__: Any
 __opts__: dict[str, Any]
-__pillar__: Any
 __salt__: dict[str, Any]
 
 Data = Dict[str, Any]
@@ -42,23 +31,24 @@ Data = Dict[str, Any]
 KNOWN_SERIES = (3006, 3008)
 RECORD_VERSION = 1
 PROBE_INTERVAL = 0.25
-PROBE_TIMEOUT = 5
-# These may end the minion before they return, and mean to.
-RESTARTING_FUNCTIONS = ("system.reboot", "system.shutdown", "minion.restart", "service.restart")
+MAX_REASON = 800
 
 
 def __virtual__() -> bool | tuple[bool, str]:
     return salt.version.__saltstack_version__.major in KNOWN_SERIES or (False, "saltern does not know this Salt")
 
 
-class _FailedError(Exception):
-    pass
+class _RefusedError(Exception):
+    """The files have failed `check` or a `check_cmd`. The templates are as they were, and the service was not told."""
 
 
 def check(name: str, definition: Data, diff: bool = False) -> Data:
-    """Say whether this member is owed a turn, and change nothing of the service's."""
+    """Say whether this member is owed a turn. It changes nothing, but to undo a turn that was cut short."""
     service = _Service(name)
     try:
+        if os.path.exists(service.path("undo")):
+            with contextlib.suppress(BlockingIOError), service.locked():
+                service.undo()
         with service.rendered(definition) as wanted:
             service.adopt(wanted)
             report: Data = {"outcome": "current", "revision": wanted.revision, "reason": service.debt(wanted)}
@@ -67,7 +57,7 @@ def check(name: str, definition: Data, diff: bool = False) -> Data:
                     outcome="owed", diffs=wanted.diffs(service.record.get("secret_lines", [])) if diff else {}
                 )
     except Exception as error:
-        report = {"outcome": "broken", "reason": _first_line(error)}
+        report = {"outcome": "broken", "reason": _reason(error)}
     __context__["retcode"] = 0
     return {**report, "sources": service.sources}
 
@@ -76,170 +66,41 @@ def turn(name: str, definition: Data, token: str, revision: str, timing: Data, *
     """Bring this member up to date. Asked again with the same token, it repeats its answer and nothing else."""
     service = _Service(name)
     service.publication = {key[len("__pub_") :]: value for key, value in published.items() if key.startswith("__pub_")}
-    with open(service.path("lock"), "w") as lock:
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(service.locked())
         except BlockingIOError:
             return {"outcome": "busy"}
-        service.load()
         if service.record.get("answered") != token:
-            time.sleep(timing["delay"])
-            service.deadline = time.monotonic() + timing["healthy_deadline"]
+            service.deadline = time.monotonic() + timing["delay"] + timing["healthy_deadline"]
             try:
+                service.undo()
+                time.sleep(timing["delay"])
                 answer = service.take_turn(definition, token, revision, timing)
             except Exception as error:
-                answer = {"outcome": "failed", "reason": _first_line(error)}
+                answer = {"outcome": "failed", "reason": _reason(error)}
             service.save(answered=token, answer=json.loads(json.dumps(answer, default=str)))
     __context__["retcode"] = 0
     return dict(service.record["answer"])
 
 
+# A definition with `check` or `check_cmd` comes by these names, which an extension that would ignore those lacks.
+check_v2 = check
+turn_v2 = turn
+
+
 def _first_line(text: Any) -> str:
     """What follows is often the lines of a template, which may hold secrets."""
     lines = [line.strip() for line in str(text).splitlines() if line.strip()]
-    return " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])[:500] or type(text).__name__
+    return " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1]) or type(text).__name__
 
 
-def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:32]
-
-
-def _file_digest(path: str) -> str | None:
-    return str(__salt__["file.get_hash"](path, "sha256")) if os.path.isfile(path) else None
-
-
-def _succeeded(results: Any) -> list[Data]:
-    if not isinstance(results, dict):
-        raise _FailedError(_first_line("\n".join(map(str, results)) if isinstance(results, list) else results))
-    for key, result in results.items():
-        if result["result"] is False:
-            raise _FailedError(f"{key.split('_|-')[1]}: {_first_line(result['comment'])}")
-    return list(results.values())
-
-
-def _boot_id() -> str:
-    with open("/proc/sys/kernel/random/boot_id") as file:
-        return file.read()
-
-
-def _systemctl(*arguments: str) -> str:
-    if not salt.utils.systemd.booted():
-        return ""
-    return subprocess.run(["systemctl", *arguments], capture_output=True, text=True, timeout=60).stdout
-
-
-def _run_command(command: str, timeout: float) -> None:
-    """Its output goes to a file, since a daemon that it starts would hold a pipe open."""
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        streams: Data = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-        process = subprocess.Popen(command, shell=True, start_new_session=True, cwd="/", **streams)
-        try:
-            code = process.wait(max(timeout, 0.1))
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, 9)
-            raise _FailedError("the command did not end in time") from None
-        if code != 0:
-            output.seek(0)
-            raise _FailedError(f"the command exited with {code}. {output.readline(200).strip()}".strip())
-
-
-class _Wanted:
-    """A definition as it is for this minion, with its templates rendered into `staging`."""
-
-    def __init__(self, definition: Data, staging: str, sources: dict[str, Any]) -> None:
-        opts = __opts__
-        pillar = salt.pillar.get_pillar(
-            opts, dict(__grains__), opts["id"], opts["saltenv"], pillarenv=opts["pillarenv"]
-        )
-        self.pillar = pillar.compile_pillar()
-        if "_errors" in self.pillar:
-            raise _FailedError(f"its pillar does not render: {self.pillar['_errors'][0]}")
-        __pillar__.clear()
-        __pillar__.update(self.pillar)
-        self.saltenv = definition.get("saltenv") or "base"
-        self.definition = self._render(definition)
-        self.unit: str | None = self.definition.get("unit")
-        self.templates: list[Data] = self.definition.get("templates") or []
-        self.staged = {each["destination"]: os.path.join(staging, str(n)) for n, each in enumerate(self.templates)}
-        for each in self.templates:
-            options = {"source": each["source"], "template": "jinja", "context": each.get("context")}
-            self._manage(each["source"], self.staged[each["destination"]], options)
-
-        sources_before, self.pending_states = set(sources), []
-        if self.definition.get("state"):
-            self.pending_states = [each["name"] for each in self.run_state(test=True) if each["result"] is None]
-        of_state = sorted((path, found) for path, found in sources.items() if path not in sources_before)
-        fixed = _digest([self.definition, [_file_digest(path) for path in self.staged.values()], of_state])
-        # A pillar may differ each time that it is fetched, so a turn is not held to that part.
-        self.revision = f"{fixed}-{_digest(self.pillar) if self.definition.get('state') else ''}"
-
-    def _render(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: inner if key == "job" else self._render(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return [self._render(item) for item in value]
-        if not isinstance(value, str) or "{" not in value:
-            return value
-        names = {"grains": __grains__, "pillar": __pillar__, "salt": __salt__, "opts": __opts__}
-        done = salt.utils.templates.JINJA(value, from_str=True, to_str=True, saltenv=self.saltenv, **names)
-        if not done["result"]:
-            raise _FailedError(f"the definition does not render: {done['data']}")
-        return done["data"]
-
-    def _manage(self, label: str, path: str, options: Data) -> None:
-        options = {"name": path, "makedirs": True, "show_changes": False, **options}
-        arguments = [{key: value} for key, value in options.items() if value is not None]
-        high = {label: {"file": ["managed", *arguments], "__env__": self.saltenv, "__sls__": "saltern"}}
-        opts = {**salt.utils.state.get_sls_opts(__opts__), "test": False}
-        state = salt.state.State(opts, initial_pillar=self.pillar)
-        try:
-            _succeeded(state.call_high(high))
-        finally:
-            state.file_client.destroy()
-
-    def run_state(self, test: bool) -> list[Data]:
-        waiting = {"concurrent": True} if test else {"queue": True}
-        return _succeeded(__salt__["state.sls"](self.definition["state"], saltenv=self.saltenv, test=test, **waiting))
-
-    def write(self) -> None:
-        for each in self.templates:
-            options = {key: each.get(key) for key in ("user", "group", "mode")}
-            self._manage(
-                each["destination"], each["destination"], {"source": self.staged[each["destination"]], **options}
-            )
-
-    def has_wrong_attributes(self, template: Data) -> bool:
-        stats = __salt__["file.stats"](template["destination"])
-        for key, number in (("user", "uid"), ("group", "gid"), ("mode", "mode")):
-            spellings = {str(stats[name]).lstrip("0") for name in (key, number)}
-            if template.get(key) is not None and str(template[key]).lstrip("0") not in spellings:
-                return True
-        return False
-
-    def paths(self) -> list[str]:
-        """All that the service reads as it starts, as far as we are told."""
-        paths = [*self.staged]
-        for pattern in self.definition.get("watch") or []:
-            for found in glob.glob(pattern):
-                inside = (os.path.join(root, name) for root, _, names in os.walk(found) for name in names)
-                paths += inside if os.path.isdir(found) else [found]
-        if self.unit:
-            paths += filter(os.path.isfile, re.findall(r"^# (/.+)$", _systemctl("cat", "--", self.unit), re.MULTILINE))
-        return sorted(set(paths))
-
-    def inputs(self) -> dict[str, str | None]:
-        return {path: _file_digest(self.staged.get(path, path)) for path in self.paths()}
-
-    def unwritten(self) -> list[str]:
-        return [path for path, staged in self.staged.items() if _file_digest(path) != _file_digest(staged)]
-
-    def diffs(self, once_secret: list[str]) -> dict[str, str]:
-        hidden = {each["destination"] for each in self.templates if each.get("show_changes") is False}
-        masked = __salt__["saltern_diff.masked"]
-        return {
-            path: "(not shown)" if path in hidden else masked(path, self.staged[path], once_secret)
-            for path in self.unwritten()
-        }
+def _reason(error: Exception, wanted: Wanted | None = None) -> str:
+    """It is masked before it is cut, so that no half of a secret is left. A verdict often comes last."""
+    templates = wanted.templates if wanted else []
+    text = str(__salt__["saltern_diff.masked_words"](_first_line(error), templates, wanted.staged if wanted else {}))
+    half = MAX_REASON // 2
+    return text if len(text) <= MAX_REASON else f"{text[:half]} ... {text[-half:]}"
 
 
 class _Service:
@@ -274,40 +135,31 @@ class _Service:
             os.fsync(file.fileno())
 
     @contextlib.contextmanager
-    def rendered(self, definition: Data) -> Iterator[_Wanted]:
-        """Also notes each file that Salt fetches for it, which the master then watches."""
-        client_class: Any = salt.fileclient.RemoteClient
-        hash_file = client_class.hash_file
+    def locked(self) -> Iterator[None]:
+        """Raises `BlockingIOError` while a turn is under way."""
+        with open(self.path("lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.load()
+            yield
 
-        def noting(client: Any, path: str, saltenv: str = "base") -> Any:
-            found = hash_file(client, path, saltenv)
-            if path.startswith("salt://"):
-                name = path if "?saltenv=" in path else f"{path}?saltenv={saltenv}"
-                self.sources[name] = found["hsum"] if found else None
-            return found
+    def undo(self) -> None:
+        """Puts back the templates of a turn that died before they had passed their checks."""
+        __salt__["saltern_copy.undo"](self.path("undo"))
 
+    @contextlib.contextmanager
+    def rendered(self, definition: Data) -> Iterator[Wanted]:
         with tempfile.TemporaryDirectory(dir=self.directory) as staging:
-            client_class.hash_file = noting
-            try:
-                wanted = _Wanted(definition, staging, self.sources)
-            finally:
-                client_class.hash_file = hash_file
-            yield wanted
+            yield __salt__["saltern_wanted.render"](definition, staging, self.sources)
 
-    def adopt(self, wanted: _Wanted) -> None:
+    def adopt(self, wanted: Wanted) -> None:
         """A unit that we have never seen need not restart if it started after its files were written."""
         if "started_with" not in self.record and not wanted.unwritten() and self.started_on_its_files(wanted, 0):
             self.confirm(wanted)
 
-    def started_on_its_files(self, wanted: _Wanted, not_before: float) -> bool:
-        shown = wanted.unit and _systemctl("show", "--", wanted.unit)
-        unit = dict(line.partition("=")[::2] for line in (shown or "").splitlines())
-        if unit.get("ActiveState") != "active" or unit.get("NeedDaemonReload") != "no":
-            return False
-        started = time.time() - time.monotonic() + int(unit["ExecMainStartTimestampMonotonic"]) / 1e6
-        return started > max([not_before, *(os.stat(path).st_ctime for path in wanted.paths())])
+    def started_on_its_files(self, wanted: Wanted, not_before: float) -> bool:
+        return bool(wanted.unit and __salt__["saltern_unit.started_after"](wanted.unit, wanted.paths(), not_before))
 
-    def debt(self, wanted: _Wanted) -> str:
+    def debt(self, wanted: Wanted) -> str:
         started_with, inputs = self.record.get("started_with"), wanted.inputs()
         if started_with is None:
             return "it is not known to run on its files"
@@ -318,7 +170,12 @@ class _Service:
         )
         if differing or wanted.pending_states:
             return "changed: " + ", ".join(map(str, [*sorted(differing), *wanted.pending_states][:5]))
+        if self.has_new_checks(wanted):
+            return "its files have yet to pass their checks"
         return "" if self.record.get("is_confirmed") else "its health is not confirmed"
+
+    def has_new_checks(self, wanted: Wanted) -> bool:
+        return wanted.checks() not in (None, self.record.get("passed"))
 
     def take_turn(self, definition: Data, token: str, revision: str, timing: Data) -> Data:
         with self.rendered(definition) as wanted:
@@ -329,102 +186,171 @@ class _Service:
             if "started_with" not in self.record:
                 self.keep_files(wanted)
                 self.save(started_with=None)
+            started_with = self.record["started_with"]
             try:
-                has_acted = self.update(wanted)
+                reason = self.update(wanted)
                 self.wait_for_health(wanted, timing["min_healthy_time"])
+            except _RefusedError as error:
+                failure = {"outcome": "failed", "reason": _reason(error, wanted)}
+                return {**failure, **self.recover_from_refusal(wanted, started_with, timing)}
             except Exception as error:
                 self.save(started_with=None)
-                failure = {"outcome": "failed", "reason": _first_line(error)}
+                failure = {"outcome": "failed", "reason": _reason(error, wanted)}
                 return {**failure, **self.revert(wanted, timing)} if timing["auto_revert"] else failure
             self.confirm(wanted)
-            return {"outcome": "healthy", "reason": "restarted" if has_acted else "no restart was needed"}
+            return {"outcome": "healthy", "reason": reason}
 
-    def update(self, wanted: _Wanted) -> bool:
+    def update(self, wanted: Wanted) -> str:
+        """Says what was done to the service."""
         began = time.time()
         if wanted.definition.get("state"):
+            # Salt's own queue would return at once, and leave the state to a job that nobody waits for.
+            while __salt__["state.running"]() and time.monotonic() < self.deadline:
+                time.sleep(1)
             wanted.run_state(test=False)
         if wanted.unwritten():
             # Whatever is there now, it may have been started on that.
             self.save(started_with=None)
-        wanted.write()
+        if wanted.checks():
+            self.write_checked(wanted)
+        else:
+            for each in wanted.templates:
+                wanted.write(each, each["destination"])
         inputs = wanted.inputs()
         # Its state may have restarted it.
         must_act = inputs != self.record["started_with"] and not self.started_on_its_files(wanted, began)
-        if wanted.unit and _systemctl("is-enabled", "--", wanted.unit).strip() == "disabled":
-            __salt__["service.enable"](wanted.unit)
+        if wanted.unit:
+            __salt__["saltern_unit.enable"](wanted.unit)
+        done = "no restart was needed"
         if must_act:
             self.save(started_with=None)
-            self.act(wanted)
-        self.save(started_with=inputs, is_confirmed=False)
-        return must_act
+            done = self.act(wanted)
+        self.save(started_with=inputs, is_confirmed=False, passed=wanted.checks())
+        return done
 
-    def act(self, wanted: _Wanted) -> None:
-        unit, mode = wanted.unit, wanted.definition.get("change_mode") or "restart"
+    def write_checked(self, wanted: Wanted) -> None:
+        """Either all templates pass and stay, or none does. They go in order, so one may include an earlier one."""
+        due = wanted.staged if self.has_new_checks(wanted) else wanted.unwritten()
+        checked = [each for each in wanted.templates if each.get("check_cmd") and each["destination"] in due]
+        trials = {each["destination"]: wanted.trial_path(each) for each in checked}
+        with __salt__["saltern_copy.provisional"](self.path("undo"), [*wanted.staged, *trials.values()]):
+            for each in wanted.templates:
+                if each["destination"] in trials:
+                    self.run_check_cmd(wanted, each, trials[each["destination"]])
+                wanted.write(each, each["destination"])
+            self.run_check(wanted)
+
+    def run_check_cmd(self, wanted: Wanted, template: Data, trial: str) -> None:
+        destination = template["destination"]
+        os.makedirs(os.path.dirname(trial), exist_ok=True)
+        os.close(os.open(trial, os.O_CREAT | os.O_EXCL, 0o600))
+        # As in `file.managed`, the copy has the owner and mode that the file will have.
+        if os.path.isfile(destination):
+            __salt__["saltern_copy.copy"](os.path.realpath(destination), trial)
+        wanted.write(template, trial)
+        try:
+            __salt__["saltern_command.run"]("check_cmd", template["check_cmd"], self.time_left(), trial)
+        except Exception as error:
+            raise _RefusedError(f"{destination}: {str(error).replace(trial, destination)}") from None
+        os.remove(trial)
+
+    def run_check(self, wanted: Wanted) -> None:
+        try:
+            if wanted.definition.get("check"):
+                __salt__["saltern_command.run"]("check", wanted.definition["check"], self.time_left())
+        except Exception as error:
+            raise _RefusedError(str(error)) from None
+
+    def recover_from_refusal(self, wanted: Wanted, started_with: Data | None, timing: Data) -> Data:
+        """The templates are back. But its state may have changed a watched file too, or restarted it."""
+        self.deadline = time.monotonic() + timing["healthy_deadline"]
+        kept = self.record.get("kept") or {}
+        if timing["auto_revert"] and any(wanted.copy_name(path) != name for path, name in kept.items()):
+            try:
+                self.run_check(wanted)
+            except _RefusedError:
+                self.save(started_with=None)
+                return self.revert(wanted, timing)
+        if wanted.on_disk() == started_with:
+            self.save(started_with=started_with)
+        try:
+            self.probe(wanted)
+        except Exception:
+            return {}
+        return {"untouched": True}
+
+    def time_left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def act(self, wanted: Wanted) -> str:
+        """Says what was done to the service."""
+        unit = wanted.unit
+        mode = wanted.definition.get("change_mode") or "restart"
+        may_reload = mode in ("reload", "signal") and unit and self.runs_on_its_unit_files(unit)
         if unit and "service.systemctl_reload" in __salt__:
             __salt__["service.systemctl_reload"]()
         if mode == "noop":
-            return
+            return "no restart was needed"
         if wanted.definition.get("command"):
-            _run_command(wanted.definition["command"], self.deadline - time.monotonic())
-        elif mode == "signal" and __salt__["service.status"](unit):
-            name = wanted.definition.get("change_signal") or "SIGHUP"
-            if __salt__["cmd.retcode"](["systemctl", "kill", "--kill-who=main", f"--signal={name}", "--", unit]):
-                raise _FailedError(f"cannot send {name} to {unit}")
-        elif not __salt__[
-            "service.reload" if mode == "reload" and __salt__["service.status"](unit) else "service.restart"
-        ](unit):
-            raise _FailedError(f"{unit} did not {mode}")
+            __salt__["saltern_command.run"]("the command", str(wanted.definition["command"]), self.time_left())
+            return "restarted"
+        signal = (wanted.definition.get("change_signal") or "SIGHUP") if mode == "signal" else None
+        if may_reload and __salt__["saltern_unit.reload"](unit, signal, wanted.paths()):
+            return "reloaded"
+        self.save(unit_digest="")
+        __salt__["saltern_unit.restart"](unit)
+        return "restarted"
 
-    def probe(self, wanted: _Wanted) -> None:
-        health = wanted.definition.get("health") or {}
-        if (
-            wanted.unit
-            and wanted.definition.get("change_mode") != "noop"
-            and not __salt__["service.status"](wanted.unit)
-        ):
-            raise _FailedError(f"{wanted.unit} is not running")
-        if "http" in health:
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                health["http"], None, PROBE_TIMEOUT
-            ).close()
-        if "tcp" in health:
-            host, _, port = str(health["tcp"]).rpartition(":")
-            socket.create_connection((host.strip("[]") or "127.0.0.1", int(port)), PROBE_TIMEOUT).close()
-        if "command" in health:
-            _run_command(health["command"], PROBE_TIMEOUT)
+    def runs_on_its_unit_files(self, unit: str) -> bool:
+        """Only a start puts a change to those into effect."""
+        if "unit_digest" in self.record:
+            return bool(self.record["unit_digest"] == __salt__["saltern_unit.digest"](unit))
+        return bool(__salt__["saltern_unit.started_after"](unit, __salt__["saltern_unit.files"](unit)))
 
-    def wait_for_health(self, wanted: _Wanted, min_healthy_time: float) -> None:
-        healthy_since, complaint = None, "it did not stay healthy for long enough"
-        while time.monotonic() < self.deadline:
+    def probe(self, wanted: Wanted) -> str:
+        """Raises an error unless it is healthy. The result differs after each crash of its unit."""
+        has_unit = wanted.unit and wanted.definition.get("change_mode") != "noop"
+        crashes = str(__salt__["saltern_unit.crashes"](wanted.unit)) if has_unit else ""
+        __salt__["saltern_command.probe"](wanted.definition.get("health") or {})
+        return crashes
+
+    def wait_for_health(self, wanted: Wanted, min_healthy_time: float) -> None:
+        healthy_since = None
+        crashes_before = None
+        complaint = "it did not stay healthy for long enough"
+        while self.time_left() > 0:
             try:
-                self.probe(wanted)
-                healthy_since = healthy_since or time.monotonic()
+                crashes = self.probe(wanted)
+                if healthy_since is None or crashes != crashes_before:
+                    healthy_since = time.monotonic()
+                crashes_before = crashes
                 if time.monotonic() >= healthy_since + min_healthy_time:
                     return
             except Exception as error:
-                healthy_since, complaint = None, _first_line(error)
+                healthy_since = None
+                complaint = _first_line(error)
             time.sleep(PROBE_INTERVAL)
-        raise _FailedError(f"not healthy by its deadline: {complaint}")
+        raise CommandExecutionError(f"not healthy by its deadline: {complaint}")
 
-    def confirm(self, wanted: _Wanted) -> None:
+    def confirm(self, wanted: Wanted) -> None:
         inputs = self.record.get("started_with") or wanted.inputs()
         self.keep_files(wanted)
         secret_lines = __salt__["saltern_diff.secret_lines"](list(wanted.staged.values()))
-        self.save(started_with=inputs, is_confirmed=True, secret_lines=secret_lines)
+        self.save(started_with=inputs, is_confirmed=True, secret_lines=secret_lines, unit_digest=wanted.unit_digest())
 
-    def keep_files(self, wanted: _Wanted) -> None:
+    def keep_files(self, wanted: Wanted) -> None:
         """Copies are named by their content, so the record names a whole set or the one before."""
-        kept = {path: _file_digest(path) for path in wanted.paths()}
         os.makedirs(self.path("kept"), exist_ok=True)
-        names = {path: _digest([path, digest]) for path, digest in kept.items() if digest}
+        names = {path: wanted.copy_name(path) for path in wanted.paths() if os.path.isfile(path)}
         for path, name in names.items():
-            if not os.path.lexists(self.path(f"kept/{name}")):
-                _copy(path, self.path(f"kept/{name}"))
+            copy = self.path(f"kept/{name}")
+            if os.path.islink(copy) or not os.path.exists(copy):
+                __salt__["saltern_copy.copy"](wanted.written_at(path), copy)
         self.save(kept=names)
         for name in set(os.listdir(self.path("kept"))) - set(names.values()):
             os.remove(self.path(f"kept/{name}"))
 
-    def revert(self, wanted: _Wanted, timing: Data) -> Data:
+    def revert(self, wanted: Wanted, timing: Data) -> Data:
         kept = self.record.get("kept")
         if not kept:
             return {}
@@ -433,45 +359,23 @@ class _Service:
                 with contextlib.suppress(FileNotFoundError):
                     os.remove(path)
             for path, name in kept.items():
-                if _digest([path, _file_digest(path)]) != name:
-                    _copy(self.path(f"kept/{name}"), path)
+                copy = self.path(f"kept/{name}")
+                if wanted.copy_name(path) != name:
+                    __salt__["saltern_copy.copy"](copy, path if os.path.islink(copy) else wanted.written_at(path))
             self.deadline = time.monotonic() + timing["healthy_deadline"]
+            self.run_check(wanted)
             self.act(wanted)
             self.wait_for_health(wanted, 0)
         except Exception as error:
-            return {"revert_error": _first_line(error)}
-        self.save(started_with={path: _file_digest(path) for path in wanted.paths() if path in kept}, is_confirmed=True)
+            return {"revert_error": _reason(error, wanted)}
+        started_with = {path: digest for path, digest in wanted.on_disk().items() if path in kept}
+        self.save(started_with=started_with, is_confirmed=True, unit_digest=wanted.unit_digest())
         return {"reverted": True}
 
-    def run_job(self, wanted: _Wanted, token: str, timing: Data) -> Data:
-        """At most once: after a job that reboots the machine, only its health is left to see to."""
-        job = wanted.definition["job"]
-        if self.record.get("began") != token:
-            if job["fun"] not in __salt__:
-                return {"outcome": "failed", "reason": f"there is no function {job['fun']}", "untouched": True}
-            self.save(began=token, result=None, unfinished_in=_boot_id())
-            __context__["retcode"] = 0
-            # Some functions, such as `cmd.run`, behave differently when they were published.
-            publication = {**self.publication, **job}
-            arguments, named = salt.minion.load_args_and_kwargs(__salt__[job["fun"]], job["arg"], publication)
-            result = __salt__[job["fun"]](*arguments, **named)
-            self.save(result=json.loads(json.dumps(result, default=str)), unfinished_in=None)
-            has_failed = isinstance(result, dict) and not all(result.get(key, True) for key in ("result", "success"))
-            if __context__["retcode"] or has_failed:
-                return {"outcome": "failed", "reason": f"{job['fun']} failed", "return": result}
-        elif self.record["unfinished_in"] == _boot_id() and job["fun"] not in RESTARTING_FUNCTIONS:
-            raise _FailedError(f"{job['fun']} was interrupted, and its result is unknown")
+    def run_job(self, wanted: Wanted, token: str, timing: Data) -> Data:
+        job = {**self.publication, **wanted.definition["job"]}
+        failure: Data | None = __salt__["saltern_job.run"](job, token, self.record, self.save, self.deadline)
+        if failure:
+            return failure
         self.wait_for_health(wanted, timing["min_healthy_time"])
         return {"outcome": "healthy", "reason": "done", "return": self.record["result"]}
-
-
-def _copy(source: str, destination: str) -> None:
-    """By rename, so that it works for a program that is running."""
-    draft, found = f"{destination}.saltern-draft", os.lstat(source)
-    with contextlib.suppress(FileNotFoundError):
-        os.remove(draft)
-    if not os.path.islink(source):
-        os.close(os.open(draft, os.O_CREAT, 0o600))
-    shutil.copy2(source, draft, follow_symlinks=False)
-    os.lchown(draft, found.st_uid, found.st_gid)
-    os.replace(draft, destination)

@@ -5,12 +5,17 @@ use std::path::{Path, PathBuf};
 use crate::disk::{self, Draft, Result, SHARED_FILE};
 
 const RELOAD_HOOK: &str = include_str!("../../python/minion/reload_hook.py");
-const FILES: [(&str, &str); 6] = [
+const FILES: [(&str, &str); 11] = [
     ("_grains/saltern_reload.py", RELOAD_HOOK),
     ("_log_handlers/saltern_reload.py", RELOAD_HOOK),
     ("_modules/saltern.py", include_str!("../../python/minion/functions.py")),
+    ("_modules/saltern_command.py", include_str!("../../python/minion/commands.py")),
+    ("_modules/saltern_copy.py", include_str!("../../python/minion/copies.py")),
     ("_modules/saltern_diff.py", include_str!("../../python/minion/diffs.py")),
+    ("_modules/saltern_job.py", include_str!("../../python/minion/jobs.py")),
     ("_modules/saltern_service.py", include_str!("../../python/minion/services.py")),
+    ("_modules/saltern_unit.py", include_str!("../../python/minion/units.py")),
+    ("_modules/saltern_wanted.py", include_str!("../../python/minion/wanted.py")),
     ("_states/saltern.py", include_str!("../../python/minion/states.py")),
 ];
 

@@ -9,7 +9,7 @@ pub(crate) enum Rollout {
     /// Show each member's state, and the reason for it
     Status {
         service: String,
-        /// Print each change until it is done, paused or aborted; the exit status is 0 only for done
+        /// Print each change until it is done, paused or aborted; the exit status is 0 only for done, with a member current
         #[arg(short, long)]
         watch: bool,
     },

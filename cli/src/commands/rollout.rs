@@ -53,7 +53,8 @@ pub(super) fn run(dir: &Path, action: Rollout, output: &Output) -> Result<bool> 
     Ok(match command {
         Command::RolloutRun { .. } => status.state == "done" && !has("skipped"),
         Command::RolloutStart { dry_run: true, .. } => !has("broken"),
-        _ => !follows || status.state == "done",
+        // A change that has reached nobody is no success.
+        _ => !follows || (status.state == "done" && has("current")),
     })
 }
 

@@ -352,7 +352,7 @@ impl Hub {
             Input::Own(payload, reply) => self.enqueue_own(payload, reply, now),
             Input::KeysChanged(changes) => {
                 for (minion, change) in changes {
-                    if let Err(error) = self.members.change_key(&minion, change) {
+                    if let Err(error) = self.change_key(&minion, change) {
                         log::error!("{error:#}");
                     }
                 }
@@ -421,6 +421,13 @@ impl Hub {
     }
 
     /// Workers are sent the new keys ahead of any sign-in that a job under them can cause.
+    fn change_key(&self, minion: &MinionId, change: KeyChange) -> Result<()> {
+        if self.members.change_key(minion, change)? {
+            self.rollouts.forget(minion);
+        }
+        Ok(())
+    }
+
     fn rotate(&mut self, keys: Keys, now: Instant) {
         if let Err(error) = self.members.rotate(&keys) {
             return log::error!("cannot use the new publish key: {error:#}");

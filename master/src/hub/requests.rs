@@ -308,7 +308,7 @@ impl Hub {
             Effect::Stored(error) => self.storage_error = error,
             Effect::SignedIn(minion) => self.members.signed_in(minion),
             Effect::KeySeen { minion, digest } => {
-                self.members.change_key(&minion, KeyChange::Accepted(digest))?
+                self.change_key(&minion, KeyChange::Accepted(digest))?
             }
             Effect::Identify { minion, nonce, clock } => {
                 self.members.identify(&minion, &nonce, clock, false)

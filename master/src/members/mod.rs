@@ -219,8 +219,9 @@ impl Members {
         });
     }
 
-    /// What was given to a key ends with it. Another key under the same id inherits nothing.
-    pub(crate) fn change_key(&self, minion: &MinionId, change: KeyChange) -> Result<()> {
+    /// What was given to a key ends with it. Another key under the same id inherits nothing. Says
+    /// whether a key has gone.
+    pub(crate) fn change_key(&self, minion: &MinionId, change: KeyChange) -> Result<bool> {
         let is_gone = match change {
             KeyChange::Deleted => {
                 self.keys.borrow_mut().remove(minion);
@@ -242,7 +243,7 @@ impl Members {
             self.delivery.borrow_mut().forget(minion, &crypto::nonce()?, clock::now());
             self.update(|table, _| table.remove(minion));
         }
-        Ok(())
+        Ok(is_gone)
     }
 
     pub(crate) fn describe(&self, id: &MinionId) -> MemberStatus {

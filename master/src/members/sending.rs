@@ -52,6 +52,28 @@ impl Members {
         Ok((absent.filter_map(unsent).collect(), route.is_queued))
     }
 
+    /// For a job that no other minion may read. It goes down no connection that has yet to say whose
+    /// it is, unless probes are off, since then none ever does.
+    pub(crate) fn send_privately(&self, minion: &MinionId, job: &Map) {
+        let job = msgpack::encode_map(job).into();
+        let topics = self.broadcast_topic();
+        if self.probes() {
+            let connections = self.delivery.borrow().connections_of(minion).to_vec();
+            log_failure(self.send(Outgoing { job, topics, connections }));
+            self.shared.metrics.jobs.inc();
+            return;
+        }
+        let publication = Publication {
+            job,
+            topics,
+            expected: vec![minion.clone()],
+            possible: Vec::new(),
+            queue: None,
+            wants_report: false,
+        };
+        log_failure(self.publish(&publication).map(drop));
+    }
+
     /// Stores a job that was just queued. If that fails, it is taken back, and `unsent` says why.
     pub(crate) async fn store_queued(&self, job: &Bytes, unsent: &mut Map) {
         let cause = match timeout(QUEUEING_DEADLINE, self.save()).await {

@@ -1,6 +1,6 @@
 //! What an operator asks of rollouts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -11,67 +11,73 @@ use serde_json::json;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::machine::{Hold, Question, Report, Rollout, World};
-use super::member::{Member, Phase};
+use super::machine::{Report, Rollout};
 use super::messages::read_report;
+use super::status::unknown;
 use super::{Job, Rollouts, draw};
-use crate::control::protocol::{Presence, RolloutJob, RolloutList, RolloutMember, RolloutStatus};
+use crate::control::protocol::{RolloutJob, RolloutList, RolloutStatus};
 
+const SURVEY_DEADLINE: Duration = Duration::from_secs(10);
 const PREVIEW_DEADLINE: Duration = Duration::from_secs(120);
 const PREVIEWS_AT_ONCE: usize = 32;
 const JOBS_KEPT: usize = 20;
 
+/// A dry run that is under way.
+pub(super) struct Preview {
+    pub(super) service: String,
+    /// Those that have been asked, and have yet to answer.
+    pub(super) asked: BTreeSet<MinionId>,
+    pub(super) answers: mpsc::UnboundedSender<(MinionId, Value)>,
+}
+
 impl Rollouts {
     pub(crate) async fn list(&self) -> Result<RolloutList> {
-        self.survey_if_new().await?;
-        let names: Vec<_> = self.state.borrow().rollouts.keys().cloned().collect();
-        Ok(RolloutList {
-            rollouts: names.iter().filter_map(|name| self.describe(name).ok()).collect(),
-        })
+        let has_looked = self.look_at_sources().await;
+        let running = self.shared.running();
+        let services = running.config().saltern.services.0.iter();
+        let mut names: BTreeSet<_> = services.map(|service| service.name.clone()).collect();
+        names.extend(self.state.borrow().rollouts.keys().cloned());
+        let rollouts = names.iter().map(|name| self.describe_after_look(name, has_looked));
+        Ok(RolloutList { rollouts: rollouts.collect::<Result<_>>()? })
     }
 
     pub(crate) async fn status(&self, name: &str) -> Result<RolloutStatus> {
-        self.survey_if_new().await?;
-        self.describe(name)
+        let has_looked = is_job(name) || self.look_at_sources().await;
+        self.describe_after_look(name, has_looked)
     }
 
+    /// It waits for no worker, since every moment counts.
     pub(crate) async fn pause(&self, name: &str) -> Result<RolloutStatus> {
         self.change(name, Rollout::pause).await
     }
 
+    /// It also goes on without the roots that have gone.
     pub(crate) async fn resume(&self, name: &str) -> Result<RolloutStatus> {
-        self.change(name, Rollout::resume).await
+        let resume = |rollout: &mut Rollout| {
+            rollout.roots.clear();
+            rollout.resume();
+        };
+        self.change(name, resume).await?;
+        self.status(name).await
     }
 
+    /// It looks first, so that an edit which was made before it does not count as a newer change.
     pub(crate) async fn abort(&self, name: &str) -> Result<RolloutStatus> {
+        self.status(name).await?;
         self.change(name, Rollout::abort).await
     }
 
     /// Checks every member now, apart from the rollout itself, and lists them in the order of their turns.
     pub(crate) async fn preview(&self, name: &str) -> Result<RolloutStatus> {
         let mut status = self.status(name).await?;
-        ensure!(!name.starts_with(JOB_PREFIX), "only a service has a dry run");
-        let (ticket, (sender, mut answers)) = (draw(), mpsc::unbounded_channel());
-        self.previews.borrow_mut().insert(ticket, sender);
-        let mut waiting: Vec<_> = status
-            .members
-            .iter()
-            .rev()
-            .map(|member| member.id.clone())
-            .filter(|id| self.members.is_up(id))
-            .collect();
-        let (count, mut heard) = (waiting.len(), BTreeMap::new());
-        let gather = async {
-            while heard.len() < count {
-                let open = (count - waiting.len()).saturating_sub(heard.len());
-                let next = std::iter::from_fn(|| waiting.pop())
-                    .take(PREVIEWS_AT_ONCE.saturating_sub(open));
-                next.for_each(|id| self.ask(name, &id, Question::Check { ticket }));
-                heard.extend(answers.recv().await);
-            }
+        ensure!(!is_job(name), "only a service has a dry run");
+        let takes_part = |id: &MinionId| {
+            let state = self.state.borrow();
+            let member = state.rollouts.get(name).and_then(|rollout| rollout.members.get(id));
+            member.is_some_and(|member| member.is_targeted()) && self.members.is_up(id)
         };
-        let _ = timeout(PREVIEW_DEADLINE, gather).await;
-        self.previews.borrow_mut().remove(&ticket);
+        let ids = status.members.iter().map(|member| member.id.clone()).filter(takes_part);
+        let heard = self.gather_checks(name, ids.collect()).await;
 
         for member in &mut status.members {
             let answer = heard.get(&member.id).unwrap_or(&Value::Nil);
@@ -111,7 +117,39 @@ impl Rollouts {
             json!({ "job": { "fun": job.function, "arg": job.arguments }, "health": health });
         let name = self
             .add_job(Job { definition, policy, returns: BTreeMap::new(), is_over: false }, &ids)?;
-        self.change(&name, |_| {}).await
+        // Whoever is told of a failure will try again, so the job must not also run later.
+        if let Err(error) = self.save().await {
+            self.state.borrow_mut().remove_job(&name);
+            return Err(error.context("the job cannot be stored, and will not run"));
+        }
+        self.stirred.notify_one();
+        self.describe(&name)
+    }
+
+    /// The answers of those that give one in time.
+    async fn gather_checks(&self, name: &str, ids: Vec<MinionId>) -> BTreeMap<MinionId, Value> {
+        let ticket = draw();
+        let (sender, mut answers) = mpsc::unbounded_channel();
+        let preview = Preview { service: name.into(), asked: BTreeSet::new(), answers: sender };
+        self.previews.borrow_mut().insert(ticket, preview);
+        let mut heard = BTreeMap::new();
+        let gather = async {
+            for (number, id) in ids.iter().enumerate() {
+                if number >= PREVIEWS_AT_ONCE {
+                    heard.extend(answers.recv().await);
+                }
+                if let Some(preview) = self.previews.borrow_mut().get_mut(&ticket) {
+                    preview.asked.insert(id.clone());
+                }
+                self.ask(name, id, ticket);
+            }
+            while heard.len() < ids.len() {
+                heard.extend(answers.recv().await);
+            }
+        };
+        let _ = timeout(PREVIEW_DEADLINE, gather).await;
+        self.previews.borrow_mut().remove(&ticket);
+        heard
     }
 
     fn add_job(&self, job: Job, ids: &[MinionId]) -> Result<String> {
@@ -122,8 +160,7 @@ impl Rollouts {
             let oldest = over
                 .min_by_key(|name| (name.len(), name.clone()))
                 .with_context(|| format!("{JOBS_KEPT} jobs are being rolled out; abort one"))?;
-            state.jobs.remove(&oldest);
-            state.rollouts.remove(&oldest);
+            state.remove_job(&oldest);
         }
         state.jobs_started += 1;
         let name = format!("{JOB_PREFIX}{}", state.jobs_started);
@@ -133,112 +170,44 @@ impl Rollouts {
     }
 
     async fn change(&self, name: &str, change: impl FnOnce(&mut Rollout)) -> Result<RolloutStatus> {
-        self.status(name).await?;
-        ensure!(
-            !self.state.borrow().jobs.get(name).is_some_and(|job| job.is_over),
-            "{name} is over"
-        );
-        self.state.borrow_mut().rollouts.get_mut(name).map(change);
+        self.add_if_service(name);
+        {
+            let mut state = self.state.borrow_mut();
+            ensure!(!state.jobs.get(name).is_some_and(|job| job.is_over), "{name} is over");
+            change(state.rollouts.get_mut(name).with_context(|| unknown(name))?);
+        }
         self.stirred.notify_one();
         self.save().await.context("it holds, but is not stored")?;
         self.describe(name)
     }
 
-    /// So that a command which follows a reload sees what that has added.
-    async fn survey_if_new(&self) -> Result<()> {
-        let running = self.shared.running();
-        let is_new = running.config().saltern.services.0.iter().any(|service| {
-            !self
-                .sources
-                .borrow()
-                .get(&service.name)
-                .is_some_and(|sources| sources.is_from(&running))
-        });
-        if is_new { self.survey().await } else { Ok(()) }
+    /// So that an answer takes in every edit, reload and fetch that came before its question. False
+    /// if no worker had time for it.
+    async fn look_at_sources(&self) -> bool {
+        let has_looked = timeout(SURVEY_DEADLINE, self.survey()).await.is_ok();
+        self.stirred.notify_one();
+        has_looked
     }
 
-    fn describe(&self, name: &str) -> Result<RolloutStatus> {
-        let state = self.state.borrow();
-        let (rollout, job) = (
-            state
-                .rollouts
-                .get(name)
-                .with_context(|| format!("there is no service or job `{name}`"))?,
-            state.jobs.get(name),
-        );
-        self.in_world(name, |world| {
-            let describe = |id: &MinionId| {
-                let (state, reason) = self.describe_member(id, &rollout.members[id], world);
-                let result = job.and_then(|job| job.returns.get(id).cloned());
-                RolloutMember {
-                    id: id.clone(),
-                    state: state.into(),
-                    reason,
-                    result,
-                    diffs: BTreeMap::new(),
-                }
-            };
-            let members: Vec<_> = rollout.in_order().into_iter().map(describe).collect();
-            let first = |state: &str| members.iter().find(|member| member.state == state);
-            let (state, reason) = match (rollout.hold, rollout.obstacle()) {
-                (Some(Hold::Aborted), _) => ("aborted", String::new()),
-                (_, Some((id, member))) => ("paused", format!("{id}: {}", member.reason)),
-                (Some(Hold::Paused), _) => ("paused", "by an operator".into()),
-                _ if job.is_some_and(|job| job.is_over) => ("done", String::new()),
-                _ if first("updating").is_some() => ("running", String::new()),
-                _ if world.is_unsettled || first("checking").is_some() => {
-                    ("checking", String::new())
-                }
-                _ => match first("owed") {
-                    Some(next) => (
-                        "running",
-                        rollout
-                            .objection(&next.id, world)
-                            .map(|why| format!("{} waits: {why}", next.id))
-                            .unwrap_or_default(),
-                    ),
-                    None => ("done", String::new()),
-                },
-            };
-            Ok(RolloutStatus {
-                service: name.into(),
-                rollout: rollout.number,
-                state: state.into(),
-                reason,
-                members,
-            })
-        })
+    fn describe_after_look(&self, name: &str, has_looked: bool) -> Result<RolloutStatus> {
+        self.add_if_service(name);
+        self.with_rollout(name, Rollout::drop_spent_holds);
+        let mut status = self.describe(name)?;
+        if status.state == "done" && !has_looked && !is_job(name) {
+            status.state = "checking".into();
+            status.reason = "no worker has had time to look at its sources".into();
+        }
+        Ok(status)
     }
 
-    fn describe_member(
-        &self,
-        id: &MinionId,
-        member: &Member,
-        world: &World<'_>,
-    ) -> (&'static str, String) {
-        let is_unchecked = world.drift_check.is_some() && member.check.is_pending();
-        let presence = self.members.describe(id).status;
-        let state = match &member.phase {
-            Phase::Turn(turn) if turn.is_overdue => "overdue",
-            Phase::Turn(_) => "updating",
-            Phase::Failed => "failed",
-            Phase::Broken => "broken",
-            _ if !(world.is_up)(id) && presence == Presence::Alive => {
-                return ("checking", "it has yet to connect".into());
-            }
-            phase if !(world.is_up)(id) && (is_unchecked || *phase == Phase::Owed) => {
-                return (
-                    "skipped",
-                    format!(
-                        "it is {}, and stays owed",
-                        if presence == Presence::None { "not known" } else { presence.name() }
-                    ),
-                );
-            }
-            _ if is_unchecked => "checking",
-            Phase::Owed => "owed",
-            Phase::Current => "current",
-        };
-        (state, member.reason.clone())
+    /// A reload may have added a service that no survey has seen yet.
+    fn add_if_service(&self, name: &str) {
+        if self.shared.running().config().saltern.services.named(name).is_some() {
+            self.state.borrow_mut().rollouts.entry(name.into()).or_default();
+        }
     }
+}
+
+fn is_job(name: &str) -> bool {
+    name.starts_with(JOB_PREFIX)
 }

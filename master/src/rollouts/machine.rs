@@ -3,7 +3,7 @@
 //! It remembers no "changes". Each member is asked what it should have against what it last started
 //! with, and is owed a turn until it says that the two agree.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -11,7 +11,7 @@ use saltern_common::MinionId;
 use saltern_config::services::Policy;
 use serde::{Deserialize, Serialize};
 
-use super::member::{Check, Member, Phase, Turn};
+use super::member::{Check, Member, Phase, Turn, Urgency};
 use crate::members::availability::{self, Group};
 
 const CHECKS_AT_ONCE: usize = 32;
@@ -33,6 +33,9 @@ pub(super) struct Rollout {
     pub(super) is_under_way: bool,
     /// In this rollout. The first so many are the canaries.
     successes: usize,
+    /// The file and pillar roots that it has seen, and so misses when they go.
+    #[serde(default)]
+    pub(super) roots: BTreeSet<String>,
     #[serde(skip)]
     pub(super) steps: Vec<Step>,
 }
@@ -61,6 +64,8 @@ pub(super) enum Report {
         reason: String,
         is_down: bool,
     },
+    /// Its turn has failed without touching the service, which is as up or as down as before.
+    Refused(String),
     /// Its files are no longer those that were checked, and it touched nothing.
     Stale,
 }
@@ -69,6 +74,15 @@ pub(super) enum Report {
 pub(super) enum Question {
     Check { ticket: u64 },
     Turn { token: u64, revision: String, delay: Duration },
+}
+
+impl Question {
+    pub(super) fn ticket(&self) -> u64 {
+        match *self {
+            Self::Check { ticket } => ticket,
+            Self::Turn { token, .. } => token,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -94,6 +108,20 @@ pub(super) struct World<'a> {
     pub(super) draw: &'a dyn Fn() -> u64,
 }
 
+impl World<'_> {
+    pub(super) fn takes_part(&self, id: &MinionId, member: &Member) -> bool {
+        member.is_targeted() && (self.is_up)(id)
+    }
+
+    /// Whether turns wait for this member's check.
+    fn awaits(&self, id: &MinionId, member: &Member) -> bool {
+        self.drift_check.is_some()
+            && member.check.is_pending()
+            && member.turn().is_none()
+            && self.takes_part(id, member)
+    }
+}
+
 impl Rollout {
     /// For a job: everyone is owed it.
     pub(super) fn owing(ids: &[MinionId]) -> Self {
@@ -101,18 +129,6 @@ impl Rollout {
         Self {
             members: ids.iter().map(|id| (id.clone(), member.clone())).collect(),
             ..Self::default()
-        }
-    }
-
-    /// `ids` is sorted. One that leaves the target in its turn stays until that is over.
-    pub(super) fn retarget(&mut self, ids: &[MinionId]) {
-        self.members.retain(|id, member| {
-            ids.binary_search(id).is_ok() || member.turn().is_some_and(|turn| !turn.is_overdue)
-        });
-        for id in ids {
-            if !self.members.contains_key(id) {
-                self.members.insert(id.clone(), Member::default());
-            }
         }
     }
 
@@ -147,12 +163,10 @@ impl Rollout {
         now: Timestamp,
     ) -> bool {
         let Some(member) = self.members.get_mut(id) else { return false };
-        let turn_of = member.turn().filter(|turn| turn.token == ticket).map(|turn| turn.rollout);
-        if turn_of.is_none()
-            && !matches!(member.check, Check::Asked { ticket: asked, .. } if asked == ticket)
-        {
+        if member.open_question(ticket).is_none() {
             return false;
         }
+        let turn_of = member.turn().filter(|turn| turn.token == ticket).map(|turn| turn.rollout);
         let (before, mut supersedes) = (member.phase.clone(), false);
         let step = match (report, turn_of) {
             (Report::Current { .. }, None) if before == Phase::Failed => {
@@ -191,6 +205,11 @@ impl Rollout {
             }
             (Report::Failed { reason, is_down }, Some(_)) => {
                 (member.phase, member.is_down, member.has_failed) = (Phase::Failed, is_down, true);
+                Some(("failed", reason))
+            }
+            (Report::Refused(reason), Some(_)) => {
+                member.phase = Phase::Failed;
+                member.has_failed = true;
                 Some(("failed", reason))
             }
             (Report::Stale, Some(_)) if member.stale_turns >= MAX_STALE_TURNS => {
@@ -242,15 +261,23 @@ impl Rollout {
         self.note("aborted", "by an operator");
     }
 
-    /// The member that stops the rollout, if one does.
-    pub(super) fn obstacle(&self) -> Option<(&MinionId, &Member)> {
-        let stops = |member: &Member| {
-            matches!(
-                member.phase,
-                Phase::Broken | Phase::Failed | Phase::Turn(Turn { is_overdue: true, .. })
-            )
-        };
-        self.members.iter().find(|(_, member)| stops(member))
+    /// The first member that stops the rollout, and is not about to give another answer.
+    pub(super) fn standing_obstacle(&self, world: &World<'_>) -> Option<(&MinionId, &Member)> {
+        let awaits_any = self.awaited(world).next().is_some();
+        self.members.iter().find(|(id, member)| {
+            let may_be_forgiven = member.is_reverted && awaits_any;
+            member.is_obstacle() && !world.awaits(id, member) && !may_be_forgiven
+        })
+    }
+
+    /// Whether an answer that is awaited could bring a change newer than the one that was aborted.
+    pub(super) fn may_be_superseded(&self, world: &World<'_>) -> bool {
+        self.awaited(world).any(|member| !member.revision.is_empty())
+    }
+
+    fn awaited(&self, world: &World<'_>) -> impl Iterator<Item = &Member> {
+        let awaited = self.members.iter().filter(|(id, member)| world.awaits(id, member));
+        awaited.map(|(_, member)| member)
     }
 
     /// Those that it has down, each with whether that is for a turn.
@@ -265,7 +292,9 @@ impl Rollout {
     pub(super) fn is_over(&self, is_expected: impl Fn(&MinionId) -> bool) -> bool {
         self.members.iter().all(|(id, member)| match member.phase {
             Phase::Current => true,
-            Phase::Owed => self.hold == Some(Hold::Aborted) || !is_expected(id),
+            Phase::Owed => {
+                self.hold == Some(Hold::Aborted) || !member.is_targeted() || !is_expected(id)
+            }
             _ => false,
         })
     }
@@ -296,18 +325,12 @@ impl Rollout {
     }
 
     pub(super) fn advance(&mut self, world: &World<'_>) -> Vec<(MinionId, Question)> {
-        self.forgive();
-        let (mut questions, obstacle) = (self.check_members(world), self.obstacle().is_some());
-        let is_checked = |(id, member): (&MinionId, &Member)| {
-            world.drift_check.is_none()
-                || !member.check.is_pending()
-                || !(world.is_up)(id)
-                || member.turn().is_some()
-        };
+        self.drop_spent_holds(world);
+        let mut questions = self.check_members(world);
         let is_clear = self.hold.is_none()
-            && !obstacle
+            && !self.members.values().any(Member::is_obstacle)
             && !world.is_unsettled
-            && self.members.iter().all(is_checked);
+            && self.awaited(world).next().is_none();
         if is_clear {
             self.start_turns(world);
         }
@@ -327,16 +350,44 @@ impl Rollout {
             }
         }
         let is_left = |(id, member): (&MinionId, &Member)| {
-            member.turn().is_some() || (member.phase == Phase::Owed && (world.is_up)(id))
+            member.turn().is_some() || (member.phase == Phase::Owed && world.takes_part(id, member))
         };
         if is_clear && self.is_under_way && !self.members.iter().any(is_left) {
             self.is_under_way = false;
-            self.note("done", "");
-        }
-        if self.members.values().all(|member| member.phase == Phase::Current) {
-            self.hold.take_if(|hold| *hold == Hold::Aborted);
+            self.note("done", &self.shortfall(world));
         }
         questions
+    }
+
+    /// The member was not sent its turn after all, so the next `advance` asks again.
+    pub(super) fn withhold_turn(&mut self, id: &MinionId) {
+        if let Some(Member { phase: Phase::Turn(turn), .. }) = self.members.get_mut(id) {
+            turn.asked = None;
+        }
+    }
+
+    /// What a rollout that is done has not reached. Empty if every member is known to be current.
+    pub(super) fn shortfall(&self, world: &World<'_>) -> String {
+        let is_skipped = |member: &&Member| {
+            let is_unheard = member.check.is_pending() || member.check.is_late();
+            member.phase == Phase::Owed || (world.drift_check.is_some() && is_unheard)
+        };
+        match self.members.values().filter(is_skipped).count() {
+            0 if self.members.is_empty() => "its target matches no accepted minion".into(),
+            0 => String::new(),
+            skipped => format!("{skipped} skipped"),
+        }
+    }
+
+    /// Ends the failures and the abort that have nothing left to hold back.
+    pub(super) fn drop_spent_holds(&mut self, world: &World<'_>) {
+        self.forgive();
+        let is_current = |(id, member): (&MinionId, &Member)| {
+            member.phase == Phase::Current && !world.awaits(id, member)
+        };
+        if self.members.iter().all(is_current) {
+            self.hold.take_if(|hold| *hold == Hold::Aborted);
+        }
     }
 
     /// A failure stands for as long as another member may be owed the same.
@@ -357,7 +408,7 @@ impl Rollout {
         let (now, mut questions) = (world.now, Vec::new());
         let open = self.members.values().filter(|member| matches!(member.check, Check::Asked { at, .. } if now < at + CHECK_DEADLINE)).count();
         for (id, member) in &mut self.members {
-            let is_up = (world.is_up)(id);
+            let is_up = world.takes_part(id, member);
             if is_up != std::mem::replace(&mut member.was_up, is_up) {
                 member.check = Check::Due;
                 if let Phase::Turn(turn) = &mut member.phase {
@@ -373,25 +424,22 @@ impl Rollout {
             else {
                 continue;
             };
-            let is_in_background = match member.check {
-                Check::Due => false,
-                Check::Asked { at, .. } if now >= at + CHECK_DEADLINE => true,
-                Check::Done(at)
-                    if now
-                        >= at
-                            + if member.phase == Phase::Broken {
-                                RETRY_BROKEN.min(drift_check)
-                            } else {
-                                drift_check
-                            } =>
-                {
-                    true
-                }
+            let interval = match member.phase {
+                Phase::Broken => RETRY_BROKEN.min(drift_check),
+                _ => drift_check,
+            };
+            let urgency = match member.check {
+                Check::Due => Urgency::Awaited,
+                Check::Asked { at, urgency, .. } if now >= at + CHECK_DEADLINE => match urgency {
+                    Urgency::Awaited | Urgency::Late => Urgency::Late,
+                    Urgency::Routine => Urgency::Routine,
+                },
+                Check::Done(at) if now >= at + interval => Urgency::Routine,
                 _ => continue,
             };
             if open + questions.len() < CHECKS_AT_ONCE {
                 let ticket = (world.draw)();
-                member.check = Check::Asked { ticket, at: now, is_in_background };
+                member.check = Check::Asked { ticket, at: now, urgency };
                 questions.push((id.clone(), Question::Check { ticket }));
             }
         }
@@ -409,7 +457,7 @@ impl Rollout {
         let is_ready = |id: &&MinionId| {
             let member = &self.members[*id];
             member.phase == Phase::Owed
-                && (world.is_up)(id)
+                && world.takes_part(id, member)
                 && (world.drift_check.is_none() || matches!(member.check, Check::Done(_)))
         };
         let in_turn = self.members.values().filter(|member| member.turn().is_some()).count();

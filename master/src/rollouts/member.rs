@@ -20,6 +20,12 @@ pub(super) struct Member {
     /// It failed, and has nothing to try again, since its watched files were put back too.
     pub(super) is_reverted: bool,
     pub(super) stale_turns: u8,
+    /// Its key was deleted or replaced after its job began. The next holder of its id was not meant.
+    #[serde(default)]
+    pub(super) has_lost_key: bool,
+    /// Since when the target has not matched it.
+    #[serde(skip)]
+    pub(super) missing_since: Option<Timestamp>,
     #[serde(skip)]
     pub(super) check: Check,
     #[serde(skip)]
@@ -53,23 +59,59 @@ pub(super) struct Turn {
 pub(super) enum Check {
     #[default]
     Due,
-    /// Turns do not wait for one in the background.
     Asked {
         ticket: u64,
         at: Timestamp,
-        is_in_background: bool,
+        urgency: Urgency,
     },
     Done(Timestamp),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Urgency {
+    /// Something may have changed, so turns wait for the answer.
+    Awaited,
+    /// Something may have changed, but the member has let its deadline pass.
+    Late,
+    /// Nothing is known to have changed.
+    Routine,
 }
 
 impl Check {
     /// Whether turns wait for it.
     pub(super) fn is_pending(self) -> bool {
-        matches!(self, Self::Due | Self::Asked { is_in_background: false, .. })
+        matches!(self, Self::Due | Self::Asked { urgency: Urgency::Awaited, .. })
+    }
+
+    pub(super) fn is_late(self) -> bool {
+        matches!(self, Self::Asked { urgency: Urgency::Late, .. })
     }
 }
 
 impl Member {
+    pub(super) fn is_targeted(&self) -> bool {
+        self.missing_since.is_none() && !self.has_lost_key
+    }
+
+    /// The question that it has been asked under this ticket, and has yet to answer.
+    pub(super) fn open_question(&self, ticket: u64) -> Option<Question> {
+        match (self.turn(), self.check) {
+            (Some(turn), _) if turn.token == ticket => self.turn_question(),
+            (_, Check::Asked { ticket: asked, .. }) if asked == ticket => {
+                Some(Question::Check { ticket })
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether no further turn may begin because of it.
+    pub(super) fn is_obstacle(&self) -> bool {
+        matches!(
+            self.phase,
+            Phase::Broken | Phase::Failed | Phase::Turn(Turn { is_overdue: true, .. })
+        )
+    }
+
     pub(super) fn turn_question(&self) -> Option<Question> {
         self.turn().map(|turn| Question::Turn {
             token: turn.token,

@@ -6,6 +6,8 @@ mod machine;
 mod member;
 mod messages;
 mod sources;
+mod status;
+mod targeting;
 #[cfg(test)]
 mod tests;
 
@@ -14,18 +16,19 @@ use std::collections::{BTreeMap, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use saltern_common::{Map, MinionId, Value, map};
+use saltern_common::{Map, MinionId, map};
 use saltern_config::services::Policy;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Mutex, Notify};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
+use commands::Preview;
 use machine::{Question, Rollout, Step, World};
-use sources::Sources;
+use messages::ExtensionSync;
+use sources::{SURVEY_INTERVAL, Sources, Survey};
 
 use crate::bus::Bus;
 use crate::clock;
@@ -38,8 +41,6 @@ use crate::state_file::StateFile;
 use crate::throttle::Outage;
 
 const VERSION: u64 = 1;
-/// Between two looks at the sources and the targets.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Rollouts {
     shared: Arc<Shared>,
@@ -48,12 +49,17 @@ pub(crate) struct Rollouts {
     state: RefCell<State>,
     sources: RefCell<HashMap<String, Sources>>,
     groups: RefCell<Vec<Group>>,
-    /// Where the answers to dry runs go, by ticket.
-    previews: RefCell<HashMap<u64, mpsc::UnboundedSender<(MinionId, Value)>>>,
-    /// When each minion that lacked the extension was last told to sync it.
-    synced: RefCell<HashMap<MinionId, Instant>>,
+    last_survey: RefCell<Option<Survey>>,
+    /// Held during a survey, so that an older one never lands on a newer one.
+    surveying: Mutex<()>,
+    /// The dry runs that are under way, by ticket.
+    previews: RefCell<HashMap<u64, Preview>>,
+    /// The minions that were lately told to sync the extension.
+    syncs: RefCell<HashMap<MinionId, ExtensionSync>>,
     file: StateFile,
     is_unsaved: Cell<bool>,
+    /// Why the last save failed, if it did.
+    save_error: RefCell<Option<String>>,
     stirred: Notify,
 }
 
@@ -78,6 +84,11 @@ struct Job {
 }
 
 impl State {
+    fn remove_job(&mut self, name: &str) {
+        self.jobs.remove(name);
+        self.rollouts.remove(name);
+    }
+
     /// The members that the rollouts have down. A job that is over has no way to bring one back.
     fn down(&self, except: Option<&str>) -> impl Iterator<Item = (&MinionId, bool)> {
         let counts = move |name: &str| {
@@ -108,7 +119,10 @@ impl Rollouts {
             sources: RefCell::default(),
             groups: RefCell::default(),
             previews: RefCell::default(),
-            synced: RefCell::default(),
+            last_survey: RefCell::default(),
+            surveying: Mutex::default(),
+            syncs: RefCell::default(),
+            save_error: RefCell::default(),
             file,
             is_unsaved: Cell::new(false),
             stirred: Notify::new(),
@@ -141,31 +155,39 @@ impl Rollouts {
         self.state.borrow_mut().rollouts.values_mut().for_each(|rollout| rollout.recheck(minion));
     }
 
-    pub(crate) async fn save(&self) -> Result<()> {
-        let state = || {
-            self.is_unsaved.set(false);
-            self.state.borrow().clone()
-        };
-        self.file.save(state).await.inspect_err(|_| self.is_unsaved.set(true))
+    /// Its key was deleted or replaced. Whoever has its id next starts afresh.
+    pub(crate) fn forget(&self, minion: &MinionId) {
+        let state = &mut *self.state.borrow_mut();
+        for (name, rollout) in &mut state.rollouts {
+            if state.jobs.contains_key(name) {
+                rollout.dismiss(minion);
+            } else {
+                rollout.members.remove(minion);
+            }
+            self.is_unsaved.set(true);
+        }
+        self.stirred.notify_one();
+    }
+
+    /// Only `advance` clears `is_unsaved`. If a command did, a turn could be sent while the
+    /// command's save is still under way, and that save could then fail.
+    async fn save(&self) -> Result<()> {
+        let saved = self.file.save(|| self.state.borrow().clone()).await;
+        if saved.is_err() {
+            self.is_unsaved.set(true);
+        }
+        self.save_error.replace(saved.as_ref().err().map(|error| format!("{error:#}")));
+        saved
     }
 
     async fn tend(self: Rc<Self>) {
-        let (mut surveyed, mut outage) = (None::<(Instant, u64)>, Outage::default());
+        let mut outage = Outage::default();
         while !self.shared.is_stopping() {
-            let generation = self.shared.running().generation();
-            let turn = async {
-                if surveyed.is_none_or(|(at, under)| {
-                    under != generation || at.elapsed() >= SURVEY_INTERVAL
-                }) {
-                    self.survey().await?;
-                    surveyed = Some((Instant::now(), generation));
-                }
-                self.advance().await
-            };
-            if let Some(error) = outage.begins(turn.await)
-                && !self.shared.is_stopping()
-            {
-                log::error!("rollouts wait: {error:#}");
+            if self.is_survey_due() {
+                self.survey().await;
+            }
+            if let Some(error) = outage.begins(self.advance().await) {
+                log::error!("cannot store the rollouts, so their turns wait: {error:#}");
             }
             let _ = timeout(SURVEY_INTERVAL, self.stirred.notified()).await;
         }
@@ -177,30 +199,43 @@ impl Rollouts {
         let questions: Vec<_> = names.iter().map(|name| (name, self.advance_one(name))).collect();
         self.tell_members();
         self.announce_steps();
-        if self.is_unsaved.get() {
-            self.save().await?;
-        }
+        let saved = if self.is_unsaved.take() { self.save().await } else { Ok(()) };
         for (name, questions) in questions {
-            questions.into_iter().for_each(|(minion, question)| self.ask(name, &minion, question));
+            for (minion, question) in questions {
+                if saved.is_ok() || matches!(question, Question::Check { .. }) {
+                    self.ask(name, &minion, question.ticket());
+                } else if let Some(rollout) = self.state.borrow_mut().rollouts.get_mut(name) {
+                    rollout.withhold_turn(&minion);
+                }
+            }
         }
-        Ok(())
+        saved
     }
 
     fn advance_one(&self, name: &str) -> Vec<(MinionId, Question)> {
-        let Some(mut rollout) = self.state.borrow_mut().rollouts.remove(name) else {
+        if self.state.borrow().jobs.get(name).is_some_and(|job| job.is_over) {
             return Vec::new();
-        };
-        let is_over = self.state.borrow().jobs.get(name).is_some_and(|job| job.is_over);
-        let questions =
-            if is_over { Vec::new() } else { self.in_world(name, |world| rollout.advance(world)) };
-        let mut state = self.state.borrow_mut();
-        if let Some(job) = state.jobs.get_mut(name).filter(|job| !job.is_over) {
+        }
+        let questions = self.with_rollout(name, Rollout::advance).unwrap_or_default();
+        let state = &mut *self.state.borrow_mut();
+        if let Some((job, rollout)) = state.jobs.get_mut(name).zip(state.rollouts.get(name)) {
             // Just after the master's start, nobody is up, and yet nobody is away.
             job.is_over = rollout.is_over(|id| self.members.describe(id).status == Presence::Alive);
             self.is_unsaved.set(self.is_unsaved.get() || job.is_over);
         }
-        state.rollouts.insert(name.into(), rollout);
         questions
+    }
+
+    fn with_rollout<T>(
+        &self,
+        name: &str,
+        change: impl FnOnce(&mut Rollout, &World<'_>) -> T,
+    ) -> Option<T> {
+        // It is taken out, because its world is made from the rest of the state.
+        let mut rollout = self.state.borrow_mut().rollouts.remove(name)?;
+        let result = self.in_world(name, |world| change(&mut rollout, world));
+        self.state.borrow_mut().rollouts.insert(name.into(), rollout);
+        Some(result)
     }
 
     fn in_world<T>(&self, name: &str, look: impl FnOnce(&World<'_>) -> T) -> T {
@@ -218,7 +253,7 @@ impl Rollouts {
             now: clock::now(),
             policy: policy.unwrap_or_default(),
             drift_check: service.map(|_| own.drift_check),
-            is_unsettled: policy.is_none() || !is_settled,
+            is_unsettled: policy.is_none() || !is_settled || self.survey_error(name).is_some(),
             groups: &self.groups.borrow(),
             is_up: &|id| self.members.is_up(id),
             elsewhere: &elsewhere,

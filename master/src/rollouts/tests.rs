@@ -287,3 +287,54 @@ fn a_broken_member_that_goes_away_is_skipped() {
     (0..8).for_each(|_| fleet.go_round());
     assert_eq!(fleet.restarts(), [1, 1, 0, 1]);
 }
+
+#[test]
+fn a_member_that_never_answers_its_check_is_not_taken_for_current() {
+    let mut fleet = Fleet::new(Policy::default());
+    fleet.go_round();
+    fleet.edit(0, false);
+    for _ in 0..60 {
+        fleet.tick();
+        (0..4).for_each(|who| fleet.finish(0, who));
+        fleet.mail.retain(|(_, who, ..)| *who != 3);
+        fleet.deliver();
+    }
+    assert_eq!(fleet.restarts(), [1, 1, 1, 0]);
+    let last = fleet.rollouts[0].steps.last().unwrap();
+    assert_eq!((last.name, last.reason.as_str()), ("done", "1 skipped"));
+}
+
+#[test]
+fn an_abort_holds_though_no_member_has_yet_said_that_it_is_owed() {
+    let mut fleet = Fleet::new(Policy::default());
+    fleet.go_round();
+    fleet.edit(0, false);
+    fleet.rollouts[0].abort();
+    (0..3).for_each(|_| fleet.go_round());
+    assert_eq!(fleet.restarts(), [0; 4]);
+}
+
+#[test]
+fn members_that_the_target_has_lost_keep_their_progress_for_a_while() {
+    let mut fleet = after_a_failure();
+    fleet.rollouts[0].reselect(&[], fleet.now);
+    (0..3).for_each(|_| fleet.go_round());
+    assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
+
+    fleet.rollouts[0].reselect(&[], fleet.now);
+    fleet.rollouts[0].reselect(&[], fleet.now + super::targeting::GRACE);
+    assert!(fleet.rollouts[0].members.is_empty());
+}
+
+#[test]
+fn a_turn_that_touched_nothing_leaves_a_member_as_down_as_it_was() {
+    let mut fleet = Fleet::new(Policy { auto_revert: false, ..Policy::default() });
+    fleet.edit(0, true);
+    (0..3).for_each(|_| fleet.go_round());
+    fleet.edit(0, false);
+    fleet.go_round();
+    fleet.tick();
+    let token = fleet.instances[0][0].working.unwrap().0;
+    assert!(fleet.rollouts[0].hear(&fleet.ids[0], token, Report::Refused("no".into()), fleet.now));
+    assert_eq!(Vec::from_iter(fleet.rollouts[0].down()), [(&fleet.ids[0], false)]);
+}

@@ -101,6 +101,14 @@ pub(crate) fn chunk(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<
     Ok(reply.into())
 }
 
+/// The files under `dir`, which ends in a slash. Sorted.
+pub(crate) fn files_under(context: &Context<'_>, saltenv: &str, dir: &str) -> Result<Vec<String>> {
+    let listing =
+        context.snapshot.files.listing(context.config, roots_of(context.config, saltenv)?)?;
+    listing.ensure_whole(dir.trim_matches('/'))?;
+    Ok(listing.files.iter().filter(|path| path.starts_with(dir)).cloned().collect())
+}
+
 fn environment(load: &Map) -> String {
     load.get("saltenv").map_or("base".into(), python::str)
 }

@@ -1,5 +1,11 @@
 //! Real HTTP services under stock minions, probed while changes roll through them.
 
+mod nginx;
+mod outages;
+mod scripted;
+mod secrecy;
+mod status;
+
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -309,9 +315,56 @@ fn check_validates_services() {
             "{target: '*', unit: a, templates: [{source: 'salt://a', destination: a}]}",
             "must be absolute",
         ),
+        ("{target: '*', unit: a, check: ' '}", "app.check`: must be a command"),
+        (
+            "{target: '*', unit: a, templates: [{source: 'salt://a', destination: /a, check_cmd: 1}]}",
+            "check_cmd`: must be a command",
+        ),
+        (
+            "{target: '*', unit: a, templates: [{source: 'salt://typo.j2', destination: /a}]}",
+            "needs salt://typo.j2, which is not in `base`",
+        ),
         ("{target: '*', unit: a, state: app}", "needs salt://app.sls or salt://app/init.sls"),
     ] {
         site.configure(&format!("saltern: {{services: {{app: {service}}}}}"));
         site.saltern(&["check"]).exits(1).says("etc/master:").says(complaint);
     }
+}
+
+#[test]
+fn check_warns_of_a_rollout_that_would_wait_for_ever_or_go_on_blindly() {
+    let site = Site::new("");
+    site.write("states/a", "");
+    for id in ["web1", "web2", "web3", "db1"] {
+        site.write(&format!("pki/minions/{id}"), &saltern_tests::identity(0).public_pem);
+    }
+    let warnings = |own: &str, others: &str| {
+        site.configure(&format!("nodegroups: {{web: 'web*'}}\nsaltern: {{{own}}}\n{others}"));
+        let found = site.saltern(&["check", "--json"]).json()["warnings"].take();
+        let is_ours = |warning: &&Json| warning["message"].to_string().contains("`web`");
+        Vec::from_iter(found.as_array().unwrap().iter().filter(is_ours).cloned())
+    };
+    let warns = |own: &str, others: &str, text: &str| {
+        let found = warnings(own, others);
+        assert!(found.len() == 1 && found[0]["line"].is_number(), "{found:?}");
+        assert!(found[0]["message"].as_str().unwrap().contains(text), "{found:?}");
+    };
+    let keeping = |count: &str| format!("availability: {{web: {{min_alive: {count}}}}}");
+    warns(&keeping("4"), "", "above the size of the nodegroup `web` (accepted minions: 3)");
+    for count in ["3", "67%", "100%"] {
+        warns(&keeping(count), "", "leaves no member free to go");
+    }
+    let service = |more: &str| {
+        format!(
+            "services: {{web: {{target: '*', unit: a, templates: [{{source: 'salt://a', destination: /a}}], {more}}}}}"
+        )
+    };
+    warns(&service("change_mode: signal"), "", "no `check` or `check_cmd`");
+    let unfetched = "fileserver_backend: [gitfs]\ngitfs_remotes: ['file://$ROOT/files']";
+    warns(&service(""), unfetched, "cannot tell whether `web` has its salt://a");
+    for sound in [keeping("2"), keeping("66%"), service("change_mode: signal, check: a")] {
+        assert!(warnings(&sound, "").is_empty(), "{sound}");
+    }
+    site.configure(&format!("saltern: {{probes: false, {}}}", service("")));
+    site.saltern(&["check"]).ok().says("every accepted minion can read the definitions");
 }
