@@ -23,6 +23,7 @@ const INSPECTIONS: &[fn(&Loaded) -> Report] = &[
     |loaded| Report { errors: saltern_worker::missing_service_files(loaded), warnings: Vec::new() },
     saltern_host::git_copies::inspect,
     saltern_worker::review_reactions,
+    saltern_worker::review_rollouts,
 ];
 
 pub(super) fn run(dir: &Path, output: &Output) -> bool {
