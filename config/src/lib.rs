@@ -24,6 +24,7 @@ mod files;
 mod installed;
 mod load;
 mod problem;
+mod replaced_modules;
 mod resolve;
 mod review;
 mod shown;

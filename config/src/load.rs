@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::diff::{self, Change};
 use crate::settings::Invalid;
-use crate::{Config, Files, Problem, resolve, review, sdb, secrets};
+use crate::{Config, Files, Problem, replaced_modules, resolve, review, sdb, secrets};
 
 /// Why a configuration was refused.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -45,6 +45,7 @@ impl Loaded {
         match compiled {
             Ok((config, pinned, resolved)) => {
                 review::review_compiled(&files, &config, &mut report);
+                report.warnings.extend(replaced_modules::warnings(&files, &config));
                 report.errors.extend(too_large_for_workers(&resolved));
                 if !report.errors.is_empty() {
                     return Err(report);

@@ -77,13 +77,16 @@ pub(crate) fn complete(pinned: &Map) -> Map {
     for key in UNDER_ROOT_DIR {
         let Some(Value::Text(path)) = settings.get_mut(key) else { continue };
         if is_path(path) {
-            let relative = Path::new(path)
-                .strip_prefix(&root_dir)
-                .unwrap_or(Path::new(path.trim_start_matches('/')));
-            *path = absolute(&text(&root_dir.join(relative)));
+            *path = under_root(&root_dir, path);
         }
     }
     settings
+}
+
+pub(crate) fn under_root(root_dir: &Path, path: &str) -> String {
+    let relative =
+        Path::new(path).strip_prefix(root_dir).unwrap_or(Path::new(path.trim_start_matches('/')));
+    absolute(&text(&root_dir.join(relative)))
 }
 
 /// As opposed to nothing, or a URL such as `file:///dev/log`.

@@ -274,3 +274,16 @@ fn check_reads_the_pillar_files_of_every_environment() {
     site.write("pillar/dev/code.sls", "#!py\n");
     site.saltern(&["check"]).says("pillar/dev/code.sls:1");
 }
+
+#[test]
+fn a_sites_own_copy_of_a_module_that_is_served_natively_is_named() {
+    for (settings, dir) in
+        [("", "var/cache/salt/master/extmods"), ("extension_modules: /own", "own")]
+    {
+        let site = Site::new(settings);
+        site.write(&format!("{dir}/cache/localfs.py"), "");
+        site.saltern(&["check"])
+            .ok()
+            .says(&format!("{dir}/cache/localfs.py: saltern stores grains"));
+    }
+}

@@ -7,11 +7,10 @@ import time
 from pathlib import Path
 
 import pytest
+import tests.integration.pillar.test_git_pillar as salts
 import yaml
 from pytestshellutils.utils.ports import get_unused_localhost_port
 from with_saltern import SALTERN
-
-import tests.integration.pillar.test_git_pillar as salts
 
 
 @pytest.fixture(scope="class")

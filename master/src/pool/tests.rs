@@ -24,6 +24,8 @@ struct Simulated {
     is_stopped: bool,
 }
 
+type Effect = fn(&mut World, WorkerId, u64);
+
 struct World {
     pool: Pool,
     now: Instant,
@@ -37,7 +39,7 @@ struct World {
     poison: Option<RequestId>,
     spawned: usize,
     /// What an offer does to a worker, other than being held.
-    bad_offer: Option<fn(&mut Self, WorkerId, u64)>,
+    bad_offer: Option<Effect>,
     verdicts: Vec<Result<(), String>>,
 }
 
@@ -367,7 +369,7 @@ fn a_withdrawn_request_does_not_pass_for_a_quick_one() {
 
 #[test]
 fn an_offer_that_workers_refuse_die_of_or_never_finish_is_refused_and_costs_no_request() {
-    let effects: [(fn(&mut World, WorkerId, u64), &str); 3] = [
+    let effects: [(Effect, &str); 3] = [
         (|world, id, offer| world.pool.considered(id, offer, Some("no".into()), world.now), "no"),
         (|world, id, _| world.kill(id, Death::Crashed), "died as they read it"),
         (|_, _, _| {}, "had not read it in 15 s"),
