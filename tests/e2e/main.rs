@@ -22,6 +22,7 @@ mod pillar_requests;
 mod plugin_faults;
 mod plugins;
 mod preflight;
+mod proxies;
 mod publishing;
 mod reactor;
 mod rehearsal;
