@@ -139,13 +139,18 @@
   keys: fluent_handler log_handlers_dirs logstash_udp_handler logstash_zmq_handler sentry_handler
 
 - support: unsupported
+  consequence: saltern looks at each batch every 5 s; you can remove it
+  unless:
+    batch_manager_loop_interval: [5]
+
+- support: unsupported
   consequence: see `saltern.heartbeat` and `tcp_keepalive`
   keys: zmq_heartbeat_ivl zmq_heartbeat_timeout
 
 - support: unsupported
   consequence: it belongs to a backend, a mode or a process of salt-master that saltern does not have; you can remove it
   keys: >
-    azurefs batch_manager_loop_interval cluster_election_max cluster_election_min cluster_join_timeout cluster_port
+    azurefs cluster_election_max cluster_election_min cluster_join_timeout cluster_port
     fileserver_dirs mmap_cache_key_size mmap_cache_max_segment_bytes mmap_cache_size mmap_cache_slot_size
     mmap_key_id_size mmap_key_max_segment_bytes mmap_key_size mmap_key_slot_size resource_index_primary_capacity
     resource_index_primary_slot_size resource_registry_compact_load_factor resource_registry_compact_min_interval
