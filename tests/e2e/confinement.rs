@@ -298,7 +298,7 @@ fn tokens_nonces_keys_and_passwords_reach_no_event_file_or_log() {
     master.wait_for_log("unchanged");
 
     let events = events.until_now();
-    assert_eq!(events.len(), 5);
+    assert_eq!(events.len(), 6);
     let fired = events.iter().flat_map(|event| msgpack::encode_map(&event.data)).collect();
     for exposed in
         [fired, all_bytes_under(&site.path("cache/jobs")), master.daemon.output().into_bytes()]

@@ -210,3 +210,21 @@ fn a_stock_minion_notices_nothing_and_a_waiting_salt_gets_its_result(stock: Stoc
 }
 
 on_both_series!(a_stock_minion_notices_nothing_and_a_waiting_salt_gets_its_result);
+
+#[test]
+fn a_rollouts_step_that_is_yet_to_be_announced_reaches_the_returner_across_an_upgrade() {
+    let site =
+        Stock::V3008.plugin_site("saltern: {services: {app: {target: '*', change_mode: noop}}}");
+    crate::chaos::add_returner(&site);
+    let master = site.start_installed();
+    site.saltern(&["rollout", "list"]).ok();
+    // With no worker to answer, the rollouts wait in their next look at the members, and announce nothing.
+    fs::remove_file(site.path("run/saltern/workers")).unwrap();
+    for worker in master.workers() {
+        signal(worker, Signal::SIGKILL);
+    }
+    wait_until("the rollouts to wait", || master.status().queued["general"] > 0);
+    site.saltern(&["rollout", "pause", "app"]).ok();
+    master.upgrade();
+    wait_until("the returner", || site.read("returned").contains("saltern/rollout/app/paused"));
+}

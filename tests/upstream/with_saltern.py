@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import salt.version
 from saltfactories.daemons.master import SaltMaster
 from saltfactories.utils import cli_scripts
 
@@ -16,7 +17,8 @@ def entries(name):
     return [line for line in (HERE / name).read_text().splitlines() if line and not line.startswith("#")]
 
 
-LEFT_OUT = tuple(line[1:] for line in entries("tests.txt") if line.startswith("-"))
+SERIES = salt.version.__saltstack_version__.major
+LEFT_OUT = tuple(line.split()[1] for line in entries("tests.txt") if line.split()[0] in ("-", f"-{SERIES}"))
 EXPECTED_TO_FAIL = tuple(entries("expected.txt"))
 phases = []
 
@@ -34,8 +36,6 @@ def pytest_configure():
             # saltern refuses a circular nodegroup, and every test shares this configuration.
             config.get("nodegroups", {}).pop("nodegroup_loop_a", None)
             config.get("nodegroups", {}).pop("nodegroup_loop_b", None)
-            if config.get("peer") is True:
-                del config["peer"]
         return write_config(config)
 
     SaltMaster.write_config = staticmethod(write_adapted_config)

@@ -420,7 +420,6 @@ impl Hub {
         }
     }
 
-    /// Workers are sent the new keys ahead of any sign-in that a job under them can cause.
     fn change_key(&self, minion: &MinionId, change: KeyChange) -> Result<()> {
         if self.members.change_key(minion, change)? {
             self.rollouts.forget(minion);
@@ -428,6 +427,7 @@ impl Hub {
         Ok(())
     }
 
+    /// Workers are sent the new keys ahead of any sign-in that a job under them can cause.
     fn rotate(&mut self, keys: Keys, now: Instant) {
         if let Err(error) = self.members.rotate(&keys) {
             return log::error!("cannot use the new publish key: {error:#}");
