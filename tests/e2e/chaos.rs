@@ -9,20 +9,41 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use saltern::client::control::Control;
 use saltern::client::minion::{Minion, SignIn};
+use saltern_common::ipc::ROLLOUT_USER;
 use saltern_common::{Jid, Map, MinionId, lock, map, probe};
+use saltern_master::control::protocol::{Command, RolloutStatus};
 use saltern_store::JobCache;
-use saltern_tests::{Dice, Stock, identity, signal, wait_until};
+use saltern_tests::{Dice, Site, Stock, block_on, identity, signal, wait_until};
+use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 const MINIONS: usize = 8;
 const MOMENT: Duration = Duration::from_millis(20);
+
+/// An `event_return` that writes each tag on a line of `returned`.
+const RETURNER: &str = "
+def event_return(events):
+    with open('$ROOT/returned', 'a') as file:
+        file.write(''.join(event['tag'] + '\\n' for event in events))
+";
+
+pub fn add_returner(site: &Site) {
+    site.write("modules/returners/tags.py", RETURNER);
+    site.write(
+        "etc/master.d/returner.conf",
+        "event_return: tags\nevent_return_whitelist: [saltern/rollout/*]",
+    );
+}
 
 #[derive(Default)]
 struct Ledger {
     delivered: Mutex<BTreeSet<(String, String)>>,
     delivered_twice: AtomicUsize,
     acknowledged: Mutex<Vec<(String, String)>>,
+    /// Each member's turns in the rollout, by their tokens.
+    turns: Mutex<BTreeSet<(String, String)>>,
     pillars: AtomicUsize,
     connections_to_cut: AtomicUsize,
     is_closed: AtomicBool,
@@ -86,6 +107,10 @@ impl Ledger {
                 minion.request("_return", job).await.ok()?;
                 continue;
             }
+            if job.text("user") == Some(ROLLOUT_USER) {
+                minion.request("_return", self.take_turn(id, job)?).await.ok()?;
+                continue;
+            }
             let jid = job.text("jid")?;
             if !lock(&self.delivered).insert((jid.into(), id.into())) {
                 self.delivered_twice.fetch_add(1, SeqCst);
@@ -94,6 +119,22 @@ impl Ledger {
                 Some(map! { "jid" => jid, "fun" => "test.echo", "return" => result(jid, id) });
         }
         None
+    }
+
+    /// Answers as the minion extension does.
+    fn take_turn(&self, id: &str, mut job: Map) -> Option<Map> {
+        let token = job.field("arg").as_list()?.first()?.field("token").as_str().map(str::to_owned);
+        let mut turns = lock(&self.turns);
+        let outcome = match token {
+            Some(token) => {
+                turns.insert((id.into(), token));
+                "healthy"
+            }
+            None if turns.iter().any(|(member, _)| member == id) => "current",
+            None => "owed",
+        };
+        job.set("return", map! { "outcome" => outcome, "revision" => "1", "reason" => "" });
+        Some(job)
     }
 }
 
@@ -109,15 +150,32 @@ fn no_acknowledged_return_is_lost_no_job_comes_twice_and_generations_never_go_ba
         )
     };
     let (site, ledger) = (Stock::V3008.plugin_site(&settings(3, 0)), Ledger::default());
+    add_returner(&site);
+    site.write("pki/minions/away", &identity(0).public_pem);
     let mut dice = Dice(number("SALTERN_CHAOS_SEED", 1));
     let mut master = Some(site.start_installed());
     let (mut generation, mut stopped) = (1, None);
+    let steps = number("SALTERN_CHAOS_STEPS", 27);
     std::thread::scope(|scope| {
         let (_closing, ledger, address) = (Closing(&ledger), &ledger, site.request_address());
         for number in 0..MINIONS {
             scope.spawn(move || ledger.live(address, &format!("m{number}")));
         }
-        for step in 1..=number("SALTERN_CHAOS_STEPS", 27) {
+        for number in 0..MINIONS {
+            master.as_ref().unwrap().wait_for_presence(&format!("m{number}"), "alive");
+        }
+        let mut control = Control::connect(&site.path("etc")).unwrap();
+        let job = json!({
+            "selection": { "kind": "glob", "target": "m*" },
+            "function": "test.ping",
+            "arguments": [],
+            "health": {},
+            "update": { "splay": "1s", "min_healthy_time": "0s", "healthy_deadline": "2s" },
+        });
+        let job = serde_json::from_value(job).unwrap();
+        control.ask::<RolloutStatus>(&Command::RolloutRun { job }).unwrap();
+        for step in 1..=steps {
+            site.saltern(&["run", "--queue", "1h", "away", "test.echo", &step.to_string()]).ok();
             let running = master.as_mut().unwrap();
             let (worker, host) =
                 (dice.pick(&running.workers()), running.status().python.host.map(|pid| pid as i32));
@@ -151,7 +209,20 @@ fn no_acknowledged_return_is_lost_no_job_comes_twice_and_generations_never_go_ba
         stopped.into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
         let pillars = ledger.pillars.load(SeqCst);
         wait_until("Python to serve again", || ledger.pillars.load(SeqCst) > pillars);
+        wait_until("the rollout to end", || {
+            // A turn that was lost with a connection is overdue, and waits for an operator.
+            site.saltern(&["rollout", "resume", "run-1"]);
+            site.json(&["rollout", "list"])["rollouts"][0]["state"] == "done"
+        });
     });
+
+    let turns = lock(&ledger.turns);
+    assert_eq!(turns.iter().map(|(member, _)| member).collect::<BTreeSet<_>>().len(), MINIONS);
+    wait_until("the returner to hear of the rollout", || site.read("returned").contains("run-1/"));
+    let (_away, mut jobs) = master.as_ref().unwrap().member("away");
+    let queued = std::iter::repeat_with(|| block_on(jobs.next_job()).unwrap())
+        .filter_map(|job| job.field("arg").as_list()?.first()?.as_int::<u64>());
+    assert!(queued.take(steps as usize).eq(1..=steps), "each queued job comes once, and in order");
 
     assert_eq!(ledger.delivered_twice.load(SeqCst), 0);
     let addresses = master.unwrap().addresses();
