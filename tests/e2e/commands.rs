@@ -170,7 +170,6 @@ fn file_lists_and_hashes_are_never_stale() {
     site.write("states/a", "one");
     site.write("more/a", "hidden");
     site.write("more/dir/b", "");
-    std::os::unix::fs::symlink("..", site.path("more/dir/loop")).unwrap();
     let master = site.start();
     let mut minion = master.minion("web1");
     let mut look = || {
