@@ -253,3 +253,18 @@ fn five_thousand_strangers_at_once_stop_no_return_and_fill_no_disk() {
     let_traffic_flow(&swarm);
     assert_nothing_was_lost(swarm, ledger);
 }
+
+#[test]
+fn a_pillar_root_that_is_moved_aside_gives_an_error_and_not_an_empty_pillar() {
+    let site = Site::new("pillar_roots: {base: [$ROOT/pillar, $ROOT/never-there]}");
+    site.write("pillar/top.sls", "base: {'*': [data]}");
+    site.write("pillar/data.sls", "port: 443");
+    let master = site.start();
+    let mut minion = master.minion("web1");
+    assert_eq!(minion.pillar(Map::new()), map! { "port" => 443 }.into());
+    fs::rename(site.path("pillar"), site.path("aside")).unwrap();
+    assert!(minion.pillar(Map::new()).field("_errors").is_truthy());
+    master.wait_for_log("pillar has gone");
+    fs::rename(site.path("aside"), site.path("pillar")).unwrap();
+    assert_eq!(minion.pillar(Map::new()), map! { "port" => 443 }.into());
+}

@@ -29,6 +29,9 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
         overrides: &overrides,
     };
 
+    // A minion would take a pillar that lacks a whole root for the truth, and run its states on it.
+    let (saltenv, pillarenv) = request.environments(config);
+    local_tree(config, pillarenv.or(saltenv).unwrap_or("base")).ensure_no_root_is_away()?;
     let pillar = compile_either_way(context, &request, &load)?;
 
     if config.minion_data_cache {

@@ -1,4 +1,4 @@
-//! Tells a file root that is away from one that was never there.
+//! Tells a root that is away from one that was never there.
 //!
 //! Sites name roots that do not exist or may not be read, and Salt takes those as empty. But a minion
 //! deletes the modules and files that a list lacks, so a root that has been served must not seem empty
