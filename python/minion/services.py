@@ -97,6 +97,8 @@ def _first_line(text: Any) -> str:
 
 def _reason(error: Exception, wanted: Wanted | None = None) -> str:
     """It is masked before it is cut, so that no half of a secret is left. A verdict often comes last."""
+    if isinstance(error, KeyError) and str(error).startswith("'saltern_"):
+        return f"its extension lacks {error}; have `saltutil.sync_modules` bring it every `saltern_*` module"
     templates = wanted.templates if wanted else []
     text = str(__salt__["saltern_diff.masked_words"](_first_line(error), templates, wanted.staged if wanted else {}))
     half = MAX_REASON // 2

@@ -32,11 +32,12 @@ fn a_minion_reloads_restarts_units_once_and_announces_its_stop(stock: Stock) {
         );
     };
     site.write("states/conf", "first\n");
-    site.write("states/app.sls", "/usr/bin/app: {file.managed: [source: 'salt://app.sh', mode: 755]}\n/run/units/app.service: {file.managed: [source: 'salt://app.service']}");
+    site.write("states/app.sls", "/usr/bin/app: {file.managed: [source: 'salt://app.sh', mode: 755]}\n/run/units/app.service: {file.managed: [source: 'salt://app.service']}\n/etc/app.d: {file.recurse: [source: 'salt://app.d']}");
+    site.write("states/app.d/first", "");
     write_app(&site, 1);
     let (master, systemd) = (site.start(), Systemd::start(&site));
     let events = master.events();
-    systemd.shell("install $ROOT/states/app.sh /usr/bin/app && cp $ROOT/states/app.service /run/units/ && cp $ROOT/states/conf /etc/app.conf").ok();
+    systemd.shell("install $ROOT/states/app.sh /usr/bin/app && cp $ROOT/states/app.service /run/units/ && cp $ROOT/states/conf /etc/app.conf && cp -r $ROOT/states/app.d /etc/").ok();
 
     stock.configure_minion(
         &site,
@@ -85,6 +86,11 @@ fn a_minion_reloads_restarts_units_once_and_announces_its_stop(stock: Stock) {
         "{}",
         site.read("trace")
     );
+
+    site.saltern(&["rollout", "status", "app", "--watch"]).ok();
+    site.write("states/app.d/second", "new");
+    site.saltern(&["rollout", "status", "app", "--watch"]).ok();
+    assert_eq!(systemd.shell("cat /etc/app.d/second").out, "new");
 
     site.write("web1/minion.d/a.conf", "grains: {word: new}");
     systemd.shell("systemctl reload salt-minion").ok();

@@ -54,6 +54,24 @@ def crash_loop(directory):
     assert "did not stay healthy" in complaint(service.wait_for_health, wanted, 0.2)
 
 
+def other_state_run(directory):
+    running = [[], ["state.highstate is running"]]
+
+    def run_state(test):
+        raise RuntimeError(f"applied with {running} left")
+
+    functions = {"state.running": running.pop}
+    service = load("services.py", __salt__=functions, __opts__={"cachedir": directory})._Service("app")
+    service.deadline = time.monotonic() + 60
+    wanted = types.SimpleNamespace(definition={"state": "app"}, run_state=run_state)
+    assert complaint(service.update, wanted) == "applied with [] left"
+
+
+def half_synced(directory):
+    module = load("services.py", __salt__={}, __opts__={"cachedir": directory}, __context__={})
+    assert "lacks 'saltern_wanted.render'" in module.check("app", {})["reason"]
+
+
 def masks(directory):
     path = pathlib.Path(directory, "app.conf")
     path.write_text("# pass the scripts to the server\nrequirepass s3cr3t-word;\nlisten eighty\n")
@@ -79,6 +97,8 @@ def commands():
 with tempfile.TemporaryDirectory() as scratch:
     jobs()
     crash_loop(scratch)
+    other_state_run(scratch)
+    half_synced(scratch)
     masks(scratch)
     commands()
 print("all hold")

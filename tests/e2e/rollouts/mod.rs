@@ -99,6 +99,9 @@ fn wait_for_state(site: &Site, state: &str, members: &[&str]) -> Json {
 
 fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock: Stock) {
     let site = site(stock, 15);
+    // Salt writes through a link, so a revert must too.
+    site.write("web1/app/linked.conf", "");
+    std::os::unix::fs::symlink("linked.conf", site.path("web1/app/app.conf")).unwrap();
     let master = site.start();
     let _minions = [1, 2, 3].map(|number| member(stock, &site, &master, number));
     wait_for_state(&site, "done", &["current"; 3]);
