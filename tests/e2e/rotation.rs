@@ -11,7 +11,7 @@ use saltern_tests::{
 };
 use serde_json::json;
 
-on_both_series!(a_stock_minion_loses_no_job_of_a_burst_after_a_rotation);
+on_both_series!(a_stock_minion_loses_nothing_at_a_rotation_or_while_the_keys_are_away);
 
 fn publish_key(master: &Master<'_>) -> String {
     master.minion("witness").0.session().unwrap().publish_key.key_string().expose().into()
@@ -96,7 +96,7 @@ fn after_a_rotation_jobs_wait_until_the_minion_has_the_key_even_across_an_upgrad
     }
 }
 
-fn a_stock_minion_loses_no_job_of_a_burst_after_a_rotation(stock: Stock) {
+fn a_stock_minion_loses_nothing_at_a_rotation_or_while_the_keys_are_away(stock: Stock) {
     let site = stock.site("auto_accept: true");
     let master = site.start();
     let minion = stock.minion(&site, "web1", "");
@@ -115,6 +115,15 @@ fn a_stock_minion_loses_no_job_of_a_burst_after_a_rotation(stock: Stock) {
         unanswered.retain(|jid| returned.data.text("jid") != Some(jid));
     }
     assert!(!minion.output().contains("invalid serial"));
+
+    // The job itself moves the directory, so its return is sure to find it gone.
+    let (keys, aside) = (site.path("pki/minions"), site.path("pki/aside"));
+    let paths = [&keys, &aside].map(|path| Value::from(path.to_str().unwrap()));
+    let jid = master.publish("glob", "web1", "file.rename", paths.into()).jid;
+    master.wait_for_log("web1 must wait to sign in");
+    fs::rename(&aside, &keys).unwrap();
+    let returned = events.next(&format!("salt/job/{jid}/ret/web1"));
+    assert_eq!(returned.data.field("return"), &true.into());
 }
 
 /// Gives `web1` a tag, a leave and a queued job.
@@ -197,7 +206,8 @@ fn a_directory_of_keys_that_is_away_for_a_while_costs_no_member_anything() {
     master.wait_for_log("minions: the directory is gone");
     site.saltern(&["run", "*", "test.ping"]).exits(1).says("the directory is gone");
     let mut newcomer = FakeMinion::connect(site.request_address(), "web1", 1);
-    assert!(block_on(newcomer.0.sign_in(Map::new())).is_err() && !keys.exists());
+    assert_eq!(newcomer.sign_in(), SignIn::Pending);
+    assert!(!keys.exists() && !site.path("pki/minions_pre/web1").exists());
 
     // A start makes an empty directory, as any stock command would.
     master.daemon.end(Signal::SIGKILL);

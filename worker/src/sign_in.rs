@@ -71,6 +71,12 @@ impl Offer {
 fn settle(context: &mut Context<'_>, offer: &Offer, grains: &Value) -> Result<KeyState> {
     // `salt-key` or another worker may move the key between our look and our write.
     for _ in 0..3 {
+        // Every minion would pass for a new one. One that is told to wait keeps its return and asks
+        // again, whereas an error makes it drop the return.
+        if let Err(error) = context.key_store().accepted_dir() {
+            log::log!(context.level_for_strangers(), "{} must wait to sign in: {error}", offer.id);
+            return Ok(KeyState::Pending);
+        }
         let Some(state) = try_to_settle(context, offer, grains)? else { continue };
         let (level, act) = match state {
             KeyState::Accepted => (log::Level::Info, "accept"),
@@ -96,8 +102,6 @@ fn settle(context: &mut Context<'_>, offer: &Offer, grains: &Value) -> Result<Ke
 
 fn try_to_settle(context: &Context<'_>, offer: &Offer, grains: &Value) -> Result<Option<KeyState>> {
     let (config, keys, Offer { id, pem, .. }) = (context.config, context.key_store(), offer);
-    // Otherwise every minion would pass for a new one.
-    keys.accepted_dir()?;
     if config.open_mode {
         if keys.read(KeyState::Accepted, id)?.as_ref() != Some(pem) {
             keys.replace(KeyState::Accepted, id, pem)?;
