@@ -143,7 +143,7 @@ fn halted(events: &Events, jid: &str) -> Value {
 }
 
 #[test]
-fn a_batch_goes_on_past_a_silent_minion_and_says_why_it_halts() {
+fn a_batch_goes_on_past_a_silent_minion_and_a_short_fault_and_says_why_it_halts() {
     let site = Site::new("publisher_acl_blacklist: {modules: [f.barred]}");
     let master = site.start();
     let (mut fleet, events) = (Fleet::new(&master), master.events());
@@ -154,6 +154,16 @@ fn a_batch_goes_on_past_a_silent_minion_and_says_why_it_halts() {
     assert_eq!(job.field("tgt"), &Value::from_iter(["b"]));
     fleet.answer(&job, 0);
     assert_eq!(events.next("salt/batch/silent/complete").data.field("failed"), &1.into());
+
+    let (keys, aside) = (site.path("pki/minions"), site.path("pki/aside"));
+    std::fs::rename(&keys, &aside).unwrap();
+    leave_batch(&site, "patient", 700.0, "");
+    announce(&master, "salt/batch/patient/new");
+    master.wait_for_log("batch patient waits");
+    std::fs::rename(&aside, &keys).unwrap();
+    let job = fleet.next_job("f.patient");
+    fleet.answer(&job, 0);
+    events.next("salt/batch/patient/complete");
 
     leave_batch(&site, "hard", 0.0, "failhard: true");
     announce(&master, "salt/batch/hard/new");

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Context as _, Result, anyhow};
+use anyhow::{Context as _, Result};
 use saltern_common::crypto::HashType;
 use saltern_common::ipc::{Effect, Publication};
 use saltern_common::target::{self, Dialect, Target};
@@ -114,12 +114,13 @@ fn announce_refusal(context: &mut Context<'_>, mut load: Map, refusal: &Refusal)
     context.fire(tag, load);
 }
 
-/// The master starts a job of its own, under the jid that it names.
+/// The master starts a job of its own, under the jid that it names. An error may pass, but a reply with
+/// `refused` is final.
 pub(crate) fn for_master(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
     let jid = load.text("jid").and_then(Jid::parse).context("it has no jid")?;
     load.set("user", context.own_user());
     let launched = launch(context, &jid, load, &Rights::Everything)?;
-    Ok(launched.map_err(|refusal| anyhow!("{refusal}"))?.into())
+    Ok(launched.unwrap_or_else(|refusal| map! { "refused" => refusal.to_string() }).into())
 }
 
 /// Gives `jid`, `minions` and `missing`. The jid is nil if no minion matched.

@@ -28,6 +28,8 @@ const TICK: Duration = Duration::from_millis(500);
 const INTERVAL: Duration = Duration::from_secs(5);
 /// Whoever began a batch that no master has driven for so long does not expect it to run now.
 const STALE: Duration = Duration::from_secs(3600);
+/// For a fault to pass that keeps a slice from being published.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 struct Manager {
     shared: Arc<Shared>,
@@ -40,6 +42,8 @@ struct Driven {
     batch: Batch,
     /// Since its last step.
     has_progressed: bool,
+    /// Since when its next slice could not be published.
+    failing_since: Option<Instant>,
 }
 
 pub(crate) fn spawn_thread(shared: &Arc<Shared>) -> io::Result<()> {
@@ -114,7 +118,7 @@ impl Manager {
             && !batch.is_halted()
         {
             batch.halt(reason);
-            self.driven.insert(jid, Driven { batch, has_progressed: false });
+            self.driven.insert(jid, Driven { batch, has_progressed: false, failing_since: None });
         }
         Ok(())
     }
@@ -149,11 +153,12 @@ impl Manager {
             log::warn!("batch {jid} is halted, because no master has driven it for over an hour");
             batch.halt("stale");
         }
-        self.driven.insert(jid, Driven { batch, has_progressed });
+        self.driven.insert(jid, Driven { batch, has_progressed, failing_since: None });
         Ok(())
     }
 
-    fn step(&self, jid: &Jid, Driven { batch, has_progressed }: &mut Driven) -> Result<()> {
+    fn step(&self, jid: &Jid, driven: &mut Driven) -> Result<()> {
+        let Driven { batch, has_progressed, failing_since } = driven;
         let _unfinished = self.shared.unfinished();
         let store = self.store();
         let overdue = if batch.is_halted() { Vec::new() } else { batch.overdue(now()) };
@@ -163,7 +168,7 @@ impl Manager {
             }
             *has_progressed = true;
         }
-        *has_progressed |= self.publish_next_slice(jid, batch);
+        *has_progressed |= self.publish_next_slice(jid, batch, failing_since);
 
         let now = now();
         if !*has_progressed && !batch.has_ended() && batch.idle_time(now) < INTERVAL.as_secs_f64() {
@@ -184,23 +189,40 @@ impl Manager {
 
     /// Whether one was sent. That comes before it is saved: after a crash in between it is sent again,
     /// and a minion skips a jid that it has run.
-    fn publish_next_slice(&self, jid: &Jid, batch: &mut Batch) -> bool {
+    fn publish_next_slice(
+        &self,
+        jid: &Jid,
+        batch: &mut Batch,
+        failing_since: &mut Option<Instant>,
+    ) -> bool {
         let slice = batch.next_slice(now());
         let count = slice.len();
         if count == 0 {
             return false;
         }
-        match self.runtime.block_on(hub::ask_worker(&self.shared, &batch.job(slice))) {
-            Ok(_) => {
-                batch.sent(count, now());
-                return true;
-            }
-            Err(_) if self.shared.is_stopping() => {}
+        let cause = match self.runtime.block_on(hub::ask_worker(&self.shared, &batch.job(slice))) {
+            Ok(reply) => match reply.text("refused") {
+                Some(cause) => cause.to_owned(),
+                None => {
+                    *failing_since = None;
+                    batch.sent(count, now());
+                    return true;
+                }
+            },
+            Err(_) if self.shared.is_stopping() => return false,
             Err(error) => {
-                log::error!("batch {jid} is halted, because it cannot be published: {error:#}");
-                batch.halt("not published");
+                let since = failing_since.get_or_insert_with(|| {
+                    log::warn!("batch {jid} waits, because it cannot be published: {error:#}");
+                    Instant::now()
+                });
+                if since.elapsed() < PATIENCE {
+                    return false;
+                }
+                format!("{error:#}")
             }
-        }
+        };
+        log::error!("batch {jid} is halted, because it cannot be published: {cause}");
+        batch.halt("not published");
         false
     }
 
