@@ -34,7 +34,7 @@ impl Hub {
             Ok(()) if now < since + CALM_DEADLINE => self.upgrade = Some((order, since)),
             Ok(()) => {
                 _ = order.failure.send(anyhow!(
-                    "a wheel function, a peer's runner, a returner or a change of keys is still at work; try again"
+                    "a wheel function, a peer's runner, a batch, a returner or a change of keys is still at work; try again"
                 ))
             }
             Err(error) => _ = order.failure.send(error),
@@ -44,10 +44,14 @@ impl Hub {
     /// Nothing else runs on this thread from here to the `exec`.
     fn depart(&self, order: &Order) -> Result<()> {
         let _signals = signals::hold_back();
+        anyhow::ensure!(!self.shared.is_stopping(), "the master is stopping");
+        // A waiting upgrade comes here at every turn of the hub, which must not copy the rollouts each time.
+        if !self.shared.is_calm() {
+            return Ok(());
+        }
         // This fires events, which a returner cannot be given once the plug-ins are held still.
         let rollouts = self.rollouts.pack();
         let still_plugins = plugins::hold_still(&self.shared);
-        anyhow::ensure!(!self.shared.is_stopping(), "the master is stopping");
         let Some(keeper) = self
             .shared
             .keeper
