@@ -373,6 +373,6 @@ impl Delivery {
 
 impl Held {
     fn size(&self) -> usize {
-        self.job.len() + 64 * self.minions.len()
+        self.job.len() + 64 * self.minions.len() + 16 * self.proxies.len()
     }
 }

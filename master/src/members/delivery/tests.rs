@@ -73,6 +73,19 @@ fn a_deltaproxy_gets_each_job_once_however_many_of_its_minions_have_answered() {
     assert_eq!(delivery.closed(proxy), [id("b")]);
 }
 
+#[test]
+fn the_proxies_that_were_sent_a_held_job_count_towards_its_size() {
+    let mut delivery = Delivery::default();
+    let names: Vec<_> = (0..100).map(|number| format!("proxy{number}")).collect();
+    let mut expected = vec!["absent"];
+    for name in &names {
+        connect(&mut delivery, name, true);
+        expected.push(name);
+    }
+    delivery.route(&publication("job", &expected, true), NOW);
+    assert!(delivery.held[0].size() > names.len() * size_of::<ConnectionId>());
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(6), cases: 2000, failure_persistence: None, ..ProptestConfig::default() })]
 
