@@ -227,12 +227,15 @@ class _Service:
         if must_act:
             self.save(started_with=None)
             done = self.act(wanted)
-        self.save(started_with=inputs, is_confirmed=False, passed=wanted.checks())
+        passed_files = {path: inputs[path] for path in wanted.staged}
+        self.save(started_with=inputs, is_confirmed=False, passed=wanted.checks(), passed_files=passed_files)
         return done
 
     def write_checked(self, wanted: Wanted) -> None:
         """Either all templates pass and stay, or none does. They go in order, so one may include an earlier one."""
-        due = wanted.staged if self.has_new_checks(wanted) else wanted.unwritten()
+        passed = {} if self.has_new_checks(wanted) else self.record.get("passed_files", {})
+        # A state may have installed the new file already, unchecked.
+        due = [path for path, digest in wanted.inputs().items() if passed.get(path) != digest]
         checked = [each for each in wanted.templates if each.get("check_cmd") and each["destination"] in due]
         trials = {each["destination"]: wanted.trial_path(each) for each in checked}
         with __salt__["saltern_copy.provisional"](self.path("undo"), [*wanted.staged, *trials.values()]):

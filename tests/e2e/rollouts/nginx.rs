@@ -115,6 +115,25 @@ fn a_file_that_nginx_refuses_is_never_left_installed_and_a_signal_that_cannot_do
     serve("two");
     assert_eq!(pids(), first_pids);
 
+    // A highstate may install the same broken file before the turn does. Only `check_cmd` is left to find it.
+    nginx.as_object_mut().unwrap().remove("check");
+    configure(json!({ "nginx": nginx }));
+    watch("nginx").ok();
+    site.saltern(&["rollout", "pause", "nginx"]).ok();
+    edit(&site, "retrun 200 two");
+    for (id, _) in MEMBERS {
+        let path = format!("{id}/nginx.conf");
+        site.write(&path, &site.read(&path).replace("return", "retrun"));
+    }
+    site.saltern(&["rollout", "resume", "nginx"]).ok();
+    watch("nginx").exits(1).says(r#"unknown directive "retrun""#);
+    wait_until("both to refuse it", || {
+        site.saltern(&["rollout", "status", "nginx"]).out.matches("retrun").count() == 3
+    });
+    edit(&site, "return 200 three");
+    watch("nginx").ok();
+    serve("three");
+
     systemd.write("/run/units/nginx-web1.service.d/more.conf", "[Service]\nLimitNOFILE=999\n");
     systemd.shell("cd $ROOT/web2 && cp nginx new && echo >>new && mv new nginx && systemctl daemon-reload").ok();
     site.saltern(&["rollout", "start", "nginx"]).ok();
