@@ -9,10 +9,11 @@ mod demand;
 mod salt_cache;
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
+use std::{fs, io};
 
 use saltern_common::GitSource;
 use saltern_common::crypto::HashType;
@@ -159,7 +160,10 @@ impl<'a> Mirror<'a> {
         // One that is asked for by its id is in use, though no branch or tag leads to it.
         let _ = disk::remove(&self.dir.join("unused").join(commit));
         if !done.exists() {
-            disk::create_dir(&checkouts, PRIVATE_DIR)?;
+            if !checkouts.exists() {
+                disk::create_dir(&checkouts, PRIVATE_DIR)?;
+                self.give_to_owner(&checkouts)?;
+            }
             let scratch =
                 tempfile::Builder::new().prefix("draft-").tempdir_in(&checkouts).at(&checkouts)?;
             let files = scratch.path().join("files");
@@ -167,12 +171,22 @@ impl<'a> Mirror<'a> {
             let mut git = self.git();
             git.env("GIT_INDEX_FILE", scratch.path().join("index")).env("GIT_WORK_TREE", &files);
             self.run(git.args(["read-tree", "--reset", "-u", commit]), LOCAL_DEADLINE)?;
+            self.give_to_owner(&files)?;
             // Another worker may have been quicker, with the same result.
             fs::rename(&files, &done)
                 .or_else(|error| if done.exists() { Ok(()) } else { Err(error) })
                 .at(&done)?;
         }
         Ok(done)
+    }
+
+    /// Root may run `saltern pillar show` beside a master that is another user, and would lock it out.
+    fn give_to_owner(&self, tree: &Path) -> Result<()> {
+        let owner = fs::metadata(&self.dir).at(&self.dir)?;
+        if owner.uid() == 0 || fs::metadata(tree).at(tree)?.uid() != 0 {
+            return Ok(());
+        }
+        give_tree(tree, &owner).at(tree)
     }
 
     /// Marks the checkouts that are in use as fresh, and removes those that have long not been.
@@ -223,6 +237,16 @@ impl<'a> Mirror<'a> {
     fn run(&self, git: &mut Command, limit: Duration) -> Result<String> {
         command::run(git, &self.dir, limit)
     }
+}
+
+/// A directory is given last, so that its new owner cannot put a link in the way.
+fn give_tree(path: &Path, owner: &fs::Metadata) -> io::Result<()> {
+    if fs::symlink_metadata(path)?.is_dir() {
+        for entry in fs::read_dir(path)? {
+            give_tree(&entry?.path(), owner)?;
+        }
+    }
+    lchown(path, Some(owner.uid()), Some(owner.gid()))
 }
 
 fn remove_locks(dir: &Path) -> Result<()> {

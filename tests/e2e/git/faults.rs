@@ -6,9 +6,9 @@ use std::path::Path;
 use std::process::Command;
 use std::time::UNIX_EPOCH;
 
-use saltern_common::{Value, map};
+use saltern_common::{Map, Value, map};
 use saltern_tests::{
-    FakeMinion, Master, Repository, Site, Stock, binary, has, locate, on_both_series,
+    FakeMinion, Master, Repository, Site, Stock, binary, has, locate, on_both_series, run,
 };
 use serde_json::{Value as Json, json};
 
@@ -131,4 +131,19 @@ fn a_mirror_or_checkout_that_cannot_be_read_is_not_empty() {
     assert_eq!(while_unreadable(&repository, || list(minion, id, "")), Json::Null);
     assert_eq!(list(minion, id, ""), json!(["dir/a"]));
     assert_eq!(list(minion, "0123456789ab", ""), json!([]));
+}
+
+#[test]
+fn a_checkout_that_root_makes_can_be_read_by_the_masters_user() {
+    if !has(&["root"]) {
+        return;
+    }
+    let site = Site::new("user: nobody\next_pillar: [git: ['master file://$ROOT/repo']]");
+    site.lend(&["git"]);
+    Repository::new(&site, "repo", &[("top.sls", "base: {'*': [a]}"), ("a/init.sls", "a: 1")]);
+    let given = ["pki", "repo"].map(|name| site.path(name));
+    run(Command::new("chown").args(["-R", "nobody"]).args(given)).ok();
+    let master = site.start();
+    site.saltern(&["pillar", "show", "web1"]).ok().says("a: 1");
+    assert_eq!(master.minion("web1").pillar(Map::new()).to_json(), json!({ "a": 1 }));
 }
