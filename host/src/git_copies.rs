@@ -1,6 +1,7 @@
 //! Has Salt make its own, empty, copies of the git remotes. Only Salt knows which of its libraries will
 //! read them, and whether one can.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -36,7 +37,9 @@ pub fn make(loaded: &Loaded, parent_dir: &Path) -> Vec<Problem> {
 
 /// Warns of what [`make`] would, without touching the cache.
 pub fn inspect(loaded: &Loaded) -> Report {
-    let warnings = match tempfile::tempdir() {
+    // Salt writes each URL into its copy, with any password that is in it.
+    let private = PermissionsExt::from_mode(0o700);
+    let warnings = match tempfile::Builder::new().permissions(private).tempdir() {
         Ok(scratch) => {
             let mut settings = settings(loaded);
             settings.set("cachedir", &*scratch.path().to_string_lossy());

@@ -17,11 +17,13 @@ Data = dict[str, Any]
 
 # Imported before the first fork, so that no call pays for them.
 SHARED_MODULES = ("salt.auth", "salt.pillar", "salt.runner", "salt.utils.reactor", "salt.utils.templates", "salt.wheel")
+# A git hook that runs `saltern check` has these. They would turn Salt's git commands on the hook's repository.
+HOOK_VARIABLES = ("GIT_COMMON_DIR", "GIT_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_WORK_TREE")
 
 
 class Site:
     def __init__(self, directory: str) -> None:
-        for variable in ("SALT_MASTER_CONFIG", "SALT_CONFIG_DIR"):
+        for variable in ("SALT_MASTER_CONFIG", "SALT_CONFIG_DIR", *HOOK_VARIABLES):
             os.environ.pop(variable, None)
         self.directory = directory
         # Why the `sdb://` values in `opts` are still as they were written, if they are.

@@ -5,7 +5,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -59,7 +59,7 @@ impl SaltCache {
     /// The copies that Salt has made of the remote that it calls `name`.
     pub fn copies(&self, name: &str) -> Result<Vec<SaltCopy>> {
         let mut copies = Vec::new();
-        let mut waiting = vec![(PathBuf::from(name), 0)];
+        let mut waiting = Vec::from_iter(place_of(name).map(|place| (place, 0)));
         while let Some((parent, depth)) = waiting.pop() {
             for step in disk::list(&self.dir.join(&parent))? {
                 let relative = parent.join(step);
@@ -87,9 +87,9 @@ impl SaltCache {
 
     /// Removes the copies of all remotes but these.
     pub fn retain(&self, names: &[&str]) -> Result<()> {
+        let kept: Vec<_> = RESERVED.iter().chain(names).filter_map(|name| place_of(name)).collect();
         for entry in disk::list(&self.dir)? {
-            let is_kept =
-                RESERVED.iter().chain(names).any(|name| Path::new(name).starts_with(&entry));
+            let is_kept = kept.iter().any(|place| place.starts_with(&entry));
             let dir = self.dir.join(entry);
             if !is_kept && dir.is_dir() {
                 fs::remove_dir_all(&dir).if_present(&dir)?;
@@ -165,5 +165,36 @@ impl SaltCopy {
 impl Revision {
     fn of(file: &fs::Metadata) -> Self {
         Self(format!("v1 {} {} {}.{}", file.ino(), file.size(), file.mtime(), file.mtime_nsec()))
+    }
+}
+
+/// Where in the cache Salt keeps a remote of this name. A fill prunes branches and tags, so a name that
+/// leads to other repositories has no place.
+fn place_of(name: &str) -> Option<PathBuf> {
+    let steps = Path::new(name).components();
+    let place: PathBuf =
+        steps.filter(|step| !matches!(step, Component::RootDir | Component::CurDir)).collect();
+    let is_inside = place.components().all(|step| step != Component::ParentDir);
+    (is_inside && place != Path::new("")).then_some(place)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_name_of_a_remote_leads_to_its_own_copies_alone() {
+        let root = tempfile::tempdir().unwrap();
+        for repository in ["gitfs/srv/own/_", "foreign/work"] {
+            fs::create_dir_all(root.path().join(repository)).unwrap();
+            fs::write(root.path().join(repository).join("HEAD"), "").unwrap();
+        }
+        let cache = SaltCache::new(root.path(), "gitfs");
+        let foreign = root.path().join("foreign");
+        for name in [foreign.to_str().unwrap(), "../foreign", "", "."] {
+            assert_eq!(cache.copies(name).unwrap().len(), 0, "{name}");
+        }
+        cache.retain(&["/srv/own"]).unwrap();
+        assert_eq!(cache.copies("/srv/own").unwrap().len(), 1);
     }
 }

@@ -116,13 +116,20 @@ fn check_says_when_salt_cannot_read_git(stock: Stock) {
     assert!(!report.contains("cannot read git"), "{report}");
     assert!(!site.path("cache").exists());
 
-    // A Salt that has neither library.
-    site.write("hidden/git.py", "raise ImportError");
+    // A Salt that has neither library. It also notes who may enter the directory of its copies.
+    let note_mode = "import os, sys\n\
+        open('$ROOT/mode', 'w').write(oct(os.stat(os.path.dirname(sys.argv[0]) + '/..').st_mode))";
+    site.write("hidden/git.py", &format!("{note_mode}\nraise ImportError"));
     site.write("hidden/pygit2.py", "raise ImportError");
     let oracle = saltern_tests::repository().join("tests/oracle");
     let path = std::env::join_paths([site.path("hidden"), oracle]).unwrap();
     site.configure(&REMOTES.replace("'file://$ROOT/states-repo'", "'file://u:s3cret@$ROOT/a b'"));
-    let checked = run(site.command(&["check"]).env("PYTHONPATH", path));
+    // As in a git hook.
+    let hooked = site.path("pillar-repo/.git");
+    let before = site.read("pillar-repo/.git/config");
+    let checked = run(site.command(&["check"]).env("PYTHONPATH", path).env("GIT_DIR", hooked));
+    assert_eq!(site.read("pillar-repo/.git/config"), before);
+    assert_eq!(site.read("mode"), "0o40700");
     let checked = checked
         .says("`gitfs_remotes`: minions are served, but `salt-run` and orchestrations cannot read git")
         .says("`ext_pillar`: minions are served")
