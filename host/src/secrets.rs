@@ -4,7 +4,7 @@ use std::path::Path;
 
 use saltern_common::ipc::Call;
 use saltern_common::{Map, Value, map, python};
-use saltern_config::{Files, Loaded, Report, Support, support};
+use saltern_config::{Files, Loaded, Report, Support, sdb, support};
 
 use crate::Host;
 use crate::checks::DEADLINE;
@@ -34,7 +34,7 @@ pub fn compile(mut files: Files, config_dir: &Path) -> Result<Loaded, Report> {
             .map_err(|error| problem(first_setting, format!("{error:#}")))?;
         for (setting, reference) in &unknown {
             let fault = found.field("faults").field(reference);
-            if fault.is_truthy() && !can_wait(setting) {
+            if fault.is_truthy() && !can_wait(&files.settings, setting, reference) {
                 return Err(problem(setting, python::str(fault)).into());
             }
         }
@@ -56,9 +56,12 @@ pub(crate) fn driver(settings: &Map, reference: &str) -> Option<String> {
 
 /// Whether only plug-ins read the value. The host serves no call until it has them all, but the master
 /// itself would have to serve on a wrong one.
-fn can_wait(setting: &str) -> bool {
+fn can_wait(settings: &Map, setting: &str, reference: &String) -> bool {
     match setting {
-        "ext_pillar" => true,
+        "ext_pillar" => {
+            let entries = settings.field(setting).as_list().unwrap_or_default();
+            entries.iter().all(|entry| !sdb::references(entry.field("git")).contains(reference))
+        }
         "event_return_blacklist" | "event_return_whitelist" => false,
         _ => support(setting) != Support::Native,
     }

@@ -146,6 +146,9 @@ fn without_its_sdb_driver_a_master_serves_all_that_needs_no_python() {
     site.saltern(&["master"])
         .exits(1)
         .says("`master_id`: cannot look up its `sdb://` value: cannot load `own.get`");
+    let git = "ext_pillar: [git: [{'master file:///none': [root: sdb://store/word]}]]";
+    site.configure(&format!("{settings}{git}"));
+    site.saltern(&["master"]).exits(1).says("`ext_pillar`: cannot look up its `sdb://` value");
     site.configure(settings);
     let master = site.start();
     let [mut python, mut native] = ["py1", "web1"].map(|id| master.minion(id));
