@@ -32,9 +32,13 @@ pub(crate) fn load_or_create(loaded: &Loaded, config_dir: &Path) -> Result<Priva
 }
 
 /// Fails where [`load_or_create`] would, and gives its warning. Changes nothing.
-pub(crate) fn inspect(loaded: &Loaded) -> Result<Option<String>> {
+pub(crate) fn inspect(loaded: &Loaded, config_dir: &Path) -> Result<Option<String>> {
     let config = &loaded.config;
-    let warning = compare(config, stated_id(loaded).and_then(key_name).as_deref())?;
+    // Without another key, the name would change nothing.
+    let is_other_key = |file: &String| file.strip_suffix(".pem").is_some_and(|name| name != NAME);
+    let has_other_key = disk::list(&config.pki_dir)?.iter().any(is_other_key);
+    let other_name = if has_other_key { name_in_3008(loaded, config_dir) } else { None };
+    let warning = compare(config, other_name.as_deref())?;
     master_key::load(&config.pki_dir, NAME, config.key_pass.as_ref())?;
     Ok(warning)
 }

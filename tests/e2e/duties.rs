@@ -81,13 +81,14 @@ fn salt_3008_finds_the_key_under_the_masters_id() {
     assert_eq!(fs::read_dir(site.path("pki")).unwrap().count(), before, "Salt had to add {name}");
 
     // The fleet has pinned the copy, so no new key is made beside it.
-    site.write("etc/master.d/stock.conf", &format!("id: {}_master", name.trim_end_matches(".pub")));
     for name in ["pki/master.pem", "pki/master.pub"] {
         fs::remove_file(site.path(name)).unwrap();
     }
     for command in ["check", "master"] {
         site.saltern(&[command]).exits(1).says("copy that to master.pem");
     }
+    site.write("etc/master.d/stock.conf", &format!("id: {}_master", name.trim_end_matches(".pub")));
+    site.saltern(&["check"]).exits(1).says("copy that to master.pem");
 }
 
 #[test]

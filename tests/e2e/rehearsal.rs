@@ -64,6 +64,10 @@ fn what_stops_a_start_fails_check() {
         ("cachedir: $ROOT/states/top.sls/cache", "$ROOT/states/top.sls is not a directory"),
         (&format!("cachedir: {long}c\nsock_dir: {long}"), "too long a path for a socket"),
         ("{master_sign_pubkey: true, master_use_pubkey_signature: true}", "--gen-signature"),
+        (
+            "{pki_dir: $ROOT/new, master_sign_pubkey: true, master_use_pubkey_signature: true}",
+            "--gen-signature",
+        ),
     ] {
         site.configure(settings);
         both_refuse(&site, complaint);

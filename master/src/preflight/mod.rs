@@ -38,7 +38,7 @@ pub fn rehearse_start(loaded: &mut Loaded, config_dir: &Path) -> Report {
 }
 
 fn inspect_keys(findings: &mut Findings<'_>) {
-    match identity::inspect(findings.loaded) {
+    match identity::inspect(findings.loaded, findings.config_dir) {
         Ok(None) => {}
         Ok(Some(warning)) => findings.warn("pki_dir", warning),
         Err(error) => findings.fail("pki_dir", format!("{error:#}")),

@@ -57,7 +57,8 @@ pub(super) fn inspect_access(findings: &mut Findings<'_>) -> bool {
     {
         findings.warn("user", format!("every reload would be rejected, because {obstacle}"));
     }
-    is_usable(findings, "pki_dir", &config.pki_dir, ENTER) && inspect_pki(findings)
+    is_missing(&config.pki_dir)
+        || (is_usable(findings, "pki_dir", &config.pki_dir, ENTER) && inspect_pki(findings))
 }
 
 /// Whether `dir` is there, and can be used. One that is missing will be created and given to `user`, who must
