@@ -292,6 +292,11 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
     systemd.shell("rm -f /etc/logrotate.d/* && dpkg-deb --build $ROOT/old $ROOT/old.deb && dpkg --install $ROOT/old.deb").ok();
     let rule = std::fs::read_to_string(repository().join("packaging/logrotate")).unwrap();
     systemd.write("/etc/logrotate.d/saltern", &rule.replace("rotate 7", "rotate 99"));
+    // logrotate reads neither of these.
+    systemd.shell("mkdir /etc/logrotate.d/salt").ok();
+    for unread in ["salt/salt-common.logrotate", "salt-common.ucf-old"] {
+        systemd.write(&format!("/etc/logrotate.d/{unread}"), SALTS_RULE);
+    }
     systemd.shell("dpkg --path-include='*' --install $ROOT/built/saltern_*.deb && cp /lib/systemd/system/saltern.* /run/units/").ok();
     systemd
         .shell("test ! -e /etc/logrotate.d/saltern && grep 'rotate 99' /etc/logrotate.d/00-saltern")
@@ -330,6 +335,12 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
     rotate("web3");
     systemd.shell("zgrep 'sign-in of web2' /var/log/salt/master.1.gz").ok();
     systemd.shell("dpkg --purge rule && test -e /etc/logrotate.d/00-saltern").ok();
+    // A file of that name, which is no link, is the operator's.
+    let own = "/etc/logrotate.d/00-saltern";
+    let reconfigure = "/var/lib/dpkg/info/saltern.postinst triggered /etc/logrotate.d";
+    let package = "DPKG_MAINTSCRIPT_NAME=postinst DPKG_MAINTSCRIPT_PACKAGE=saltern";
+    systemd.shell(&format!("rm {own} && echo '# off' >{own} && {package} {reconfigure}")).ok();
+    systemd.shell(&format!("grep -x '# off' {own} && rm {own} && {package} {reconfigure}")).ok();
     assert_eq!(status(&systemd)["generation"], 1);
 
     let (pid, mut minion) =
