@@ -333,7 +333,7 @@ fn check_refuses_a_list_that_salt_would_widen_and_warns_of_each_flaw_in_a_logins
         ("external_auth: {pam: {\n  7: [a.b]}}", "warnings", "nobody of this system"),
         ("external_auth: {pam: {\n  ann: [a.b, '(']}}", "warnings", "item 2: `(` is not"),
         ("external_auth: {pam: {\n  ann: [{'N@none': [a.b]}]}}", "warnings", "none"),
-        ("external_auth: {pam: {\n  ann: [{'*': [{a.b: {arg: [c]}}]}]}}", "warnings", "grants any"),
+        ("external_auth: {pam: {\n  ann: [{'*': [{a.b: {arg: [c]}}]}]}}", "errors", "grants any"),
     ];
     for (settings, kind, cause) in cases {
         site.write("etc/master.d/acl.conf", settings);

@@ -21,6 +21,7 @@ const HEADINGS: [(Support, &str); 5] = [
 const INSPECTIONS: &[fn(&Loaded) -> Report] = &[
     // A master would start without these files.
     |loaded| Report { errors: saltern_worker::missing_service_files(loaded), warnings: Vec::new() },
+    saltern_config::acl::inspect,
     saltern_host::git_copies::inspect,
     saltern_worker::review_reactions,
     saltern_worker::review_rollouts,
@@ -84,5 +85,6 @@ fn look_further(mut loaded: Loaded, dir: &Path) -> Report {
         errors.extend(found.errors);
         warnings.extend(found.warnings);
     }
+    warnings.retain(|warning| !errors.contains(warning));
     Report { errors, warnings }
 }

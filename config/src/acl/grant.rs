@@ -52,7 +52,7 @@ impl Grant {
         Reader::strictly(|reader| reader.grants(value))
     }
 
-    /// For a list that no check has seen. Each entry has Salt's effect, and the first flaw is described.
+    /// For a list that no check has seen. No entry grants more than in Salt, and the first flaw is described.
     pub fn parse_unchecked_list(value: &Value) -> (Vec<Self>, Option<String>) {
         let mut reader = Reader::default();
         let grants = reader.grants(value);

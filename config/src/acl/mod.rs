@@ -1,7 +1,8 @@
 //! Who may run what, compiled from Salt's access lists.
 //!
-//! A malformed entry has the effect that it has in Salt, and a warning. It is an error instead if Salt
-//! would read it as granting more than it says, or if it is a regex or a target that we cannot use.
+//! A malformed entry has the effect that it has in Salt, and a warning. If Salt would read it as granting
+//! more than it says, it grants no more than both would, and `check` fails. A regex or a target that we
+//! cannot use is an error.
 
 mod arguments;
 mod grant;
@@ -15,6 +16,7 @@ use crate::settings::{Invalid, Setting};
 pub use arguments::Arguments;
 pub use grant::{Grant, Verdict};
 use reader::Reader;
+pub use reader::inspect;
 pub(crate) use reader::warnings;
 
 #[derive(Debug)]
@@ -165,6 +167,21 @@ mod tests {
         assert!(allows(rule, "[first, vim, nano]"));
         assert!(!allows(rule, "[first=1, vim, nano]"));
         assert!(!allows(rule, "[²=1, vim, nano]"));
+    }
+
+    #[test]
+    fn an_entry_that_salt_would_widen_is_read_and_grants_no_more_than_it_says() {
+        let acl =
+            "{ann: test.ping, bob: {'*': [test.ping]}, cat: [{'*': [{test.ping: {arg: [a]}}]}]}";
+        let acl = PublisherAcl::parse(&yaml::parse(acl).unwrap()).unwrap();
+        let allows =
+            |(user, function)| acl.grants(user).iter().any(|grant| grant.allows(function, &[]));
+        let calls =
+            [("ann", "test.ping"), ("ann", "cmd.run"), ("bob", "test.ping"), ("cat", "test.ping")];
+        assert_eq!(calls.map(allows), [true, false, false, false]);
+        assert!(
+            Blacklist::parse(&yaml::parse("[{users: [eve]}]").unwrap()).unwrap().has_user("eve")
+        );
     }
 
     #[test]

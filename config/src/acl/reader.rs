@@ -7,7 +7,7 @@ use saltern_common::{Map, Value, python};
 use super::grant::{ArgumentRule, FunctionRule, Pattern};
 use super::{Blacklist, FunctionsByMinion, Grant, PeerAcl, PublisherAcl, check_targets};
 use crate::settings::{Invalid, Setting, fields};
-use crate::{Files, Problem, sdb};
+use crate::{Files, Loaded, Problem, Report, sdb};
 
 const SETTINGS: [&str; 6] =
     ["publisher_acl", "publisher_acl_blacklist", "peer", "peer_run", "mine_get", "external_auth"];
@@ -21,11 +21,23 @@ pub(super) struct Reader {
     /// The place of the grant that is being read, counted from 1.
     item: Option<usize>,
     warnings: Vec<Invalid>,
+    /// Where Salt would do otherwise than the entry says. A master starts on these, but `check` fails.
+    departures: Vec<Invalid>,
     errors: Vec<Invalid>,
 }
 
 /// Of all the access lists in a configuration that has compiled.
 pub(crate) fn warnings(files: &Files, nodegroups: &Nodegroups) -> Vec<Problem> {
+    let Report { errors, warnings } = flaws(files, nodegroups);
+    [errors, warnings].concat()
+}
+
+/// For `check`: the entries that do not have Salt's effect. They are among the warnings of `loaded` too.
+pub fn inspect(loaded: &Loaded) -> Report {
+    Report { warnings: Vec::new(), ..flaws(&loaded.files, &loaded.config.nodegroups) }
+}
+
+fn flaws(files: &Files, nodegroups: &Nodegroups) -> Report {
     let settings = &sdb::substitute(&files.settings.pick(&SETTINGS), &files.looked_up);
     let mut reader = Reader::default();
     reader.field(settings, "publisher_acl", Reader::publisher_acl);
@@ -38,11 +50,14 @@ pub(crate) fn warnings(files: &Files, nodegroups: &Nodegroups) -> Vec<Problem> {
         }
         reader.functions_by_minion(value)
     });
-    // Salt's own code picks a login's list, and a plug-in may replace it, so no flaw there is an error.
+    // Salt's own code picks a login's list, and a plug-in may replace it, so no flaw there stops a master.
     reader
         .field(settings, "external_auth", |reader, value| reader.external_auth(value, nodegroups));
-    let flaws = reader.errors.iter().chain(&reader.warnings);
-    flaws.map(|flaw| files.problem(&flaw.path, flaw.to_string())).collect()
+    let locate = |flaw: &Invalid| files.problem(&flaw.path, flaw.to_string());
+    Report {
+        errors: reader.departures.iter().map(locate).collect(),
+        warnings: reader.errors.iter().chain(&reader.warnings).map(locate).collect(),
+    }
 }
 
 impl Reader {
@@ -53,7 +68,12 @@ impl Reader {
     }
 
     pub(super) fn first_flaw(&self) -> Option<String> {
-        self.errors.first().or(self.warnings.first()).map(|flaw| flaw.cause().into())
+        self.errors
+            .iter()
+            .chain(&self.departures)
+            .chain(&self.warnings)
+            .next()
+            .map(|flaw| flaw.cause().into())
     }
 
     pub(super) fn publisher_acl(&mut self, value: &Value) -> PublisherAcl {
@@ -75,11 +95,16 @@ impl Reader {
                 return Some(self.grants(&Value::from_iter([text])));
             }
             Value::Text(text) if !text.is_empty() => {
-                self.refuse(format!("{BY_CHARACTER}; {AS_A_LIST}"))
+                self.depart(format!("{BY_CHARACTER}, and saltern does not; {AS_A_LIST}"));
+                let salt_grants_it = text.contains('.') && !text.starts_with('@');
+                return Some(self.grants(&Value::from_iter(salt_grants_it.then_some(text))));
             }
-            Value::Map(map) if !map.is_empty() => self.refuse(format!(
-                "Salt reads each key of this map as a function that may be run on every minion; {AS_A_LIST}"
-            )),
+            Value::Map(map) if !map.is_empty() => {
+                self.depart(format!(
+                    "Salt reads each key of this map as a function that may be run on every minion, and saltern grants nothing; {AS_A_LIST}"
+                ));
+                return Some(Vec::new());
+            }
             Value::Text(_) | Value::Map(_) => {
                 self.warn_of_no_list(list);
                 return Some(Vec::new());
@@ -128,8 +153,8 @@ impl Reader {
     }
 
     pub(super) fn blacklist(&mut self, value: &Value) -> Blacklist {
-        if value.is_truthy() && value.as_map().is_none() {
-            self.refuse_with(Blacklist::mismatch(value));
+        if value.is_truthy() && value.as_list().is_some() {
+            self.depart("it must be a map; with a list, Salt fails every job, and saltern bars what it names".into());
         }
         let lists = self.accept(fields(value, &["users", "modules"]));
         let lists = lists.map(|lists| lists.0).unwrap_or_default();
@@ -250,11 +275,13 @@ impl Reader {
             ));
             return None;
         };
-        for key in rule.keys().filter(|key| !matches!(key.as_str(), Some("args" | "kwargs"))) {
-            self.refuse(format!(
-                "`{}` limits no argument, so Salt grants any; the keys are args, kwargs",
+        if let Some(key) = rule.keys().find(|key| !matches!(key.as_str(), Some("args" | "kwargs")))
+        {
+            self.depart(format!(
+                "`{}` limits no argument, so Salt grants any, and saltern none; the keys are args, kwargs",
                 python::str(key)
             ));
+            return None;
         }
         let positional = match rule.get("args") {
             None => Some(Vec::new()),
@@ -362,6 +389,10 @@ impl Reader {
 
     fn warn(&mut self, cause: impl Into<String>) {
         self.warnings.push(self.locate(&Invalid::new(cause)));
+    }
+
+    fn depart(&mut self, cause: String) {
+        self.departures.push(self.locate(&Invalid::new(cause)));
     }
 
     fn refuse(&mut self, cause: String) {
