@@ -1,6 +1,7 @@
 //! The master's own key pair, which every minion has pinned.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use saltern_common::crypto::{PrivateKey, Secret};
@@ -53,6 +54,19 @@ pub fn load_or_create(
             .replace()?;
     }
     Ok(key)
+}
+
+/// Turns each file of the pair `from` into a link to its equal in `to`, as Salt 3008 does.
+pub fn link(pki_dir: &Path, from: &str, to: &str) -> Result<()> {
+    for (original, copy) in paths(pki_dir, from).into_iter().zip(paths(pki_dir, to)) {
+        let are_files = !original.is_symlink() && !copy.is_symlink();
+        if are_files && disk::read(&original)? == disk::read(&copy)? {
+            let target = copy.file_name().unwrap_or_default();
+            let draft = tempfile::Builder::new().make_in(pki_dir, |path| symlink(target, path));
+            draft.at(pki_dir)?.persist(&original).map_err(|error| error.error).at(&original)?;
+        }
+    }
+    Ok(())
 }
 
 /// Gives a pair a second name, unless that is taken. Salt 3008 takes no link for a key.
