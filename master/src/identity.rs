@@ -24,11 +24,23 @@ pub(crate) fn load_or_create(loaded: &Loaded, config_dir: &Path) -> Result<Priva
     let bits = config.keysize.count() as u32;
     let key = master_key::load_or_create(&config.pki_dir, NAME, config.key_pass.as_ref(), bits)?;
     if let Some(name) = other_name
-        && let Err(error) = master_key::copy(&config.pki_dir, NAME, &name)
+        && let Err(error) = add_name(loaded, &name)
     {
         log::warn!("Salt 3008 will not find the master's key as {name}.pem: {error}");
     }
     Ok(key)
+}
+
+/// Salt makes a new key if it finds only links under the names that it looks for. So `master.pem` stays a
+/// file while the other name follows the host's, which may change.
+fn add_name(loaded: &Loaded, name: &str) -> disk::Result<()> {
+    let pki_dir = &loaded.config.pki_dir;
+    master_key::copy(pki_dir, NAME, name)?;
+    if loaded.resolved.field("id").is_truthy() {
+        master_key::link(pki_dir, NAME, name)
+    } else {
+        Ok(())
+    }
 }
 
 /// Fails where [`load_or_create`] would, and gives its warning. Changes nothing.

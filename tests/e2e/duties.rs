@@ -92,6 +92,20 @@ fn salt_3008_finds_the_key_under_the_masters_id() {
 }
 
 #[test]
+fn with_a_stated_id_the_usual_names_become_links_to_the_same_key() {
+    let site = Site::new("id: m1_master\nsaltern: {salt_version: 3008}");
+    let key = site.read("pki/master.pem");
+    for _ in 0..2 {
+        drop(site.start());
+        for suffix in ["pem", "pub"] {
+            let target = fs::read_link(site.path(&format!("pki/master.{suffix}"))).unwrap();
+            assert_eq!(target.to_str().unwrap(), format!("m1.{suffix}"));
+        }
+        assert_eq!((site.read("pki/master.pem"), site.mode("pki/m1.pem")), (key.clone(), 0o400));
+    }
+}
+
+#[test]
 fn after_the_switch_the_environment_is_the_users() {
     if !has(&["root"]) {
         return;
