@@ -69,11 +69,20 @@ impl KeyCall {
             arguments.set(name, value);
         }
         ensure!(arguments.contains_key("match"), "it has no `match`");
+        let is_by_name = function.ends_with("_dict");
+        let wanted = arguments.field("match");
+        let globs = wanted.as_list().unwrap_or(std::slice::from_ref(wanted));
+        // As text, their brackets and commas would be read as patterns.
+        let is_collection = |glob: &Value| matches!(glob, Value::List(_) | Value::Map(_));
+        ensure!(
+            is_by_name || !globs.iter().any(is_collection),
+            "`match` must be a glob or a list of them; a map is for `wheel.{function}_dict`"
+        );
         let named = (!named.is_empty()).then_some(Value::Map(named));
         Ok(Self {
             function: function.into(),
             action,
-            is_by_name: function.ends_with("_dict"),
+            is_by_name,
             arguments,
             passed: positional.iter().cloned().chain(named).collect(),
         })
@@ -89,7 +98,12 @@ impl KeyCall {
         Self::new(function, wanted.as_slice(), named)
     }
 
-    pub(crate) fn wanted(&self) -> &Value {
+    /// `None` for the `_dict` forms, which read no id as a pattern.
+    pub(crate) fn globs(&self) -> Option<&Value> {
+        (!self.is_by_name).then(|| self.wanted())
+    }
+
+    fn wanted(&self) -> &Value {
         self.arguments.field("match")
     }
 
@@ -128,8 +142,12 @@ impl KeyCall {
             }
         };
         for state in states {
-            for id in self.chosen(context.key_store(), state)? {
-                self.change_key(context, state, &id)?;
+            let ids = self.chosen(context.key_store(), state)?;
+            if state == Accepted && !context.config.preserve_minion_cache {
+                context.minion_data().forget_all(&ids)?;
+            }
+            for id in &ids {
+                self.change_key(context, state, id)?;
             }
         }
         Ok(())
@@ -149,9 +167,6 @@ impl KeyCall {
         }
         if state == Accepted && config.rotate_aes_key {
             KeyStore::request_rotation(&config.cachedir)?;
-        }
-        if state == Accepted && !config.preserve_minion_cache {
-            context.minion_data().forget(id)?;
         }
         let is_changed = match new_state {
             Some(new_state) => keys.transfer(id, state, new_state)?,
@@ -190,6 +205,7 @@ impl KeyCall {
         match if self.is_by_name { self.wanted().field(state.dir_name()) } else { self.wanted() } {
             Value::Nil => Vec::new(),
             Value::List(items) => items.iter().map(python::str).collect(),
+            id if self.is_by_name => vec![python::str(id)],
             text => python::str(text).split(',').map(Into::into).collect(),
         }
     }

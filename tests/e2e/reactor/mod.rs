@@ -228,6 +228,47 @@ fn a_key_reaction_that_salt_would_not_run_moves_no_key() {
 }
 
 #[test]
+fn event_data_of_another_shape_deletes_no_other_key() {
+    let site = site("x: {wheel.key.delete: [match: {{ data.data.id | json }}]}");
+    for id in ["a", "b"] {
+        site.write(&format!("pki/minions_pre/{id}"), &identity(1).public_pem);
+    }
+    let master = site.start();
+    let (mut web, events) = (master.minion("web1"), master.events());
+    for id in ["{k: ',*,'}", "[[a-z]]"] {
+        web.fire("app/up", map! { "id" => yaml::parse(id).unwrap() });
+        assert!(outcome(&events).contains("`match` must be a glob"), "{id}");
+    }
+    site.write(
+        "states/react.sls",
+        "x: {wheel.key.delete_dict: [match: {minions_pre: {{ data.data.id | json }} }]}",
+    );
+    web.fire("app/up", map! { "id" => "a,b" });
+    events.next("salt/wheel/*/ret");
+    assert_eq!(site.json(&["key", "list"])["pending"], serde_json::json!(["a", "b"]));
+}
+
+#[test]
+fn salt_renders_under_allow_undefined_and_is_still_guarded() {
+    let site = Stock::V3008
+        .plugin_site("allow_undefined: true\nreactor: [{'app/*': ['salt://react.sls']}]");
+    site.write(
+        "states/react.sls",
+        "x: {local.test.echo: [tgt: web1, arg: [\"a{{ data.absent }}: {{ data.data.x }}\"]]}",
+    );
+    let master = site.start();
+    let (mut web, events) = (master.minion("web1"), master.events());
+    web.fire("app/up", map! { "x" => "b" });
+    assert_eq!(outcome(&events), "['web1'] ['a: b']");
+    // A key that is not text hides nothing from the guard.
+    let hidden = map! { Value::from(vec![0xff_u8]) => "\", \"b" };
+    for x in [Value::from("\", \"b"), hidden.into()] {
+        web.fire("app/up", map! { "x" => &x });
+        assert!(outcome(&events).contains("event data"), "{x:?}");
+    }
+}
+
+#[test]
 fn failed_states_are_announced_when_results_come_in_a_list() {
     let site = Site::new("");
     let master = site.start();

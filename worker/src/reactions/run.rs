@@ -1,5 +1,6 @@
 //! Starts one reaction.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
@@ -73,7 +74,9 @@ fn change_keys(context: &mut Context<'_>, reaction: &Reaction, jid: &Jid) -> Res
         named.retain(|key, _| !key.as_str().is_some_and(|key| COMPILER_OPTIONS.contains(&key)));
         KeyCall::from_options(function, named)?
     };
-    check_target(reaction, "keys", call.wanted())?;
+    if let Some(globs) = call.globs() {
+        check_target(reaction, "keys", globs)?;
+    }
     call.run(context, jid)
 }
 
@@ -118,28 +121,26 @@ fn named_arguments(args: &Value) -> Result<Map> {
 /// Quoting keeps `*` from being YAML, but not from being every minion.
 fn check_target(reaction: &Reaction, kind: &str, target: &Value) -> Result<()> {
     let words = target.as_list().unwrap_or(std::slice::from_ref(target));
-    let is_widened = |word: String| {
-        let has_regex =
-            kind.ends_with("pcre") || ["E@", "P@", "J@"].iter().any(|engine| word.contains(engine));
-        let syntax = match (kind, target) {
-            ("list", Value::List(_)) | ("keys", Value::Map(_)) => "",
-            ("list", _) => ",",
-            ("glob" | "grain" | "pillar", _) => "*?[",
-            ("keys", _) => "*?[,",
-            _ if has_regex => ".*?[]()|\\^$+{@, ",
-            _ => "*?[]()@, ",
-        };
-        // Python also splits a compound target at these.
-        let is_space = |c: char| c.is_whitespace() || c.is_control();
-        let is_syntax = |c: char| syntax.contains(if is_space(c) { ' ' } else { c });
-        let is_operator = kind == "compound" && ["and", "or", "not"].contains(&word.as_str());
-        reaction.inserted.iter().any(|(text, from_event)| {
-            (is_operator && *text == word)
-                || (from_event.contains(is_syntax) && word.contains(text))
-        })
+    let words: HashSet<_> = words.iter().map(python::str).collect();
+    let names_regex = |word: &String| ["E@", "P@", "J@"].iter().any(|engine| word.contains(engine));
+    let syntax = match (kind, target) {
+        ("list", Value::List(_)) => return Ok(()),
+        ("list", _) => ",",
+        ("glob" | "grain" | "pillar", _) => "*?[",
+        ("keys", _) => "*?[,",
+        _ if kind.ends_with("pcre") || words.iter().any(names_regex) => ".*?[]()|\\^$+{@, ",
+        _ => "*?[]()@, ",
+    };
+    // Python also splits a compound target at these.
+    let is_space = |c: char| c.is_whitespace() || c.is_control();
+    let is_syntax = |c: char| syntax.contains(if is_space(c) { ' ' } else { c });
+    let widens = |(text, from_event): &(String, String)| {
+        let is_operator = kind == "compound" && ["and", "or", "not"].contains(&text.as_str());
+        (is_operator && words.contains(text))
+            || (from_event.contains(is_syntax) && words.iter().any(|word| word.contains(text)))
     };
     ensure!(
-        !words.iter().map(python::str).any(is_widened),
+        !reaction.inserted.iter().any(widens),
         "event data would be read as a pattern in its target; pass it in a list, with `tgt_type: list`"
     );
     Ok(())
