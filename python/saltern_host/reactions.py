@@ -1,5 +1,6 @@
 """Reactions that only Salt can render, or run."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -18,6 +19,7 @@ from .runners import identity, wheel_opts
 from .site import Data, Site, logged_errors
 
 QUOTING_FILTERS = ("json", "tojson", "yaml", "yaml_dquote", "yaml_encode", "yaml_squote")
+ESCAPING_FILTERS = ("e", "escape", "forceescape")
 LOADING_FILTERS = ("load_json", "load_yaml")
 PRINT_FILTER = "saltern_print"
 
@@ -43,6 +45,10 @@ class Printed(str):
 
     def __str__(self) -> str:
         return self
+
+
+class Escaped(markupsafe.Markup):  # type: ignore[misc]
+    """Text that is safe in HTML, which does not make it safe in YAML."""
 
 
 class Generator(jinja2.compiler.CodeGenerator):  # type: ignore[misc]
@@ -88,14 +94,18 @@ class Recorder:
         environment.code_generator_class = Generator
         filters = environment.filters
         filters[PRINT_FILTER] = self.printed
-        filters.update({name: marking(filters[name]) for name in QUOTING_FILTERS})
+        filters.update({name: marking(filters[name], markupsafe.Markup) for name in QUOTING_FILTERS})
+        filters.update({name: marking(filters[name], Escaped) for name in ESCAPING_FILTERS})
         filters.update({name: self.recording(filters[name]) for name in LOADING_FILTERS})
 
     def printed(self, value: Any) -> Printed:
         text = Printed(value)
-        part: Data = {"text": text[:], "quoted": isinstance(value, markupsafe.Markup)}
+        is_quoted = isinstance(value, markupsafe.Markup) and not isinstance(value, Escaped)
+        part: Data = {"text": text[:], "quoted": is_quoted}
         if isinstance(value, (dict, list)):
-            part["data"] = json.loads(json.dumps(value, default=str, skipkeys=True))
+            # With a key that JSON cannot hold, the whole is judged as text.
+            with contextlib.suppress(TypeError):
+                part["data"] = json.loads(json.dumps(value, default=str))
         text.parts = self.blocks[id(value)][1] if id(value) in self.blocks else [part]
         return text
 
@@ -131,8 +141,8 @@ class Recorder:
         return load_and_record
 
 
-def marking(quote: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(quote)(lambda *arguments, **named: markupsafe.Markup(quote(*arguments, **named)))
+def marking(quote: Callable[..., Any], kind: type[str]) -> Callable[..., Any]:
+    return functools.wraps(quote)(lambda *arguments, **named: kind(quote(*arguments, **named)))
 
 
 def react(site: Site, low: Data, jid: str) -> None:

@@ -140,10 +140,11 @@ impl<'a> Evaluator<'a, '_> {
             ("map", Some(Object::Text(name))) => name,
             (name, _) => name,
         };
-        if applied == "yaml" {
-            self.inherited.check_dump(input)?;
+        if applied != "yaml" {
+            return filters::apply(input, arguments);
         }
-        filters::apply(input, arguments)
+        self.inherited.check_dump(input)?;
+        filters::apply(self.block_text(input).as_ref().unwrap_or(input), arguments)
     }
 
     pub(super) fn call(&mut self, call: &'a Call<'a>) -> Result<Object> {

@@ -42,6 +42,7 @@ pub fn render_reaction(
         Some(guard) => match (renderer(None).render(&file, &variables), model) {
             (Ok(document), Ok(model)) => guard.check(&document, &model).map(|()| document)?,
             (Err(error), model) if error.outside || model.is_err() => return Err(error),
+            (_, Err(error)) if error.outside => return Err(error),
             _ => return Err(guard.refusal()),
         },
     };

@@ -171,7 +171,7 @@ fn every_injection_is_refused_and_no_plain_text_is() {
 }
 
 /// An argument, the event's `text` in JSON, and the argument that results, unless it is refused.
-const EXAMPLES: [(&str, &str, Option<&str>); 16] = [
+const EXAMPLES: [(&str, &str, Option<&str>); 21] = [
     ("{{ data.text }}", r#"["a: b", "it's", 1]"#, Some(r#"["a: b", "it's", 1]"#)),
     ("{{ data.text }}", r#"{"k": "a #b"}"#, Some(r#"{"k": "a #b"}"#)),
     ("\"{{ data.text }}\"", r#"["a: b"]"#, Some(r#""['a: b']""#)),
@@ -188,6 +188,19 @@ const EXAMPLES: [(&str, &str, Option<&str>); 16] = [
         r#""a: b""#,
         Some(r#""echo a: b""#),
     ),
+    (
+        "{% set line %}echo {{ data.text }}{% endset %}{{ line | yaml }}",
+        r#""a""#,
+        Some(r#""echo a""#),
+    ),
+    (
+        "{{ data.text | yaml(False) | indent(8) }}",
+        r#"{"a": 1, "b": 2}"#,
+        Some(r#"{"a": 1, "b": 2}"#),
+    ),
+    ("user:{{ data.text }}", r#"{"k": 1}"#, None),
+    ("a{{ data.text }}#b", r#"" ""#, None),
+    ("a{{ data.text }}b", r#"" ""#, Some(r#""a b""#)),
     ("{{ data.text }}", r#"["x\"', 'y"]"#, None),
     ("echo {{ data.text }}", r#"{"runas": "root"}"#, None),
     ("{{ data.text }} --dry-run", r#""x #""#, None),
@@ -196,6 +209,13 @@ const EXAMPLES: [(&str, &str, Option<&str>); 16] = [
     ("user:{{ data.text }}", r#"" root""#, None),
     ("user:{{ data.text }}", r#""""#, None),
     ("{{ data.text | base64_decode }}", r#""YTogYg==""#, None),
+];
+
+/// Only Salt has these filters.
+const EXAMPLES_FOR_SALT: [(&str, &str, Option<&str>); 3] = [
+    ("{{ data.text | e }}", r#""a=b""#, Some(r#""a=b""#)),
+    ("{{ data.text | e }}", r#""runas: root""#, None),
+    ("{{ data.text | escape | trim }} --dry-run", r#""x #""#, None),
 ];
 
 fn example(argument: &str, text: &str) -> (String, Map) {
@@ -221,13 +241,32 @@ fn lists_filters_and_spaces_are_judged_by_what_they_do() {
     assert_eq!(native(&loaded, &two_lines, &data).err().unwrap().line, Some(6));
 }
 
+#[test]
+fn block_yaml_that_is_not_indented_adds_no_reaction() {
+    let template =
+        "x:\n  local.test.arg:\n    - tgt: web1\n    - arg:\n      - {{ data.text | yaml(False) }}";
+    let text = yaml::parse("{a: 1, z: {local.cmd.run: [tgt: db1, arg: [id]]}}").unwrap();
+    let refusal = native(&loaded(), template, &map! { "text" => text }).err().unwrap();
+    assert!(refusal.to_string().contains("r.sls:5: event data"), "{refusal}");
+}
+
+#[test]
+fn a_block_that_only_salt_can_work_on_goes_to_salt_whatever_the_event_holds() {
+    let argument = "{% set line %}{{ data.text }}{% endset %}{{ line.upper() | json }}";
+    for text in [r#""a""#, r#""a: b""#] {
+        let (template, data) = example(argument, text);
+        assert!(native(&loaded(), &template, &data).err().unwrap().outside, "{text}");
+    }
+}
+
 fn what_salt_renders_is_held_to_the_same_rules(stock: Stock) {
     let site = stock.site("");
     let mut dice = Dice(stock.series.into());
     let cases: Vec<_> = (0..400).map(|_| generate(&mut dice)).collect();
     let generated = cases.iter().map(|case| (case.template.clone(), map! { "text" => &case.text }));
-    let examples = EXAMPLES.iter().map(|(argument, text, _)| example(argument, text));
-    let inputs: Vec<_> = generated.chain(examples).collect();
+    let examples = [&EXAMPLES[..], &EXAMPLES_FOR_SALT].concat();
+    let written = examples.iter().map(|(argument, text, _)| example(argument, text));
+    let inputs: Vec<_> = generated.chain(written).collect();
     let question = |(index, (template, data)): (usize, &(String, Map))| {
         let path = site.path(&format!("{index}.sls"));
         std::fs::write(&path, template).unwrap();
@@ -242,7 +281,7 @@ fn what_salt_renders_is_held_to_the_same_rules(stock: Stock) {
         let guarded = vet_reaction(("r.sls", template.as_bytes()), "app/up", data, &answer);
         match cases.get(index) {
             Some(case) => tally.judge(case, answer.field("reactions"), guarded),
-            None => assert_gives(guarded, EXAMPLES[index - cases.len()].2, template),
+            None => assert_gives(guarded, examples[index - cases.len()].2, template),
         }
     }
     assert!(tally.injections > 10 && tally.plain_texts > 100, "{tally:?}");

@@ -49,9 +49,7 @@ impl Evaluator<'_, '_> {
         }
         let form = match value {
             // What is in a block was guarded as it was printed there.
-            Object::Markup(_) if guard.blocks.borrow().contains(&without_whitespace(&text)) => {
-                return Ok(text);
-            }
+            Object::Markup(_) if guard.is_block(&text) => return Ok(text),
             Object::Markup(_) => Form::Quoted,
             _ if filter.is_some_and(|name| Guard::QUOTING_FILTERS.contains(&name)) => Form::Quoted,
             _ => match value.to_value()? {
@@ -69,6 +67,15 @@ impl Evaluator<'_, '_> {
         let Some(guard) = &self.renderer.guard else { return text.into() };
         guard.blocks.borrow_mut().insert(without_whitespace(&text));
         Object::Markup(text.into())
+    }
+
+    /// The plain text that Salt would have, if `value` is from [`block_value`](Self::block_value).
+    pub(super) fn block_text(&self, value: &Object) -> Option<Object> {
+        let guard = self.renderer.guard.as_ref()?;
+        match value {
+            Object::Markup(text) if guard.is_block(text) => Some(Object::Text(text.clone())),
+            _ => None,
+        }
     }
 }
 
@@ -122,7 +129,8 @@ impl Guard {
             None => self.may_be_syntax(&print.text) || self.may_shift_syntax(&print.text, before),
             Some(content) => {
                 let is_collection = matches!(content, Value::List(_) | Value::Map(_));
-                let mut is_suspect = is_collection && !opens_value(before);
+                let mut is_suspect = is_collection
+                    && (!opens_value(before) || leaves_its_place(&print.text, before));
                 for_each_text(content, &mut |text| is_suspect |= self.may_be_syntax(text));
                 is_suspect
             }
@@ -198,6 +206,10 @@ impl Guard {
         }
     }
 
+    fn is_block(&self, text: &str) -> bool {
+        self.blocks.borrow().contains(&without_whitespace(text))
+    }
+
     fn is_from_event(&self, character: char) -> bool {
         self.characters.as_ref().is_none_or(|known| known.contains(&character))
     }
@@ -209,7 +221,8 @@ impl Guard {
     /// A space, or nothing at all, can turn a `:` or a `#` of the template's into syntax.
     fn may_shift_syntax(&self, text: &str, before: &str) -> bool {
         if text.trim().is_empty() {
-            return self.has_blank_text && before.ends_with(':');
+            let ends_word = !text.is_empty() && before.ends_with(|c: char| !c.is_whitespace());
+            return self.has_blank_text && (before.ends_with(':') || ends_word);
         }
         text.trim() != text && self.is_from_event(' ') && syntax_in(text).next().is_none()
     }
@@ -237,8 +250,19 @@ fn syntax_in(text: &str) -> impl Iterator<Item = char> {
 }
 
 fn opens_value(before: &str) -> bool {
-    let last = before.trim_end_matches(' ').chars().next_back();
-    last.is_none_or(|last| "\n:-[{,".contains(last))
+    match before.trim_end_matches(' ').chars().next_back() {
+        // JSON needs no space after a key.
+        Some(':' | '-') => before.ends_with(' ') || before.ends_with("\":"),
+        last => last.is_none_or(|last| "\n[{,".contains(last)),
+    }
+}
+
+/// Whether a later line of block YAML starts to the left of its first, and so belongs to an outer value.
+fn leaves_its_place(text: &str, before: &str) -> bool {
+    let column = || before.chars().rev().take_while(|c| *c != '\n').count();
+    let later_lines = text.lines().skip(1).filter(|line| !line.trim().is_empty());
+    let least = later_lines.map(|line| line.len() - line.trim_start().len()).min();
+    !text.starts_with(['[', '{']) && least.is_some_and(|least| least < column())
 }
 
 fn is_constant(expression: &Expr<'_>) -> bool {
