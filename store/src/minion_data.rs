@@ -1,5 +1,6 @@
 //! What is known of each minion: its grains, its pillar and its mine.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use saltern_common::{Map, MinionId, Series, Value, map, msgpack};
@@ -90,7 +91,7 @@ impl<'a> MinionData<'a> {
         let mut names = self.pillarenvs(id);
         if !names.iter().any(|name| name == pillarenv) {
             if names.len() >= MAX_PILLARENVS {
-                self.forget_pillarenv(id, &names.remove(0))?;
+                self.remove_pillarenv(id.as_str(), &format!("{id}:{}", names.remove(0)))?;
             }
             names.push(pillarenv.into());
             let record = map! { "version" => 1, "names" => Value::from_iter(names) };
@@ -99,7 +100,7 @@ impl<'a> MinionData<'a> {
         self.write(Kind::Pillar, &key, &msgpack::encode_map(pillar))
     }
 
-    /// A damaged record must not keep a key from being deleted, and the next save replaces it.
+    /// The next save replaces a damaged record.
     fn pillarenvs(self, id: &MinionId) -> Vec<String> {
         let record = disk::read_value(&self.pillarenvs_path(id)).unwrap_or_default();
         let names = record.field("names").as_list().unwrap_or_default();
@@ -110,15 +111,18 @@ impl<'a> MinionData<'a> {
         self.cachedir.join("saltern/pillarenvs").join(id.as_str())
     }
 
-    /// An id may have a colon in it, so the file may since have become another minion's.
-    fn forget_pillarenv(self, id: &MinionId, pillarenv: &str) -> Result<()> {
+    /// `key` is `ID:pillarenv`. An id may have a colon in it, so the file may be another minion's.
+    fn remove_pillarenv(self, id: &str, key: &str) -> Result<()> {
         let store = Self { series: Series::V3008, ..self };
-        match Self::pillar_key(id, pillarenv) {
-            Some(key) if !store.path(Kind::Grains, &key).exists() => {
-                disk::remove(&store.path(Kind::Pillar, &key)).map(drop)
-            }
-            _ => Ok(()),
+        let Ok(file) = MinionId::parse(key) else { return Ok(()) };
+        let is_minion = |name: &str| {
+            MinionId::parse(name).is_ok_and(|other| store.path(Kind::Grains, &other).exists())
+        };
+        let mut longer_ids = possible_ids(key).take_while(|name| name.len() > id.len());
+        if is_minion(key) || longer_ids.any(is_minion) {
+            return Ok(());
         }
+        disk::remove(&store.path(Kind::Pillar, &file)).map(drop)
     }
 
     /// Whether a pillar has been cached as this minion's own, even if a runner has cleared it since.
@@ -147,13 +151,32 @@ impl<'a> MinionData<'a> {
 
     /// In both layouts, so that a later minion of the same name inherits nothing.
     pub fn forget(self, id: &MinionId) -> Result<()> {
+        self.forget_all(std::slice::from_ref(id))
+    }
+
+    /// Salt keeps no record of a minion's `ID:pillarenv` files, so they are listed, once for all `ids`.
+    pub fn forget_all(self, ids: &[MinionId]) -> Result<()> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        for id in ids {
+            self.remove_own_files(id)?;
+        }
+        let ids: HashSet<_> = ids.iter().map(MinionId::as_str).collect();
+        let files = disk::list(&self.cachedir.join(Kind::Pillar.name()))?;
+        for key in files.iter().filter_map(|name| name.strip_suffix(".p")) {
+            if let Some(id) = possible_ids(key).find(|id| ids.contains(id)) {
+                self.remove_pillarenv(id, key)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn remove_own_files(self, id: &MinionId) -> Result<()> {
         for series in [Series::V3006, Series::V3008] {
             for kind in [Kind::Grains, Kind::Pillar, Kind::Mine] {
                 disk::remove(&Self { series, ..self }.path(kind, id))?;
             }
-        }
-        for pillarenv in self.pillarenvs(id) {
-            self.forget_pillarenv(id, &pillarenv)?;
         }
         disk::remove(&self.pillarenvs_path(id))?;
         disk::remove(&self.cachedir.join("pillar_cache").join(id.as_str()))?;
@@ -189,6 +212,11 @@ impl<'a> MinionData<'a> {
             Series::V3008 => self.cachedir.join(kind.name()).join(format!("{id}.p")),
         }
     }
+}
+
+/// What may be the `ID` of the key `ID:pillarenv`, longest first.
+fn possible_ids(key: &str) -> impl Iterator<Item = &str> {
+    key.rmatch_indices(':').map(|(at, _)| &key[..at])
 }
 
 /// Most refreshes change nothing, and a read costs a fraction of a write.

@@ -90,6 +90,21 @@ fn a_pillarenv_cannot_fill_the_cache_or_name_another_file() {
 }
 
 #[test]
+fn deleting_a_key_removes_the_pillars_that_salt_cached_for_it_and_no_others() {
+    let site = Stock::V3008.site("");
+    for id in ["web", "web:80", "webs"] {
+        site.write(&format!("pki/minions/{id}"), "");
+        for file in [format!("grains/{id}"), format!("pillar/{id}"), format!("pillar/{id}:dev")] {
+            site.write(&format!("cache/{file}.p"), "");
+        }
+    }
+    site.saltern(&["key", "delete", "web"]).ok();
+    assert_eq!(cached_pillars(&site), ["web:80.p", "web:80:dev.p", "webs.p", "webs:dev.p"]);
+    site.saltern(&["key", "delete", "web*", "--yes"]).ok();
+    assert_eq!(cached_pillars(&site), [""; 0]);
+}
+
+#[test]
 fn an_override_refreshes_the_grains_and_is_never_cached() {
     for stock in [Stock::V3006, Stock::V3008] {
         let site = stock.site(ANY_ENVIRONMENT);

@@ -84,13 +84,15 @@ fn change(
 
     for (state, id) in &found {
         to.map_or_else(|| keys.remove(*state, id), |to| keys.transfer(id, *state, to))?;
-        if *state == Accepted && !site.preserve_minion_cache {
-            MinionData::new(&site.cachedir, site.salt_version).forget(id)?;
-        }
         output.line(format!("{} {}", paint(NAME, done), paint(anstyle::Style::new(), id)));
     }
-    if site.rotate_aes_key && found.iter().any(|(state, _)| *state == Accepted) {
+    let revoked = found.iter().filter(|(state, _)| *state == Accepted);
+    let revoked: Vec<_> = revoked.map(|(_, id)| id.clone()).collect();
+    if site.rotate_aes_key && !revoked.is_empty() {
         KeyStore::request_rotation(&site.cachedir)?;
+    }
+    if !site.preserve_minion_cache {
+        MinionData::new(&site.cachedir, site.salt_version).forget_all(&revoked)?;
     }
     // With no master running, nobody is listening.
     let _ = bus::fire(
