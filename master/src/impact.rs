@@ -147,3 +147,22 @@ impl Refresher {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use saltern_config::{diff, yaml};
+
+    use super::*;
+
+    #[test]
+    fn of_salterns_own_settings_only_the_choice_of_salt_may_change_a_pillar() {
+        let touches = |setting: &str| {
+            let [old, new] = ["saltern: {}", &format!("saltern: {{{setting}}}")]
+                .map(|text| yaml::parse(text).unwrap().into_map().unwrap());
+            may_touch_minions(&diff::changes(&old, &new))
+        };
+        assert!(touches("python: /opt/salt/bin/python3"));
+        assert!(touches("salt_version: 3006"));
+        assert!(!touches("python_runs: 2"));
+    }
+}

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import logging
 import os
 import tempfile
@@ -22,12 +23,14 @@ log = logging.getLogger(__name__)
 
 def pillar(site: Site, minion: str, grains: Data, options: Data, git: list[list[Data]], cache: str) -> Data:
     """`cache` is `use`, `renew` or `avoid`."""
+    # This keeps 3008's own kind of dict, which decides what the parts of a pillar share.
+    opts = copy.deepcopy(site.opts)
     # Otherwise Salt would fetch every gitfs remote for each pillar.
-    opts = {**site.opts, "__fs_update": True}
+    opts["__fs_update"] = True
 
     def compile_afresh() -> Any:
         with tempfile.TemporaryDirectory() as scratch:
-            use_checkouts(opts, grains, git, scratch)
+            use_checkouts(opts, git, scratch)
             return compile_whole(salt.pillar.Pillar(opts, grains, minion, **options))
 
     def compile_or_recall() -> Any:
@@ -82,11 +85,9 @@ def was_cleared(opts: Data, minion: str, options: Data) -> bool:
     return not salt.cache.factory(opts).contains("pillar", f"{minion}:{pillarenv}" if pillarenv else minion)
 
 
-def use_checkouts(opts: Data, grains: Data, git: list[list[Data]], scratch: str) -> None:
+def use_checkouts(opts: Data, git: list[list[Data]], scratch: str) -> None:
     """Makes the `git` pillar read saltern's checkouts, so that both renderers see the same commits."""
     entries = iter(git)
-    # Salt gives external pillars the grains as they were before a template could change them.
-    grains = copy.deepcopy(grains) if git else grains
     load_pillars = salt.loader.pillars
 
     def mounted(directory: str, mountpoint: str) -> str:
@@ -98,7 +99,7 @@ def use_checkouts(opts: Data, grains: Data, git: list[list[Data]], scratch: str)
         os.symlink(directory, link)
         return root
 
-    def from_checkouts(minion: str, _pillar: Data, *_remotes: Any) -> Data:
+    def from_checkouts(grains: Data, minion: str, _pillar: Data, *_remotes: Any) -> Data:
         merged: Data = {}
         for tree in next(entries):
             roots = {tree["environment"]: [mounted(*root) for root in tree["roots"]]}
@@ -108,10 +109,13 @@ def use_checkouts(opts: Data, grains: Data, git: list[list[Data]], scratch: str)
             merged = salt.utils.dictupdate.merge(merged, part, strategy, merge_lists=opts["pillar_merge_lists"])
         return merged
 
+    def pillars(given: Data, *arguments: Any, **named: Any) -> Any:
+        # With the grains that Salt gives external pillars: only 3008 lets a template's change show in them.
+        own = {"git": functools.partial(from_checkouts, given["grains"])}
+        return collections.ChainMap(own, load_pillars(given, *arguments, **named))
+
     if git:
-        salt.loader.pillars = lambda *arguments, **named: collections.ChainMap(
-            {"git": from_checkouts}, load_pillars(*arguments, **named)
-        )
+        salt.loader.pillars = pillars
 
 
 def tops(site: Site, minion_opts: Data) -> Data:

@@ -8,6 +8,7 @@ on_both_series!(
     pillars_are_salts_or_are_refused_by_name,
     what_aliases_share_is_merged_as_in_salt,
     git_and_overrides_merge_into_what_aliases_share,
+    a_change_to_grains_reaches_git_only_where_it_does_in_salt,
     scalars_have_the_types_that_salt_gives_them
 );
 
@@ -234,6 +235,31 @@ fn git_and_overrides_merge_into_what_aliases_share(stock: Stock) {
     assert_eq!(ours["blog"]["tls"], json!({ "port": 8443 }));
     assert_eq!(ours["replica"]["n"], 2);
     let question = json!({ "ask": "pillar", "directory": site.path("stock"), "minion": "web1", "grains": {}, "pillar_override": overrides });
+    assert_eq!([ours], *stock.ask(&[question]));
+}
+
+fn a_change_to_grains_reaches_git_only_where_it_does_in_salt(stock: Stock) {
+    let settings =
+        "pillar_roots: {base: [$ROOT/pillar]}\next_pillar: [{git: ['master file://$ROOT/repo']}]";
+    let site = stock.plugin_site(settings);
+    site.lend(&["git"]);
+    site.write("stock/master", &format!("root_dir: $ROOT/stock\nid: master\n{settings}"));
+    site.write("pillar/top.sls", "base: {'*': [a]}");
+    site.write(
+        "pillar/a.sls",
+        "{% do grains.roles.append('db') %}{% do grains.update(tier=1) %}\n\
+        local: {roles: {{ grains.roles }}, tier: {{ grains.tier }} }",
+    );
+    let files = [
+        ("top.sls", "base: {'*': [b]}"),
+        ("b.sls", "git: [{{ grains.roles }}, {{ grains.get('tier') }}]"),
+    ];
+    Repository::new(&site, "repo", &files);
+    let master = site.start();
+    let request = map! { "grains" => map! { "roles" => Value::from_iter(["web"]) } };
+    let ours = master.minion("web1").ask("_pillar", request).to_json();
+    assert_eq!(ours["local"]["roles"], json!(["web", "db"]));
+    let question = json!({ "ask": "pillar", "directory": site.path("stock"), "minion": "web1", "grains": { "roles": ["web"] } });
     assert_eq!([ours], *stock.ask(&[question]));
 }
 
