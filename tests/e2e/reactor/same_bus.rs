@@ -17,7 +17,7 @@ on_both_series!(a_minions_life_fires_the_same_events);
 
 const SETTINGS: &str = "loop_interval: 1\nreactor: $ROOT/map.yaml\n";
 const MAP: &str = "
-- salt/auth: [$ROOT/accept.sls]
+- admit: [$ROOT/accept.sls]
 - app/up: [$ROOT/up.sls]
 - app/*: [$ROOT/up.sls]
 - salt/run/*/ret: [$ROOT/again.sls]
@@ -26,10 +26,7 @@ const MAP: &str = "
 ";
 const FILES: [(&str, &str); 7] = [
     ("map.yaml", MAP),
-    (
-        "accept.sls",
-        "{% if data.act == 'pend' %}x: {wheel.key.accept: [match: {{ data.id }}]}{% endif %}",
-    ),
+    ("accept.sls", "x: {wheel.key.accept: [match: {{ data.id }}]}"),
     (
         "up.sls",
         "job: {local.test.echo: [tgt: web1, arg: [\"{{ data.data.msg }}\"], module_executors: [direct_call]]}\n\
@@ -100,6 +97,10 @@ impl Recording {
         block_on(async { Publisher::connect(&self.addresses).await?.publish(job).await }).unwrap();
     }
 
+    fn admit(&self, id: &str) {
+        bus::fire(&self.addresses, [Event::new("admit", map! { "id" => id })]).unwrap();
+    }
+
     fn run(&mut self, function: impl Into<Value>, arguments: &str) {
         let function = function.into();
         self.publish(&function, arguments);
@@ -139,7 +140,14 @@ fn furnished(stock: Stock) -> Site {
 
 fn live_a_life(stock: Stock, site: &Site) -> Vec<Event> {
     let mut bus = Recording::start(site);
+    // The stock reactor starts late, and its threads race if two events name one key.
+    wait_until("the reactor", || {
+        bus.admit("nobody");
+        bus.has_seen("salt/wheel/*/ret", None)
+    });
     let minion = stock.minion(site, "web1", "autosign_grains: [kernel]\n");
+    bus.wait_for("salt/auth");
+    bus.admit("web1");
     bus.wait_for("salt/minion/web1/start");
     // The stock master drops a job that is sent before the minion's subscription has arrived.
     let ping = Value::from("test.ping");
