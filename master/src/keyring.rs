@@ -61,6 +61,12 @@ impl Keyring {
         }
     }
 
+    /// Whether the one in `dir` can be read, and knows of a minion. Changes nothing.
+    pub(crate) fn has_holders(dir: &Path) -> bool {
+        let stored = std::fs::read(dir.join(FILE)).unwrap_or_default();
+        serde_json::from_slice::<Self>(&stored).is_ok_and(|ring| !ring.holders.is_empty())
+    }
+
     pub(crate) fn kept_in(self, dir: &Path) -> Self {
         Self { path: dir.join(FILE), ..self }
     }

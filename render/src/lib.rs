@@ -8,6 +8,7 @@ mod jinja;
 mod pillar;
 mod reaction;
 mod sls;
+mod syntax;
 
 use std::io;
 
@@ -15,6 +16,7 @@ pub use error::Error;
 pub use pillar::{Compiled, Request, compile, compile_with_git, merge};
 pub use reaction::{Rendered, refusable_prints, render_reaction, vet_reaction};
 pub use sls::first_use_of_python;
+pub use syntax::{Syntax, jinja_syntax_error};
 
 /// The stack that [`compile`] needs at its nesting limits. Only the pages it touches take memory.
 pub const STACK_SIZE: usize = 64 << 20;

@@ -96,16 +96,7 @@ impl Renderer<'_> {
     }
 
     fn pipeline(&self, source: &str) -> Result<(bool, &'static str)> {
-        let shebang = source
-            .lines()
-            .next()
-            .and_then(|line| line.strip_prefix("#!"))
-            .filter(|rest| !rest.starts_with('/'));
-        let names: Vec<_> = match shebang.unwrap_or(&self.config.renderer).trim() {
-            "yaml_jinja" => vec!["jinja", "yaml"],
-            "json_jinja" => vec!["jinja", "json"],
-            pipe => pipe.split('|').map(str::trim).collect(),
-        };
+        let names = renderer_names(self.config, source);
         let settings = self.salt.settings;
         if let Some(name) = OF_SALTS_RENDERERS.iter().find(|name| settings.field(name).is_truthy())
         {
@@ -177,6 +168,20 @@ impl File {
             "sls_path" => dir.replace('/', "_"),
         });
         variables
+    }
+}
+
+/// Those that the first line names, or else the default ones.
+pub(crate) fn renderer_names<'a>(config: &'a Config, source: &'a str) -> Vec<&'a str> {
+    let shebang = source
+        .lines()
+        .next()
+        .and_then(|line| line.strip_prefix("#!"))
+        .filter(|rest| !rest.starts_with('/'));
+    match shebang.unwrap_or(&config.renderer).trim() {
+        "yaml_jinja" => vec!["jinja", "yaml"],
+        "json_jinja" => vec!["jinja", "json"],
+        pipe => pipe.split('|').map(str::trim).collect(),
     }
 }
 

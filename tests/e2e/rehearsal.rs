@@ -4,7 +4,7 @@ use std::fs;
 use std::net::TcpListener;
 use std::process::Command;
 
-use saltern_tests::{Repository, Site, has, run};
+use saltern_tests::{Repository, Site, has, run, wait_until};
 
 /// One with nothing to complain of.
 fn sound_site(settings: &str) -> Site {
@@ -123,4 +123,116 @@ fn what_spoils_the_first_highstate_is_named() {
     site.write("pillar/secret.sls", "\u{feff}#!jinja | yaml | gpg\r\n");
     let ran = site.saltern(&["check"]).exits(1).says("secret.sls needs `gpg`");
     ran.says(&site.expand("there is no $ROOT/etc/gpgkeys"));
+}
+
+#[track_caller]
+fn is_silent(site: &Site) {
+    site.saltern(&["check"]).ok().says("warnings: 0)");
+}
+
+#[test]
+fn a_top_file_that_names_a_missing_sls_is_named() {
+    let site = sound_site("pillar_roots: {base: [$ROOT/pillar], dev: [$ROOT/dev]}");
+    for path in ["pillar/a.sls", "pillar/b/init.sls", "pillar/b/c.sls", "dev/d.sls"] {
+        site.write(path, "");
+    }
+    for sound in [
+        "base: {'*': [a, b, b.c, b/c, 'b.*', match: glob]}\ndev: {'*': [d]}",
+        "base: {'*': [gone, 'x*', ignore_missing: true], web: [gone]}",
+        "base: {'*': [gone]} {# Jinja could change anything. #}",
+    ] {
+        site.write("pillar/top.sls", sound);
+        is_silent(&site);
+    }
+    site.write("pillar/more.sls", "base: {'*': [gone]}");
+    for (top, complaint) in [
+        (
+            "\u{feff}base:\r\n  '*':\r\n    - a # not b.gone\r\n    - b.gone\r\n",
+            "$ROOT/pillar/top.sls:4: there is no SLS `b.gone` in `base`",
+        ),
+        ("base: {'*': ['x*']}", "top.sls:1: no SLS matches `x*`"),
+        ("dev: {'*': [a]}", "add a.sls or a/init.sls under `pillar_roots`"),
+        ("\nprod: {'*': [a, b]}", "top.sls:2: `pillar_roots` has no environment `prod`"),
+        ("include: [more]", "more.sls:1: there is no SLS `gone`"),
+    ] {
+        site.write("pillar/top.sls", top);
+        warns(&site, complaint);
+    }
+    site.write("pillar/top.sls", "prod: {'*': [a]}");
+    site.configure("pillarenv: base");
+    is_silent(&site);
+
+    site.write("states/top.sls", "base:\n  '*':\n    - web\n");
+    warns(&site, "$ROOT/states/top.sls:3: there is no SLS `web` in `base`, so the highstate");
+    site.lend(&["git"]);
+    Repository::new(&site, "repo", &[("web.sls", "")]);
+    site.configure(
+        "pillarenv: base\nfileserver_backend: [roots, gitfs]\ngitfs_remotes: ['file://$ROOT/repo']",
+    );
+    is_silent(&site);
+}
+
+#[test]
+fn a_file_that_cannot_be_parsed_is_named() {
+    let site = sound_site("reactor: [a: ['salt://react.sls'], b: ['salt://react.sls']]");
+    for (reaction, complaint) in [
+        ("a: 1\n{% if %}\n", "react.sls:2: saltern cannot parse this Jinja"),
+        ("{% load_yaml as a %}{% endload %}\n{{ 'a }}", "react.sls:2: saltern cannot parse"),
+        ("a: 1\nb: [\n", "react.sls:2: not valid YAML"),
+    ] {
+        site.write("states/react.sls", reaction);
+        warns(&site, complaint);
+    }
+    for sound in [
+        "{% import_yaml 'a.yaml' as a %}{% load_yaml as b %}{% endload %}{% do a.update(b) %}",
+        "{% profile as 'a' %}{% endprofile %}",
+        "#!yaml\na: '{% if %}'",
+    ] {
+        site.write("states/react.sls", sound);
+        is_silent(&site);
+    }
+    site.write("pillar/a.sls", "a: 1\nb: c: d\n");
+    warns(&site, "$ROOT/pillar/a.sls:2: not valid YAML");
+    for sound in ["a: {{ 1 }}", "a: 'Salt reads'#this"] {
+        site.write("pillar/a.sls", sound);
+        is_silent(&site);
+    }
+    // Nothing here makes `check` run this Python.
+    site.configure(
+        "reactor: [a: ['salt://react.sls']]\nsaltern: {python: /bin/false, salt_version: 3008}",
+    );
+    site.write("states/react.sls", "{% if %}");
+    warns(&site, "Salt's Python will be given the file");
+}
+
+#[test]
+fn a_gpg_keydir_without_a_secret_key_is_named() {
+    let site = sound_site("");
+    site.write("pillar/secret.sls", "#!yaml|gpg\n");
+    site.write("etc/gpgkeys/pubring.kbx", "public");
+    site.write("etc/gpgkeys/secring.gpg", "");
+    let warnings = || site.saltern(&["check", "--json"]).json()["warnings"].to_string();
+    assert!(warnings().contains(&site.expand("$ROOT/etc/gpgkeys holds no secret key")));
+    for key in ["etc/gpgkeys/secring.gpg", "etc/gpgkeys/private-keys-v1.d/A1.key"] {
+        site.write(key, "secret");
+        assert_eq!(warnings(), "[]");
+        fs::remove_file(site.path(key)).unwrap();
+    }
+}
+
+#[test]
+fn accepted_keys_that_have_gone_are_named() {
+    let site = sound_site("");
+    let master = site.start();
+    master.minion("web1");
+    wait_until("a holder", || site.read("cache/saltern/keyring.json").contains("web1"));
+    drop(master);
+    let complaint = "there is no directory $ROOT/pki/minions, though a master has run here";
+    // Either sign of an earlier run is enough.
+    shell(&site, "rm -r pki/minions*");
+    warns(&site, complaint);
+    shell(&site, "rm -r cache");
+    is_silent(&site);
+    shell(&site, "mkdir pki/minions_pre");
+    warns(&site, complaint);
 }

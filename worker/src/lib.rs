@@ -38,6 +38,8 @@ mod runners;
 mod services;
 mod session;
 mod sign_in;
+mod syntax_review;
+mod top_review;
 mod wheel;
 
 pub use impact::{assess_impact, changed_keys};
@@ -47,3 +49,5 @@ pub use python_scan::files_that_need_python;
 pub use reactions::review_reactions;
 pub use rollout_review::review_rollouts;
 pub use services::missing_service_files;
+pub use syntax_review::review_syntax;
+pub use top_review::review_top_files;

@@ -25,6 +25,8 @@ const INSPECTIONS: &[fn(&Loaded) -> Report] = &[
     saltern_host::git_copies::inspect,
     saltern_worker::review_reactions,
     saltern_worker::review_rollouts,
+    saltern_worker::review_syntax,
+    saltern_worker::review_top_files,
 ];
 
 pub(super) fn run(dir: &Path, output: &Output) -> bool {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use nix::unistd::AccessFlags;
 use saltern_common::python;
 use saltern_config::settings::{Backend, Roots};
+use saltern_store::disk;
 
 use super::{ENTER, Findings, WRITE, is_installed, is_missing};
 
@@ -149,8 +150,23 @@ fn inspect_gpg(findings: &mut Findings<'_>, setting: &str, user: &str) {
     if is_missing(&keys) {
         let keys = keys.display();
         findings.fail("gpg_keydir", format!("there is no {keys}; put the master's GPG keys there"));
-    } else {
-        // GPG keeps its locks and its agent's socket there.
-        findings.require("gpg_keydir", &keys, WRITE);
+        return;
     }
+    // GPG keeps its locks and its agent's socket there.
+    if findings.require("gpg_keydir", &keys, WRITE) && lacks_secret_key(&keys) {
+        let keys = keys.display();
+        let message = format!(
+            "{keys} holds no secret key, and {user} needs one; import the master's with \
+            `gpg --homedir {keys} --import FILE`"
+        );
+        findings.warn("gpg_keydir", message);
+    }
+}
+
+/// Goes by the files, because `gpg` would write there and start an agent.
+fn lacks_secret_key(keys: &Path) -> bool {
+    // GnuPG before 2.1 keeps all in one file, which later ones take over.
+    let has_old_ring = keys.join("secring.gpg").metadata().is_ok_and(|ring| ring.len() > 0);
+    let names = disk::list(&keys.join("private-keys-v1.d"));
+    !has_old_ring && names.is_ok_and(|names| !names.iter().any(|name| name.ends_with(".key")))
 }

@@ -32,6 +32,7 @@ pub fn rehearse_start(loaded: &mut Loaded, config_dir: &Path) -> Report {
     if places::inspect_access(&mut findings) {
         inspect_keys(&mut findings);
     }
+    places::inspect_accepted_keys(&mut findings);
     content::inspect(&mut findings);
     network::inspect_remotes(&mut findings);
     findings.report

@@ -10,6 +10,7 @@ use saltern_store::{KeyState, KeyStore, master_key};
 
 use super::{ENTER, Findings, WRITE, is_missing};
 use crate::bus;
+use crate::keyring::Keyring;
 use crate::premises::{self, private_dir};
 
 /// What is done before the switch to `user`.
@@ -95,6 +96,27 @@ fn inspect_pki(findings: &mut Findings<'_>) -> bool {
         }
     }
     is_missing(&private) || findings.require("pki_dir", &private, AccessFlags::R_OK)
+}
+
+/// A start makes the directory of accepted keys anew, which is right only for a master that never ran.
+pub(super) fn inspect_accepted_keys(findings: &mut Findings<'_>) {
+    let config = &findings.loaded.config;
+    let keys = KeyStore::new(&config.pki_dir);
+    let accepted = keys.dir(KeyState::Accepted);
+    if !is_missing(&accepted) {
+        return;
+    }
+    let [private, _] = master_key::paths(&config.pki_dir, "master");
+    let has_other_dirs = KeyState::ALL.iter().any(|state| keys.dir(*state).is_dir());
+    if (private.exists() && has_other_dirs) || Keyring::has_holders(&private_dir(&config.cachedir))
+    {
+        let message = format!(
+            "there is no directory {}, though a master has run here, so no minion's key is \
+            accepted; restore it, or create an empty one if that is meant",
+            accepted.display()
+        );
+        findings.warn("pki_dir", message);
+    }
 }
 
 fn inspect_log(findings: &mut Findings<'_>) {

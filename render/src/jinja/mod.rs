@@ -34,6 +34,7 @@ pub(crate) use guard::Guard;
 use inherited::{Inherited, Origin};
 use object::Object;
 pub(crate) use salt::Salt;
+pub(crate) use tags::standardize;
 
 use crate::error::Result;
 use crate::sls::Renderer;

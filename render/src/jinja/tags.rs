@@ -6,7 +6,7 @@ use minijinja::syntax::SyntaxConfig;
 
 use crate::error::{Error, Result};
 
-pub(super) fn standardize(source: &str, path: &str, syntax: &SyntaxConfig) -> Result<String> {
+pub(crate) fn standardize(source: &str, path: &str, syntax: &SyntaxConfig) -> Result<String> {
     if source.lines().take(2).any(|line| line.starts_with("#jinja2:")) {
         return Err(Error::outside("a `#jinja2:` line").at(path, None));
     }

@@ -21,8 +21,7 @@ use saltern_common::{Map, Value, map, python};
 
 pub(crate) use cache::{FileCache, Stamp};
 use listing::Listing;
-use roots::confine;
-pub(crate) use roots::{Found, Root, environment_names, find_served, of_pillar, roots_of};
+pub(crate) use roots::{Found, Root, confine, environment_names, find_served, of_pillar, roots_of};
 pub(crate) use tree::{Tree, read_template};
 pub(crate) use upload::receive;
 

@@ -1,0 +1,51 @@
+//! What can be told of a file without rendering it.
+
+use minijinja::machinery::{parse, tokenize};
+use minijinja::syntax::SyntaxConfig;
+use saltern_common::Map;
+use saltern_config::Config;
+
+use crate::{jinja, sls};
+
+/// Salt has these tags in forms that our parser does not know.
+const SALTS_TAGS: [&str; 4] = ["profile", "import_yaml", "import_json", "import_text"];
+
+/// Which parser first has a say about a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Syntax {
+    /// The text reaches the YAML parser as it is.
+    Yaml,
+    Jinja,
+    /// Another renderer, or one with options that change what it reads.
+    Other,
+}
+
+impl Syntax {
+    pub fn of(config: &Config, settings: &Map, source: &str) -> Self {
+        let mut options = config.jinja_env.0.keys().chain(config.jinja_sls_env.0.keys());
+        let is_usual_jinja = !source.contains("#jinja2:")
+            && options.all(|key| matches!(key.as_str(), Some("trim_blocks" | "lstrip_blocks")));
+        let has_tags = ["{{", "{%", "{#"].iter().any(|mark| source.contains(mark));
+        let is_usual_yaml = !settings.field("use_yamlloader_old").is_truthy();
+        match sls::renderer_names(config, source)[..] {
+            ["jinja", ..] if !is_usual_jinja => Self::Other,
+            ["jinja", ..] if has_tags => Self::Jinja,
+            ["jinja", "yaml", ..] | ["yaml", ..] if is_usual_yaml => Self::Yaml,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// The line at which saltern's Jinja parser gives up, and why. Salt's reads a little more.
+pub fn jinja_syntax_error(source: &str) -> Option<(Option<usize>, String)> {
+    let syntax = SyntaxConfig::builder().build().ok()?;
+    let error = match jinja::standardize(source, "", &syntax) {
+        Ok(standard) => parse(&standard, "", syntax).err()?,
+        // It also refuses some Jinja that is sound.
+        Err(_) => tokenize(source, false, syntax).find_map(Result::err)?,
+    };
+    let cause = error.detail().unwrap_or("unexpected input");
+    let unknown_tag = cause.strip_prefix("unknown statement ");
+    let is_salts = unknown_tag.is_some_and(|tag| SALTS_TAGS.contains(&tag));
+    (!is_salts).then(|| (error.line(), cause.into()))
+}
