@@ -1,8 +1,9 @@
 //! The master's key. It is `master.pem`, but Salt 3008 looks for it under the master's id.
 
-use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io, thread};
 
 use anyhow::{Context, Result, ensure};
 use saltern_common::crypto::{self, PrivateKey};
@@ -11,6 +12,8 @@ use saltern_common::{Map, Series};
 use saltern_config::{Config, Loaded};
 use saltern_host::Host;
 use saltern_store::{disk, master_key};
+
+use crate::shared::Shared;
 
 const NAME: &str = "master";
 const SALT_DEADLINE: Duration = Duration::from_secs(60);
@@ -23,23 +26,31 @@ pub(crate) fn load_or_create(loaded: &Loaded, config_dir: &Path) -> Result<Priva
     }
     let bits = config.keysize.count() as u32;
     let key = master_key::load_or_create(&config.pki_dir, NAME, config.key_pass.as_ref(), bits)?;
-    if let Some(name) = other_name
-        && let Err(error) = add_name(loaded, &name)
-    {
-        log::warn!("Salt 3008 will not find the master's key as {name}.pem: {error}");
-    }
+    add_name(loaded, other_name);
     Ok(key)
 }
 
-/// Salt makes a new key if it finds only links under the names that it looks for. So `master.pem` stays a
-/// file while the other name follows the host's, which may change.
-fn add_name(loaded: &Loaded, name: &str) -> disk::Result<()> {
+/// The release before an upgrade may not have made the name. Asking Salt for it takes too long for the hub.
+pub(crate) fn add_name_after_upgrade(shared: &Arc<Shared>) -> io::Result<()> {
+    let shared = Arc::clone(shared);
+    let add = move || {
+        let running = shared.running();
+        add_name(&running.loaded, name_in_3008(&running.loaded, &shared.config_dir));
+    };
+    thread::Builder::new().name("key name".into()).spawn(add).map(drop)
+}
+
+fn add_name(loaded: &Loaded, name: Option<String>) {
+    let Some(name) = name else { return };
     let pki_dir = &loaded.config.pki_dir;
-    master_key::copy(pki_dir, NAME, name)?;
+    let mut added = master_key::copy(pki_dir, NAME, &name);
+    // Salt makes a new key if it finds only links under the names that it looks for. So `master.pem` stays a
+    // file while the other name follows the host's, which may change.
     if loaded.resolved.field("id").is_truthy() {
-        master_key::link(pki_dir, NAME, name)
-    } else {
-        Ok(())
+        added = added.and_then(|()| master_key::link(pki_dir, NAME, &name));
+    }
+    if let Err(error) = added {
+        log::warn!("Salt 3008 may not find the master's key as {name}.pem: {error}");
     }
 }
 

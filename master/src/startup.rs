@@ -202,7 +202,10 @@ fn serve(
         let mut hub = Hub::new(&shared, inbox, master_key, keys, estate).await?;
         hub.start_workers(arrival.is_some()).await?;
         match arrival.take() {
-            Some(arrival) => hub.take_over(arrival.commit()),
+            Some(arrival) => {
+                hub.take_over(arrival.commit());
+                identity::add_name_after_upgrade(&shared)?;
+            }
             None => hub.members.load(&accepted).and_then(|()| hub.rollouts.load())?,
         }
         hub.open_doors(&listeners)?;

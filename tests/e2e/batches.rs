@@ -89,6 +89,7 @@ fn an_async_batch_runs_to_its_end_through_a_reload_and_an_upgrade_with_no_python
 
     let third = fleet.next_job("test.arg");
     master.upgrade();
+    master.wait_for_log("was left unfinished, and goes on");
     fleet.answer(&third, 0);
     let fourth = fleet.next_job("test.arg");
     fleet.answer(&fourth, 0);

@@ -92,6 +92,16 @@ fn salt_3008_finds_the_key_under_the_masters_id() {
 }
 
 #[test]
+fn an_upgrade_gives_the_key_the_name_that_it_lacks() {
+    let site = Site::new("id: m1_master\nsaltern: {salt_version: 3006}");
+    let master = site.start_installed();
+    master.apply("id: m1_master\nsaltern: {salt_version: 3008}");
+    assert!(!site.path("pki/m1.pub").exists());
+    master.upgrade();
+    wait_until("the second name", || site.read("pki/m1.pub") == site.read("pki/master.pub"));
+}
+
+#[test]
 fn with_a_stated_id_the_usual_names_become_links_to_the_same_key() {
     let site = Site::new("id: m1_master\nsaltern: {salt_version: 3008}");
     let key = site.read("pki/master.pem");

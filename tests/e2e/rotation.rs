@@ -205,6 +205,8 @@ fn a_directory_of_keys_that_is_away_for_a_while_costs_no_member_anything() {
     fs::rename(&keys, &aside).unwrap();
     master.wait_for_log("minions: the directory is gone");
     site.saltern(&["run", "*", "test.ping"]).exits(1).says("the directory is gone");
+    site.saltern(&["key", "list"]).exits(1).says("the directory is gone");
+    site.saltern(&["status"]).says("no minion is served");
     let mut newcomer = FakeMinion::connect(site.request_address(), "web1", 1);
     assert_eq!(newcomer.sign_in(), SignIn::Pending);
     assert!(!keys.exists() && !site.path("pki/minions_pre/web1").exists());

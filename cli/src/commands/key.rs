@@ -35,6 +35,10 @@ pub(super) fn run(dir: &Path, action: &Key, output: &Output) -> Result<bool> {
 
 fn list(site: &Site, pattern: &str, with_fingerprints: bool, output: &Output) -> Result<bool> {
     let (keys, mut document) = (KeyStore::new(&site.pki_dir), json!({}));
+    // Before a master's first start there is no directory at all.
+    if keys.dir(Pending).is_dir() && keys.dir(Rejected).is_dir() {
+        keys.accepted_dir()?;
+    }
     for (state, style) in KeyState::ALL.into_iter().zip([GOOD, NOTABLE, BAD, BAD]) {
         let mut ids = keys.list(state)?;
         ids.retain(|id| glob::matches(pattern, id.as_str()));

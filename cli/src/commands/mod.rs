@@ -73,6 +73,10 @@ pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
 async fn listen(dir: &Path, site: &Site) -> Result<EventReader> {
     EventReader::connect(site).await.map_err(|error: io::Error| match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => NoMaster(dir.into()).into(),
+        ErrorKind::PermissionDenied => anyhow::Error::new(error).context(format!(
+            "cannot read {}; a user of `publisher_acl` must be in the master's group",
+            site.event_reader_socket.display()
+        )),
         _ => anyhow::Error::new(error)
             .context(format!("cannot read {}", site.event_reader_socket.display())),
     })

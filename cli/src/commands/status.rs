@@ -60,6 +60,9 @@ pub(super) fn show(dir: &Path, output: &Output) -> Result<bool> {
             ),
         );
     }
+    if let Some(error) = &status.keys_error {
+        row("keys", paint(BAD, format!("no minion is served: {error}")));
+    }
     status.storage_error.iter().for_each(|error| {
         row(
             "job cache",

@@ -126,7 +126,14 @@ impl Manager {
     /// Finds those that were begun, or left, while no master listened.
     fn read_index(&mut self) -> Result<()> {
         for jid in self.store().active()? {
-            let result = self.adopt(jid);
+            let was_driven = self.driven.contains_key(&jid);
+            let result = self.adopt(jid.clone());
+            if !was_driven && self.driven.get(&jid).is_some_and(|driven| !driven.batch.has_ended())
+            {
+                log::warn!(
+                    "batch {jid} was left unfinished, and goes on; `salt-run batch.stop {jid}` halts it"
+                );
+            }
             self.report(result);
         }
         Ok(())

@@ -11,6 +11,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::{Uid, User};
 use saltern_common::impact::{Impact, Question};
 use saltern_config::{Files, Problem, Shown};
+use saltern_store::KeyStore;
 use serde_json::{Value as Json, json, to_value};
 use tokio::net::unix::UCred;
 use tokio::sync::oneshot;
@@ -189,6 +190,13 @@ impl Commands {
         Ok(to_value(report)?)
     }
 
+    async fn keys_error(&self) -> Option<String> {
+        let pki_dir = self.shared.running().config().pki_dir.clone();
+        let look =
+            move || KeyStore::new(&pki_dir).accepted_dir().err().map(|error| error.to_string());
+        off_loop(&self.threads.config_files, look).await.unwrap_or_default()
+    }
+
     async fn status(&self) -> Result<Status> {
         let shared = Arc::clone(&self.shared);
         let on_disk = off_loop(&self.threads.config_files, move || {
@@ -226,6 +234,7 @@ impl Commands {
             remotes: self.shared.remotes.status(running.config()),
             python: plugins::status(&self.shared),
             storage_error: load.storage_error,
+            keys_error: self.keys_error().await,
             set_aside: off_loop(&self.threads.cache, move || state_file::set_aside(&dir))
                 .await
                 .unwrap_or_default(),

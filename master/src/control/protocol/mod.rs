@@ -155,6 +155,9 @@ pub struct Status {
     pub python: PythonStatus,
     /// Why the latest return could not be stored, if it could not.
     pub storage_error: Option<String>,
+    /// Why the accepted keys cannot be listed, if they cannot.
+    #[serde(default)]
+    pub keys_error: Option<String>,
     /// Files of ours that were found damaged.
     pub set_aside: Vec<PathBuf>,
     /// Since the start, for readers that had no room.
