@@ -365,6 +365,9 @@ fn check_warns_of_a_rollout_that_would_wait_for_ever_or_go_on_blindly() {
     warns(&service("change_mode: signal"), "", "no `check` or `check_cmd`");
     let unfetched = "fileserver_backend: [gitfs]\ngitfs_remotes: ['file://$ROOT/files']";
     warns(&service(""), unfetched, "cannot tell whether `web` has its salt://a");
+    let roots_first = unfetched.replace("[gitfs]", "[roots, gitfs]");
+    assert!(warnings(&service(""), &roots_first).is_empty());
+    warns(&service(""), &unfetched.replace("[gitfs]", "[gitfs, roots]"), "cannot tell whether");
     for sound in [keeping("2"), keeping("66%"), service("change_mode: signal, check: a")] {
         assert!(warnings(&sound, "").is_empty(), "{sound}");
     }

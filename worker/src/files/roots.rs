@@ -126,15 +126,17 @@ fn of_site(config: &Config, environment: &str) -> Result<Vec<Root>> {
     let mut roots = Vec::new();
     for backend in &config.fileserver_backend {
         if *backend == Backend::Roots {
-            let dirs = config.file_roots.of(environment).unwrap_or_default();
-            roots.extend(
-                dirs.into_iter().map(|dir| Root::plain(dir, config.fileserver_followsymlinks)),
-            );
+            roots.extend(of_file_roots(config, environment));
         } else {
             roots.extend(git::roots(config, environment)?);
         }
     }
     Ok(roots)
+}
+
+fn of_file_roots(config: &Config, environment: &str) -> Vec<Root> {
+    let dirs = config.file_roots.of(environment).unwrap_or_default();
+    dirs.into_iter().map(|dir| Root::plain(dir, config.fileserver_followsymlinks)).collect()
 }
 
 pub(crate) fn environment_names(config: &Config) -> Result<Vec<String>> {
@@ -165,14 +167,25 @@ pub(crate) fn find_served(config: &Config, environment: &str, path: &str) -> Res
     let Some(relative) = confine(path).filter(|relative| !config.ignores_file(relative)) else {
         return Ok(None);
     };
-    let is_served =
-        |found: &Found| found.is_git || !config.ignores_file(&found.path.to_string_lossy());
     // The extension's files are all under such directories, and its roots take some finding.
     let roots = if relative.starts_with('_') { roots_of } else { of_site };
-    let roots = roots(config, environment)?;
+    match roots(config, environment) {
+        Ok(roots) => find_among(config, &roots, &relative),
+        // What comes before git wins, whatever git has.
+        Err(error) if config.fileserver_backend.first() == Some(&Backend::Roots) => {
+            let found = find_among(config, &of_file_roots(config, environment), &relative)?;
+            found.ok_or(error).map(Some)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn find_among(config: &Config, roots: &[Root], relative: &str) -> Result<Option<Found>> {
+    let is_served =
+        |found: &Found| found.is_git || !config.ignores_file(&found.path.to_string_lossy());
     // A later root may have another file of this name, which must not stand in during a fault.
     for (index, root) in roots.iter().enumerate() {
-        match root.find(&relative) {
+        match root.find(relative) {
             Ok(Some(found)) if is_served(&found) => {
                 for earlier in roots[..index].iter().filter(|root| !root.is_git) {
                     History::of(config, &earlier.dir).ensure_not_away()?;
