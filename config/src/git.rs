@@ -38,6 +38,7 @@ pub struct Remote {
     /// The directory of Salt's own copy, under that of the role.
     pub salt_name: String,
     base: String,
+    has_own_base: bool,
     /// One revision for every environment.
     all_saltenvs: Option<String>,
     maps_names: bool,
@@ -55,6 +56,16 @@ pub struct Remote {
 pub struct Place {
     pub root: String,
     pub mountpoint: String,
+}
+
+/// A revision that the settings have a remote serve.
+#[derive(Debug)]
+pub struct NamedRevision {
+    pub revision: String,
+    /// The environment that it serves, unless that is every one.
+    pub environment: Option<String>,
+    /// Whether only `gitfs_base` or `git_pillar_base` names it, which may be at its default.
+    pub is_global_base: bool,
 }
 
 impl Remotes {
@@ -164,6 +175,29 @@ impl Remote {
         (revision.into(), environment.into(), self.place.tidied())
     }
 
+    /// The revisions that the settings name, as opposed to those that a minion may ask for.
+    pub fn named_revisions(&self) -> Vec<NamedRevision> {
+        let follows_names = self.serves_files() || self.branch == ASKED_FOR;
+        if let Some(revision) = self.all_saltenvs.clone().filter(|_| follows_names) {
+            return vec![NamedRevision { revision, environment: None, is_global_base: false }];
+        }
+        let named = |revision, environment: String| NamedRevision {
+            revision,
+            is_global_base: follows_names && environment == "base" && !self.has_own_base,
+            environment: Some(environment),
+        };
+        if !self.serves_files() {
+            let (revision, environment, _) = self.for_pillar("base");
+            return vec![named(revision, environment)];
+        }
+        let pinned = (self.by_environment.iter())
+            .filter(|(_, options)| option(options, "ref").is_some())
+            .map(|(name, _)| python::str(name))
+            .filter(|name| name != "base");
+        let environments = ["base".to_owned()].into_iter().chain(pinned);
+        environments.filter_map(|name| Some(named(self.for_files(&name)?.0, name))).collect()
+    }
+
     fn exposes(&self, environment: &str) -> bool {
         !self.barred.iter().any(|rule| rule.may_match(environment))
             && (self.allowed.is_empty()
@@ -196,7 +230,9 @@ impl Remote {
         };
         let (url, login) = options.login(url)?;
         let own_environments = nested(own.field("saltenv"))?;
-        let base = match option(own_environments.field("base"), "ref") {
+        let pinned_base = option(own_environments.field("base"), "ref");
+        let has_own_base = pinned_base.is_some() || own.get("base").is_some();
+        let base = match pinned_base {
             Some(revision) => revision,
             None => options.get("base")?,
         };
@@ -235,6 +271,7 @@ impl Remote {
             role,
             salt_name,
             base,
+            has_own_base,
             all_saltenvs: text("all_saltenvs")?,
             maps_names: !options.get::<bool>("disable_saltenv_mapping")?,
             place: Place {

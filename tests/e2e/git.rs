@@ -2,6 +2,7 @@
 
 mod faults;
 mod logins;
+mod missing;
 mod runners;
 
 use std::fs;

@@ -20,14 +20,21 @@ pub(super) fn describe(remote: &RemoteStatus) -> String {
     let fetched = remote
         .fetched
         .map_or("not fetched since the start".into(), |time| format!("fetched at {time:.0}"));
-    let error = remote
-        .error
-        .as_ref()
-        .map(|error| paint(BAD, format!("; down, and its last good content is served: {error}")));
+    let error = match (&remote.error, remote.mirror_missing) {
+        (Some(error), false) => Some(format!("down, and its last good content is served: {error}")),
+        (Some(error), true) => {
+            Some(format!("down, and its mirror is gone, so nothing of it is served: {error}"))
+        }
+        (None, true) => Some("its mirror is gone, and is being fetched again".into()),
+        (None, false) => None,
+    };
+    let error = error.map(|error| paint(BAD, format!("; {error}")));
+    let missing = (remote.missing_refs.iter())
+        .map(|name| paint(BAD, format!("; it has no `{name}`, so nothing is served from that")));
     let copy_error = remote
         .copy_error
         .as_ref()
         .map(|error| paint(BAD, format!("; runners see an old commit: {error}")));
-    let errors: String = error.into_iter().chain(copy_error).collect();
+    let errors: String = error.into_iter().chain(missing).chain(copy_error).collect();
     format!("{}: {fetched}{errors}", paint(NAME, &remote.url))
 }

@@ -7,12 +7,12 @@ use std::thread;
 
 use saltern_config::Config;
 use saltern_config::git::Remote;
-use saltern_store::disk::{self, At};
 use saltern_store::git::Mirror;
 use socket2::{Domain, Socket, Type};
 
 use super::{Findings, is_installed};
 use crate::bus;
+use crate::remotes::missing;
 
 pub(super) fn inspect_addresses(findings: &mut Findings<'_>) {
     let config = &findings.loaded.config;
@@ -63,13 +63,23 @@ pub(super) fn inspect_remotes(findings: &mut Findings<'_>) {
     {
         return findings.fail(setting, "there is no `git` on PATH; install it");
     }
+    let preview = |remote: &Remote| Mirror::new(&config.cachedir, &remote.source)?.preview();
     let outcomes: Vec<_> = thread::scope(|scope| {
         let tries: Vec<_> =
-            remotes.iter().map(|(_, remote)| scope.spawn(|| try_remote(remote))).collect();
+            remotes.iter().map(|(_, remote)| scope.spawn(|| preview(remote))).collect();
         tries.into_iter().map(|attempt| attempt.join()).collect()
     });
     for ((setting, remote), outcome) in remotes.into_iter().zip(outcomes) {
-        let Ok(Err(error)) = outcome else { continue };
+        let error = match outcome {
+            Ok(Ok(refs)) => {
+                for message in missing::in_preview(findings.loaded, remote, &refs) {
+                    findings.warn(setting, message);
+                }
+                continue;
+            }
+            Ok(Err(error)) => error,
+            Err(_) => continue,
+        };
         let message = format!("cannot reach {}: {error}", remote.name());
         let refs = Mirror::new(&config.cachedir, &remote.source).and_then(|mirror| mirror.refs());
         if refs.is_ok_and(|refs| refs.is_some()) {
@@ -78,12 +88,4 @@ pub(super) fn inspect_remotes(findings: &mut Findings<'_>) {
             findings.deny(setting, message);
         }
     }
-}
-
-/// Fetches nothing, into a directory of its own, but logs in and asks for the branches as a fetch does.
-fn try_remote(remote: &Remote) -> disk::Result<()> {
-    let scratch = tempfile::tempdir().at(&std::env::temp_dir())?;
-    let mut source = remote.source.clone();
-    source.refspecs = vec!["+refs/none/*:refs/none/*".into()];
-    Mirror::new(scratch.path(), &source)?.fetch().map(drop)
 }

@@ -34,6 +34,7 @@ use crate::control::protocol::{Outcome, ReloadReport};
 use crate::hub::Input;
 use crate::logging::Outputs;
 use crate::net::Listeners;
+use crate::remotes::missing;
 use crate::shared::{Running, Shared};
 use crate::signals::Signals;
 use crate::upgrade::{self, Settings};
@@ -161,6 +162,7 @@ impl Reloader {
             (outcome, self.shared.running().generation(), Timestamp::now());
         let report = Arc::new(report);
         if order != Order::DryRun {
+            missing::note(&self.shared);
             report::announce(&self.shared, &report);
         }
         askers
@@ -198,6 +200,7 @@ impl Reloader {
                     Step::Report(outcome @ Outcome::Unchanged),
                     Some(Candidate { loaded, restored_from }),
                 ) => {
+                    report.warnings.extend(missing::warnings(&loaded));
                     // The settings are the same, but the files and lines that they come from may not be.
                     self.shared.running.store(Arc::new(Running {
                         loaded,

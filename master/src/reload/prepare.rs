@@ -18,6 +18,7 @@ use crate::hub::Input;
 use crate::logging::Outputs;
 use crate::net::Listeners;
 use crate::plugins;
+use crate::remotes::missing;
 
 pub(super) struct Prepared {
     pub(super) listeners: Listeners,
@@ -38,6 +39,7 @@ impl Reloader {
         let listeners = self.listeners.for_config(loaded)?;
         let running = self.shared.running();
         self.shared.remotes.prepare(loaded, running.config())?;
+        report.warnings.extend(missing::warnings(loaded));
         let keeps_host = !report.changes.iter().any(concerns_host);
         let host = if keeps_host {
             running.host.clone()

@@ -1,5 +1,6 @@
 //! Keeps the git mirrors fetched, and remembers how that went.
 
+pub(crate) mod missing;
 mod salt_copies;
 
 use std::collections::{BTreeSet, HashMap};
@@ -19,12 +20,16 @@ use crate::control::protocol::RemoteStatus;
 use crate::hub::Input;
 use crate::shared::{Running, Shared};
 
+/// The pause between tries to replace a mirror that is gone.
+const REPLACE_AGAIN: Duration = Duration::from_secs(10);
+
 #[derive(Default)]
 pub(crate) struct Remotes {
     mirrors: Mutex<HashMap<PathBuf, Arc<MirrorState>>>,
     /// For each `update_interval`, when its remotes were last fetched together.
     rounds: Mutex<HashMap<Duration, Instant>>,
     copies: salt_copies::Maker,
+    missing: missing::Known,
 }
 
 #[derive(Default)]
@@ -42,6 +47,7 @@ struct Record {
     tried: Option<Instant>,
     fetched: Option<Timestamp>,
     error: Option<String>,
+    has_no_mirror: bool,
 }
 
 /// One mirror, and the remotes that share it.
@@ -83,14 +89,16 @@ impl Remotes {
         fetch_together(&mirrors);
         shared.remotes.copies.prepare(&running.loaded, &mirrors);
         announce(shared, &mirrors, |_| true);
+        missing::note(shared);
         shared.remotes.status(running.config())
     }
 
-    /// Starts the fetches that are due, or that a worker or one of Salt's runners has asked for.
+    /// Starts the fetches that are due, that a worker or one of Salt's runners has asked for, or that
+    /// replace a mirror.
     pub(crate) fn fetch_due(shared: &Arc<Shared>) -> anyhow::Result<()> {
         let running = shared.running();
         for (index, tracked) in shared.remotes.track(running.config())?.iter().enumerate() {
-            if tracked.is_idle() && tracked.is_asked_for() {
+            if tracked.is_idle() && (tracked.is_asked_for() || tracked.needs_replacing()) {
                 in_background(shared, &running, move |_, mirrors| {
                     let _ = mirrors[index].fetch();
                 })?;
@@ -124,8 +132,15 @@ impl Remotes {
         let status = |remote: &Remote| {
             let mirror = Mirror::new(&config.cachedir, &remote.source);
             let state = mirror.map(|mirror| self.state_of(&mirror)).unwrap_or_default();
-            let Record { fetched, error, .. } = lock(&state.record).clone();
-            RemoteStatus { url: remote.name(), fetched, error, copy_error: state.copies.error() }
+            let Record { fetched, error, has_no_mirror, .. } = lock(&state.record).clone();
+            RemoteStatus {
+                url: remote.name(),
+                fetched,
+                error,
+                copy_error: state.copies.error(),
+                missing_refs: self.missing.of(remote),
+                mirror_missing: has_no_mirror,
+            }
         };
         config.git.all().map(status).collect()
     }
@@ -179,8 +194,24 @@ impl Tracked<'_> {
         lock(&self.state.record).tried.is_some_and(|tried| tried.elapsed() < time)
     }
 
+    fn needs_replacing(&self) -> bool {
+        let has_failed = lock(&self.state.record).has_no_mirror;
+        self.mirror.is_absent() && !(has_failed && self.was_tried_within(REPLACE_AGAIN))
+    }
+
+    /// Keeps `status` true for as long as the fetch that follows takes.
+    fn note_absence(&self) {
+        let is_absent = self.mirror.is_absent();
+        let mut record = lock(&self.state.record);
+        if is_absent && !record.has_no_mirror && record.tried.is_some() {
+            log::error!("the mirror of {} is gone, so it is fetched again", self.name());
+        }
+        record.has_no_mirror = is_absent;
+    }
+
     fn fetch(&self) -> Result<(), String> {
         let _turn = lock(&self.state.turn);
+        self.note_absence();
         let requests = self.requests();
         let is_demanded = self.mirror.open_demand().is_some();
         let result = self.mirror.fetch().map_err(|error| error.to_string());
@@ -192,15 +223,21 @@ impl Tracked<'_> {
                 let is_announced = requests.iter().any(|request| request.remote.serves_files());
                 self.state.has_news.fetch_or(!is_announced, Ordering::Relaxed);
             }
-            Err(error) if before.error.is_none() => log::error!(
-                "cannot fetch {}, so what was last fetched is served: {error}",
-                self.name()
-            ),
+            Err(error) if before.error.is_none() => {
+                let served =
+                    if before.has_no_mirror { "nothing of it" } else { "what was last fetched" };
+                log::error!("cannot fetch {}, so {served} is served: {error}", self.name());
+            }
             _ => {}
         }
         let fetched = if result.is_ok() { Some(Timestamp::now()) } else { before.fetched };
-        *lock(&self.state.record) =
-            Record { tried: Some(Instant::now()), fetched, error: result.clone().err() };
+        let has_no_mirror = self.mirror.is_absent();
+        *lock(&self.state.record) = Record {
+            tried: Some(Instant::now()),
+            fetched,
+            error: result.clone().err(),
+            has_no_mirror,
+        };
         self.answer(&requests, is_demanded);
         result.map(drop)
     }
@@ -228,6 +265,7 @@ fn in_background(
     thread::Builder::new().name("git".into()).spawn(move || {
         if let Ok(mirrors) = shared.remotes.track(running.config()) {
             work(&shared, &mirrors);
+            missing::note(&shared);
         }
     })?;
     Ok(())

@@ -6,6 +6,7 @@
 
 mod command;
 mod demand;
+mod preview;
 mod salt_cache;
 
 use std::collections::BTreeMap;
@@ -36,6 +37,34 @@ pub struct Refs {
     version: u64,
     pub branches: BTreeMap<String, String>,
     pub tags: BTreeMap<String, String>,
+    /// Whether an earlier fetch found a branch `master`, Salt's default for `base`, that is gone.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_lost_master: bool,
+}
+
+impl Refs {
+    /// `commits` are by their full names in the mirror.
+    fn new<'a>(commits: impl Iterator<Item = (&'a str, &'a str)>, before: Option<&Self>) -> Self {
+        let mut refs = Self { version: VERSION, ..Self::default() };
+        for (name, commit) in commits {
+            if let Some(tag) = name.strip_prefix("refs/tags/") {
+                refs.tags.insert(tag.into(), commit.into());
+            } else if let Some(branch) = name.strip_prefix("refs/remotes/origin/")
+                && branch != "HEAD"
+            {
+                refs.branches.insert(branch.into(), commit.into());
+            }
+        }
+        let has_master = |refs: &Self| refs.branches.contains_key("master");
+        refs.has_lost_master = !has_master(&refs)
+            && before.is_some_and(|before| before.has_lost_master || has_master(before));
+        refs
+    }
+}
+
+/// Whether `revision` has the form of a commit's id, whole or cut short.
+pub fn is_commit_id(revision: &str) -> bool {
+    (7..=64).contains(&revision.len()) && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 pub struct Mirror<'a> {
@@ -62,17 +91,14 @@ impl<'a> Mirror<'a> {
             .filter(|refs: &Refs| refs.version == VERSION))
     }
 
+    /// Whether it was never fetched, or has been removed. One that cannot be read is not absent.
+    pub fn is_absent(&self) -> bool {
+        self.refs_path().try_exists().is_ok_and(|exists| !exists)
+    }
+
     /// Whether anything changed. One mirror must not be fetched twice at once.
     pub fn fetch(&self) -> Result<bool> {
-        let attributes = self.repository().join("info/attributes");
-        if !attributes.exists() {
-            disk::create_dir(&self.dir, PRIVATE_DIR)?;
-            self.run(
-                self.git().args(["init", "--quiet", "--bare", "--template="]),
-                LOCAL_DEADLINE,
-            )?;
-            Draft::new(&attributes, NO_CONVERSIONS.as_bytes(), PRIVATE_FILE)?.replace()?;
-        }
+        self.create()?;
         let mut fetch = command::git_with_remote(&self.repository(), self.source);
         fetch
             .args(["fetch", "--quiet", "--prune", "--no-tags", "origin", "--"])
@@ -87,23 +113,13 @@ impl<'a> Mirror<'a> {
             self.git().args(["for-each-ref", "--format=%(refname) %(objectname) %(*objectname)"]),
             LOCAL_DEADLINE,
         )?;
-        let mut refs = Refs { version: VERSION, ..Refs::default() };
-        for line in listed.lines() {
-            // The last word is the commit, also for an annotated tag.
-            let (Some(name), Some(commit)) =
-                (line.split(' ').next(), line.split_whitespace().last())
-            else {
-                continue;
-            };
-            refs.tags
-                .extend(name.strip_prefix("refs/tags/").map(|tag| (tag.into(), commit.into())));
-            refs.branches.extend(
-                name.strip_prefix("refs/remotes/origin/")
-                    .filter(|name| *name != "HEAD")
-                    .map(|name| (name.into(), commit.into())),
-            );
-        }
-        let has_changed = self.refs()?.as_ref() != Some(&refs);
+        // The last word is the commit, also for an annotated tag.
+        let commits = listed
+            .lines()
+            .filter_map(|line| Some((line.split(' ').next()?, line.split_whitespace().last()?)));
+        let before = self.refs()?;
+        let refs = Refs::new(commits, before.as_ref());
+        let has_changed = before.as_ref() != Some(&refs);
         if has_changed {
             Draft::new(
                 &self.refs_path(),
@@ -113,6 +129,19 @@ impl<'a> Mirror<'a> {
             .replace()?;
         }
         self.tidy(&refs).map(|()| has_changed)
+    }
+
+    fn create(&self) -> Result<()> {
+        let attributes = self.repository().join("info/attributes");
+        if !attributes.exists() {
+            disk::create_dir(&self.dir, PRIVATE_DIR)?;
+            self.run(
+                self.git().args(["init", "--quiet", "--bare", "--template="]),
+                LOCAL_DEADLINE,
+            )?;
+            Draft::new(&attributes, NO_CONVERSIONS.as_bytes(), PRIVATE_FILE)?.replace()?;
+        }
+        Ok(())
     }
 
     /// As [`find_commit`](Self::find_commit), but a mirror that cannot be read has no commits.
@@ -141,7 +170,7 @@ impl<'a> Mirror<'a> {
     }
 
     fn commit_by_id(&self, id: &str) -> Result<Option<String>> {
-        if !(7..=64).contains(&id.len()) || !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+        if !is_commit_id(id) {
             return Ok(None);
         }
         if self.dir.join("checkouts").join(id).exists() {

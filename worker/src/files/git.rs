@@ -29,14 +29,16 @@ pub(super) struct Fetched<'a> {
 }
 
 impl<'a> Fetched<'a> {
-    /// A remote that was never fetched is an error, so that the log says why its files are missing.
+    /// A remote that has no mirror is an error, so that the log says why its files are missing.
     pub(super) fn read(config: &Config, remote: &'a Remote) -> Result<Self> {
         let mirror = Mirror::new(&config.cachedir, &remote.source)?;
         if mirror.dir().exists() {
             await_master(config, remote);
         }
         let refs = mirror.refs()?.with_context(|| {
-            format!("{} has not been fetched yet; a running master does that", remote.name())
+            let name = remote.name();
+let dir = mirror.dir().display();
+            format!("there is no mirror of {name} in {dir}; the master makes one as soon as it can fetch")
         })?;
         Ok(Self { remote, mirror, refs })
     }

@@ -200,6 +200,12 @@ pub struct RemoteStatus {
     /// Why Salt's own copy, which runners read, could not be given the same commits.
     #[serde(default)]
     pub copy_error: Option<String>,
+    /// The branches, tags and commits that the settings name and the remote lacks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missing_refs: Vec<String>,
+    /// Whether its mirror is gone, so that nothing of it is served.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mirror_missing: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
