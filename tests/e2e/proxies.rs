@@ -1,7 +1,7 @@
 //! Stock proxy minions are members like any other, alone or many to a connection.
 
 use nix::sys::signal::Signal;
-use saltern_tests::{Daemon, Site, Stock, on_both_series, wait_until};
+use saltern_tests::{Daemon, Site, Stock, on_both_series, repository, wait_until};
 use serde_json::json;
 
 on_both_series!(proxies_are_alive_get_queued_jobs_once_and_leave_no_probe_behind);
@@ -13,7 +13,8 @@ fn start_proxy(stock: Stock, site: &Site, id: &str, settings: &str) -> Daemon {
     let own_files = if stock.series == 3008 { own_files } else { "" };
     stock.configure_minion(site, id, &format!("{own_files}{settings}"));
     site.write(&format!("{id}/proxy"), &site.read(&format!("{id}/minion")));
-    let mut command = stock.command("salt-proxy");
+    let mut command = stock.command("python");
+    command.arg(repository().join("tests/oracle/proxy.py"));
     command.arg("-c").arg(site.path(id)).args(["--proxyid", id, "--disable-keepalive"]);
     Daemon::start(&mut command, &site.path(&format!("{id}.out")))
 }
