@@ -6,8 +6,8 @@ use saltern_common::crypto::{HashType, Secret};
 use saltern_common::regex::NamePattern;
 use saltern_common::{Map, Value, python};
 
-use crate::secrets;
 use crate::settings::{Invalid, Seconds, Setting};
+use crate::{Loaded, Report, secrets};
 
 const FOR_BOTH: &str = "base fallback root mountpoint ssl_verify refspecs ref_types proxy update_interval all_saltenvs \
     disable_saltenv_mapping user password insecure_auth privkey pubkey name depth";
@@ -93,6 +93,20 @@ impl Remotes {
             pillar: pillar.map_err(|invalid| invalid.inside("ext_pillar"))?,
         })
     }
+}
+
+/// For `check`: the remotes that saltern serves, but with which salt-master and Salt's runners would fail.
+pub fn inspect(loaded: &Loaded) -> Report {
+    let remotes = loaded.config.git.pillar.iter().flatten();
+    let refused = remotes.filter(|remote| remote.has_own_base && remote.branch != ASKED_FOR);
+    let problem = |remote: &Remote| {
+        let message = format!(
+            "`ext_pillar`: Salt cannot load git_pillar, because the remote for `{}` has a `base`, which needs the branch `{ASKED_FOR}`; use `env` to name its environment",
+            remote.branch
+        );
+        loaded.files.problem(&["ext_pillar".into()], message)
+    };
+    Report { errors: refused.map(problem).collect(), warnings: Vec::new() }
 }
 
 impl Remote {

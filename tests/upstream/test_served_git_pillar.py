@@ -10,6 +10,7 @@ import pytest
 import tests.integration.pillar.test_git_pillar as salts
 import yaml
 from pytestshellutils.utils.ports import get_unused_localhost_port
+from salt.utils.gitfs import failhard
 from with_saltern import SALTERN
 
 
@@ -45,6 +46,9 @@ def served_pillar(root):
     def ask(*arguments):
         return subprocess.run([SALTERN, *arguments, "-c", root, "--json"], capture_output=True, check=False)
 
+    # Where Salt's module refuses to load, it is `check` that refuses.
+    if any("cannot load git_pillar" in error["message"] for error in json.loads(ask("check").stdout)["errors"]):
+        failhard("git_pillar")
     with subprocess.Popen([SALTERN, "master", "-c", root]) as master:
         try:
             while ask("status").returncode != 0:

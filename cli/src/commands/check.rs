@@ -22,6 +22,7 @@ const INSPECTIONS: &[fn(&Loaded) -> Report] = &[
     // A master would start without these files.
     |loaded| Report { errors: saltern_worker::missing_service_files(loaded), warnings: Vec::new() },
     saltern_config::acl::inspect,
+    saltern_config::git::inspect,
     saltern_host::git_copies::inspect,
     saltern_worker::review_reactions,
     saltern_worker::review_rollouts,

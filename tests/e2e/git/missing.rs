@@ -100,3 +100,15 @@ fn a_mirror_that_is_removed_is_fetched_again_or_shown_as_gone() {
     wait_until("a failed fetch", || remote()["error"].is_string());
     site.saltern(&["status"]).ok().says("its mirror is gone, so nothing of it is served");
 }
+
+#[test]
+fn check_fails_on_a_pillar_remote_whose_base_salt_would_refuse() {
+    let remote =
+        |branch| format!("ext_pillar: [git: ['{branch} file://$ROOT/repo': [base: master]]]");
+    let site = Site::new(&remote("master"));
+    site.lend(&["git"]);
+    Repository::new(&site, "repo", &[("top.sls", "")]);
+    site.saltern(&["check"]).exits(1).says("has a `base`, which needs the branch `__env__`");
+    site.configure(&remote("__env__"));
+    site.saltern(&["check"]).ok();
+}
