@@ -200,7 +200,8 @@ fn serve(
         .build()?;
     let served = LocalSet::new().block_on(&runtime, async {
         let mut hub = Hub::new(&shared, inbox, master_key, keys, estate).await?;
-        hub.start_workers(arrival.is_some()).await?;
+        let is_upgrade = arrival.is_some();
+        hub.start_workers(is_upgrade).await?;
         match arrival.take() {
             Some(arrival) => {
                 hub.take_over(arrival.commit());
@@ -208,12 +209,16 @@ fn serve(
             }
             None => hub.members.load(&accepted).and_then(|()| hub.rollouts.load())?,
         }
-        hub.open_doors(&listeners)?;
+        hub.begin()?;
+        chores::spawn_threads(&shared)?;
+        if !is_upgrade {
+            hub.wait_for_engines().await;
+        }
+        hub.listen(&listeners);
         let upgrades = signals.ask_upgrade.clone();
         // This says READY. A reload that was asked for before now has been waiting in its channel.
         let orders = Reloader::spawn(&shared, signals, listeners, seen)?;
         control::serve(&shared, &hub, orders, upgrades)?;
-        chores::spawn_threads(&shared)?;
         batches::spawn_thread(&shared)?;
         hub.serve().await;
         hub.stop().await;

@@ -268,3 +268,14 @@ fn without_python_check_names_the_setting_or_file_and_the_remedy() {
     site.configure("peer_run: {a: [b]}\nsaltern: {python: /bin/false}");
     site.saltern(&["check"]).exits(1).says("`saltern.python` must be a Python that has Salt");
 }
+
+#[test]
+fn an_engine_is_on_the_bus_before_the_first_minion_is_served() {
+    let site = Stock::V3008.plugin_site("engines: [listener]");
+    site.write(
+        "modules/engines/listener.py",
+        "import signal, socket, time\ndef start():\n    time.sleep(0.5)\n    bus = socket.socket(socket.AF_UNIX)\n    \
+        bus.connect('$ROOT/run/master_event_pub.ipc')\n    signal.pause()\n",
+    );
+    assert_eq!(site.start().status().event_readers, 1);
+}

@@ -44,6 +44,8 @@ pub(crate) const INBOX: usize = 1024;
 const TICK: Duration = Duration::from_millis(100);
 const START_DEADLINE: Duration = Duration::from_secs(30);
 const UPGRADE_DEADLINE: Duration = Duration::from_secs(4);
+/// Not every engine reads the bus.
+const ENGINES_DEADLINE: Duration = Duration::from_secs(5);
 /// For the requests in flight at a stop...
 const DRAIN_DEADLINE: Duration = Duration::from_secs(20);
 /// ...and then for peers to read what they have been sent.
@@ -210,11 +212,18 @@ impl Hub {
         Ok(())
     }
 
-    pub(crate) fn open_doors(&mut self, listeners: &Listeners) -> Result<()> {
-        self.listen(listeners);
+    pub(crate) fn begin(&mut self) -> Result<()> {
         self.members.begin();
         self.rollouts.begin();
         self.bus.accept(&self.estate)
+    }
+
+    /// Minions fire their start events as soon as they are served, and engines must not miss those.
+    pub(crate) async fn wait_for_engines(&mut self) {
+        let running = self.shared.running();
+        let engines = running.host.as_ref().map_or(0, |_| running.config().plugins.engines.len());
+        let all_listen = |hub: &Self| hub.bus.readers.len() >= engines || hub.shared.is_stopping();
+        self.run_until(Some(ENGINES_DEADLINE), all_listen).await;
     }
 
     pub(crate) async fn serve(&mut self) {
@@ -441,7 +450,7 @@ impl Hub {
         }
     }
 
-    fn listen(&mut self, listeners: &Listeners) {
+    pub(crate) fn listen(&mut self, listeners: &Listeners) {
         let mut before = std::mem::take(&mut self.accepting);
         for (role, listener) in &listeners.active {
             let kept = before
