@@ -1,6 +1,5 @@
 //! The `saltern` command: arguments and output, and the clients that the commands are made of.
 
-pub mod client;
 pub mod swarm;
 
 mod arguments;
@@ -10,6 +9,8 @@ mod output;
 use std::process::ExitCode;
 
 use clap::Parser;
+
+pub use saltern_client as client;
 
 use arguments::{Arguments, Command};
 use client::control::NoMaster;

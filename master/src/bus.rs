@@ -20,8 +20,8 @@ use crate::premises;
 use crate::reactor::{Admission, MapFile, Reactor};
 use crate::shared::Shared;
 
-pub(crate) const READERS: &str = "master_event_pub.ipc";
-pub(crate) const WRITERS: &str = "master_event_pull.ipc";
+pub(crate) const READERS: &str = saltern_protocol::EVENT_READER_SOCKET;
+pub(crate) const WRITERS: &str = saltern_protocol::EVENT_WRITER_SOCKET;
 /// Stock `salt` and `salt-api` take the presence of these files to mean that a master runs.
 const PRESENCE: [&str; 2] = ["publish_pull.ipc", "workers.ipc"];
 

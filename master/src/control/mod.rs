@@ -1,22 +1,18 @@
 //! The control socket: who may use it, and the lines that pass over it.
 
 mod commands;
-pub mod protocol;
 
 use std::io;
 use std::os::fd::AsFd;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::{SocketAddr, UnixListener};
-use std::path::{Path, PathBuf};
+use std::os::unix::net::UnixListener;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use crossbeam_channel::Sender;
 use nix::unistd::geteuid;
-use saltern_common::crypto::HashType;
 use saltern_store::disk::PRIVATE_FILE;
 use serde_json::{Value as Json, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -31,31 +27,12 @@ use crate::shared::Shared;
 use crate::{net, upgrade};
 use commands::{Commands, Threads};
 
-const SOCKET: &str = "saltern.sock";
+pub use saltern_protocol::{self as protocol, locator, parse, socket_path};
+
+const SOCKET: &str = protocol::CONTROL_SOCKET;
 const LOCATOR: &str = "locator";
 const MAX_LINE: u64 = 64 << 10;
 const IDLE: Duration = Duration::from_secs(300);
-
-pub fn socket_path(sock_dir: &Path) -> PathBuf {
-    sock_dir.join(SOCKET)
-}
-
-/// A second address, in the abstract namespace, that follows from the configuration's directory
-/// alone. `saltern reload` needs it most when the files cannot say where `sock_dir` is.
-pub fn locator(config_dir: &Path) -> io::Result<SocketAddr> {
-    // Containers that share a network may each have an /etc/salt of their own.
-    let dir = config_dir.metadata()?;
-    let identity = format!(
-        "{}:{}:{}",
-        dir.dev(),
-        dir.ino(),
-        config_dir.components().collect::<PathBuf>().display()
-    );
-    SocketAddr::from_abstract_name(format!(
-        "saltern/{}",
-        HashType::Sha256.hex(identity.as_bytes())?
-    ))
-}
 
 /// Done before giving up root, since a client can see who began to listen.
 pub(crate) fn bind_locator(estate: &mut Estate, config_dir: &Path) -> io::Result<()> {
@@ -119,18 +96,6 @@ async fn converse(commands: Rc<Commands>, mut stream: UnixStream) -> io::Result<
             .await?;
         }
     }
-}
-
-pub fn parse(line: &[u8]) -> Result<protocol::Command> {
-    let mut request: serde_json::Map<_, _> = serde_json::from_slice(line)
-        .context(r#"expected a JSON object, such as {"command":"status"}"#)?;
-    let version = request.remove("version").unwrap_or(protocol::VERSION.into());
-    ensure!(
-        version == protocol::VERSION,
-        "this master speaks version {} of the protocol",
-        protocol::VERSION
-    );
-    Ok(serde_json::from_value(request.into())?)
 }
 
 pub(crate) async fn send(stream: &mut UnixStream, mut answer: Json) -> io::Result<()> {

@@ -12,7 +12,6 @@ use nix::sys::signal::Signal;
 use tokio::task::spawn_local;
 
 use super::Hub;
-use crate::control::protocol::UpgradeReport;
 use crate::net::{Connection, Duty};
 use crate::upgrade::{self, Carried, HandOver, Order, Pieces};
 use crate::{clock, control, plugins, signals};
@@ -132,7 +131,7 @@ impl Hub {
         (hand_over, failure, mut descriptors): (HandOver, Option<String>, HashMap<RawFd, OwnedFd>),
     ) {
         let mut report =
-            UpgradeReport::new(if failure.is_some() { "fell_back" } else { "upgraded" }, failure);
+            upgrade::report(if failure.is_some() { "fell_back" } else { "upgraded" }, failure);
         report.connections = hand_over.connections.len();
         if let Some(time) = hand_over.clock {
             clock::resume(time, hand_over.paused);
@@ -166,7 +165,7 @@ impl Hub {
         }
         report.pause_ms =
             clock::monotonic().saturating_sub(hand_over.paused).as_secs_f64() * 1000.0;
-        let (tag, data) = report.announce();
+        let (tag, data) = upgrade::announce(&report);
         self.bus.fire(&tag, data);
         if let Some(asker) = hand_over.asker.and_then(|asker| descriptors.remove(&asker)) {
             spawn_local(async move {

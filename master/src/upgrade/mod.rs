@@ -78,42 +78,40 @@ pub(crate) fn attempt(
             failed.blocking_recv().unwrap_or_else(|_| anyhow::anyhow!("the master is stopping"))
         }
     };
-    let report = UpgradeReport::new("refused", Some(format!("{error:#}")));
-    let (tag, data) = report.announce();
+    let report = report("refused", Some(format!("{error:#}")));
+    let (tag, data) = announce(&report);
     let _ = shared.hub.blocking_send(Input::Fire(tag, data));
     asker.refusal.map(|refusal| refusal.send(report));
 }
 
-impl UpgradeReport {
-    pub(crate) fn new(result: &str, reason: Option<String>) -> Self {
-        Self {
-            result: result.into(),
-            release: env!("CARGO_PKG_VERSION").into(),
-            reason,
-            connections: 0,
-            pause_ms: 0.0,
-        }
+pub(crate) fn report(result: &str, reason: Option<String>) -> UpgradeReport {
+    UpgradeReport {
+        result: result.into(),
+        release: env!("CARGO_PKG_VERSION").into(),
+        reason,
+        connections: 0,
+        pause_ms: 0.0,
     }
+}
 
-    /// Logs it, and gives its event.
-    pub(crate) fn announce(&self) -> (String, Map) {
-        match &self.reason {
-            Some(reason) => log::error!(
-                "upgrade {}, and saltern {} serves on: {reason}",
-                self.result,
-                self.release
-            ),
-            None => log::info!(
-                "upgraded to saltern {}, with {} connections",
-                self.release,
-                self.connections
-            ),
-        }
-        (
-            format!("saltern/upgrade/{}", self.result),
-            Value::from_json(&serde_json::json!(self)).into_map().unwrap_or_default(),
-        )
+/// Logs the report, and returns its event.
+pub(crate) fn announce(report: &UpgradeReport) -> (String, Map) {
+    match &report.reason {
+        Some(reason) => log::error!(
+            "upgrade {}, and saltern {} serves on: {reason}",
+            report.result,
+            report.release
+        ),
+        None => log::info!(
+            "upgraded to saltern {}, with {} connections",
+            report.release,
+            report.connections
+        ),
     }
+    (
+        format!("saltern/upgrade/{}", report.result),
+        Value::from_json(&serde_json::json!(report)).into_map().unwrap_or_default(),
+    )
 }
 
 /// By the name that the master was started under, so that a link which is moved counts.

@@ -47,7 +47,7 @@ pub struct MemberList {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct LeaveVerdict {
     pub allowed: bool,
     pub reason: String,
     pub member: MemberStatus,

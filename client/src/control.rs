@@ -9,8 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::{User, geteuid};
 use saltern_config::{Files, Whereabouts};
-use saltern_master::control::protocol::{Command, Site, VERSION};
-use saltern_master::control::{locator, socket_path};
+use saltern_protocol::{Command, Site, VERSION, locator, socket_path};
 use serde::de::DeserializeOwned;
 
 /// Longer than the master's own deadlines, so that it is the one to say what is slow.

@@ -4,7 +4,7 @@ use saltern_common::MinionId;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::Selection;
+use crate::members::Selection;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -7,7 +7,7 @@ use nix::unistd::{User, geteuid};
 use saltern_common::crypto::Secret;
 use saltern_common::zmtp::SocketType;
 use saltern_common::{Map, Value, map, python};
-use saltern_master::control::protocol::Site;
+use saltern_protocol::Site;
 use saltern_store::user_keys;
 
 use super::socket::Socket;

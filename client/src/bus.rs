@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use bytes::BytesMut;
 use saltern_common::event::{self, Event};
-use saltern_master::control::protocol::Site;
+use saltern_protocol::Site;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
 
