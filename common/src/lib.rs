@@ -13,6 +13,7 @@ pub mod python;
 pub mod regex;
 pub mod target;
 pub mod text;
+pub mod topic;
 pub mod zmtp;
 
 mod git_source;

@@ -169,6 +169,7 @@ impl Map {
     /// Merges maps at every depth. Lists are replaced, or with `join_lists` joined without repeats.
     pub fn merge(&mut self, other: Map, join_lists: bool) {
         for (key, incoming) in other {
+            let key = python::dict_key(self, key);
             match (self.entry(key).or_default(), incoming) {
                 (Value::Map(ours), Value::Map(theirs)) => ours.merge(theirs, join_lists),
                 (Value::List(ours), Value::List(mut theirs)) if join_lists => {

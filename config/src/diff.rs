@@ -4,7 +4,7 @@ use saltern_common::{Map, Value, python};
 use serde::{Deserialize, Serialize};
 
 use crate::secrets;
-use crate::settings::{self, Applies};
+use crate::settings::{self, Applies, Config, Own};
 
 /// Secrets are masked already. `null` stands for "not set".
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,6 +21,17 @@ impl Change {
     pub fn needs_restart(&self) -> bool {
         settings::declaration(&self.setting)
             .is_some_and(|declaration| declaration.applies == Applies::Restart)
+    }
+
+    /// Returns whether this change can alter a minion's pillar or nodegroups, as the table of
+    /// settings declares.
+    pub fn touches_pillar(&self) -> bool {
+        if self.setting == "saltern" {
+            let name = self.path.split('.').nth(1);
+            return name.and_then(Own::touches_pillar).unwrap_or(false);
+        }
+        // A key that is not in the table counts, because a template can read it from `opts`.
+        Config::touches_pillar(&self.setting).unwrap_or(true)
     }
 }
 
@@ -83,6 +94,33 @@ mod tests {
                 r#"key_pass null "********""#
             ]
         );
+    }
+
+    #[test]
+    fn the_table_says_which_changes_touch_pillar() {
+        let touches = |settings: &str| {
+            let [old, new] = ["saltern: {}", &format!("{{saltern: {{}}, {settings}}}")]
+                .map(|text| yaml::parse(text).unwrap().into_map().unwrap());
+            changes(&old, &new).iter().any(Change::touches_pillar)
+        };
+        for setting in ["pillar_roots", "nodegroups", "jinja_env", "environment", "ret_port"] {
+            assert!(touches(&format!("{setting}: x")), "{setting}");
+        }
+        for setting in ["worker_threads", "gitfs_saltenv", "state_top_saltenv"] {
+            assert!(!touches(&format!("{setting}: x")), "{setting}");
+        }
+        assert!(touches("a_key_of_the_site: x"));
+    }
+
+    #[test]
+    fn of_salterns_own_settings_only_the_choice_of_salt_touches_pillar() {
+        let touches = |name: &str| {
+            let path = ["saltern".into(), name.into()];
+            change(&path, &Value::Nil, &Value::Int(1)).touches_pillar()
+        };
+        let names = Own::TABLE.iter().map(|row| row.name);
+        let touching: Vec<_> = names.filter(|name| touches(name)).collect();
+        assert_eq!(touching, ["salt_version", "python"]);
     }
 
     #[test]

@@ -130,5 +130,5 @@ fn by_typed_key<'a>(map: &'a Map, segment: &str) -> Option<&'a Value> {
         _ if segment.contains('.') => Value::Float(segment.parse().ok()?),
         _ => Value::Int(segment.parse().ok()?),
     };
-    map.iter().find_map(|(known, value)| python::equal(known, &key).then_some(value))
+    python::dict_get(map, &key)
 }

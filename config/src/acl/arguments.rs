@@ -3,11 +3,9 @@
 //! Salt checks a job's `arg` by one reading, and a minion calls the function by another. A grant has to
 //! hold for both: the one so that we grant no more than Salt, the other because that is what runs.
 
-use saltern_common::{Map, Value};
+use saltern_common::{Map, Value, map};
 
-use crate::yaml;
-
-const MARK: &str = "__kwarg__";
+use crate::yaml::{self, KEYWORDS_MARK};
 
 #[derive(Clone, Debug, Default)]
 pub struct Arguments {
@@ -19,7 +17,7 @@ impl Arguments {
     /// Only the last item can hold keywords, and any mark will do.
     pub fn as_salt_checks(written: &[Value]) -> Self {
         match written.split_last() {
-            Some((Value::Map(named), positional)) if named.contains_key(MARK) => {
+            Some((Value::Map(named), positional)) if named.contains_key(KEYWORDS_MARK) => {
                 Self { positional: positional.to_vec(), named: named.clone() }
             }
             _ => Self { positional: written.to_vec(), named: Map::new() },
@@ -31,7 +29,7 @@ impl Arguments {
         let mut arguments = Self::default();
         for argument in written {
             match spelled_keyword(argument).unwrap_or_else(|| argument.clone()) {
-                Value::Map(mut map) => match map.take(MARK) {
+                Value::Map(mut map) => match map.take(KEYWORDS_MARK) {
                     Value::Bool(true) => arguments.named.extend(map),
                     _ => arguments.positional.push(map.into()),
                 },
@@ -51,8 +49,8 @@ impl Arguments {
     }
 }
 
-/// The marked map that `name=value` stands for. To a minion, text that spells out a map stays text.
+/// Returns the marked map that a `name=value` argument stands for.
 fn spelled_keyword(argument: &Value) -> Option<Value> {
-    argument.as_str().filter(|text| text.contains('=') && !text.starts_with('{'))?;
-    yaml::job_arguments(std::slice::from_ref(argument), &[]).pop().filter(yaml::is_keywords)
+    let (name, value) = yaml::parse_keyword(argument.as_str()?, &[])?;
+    Some(yaml::keywords(map! { name => value }))
 }

@@ -104,7 +104,7 @@ macro_rules! settings {
         $(#[$meta:meta])*
         pub struct $name:ident {$(
             $(#[doc = $help:literal])+
-            $field:ident: $kind:ty = $default:literal, $applies:ident;
+            $field:ident: $kind:ty = $default:literal, $applies:ident $(, $pillar:ident)?;
         )*}
         $(derived {$( $(#[$derived_meta:meta])* $derived:ident: $derived_kind:ty, )*})?
     ) => {
@@ -124,6 +124,14 @@ macro_rules! settings {
                 help: concat!($($help),+),
             }),*];
 
+            /// Returns whether the row of this name is marked `Pillar`, or `None` if there is none.
+            pub(crate) fn touches_pillar(name: &str) -> Option<bool> {
+                match name {
+                    $(stringify!($field) => Some(is_pillar_mark!($($pillar)?)),)*
+                    _ => None,
+                }
+            }
+
             /// Reports every wrong value, not only the first.
             pub(super) fn parse_fields(settings: &Map) -> Result<Self, Vec<Invalid>> {
                 let mut errors = Vec::new();
@@ -136,3 +144,14 @@ macro_rules! settings {
     };
 }
 use settings;
+
+/// Reads the optional last column of a row. Any word but `Pillar` fails to compile.
+macro_rules! is_pillar_mark {
+    () => {
+        false
+    };
+    (Pillar) => {
+        true
+    };
+}
+use is_pillar_mark;

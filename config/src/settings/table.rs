@@ -1,4 +1,9 @@
-//! The settings themselves. The comment on each is its help text.
+//! The table of settings.
+//!
+//! A row is `name: Type = "default", Live or Restart;`, and its comment is its description in
+//! `docs/settings.md`. A row ends in `Pillar` if a change of it can alter a minion's pillar or
+//! nodegroups, even if only because a template can read it from `opts`. Only after such a change
+//! does a reload look for the minions whose pillar it should refresh.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -11,7 +16,7 @@ use saltern_common::{Map, Series, Value};
 
 use super::{
     Applies, Backend, Bounded, Declaration, Hours, Interface, Invalid, JinjaOptions, LogFormat,
-    LogLevel, LogTarget, MergeStrategy, Port, Roots, Seconds, Setting, settings,
+    LogLevel, LogTarget, MergeStrategy, Port, Roots, Seconds, Setting, is_pillar_mark, settings,
 };
 use crate::acl::{Blacklist, FunctionsByMinion, PeerAcl, PublisherAcl};
 use crate::availability::Availability;
@@ -45,13 +50,13 @@ settings! {
         max_open_files: Bounded<0, 1_000_000_000> = "100000", Live;
 
         /// The address to listen on.
-        interface: Interface = "0.0.0.0", Live;
+        interface: Interface = "0.0.0.0", Live, Pillar;
         /// With `interface` at 0.0.0.0, listen on IPv6 as well.
         ipv6: bool = "false", Live;
         /// The port on which jobs go out.
-        publish_port: Port = "4505", Live;
+        publish_port: Port = "4505", Live, Pillar;
         /// The port on which requests and returns come in.
-        ret_port: Port = "4506", Live;
+        ret_port: Port = "4506", Live, Pillar;
         /// How many connections may wait to be accepted.
         zmq_backlog: Bounded<1, 1_000_000> = "1000", Live;
         /// Send glob, regex and list jobs only to the minions that they match. Minions must set it too.
@@ -138,12 +143,12 @@ settings! {
         /// Which minions may read which mine functions.
         mine_get: FunctionsByMinion = "{'.*': ['.*']}", Live;
         /// The external pillars that a minion may ask for. `git` is never run on demand.
-        on_demand_ext_pillar: Vec<String> = "[libvirt, virtkey]", Live;
+        on_demand_ext_pillar: Vec<String> = "[libvirt, virtkey]", Live, Pillar;
 
         /// Fire `salt/presence/present` each minute, and `salt/presence/change` at each change.
         presence_events: bool = "false", Live;
         /// Named targets.
-        nodegroups: Nodegroups = "{}", Live;
+        nodegroups: Nodegroups = "{}", Live, Pillar;
         /// Keep returns in the job cache.
         job_cache: bool = "true", Live;
         /// Record when each job's last return came.
@@ -173,13 +178,13 @@ settings! {
         reactor_worker_hwm: Bounded<1, 10_000_000> = "10000", Live;
 
         /// The directories that the file server serves.
-        file_roots: Roots = "{base: [/srv/salt, /srv/spm/salt]}", Live;
+        file_roots: Roots = "{base: [/srv/salt, /srv/spm/salt]}", Live, Pillar;
         /// Where the file server looks, in order.
         fileserver_backend: Vec<Backend> = "[roots]", Live;
         /// Files not to serve, by regex.
-        file_ignore_regex: Vec<Regex> = "[]", Live;
+        file_ignore_regex: Vec<Regex> = "[]", Live, Pillar;
         /// Files not to serve, by glob.
-        file_ignore_glob: Vec<String> = "[]", Live;
+        file_ignore_glob: Vec<String> = "[]", Live, Pillar;
         /// Follow links, even out of a root.
         fileserver_followsymlinks: bool = "true", Live;
         /// Leave links out of file lists.
@@ -235,76 +240,76 @@ settings! {
         gitfs_privkey: Option<String> = "''", Live;
 
         /// The directories that hold pillar.
-        pillar_roots: Roots = "{base: [/srv/pillar, /srv/spm/pillar]}", Live;
+        pillar_roots: Roots = "{base: [/srv/pillar, /srv/spm/pillar]}", Live, Pillar;
         /// The one pillar environment to use, when a minion names none.
-        pillarenv: Option<String> = "null", Live;
+        pillarenv: Option<String> = "null", Live, Pillar;
         /// Use a minion's `saltenv` as its `pillarenv`.
-        pillarenv_from_saltenv: bool = "false", Live;
+        pillarenv_from_saltenv: bool = "false", Live, Pillar;
         /// The `saltenv` of a minion that names none.
-        saltenv: Option<String> = "null", Live;
+        saltenv: Option<String> = "null", Live, Pillar;
         /// The older name of `saltenv`. It counts only if that is unset.
-        environment: Option<String> = "null", Live;
+        environment: Option<String> = "null", Live, Pillar;
         /// How the data of several pillar files is merged.
-        pillar_source_merging_strategy: MergeStrategy = "smart", Live;
+        pillar_source_merging_strategy: MergeStrategy = "smart", Live, Pillar;
         /// Join lists when merging, rather than replacing them.
-        pillar_merge_lists: bool = "false", Live;
+        pillar_merge_lists: bool = "false", Live, Pillar;
         /// Let included pillar files win over the file that includes them.
-        pillar_includes_override_sls: bool = "false", Live;
+        pillar_includes_override_sls: bool = "false", Live, Pillar;
         /// Tell a minion only that a pillar file failed, and keep the reason for the master's log.
-        pillar_safe_render_error: bool = "true", Live;
+        pillar_safe_render_error: bool = "true", Live, Pillar;
         /// Fail a pillar file that calls `pillar.get` with no default.
-        pillar_raise_on_missing: bool = "false", Live;
+        pillar_raise_on_missing: bool = "false", Live, Pillar;
         /// The renderers of a file that names none. `jinja`, `yaml` and `json` are native.
-        renderer: String = "jinja|yaml", Live;
+        renderer: String = "jinja|yaml", Live, Pillar;
         /// If set, the only renderers that pillar may use.
-        renderer_whitelist: Vec<NamePattern> = "[]", Live;
+        renderer_whitelist: Vec<NamePattern> = "[]", Live, Pillar;
         /// Renderers that pillar may not use.
-        renderer_blacklist: Vec<NamePattern> = "[]", Live;
+        renderer_blacklist: Vec<NamePattern> = "[]", Live, Pillar;
         /// Jinja options for top files and templates.
-        jinja_env: JinjaOptions = "{}", Live;
+        jinja_env: JinjaOptions = "{}", Live, Pillar;
         /// Jinja options for SLS files.
-        jinja_sls_env: JinjaOptions = "{}", Live;
+        jinja_sls_env: JinjaOptions = "{}", Live, Pillar;
         /// Drop the newline after a Jinja tag.
-        jinja_trim_blocks: bool = "false", Live;
+        jinja_trim_blocks: bool = "false", Live, Pillar;
         /// Drop the indentation before a Jinja tag.
-        jinja_lstrip_blocks: bool = "false", Live;
+        jinja_lstrip_blocks: bool = "false", Live, Pillar;
         /// The name of the top file, for states and for pillar.
-        state_top: String = "top.sls", Live;
+        state_top: String = "top.sls", Live, Pillar;
         /// The order in which environments are merged.
-        env_order: Vec<String> = "[]", Live;
+        env_order: Vec<String> = "[]", Live, Pillar;
 
         /// External pillars. `git` is native; any other sends every pillar to Python.
-        ext_pillar: Vec<Value> = "[]", Live;
+        ext_pillar: Vec<Value> = "[]", Live, Pillar;
         /// The branch of a pillar remote that names none.
-        git_pillar_branch: String = "master", Live;
+        git_pillar_branch: String = "master", Live, Pillar;
         /// The environment of pillar remotes, in place of their branch's name.
-        git_pillar_env: Option<String> = "''", Live;
+        git_pillar_env: Option<String> = "''", Live, Pillar;
         /// Let the remotes of one environment include each other's files.
-        git_pillar_includes: bool = "true", Live;
+        git_pillar_includes: bool = "true", Live, Pillar;
         /// The branch or tag that is the environment `base`.
-        git_pillar_base: String = "master", Live;
+        git_pillar_base: String = "master", Live, Pillar;
         /// The revision to use where the one wanted is missing.
-        git_pillar_fallback: Option<String> = "''", Live;
+        git_pillar_fallback: Option<String> = "''", Live, Pillar;
         /// The directory in a repository that holds the pillar.
-        git_pillar_root: Option<String> = "''", Live;
+        git_pillar_root: Option<String> = "''", Live, Pillar;
         /// How often the remotes are fetched.
-        git_pillar_update_interval: Seconds = "60", Live;
+        git_pillar_update_interval: Seconds = "60", Live, Pillar;
         /// What is fetched.
-        git_pillar_refspecs: Vec<String> = "['+refs/heads/*:refs/remotes/origin/*', '+refs/tags/*:refs/tags/*']", Live;
+        git_pillar_refspecs: Vec<String> = "['+refs/heads/*:refs/remotes/origin/*', '+refs/tags/*:refs/tags/*']", Live, Pillar;
         /// What a revision's name may be, in order.
-        git_pillar_ref_types: Vec<String> = "[branch, tag, sha]", Live;
+        git_pillar_ref_types: Vec<String> = "[branch, tag, sha]", Live, Pillar;
         /// Check the certificates of https remotes.
-        git_pillar_ssl_verify: bool = "true", Live;
+        git_pillar_ssl_verify: bool = "true", Live, Pillar;
         /// The proxy for http and https remotes.
-        git_pillar_proxy: Option<Secret> = "''", Live;
+        git_pillar_proxy: Option<Secret> = "''", Live, Pillar;
         /// The login for https remotes.
-        git_pillar_user: Option<String> = "''", Live;
+        git_pillar_user: Option<String> = "''", Live, Pillar;
         /// Its password.
-        git_pillar_password: Option<Secret> = "''", Live;
+        git_pillar_password: Option<Secret> = "''", Live, Pillar;
         /// Allow that password to be sent over plain http.
-        git_pillar_insecure_auth: bool = "false", Live;
+        git_pillar_insecure_auth: bool = "false", Live, Pillar;
         /// The key for ssh remotes. It must have no passphrase.
-        git_pillar_privkey: Option<String> = "''", Live;
+        git_pillar_privkey: Option<String> = "''", Live, Pillar;
 
         /// Passed on to minions: the one environment whose top file counts.
         state_top_saltenv: Value = "null", Live;
@@ -337,9 +342,9 @@ settings! {
     pub struct Own {
         /// The series of the stock commands on this machine, which decides the event bus framing and the cache layout.
         /// Unset, it is detected from `python` or from the `salt` on `PATH`, and is otherwise 3008.
-        salt_version: Series = "null", Live;
+        salt_version: Series = "null", Live, Pillar;
         /// The Python in which Salt is installed, for its plug-ins. Unset, it is that of the `salt` on `PATH`; false, none is run.
-        python: Option<PathBuf> = "null", Live;
+        python: Option<PathBuf> = "null", Live, Pillar;
         /// How many pillars, tops and reactions Python renders at once, and how many logins it checks.
         python_renders: Bounded<1, 256> = "4", Live;
         /// How long one of those may take before it is killed.

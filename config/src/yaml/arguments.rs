@@ -4,42 +4,61 @@ use saltern_common::{Map, Value};
 
 use super::parse;
 
-/// Text is YAML, and `NAME=VALUE` is a keyword. The keywords named in `verbatim` stay text.
+/// The key that marks a map in a job's `arg` as the keyword arguments.
+pub(crate) const KEYWORDS_MARK: &str = "__kwarg__";
+
+/// Turns typed words into a job's `arg`. Text is read as YAML, and `name=value` as a keyword
+/// argument. The values of the keywords that `verbatim` names stay text.
 pub fn job_arguments(written: &[Value], verbatim: &[Value]) -> Vec<Value> {
-    let (mut arguments, mut keywords) = (Vec::new(), Map::new());
+    let mut arguments = Vec::new();
+    let mut named = Map::new();
     for argument in written {
-        match (argument, argument.as_str().and_then(split_keyword)) {
-            (_, Some((name, value))) => keywords.set(
-                name,
-                if verbatim.contains(&name.into()) { value.into() } else { typed(value) },
-            ),
-            (Value::Text(text), None) => arguments.push(typed(text)),
-            (Value::Map(map), _) if is_keywords(argument) => keywords.extend(map.clone()),
+        match argument {
+            Value::Text(text) => match parse_keyword(text, verbatim) {
+                Some((name, value)) => named.set(name, value),
+                None => arguments.push(typed(text)),
+            },
+            Value::Map(map) if is_keywords(map) => named.extend(map.clone()),
             _ => arguments.push(argument.clone()),
         }
     }
-    arguments.extend((!keywords.is_empty()).then(|| self::keywords(keywords)));
+
+    if !named.is_empty() {
+        arguments.push(keywords(named));
+    }
     arguments
 }
 
-/// Named arguments, as the last item of a job's `arg`.
+/// Marks `named` as the keyword arguments, to be the last item of a job's `arg`.
 pub fn keywords(mut named: Map) -> Value {
-    named.set("__kwarg__", true);
+    named.set(KEYWORDS_MARK, true);
     named.into()
 }
 
-/// A minion takes a map with any other mark for an ordinary argument.
-pub(crate) fn is_keywords(argument: &Value) -> bool {
-    matches!(argument.field("__kwarg__"), Value::Bool(true))
+/// Only `true` counts, because a minion takes a map with any other mark for an ordinary argument.
+fn is_keywords(argument: &Map) -> bool {
+    matches!(argument.field(KEYWORDS_MARK), Value::Bool(true))
 }
 
-/// Access lists rely on this finding every keyword that a minion would, in any script.
-fn split_keyword(text: &str) -> Option<(&str, &str)> {
+/// Reads `name=value`, or returns `None` if `text` is an ordinary argument. The value is YAML,
+/// unless `verbatim` holds the name.
+///
+/// Access lists rely on this to find every keyword that a minion would, in any alphabet.
+pub(crate) fn parse_keyword<'a>(text: &'a str, verbatim: &[Value]) -> Option<(&'a str, Value)> {
     let (name, value) = text.split_once('=')?;
+    // Salt's regex ends in `$`, which also matches before a final newline.
     let value = value.strip_suffix('\n').unwrap_or(value);
-    let is_name = name.starts_with(|c: char| !c.is_ascii_digit() && !".-".contains(c))
-        && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c));
-    (is_name && !value.starts_with('=') && !value.contains('\n')).then_some((name, value))
+    if !is_keyword_name(name) || value.starts_with('=') || value.contains('\n') {
+        return None;
+    }
+
+    let is_verbatim = verbatim.iter().any(|kept| kept.as_str() == Some(name));
+    Some((name, if is_verbatim { value.into() } else { typed(value) }))
+}
+
+fn is_keyword_name(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit() && !".-".contains(c))
+        && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c))
 }
 
 /// An argument is YAML only where that is plainly meant. Unlike Salt, `echo a: b # c` stays as typed.
@@ -69,6 +88,18 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_keyword_is_what_salt_takes_for_one() {
+        assert_eq!(parse_keyword("a=1", &[]), Some(("a", 1.into())));
+        assert_eq!(parse_keyword("a=1", &["a".into()]), Some(("a", "1".into())));
+        assert_eq!(parse_keyword("a=1\n", &[]), Some(("a", 1.into())));
+        assert_eq!(parse_keyword("_é.b-2=c=d", &[]), Some(("_é.b-2", "c=d".into())));
+        assert_eq!(parse_keyword("a=", &[]), Some(("a", "".into())));
+        for ordinary in ["a", "=b", "a==b", "1a=b", "-a=b", "a b=c", "a=b\nc", "{a=b}"] {
+            assert_eq!(parse_keyword(ordinary, &[]), None, "{ordinary}");
+        }
+    }
+
+    #[test]
     fn arguments_are_typed_as_by_salt() {
         let written = [
             "1",
@@ -82,7 +113,8 @@ mod tests {
             "pillar={a: 1}",
         ]
         .map(Value::from);
-        let expected = "[1, True, 'a: b', 'echo a # b', [1, 'x'], '1_0', 'a==b', {'test': True, 'pillar': {'a': 1}, '__kwarg__': True}]";
+        let expected = "[1, True, 'a: b', 'echo a # b', [1, 'x'], '1_0', 'a==b', \
+            {'test': True, 'pillar': {'a': 1}, '__kwarg__': True}]";
         assert_eq!(python::repr(&job_arguments(&written, &[]).into()), expected);
     }
 }

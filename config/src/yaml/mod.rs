@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use granit_parser::{Event, Options, Parser, ScalarStyle, StrInput, Tag};
 use saltern_common::{Map, Value, python};
 
-pub(crate) use arguments::is_keywords;
+pub(crate) use arguments::{KEYWORDS_MARK, parse_keyword};
 pub use arguments::{job_arguments, keywords};
 pub use emit::emit;
 pub use scalar::resolve;
@@ -289,15 +289,7 @@ impl<'a> Loader<'a> {
     }
 
     fn check_unique(&self, map: &Map, key: &Value) -> Result<(), Error> {
-        // To Python, `1`, `1.0` and `true` are one key.
-        let twins = match *key {
-            Value::Bool(flag) => vec![i32::from(flag).into(), f64::from(flag).into()],
-            Value::Int(int @ (0 | 1)) => vec![(int == 1).into(), (int as f64).into()],
-            Value::Int(int) => vec![(int as f64).into()],
-            Value::Float(float) if float.fract() == 0.0 => vec![Value::Int(float as i128)],
-            _ => Vec::new(),
-        };
-        if map.contains_key(key) || twins.iter().any(|twin: &Value| map.contains_key(twin)) {
+        if python::dict_get(map, key).is_some() {
             return Err(self.error(format!(
                 "the key `{}` is set twice in one map; keep one",
                 python::str(key)
