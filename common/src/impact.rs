@@ -10,7 +10,7 @@ use crate::MinionId;
 /// Resolved settings, as msgpack. A minion's pillar counts as changed if it was different under any
 /// of `before`; nodegroups are compared with the first.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Question {
+pub struct ImpactQuery {
     pub before: Vec<Bytes>,
     pub after: Bytes,
 }
@@ -31,3 +31,7 @@ pub struct Membership {
     pub joined: Vec<MinionId>,
     pub left: Vec<MinionId>,
 }
+
+// These names were released, so they keep working.
+#[doc(hidden)]
+pub use ImpactQuery as Question;

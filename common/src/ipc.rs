@@ -29,7 +29,7 @@ pub enum Lane {
 
 /// The threads of one worker that serve some lanes, and no others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Crew {
+pub enum ThreadGroup {
     Returns,
     Lookups,
     General,
@@ -50,18 +50,18 @@ impl Lane {
         }
     }
 
-    pub fn crew(self) -> Crew {
+    pub fn thread_group(self) -> ThreadGroup {
         match self {
-            Self::Returns => Crew::Returns,
-            Self::Lookups => Crew::Lookups,
-            Self::SignIns => Crew::SignIns,
-            Self::General | Self::Reactions => Crew::General,
+            Self::Returns => ThreadGroup::Returns,
+            Self::Lookups => ThreadGroup::Lookups,
+            Self::SignIns => ThreadGroup::SignIns,
+            Self::General | Self::Reactions => ThreadGroup::General,
         }
     }
 }
 
-impl Crew {
-    /// In the order of declaration, so `crew as usize` is a place in it.
+impl ThreadGroup {
+    /// In the order of declaration, so `group as usize` is a place in it.
     pub const ALL: [Self; 4] = [Self::Returns, Self::Lookups, Self::General, Self::SignIns];
 
     pub fn threads(self) -> usize {
@@ -93,11 +93,11 @@ pub const JOBS_PER_EVENT: u32 = 64;
 /// The `user` of the jobs that rollouts send. Their returns go to the master, and nowhere else.
 pub const ROLLOUT_USER: &str = "saltern-rollout";
 
-/// The [`Crew::batch_time`] of requests that need no RSA.
+/// The [`ThreadGroup::batch_time`] of requests that need no RSA.
 pub const BATCH_TIME: Duration = Duration::from_millis(2);
 
 /// These arrive in the order sent, so a request never overtakes a snapshot. Each is one frame, and the
-/// requests in one message are a batch for one [`Crew`].
+/// requests in one message are a batch for one [`ThreadGroup`].
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
     Keys(Keys),
@@ -175,13 +175,13 @@ pub struct Call {
 pub struct Question {
     pub topic: String,
     pub call: Call,
-    pub errand: Errand,
+    pub errand: CallKind,
     pub host_generation: Generation,
 }
 
 /// Each kind of call has slots of its own, so that none can starve another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Errand {
+pub enum CallKind {
     Render,
     /// Anyone who can reach the port can cause these.
     Login,
@@ -309,4 +309,17 @@ pub fn encode(message: &impl Serialize) -> Bytes {
 
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, rmp_serde::decode::Error> {
     rmp_serde::from_slice(bytes)
+}
+
+// These names were released, so they keep working.
+#[doc(hidden)]
+pub use CallKind as Errand;
+#[doc(hidden)]
+pub use ThreadGroup as Crew;
+
+impl Lane {
+    #[doc(hidden)]
+    pub fn crew(self) -> ThreadGroup {
+        self.thread_group()
+    }
 }

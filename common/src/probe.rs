@@ -15,7 +15,7 @@ pub fn job(jid: &Jid, nonce: &str) -> Map {
 }
 
 /// Of a job, or of its return.
-pub fn is_one(load: &Map) -> bool {
+pub fn is_probe(load: &Map) -> bool {
     let is_ours = load.text("user") == Some(USER) || load.field("metadata").field(USER).is_truthy();
     is_ours && load.text("fun") == Some(FUNCTION)
 }
@@ -34,3 +34,7 @@ pub fn nonce(returned: &Map) -> Option<&str> {
         .unwrap_or(returned.field("return"))
         .as_str()
 }
+
+// These names were released, so they keep working.
+#[doc(hidden)]
+pub use is_probe as is_one;

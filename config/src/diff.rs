@@ -4,7 +4,7 @@ use saltern_common::{Map, Value, python};
 use serde::{Deserialize, Serialize};
 
 use crate::secrets;
-use crate::settings::{self, Applies, Config, Own};
+use crate::settings::{self, Applies, Config, SalternSettings};
 
 /// Secrets are masked already. `null` stands for "not set".
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ impl Change {
     pub fn touches_pillar(&self) -> bool {
         if self.setting == "saltern" {
             let name = self.path.split('.').nth(1);
-            return name.and_then(Own::touches_pillar).unwrap_or(false);
+            return name.and_then(SalternSettings::touches_pillar).unwrap_or(false);
         }
         // A key that is not in the table counts, because a template can read it from `opts`.
         Config::touches_pillar(&self.setting).unwrap_or(true)
@@ -118,7 +118,7 @@ mod tests {
             let path = ["saltern".into(), name.into()];
             change(&path, &Value::Nil, &Value::Int(1)).touches_pillar()
         };
-        let names = Own::TABLE.iter().map(|row| row.name);
+        let names = SalternSettings::TABLE.iter().map(|row| row.name);
         let touching: Vec<_> = names.filter(|name| touches(name)).collect();
         assert_eq!(touching, ["salt_version", "python"]);
     }

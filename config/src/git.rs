@@ -42,7 +42,7 @@ pub struct Remote {
     /// One revision for every environment.
     all_saltenvs: Option<String>,
     maps_names: bool,
-    place: Place,
+    place: Mount,
     by_environment: Map,
     allowed: Vec<NamePattern>,
     barred: Vec<NamePattern>,
@@ -53,7 +53,7 @@ pub struct Remote {
 
 /// Which directory of the repository is served, and under which path.
 #[derive(Clone, Debug)]
-pub struct Place {
+pub struct Mount {
     pub root: String,
     pub mountpoint: String,
 }
@@ -150,7 +150,7 @@ impl Remote {
     }
 
     /// The revision that serves a file server environment, and where in it.
-    pub fn for_files(&self, environment: &str) -> Option<(String, Place)> {
+    pub fn for_files(&self, environment: &str) -> Option<(String, Mount)> {
         let options = self.by_environment.field(environment);
         let by_name = || self.maps_names.then(|| environment.into());
         let revision = if environment == "base" {
@@ -158,7 +158,7 @@ impl Remote {
         } else {
             option(options, "ref").or_else(by_name)
         };
-        let place = Place {
+        let place = Mount {
             root: option(options, "root").unwrap_or_else(|| self.place.root.clone()),
             mountpoint: option(options, "mountpoint")
                 .unwrap_or_else(|| self.place.mountpoint.clone()),
@@ -171,7 +171,7 @@ impl Remote {
     }
 
     /// The revision and the pillar environment for a minion that asks for `wanted`, and where in it.
-    pub fn for_pillar(&self, wanted: &str) -> (String, String, Place) {
+    pub fn for_pillar(&self, wanted: &str) -> (String, String, Mount) {
         let follows = self.branch == ASKED_FOR;
         let revision = match &self.all_saltenvs {
             _ if !follows => &self.branch,
@@ -288,7 +288,7 @@ impl Remote {
             has_own_base,
             all_saltenvs: text("all_saltenvs")?,
             maps_names: !options.get::<bool>("disable_saltenv_mapping")?,
-            place: Place {
+            place: Mount {
                 root: text("root")?.unwrap_or_default(),
                 mountpoint: text("mountpoint")?.unwrap_or_default(),
             },
@@ -301,7 +301,7 @@ impl Remote {
     }
 }
 
-impl Place {
+impl Mount {
     fn tidied(&self) -> Self {
         let tidy = |path: &str| path.trim_start_matches("salt://").trim_matches('/').into();
         Self { root: tidy(&self.root), mountpoint: tidy(&self.mountpoint) }
@@ -377,3 +377,7 @@ fn nested(value: &Value) -> Result<Map, Invalid> {
 fn option(options: &Value, name: &str) -> Option<String> {
     Some(options.field(name)).filter(|value| !value.is_nil()).map(python::str)
 }
+
+// These names were released, so they keep working.
+#[doc(hidden)]
+pub use Mount as Place;

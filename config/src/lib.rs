@@ -6,7 +6,7 @@
 //! The steps, which [`load`] takes in order: [`files`] reads them in Salt's [`yaml`], [`review`] accounts for
 //! every key, [`resolve`] settles paths and defaults, and [`settings`] parses each by its row in one table.
 //! [`acl`], [`availability`], [`git`], [`plugins`], [`reactor`] and [`services`] parse the larger ones.
-//! [`diff`] and [`shown`] present settings, with their [`secrets`] masked.
+//! [`diff`] and [`provenance`] present settings, with their [`secrets`] masked.
 
 pub mod acl;
 pub mod availability;
@@ -24,17 +24,25 @@ mod files;
 mod installed;
 mod load;
 mod problem;
+mod provenance;
 mod replaced_modules;
 mod resolve;
 mod review;
-mod shown;
-mod whereabouts;
+mod salvage;
 
 pub use files::{Files, Origin, ReadFile, Source, read_plainly};
 pub use load::{Loaded, Report};
 pub use problem::Problem;
+pub use provenance::{AnnotatedSettings, Assignment, Provenance};
 pub use resolve::expand_glob;
 pub use review::{NO_PYTHON, Support, support, support_of};
+pub use salvage::SalvagedPaths;
 pub use settings::Config;
-pub use shown::{Place, Provenance, Shown};
-pub use whereabouts::Whereabouts;
+
+// These names were released, so they keep working.
+#[doc(hidden)]
+pub use AnnotatedSettings as Shown;
+#[doc(hidden)]
+pub use Assignment as Place;
+#[doc(hidden)]
+pub use SalvagedPaths as Whereabouts;

@@ -9,7 +9,7 @@ use saltern_common::{Value, python};
 use serde::Serialize;
 
 use crate::reactor::ReactorMap;
-use crate::settings::{self, Config, Own};
+use crate::settings::{self, Config, SalternSettings};
 use crate::{Files, Report, yaml};
 
 /// Follows the name of whatever needs it.
@@ -172,7 +172,7 @@ pub(crate) fn review(files: &Files, report: &mut Report) {
         }
     }
     // Nobody else reads this key, so a name that we do not know can only be a mistake.
-    let own = || Own::TABLE.iter().map(|row| row.name);
+    let own = || SalternSettings::TABLE.iter().map(|row| row.name);
     for key in files
         .settings
         .field("saltern")

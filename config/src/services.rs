@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use saltern_common::target::{Dialect, Nodegroups, Target};
+use saltern_common::target::{Nodegroups, ParseOptions, Target};
 use saltern_common::{Map, Value};
 use serde::{Deserialize, Serialize};
 
@@ -75,7 +75,7 @@ impl Services {
     pub(crate) fn check_targets(&self, nodegroups: &Nodegroups) -> Result<(), Invalid> {
         self.0.iter().try_for_each(|service| {
             let parsed =
-                Target::parse("compound", &(&service.target).into(), Dialect::new(nodegroups));
+                Target::parse("compound", &(&service.target).into(), ParseOptions::new(nodegroups));
             parsed.map(drop).map_err(|error| {
                 Invalid::new(error.to_string())
                     .inside("target")

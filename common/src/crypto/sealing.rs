@@ -81,7 +81,7 @@ impl SealingKey {
     }
 
     /// The first bytes of the content, **not authenticated**: fit to choose a queue, and no more.
-    pub fn glimpse(&self, sealed: &[u8]) -> Option<Vec<u8>> {
+    pub fn peek_unauthenticated(&self, sealed: &[u8]) -> Option<Vec<u8>> {
         const LEN: usize = 64;
         let (iv, rest) = sealed.split_first_chunk::<IV_LEN>()?;
         let cipher: Decryptor<Aes192> = self.cipher(iv).ok()?;
@@ -101,6 +101,14 @@ impl SealingKey {
     fn keyed<M: KeyInit>(&self) -> Result<M, Error> {
         M::new_from_slice(&self.bytes[CIPHER_KEY_LEN..])
             .map_err(|_| Error::BadKey("no key for HMAC"))
+    }
+}
+
+// These names were released, so they keep working.
+impl SealingKey {
+    #[doc(hidden)]
+    pub fn glimpse(&self, sealed: &[u8]) -> Option<Vec<u8>> {
+        self.peek_unauthenticated(sealed)
     }
 }
 

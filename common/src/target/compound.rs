@@ -1,6 +1,6 @@
 //! Compound expressions: `not` binds tightest, then `and`, then `or`.
 
-use super::{Dialect, Error, Target};
+use super::{Error, ParseOptions, Target};
 
 const MAX_DEPTH: usize = 100;
 
@@ -9,8 +9,8 @@ pub(super) fn is_operator(word: &str) -> bool {
 }
 
 /// `words` has its nodegroups expanded already.
-pub(super) fn parse(words: &[String], dialect: Dialect<'_>) -> Result<Target, Error> {
-    let mut parser = Parser { words, dialect };
+pub(super) fn parse(words: &[String], options: ParseOptions<'_>) -> Result<Target, Error> {
+    let mut parser = Parser { words, options };
     let target = parser.any(0)?;
     match parser.words.first() {
         None => Ok(target),
@@ -20,7 +20,7 @@ pub(super) fn parse(words: &[String], dialect: Dialect<'_>) -> Result<Target, Er
 
 struct Parser<'a> {
     words: &'a [String],
-    dialect: Dialect<'a>,
+    options: ParseOptions<'a>,
 }
 
 impl Parser<'_> {
@@ -64,7 +64,7 @@ impl Parser<'_> {
 
     fn word(&self, word: &str) -> Result<Target, Error> {
         let (kind, delimiter, pattern) = split_engine(word).unwrap_or(("glob", ":", word));
-        Target::simple(kind, pattern, Dialect { delimiter, ..self.dialect })
+        Target::simple(kind, pattern, ParseOptions { delimiter, ..self.options })
     }
 
     fn next_is(&self, word: &str) -> bool {

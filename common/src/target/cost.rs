@@ -1,6 +1,6 @@
 //! A few lines of regexes can compile to gigabytes, so a minion's target is weighed first.
 
-use super::{Dialect, Error};
+use super::{Error, ParseOptions};
 use crate::regex::compiled_size;
 
 const MAX_BYTES: usize = 128 << 20;
@@ -10,9 +10,9 @@ const MAX_PATTERN: usize = 256 << 10;
 /// Each of `words` is a kind of target, its delimiter, and its pattern.
 pub(super) fn check<'a>(
     words: impl IntoIterator<Item = (&'a str, &'a str, &'a str)>,
-    dialect: Dialect<'_>,
+    options: ParseOptions<'_>,
 ) -> Result<(), Error> {
-    if !dialect.exact_pillar {
+    if !options.exact_pillar {
         return Ok(());
     }
     let mut left = MAX_BYTES;

@@ -33,7 +33,7 @@ pub enum Error {
 }
 
 /// What is known of a minion. Grains and pillar are asked for only if the target needs them.
-pub trait Subject {
+pub trait MinionView {
     fn id(&self) -> &str;
     fn grains(&self) -> &Value;
     fn pillar(&self) -> &Value;
@@ -54,7 +54,7 @@ pub enum Target {
 
 /// What a target's meaning depends on, besides its text.
 #[derive(Clone, Copy)]
-pub struct Dialect<'a> {
+pub struct ParseOptions<'a> {
     pub nodegroups: &'a Nodegroups,
     pub delimiter: &'a str,
     /// For targets that a minion sends: with wildcards it could guess others' pillar piece by piece.
@@ -62,7 +62,7 @@ pub struct Dialect<'a> {
     pub exact_pillar: bool,
 }
 
-impl<'a> Dialect<'a> {
+impl<'a> ParseOptions<'a> {
     pub fn new(nodegroups: &'a Nodegroups) -> Self {
         Self { nodegroups, delimiter: ":", exact_pillar: false }
     }
@@ -70,17 +70,17 @@ impl<'a> Dialect<'a> {
 
 impl Target {
     /// `kind` is Salt's `tgt_type`.
-    pub fn parse(kind: &str, expression: &Value, dialect: Dialect<'_>) -> Result<Self, Error> {
+    pub fn parse(kind: &str, expression: &Value, options: ParseOptions<'_>) -> Result<Self, Error> {
         match (kind, expression) {
             ("list", Value::List(ids)) => Ok(Self::List(ids.iter().map(python::str).collect())),
             ("compound" | "nodegroup", _) => {
-                let words = dialect.nodegroups.expand(kind, expression)?;
-                cost::check(words.iter().filter_map(|word| compound::split_engine(word)), dialect)?;
-                compound::parse(&words, dialect)
+                let words = options.nodegroups.expand(kind, expression)?;
+                cost::check(words.iter().filter_map(|word| compound::split_engine(word)), options)?;
+                compound::parse(&words, options)
             }
             (_, Value::Text(text)) => {
-                cost::check([(kind, dialect.delimiter, text.as_str())], dialect)?;
-                Self::simple(kind, text, dialect)
+                cost::check([(kind, options.delimiter, text.as_str())], options)?;
+                Self::simple(kind, text, options)
             }
             _ => Err(Error::Syntax(format!(
                 "a {kind} target must be text, not {}",
@@ -89,8 +89,8 @@ impl Target {
         }
     }
 
-    fn simple(kind: &str, text: &str, dialect: Dialect<'_>) -> Result<Self, Error> {
-        let data = |mode| DataPattern::new(text, dialect.delimiter, mode);
+    fn simple(kind: &str, text: &str, options: ParseOptions<'_>) -> Result<Self, Error> {
+        let data = |mode| DataPattern::new(text, options.delimiter, mode);
         Ok(match kind {
             "glob" => Self::Glob(text.into()),
             "pcre" => Self::Pcre(Regex::prefix(text)?),
@@ -99,15 +99,15 @@ impl Target {
             }
             "grain" => Self::Grain(data(Mode::Glob)?),
             "grain_pcre" => Self::Grain(data(Mode::Regex)?),
-            "pillar" if !dialect.exact_pillar => Self::Pillar(data(Mode::Glob)?),
-            "pillar_pcre" if !dialect.exact_pillar => Self::Pillar(data(Mode::Regex)?),
+            "pillar" if !options.exact_pillar => Self::Pillar(data(Mode::Glob)?),
+            "pillar_pcre" if !options.exact_pillar => Self::Pillar(data(Mode::Regex)?),
             "pillar" | "pillar_pcre" | "pillar_exact" => Self::Pillar(data(Mode::Exact)?),
             "ipcidr" => Self::Network(network(text).ok_or_else(|| Error::BadNetwork(text.into()))?),
             _ => return Err(Error::UnknownType(kind.into())),
         })
     }
 
-    pub fn matches(&self, minion: &impl Subject) -> bool {
+    pub fn matches(&self, minion: &impl MinionView) -> bool {
         match self {
             Self::Glob(pattern) => glob::matches(pattern, minion.id()),
             Self::Pcre(regex) => regex.matches(minion.id()),
@@ -181,6 +181,12 @@ fn network(text: &str) -> Option<IpNet> {
     network.ok().filter(|network| network.network() == address)
 }
 
+// These names were released, so they keep working.
+#[doc(hidden)]
+pub use MinionView as Subject;
+#[doc(hidden)]
+pub use ParseOptions as Dialect;
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -188,7 +194,7 @@ mod tests {
 
     struct Web(Value, Value);
 
-    impl Subject for Web {
+    impl MinionView for Web {
         fn id(&self) -> &str {
             "web1"
         }
@@ -205,8 +211,8 @@ mod tests {
         let groups = Nodegroups::new(&groups).unwrap();
         let grains = map! { "os" => "Debian", "ipv4" => Value::from_iter(["10.1.2.3"]), "disk" => map! { "sda" => map! { "size" => 40 } } };
         let minion = Web(grains.into(), map! { "role" => "web" }.into());
-        let dialect = Dialect { exact_pillar, ..Dialect::new(&groups) };
-        Ok(Target::parse("compound", &expression.into(), dialect)?.matches(&minion))
+        let options = ParseOptions { exact_pillar, ..ParseOptions::new(&groups) };
+        Ok(Target::parse("compound", &expression.into(), options)?.matches(&minion))
     }
 
     #[test]

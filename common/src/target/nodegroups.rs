@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 
 use super::compound::{self, is_operator};
-use super::{Dialect, Error};
+use super::{Error, ParseOptions};
 use crate::{Map, Value, python};
 
 const MAX_NESTING: usize = 32;
@@ -24,7 +24,7 @@ impl Nodegroups {
         for name in groups.names() {
             let words = groups.expand("nodegroup", &name.into());
             words
-                .and_then(|words| compound::parse(&words, Dialect::new(&groups)))
+                .and_then(|words| compound::parse(&words, ParseOptions::new(&groups)))
                 .map_err(|error| (name.into(), error))?;
         }
         Ok(groups)

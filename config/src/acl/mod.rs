@@ -10,7 +10,7 @@ mod reader;
 
 use saltern_common::Value;
 use saltern_common::regex::{NamePattern, Regex};
-use saltern_common::target::{Dialect, Nodegroups, Target};
+use saltern_common::target::{Nodegroups, ParseOptions, Target};
 
 use crate::settings::{Invalid, Setting};
 pub use arguments::Arguments;
@@ -77,7 +77,7 @@ impl PeerAcl {
 
 fn check_targets(grants: &[Grant], nodegroups: &Nodegroups) -> Result<(), Invalid> {
     for target in grants.iter().filter_map(|grant| grant.target.as_ref()) {
-        Target::parse("compound", &target.into(), Dialect::new(nodegroups))
+        Target::parse("compound", &target.into(), ParseOptions::new(nodegroups))
             .map_err(|error| Invalid::new(error.to_string()))?;
     }
     Ok(())

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use saltern_common::{Map, glob};
 
-use super::{Backend, Config, Invalid, Own, Port};
+use super::{Backend, Config, Invalid, Port, SalternSettings};
 use crate::git::Remotes;
 use crate::plugins::Plugins;
 
@@ -26,7 +26,7 @@ impl Config {
             .peer
             .check_targets(&config.nodegroups)
             .map_err(|invalid| vec![invalid.inside("peer")])?;
-        let Own { availability, services, .. } = &config.saltern;
+        let SalternSettings { availability, services, .. } = &config.saltern;
         availability
             .check_groups(&config.nodegroups)
             .and_then(|()| services.check_targets(&config.nodegroups))

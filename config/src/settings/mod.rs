@@ -16,7 +16,7 @@ pub(crate) use general::{Fields, entries, fields};
 pub use particular::{
     Backend, Hours, Interface, JinjaOptions, LogFormat, LogLevel, LogTarget, MergeStrategy, Roots,
 };
-pub use table::{Config, Own};
+pub use table::{Config, SalternSettings};
 
 use crate::yaml;
 
@@ -92,7 +92,7 @@ pub(crate) fn defaults() -> Map {
     }
     static DEFAULTS: LazyLock<Map> = LazyLock::new(|| {
         let mut defaults = of(Config::TABLE);
-        defaults.set("saltern", of(Own::TABLE));
+        defaults.set("saltern", of(SalternSettings::TABLE));
         defaults
     });
     DEFAULTS.clone()
@@ -155,3 +155,7 @@ macro_rules! is_pillar_mark {
     };
 }
 use is_pillar_mark;
+
+// These names were released, so they keep working.
+#[doc(hidden)]
+pub use SalternSettings as Own;

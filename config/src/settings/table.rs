@@ -327,7 +327,7 @@ settings! {
         state_aggregate: Value = "false", Live;
 
         /// The settings that Salt lacks. Stock commands ignore this key.
-        saltern: Own = "{}", Live;
+        saltern: SalternSettings = "{}", Live;
     }
     derived {
         /// From `gitfs_remotes`, `ext_pillar` and the settings that they default to.
@@ -339,7 +339,7 @@ settings! {
 
 settings! {
     /// What is under the key `saltern`.
-    pub struct Own {
+    pub struct SalternSettings {
         /// The series of the stock commands on this machine, which decides the event bus framing and the cache layout.
         /// Unset, it is detected from `python` or from the `salt` on `PATH`, and is otherwise 3008.
         salt_version: Series = "null", Live, Pillar;
@@ -386,7 +386,7 @@ settings! {
     }
 }
 
-impl Setting for Own {
+impl Setting for SalternSettings {
     fn kind() -> String {
         Map::kind()
     }

@@ -16,7 +16,7 @@ pub use arguments::{job_arguments, keywords};
 pub use emit::emit;
 pub use scalar::resolve;
 use sharing::Numbering;
-pub use sharing::{Shared, parse_shared};
+pub use sharing::{SharedDocument, parse_shared};
 
 pub const MAX_DEPTH: usize = 100;
 /// What aliases may add to a document, counting 32 bytes for a value and the length of its text.
@@ -358,6 +358,10 @@ fn weigh(value: &Value) -> (usize, usize) {
         _ => (VALUE_BYTES + value.as_bytes().map_or(0, <[u8]>::len), 0),
     }
 }
+
+// These names were released, so they keep working.
+#[doc(hidden)]
+pub use SharedDocument as Shared;
 
 #[cfg(test)]
 mod tests {

@@ -11,7 +11,7 @@ use saltern_common::{Map, Value};
 use super::{Error, Loader};
 
 /// A document, and what its aliases and merge keys share.
-pub struct Shared {
+pub struct SharedDocument {
     pub value: Value,
     /// An identity for each map, parents before their children. Identities count up from 0, and
     /// a map that occurs again repeats its identity, with none for the maps inside it. This is
@@ -19,13 +19,13 @@ pub struct Shared {
     pub identities: Vec<usize>,
 }
 
-impl From<Value> for Shared {
+impl From<Value> for SharedDocument {
     fn from(value: Value) -> Self {
         Self { value, identities: Vec::new() }
     }
 }
 
-pub fn parse_shared(text: &str) -> Result<Shared, Error> {
+pub fn parse_shared(text: &str) -> Result<SharedDocument, Error> {
     let mut loader = Loader::new(text, None);
     loader.numbering = Numbering::AwaitingAnchor;
     let mut value = loader.document()?;
@@ -35,7 +35,10 @@ pub fn parse_shared(text: &str) -> Result<Shared, Error> {
     let mut census = Census::default();
     census.visit(&mut value, true);
     let has_repeats = census.identities.len() > census.distinct;
-    Ok(Shared { value, identities: if has_repeats { census.identities } else { Vec::new() } })
+    Ok(SharedDocument {
+        value,
+        identities: if has_repeats { census.identities } else { Vec::new() },
+    })
 }
 
 pub(super) enum Numbering {

@@ -10,13 +10,13 @@ use crate::{Files, read_plainly, resolve, yaml};
 const KEYS: [&str; 4] = ["user", "root_dir", "cachedir", "sock_dir"];
 const MAX_BYTES: u64 = 1 << 20;
 
-pub struct Whereabouts {
+pub struct SalvagedPaths {
     pub user: Option<String>,
     pub cachedir: PathBuf,
     pub sock_dir: PathBuf,
 }
 
-impl Whereabouts {
+impl SalvagedPaths {
     /// Goes by the files that could be read, and by single lines of those that could not.
     pub fn guess(files: &Files) -> Self {
         let broken = files.errors.iter().filter_map(|error| error.file.as_deref()).map(Path::new);

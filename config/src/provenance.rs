@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Files, Origin, secrets};
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Shown {
+pub struct AnnotatedSettings {
     pub settings: serde_json::Value,
     /// One for each value, down to lists and scalars.
     pub sources: Vec<Provenance>,
@@ -16,22 +16,22 @@ pub struct Shown {
 pub struct Provenance {
     pub path: String,
     #[serde(flatten)]
-    pub place: Place,
+    pub place: Assignment,
     /// The earlier places that set it, or whose whole key it replaced.
-    pub overrode: Vec<Place>,
+    pub overrode: Vec<Assignment>,
     /// The earlier places whose lists were joined with this one.
-    pub joined: Vec<Place>,
+    pub joined: Vec<Assignment>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Place {
+pub struct Assignment {
     pub value: serde_json::Value,
     /// `None` for a default.
     pub file: Option<String>,
     pub line: Option<usize>,
 }
 
-impl Shown {
+impl AnnotatedSettings {
     pub fn of(files: &Files, settings: &Map) -> Self {
         let mut sources = Vec::new();
         trace(files, &mut Vec::new(), settings, &mut sources);
@@ -80,8 +80,8 @@ fn trace(files: &Files, path: &mut Vec<String>, settings: &Map, sources: &mut Ve
     }
 }
 
-fn place(path: &[String], value: &Value, origin: Option<&Origin<'_>>) -> Place {
+fn place(path: &[String], value: &Value, origin: Option<&Origin<'_>>) -> Assignment {
     let (file, line) = origin
         .map_or((None, None), |origin| (Some(origin.file.to_string_lossy().into()), origin.line));
-    Place { value: secrets::mask(path, value).to_json(), file, line }
+    Assignment { value: secrets::mask(path, value).to_json(), file, line }
 }
