@@ -98,7 +98,7 @@ impl<'a> KeyStore<'a> {
 
     /// Tells one key from another. `pem` is as [`read`](Self::read) gives it.
     pub fn digest(pem: &str) -> String {
-        sha256(pem.as_bytes())[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+        hex::encode(&sha256(pem.as_bytes())[..16])
     }
 
     /// The PEM text, cleaned for comparing.

@@ -7,6 +7,7 @@
 pub mod disk;
 pub mod extension;
 pub mod git;
+pub mod key_change;
 pub mod master_key;
 pub mod mtime_map;
 pub mod user_keys;

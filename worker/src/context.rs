@@ -11,7 +11,7 @@ use saltern_common::event::Event;
 use saltern_common::ipc::{self, Answer, Effect, Generation, Question};
 use saltern_common::{Map, msgpack};
 use saltern_config::Config;
-use saltern_store::{JobCache, KeyStore, MinionData};
+use saltern_store::{JobCache, KeyStore, MinionData, key_change};
 
 use crate::files::FileCache;
 use crate::fleet::Fleet;
@@ -120,6 +120,26 @@ impl<'a> Context<'a> {
 
     pub(crate) fn key_store(&self) -> KeyStore<'a> {
         KeyStore::new(&self.config.pki_dir)
+    }
+
+    pub(crate) fn key_settings(&self) -> key_change::Settings<'a> {
+        let config = self.config;
+        key_change::Settings {
+            pki_dir: &config.pki_dir,
+            cachedir: &config.cachedir,
+            salt_version: config.saltern.salt_version,
+            rotate_aes_key: config.rotate_aes_key,
+            preserve_minion_cache: config.preserve_minion_cache,
+        }
+    }
+
+    /// Fires the event of each key that has changed.
+    pub(crate) fn fire_key_events(&mut self, report: &key_change::Report<'_>) {
+        for applied in &report.applied {
+            if let Some(data) = applied.event(self.config.saltern.salt_version) {
+                self.fire(key_change::EVENT_TAG, data);
+            }
+        }
     }
 
     pub(crate) fn jobs(&self) -> JobCache {

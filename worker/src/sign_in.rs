@@ -6,7 +6,8 @@ use anyhow::{Result, bail};
 use saltern_common::crypto::{Encryption, PublicKey, Signing, clean_pem};
 use saltern_common::ipc::Effect;
 use saltern_common::{Map, MinionId, Value, lock, map, msgpack};
-use saltern_store::{KeyState, KeyStore};
+use saltern_store::KeyState;
+use saltern_store::key_change::{self, Action, Change};
 
 use crate::autosign;
 use crate::context::Context;
@@ -100,50 +101,62 @@ fn settle(context: &mut Context<'_>, offer: &Offer, grains: &Value) -> Result<Ke
     bail!("the key of {} keeps changing", offer.id)
 }
 
+/// Returns `None` if another process changed the minion's keys meanwhile.
 fn try_to_settle(context: &Context<'_>, offer: &Offer, grains: &Value) -> Result<Option<KeyState>> {
-    let (config, keys, Offer { id, pem, .. }) = (context.config, context.key_store(), offer);
+    let config = context.config;
+    let keys = context.key_store();
+    let Offer { id, pem, .. } = offer;
+    let change_key = |action| {
+        let report = key_change::apply(context.key_settings(), &[Change { id, action }]);
+        report.result.map(|()| !report.applied.is_empty())
+    };
+
     if config.open_mode {
         if keys.read(KeyState::Accepted, id)?.as_ref() != Some(pem) {
-            keys.replace(KeyState::Accepted, id, pem)?;
-            keys.remove(KeyState::Pending, id).and_then(|_| keys.remove(KeyState::Rejected, id))?;
+            change_key(Action::Replace { pem })?;
         }
         return Ok(Some(KeyState::Accepted));
     }
     if keys.read(KeyState::Rejected, id)?.is_some() {
         return Ok(Some(KeyState::Rejected));
     }
-    // Pending before accepted: a key moves that way, so it cannot slip between the two reads.
+
+    // A key moves from pending to accepted, so in this order it cannot slip between the two reads.
     let pending = keys.read(KeyState::Pending, id)?;
     let accepted = keys.read(KeyState::Accepted, id)?;
     let is_other_key = accepted.as_ref().or(pending.as_ref()).is_some_and(|stored| stored != pem);
     let state = match &accepted {
         None if autosign::rejects(config, id)? => KeyState::Rejected,
         _ if is_other_key => {
-            return keys
-                .replace(KeyState::Denied, id, pem)
-                .map(|()| Some(KeyState::Denied))
-                .map_err(Into::into);
+            change_key(Action::Deny { pem })?;
+            return Ok(Some(KeyState::Denied));
         }
         Some(_) => return Ok(Some(KeyState::Accepted)),
         None if autosign::accepts(config, id, grains) => KeyState::Accepted,
         None => KeyState::Pending,
     };
-    let is_stored = match pending {
-        Some(_) => state == KeyState::Pending || keys.transfer(id, KeyState::Pending, state)?,
-        None if state != KeyState::Accepted && is_full(context, state)? => {
+
+    let action = match (pending, state) {
+        (Some(_), KeyState::Accepted) => Action::Accept { from: KeyState::Pending },
+        (Some(_), KeyState::Rejected) => Action::Reject { from: KeyState::Pending },
+        (Some(_), _) => return Ok(Some(state)),
+        (None, _) if state != KeyState::Accepted && is_full(context, state)? => {
             log::log!(
                 context.level_for_strangers(),
                 "the key of {id} is not stored: saltern.max_pending_keys is reached for {} keys",
                 state.name()
             );
-            true
+            return Ok(Some(state));
         }
-        None => keys.add(state, id, pem)?,
+        (None, _) => Action::Add { state, pem },
     };
-    if is_stored && state == KeyState::Accepted {
+    if !change_key(action)? {
+        return Ok(None);
+    }
+    if state == KeyState::Accepted {
         autosign::use_up(config, id)?;
     }
-    Ok(is_stored.then_some(state))
+    Ok(Some(state))
 }
 
 /// Counting a large directory is slow, so a count stands for a second unless it is close below the limit.
@@ -198,14 +211,11 @@ pub(crate) fn revoke(context: &mut Context<'_>, caller: &Caller, load: Map) -> R
         log::warn!("{} asked to revoke its key, but allow_minion_key_revoke is off", caller.id);
         return Ok(false.into());
     }
-    // The key goes last: once it has, this request can no longer be repeated.
-    if !config.preserve_minion_cache && !load.field("preserve_minion_cache").is_truthy() {
-        context.minion_data().forget(&caller.id)?;
-    }
-    if config.rotate_aes_key {
-        KeyStore::request_rotation(&config.cachedir)?;
-    }
-    context.key_store().remove(KeyState::Accepted, &caller.id)?;
-    context.fire("salt/key", map! { "result" => true, "act" => "delete", "id" => &caller.id });
+    let mut settings = context.key_settings();
+    settings.preserve_minion_cache |= load.field("preserve_minion_cache").is_truthy();
+    let change = Change { id: &caller.id, action: Action::Delete { from: KeyState::Accepted } };
+    let report = key_change::apply(settings, &[change]);
+    context.fire_key_events(&report);
+    report.result?;
     Ok(true.into())
 }

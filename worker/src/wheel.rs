@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use saltern_common::crypto::PublicKey;
-use saltern_common::{Jid, Map, MinionId, Series, Value, glob, map, python};
+use saltern_common::{Jid, Map, MinionId, Value, glob, map, python};
 use saltern_store::KeyState::{self, Accepted, Denied, Pending, Rejected};
 use saltern_store::KeyStore;
+use saltern_store::key_change::{self, Change};
 
 use crate::context::Context;
 use crate::{reactions, returns};
@@ -48,6 +48,14 @@ impl Action {
             Self::Accept => &[("include_rejected", Rejected), ("include_denied", Denied)],
             Self::Reject => &[("include_accepted", Accepted), ("include_denied", Denied)],
             Self::Delete => &[],
+        }
+    }
+
+    fn on_key_in(self, from: KeyState) -> key_change::Action<'static> {
+        match self {
+            Self::Accept => key_change::Action::Accept { from },
+            Self::Reject => key_change::Action::Reject { from },
+            Self::Delete => key_change::Action::Delete { from },
         }
     }
 }
@@ -133,53 +141,36 @@ impl KeyCall {
     }
 
     fn change_keys(&self, context: &mut Context<'_>) -> Result<()> {
-        let states = match self.action {
-            Action::Delete => KeyState::ALL.into(),
-            _ => {
-                let switches = self.action.switches().iter();
-                let included = switches.filter(|(name, _)| self.arguments.field(name).is_truthy());
-                [Pending].into_iter().chain(included.map(|(_, state)| *state)).collect::<Vec<_>>()
-            }
-        };
-        for state in states {
-            let ids = self.chosen(context.key_store(), state)?;
-            if state == Accepted && !context.config.preserve_minion_cache {
-                context.minion_data().forget_all(&ids)?;
-            }
-            for id in &ids {
-                self.change_key(context, state, id)?;
-            }
+        let mut chosen = Vec::new();
+        for state in self.source_states() {
+            let ids = self.matching(context.key_store(), state, &self.patterns(state))?;
+            chosen.extend(ids.into_iter().map(|id| (state, id)));
         }
-        Ok(())
+        let changes: Vec<_> = chosen
+            .iter()
+            .map(|(state, id)| Change { id, action: self.action.on_key_in(*state) })
+            .collect();
+
+        let report = key_change::apply(context.key_settings(), &changes);
+        for (state, id) in &report.invalid {
+            log::error!("the {} key of {id} is not an RSA key, and is not accepted", state.name());
+        }
+        context.fire_key_events(&report);
+        Ok(report.result?)
     }
 
-    fn change_key(&self, context: &mut Context<'_>, state: KeyState, id: &MinionId) -> Result<()> {
-        let (config, keys) = (context.config, context.key_store());
-        let Some(pem) = keys.read(state, id)? else { return Ok(()) };
-        let (act, new_state) = match self.action {
-            Action::Accept => ("accept", Some(Accepted)),
-            Action::Reject => ("reject", Some(Rejected)),
-            Action::Delete => ("delete", None),
-        };
-        if new_state == Some(Accepted) && PublicKey::parse(&pem).is_err() {
-            log::error!("the {} key of {id} is not an RSA key, and is not accepted", state.name());
-            return Ok(());
+    /// Returns the states in which the call looks for keys.
+    fn source_states(&self) -> Vec<KeyState> {
+        if let Action::Delete = self.action {
+            return KeyState::ALL.into();
         }
-        if state == Accepted && config.rotate_aes_key {
-            KeyStore::request_rotation(&config.cachedir)?;
-        }
-        let is_changed = match new_state {
-            Some(new_state) => keys.transfer(id, state, new_state)?,
-            None => keys.remove(state, id)?,
-        };
-        if is_changed {
-            let mut data = map! { "result" => true, "act" => act, "id" => id };
-            if let (Some(new_state), Series::V3008) = (new_state, config.saltern.salt_version) {
-                data.extend(map! { "act" => new_state.name(), "pub" => pem });
+        let mut states = vec![Pending];
+        for (switch, state) in self.action.switches() {
+            if self.arguments.field(switch).is_truthy() {
+                states.push(*state);
             }
-            context.fire("salt/key", data);
         }
-        Ok(())
+        states
     }
 
     /// What the function returns: where the keys that it names are afterwards.
@@ -195,10 +186,6 @@ impl KeyCall {
             }
         }
         Ok(listing)
-    }
-
-    fn chosen(&self, keys: KeyStore<'_>, state: KeyState) -> Result<Vec<MinionId>> {
-        self.matching(keys, state, &self.patterns(state))
     }
 
     fn patterns(&self, state: KeyState) -> Vec<String> {
