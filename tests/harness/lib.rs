@@ -7,6 +7,7 @@ mod master;
 mod peers;
 mod postgres;
 mod process;
+mod release;
 mod site;
 mod stock;
 mod systemd;
@@ -23,6 +24,7 @@ pub use process::{
     Daemon, Ran, allow_many_descriptors, children_of, descendants_of, descriptors_of, is_alive,
     resident_bytes, run, signal,
 };
+pub use release::{Release, installed_command};
 pub use site::{Site, binary, repository};
 pub use stock::Stock;
 pub use systemd::Systemd;
