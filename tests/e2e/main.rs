@@ -26,6 +26,7 @@ mod proxies;
 mod publishing;
 mod reactor;
 mod rehearsal;
+mod released;
 mod reload;
 mod returners;
 mod rollouts;
