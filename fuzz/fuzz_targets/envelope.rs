@@ -1,4 +1,4 @@
-//! What the master glimpses of a request, and what a worker then reads of it.
+//! A request, as the master peeks at it and as a worker then decodes it.
 
 #![no_main]
 
@@ -19,7 +19,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     assert_eq!(msgpack::measure(input), Ok(input.len()));
     let packed = msgpack::encode(&envelope);
     assert_eq!(msgpack::encode(&msgpack::decode(&packed).unwrap()), packed);
-    let _ = (envelope.to_json(), python::str(&envelope));
+    let _ = envelope.to_json();
+    let _ = python::str(&envelope);
 
     let text = envelope.field("id").as_str().unwrap_or_default();
     if MinionId::parse(text).is_ok() || Jid::parse(text).is_some() {

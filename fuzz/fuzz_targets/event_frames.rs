@@ -13,7 +13,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         for series in [Series::V3006, Series::V3008] {
             let mut relayed = BytesMut::from(event::frame_for_reader(&event::frame(&body), series));
             assert_eq!(event::take_body(&mut relayed).unwrap().as_ref(), Some(&body));
-            Event::unpack(&body).map(|event| event.pack(series, 64));
+            if let Some(event) = Event::unpack(&body) {
+                event.pack(series, 64);
+            }
         }
     }
 });

@@ -1,4 +1,4 @@
-//! What one binary leaves to the next.
+//! The state that one binary hands over to the next in an upgrade.
 
 #![no_main]
 

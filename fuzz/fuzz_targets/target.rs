@@ -8,6 +8,7 @@ use saltern_common::{Value, map};
 const KINDS: [&str; 9] =
     ["compound", "glob", "grain", "grain_pcre", "ipcidr", "list", "nodegroup", "pcre", "pillar"];
 
+/// A minion whose grains and pillar are the same value.
 struct Minion(Value);
 
 impl Subject for Minion {
@@ -25,10 +26,9 @@ impl Subject for Minion {
 }
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    let minion = Minion(
-        map! { "os" => map! { "name" => "Débian" }, "ipv4" => Value::from_iter(["10.0.0.1"]) }
-            .into(),
-    );
+    let data =
+        map! { "os" => map! { "name" => "Débian" }, "ipv4" => Value::from_iter(["10.0.0.1"]) };
+    let minion = Minion(data.into());
     let nodegroups = Nodegroups::new(&map! { "web" => "web*", "own" => text }).unwrap_or_default();
     for kind in KINDS {
         if let Ok(target) = Target::parse(kind, &text.into(), Dialect::new(&nodegroups)) {

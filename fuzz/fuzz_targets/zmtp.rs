@@ -5,9 +5,11 @@
 use bytes::BytesMut;
 use saltern_common::zmtp::{self, Decoder, SocketType};
 
-fn decode(own_type: SocketType, bytes: &[u8], piece: usize) -> Vec<String> {
-    let (mut decoder, mut buffer, mut seen) = (Decoder::new(own_type), BytesMut::new(), Vec::new());
-    for piece in bytes.chunks(piece) {
+fn decode(own_type: SocketType, bytes: &[u8], piece_size: usize) -> Vec<String> {
+    let mut decoder = Decoder::new(own_type);
+    let mut buffer = BytesMut::new();
+    let mut seen = Vec::new();
+    for piece in bytes.chunks(piece_size) {
         buffer.extend_from_slice(piece);
         loop {
             match decoder.decode(&mut buffer) {
