@@ -13,7 +13,7 @@ with (directory / "starts").open("a") as starts:
     starts.write((directory / "app.conf").read_text().split()[-1] + "\n")
 with contextlib.suppress(FileNotFoundError, ProcessLookupError):
     os.kill(int((directory / "pid").read_text()), signal.SIGKILL)
-# Long enough to be seen down, and for a test to hold a restart open.
+# The service stays down long enough for a probe to see it. The file `hold` keeps it down for longer.
 time.sleep(0.3)
 while (directory / "hold").exists():
     time.sleep(0.05)
@@ -34,6 +34,6 @@ if pid := os.fork():
     (directory / "pid").write_text(str(pid))
     sys.exit()
 server.timeout = 0.5
-# It ends with the test's folder.
+# The server ends when the test's folder is removed.
 while directory.exists():
     server.handle_request()

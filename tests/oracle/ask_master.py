@@ -28,7 +28,7 @@ def takes_anything(*args, **kwargs):
 
 
 def bare(kind, **parts):
-    """An instance that has opened no socket."""
+    """Makes an instance that has opened no socket."""
     instance = object.__new__(type(kind.__name__, (kind,), {"__del__": lambda _: None}))
     vars(instance).update(parts)
     return instance
@@ -77,7 +77,7 @@ class Master:
             return None
 
     def grants_as_called(self, load):
-        """Whether it would also grant each function by itself, with the arguments that it would really get."""
+        """Returns whether Salt would also grant each function by itself, with the arguments that it really gets."""
         try:
             return all(is_grant(self.handle(call)) for call in plain_calls(copy.deepcopy(load)))
         except Exception:
@@ -89,6 +89,7 @@ def is_grant(reply):
 
 
 def plain_calls(load):
+    """Yields a request for each function of `load`, with its arguments as the function would receive them."""
     if load["cmd"] in ("runner", "wheel"):
         low = load.get("kwarg", {}) if load["cmd"] == "runner" else load
         if "arg" in low and "kwarg" in low:
@@ -97,12 +98,15 @@ def plain_calls(load):
             called = {"arg": [], "kwarg": salt.utils.args.format_call(takes_anything, low)["kwargs"]}
         yield {**load, "kwarg": called}
     elif load["cmd"] in ("publish", "minion_pub"):
-        functions, lists = load["fun"], load["arg"]
+        functions = load["fun"]
+        lists = load["arg"]
         if load["cmd"] == "minion_pub" and "," in functions:
-            functions, lists = functions.split(","), [words.split() for words in lists]
+            functions = functions.split(",")
+            lists = [words.split() for words in lists]
         is_parsed = load["cmd"] == "minion_pub" and isinstance(functions, str)
         if isinstance(functions, str):
-            functions, lists = [functions], [lists]
+            functions = [functions]
+            lists = [lists]
         for index, function in enumerate(functions):
             yield {**load, "fun": function, "arg": lists[index]}
             arguments = salt.utils.args.parse_input(lists[index]) if is_parsed else lists[index]

@@ -5,6 +5,7 @@ Reads a JSON list of questions on standard input, and writes a JSON list of answ
 
 import json
 import logging
+import math
 import pathlib
 import runpy
 import sys
@@ -23,14 +24,14 @@ import salt.version
 
 
 def plain(value):
-    """What a minion would receive, with keys as Python prints them."""
+    """Returns what a minion would receive, with keys as Python prints them."""
     if hasattr(value, "items"):
         return {str(key): plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    if isinstance(value, float) and value - value != 0:
+    if isinstance(value, float) and not math.isfinite(value):
         return str(value)
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         return str(value)
@@ -59,21 +60,22 @@ def files(directory, requests):
 
 
 def answering(minions, nodegroups, targets):
-    """For each target, the minions that would take a job that the stock `salt` sends to it."""
+    """Returns, for each target, the minions that would take a job that the stock `salt` sends to it."""
     found = [[] for _ in targets]
     for minion in minions:
         opts = {**salt.config.minion_config(None, minion_id=False), **minion, "nodegroups": nodegroups}
         matchers = salt.loader.matchers(opts)
         for ids, (kind, target) in zip(found, targets, strict=True):
             if kind == "nodegroup":
-                kind, target = "compound", salt.utils.minions.nodegroup_comp(target, nodegroups)
+                kind = "compound"
+                target = salt.utils.minions.nodegroup_comp(target, nodegroups)
             if matchers[f"{kind}_match.match"](target):
                 ids.append(minion["id"])
     return found
 
 
 def extension_on(series):
-    """What the minion extension does when it finds itself in another series of Salt."""
+    """Returns what the minion extension does when it finds itself in another series of Salt."""
     salt.version.__saltstack_version__ = salt.version.SaltStackVersion(series)
     sources = pathlib.Path(__file__).parents[2] / "python/minion"
     verdicts = [

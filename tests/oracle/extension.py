@@ -15,6 +15,7 @@ def load(name, **dunders):
 
 
 def complaint(function, *arguments):
+    """Calls a function that must fail, and returns the text of its error."""
     try:
         function(*arguments)
     except Exception as error:

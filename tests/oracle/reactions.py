@@ -20,14 +20,14 @@ sys.path.insert(0, str(pathlib.Path(__file__).parents[2] / "python"))
 
 
 def calls(site, files):
-    """The first argument of each call that Salt's reactor would make, in its order."""
+    """Returns the first argument of each call that Salt's reactor would make, in its order."""
     reactor = salt.utils.reactor.Reactor.__new__(salt.utils.reactor.Reactor)
     salt.state.Compiler.__init__(reactor, site.opts, site.minion.rend)
     return [chunk["arg"][0] for chunk in reactor.reactions("app/up", {}, files)]
 
 
 def rendered(site, path, data):
-    """What the plug-in host answers, or nothing if Salt cannot render the file."""
+    """Returns what the plug-in host answers, or nothing if Salt cannot render the file."""
     from saltern_host.reactions import render_reaction
 
     environment = jinja2.sandbox.SandboxedEnvironment

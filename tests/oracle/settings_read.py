@@ -10,12 +10,12 @@ import re
 import salt
 import salt.config
 
-# What runs in the daemon itself.
+# These modules run in the daemon itself.
 DAEMON = """
     auth/__init__.py channel/server.py cli/daemons.py daemons/masterapi.py engines/__init__.py fileserver/__init__.py
     fileserver/roots.py master.py pillar/__init__.py utils/gitfs.py utils/job.py utils/minions.py utils/reactor.py
 """
-# The commands that share its files, and libraries. Other plug-ins read keys of their own choosing.
+# These are the commands that share its files, and libraries. Other plug-ins read keys of their own choosing.
 OTHERS = """
     _logging/*.py cache/__init__.py cache/localfs*.py cache/mmap*.py client/__init__.py client/mixins.py client/ssh/*.py
     cluster/**/*.py config/__init__.py crypt.py fileclient.py fileserver/*.py key.py loader/*.py log_handlers/*.py
