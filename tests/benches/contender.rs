@@ -2,34 +2,36 @@
 
 use std::time::Duration;
 
+use indoc::indoc;
 use saltern::client::socket::Socket;
 use saltern_common::zmtp::SocketType;
 use saltern_common::{Map, map};
 use saltern_tests::{Daemon, Site, Stock, block_on, identity};
 
 #[derive(Clone, Copy)]
-pub enum Contender {
+pub(crate) enum Contender {
     Saltern,
     Stock(Stock),
 }
 
-pub fn file_request() -> Map {
+pub(crate) fn file_request() -> Map {
     map! { "path" => "motd", "saltenv" => "base" }
 }
 
 impl Contender {
-    pub const ALL: [Self; 3] =
+    pub(crate) const ALL: [Self; 3] =
         [Self::Saltern, Self::Stock(Stock::V3006), Self::Stock(Stock::V3008)];
 
-    pub fn name(self) -> String {
+    pub(crate) fn name(self) -> String {
         match self {
             Self::Saltern => "saltern".into(),
             Self::Stock(stock) => format!("Salt {}", stock.series),
         }
     }
 
-    /// Five workers, a file, and a pillar of three Jinja files that differs for each minion.
-    pub fn site(self, settings: &str) -> Site {
+    /// Makes a site with five workers, one file, and a pillar of three Jinja files that differs
+    /// for each minion.
+    pub(crate) fn site(self, settings: &str) -> Site {
         let stock = if let Self::Stock(stock) = self { stock } else { Stock::V3006 };
         let site = stock.site(&format!("worker_threads: 5\nauto_accept: true\n{settings}"));
         site.write("pki/master.pub", &identity(2).public_pem);
@@ -37,15 +39,35 @@ impl Contender {
         site.write("pillar/top.sls", "base: {'*': [host, users, app]}");
         site.write(
             "pillar/host.sls",
-            "host:\n  name: {{ grains['id'] }}\n  rack: {{ grains['number'] % 40 }}\n",
+            indoc! {"
+                host:
+                  name: {{ grains['id'] }}
+                  rack: {{ grains['number'] % 40 }}
+            "},
         );
-        site.write("pillar/users.sls", "users:\n{% for n in range(10) %}\n  user{{ n }}: {uid: {{ 1000 + n }}, home: /home/{{ grains['id'] }}/{{ n }}}\n{% endfor %}\n");
-        site.write("pillar/app.sls", "{% set port = 8000 + grains['number'] %}\napp:\n  port: {{ port }}\n  tier: {{ 'even' if port % 2 == 0 else 'odd' }}\n");
+        site.write(
+            "pillar/users.sls",
+            indoc! {"
+                users:
+                {% for n in range(10) %}
+                  user{{ n }}: {uid: {{ 1000 + n }}, home: /home/{{ grains['id'] }}/{{ n }}}
+                {% endfor %}
+            "},
+        );
+        site.write(
+            "pillar/app.sls",
+            indoc! {"
+                {% set port = 8000 + grains['number'] %}
+                app:
+                  port: {{ port }}
+                  tier: {{ 'even' if port % 2 == 0 else 'odd' }}
+            "},
+        );
         site
     }
 
-    /// Returns with its first answer.
-    pub fn start(self, site: &Site) -> Daemon {
+    /// Starts the master, and returns as soon as it has answered one request.
+    pub(crate) fn start(self, site: &Site) -> Daemon {
         let mut master = match self {
             Self::Saltern => {
                 Daemon::start(&mut site.command(&["master"]), &site.path("master.out"))

@@ -1,8 +1,8 @@
 //! What each kind of request costs each master, with the same client.
 //!
 //! The masters take short turns, so that a machine whose speed drifts is fair to all of them.
-//! Answers are checked between turns: a minion's RSA takes as long as saltern's, and on the same cores
-//! it would keep only the slower masters busy.
+//! Answers are checked between turns. A minion's RSA takes as long as saltern's, and on the same
+//! cores it would keep only the slower masters busy.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -21,11 +21,11 @@ use crate::contender::{Contender, file_request};
 use crate::floors;
 use crate::measure::{Sorted, cpu_of, memory_of, milliseconds, timed};
 
-pub const MINIONS: usize = 200;
-pub const AT_ONCE: usize = 20;
+pub(crate) const MINIONS: usize = 200;
+pub(crate) const AT_ONCE: usize = 20;
 const TURNS: usize = 10;
 const TURN: Duration = Duration::from_millis(300);
-/// More than one minion can return to in all turns.
+/// The number of jobs, which is more than one minion can return to in all turns.
 const JOBS: u32 = 1000;
 const MEASURES: [&str; 8] = [
     "CPU per sign-in, ms",
@@ -52,17 +52,26 @@ struct Client {
     number: u32,
     grains_edition: u32,
     returns: u32,
+    /// The exchanges of this turn, whose answers are checked after it.
     unchecked: Vec<Exchange>,
 }
 
-struct Entrant {
+/// The requests of one kind that a master has served, and the CPU time that they took.
+#[derive(Clone, Copy, Default)]
+struct Total {
+    cpu: Duration,
+    requests: usize,
+}
+
+/// A running master, with its clients and its totals so far.
+struct Candidate {
     contender: Contender,
     master: Daemon,
     addresses: protocol::Site,
     /// The clients of one lane take turns.
     lanes: Vec<VecDeque<Client>>,
-    /// By kind of request: the CPU, and how many there were.
-    totals: [(Duration, usize); Request::ALL.len()],
+    /// The total for each kind of request.
+    totals: [Total; Request::ALL.len()],
     site: Site,
 }
 
@@ -76,22 +85,35 @@ impl Client {
         let minion = &mut self.minion;
         let (command, fields) = match request {
             Request::SignIn => {
-                // As a minion that knows its master's key does.
+                // A minion that knows its master's key sends a token.
                 let token = minion
                     .session()
                     .ok()
                     .map(|session| session.master.wrap(b"token", Encryption::OaepSha1).unwrap());
                 let extra = token.map_or_else(Map::new, |token| map! { "token" => token });
-                return self.unchecked.push(minion.offer_key(extra).await.unwrap());
+                self.unchecked.push(minion.offer_key(extra).await.unwrap());
+                return;
             }
             Request::Pillar | Request::PillarWithNewGrains => {
-                self.grains_edition += u32::from(request == Request::PillarWithNewGrains);
-                let grains = map! { "id" => &minion.id, "number" => self.number, "edition" => self.grains_edition };
+                if request == Request::PillarWithNewGrains {
+                    self.grains_edition += 1;
+                }
+                let grains = map! {
+                    "id" => &minion.id,
+                    "number" => self.number,
+                    "edition" => self.grains_edition,
+                };
                 ("_pillar", map! { "grains" => grains, "saltenv" => "base", "ver" => "2" })
             }
             Request::FileHash => ("_file_hash", file_request()),
             Request::Return => {
-                let fields = map! { "jid" => jid(self.returns).as_str(), "fun" => "test.ping", "return" => true, "retcode" => 0, "success" => true };
+                let fields = map! {
+                    "jid" => jid(self.returns).as_str(),
+                    "fun" => "test.ping",
+                    "return" => true,
+                    "retcode" => 0,
+                    "success" => true,
+                };
                 self.returns += 1;
                 ("_return", fields)
             }
@@ -110,7 +132,10 @@ impl Client {
             let answer = self.minion.open(&exchange).unwrap();
             match request {
                 Request::Pillar | Request::PillarWithNewGrains => {
-                    assert_eq!(answer.field("app").field("port").as_int(), Some(8000 + self.number))
+                    assert_eq!(
+                        answer.field("app").field("port").as_int(),
+                        Some(8000 + self.number)
+                    );
                 }
                 Request::FileHash => assert!(answer.field("hsum").is_truthy()),
                 // Returns are counted on the disk, at the end.
@@ -124,7 +149,7 @@ fn jid(number: u32) -> Jid {
     Jid::parse(&format!("20300101000000{number:06}")).unwrap()
 }
 
-impl Entrant {
+impl Candidate {
     fn start(contender: Contender) -> Self {
         let site = contender.site("");
         let addresses = site.start().addresses();
@@ -148,14 +173,19 @@ impl Entrant {
         };
         let lane = |first| (first..MINIONS as u32).step_by(AT_ONCE).map(connect).collect();
         let lanes = (0..AT_ONCE as u32).map(lane).collect();
-        let mut entrant =
+        let mut candidate =
             Self { contender, master, addresses, lanes, totals: Default::default(), site };
-        // As if each had been published.
-        let (jobs, job) = (entrant.jobs(), map! { "fun" => "test.ping" });
-        (0..JOBS).for_each(|number| jobs.save_job(&jid(number), &job, &[], true).unwrap());
-        // The first of a kind makes a stock worker import its modules.
-        Request::ALL.into_iter().for_each(|request| entrant.take_turn(request));
-        Self { totals: Default::default(), ..entrant }
+        // Each job is stored as if it had been published.
+        let jobs = candidate.jobs();
+        let job = map! { "fun" => "test.ping" };
+        for number in 0..JOBS {
+            jobs.save_job(&jid(number), &job, &[], true).unwrap();
+        }
+        // The first request of a kind makes a stock worker import its modules.
+        for request in Request::ALL {
+            candidate.take_turn(request);
+        }
+        Self { totals: Default::default(), ..candidate }
     }
 
     fn jobs(&self) -> JobCache {
@@ -163,7 +193,8 @@ impl Entrant {
     }
 
     fn take_turn(&mut self, request: Request) {
-        let (lanes, end) = (std::mem::take(&mut self.lanes), Instant::now() + TURN);
+        let lanes = std::mem::take(&mut self.lanes);
+        let end = Instant::now() + TURN;
         let keep_asking = |mut lane: VecDeque<Client>| async move {
             let mut count = 0;
             while count == 0 || Instant::now() < end {
@@ -177,20 +208,23 @@ impl Entrant {
             async { lanes.into_iter().map(keep_asking).collect::<JoinSet<_>>().join_all().await };
         let (cpu, done) = cpu_of(self.master.pid(), || block_on(all));
         let total = &mut self.totals[request as usize];
-        total.0 += cpu;
+        total.cpu += cpu;
         for (mut lane, count) in done {
-            lane.iter_mut().for_each(|client| client.check(request));
-            total.1 += count;
+            for client in &mut lane {
+                client.check(request);
+            }
+            total.requests += count;
             self.lanes.push(lane);
         }
     }
 
-    /// In the order of [`MEASURES`].
+    /// Returns the figures in the order of [`MEASURES`].
     fn finish(self) -> Vec<f64> {
         let sent: u32 = self.lanes.iter().flatten().map(|client| client.returns).sum();
         let stored = (0..JOBS).map(|number| self.jobs().returned(&jid(number)).unwrap().len());
         assert_eq!(stored.sum::<usize>(), sent as usize);
-        let mut figures = self.totals.map(|(cpu, count)| milliseconds(cpu) / count as f64).to_vec();
+        let per_request = |total: Total| milliseconds(total.cpu) / total.requests as f64;
+        let mut figures = self.totals.map(per_request).to_vec();
         figures.push(memory_of(self.master.pid()));
 
         let Self { contender, mut master, addresses, site, .. } = self;
@@ -198,7 +232,7 @@ impl Entrant {
         for _ in 0..3 {
             master.end(Signal::SIGTERM);
             drop(master);
-            // So that `*` is only the minion below.
+            // Without these keys, `*` matches only the minion that is started below.
             std::fs::remove_dir_all(site.path("pki/minions")).unwrap();
             // The first write would otherwise wait for all that the load has left.
             nix::unistd::sync();
@@ -208,8 +242,8 @@ impl Entrant {
         }
         figures.push(Sorted::of(starts.into_iter()).at(50));
 
-        let swarm =
-            Swarm::start(&addresses, Plan { minions: 1, prefix: "s".into(), busy: None }).unwrap();
+        let plan = Plan { minions: 1, prefix: "s".into(), busy: None };
+        let swarm = Swarm::start(&addresses, plan).unwrap();
         wait_until("the minion", || swarm.tally.started.get() == 1);
         let ping = || match contender {
             Contender::Saltern => site.saltern(&["run", "*", "test.ping"]).ok().says("s1"),
@@ -222,22 +256,25 @@ impl Entrant {
     }
 }
 
-pub fn run() {
-    let (mut entrants, mut floors) =
-        (Contender::ALL.map(Entrant::start), floors::NAMES.map(|_| 0.0));
+pub(crate) fn run() {
+    let mut candidates = Contender::ALL.map(Candidate::start);
+    let mut floors = floors::NAMES.map(|_| 0.0);
     for _ in 0..TURNS {
         for request in Request::ALL {
-            entrants.iter_mut().for_each(|entrant| entrant.take_turn(request));
+            for candidate in &mut candidates {
+                candidate.take_turn(request);
+            }
         }
-        floors
-            .iter_mut()
-            .zip(floors::measure())
-            .for_each(|(mean, each)| *mean += each / TURNS as f64);
+        for (mean, floor) in floors.iter_mut().zip(floors::measure()) {
+            *mean += floor / TURNS as f64;
+        }
     }
-    let all = entrants.map(|entrant| (entrant.contender.name(), entrant.finish()));
+
+    let [(_, our_figures), stock_figures @ ..] =
+        candidates.map(|candidate| (candidate.contender.name(), candidate.finish()));
     for (row, measure) in MEASURES.iter().enumerate() {
-        let ours = all[0].1[row];
-        let others: String = all[1..]
+        let ours = our_figures[row];
+        let others: String = stock_figures
             .iter()
             .map(|(name, theirs)| {
                 format!("   {name} {:8.2} ({:5.1}×)", theirs[row], theirs[row] / ours)
@@ -248,6 +285,8 @@ pub fn run() {
     for (name, floor) in floors::NAMES.iter().zip(floors) {
         println!("{name:<35} {floor:15.3}");
     }
-    let rsa = 2.0 * floors[0] + 3.0 * floors[1];
-    println!("a sign-in takes {:.2} times its RSA, which is {rsa:.3} ms", all[0].1[0] / rsa);
+
+    let [private, public, ..] = floors;
+    let rsa = 2.0 * private + 3.0 * public;
+    println!("a sign-in takes {:.2} times its RSA, which is {rsa:.3} ms", our_figures[0] / rsa);
 }

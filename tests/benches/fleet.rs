@@ -9,7 +9,7 @@ use saltern_store::JobCache;
 use saltern_tests::{Daemon, Master, Site, wait_until};
 
 use crate::contender::Contender;
-use crate::measure::{Latencies, Sorted, cpu_of, memory_of, timed};
+use crate::measure::{Latencies, Sample, Sorted, cpu_of, memory_of, timed};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -26,7 +26,8 @@ fn largest_fleet() -> usize {
 
 fn report<T>(what: &str, master: &Master<'_>, work: impl FnOnce() -> T) -> T {
     let began = Instant::now();
-    let ((cpu, result), took) = (cpu_of(master.pid(), work), began.elapsed());
+    let (cpu, result) = cpu_of(master.pid(), work);
+    let took = began.elapsed();
     println!(
         "  {what:<28} {:6.2} s, and {:6.2} s of the master's CPU",
         took.as_secs_f64(),
@@ -36,15 +37,15 @@ fn report<T>(what: &str, master: &Master<'_>, work: impl FnOnce() -> T) -> T {
 }
 
 fn run_on_all(site: &Site, function: &str, minions: usize) {
-    assert_eq!(
-        site.json(&["run", "--timeout", "120", "m*", function]).as_object().unwrap().len(),
-        minions
-    );
+    let returns = site.json(&["run", "--timeout", "120", "m*", function]);
+    assert_eq!(returns.as_object().unwrap().len(), minions);
 }
 
-/// Every other second begins with a reload. The others are taken as two sets, whose difference is noise.
+/// Every other second begins with a reload. The seconds without one are split into two halves,
+/// whose difference shows the noise.
 fn reloads(site: &Site, master: &Master<'_>) {
-    let (latencies, began) = (Latencies::watch(site.request_address()), Instant::now());
+    let latencies = Latencies::watch(site.request_address());
+    let began = Instant::now();
     let reloads = Sorted::of((0..RELOADS).map(|edition| {
         sleep((SECOND * (2 * edition + 1)).saturating_sub(began.elapsed()));
         site.write("etc/master.d/edit.conf", &format!("timeout: {}", 10 + edition));
@@ -53,8 +54,8 @@ fn reloads(site: &Site, master: &Master<'_>) {
     sleep(SECOND);
     let requests = latencies.finish();
     let p99 = |remainders: &[u64]| {
-        let chosen = requests.iter().filter(|(at, _)| remainders.contains(&(at.as_secs() % 4)));
-        Sorted::of(chosen.map(|(_, took)| *took)).at(99)
+        let is_chosen = |request: &&Sample| remainders.contains(&(request.began.as_secs() % 4));
+        Sorted::of(requests.iter().filter(is_chosen).map(|request| request.took)).at(99)
     };
     println!("  a reload {:.1} ms", reloads.at(50));
     println!(
@@ -72,7 +73,7 @@ fn upgrade(site: &Site, master: &Master<'_>) {
         let latencies = Latencies::watch(site.request_address());
         let report = master.upgrade();
         sleep(SECOND);
-        (report, latencies.finish().into_iter().map(|(_, took)| took).max().unwrap())
+        (report, latencies.finish().into_iter().map(|request| request.took).max().unwrap())
     });
     println!(
         "  an upgrade pauses {} connections for {:.0} ms",
@@ -81,19 +82,16 @@ fn upgrade(site: &Site, master: &Master<'_>) {
     );
 }
 
-/// Returns once all are alive.
+/// Starts simulated minions in a process of their own, and returns once all are alive.
 fn start_swarm(site: &Site, master: &Master<'_>, minions: usize) -> Daemon {
-    let mut swarm = site.command(&[
-        "swarm",
-        "--prefix",
-        "m",
-        "--duration",
-        "600",
-        "--minions",
-        &minions.to_string(),
-    ]);
-    let (events, swarm) = (master.events(), Daemon::start(&mut swarm, &site.path("swarm.out")));
-    (0..minions).for_each(|_| drop(events.next("saltern/member/*/alive")));
+    let count = minions.to_string();
+    let mut swarm =
+        site.command(&["swarm", "--prefix", "m", "--duration", "600", "--minions", &count]);
+    let events = master.events();
+    let swarm = Daemon::start(&mut swarm, &site.path("swarm.out"));
+    for _ in 0..minions {
+        events.next("saltern/member/*/alive");
+    }
     swarm
 }
 
@@ -105,32 +103,32 @@ fn measure(minions: usize) {
         report("sign-in, pillar and start", &master, || start_swarm(&site, &master, minions));
     report("a ping to all", &master, || run_on_all(&site, "test.ping", minions));
     report("a pillar refresh for all", &master, || {
-        run_on_all(&site, "saltutil.refresh_pillar", minions)
+        run_on_all(&site, "saltutil.refresh_pillar", minions);
     });
-    let (addresses, jid) = (master.addresses(), Jid::parse(&master.ping("m*").jid).unwrap());
+    let addresses = master.addresses();
+    let jid = Jid::parse(&master.ping("m*").jid).unwrap();
     wait_until("every return to be stored", || {
-        JobCache::new(&addresses.cachedir, addresses.hash_type).returned(&jid).unwrap().len()
-            == minions
+        let cache = JobCache::new(&addresses.cachedir, addresses.hash_type);
+        cache.returned(&jid).unwrap().len() == minions
     });
 
     sleep(SECOND * 2);
     println!("  memory {:.0} MiB", memory_of(master.pid()));
-    println!(
-        "  idle CPU {:.2}% of a core",
-        cpu_of(master.pid(), || sleep(HEARTBEAT)).0.div_duration_f64(HEARTBEAT) * 100.0
-    );
+    let (idle_cpu, ()) = cpu_of(master.pid(), || sleep(HEARTBEAT));
+    println!("  idle CPU {:.2}% of a core", idle_cpu.div_duration_f64(HEARTBEAT) * 100.0);
 
     reloads(&site, &master);
     upgrade(&site, &master);
     run_on_all(&site, "test.ping", minions);
 }
 
-pub fn run() {
-    [1000, largest_fleet()].into_iter().for_each(measure);
+pub(crate) fn run() {
+    measure(1000);
+    measure(largest_fleet());
 }
 
-/// With 10,000 connections.
-pub fn run_upgrades() {
+/// Measures the pause of an upgrade with 10,000 connections.
+pub(crate) fn run_upgrades() {
     let site = Contender::Saltern.site("");
     let master = site.start_installed();
     let _swarm = start_swarm(&site, &master, 5000);

@@ -20,7 +20,7 @@ use crate::contender::Contender;
 use crate::costs::{AT_ONCE, MINIONS};
 use crate::measure::milliseconds;
 
-pub const NAMES: [&str; 6] = [
+pub(crate) const NAMES: [&str; 6] = [
     "a private RSA operation",
     "a public RSA operation",
     "a bare relay to a worker and back",
@@ -29,11 +29,13 @@ pub const NAMES: [&str; 6] = [
     "reading and rendering a pillar",
 ];
 
-/// About the size of a sealed request.
+/// A message of about the size of a sealed request.
 type Message = [u8; 512];
 
-pub fn measure() -> [f64; 6] {
-    let ([private, public], [cached, stored]) = (rsa(), disk());
+/// Returns the figures in the order of [`NAMES`].
+pub(crate) fn measure() -> [f64; 6] {
+    let [private, public] = rsa();
+    let [cached, stored] = disk();
     [private, public, relay(), cached, stored, rendering()]
 }
 
@@ -44,6 +46,7 @@ fn cpu_of_thread(work: impl FnOnce()) -> f64 {
     used() - before
 }
 
+/// Returns the cost of a private operation, and of a public one.
 fn rsa() -> [f64; 2] {
     let speed = Command::new("openssl").args(["speed", "-mr", "-seconds", "1", "rsa2048"]).output();
     let output = String::from_utf8(speed.expect("the `openssl` command").stdout).unwrap();
@@ -51,13 +54,20 @@ fn rsa() -> [f64; 2] {
     [2, 3].map(|field| 1000.0 / line.split(':').nth(field).unwrap().parse::<f64>().unwrap())
 }
 
+/// Returns the cost of replacing a minion's cached data, and of storing a return.
 fn disk() -> [f64; 2] {
-    let (dir, jid) = (tempfile::tempdir_in("/tmp").unwrap(), Jid::parse("1").unwrap());
-    let (data, jobs) =
-        (MinionData::new(dir.path(), Series::V3006), JobCache::new(dir.path(), HashType::Sha256));
+    let dir = tempfile::tempdir_in("/tmp").unwrap();
+    let jid = Jid::parse("1").unwrap();
+    let data = MinionData::new(dir.path(), Series::V3006);
+    let jobs = JobCache::new(dir.path(), HashType::Sha256);
     let each = |step: &dyn Fn(&MinionId)| {
         let ids = (0..MINIONS).map(|number| MinionId::parse(&format!("m{number}")).unwrap());
-        cpu_of_thread(|| ids.for_each(|id| step(&id))) / MINIONS as f64
+        let cpu = cpu_of_thread(|| {
+            for id in ids {
+                step(&id);
+            }
+        });
+        cpu / MINIONS as f64
     };
     let cache =
         |edition: u32| each(&|id| data.save(id, &map! { "edition" => edition }, &map! {}).unwrap());
@@ -65,29 +75,42 @@ fn disk() -> [f64; 2] {
     [cache(1), each(&|id| jobs.save_return(&jid, id, &map! { "return" => true }).unwrap())]
 }
 
-/// In a tight loop, so with warmer caches than a worker has.
+/// This runs in a tight loop, so its caches are warmer than a worker's.
 fn rendering() -> f64 {
     let site = Contender::Saltern.site("");
     let loaded = Loaded::read(&site.path("etc")).unwrap();
     let render = |number: u32| {
         let minion = &MinionId::parse(&format!("m{number}")).unwrap();
-        let (grains, overrides) = (&map! { "id" => minion, "number" => number }.into(), &map! {});
+        let grains = &map! { "id" => minion, "number" => number }.into();
+        let overrides = &map! {};
         let request = Request { minion, grains, saltenv: None, pillarenv: None, overrides };
         assert_eq!(compile_pillar(&loaded.config, &loaded.resolved, &request).pillar.len(), 3);
     };
-    cpu_of_thread(|| (0..MINIONS as u32).for_each(render)) / MINIONS as f64
+    let cpu = cpu_of_thread(|| {
+        for number in 0..MINIONS as u32 {
+            render(number);
+        }
+    });
+    cpu / MINIONS as f64
 }
 
 /// One thread passes messages from TCP to another, which sends them back unread.
 fn relay() -> f64 {
     const EACH: usize = 500;
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (mut clients, mut fronts, mut backs) = (Vec::new(), Vec::new(), Vec::new());
+    let mut clients = Vec::new();
+    let mut fronts = Vec::new();
+    let mut backs = Vec::new();
     for _ in 0..AT_ONCE {
         let client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let (server, (near, far)) = (listener.accept().unwrap().0, UnixStream::pair().unwrap());
-        [&client, &server].iter().for_each(|stream| stream.set_nonblocking(true).unwrap());
-        [&near, &far].iter().for_each(|stream| stream.set_nonblocking(true).unwrap());
+        let server = listener.accept().unwrap().0;
+        let (near, far) = UnixStream::pair().unwrap();
+        for stream in [&client, &server] {
+            stream.set_nonblocking(true).unwrap();
+        }
+        for stream in [&near, &far] {
+            stream.set_nonblocking(true).unwrap();
+        }
         clients.push(async move {
             let mut client = tokio::net::TcpStream::from_std(client).unwrap();
             for _ in 0..EACH {
@@ -96,7 +119,8 @@ fn relay() -> f64 {
         });
         fronts.push(async move {
             let mut server = tokio::net::TcpStream::from_std(server).unwrap();
-            let (mut near, mut message) = (tokio::net::UnixStream::from_std(near).unwrap(), [0; _]);
+            let mut near = tokio::net::UnixStream::from_std(near).unwrap();
+            let mut message = [0; _];
             while server.read_exact(&mut message).await.is_ok() {
                 exchange(&mut near, &mut message).await;
                 server.write_all(&message).await.unwrap();

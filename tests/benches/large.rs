@@ -10,7 +10,7 @@ use saltern_tests::{Master, Site, block_on, descriptors_of, resident_bytes};
 use crate::contender::Contender;
 use crate::measure::{Latencies, Sorted, memory_of, milliseconds, timed};
 
-/// Links cost the benchmark less than files do, and the master the same.
+/// Fills `dir` with hard links, which are quicker to make than files and cost the master the same.
 fn fill(site: &Site, original: &str, dir: &str, names: impl Iterator<Item = String>) {
     site.write(original, "content");
     for path in names.map(|name| site.path(dir).join(name)) {
@@ -20,26 +20,21 @@ fn fill(site: &Site, original: &str, dir: &str, names: impl Iterator<Item = Stri
 }
 
 fn many_files(site: &Site, master: &Master<'_>) {
-    (0..10).for_each(|part| {
-        fill(
-            site,
-            &format!("file{part}"),
-            &format!("states/{part}"),
-            (0..10_000).map(|number| format!("{}/{number}.sls", number / 100)),
-        )
-    });
-    // Until then a listing is too fresh to be kept.
+    for part in 0..10 {
+        let names = (0..10_000).map(|number| format!("{}/{number}.sls", number / 100));
+        fill(site, &format!("file{part}"), &format!("states/{part}"), names);
+    }
+    // The master caches no listing of files that have only just changed.
     std::thread::sleep(Duration::from_secs(4));
     let mut minion = master.minion("lister");
     let mut list = || {
         timed(|| {
-            assert!(
-                minion.ask("_file_list", map! { "saltenv" => "base" }).as_list().unwrap().len()
-                    > 100_000
-            )
+            let files = minion.ask("_file_list", map! { "saltenv" => "base" });
+            assert!(files.as_list().unwrap().len() > 100_000);
         })
     };
-    let (first, later) = (milliseconds(list()), Sorted::of((0..20).map(|_| list())).at(50));
+    let first = milliseconds(list());
+    let later = Sorted::of((0..20).map(|_| list())).at(50);
     println!("a list of 100,000 files: {first:.0} ms at first, then {later:.0} ms");
 }
 
@@ -48,7 +43,9 @@ fn large_file(site: &Site, master: &Master<'_>) {
     let peak = || {
         master.workers().into_iter().chain([master.pid()]).map(resident_bytes).sum::<u64>() >> 20
     };
-    let (mut minion, before, mut offset) = (master.minion("fetcher"), peak(), 0);
+    let mut minion = master.minion("fetcher");
+    let before = peak();
+    let mut offset = 0;
     let took = timed(|| {
         while offset < 1 << 30 {
             let chunk = minion.ask(
@@ -88,16 +85,11 @@ fn many_nodegroups(site: &Site, master: &Master<'_>) {
     );
 }
 
-pub fn expiry(site: &Site, master: &Master<'_>) {
-    let job = |job| {
-        fill(
-            site,
-            &format!("return{job}"),
-            &format!("cache/jobs/00/{job}"),
-            (0..10_000).map(|minion| format!("m{minion}/return.p")),
-        )
-    };
-    (0..100).for_each(job);
+pub(crate) fn expiry(site: &Site, master: &Master<'_>) {
+    for job in 0..100 {
+        let names = (0..10_000).map(|minion| format!("m{minion}/return.p"));
+        fill(site, &format!("return{job}"), &format!("cache/jobs/00/{job}"), names);
+    }
     let latencies = Latencies::watch(site.request_address());
     site.write("etc/master.d/expiry.conf", "keep_jobs_seconds: 1");
     master.reload();
@@ -106,21 +98,22 @@ pub fn expiry(site: &Site, master: &Master<'_>) {
             std::thread::sleep(Duration::from_millis(200));
         }
     });
-    let requests = Sorted::of(latencies.finish().into_iter().map(|(_, took)| took));
+    let requests = Sorted::of(latencies.finish().into_iter().map(|request| request.took));
     println!(
-        "a million returns expire in {:.0} s; requests meanwhile: p99 {:.1} ms, the longest {:.0} ms",
+        "a million returns expire in {:.0} s; requests meanwhile: p99 {:.1} ms, \
+         the longest {:.0} ms",
         took.as_secs_f64(),
         requests.at(99),
         requests.at(100)
     );
 }
 
-pub fn soak(site: &Site, master: &Master<'_>) {
+pub(crate) fn soak(site: &Site, master: &Master<'_>) {
     for edition in 1..=10_000 {
         site.write("etc/master.d/edit.conf", &format!("nodegroups: {{edition: e{edition}}}"));
         assert_eq!(master.reload().generation, edition + 1);
         if [1000, 5000, 10_000].contains(&edition) {
-            // Until the tidying that follows a reload is over.
+            // This lets the clean-up that follows a reload finish.
             std::thread::sleep(Duration::from_secs(1));
             let descriptors: usize =
                 master.workers().into_iter().chain([master.pid()]).map(descriptors_of).sum();
@@ -132,11 +125,13 @@ pub fn soak(site: &Site, master: &Master<'_>) {
     }
 }
 
-pub fn on_new_master(part: fn(&Site, &Master<'_>)) {
+pub(crate) fn on_new_master(part: fn(&Site, &Master<'_>)) {
     let site = Contender::Saltern.site("");
     part(&site, &site.start());
 }
 
-pub fn run() {
-    [many_files, large_file, many_nodegroups].into_iter().for_each(on_new_master);
+pub(crate) fn run() {
+    on_new_master(many_files);
+    on_new_master(large_file);
+    on_new_master(many_nodegroups);
 }

@@ -1,5 +1,7 @@
 //! The figures of the manual's performance page. All load goes to loopback, and ends by itself.
 
+#![expect(clippy::unwrap_used, reason = "a panic is how a benchmark fails")]
+
 mod contender;
 mod costs;
 mod fleet;

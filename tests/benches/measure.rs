@@ -1,4 +1,4 @@
-//! The instruments.
+//! Measures of time, CPU, memory and request latency.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -17,66 +17,70 @@ use crate::contender::file_request;
 
 const PAUSE: Duration = Duration::from_millis(1);
 
-fn tree(pid: i32) -> impl Iterator<Item = i32> {
+fn process_tree(pid: i32) -> impl Iterator<Item = i32> {
     descendants_of(pid).into_iter().chain([pid])
 }
 
-pub fn milliseconds(time: Duration) -> f64 {
+pub(crate) fn milliseconds(time: Duration) -> f64 {
     time.as_secs_f64() * 1000.0
 }
 
-pub fn timed<T>(work: impl FnOnce() -> T) -> Duration {
+pub(crate) fn timed<T>(work: impl FnOnce() -> T) -> Duration {
     let began = Instant::now();
     work();
     began.elapsed()
 }
 
-/// What `pid` and all under it use while `work` is done.
-pub fn cpu_of<T>(pid: i32, work: impl FnOnce() -> T) -> (Duration, T) {
+/// Returns the CPU time that `pid` and its descendants use during `work`, and its result.
+pub(crate) fn cpu_of<T>(pid: i32, work: impl FnOnce() -> T) -> (Duration, T) {
     let of_one =
         |pid| Some(Duration::from(clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok()?));
-    let used = || tree(pid).filter_map(of_one).sum::<Duration>();
-    let (before, result) = (used(), work());
+    let used = || process_tree(pid).filter_map(of_one).sum::<Duration>();
+    let before = used();
+    let result = work();
     (used().saturating_sub(before), result)
 }
 
-/// PSS in MiB, of `pid` and all under it.
-pub fn memory_of(pid: i32) -> f64 {
+/// Returns the PSS of `pid` and its descendants, in MiB.
+pub(crate) fn memory_of(pid: i32) -> f64 {
     let of_one = |pid| {
         let text = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).ok()?;
-        text.lines()
-            .find_map(|line| line.strip_prefix("Pss:"))?
-            .trim()
-            .trim_end_matches(" kB")
-            .parse::<f64>()
-            .ok()
+        let line = text.lines().find_map(|line| line.strip_prefix("Pss:"))?;
+        line.trim().trim_end_matches(" kB").parse::<f64>().ok()
     };
-    tree(pid).filter_map(of_one).sum::<f64>() / 1024.0
+    process_tree(pid).filter_map(of_one).sum::<f64>() / 1024.0
 }
 
-pub struct Sorted(Vec<Duration>);
+/// Durations in rising order.
+pub(crate) struct Sorted(Vec<Duration>);
 
 impl Sorted {
-    pub fn of(times: impl Iterator<Item = Duration>) -> Self {
+    pub(crate) fn of(times: impl Iterator<Item = Duration>) -> Self {
         let mut times: Vec<_> = times.collect();
         times.sort();
         Self(times)
     }
 
-    /// In milliseconds.
-    pub fn at(&self, percentile: usize) -> f64 {
+    /// Returns a percentile, in milliseconds.
+    pub(crate) fn at(&self, percentile: usize) -> f64 {
         milliseconds(self.0[(self.0.len() - 1) * percentile / 100])
     }
 }
 
+/// One request: when it began, counted from the start of the watch, and how long it took.
+pub(crate) struct Sample {
+    pub began: Duration,
+    pub took: Duration,
+}
+
 /// One minion that asks for a file's hash again and again, and signs in anew when it must.
-pub struct Latencies {
+pub(crate) struct Latencies {
     is_over: Arc<AtomicBool>,
-    thread: JoinHandle<Vec<(Duration, Duration)>>,
+    thread: JoinHandle<Vec<Sample>>,
 }
 
 impl Latencies {
-    pub fn watch(address: SocketAddr) -> Self {
+    pub(crate) fn watch(address: SocketAddr) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let mut minion = None;
         let mut ask = move || {
@@ -87,17 +91,23 @@ impl Latencies {
             }
         };
         ask();
-        let (is_over, began) = (Arc::<AtomicBool>::default(), Instant::now());
+        let is_over = Arc::<AtomicBool>::default();
+        let began = Instant::now();
         let flag = Arc::clone(&is_over);
-        let next = move || {
-            thread::sleep(PAUSE);
-            (!flag.load(Ordering::Relaxed)).then(|| (began.elapsed(), timed(&mut ask)))
-        };
-        Self { is_over, thread: thread::spawn(|| std::iter::from_fn(next).collect()) }
+        let thread = thread::spawn(move || {
+            let mut samples = Vec::new();
+            loop {
+                thread::sleep(PAUSE);
+                if flag.load(Ordering::Relaxed) {
+                    return samples;
+                }
+                samples.push(Sample { began: began.elapsed(), took: timed(&mut ask) });
+            }
+        });
+        Self { is_over, thread }
     }
 
-    /// When each request began, and how long it took.
-    pub fn finish(self) -> Vec<(Duration, Duration)> {
+    pub(crate) fn finish(self) -> Vec<Sample> {
         self.is_over.store(true, Ordering::Relaxed);
         self.thread.join().unwrap()
     }
@@ -108,7 +118,8 @@ async fn try_request(address: SocketAddr, kept: &mut Option<Minion>) -> Option<(
         Some(minion) => minion,
         None => {
             let mut minion = Minion::connect(address, "watcher", identity(0)).await.ok()?;
-            minion.sign_in(Map::new()).await.ok().map(|_| minion)?
+            minion.sign_in(Map::new()).await.ok()?;
+            minion
         }
     };
     minion.request("_file_hash", file_request()).await.ok()?;

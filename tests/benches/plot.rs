@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::measure::milliseconds;
+use crate::measure::{Sample, milliseconds};
 
 const COLOURS: [&str; 3] = ["#0072b2", "#d55e00", "#009e73"];
 const SECONDS: u32 = 10;
@@ -12,7 +12,7 @@ fn x(seconds: f64) -> f64 {
     70.0 + seconds * 60.0
 }
 
-/// From 0.1 ms to 10 s, by powers of ten.
+/// The axis runs from 0.1 ms to 10 s, by powers of ten.
 fn y(milliseconds: f64) -> f64 {
     240.0 - milliseconds.max(0.1).log10() * 50.0
 }
@@ -26,10 +26,13 @@ fn rule((x1, y1): (f64, f64), (x2, y2): (f64, f64)) -> String {
 }
 
 /// Each point is the longest wait of a request that was open in that tenth of a second.
-pub fn latencies(series: &[(String, Vec<(Duration, Duration)>)], change: Duration) -> String {
-    let (end, change) = (x(SECONDS.into()), x(change.as_secs_f64()));
+pub(crate) fn latencies(series: &[(String, Vec<Sample>)], change: Duration) -> String {
+    let end = x(SECONDS.into());
+    let change = x(change.as_secs_f64());
     let mut parts = vec![
-        "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 700 330' font-family='sans-serif' font-size='12'>".into(),
+        "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 700 330' \
+         font-family='sans-serif' font-size='12'>"
+            .into(),
         "<rect width='700' height='330' fill='white'/>".into(),
         rule((change, 30.0), (change, y(0.1))),
         text(change, 22.0, "text-anchor='middle'", "a setting is changed"),
@@ -42,17 +45,16 @@ pub fn latencies(series: &[(String, Vec<(Duration, Duration)>)], change: Duratio
         (1e3, "1 s"),
         (1e4, "10 s"),
     ] {
-        parts.extend([
-            rule((x(0.0), y(value)), (end, y(value))),
-            text(62.0, y(value) + 4.0, "text-anchor='end'", label),
-        ]);
+        parts.push(rule((x(0.0), y(value)), (end, y(value))));
+        parts.push(text(62.0, y(value) + 4.0, "text-anchor='end'", label));
     }
-    parts.extend((0..=SECONDS).step_by(2).map(|second| {
-        text(x(second.into()), 310.0, "text-anchor='middle'", &format!("{second} s"))
-    }));
+    for second in (0..=SECONDS).step_by(2) {
+        parts.push(text(x(second.into()), 310.0, "text-anchor='middle'", &format!("{second} s")));
+    }
+
     for (place, ((name, requests), colour)) in series.iter().zip(COLOURS).enumerate() {
         let mut longest = BTreeMap::new();
-        for (began, took) in requests {
+        for Sample { began, took } in requests {
             for tenth in began.as_millis() / 100..=(*began + *took).as_millis() / 100 {
                 let known = longest.entry(tenth).or_insert(*took);
                 *known = (*known).max(*took);

@@ -31,7 +31,7 @@ impl Fleet {
         jobs.find(|job| job.text("fun") == Some(function)).unwrap()
     }
 
-    /// As every minion that the job is for.
+    /// Returns the job from every minion that it is for.
     fn answer(&mut self, job: &Map, retcode: i32) {
         let mut result = job.pick(&["jid", "fun"]);
         result.extend(map! { "return" => true, "retcode" => retcode, "success" => retcode == 0 });
@@ -42,7 +42,7 @@ impl Fleet {
         }
     }
 
-    /// Gives the command, and its first slice.
+    /// Starts a batch, and returns the `salt` command and the job of the first slice.
     fn begin(&mut self, site: &Site, flags: &[&str]) -> (Daemon, Map) {
         let mut salt = STOCK.command("salt");
         salt.arg("-c").arg(site.path("etc")).args(["--timeout=80", "--batch=1"]).args(flags);
@@ -66,7 +66,8 @@ fn store(site: &Site) -> BatchStore {
 fn an_async_batch_runs_to_its_end_through_a_reload_and_an_upgrade_with_no_python() {
     let site = STOCK.site("");
     let master = site.start_installed();
-    let (mut fleet, events) = (Fleet::new(&master), master.events());
+    let mut fleet = Fleet::new(&master);
+    let events = master.events();
     let (_command, first) = fleet.begin(&site, &["--async"]);
     let jid = first.text("jid").unwrap();
     // So quick a return can come before the command has written the batch.
@@ -80,10 +81,8 @@ fn an_async_batch_runs_to_its_end_through_a_reload_and_an_upgrade_with_no_python
     events.next("salt/batch/*/progress");
     let listed = &runner(&site, &["batch.list_active"])[0];
     let counts = ["total", "completed", "active", "pending"].map(|key| &listed[key]);
-    assert_eq!(
-        (&listed["jid"], counts),
-        (&json!(jid), [&json!(4), &json!(1), &json!(1), &json!(2)])
-    );
+    assert_eq!(listed["jid"], json!(jid));
+    assert_eq!(counts, [&json!(4), &json!(1), &json!(1), &json!(2)]);
     master.apply("timeout: 7");
     fleet.answer(&second, 1);
 
@@ -107,7 +106,8 @@ fn an_async_batch_runs_to_its_end_through_a_reload_and_an_upgrade_with_no_python
 fn the_runner_sees_and_stops_a_batch_that_the_command_drives() {
     let site = STOCK.site("");
     let master = site.start();
-    let (mut fleet, events) = (Fleet::new(&master), master.events());
+    let mut fleet = Fleet::new(&master);
+    let events = master.events();
     let (mut command, first) = fleet.begin(&site, &[]);
     let jid = first.text("jid").unwrap();
     wait_until("the batch to be listed", || !store(&site).active().unwrap().is_empty());
@@ -116,16 +116,17 @@ fn the_runner_sees_and_stops_a_batch_that_the_command_drives() {
     assert_eq!(halted.field("abandoned_pending").as_list().unwrap().len(), 3);
     wait_until("the command to end", || !command.is_running());
     let status = runner(&site, &["batch.status", jid]);
-    assert_eq!((&status["halted_reason"], &status["driver"]), (&json!("stop"), &json!("cli")));
+    assert_eq!(status["halted_reason"], json!("stop"));
+    assert_eq!(status["driver"], json!("cli"));
     assert_eq!(store(&site).active().unwrap(), []);
 }
 
-/// Leaves a batch as the command does, in which `a` is at work and `b` is next.
+/// Stores a batch as `salt` does. In it, `a` has been at work for `idle` seconds and `b` is next.
 fn leave_batch(site: &Site, jid: &str, idle: f64, more: &str) {
     let then = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64() - idle;
     let state = format!(
-        "{{jid: '{jid}', driver: master, fun: f.{jid}, batch_size: 1, all_minions: [a, b], pending: [b], \
-        active: {{a: {then:?}}}, last_progress: {then:?}, timeout: 600, {more}}}"
+        "{{jid: '{jid}', driver: master, fun: f.{jid}, batch_size: 1, all_minions: [a, b], \
+         pending: [b], active: {{a: {then:?}}}, last_progress: {then:?}, timeout: 600, {more}}}"
     );
     let jid = Jid::parse(jid).unwrap();
     store(site).save_state(&jid, yaml::parse(&state).unwrap().as_map().unwrap()).unwrap();
@@ -147,16 +148,18 @@ fn halted(events: &Events, jid: &str) -> Value {
 fn a_batch_goes_on_past_a_silent_minion_and_a_short_fault_and_says_why_it_halts() {
     let site = Site::new("publisher_acl_blacklist: {modules: [f.barred]}");
     let master = site.start();
-    let (mut fleet, events) = (Fleet::new(&master), master.events());
+    let mut fleet = Fleet::new(&master);
+    let events = master.events();
 
-    // Nothing announces this one, as when it was left by an earlier master.
+    // No event announces this batch, as if an earlier master had left it.
     leave_batch(&site, "silent", 700.0, "");
     let job = fleet.next_job("f.silent");
     assert_eq!(job.field("tgt"), &Value::from_iter(["b"]));
     fleet.answer(&job, 0);
     assert_eq!(events.next("salt/batch/silent/complete").data.field("failed"), &1.into());
 
-    let (keys, aside) = (site.path("pki/minions"), site.path("pki/aside"));
+    let keys = site.path("pki/minions");
+    let aside = site.path("pki/aside");
     std::fs::rename(&keys, &aside).unwrap();
     leave_batch(&site, "patient", 700.0, "");
     announce(&master, "salt/batch/patient/new");

@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
+use indoc::formatdoc;
 use nix::sys::signal::Signal;
 use saltern::client::control::Control;
 use saltern::client::minion::{Minion, SignIn};
@@ -29,7 +30,7 @@ def event_return(events):
         file.write(''.join(event['tag'] + '\\n' for event in events))
 ";
 
-pub fn add_returner(site: &Site) {
+pub(crate) fn add_returner(site: &Site) {
     site.write("modules/returners/tags.py", RETURNER);
     site.write(
         "etc/master.d/returner.conf",
@@ -37,10 +38,13 @@ pub fn add_returner(site: &Site) {
     );
 }
 
+/// What the minions have seen, and what the test asks of them.
 #[derive(Default)]
 struct Ledger {
+    /// The jid and the minion's id of each job that has arrived.
     delivered: Mutex<BTreeSet<(String, String)>>,
     delivered_twice: AtomicUsize,
+    /// The jid and the minion's id of each return that the master has acknowledged.
     acknowledged: Mutex<Vec<(String, String)>>,
     /// Each member's turns in the rollout, by their tokens.
     turns: Mutex<BTreeSet<(String, String)>>,
@@ -49,10 +53,10 @@ struct Ledger {
     is_closed: AtomicBool,
 }
 
-/// Ends the minions' threads, even if the test fails.
-struct Closing<'a>(&'a Ledger);
+/// Ends the minions' threads when it is dropped, even if the test fails.
+struct CloseOnDrop<'a>(&'a Ledger);
 
-impl Drop for Closing<'_> {
+impl Drop for CloseOnDrop<'_> {
     fn drop(&mut self) {
         self.0.is_closed.store(true, SeqCst);
     }
@@ -63,7 +67,8 @@ fn result(jid: &str, id: &str) -> String {
 }
 
 impl Ledger {
-    fn live(&self, address: SocketAddr, id: &str) {
+    /// Acts as the minion `id` until the ledger is closed.
+    fn run_minion(&self, address: SocketAddr, id: &str) {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let mut unsent = None;
         while !self.is_closed.load(SeqCst) {
@@ -74,24 +79,25 @@ impl Ledger {
         }
     }
 
-    /// Until a connection breaks. Like a real minion, it then sends again what went unanswered.
+    /// Takes one of the cuts that the test has asked for, if any is left.
+    fn take_cut(&self) -> bool {
+        self.connections_to_cut.try_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok()
+    }
+
+    /// Serves until a connection breaks. Like a real minion, it first sends again a return that
+    /// went unanswered.
     async fn serve(&self, address: SocketAddr, id: &str, unsent: &mut Option<Map>) -> Option<()> {
         let mut minion = Minion::connect(address, id, identity(0)).await.ok()?;
         assert_eq!(minion.sign_in(Map::new()).await.ok()?, SignIn::Accepted);
         let mut jobs = minion.subscribe("").await.ok()?;
-        while !self.is_closed.load(SeqCst)
-            && self
-                .connections_to_cut
-                .try_update(SeqCst, SeqCst, |left| left.checked_sub(1))
-                .is_err()
-        {
+        while !self.is_closed.load(SeqCst) && !self.take_cut() {
             if let Some(load) = unsent {
                 let jid = load.text("jid")?.to_owned();
-                minion
-                    .request("_return", load.clone())
-                    .await
-                    .ok()
-                    .filter(|answer| answer.as_str().is_none())?;
+                let answer = minion.request("_return", load.clone()).await.ok()?;
+                // Text in place of an acknowledgement is a refusal.
+                if answer.as_str().is_some() {
+                    return None;
+                }
                 lock(&self.acknowledged).push((jid, id.into()));
                 *unsent = None;
             }
@@ -138,59 +144,87 @@ impl Ledger {
     }
 }
 
-fn number(variable: &str, usual: u64) -> u64 {
+fn number_from_env(variable: &str, usual: u64) -> u64 {
     std::env::var(variable).map_or(usual, |text| text.parse().unwrap())
 }
 
+/// Starts a rollout of a job to every minion, which runs beside the faults.
+fn start_rollout(site: &Site) {
+    let mut control = Control::connect(&site.path("etc")).unwrap();
+    let job = json!({
+        "selection": { "kind": "glob", "target": "m*" },
+        "function": "test.ping",
+        "arguments": [],
+        "health": {},
+        "update": { "splay": "1s", "min_healthy_time": "0s", "healthy_deadline": "2s" },
+    });
+    let job = serde_json::from_value(job).unwrap();
+    control.ask::<RolloutStatus>(&Command::RolloutRun { job }).unwrap();
+}
+
 #[test]
+#[expect(clippy::too_many_lines, reason = "one long scenario")]
 fn no_acknowledged_return_is_lost_no_job_comes_twice_and_generations_never_go_back() {
     let settings = |workers: usize, step: u64| {
-        format!(
-            "auto_accept: true\nworker_threads: {workers}\nnodegroups: {{step: s{step}}}\next_pillar: [cmd_yaml: 'echo from_python: 1']"
-        )
+        formatdoc! {"
+            auto_accept: true
+            worker_threads: {workers}
+            nodegroups: {{step: s{step}}}
+            ext_pillar: [cmd_yaml: 'echo from_python: 1']"}
     };
-    let (site, ledger) = (Stock::V3008.plugin_site(&settings(3, 0)), Ledger::default());
+    let site = Stock::V3008.plugin_site(&settings(3, 0));
+    let ledger = Ledger::default();
     add_returner(&site);
     site.write("pki/minions/away", &identity(0).public_pem);
-    let mut dice = Dice(number("SALTERN_CHAOS_SEED", 1));
+    let mut dice = Dice(number_from_env("SALTERN_CHAOS_SEED", 1));
     let mut master = Some(site.start_installed());
-    let (mut generation, mut stopped) = (1, None);
-    let steps = number("SALTERN_CHAOS_STEPS", 27);
+    let mut generation = 1;
+    let mut stopped = None;
+    let steps = number_from_env("SALTERN_CHAOS_STEPS", 27);
     std::thread::scope(|scope| {
-        let (_closing, ledger, address) = (Closing(&ledger), &ledger, site.request_address());
+        let _closing = CloseOnDrop(&ledger);
+        let ledger = &ledger;
+        let address = site.request_address();
         for number in 0..MINIONS {
-            scope.spawn(move || ledger.live(address, &format!("m{number}")));
+            scope.spawn(move || ledger.run_minion(address, &format!("m{number}")));
         }
         for number in 0..MINIONS {
             master.as_ref().unwrap().wait_for_presence(&format!("m{number}"), "alive");
         }
-        let mut control = Control::connect(&site.path("etc")).unwrap();
-        let job = json!({
-            "selection": { "kind": "glob", "target": "m*" },
-            "function": "test.ping",
-            "arguments": [],
-            "health": {},
-            "update": { "splay": "1s", "min_healthy_time": "0s", "healthy_deadline": "2s" },
-        });
-        let job = serde_json::from_value(job).unwrap();
-        control.ask::<RolloutStatus>(&Command::RolloutRun { job }).unwrap();
+        start_rollout(&site);
+
         for step in 1..=steps {
             site.saltern(&["run", "--queue", "1h", "away", "test.echo", &step.to_string()]).ok();
             let running = master.as_mut().unwrap();
-            let (worker, host) =
-                (dice.pick(&running.workers()), running.status().python.host.map(|pid| pid as i32));
+            let worker = dice.pick(&running.workers());
+            let host = running.status().python.host.map(|pid| pid as i32);
             let acknowledged = lock(&ledger.acknowledged).len();
-            (0..4).for_each(|_| drop(running.ping("*")));
-            stopped.take().into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
+            for _ in 0..4 {
+                running.ping("*");
+            }
+            if let Some(pid) = stopped.take() {
+                signal(pid, Signal::SIGCONT);
+            }
+
             // Each fault comes once before any comes by chance.
-            match if step <= 9 { step as usize - 1 } else { dice.below(9) } {
+            let fault = if step <= 9 { step as usize - 1 } else { dice.below(9) };
+            match fault {
                 0 => running.apply(&settings(3, step)),
                 1 => running.apply(&settings(1 + dice.below(5), step)),
                 2 => drop(running.upgrade()),
                 3 => signal(worker, Signal::SIGKILL),
                 4 => signal(worker, Signal::SIGSTOP),
-                5 => host.into_iter().for_each(|host| signal(host, Signal::SIGKILL)),
-                6 => stopped = host.inspect(|host| signal(*host, Signal::SIGSTOP)),
+                5 => {
+                    if let Some(host) = host {
+                        signal(host, Signal::SIGKILL);
+                    }
+                }
+                6 => {
+                    if let Some(host) = host {
+                        signal(host, Signal::SIGSTOP);
+                    }
+                    stopped = host;
+                }
                 7 => ledger.connections_to_cut.store(1 + dice.below(MINIONS), SeqCst),
                 _ => {
                     running.daemon.end(Signal::SIGKILL);
@@ -206,7 +240,10 @@ fn no_acknowledged_return_is_lost_no_job_comes_twice_and_generations_never_go_ba
             let before = std::mem::replace(&mut generation, running.status().generation);
             assert!(generation >= before, "step {step}: generation {generation} after {before}");
         }
-        stopped.into_iter().for_each(|pid| signal(pid, Signal::SIGCONT));
+
+        if let Some(pid) = stopped {
+            signal(pid, Signal::SIGCONT);
+        }
         let pillars = ledger.pillars.load(SeqCst);
         wait_until("Python to serve again", || ledger.pillars.load(SeqCst) > pillars);
         wait_until("the rollout to end", || {

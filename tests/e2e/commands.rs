@@ -50,8 +50,10 @@ fn run_takes_every_kind_of_target_and_types_its_arguments() {
 fn run_waits_for_a_minion_that_is_still_working_and_names_one_that_is_silent() {
     let site = Site::new("timeout: 0\ngather_job_timeout: 3\nmax_event_size: 1024");
     let master = site.start();
-    let (mut slow, _silent) = (master.minion("slow"), master.minion("silent"));
-    let (mut jobs, large) = (slow.subscribe(""), "x".repeat(5000));
+    let mut slow = master.minion("slow");
+    let _silent = master.minion("silent");
+    let mut jobs = slow.subscribe("");
+    let large = "x".repeat(5000);
     let ran = std::thread::scope(|scope| {
         let running = scope.spawn(|| site.saltern(&["run", "--json", "*", "test.sleep"]));
         let mut next_jid = || block_on(jobs.next_job()).unwrap().take("jid");
@@ -59,7 +61,7 @@ fn run_waits_for_a_minion_that_is_still_working_and_names_one_that_is_silent() {
         for _ in 0..2 {
             slow.ask("_return", map! { "jid" => next_jid(), "return" => map! { "jid" => &jid } });
         }
-        // Too large for an event, so it has to come from the job cache.
+        // This return is too large for an event, so it has to come from the job cache.
         slow.ask("_return", map! { "jid" => jid, "return" => &large });
         running.join().unwrap()
     });
@@ -81,10 +83,9 @@ fn events_prints_what_matches() {
     }
     assert!(events.wait().success());
     let event: serde_json::Value = serde_json::from_str(&events.output()).unwrap();
-    assert_eq!(
-        (&event["tag"], &event["data"]["data"], &event["data"]["id"]),
-        (&json!("app/up"), &json!(7), &json!("web1"))
-    );
+    assert_eq!(event["tag"], json!("app/up"));
+    assert_eq!(event["data"]["data"], json!(7));
+    assert_eq!(event["data"]["id"], json!("web1"));
 }
 
 #[test]
@@ -123,10 +124,8 @@ fn the_swarm_runs_alone_stops_by_itself_and_keeps_to_loopback() {
 
     let mut elsewhere = master.addresses();
     elsewhere.request_address.set_ip([192, 0, 2, 1].into());
-    let refusal = saltern::swarm::Swarm::start(
-        &elsewhere,
-        saltern::swarm::Plan { minions: 0, prefix: "m".into(), busy: None },
-    );
+    let plan = saltern::swarm::Plan { minions: 0, prefix: "m".into(), busy: None };
+    let refusal = saltern::swarm::Swarm::start(&elsewhere, plan);
     assert!(
         refusal.is_err_and(|error| error.to_string().contains("only against a master on loopback"))
     );
@@ -159,7 +158,9 @@ fn the_demo_measures_its_counts_and_cleans_up_unless_kept() {
         .collect::<Vec<i32>>();
     let suggested = kept.lines().find(|line| line.contains("pillar.items")).unwrap();
     let tried = run(Command::new("sh").args(["-c", suggested]));
-    pids.iter().for_each(|pid| signal(*pid, Signal::SIGTERM));
+    for pid in &pids {
+        signal(*pid, Signal::SIGTERM);
+    }
     tried.ok().says("greeting: Hello, minion-4");
     wait_until("the kept processes to end", || !pids.iter().copied().any(is_alive));
 }
@@ -181,14 +182,8 @@ fn file_lists_and_hashes_are_never_stale() {
     };
     // Only what has been still for a while is cached at all.
     wait_until("the files to settle", || {
-        fs::metadata(site.path("more/dir"))
-            .unwrap()
-            .modified()
-            .unwrap()
-            .elapsed()
-            .unwrap()
-            .as_secs()
-            >= 3
+        let modified = fs::metadata(site.path("more/dir")).unwrap().modified().unwrap();
+        modified.elapsed().unwrap().as_secs() >= 3
     });
     for _ in 0..4 {
         assert_eq!(look(), ("7692c3ad".into(), Value::from_iter(["a", "dir/b"])));

@@ -14,11 +14,8 @@ use crate::faults::is_acknowledged;
 fn stored_return(master: &Master<'_>, jid: &str, id: &str) -> Value {
     let site = master.addresses();
     let cache = JobCache::new(&site.cachedir, site.hash_type);
-    cache
-        .return_of(&Jid::parse(jid).unwrap(), &MinionId::parse(id).unwrap())
-        .unwrap()
-        .field("return")
-        .clone()
+    let stored = cache.return_of(&Jid::parse(jid).unwrap(), &MinionId::parse(id).unwrap()).unwrap();
+    stored.field("return").clone()
 }
 
 fn all_bytes_under(dir: &Path) -> Vec<u8> {
@@ -29,11 +26,12 @@ fn all_bytes_under(dir: &Path) -> Vec<u8> {
 
 #[test]
 fn no_path_or_environment_leads_out_of_the_file_roots() {
-    let roots = "file_roots: {base: [$ROOT/states], __env__: [$ROOT/envs/__env__]}\nfile_ignore_glob: ['*.key']\n";
+    let roots = "file_roots: {base: [$ROOT/states], __env__: [$ROOT/envs/__env__]}\n\
+        file_ignore_glob: ['*.key']\n";
     let site = Site::new(&format!("{roots}fileserver_followsymlinks: false"));
-    ["secret", "states/open", "states/tls.key", "envs/dev/open"]
-        .iter()
-        .for_each(|path| site.write(path, "content"));
+    for path in ["secret", "states/open", "states/tls.key", "envs/dev/open"] {
+        site.write(path, "content");
+    }
     symlink(site.path("secret"), site.path("states/link")).unwrap();
     let master = site.start();
     let mut minion = master.minion("web1");
@@ -50,11 +48,9 @@ fn no_path_or_environment_leads_out_of_the_file_roots() {
         assert_eq!(answers, [answers[0]; 4]);
         answers[0]
     };
-    assert!(
-        is_served("base", "open")
-            && is_served("dev", "./open")
-            && is_served("none", "open?saltenv=dev")
-    );
+    assert!(is_served("base", "open"));
+    assert!(is_served("dev", "./open"));
+    assert!(is_served("none", "open?saltenv=dev"));
     for path in [
         "../secret",
         "x/../../secret",
@@ -69,10 +65,8 @@ fn no_path_or_environment_leads_out_of_the_file_roots() {
         assert!(!is_served("base", path), "{path}");
     }
     for environment in ["..", "dev/../..", "../../..$ROOT", "$ROOT", ""] {
-        assert!(
-            !is_served(environment, "secret") && !is_served(environment, "dev/open"),
-            "{environment}"
-        );
+        assert!(!is_served(environment, "secret"), "{environment}");
+        assert!(!is_served(environment, "dev/open"), "{environment}");
     }
     master.apply(roots);
     assert!(is_served("base", "link"));
@@ -109,16 +103,16 @@ fn uploads_stay_in_the_minions_own_directory_and_within_their_limit() {
     let mut minion = master.minion("web1");
     let mut upload = |path: &[&str], offset: i64| {
         let path: Value = path.iter().map(|step| site.expand(step)).collect();
-        minion.ask("_file_recv", map! { "path" => path, "loc" => offset, "data" => "ab" })
-            == true.into()
+        let load = map! { "path" => path, "loc" => offset, "data" => "ab" };
+        minion.ask("_file_recv", load) == true.into()
     };
     assert!(!upload(&["etc", "motd"], 0));
     master.apply("file_recv: true\nfile_recv_max_size: 1");
     assert!([0, 2, 2].iter().all(|offset| upload(&["etc", "motd"], *offset)));
     assert_eq!(site.read("cache/minions/web1/files/etc/motd"), "abab");
-    assert!(
-        !upload(&["..", "data.p"], 0) && !upload(&["../../db1/x"], 0) && !upload(&["$ROOT/x"], 0)
-    );
+    assert!(!upload(&["..", "data.p"], 0));
+    assert!(!upload(&["../../db1/x"], 0));
+    assert!(!upload(&["$ROOT/x"], 0));
     assert!(!upload(&["large"], 1 << 20) && !upload(&["negative"], -1));
 }
 
@@ -126,14 +120,13 @@ fn uploads_stay_in_the_minions_own_directory_and_within_their_limit() {
 fn a_return_is_filed_once_under_the_authenticated_id_and_a_sound_jid() {
     let site = Site::new("");
     let master = site.start();
-    let (mut minion, _victim) = (master.minion("web1"), master.minion("db1"));
-    let (jid, events) = (master.ping("*").jid, master.events());
+    let mut minion = master.minion("web1");
+    let _victim = master.minion("db1");
+    let jid = master.ping("*").jid;
+    let events = master.events();
     for result in ["first", "second"] {
-        assert_eq!(
-            minion
-                .ask("_return", map! { "jid" => &jid, "return" => result, "resource_id" => "db1" }),
-            Value::Nil
-        );
+        let load = map! { "jid" => &jid, "return" => result, "resource_id" => "db1" };
+        assert_eq!(minion.ask("_return", load), Value::Nil);
     }
     for jid in ["../../escaped", "1/new", ""] {
         assert_eq!(minion.ask("_return", map! { "jid" => jid, "return" => 1 }), false.into());
@@ -149,7 +142,8 @@ fn a_return_is_filed_once_under_the_authenticated_id_and_a_sound_jid() {
 fn a_return_that_cannot_be_stored_is_not_acknowledged() {
     let site = Site::new("");
     let master = site.start();
-    let (mut minion, events) = (master.minion("web1"), master.events());
+    let mut minion = master.minion("web1");
+    let events = master.events();
     fs::remove_dir(site.path("cache/jobs")).unwrap();
     site.write("cache/jobs", "in the way");
     assert!(!is_acknowledged(&mut minion, "1"));
@@ -168,9 +162,9 @@ fn signatures_on_returns_are_enforced_when_asked_for() {
     let accepted = [None, Some(1), Some(0)].map(|key| {
         let mut load = minion.0.load("_return", map! { "jid" => "1", "return" => 1 }).unwrap();
         let signed = msgpack::encode_map(&load.pick(&["cmd", "id", "jid", "return", "ts"]));
-        load.extend(key.map(|key| {
-            ("sig".into(), identity(key).key.sign(&signed, Signing::Pkcs1Sha1).unwrap().into())
-        }));
+        if let Some(key) = key {
+            load.set("sig", identity(key).key.sign(&signed, Signing::Pkcs1Sha1).unwrap());
+        }
         block_on(minion.0.send(&load)).unwrap().is_nil()
     });
     assert_eq!(accepted, [false, false, true]);
@@ -181,12 +175,32 @@ fn minion_events_stay_off_the_masters_tags_in_every_form() {
     let site = Site::new("");
     let master = site.start();
     let mut minion = master.minion("web1");
-    let (mut jobs, events) = (minion.subscribe(""), master.events());
-    let job = map! { "id" => "db1", "tgt" => "*", "fun" => "cmd.run", "jid" => "1", "return" => "forged" };
+    let mut jobs = minion.subscribe("");
+    let events = master.events();
+    let job = map! {
+        "id" => "db1",
+        "tgt" => "*",
+        "fun" => "cmd.run",
+        "jid" => "1",
+        "return" => "forged",
+    };
     let batch = |tag: &str| vec![Value::from(map! { "tag" => tag, "data" => job.clone() })];
-    let reserved = "salt/job/1/publish salt/job/1/new salt/job/1/return salt/job/1/ret/db1 salt/key salt/auth salt/run/1/new \
-        salt/cloud/x salt/cluster/x salt/wheel/1/new salt/wheel/1/return saltern/reload/applied salt/key\n\nx";
-    for tag in reserved.split(' ') {
+    let reserved = [
+        "salt/job/1/publish",
+        "salt/job/1/new",
+        "salt/job/1/return",
+        "salt/job/1/ret/db1",
+        "salt/key",
+        "salt/auth",
+        "salt/run/1/new",
+        "salt/cloud/x",
+        "salt/cluster/x",
+        "salt/wheel/1/new",
+        "salt/wheel/1/return",
+        "saltern/reload/applied",
+        "salt/key\n\nx",
+    ];
+    for tag in reserved {
         minion.ask("_minion_event", map! { "tag" => tag, "data" => job.clone() });
         minion.ask("_minion_event", map! { "events" => batch(tag) });
         let (pretag, rest) = tag.split_once('/').unwrap();
@@ -219,10 +233,8 @@ fn the_id_grain_is_the_authenticated_one_and_ext_is_held_to_its_list() {
     let mut with_ext =
         |ext: Map| minion.ask("_pillar", map! { "grains" => Map::new(), "ext" => ext });
     assert_eq!(with_ext(map! { "cmd_yaml" => site.expand("touch $ROOT/ran") }), own);
-    assert!(
-        python::repr(with_ext(map! { "libvirt" => "../x" }).field("_errors"))
-            .contains("cannot run the external pillar 'libvirt'")
-    );
+    let errors = python::repr(with_ext(map! { "libvirt" => "../x" }).field("_errors"));
+    assert!(errors.contains("cannot run the external pillar 'libvirt'"));
     assert!(!site.path("ran").exists());
 }
 
@@ -238,10 +250,8 @@ fn the_mine_honours_mine_get_allow_tgt_and_exact_pillar_targets() {
     owner.ask("_mine", map! { "data" => map! { "net.ip" => "all", "disk" => "none" } });
     owner.ask("_mine", map! { "data" => map! { "guarded" => guarded } });
     let get = |minion: &mut FakeMinion, kind: &str, target: &str, function: &str| {
-        python::repr(
-            &minion
-                .ask("_mine_get", map! { "tgt_type" => kind, "tgt" => target, "fun" => function }),
-        )
+        let load = map! { "tgt_type" => kind, "tgt" => target, "fun" => function };
+        python::repr(&minion.ask("_mine_get", load))
     };
     assert_eq!(
         get(&mut web1, "glob", "*", "net.ip,disk,guarded"),
@@ -270,8 +280,14 @@ fn the_mine_honours_mine_get_allow_tgt_and_exact_pillar_targets() {
 fn tokens_nonces_keys_and_passwords_reach_no_event_file_or_log() {
     let site = Site::new("log_level: all");
     let master = site.start();
-    let (mut minion, events) = (master.minion("web1"), master.events());
-    let job = map! { "tgt" => "*", "fun" => "test.ping", "arg" => Value::List(vec![]), "kwargs" => map! { "password" => "hunter2" } };
+    let mut minion = master.minion("web1");
+    let events = master.events();
+    let job = map! {
+        "tgt" => "*",
+        "fun" => "test.ping",
+        "arg" => Value::List(vec![]),
+        "kwargs" => map! { "password" => "hunter2" },
+    };
     let jid = block_on(master.publisher().send(job)).unwrap().field("load").field("jid").clone();
     let session = minion.0.session().unwrap().clone();
     let user_keys = fs::read_dir(site.path("cache"))
@@ -303,11 +319,9 @@ fn tokens_nonces_keys_and_passwords_reach_no_event_file_or_log() {
     for exposed in
         [fired, all_bytes_under(&site.path("cache/jobs")), master.daemon.output().into_bytes()]
     {
-        assert!(
-            !secrets
-                .iter()
-                .any(|secret| exposed.windows(secret.len()).any(|window| window == secret))
-        );
+        for secret in &secrets {
+            assert!(!exposed.windows(secret.len()).any(|window| window == secret));
+        }
     }
 }
 
@@ -315,14 +329,24 @@ fn tokens_nonces_keys_and_passwords_reach_no_event_file_or_log() {
 fn every_uncached_return_fires_and_failed_states_fire_within_a_bound() {
     let site = Site::new("");
     let master = site.start();
-    let (mut minion, events) = (master.minion("web1"), master.events());
-    (0..3).for_each(|_| _ = minion.ask("_return", map! { "jid" => "nocache", "return" => 1 }));
+    let mut minion = master.minion("web1");
+    let events = master.events();
+    for _ in 0..3 {
+        minion.ask("_return", map! { "jid" => "nocache", "return" => 1 });
+    }
     assert_eq!(events.tags_until_now(), ["salt/job/nocache/ret/web1"; 3]);
 
     let states: Map = (0..2000)
         .map(|n| (format!("pkg_|-{n}_|-x_|-installed").into(), map! { "result" => false }.into()))
         .collect();
-    minion.ask("_return", map! { "jid" => "1", "fun" => "state.sls", "retcode" => 2, "return" => states, "user" => "u".repeat(500_000) });
+    let load = map! {
+        "jid" => "1",
+        "fun" => "state.sls",
+        "retcode" => 2,
+        "return" => states,
+        "user" => "u".repeat(500_000),
+    };
+    minion.ask("_return", load);
     let tags = events.tags_until_now();
     assert_eq!(
         tags[..3],

@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use indoc::{formatdoc, indoc};
 use nix::sys::signal::Signal;
 use saltern_tests::{Master, Site, binary, has, run, signal};
 use serde_json::{Value as Json, json};
@@ -29,12 +30,9 @@ fn socat_can_drive_it_and_a_mistake_gets_an_answer() {
     ];
     site.write("requests", &requests.join("\r\n"));
     let script = site.expand("socat -t 60 - UNIX-CONNECT:$ROOT/run/saltern.sock <$ROOT/requests");
-    let answers: Vec<Json> = run(Command::new("sh").args(["-c", &script]))
-        .ok()
-        .out
-        .lines()
-        .map(|line| serde_json::from_str(line).unwrap())
-        .collect();
+    let socat = run(Command::new("sh").args(["-c", &script])).ok();
+    let answers: Vec<Json> =
+        socat.out.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(answers.iter().all(|answer| answer["version"] == 1));
     assert!(answers[..4].iter().all(|answer| answer["error"].is_string()), "{answers:?}");
     assert_eq!(
@@ -56,14 +54,8 @@ fn another_user_is_refused_even_if_the_socket_is_open_to_all() {
     // Spelled another way, the directory leads to the socket's path and not to its abstract twin.
     for dir in ["etc", "cache/../etc"] {
         let mut reload = Command::new("env");
-        run(reload
-            .arg(site.path("saltern"))
-            .args(["reload", "-c"])
-            .arg(site.path(dir))
-            .uid(65534)
-            .gid(65534))
-        .exits(1)
-        .says("permission denied");
+        reload.arg(site.path("saltern")).args(["reload", "-c"]).arg(site.path(dir));
+        run(reload.uid(65534).gid(65534)).exits(1).says("permission denied");
     }
     assert_eq!(master.status().generation, 1);
 }
@@ -80,7 +72,8 @@ fn a_dry_run_shows_the_diff_and_status_says_that_the_files_differ() {
         .says("- nodegroups.db: db1")
         .says("+ nodegroups.new: n1");
     let report = site.json(&["reload", "--dry-run"]);
-    assert_eq!((&report["result"], &report["generation"]), (&json!("valid"), &json!(1)));
+    assert_eq!(report["result"], json!("valid"));
+    assert_eq!(report["generation"], json!(1));
     assert!(report["changes"].as_array().unwrap().contains(
         &json!({ "setting": "nodegroups", "path": "nodegroups.web", "old": "web1", "new": "web2" })
     ));
@@ -105,14 +98,24 @@ fn config_show_says_what_set_each_value_and_no_secret_gets_out() {
         "# note\ntimeout: 2\nfile_ignore_glob: [b]\nmysql.pass: new-s3cret\n",
     );
     let master = site.start();
-    let (events, dir) = (master.events(), site.expand("$ROOT/etc/master.d"));
+    let events = master.events();
+    let dir = site.expand("$ROOT/etc/master.d");
     site.saltern(&["config", "show"])
         .ok()
         .says(&format!("timeout: 2  # {dir}/b.conf:2\n    overrides 1 at {dir}/a.conf:1\n"));
-    site.saltern(&["config", "show"]).ok().says(&format!("file_ignore_glob: [\"a\",\"b\"]  # {dir}/b.conf:3\n    joined with [\"a\"] at {dir}/a.conf:2"));
+    site.saltern(&["config", "show"]).ok().says(&formatdoc! {"
+        file_ignore_glob: [\"a\",\"b\"]  # {dir}/b.conf:3
+            joined with [\"a\"] at {dir}/a.conf:2"});
     site.saltern(&["config", "show", "--all"]).ok().says("hash_type: sha256  # default");
 
-    site.write("etc/master.d/c.conf", "mysql.pass: s3cret\nvault: {auth: {token: s3cret}}\ngitfs_remotes: ['https://u:s3cret@host/r']\n");
+    site.write(
+        "etc/master.d/c.conf",
+        indoc! {"
+            mysql.pass: s3cret
+            vault: {auth: {token: s3cret}}
+            gitfs_remotes: ['https://u:s3cret@host/r']
+        "},
+    );
     let commands = [
         &["reload", "--dry-run"][..],
         &["status"],
@@ -155,28 +158,23 @@ fn history_and_events_record_each_reload_and_a_rollback_holds_until_the_next() {
             ("saltern/reload/applied", "signal")
         ]
     );
-    assert_eq!(
-        (reloads[2].data.field("generation"), reloads[2].data.field("changes")),
-        (&3.into(), &["timeout"].into_iter().collect())
-    );
+    assert_eq!(reloads[2].data.field("generation"), &3.into());
+    assert_eq!(reloads[2].data.field("changes"), &["timeout"].into_iter().collect());
 
     for (generation, timeout) in [(4, 2), (5, 1)] {
-        assert_eq!(
-            (&site.json(&["config", "rollback"])["generation"], running()),
-            (&json!(generation), json!(timeout))
-        );
+        assert_eq!(site.json(&["config", "rollback"])["generation"], json!(generation));
+        assert_eq!(running(), json!(timeout));
     }
     site.saltern(&["status"])
         .ok()
         .says("5, with the settings of generation 1")
         .says("differ from what runs: timeout");
     site.saltern(&["config", "rollback", "99"]).exits(1).says("generation 99 is not kept");
-    assert_eq!(
-        (&site.json(&["config", "rollback", "2"])["result"], running()),
-        (&json!("applied"), json!(2))
-    );
+    assert_eq!(site.json(&["config", "rollback", "2"])["result"], json!("applied"));
+    assert_eq!(running(), json!(2));
     master.reload();
-    assert_eq!((running(), master.status().restored_from), (json!(3), None));
+    assert_eq!(running(), json!(3));
+    assert_eq!(master.status().restored_from, None);
 
     let history = site.json(&["config", "history"])["generations"].take();
     let triggers: Vec<_> = history
@@ -190,13 +188,10 @@ fn history_and_events_record_each_reload_and_a_rollback_holds_until_the_next() {
         ["start", "command", "signal", "rollback", "rollback", "rollback", "command"]
     );
     let user = nix::unistd::User::from_uid(nix::unistd::geteuid()).unwrap().unwrap().name;
-    assert!(
-        history[1]["user"].as_str().unwrap().starts_with(&user) && history[1]["time"].is_string()
-    );
-    assert_eq!(
-        (&history[1]["changes"][0]["old"], &history[1]["changes"][0]["new"]),
-        (&json!(1), &json!(2))
-    );
+    assert!(history[1]["user"].as_str().unwrap().starts_with(&user));
+    assert!(history[1]["time"].is_string());
+    assert_eq!(history[1]["changes"][0]["old"], json!(1));
+    assert_eq!(history[1]["changes"][0]["new"], json!(2));
 }
 
 #[test]
@@ -207,12 +202,14 @@ fn last_good_starts_on_the_last_applied_generation_when_the_files_are_broken() {
     fs::remove_file(site.path("etc/master.d/broken.conf")).unwrap();
     site.start().apply("timeout: 2");
 
-    // Even the file that says where the history is.
+    // The broken file is the very one that says where the history is.
     site.write("etc/master", &(site.read("etc/master") + "reactor: [\n"));
     site.saltern(&["master"]).exits(1).says("etc/master:");
     let master = Master::spawn(&site, &mut site.command(&["master", "--last-good"])).ready();
     let status = master.status();
-    assert_eq!((status.generation, status.restored_from, status.files_differ), (3, Some(2), true));
+    assert_eq!(status.generation, 3);
+    assert_eq!(status.restored_from, Some(2));
+    assert!(status.files_differ);
     assert_eq!(site.json(&["config", "show"])["settings"]["timeout"], 2);
     master.minion("web1");
     master.apply("timeout: 4");
@@ -226,12 +223,9 @@ fn colour_is_for_terminals_only() {
     let site = Site::new("");
     assert!(!site.saltern(&["check"]).ok().out.contains('\x1b'));
     let check = site.expand(&format!("{} check -c $ROOT/etc", binary().display()));
-    run(Command::new("script")
-        .args(["-qec", &check, "/dev/null"])
-        .env_clear()
-        .env("TERM", "xterm"))
-    .ok()
-    .says("\x1b[32mok");
+    let mut script = Command::new("script");
+    script.args(["-qec", &check, "/dev/null"]).env_clear().env("TERM", "xterm");
+    run(&mut script).ok().says("\x1b[32mok");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use saltern::client::minion::Subscription;
 use saltern_tests::{Master, Site, block_on};
 
-/// The first argument of each job that has come, up to a last one that is sent to mark the end.
+/// Returns the first argument of each job that has come. A ping marks the end of them.
 fn received(master: &Master<'_>, jobs: &mut Subscription) -> Vec<String> {
     let end = master.ping("*").jid;
     let all = std::iter::repeat_with(|| block_on(jobs.next_job()).unwrap())
@@ -12,10 +12,9 @@ fn received(master: &Master<'_>, jobs: &mut Subscription) -> Vec<String> {
     all.filter_map(|job| Some(job.field("arg").as_list()?.first()?.as_str()?.into())).collect()
 }
 
-fn next_word(jobs: &mut Subscription) -> String {
-    saltern_common::python::str(
-        &block_on(jobs.next_job()).unwrap().field("arg").as_list().unwrap()[0],
-    )
+fn next_argument(jobs: &mut Subscription) -> String {
+    let job = block_on(jobs.next_job()).unwrap();
+    saltern_common::python::str(&job.field("arg").as_list().unwrap()[0])
 }
 
 #[test]
@@ -44,7 +43,7 @@ fn a_job_between_a_sign_in_and_its_subscription_arrives_once() {
     master.publish("glob", "*", "test.echo", vec!["before".into()]);
     let mut jobs = web.subscribe("");
     web.answer_probe(&mut jobs);
-    assert_eq!(next_word(&mut jobs), "before");
+    assert_eq!(next_argument(&mut jobs), "before");
     assert_eq!(received(&master, &mut jobs), [""; 0]);
 }
 
@@ -65,7 +64,7 @@ fn a_queued_job_outlives_a_crash_and_is_never_sent_twice() {
     master.daemon.end(Signal::SIGKILL);
 
     let mut master = site.start();
-    assert_eq!(next_word(&mut master.member("web1").1), "held");
+    assert_eq!(next_argument(&mut master.member("web1").1), "held");
     master.daemon.end(Signal::SIGKILL);
     let master = site.start();
     let (_web, mut jobs) = master.member("web1");

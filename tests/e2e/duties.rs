@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
+use indoc::indoc;
 use nix::sys::signal::Signal;
 use saltern_common::{Map, map, msgpack};
 use saltern_tests::{Daemon, Master, Site, Stock, has, run, wait_until};
@@ -111,7 +112,8 @@ fn with_a_stated_id_the_usual_names_become_links_to_the_same_key() {
             let target = fs::read_link(site.path(&format!("pki/master.{suffix}"))).unwrap();
             assert_eq!(target.to_str().unwrap(), format!("m1.{suffix}"));
         }
-        assert_eq!((site.read("pki/master.pem"), site.mode("pki/m1.pem")), (key.clone(), 0o400));
+        assert_eq!(site.read("pki/master.pem"), key);
+        assert_eq!(site.mode("pki/m1.pem"), 0o400);
     }
 }
 
@@ -137,7 +139,11 @@ fn plugins_trust_the_systems_certificates_if_told_to() {
     site.write("pillar/top.sls", "base: {'*': [code]}");
     site.write(
         "pillar/code.sls",
-        "#!py\nimport ssl\ndef run():\n    return {'from': ssl.SSLContext.__module__}",
+        indoc! {"
+            #!py
+            import ssl
+            def run():
+                return {'from': ssl.SSLContext.__module__}"},
     );
     let pillar = site.start().minion("web1").pillar(Map::new());
     assert!(pillar.field("from").as_str().unwrap().starts_with("truststore"), "{pillar:?}");

@@ -1,4 +1,4 @@
-//! The machine lets the master down: its disk, its descriptors, its clock; and floods.
+//! Faults of the machine's disk, descriptors and clock, and floods of events and sign-ins.
 
 use std::fs;
 use std::io::{Read, Write};
@@ -23,8 +23,9 @@ use tokio::task::JoinSet;
 
 use crate::under_load::{assert_nothing_was_lost, let_traffic_flow};
 
-/// Requests on one connection are answered in order, so a ping behind it shows whether it was.
-pub fn is_acknowledged(minion: &mut FakeMinion, jid: &str) -> bool {
+/// Sends a return, and says whether the master acknowledged it. Requests on one connection are
+/// answered in order, so if the reply to a later ping comes first, the return was not answered.
+pub(crate) fn is_acknowledged(minion: &mut FakeMinion, jid: &str) -> bool {
     let load =
         minion.0.load("_return", map! { "jid" => jid, "return" => "x".repeat(20_000) }).unwrap();
     let request = zmtp::message(&[vec![], msgpack::encode_map(&minion.0.envelope(&load).unwrap())]);
@@ -43,17 +44,11 @@ fn a_full_or_read_only_disk_is_named_acknowledges_nothing_and_is_recovered_from(
     let master = site.start_after(
         "mkdir -p $ROOT/cache/jobs && mount -t tmpfs -o size=1m tmpfs $ROOT/cache/jobs",
     );
-    let (pid, mut minion) = (master.pid().to_string(), master.minion("web1"));
+    let pid = master.pid().to_string();
+    let mut minion = master.minion("web1");
     let on_the_disk = |script: &str| {
-        run(Command::new("nsenter").args([
-            "-m",
-            "-t",
-            &pid,
-            "sh",
-            "-c",
-            &site.expand(&format!("cd $ROOT/cache; {script}")),
-        ]))
-        .ok()
+        let script = site.expand(&format!("cd $ROOT/cache; {script}"));
+        run(Command::new("nsenter").args(["-m", "-t", &pid, "sh", "-c", &script])).ok()
     };
     let faults = [
         ("1", "! cat /dev/zero > jobs/filler", "No space left", "rm jobs/filler"),
@@ -74,9 +69,9 @@ fn a_full_or_read_only_disk_is_named_acknowledges_nothing_and_is_recovered_from(
 fn every_truncated_state_file_is_named_and_set_aside() {
     let site = Site::new("");
     let names = ["keyring", "members", "rollouts"];
-    names
-        .iter()
-        .for_each(|name| site.write(&format!("cache/saltern/{name}.json"), "{\"version\":1,\"me"));
+    for name in names {
+        site.write(&format!("cache/saltern/{name}.json"), "{\"version\":1,\"me");
+    }
     let master = site.start();
     for name in names {
         master.wait_for_log(&format!("{name}.json is damaged"));
@@ -92,8 +87,9 @@ fn out_of_descriptors_the_master_rests_and_serves_those_that_it_has() {
     }
     let site = Site::new("");
     let master = site.start();
-    let (pid, (mut minion, mut jobs), mut publisher) =
-        (master.pid().to_string(), master.member("web1"), master.publisher());
+    let pid = master.pid().to_string();
+    let (mut minion, mut jobs) = master.member("web1");
+    let mut publisher = master.publisher();
     let limit = |soft: &str| {
         run(Command::new("prlimit").args(["--pid", &pid, &format!("--nofile={soft}:")])).ok()
     };
@@ -141,17 +137,19 @@ fn when_the_clock_steps_back_jids_stay_unique_and_deadlines_hold() {
     let site = Site::new("");
     site.write("clock", "+0");
     let master = site.start_after(
-        "export FAKETIME_TIMESTAMP_FILE=$ROOT/clock FAKETIME_NO_CACHE=1 FAKETIME_DONT_FAKE_MONOTONIC=1 \
-        LD_PRELOAD=$(echo /usr/lib/*/faketime/libfaketimeMT.so.1)",
+        "export FAKETIME_TIMESTAMP_FILE=$ROOT/clock FAKETIME_NO_CACHE=1 \
+         FAKETIME_DONT_FAKE_MONOTONIC=1 \
+         LD_PRELOAD=$(echo /usr/lib/*/faketime/libfaketimeMT.so.1)",
     );
     let member = master.member("web1");
-    let before = (master.ping("*").jid, master.reload().time);
+    let first_jid = master.ping("*").jid;
+    let time_before = master.reload().time;
     site.saltern(&["member", "leave", "web1", "--for", "4s"]).ok();
     drop(member);
     site.write("clock", "-1h");
 
-    assert!(master.reload().time < before.1, "the clock has not stepped");
-    let jids = [before.0, master.ping("*").jid, master.ping("*").jid];
+    assert!(master.reload().time < time_before, "the clock has not stepped");
+    let jids = [first_jid, master.ping("*").jid, master.ping("*").jid];
     assert!(jids.is_sorted_by(|earlier, later| earlier < later), "{jids:?}");
     master.upgrade();
     master.wait_for_presence("web1", "failed");
@@ -202,8 +200,8 @@ fn commands_that_hang_on_a_disk_hold_up_no_save_and_no_reload() {
 fn a_reader_that_never_reads_misses_events_which_are_counted_and_cost_no_memory() {
     let site = Site::new("");
     let master = site.start();
-    let (addresses, events) = (master.addresses(), master.events());
-    drop(events);
+    let addresses = master.addresses();
+    master.events();
     let mut stalled = UnixStream::connect(&addresses.event_reader_socket).unwrap();
     let event = Event::new("flood", map! { "padding" => "x".repeat(200) });
     let fire_half_a_million = || {
@@ -211,12 +209,12 @@ fn a_reader_that_never_reads_misses_events_which_are_counted_and_cost_no_memory(
         master.events();
         (master.status().events_dropped, resident_bytes(master.pid()))
     };
-    let (half_way, at_the_end) = (fire_half_a_million(), fire_half_a_million());
-    assert!(half_way.0 > 0 && at_the_end.0 - half_way.0 > 490_000, "{half_way:?} {at_the_end:?}");
-    assert!(
-        at_the_end.1 < half_way.1 + (10 << 20) && at_the_end.1 < 300 << 20,
-        "{half_way:?} {at_the_end:?}"
-    );
+    let (first_dropped, first_memory) = fire_half_a_million();
+    let (dropped, memory) = fire_half_a_million();
+    assert!(first_dropped > 0);
+    assert!(dropped - first_dropped > 490_000, "{first_dropped}, then {dropped}");
+    assert!(memory < first_memory + (10 << 20), "{first_memory}, then {memory}");
+    assert!(memory < 300 << 20, "{memory}");
     stalled.read_exact(&mut [0; 1 << 20]).unwrap();
 }
 
@@ -226,14 +224,14 @@ fn five_thousand_strangers_at_once_stop_no_return_and_fill_no_disk() {
     let site = Site::new("autosign_file: $ROOT/autosign\nsaltern: {max_pending_keys: 100}");
     site.write("autosign", "m*");
     let master = site.start();
-    let (swarm, address) =
-        (master.swarm(10, Some(Duration::from_millis(50))), site.request_address());
+    let swarm = master.swarm(10, Some(Duration::from_millis(50)));
+    let address = site.request_address();
     let ledger = Ledger::open(&master.addresses());
     let connect = |number| {
         block_on(Minion::connect(address, &format!("stranger{number}"), identity(1))).unwrap()
     };
-    let (strangers, returns): (Vec<_>, _) =
-        ((0..5000).map(connect).collect(), swarm.tally.returns.get());
+    let strangers: Vec<_> = (0..5000).map(connect).collect();
+    let returns = swarm.tally.returns.get();
     let mut answers = block_on(async {
         strangers
             .into_iter()

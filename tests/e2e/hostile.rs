@@ -20,18 +20,16 @@ fn connect(address: SocketAddr, bytes: &[u8]) -> TcpStream {
 #[track_caller]
 fn assert_is_dropped(mut stream: TcpStream) {
     let ended = stream.read_to_end(&mut Vec::new());
-    assert!(
-        ended.is_ok()
-            || ended.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionReset),
-        "{ended:?}"
-    );
+    let is_reset = ended.as_ref().is_err_and(|error| error.kind() == ErrorKind::ConnectionReset);
+    assert!(ended.is_ok() || is_reset, "{ended:?}");
 }
 
 #[test]
 fn garbage_huge_frames_and_silence_cost_only_their_own_connection() {
     let site = Site::new("");
     let master = site.start();
-    let (workers, mut minion) = (master.workers(), master.minion("web1"));
+    let workers = master.workers();
+    let mut minion = master.minion("web1");
     let mut jobs = minion.subscribe("");
     let declare = |size: u64| [&[2][..], &size.to_be_bytes()].concat();
 
@@ -48,14 +46,16 @@ fn garbage_huge_frames_and_silence_cost_only_their_own_connection() {
             greeted(&[1, 0].repeat(1000)),
         ];
         offenders.extend(offences.iter().map(|bytes| connect(address, bytes)));
-        // Within the limit, but never sent.
+        // These declare a frame that is within the limit, and never send it.
         offenders.extend((0..50).map(|_| connect(address, &greeted(&declare(60 << 20)))));
     }
     assert_eq!(
         minion.ask("_mine", map! { "data" => map! { "large" => "x".repeat(5 << 20) } }),
         true.into()
     );
-    offenders.into_iter().for_each(assert_is_dropped);
+    for offender in offenders {
+        assert_is_dropped(offender);
+    }
 
     master.ping("*");
     assert_eq!(block_on(jobs.next_job()).unwrap().text("fun"), Some("test.ping"));
@@ -84,7 +84,7 @@ fn senders_that_stall_on_large_messages_give_way_and_memory_stays_bounded() {
     std::thread::scope(|scope| {
         for minion in &mut minions {
             scope.spawn(|| {
-                assert_eq!(minion.ask("_mine_flush", map! { "padding" => &padding }), true.into())
+                assert_eq!(minion.ask("_mine_flush", map! { "padding" => &padding }), true.into());
             });
         }
     });
@@ -120,8 +120,8 @@ fn subscribers_that_never_read_are_dropped_while_the_others_get_every_job() {
     let site = Site::new("job_cache: false\nsign_pub_messages: false");
     let master = site.start();
     let minion = master.minion("web1");
-    let (mut jobs, _stalled) =
-        (minion.subscribe(""), (0..20).map(|_| minion.subscribe("")).collect::<Vec<_>>());
+    let mut jobs = minion.subscribe("");
+    let _stalled = (0..20).map(|_| minion.subscribe("")).collect::<Vec<_>>();
     let argument = Value::from("x".repeat(1 << 20));
     for _ in 0..60 {
         let jid = master.publish("glob", "*", "test.echo", vec![argument.clone()]).jid;
@@ -138,7 +138,8 @@ fn zmq_rs_peers_are_served_on_both_ports() {
     let site = Site::new("");
     let master = site.start();
     master.minion("web1");
-    let (mut requester, mut subscriber) = (zeromq::ReqSocket::new(), zeromq::SubSocket::new());
+    let mut requester = zeromq::ReqSocket::new();
+    let mut subscriber = zeromq::SubSocket::new();
     let reply = block_on(async {
         subscriber.connect(&format!("tcp://{}", site.publish_address())).await.unwrap();
         subscriber.subscribe("").await.unwrap();
@@ -150,10 +151,7 @@ fn zmq_rs_peers_are_served_on_both_ports() {
     assert_eq!(msgpack::decode_map(reply.get(0).unwrap()), Ok(map! { "cmd" => "ping" }));
     wait_until("the subscriber", || master.status().minions_connected == 1);
     master.ping("*");
-    assert_eq!(
-        msgpack::decode_map(block_on(subscriber.recv()).unwrap().get(0).unwrap())
-            .unwrap()
-            .text("enc"),
-        Some("aes")
-    );
+    let job = block_on(subscriber.recv()).unwrap();
+    let envelope = msgpack::decode_map(job.get(0).unwrap()).unwrap();
+    assert_eq!(envelope.text("enc"), Some("aes"));
 }

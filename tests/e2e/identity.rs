@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
+use indoc::indoc;
 use saltern::client::minion::SignIn::{self, Accepted, Pending, Refused};
 use saltern_common::crypto::Signing;
 use saltern_common::{Map, Value, map, msgpack, python};
@@ -45,10 +46,8 @@ fn a_key_goes_from_pending_to_accepted_or_rejected_and_a_second_key_is_denied() 
 
     let seen = events.until_now();
     let acts = |tag: &str| {
-        seen.iter()
-            .filter(|event| event.tag == tag)
-            .map(|event| event.data.text("act").unwrap())
-            .collect::<Vec<_>>()
+        let tagged = seen.iter().filter(|event| event.tag == tag);
+        tagged.map(|event| event.data.text("act").unwrap()).collect::<Vec<_>>()
     };
     assert_eq!(acts("salt/auth"), ["pend", "pend", "denied", "accept", "reject", "denied"]);
     assert_eq!(acts("salt/key")[..3], ["accept", "reject", "delete"]);
@@ -56,9 +55,11 @@ fn a_key_goes_from_pending_to_accepted_or_rejected_and_a_second_key_is_denied() 
 
 #[test]
 fn rules_accept_and_reject_and_rejection_wins() {
-    let site = Site::new(
-        "autosign_file: sign\nautoreject_file: reject\nautosign_grains_dir: grains\nsaltern: {max_pending_keys: 2}",
-    );
+    let site = Site::new(indoc! {"
+        autosign_file: sign
+        autoreject_file: reject
+        autosign_grains_dir: grains
+        saltern: {max_pending_keys: 2}"});
     site.write("sign", "\u{feff}web*\r\n# db*\r\n\r\napp\\d+\r\n");
     site.write("reject", "\u{feff}web-bad\r\n");
     site.write("grains/uuid", "1234\n");
@@ -73,11 +74,8 @@ fn rules_accept_and_reject_and_rejection_wins() {
     assert!(!site.path("pki/minions_autosign/once").exists());
 
     let with_grains = |grains: Map| {
-        block_on(
-            FakeMinion::connect(site.request_address(), "db1", 0)
-                .0
-                .sign_in(map! { "autosign_grains" => grains }),
-        )
+        let mut minion = FakeMinion::connect(site.request_address(), "db1", 0);
+        block_on(minion.0.sign_in(map! { "autosign_grains" => grains }))
     };
     assert_eq!(with_grains(map! { "uuid" => 123, "../sign" => "web*" }).unwrap(), Pending);
     assert_eq!(with_grains(map! { "uuid" => 1234 }).unwrap(), Accepted);
@@ -114,15 +112,21 @@ fn an_id_must_name_a_file_directly_inside_the_key_directory() {
 fn only_listed_commands_are_served_and_none_reveals_the_publishing_secret() {
     let site = Site::new("");
     let master = site.start();
-    let (mut minion, secret) = (master.minion("web1"), master.addresses().cachedir);
-    let secrets: Vec<_> = fs::read_dir(secret)
+    let mut minion = master.minion("web1");
+    let key_files: Vec<_> = fs::read_dir(master.addresses().cachedir)
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .filter(|path| path.to_string_lossy().ends_with("_key"))
         .collect();
-    let (secret, events) = (fs::read_to_string(&secrets[0]).unwrap(), master.events());
+    let secret = fs::read_to_string(&key_files[0]).unwrap();
+    let events = master.events();
 
-    let job = map! { "tgt" => "*", "fun" => "cmd.run", "arg" => Value::from_iter(["id"]), "user" => "root" };
+    let job = map! {
+        "tgt" => "*",
+        "fun" => "cmd.run",
+        "arg" => Value::from_iter(["id"]),
+        "user" => "root",
+    };
     for command in [
         "_prep_auth_info",
         "_send_pub",
@@ -140,10 +144,8 @@ fn only_listed_commands_are_served_and_none_reveals_the_publishing_secret() {
         load.extend(job.clone());
         let reply = minion.send(&clear(load));
         assert!(!python::repr(&reply).contains(&secret), "{command}");
-        assert!(
-            !reply.is_truthy() || reply.field("error").is_truthy() || command == "ping",
-            "{command}: {reply:?}"
-        );
+        let is_refused = !reply.is_truthy() || reply.field("error").is_truthy();
+        assert!(is_refused || command == "ping", "{command}: {reply:?}");
     }
     for command in [
         "publish",
@@ -155,7 +157,11 @@ fn only_listed_commands_are_served_and_none_reveals_the_publishing_secret() {
         "pub_ret",
         "_syndic_return",
     ] {
-        let mut load = map! { "key" => &secret, "jid" => "1", "return" => map! { "other" => map! { "return" => 1 } } };
+        let mut load = map! {
+            "key" => &secret,
+            "jid" => "1",
+            "return" => map! { "other" => map! { "return" => 1 } },
+        };
         load.extend(job.clone());
         assert_eq!(minion.ask(command, load), Map::new().into(), "{command}");
     }
@@ -166,7 +172,8 @@ fn only_listed_commands_are_served_and_none_reveals_the_publishing_secret() {
 fn every_sealed_request_needs_an_accepted_key_its_own_id_and_its_own_token() {
     let site = Site::new("");
     let master = site.start();
-    let (mut minion, _victim) = (master.minion("web1"), master.minion("db1"));
+    let mut minion = master.minion("web1");
+    let _victim = master.minion("db1");
     let mut is_served = |inner: Map, outer: Map| {
         let mut load = minion.0.load("_file_envs", Map::new()).unwrap();
         load.extend(inner);
@@ -185,7 +192,8 @@ fn every_sealed_request_needs_an_accepted_key_its_own_id_and_its_own_token() {
         assert!(!is_served(nothing(), map! { "version" => version }));
     }
 
-    // At once, not at the next rotation; and a new key for the id does not revive the old session.
+    // A rejected key is refused at once, not at the next rotation. A new key for the same id does
+    // not revive the old session.
     fs::rename(site.path("pki/minions/web1"), site.path("pki/minions_rejected/web1")).unwrap();
     assert!(!is_served(nothing(), nothing()));
     site.write("pki/minions/web1", &identity(1).public_pem);
@@ -224,11 +232,9 @@ fn request_server_ttl_refuses_a_replay_of_an_old_request() {
         block_on(minion.0.send(&load)).is_ok()
     };
     assert!(is_served(|now| (now - 60).into()));
-    assert!(
-        !is_served(|now| (now - 700).into())
-            && !is_served(|now| (now + 700).into())
-            && !is_served(|_| Value::Nil)
-    );
+    assert!(!is_served(|now| (now - 700).into()));
+    assert!(!is_served(|now| (now + 700).into()));
+    assert!(!is_served(|_| Value::Nil));
 }
 
 /// The client refuses any sign-in or pillar that lacks its signature or nonce, in every test.
@@ -245,7 +251,13 @@ fn refusals_and_jobs_are_signed_too_and_jobs_are_numbered() {
             Signing::Pkcs1Sha1,
         )
     };
-    let pending = minion.send(&clear(map! { "cmd" => "_auth", "id" => "new", "pub" => &identity(0).public_pem, "nonce" => "abc" }));
+    let offer = map! {
+        "cmd" => "_auth",
+        "id" => "new",
+        "pub" => &identity(0).public_pem,
+        "nonce" => "abc",
+    };
+    let pending = minion.send(&clear(offer));
     assert!(is_signed(&pending));
     assert_eq!(
         msgpack::decode_map(pending.field("load").as_bytes().unwrap()),
@@ -268,7 +280,8 @@ fn refusals_and_jobs_are_signed_too_and_jobs_are_numbered() {
 fn revoke_auth_removes_only_the_callers_key() {
     let site = Site::new("allow_minion_key_revoke: false");
     let master = site.start();
-    let (mut minion, _other) = (master.minion("web*"), master.minion("web1"));
+    let mut minion = master.minion("web*");
+    let _other = master.minion("web1");
     assert_eq!(minion.ask("revoke_auth", Map::new()), false.into());
     master.apply("");
     assert_eq!(minion.ask("revoke_auth", map! { "match" => "web1" }), true.into());

@@ -36,7 +36,8 @@ fn a_dry_run_names_the_minions_and_keys_and_a_reload_refreshes_exactly_those() {
 fn a_minions_own_environment_counts_and_so_does_a_group_that_goes_by_pillar() {
     let settings = |dev: &str| {
         format!(
-            "nodegroups: {{new: 'I@k:two'}}\npillar_roots: {{base: [$ROOT/none], __env__: [$ROOT/{dev}]}}"
+            "nodegroups: {{new: 'I@k:two'}}\n\
+             pillar_roots: {{base: [$ROOT/none], __env__: [$ROOT/{dev}]}}"
         )
     };
     let site = Site::new(&settings("one"));
@@ -49,10 +50,8 @@ fn a_minions_own_environment_counts_and_so_does_a_group_that_goes_by_pillar() {
     master.minion("m2").ask("_pillar", map! { "grains" => map! {}, "pillarenv" => "dev" });
     site.configure(&settings("two"));
     let impact = site.json(&["reload", "--dry-run"])["impact"].take();
-    assert_eq!(
-        (&impact["pillar"], &impact["nodegroups"]["new"]["joined"]),
-        (&json!({ "m2": ["k"] }), &json!(["m2"]))
-    );
+    assert_eq!(impact["pillar"], json!({ "m2": ["k"] }));
+    assert_eq!(impact["nodegroups"]["new"]["joined"], json!(["m2"]));
 }
 
 #[test]

@@ -9,7 +9,8 @@ fn sigterm_finishes_the_requests_in_flight() {
     let site = Site::new("worker_threads: 1");
     let mut master = site.start();
     let minions: Vec<_> = (0..20).map(|number| master.minion(&format!("m{number}"))).collect();
-    let (jid, worker) = (master.ping("*").jid, master.workers()[0]);
+    let jid = master.ping("*").jid;
+    let worker = master.workers()[0];
 
     // The requests cannot be answered until after the stop has begun.
     signal(worker, Signal::SIGSTOP);
@@ -18,10 +19,8 @@ fn sigterm_finishes_the_requests_in_flight() {
         let sending: Vec<_> = minions
             .into_iter()
             .map(|mut minion| {
-                scope.spawn({
-                    let fields = fields.clone();
-                    move || minion.ask("_return", fields)
-                })
+                let fields = fields.clone();
+                scope.spawn(move || minion.ask("_return", fields))
             })
             .collect();
         wait_until("the requests to arrive", || {
@@ -48,12 +47,13 @@ fn kill_9_leaves_no_orphan_and_the_next_master_has_the_same_key_and_a_higher_ser
     let mut master = site.start();
     let before = master.minion("web1");
     let next_serial = |master: &saltern_tests::Master<'_>| {
-        // With the keys of the first sign-in.
+        // The subscription uses the keys of the first sign-in.
         let mut jobs = before.subscribe("");
         master.ping("*");
         block_on(jobs.next_job()).unwrap().field("serial").as_int::<u64>().unwrap()
     };
-    let (serial, workers) = (next_serial(&master), master.workers());
+    let serial = next_serial(&master);
+    let workers = master.workers();
     signal(workers[0], Signal::SIGSTOP);
     master.daemon.end(Signal::SIGKILL);
 

@@ -38,16 +38,11 @@ fn workers_grow_shrink_and_restart_under_load_with_nothing_lost() {
         }
         restart.join().unwrap()
     });
-    let after: Vec<_> = after["workers"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|worker| worker["pid"].as_i64().unwrap() as i32)
-        .collect();
-    assert!(
-        after.len() == 3 && after.iter().all(|pid| !before.contains(pid)),
-        "{before:?} {after:?}"
-    );
+    let workers = after["workers"].as_array().unwrap();
+    let after: Vec<_> =
+        workers.iter().map(|worker| worker["pid"].as_i64().unwrap() as i32).collect();
+    assert!(after.len() == 3, "{before:?} {after:?}");
+    assert!(after.iter().all(|pid| !before.contains(pid)), "{before:?} {after:?}");
     assert_nothing_was_lost(swarm, ledger);
     assert_eq!(master.daemon.output(), "");
 }
@@ -57,7 +52,9 @@ fn a_crash_loop_backs_off_shows_in_status_and_ends_by_itself() {
     let site = Site::new("worker_threads: 1");
     let master = site.start();
     wait_until("the back-off to grow", || {
-        children_of(master.pid()).into_iter().for_each(|worker| signal(worker, Signal::SIGKILL));
+        for worker in children_of(master.pid()) {
+            signal(worker, Signal::SIGKILL);
+        }
         master.status().crash_loop.is_some_and(|crash_loop| crash_loop.retry_in_seconds > 1.0)
     });
     site.saltern(&["status"]).ok().says("crash loop:");
@@ -87,10 +84,8 @@ fn a_new_address_is_bound_before_the_commit_and_the_old_one_drains() {
     drop(squatter);
     assert_eq!(master.reload().result, Outcome::Applied);
     let mut after = FakeMinion::connect(at(24601), "web2", 0);
-    assert_eq!(
-        (after.sign_in(), after.0.session().unwrap().publish_port),
-        (SignIn::Accepted, 24600)
-    );
+    assert_eq!(after.sign_in(), SignIn::Accepted);
+    assert_eq!(after.0.session().unwrap().publish_port, 24600);
     wait_until("the old ports to close", || {
         [site.request_address(), site.publish_address()]
             .iter()
@@ -103,13 +98,11 @@ fn a_new_address_is_bound_before_the_commit_and_the_old_one_drains() {
         "publish_port: 24601\nret_port: 24600\ninterface: 0.0.0.0",
         "publish_port: 24601\nret_port: 24600",
     ] {
-        let unique =
-            10_000 + u16::from_be_bytes([site.host.octets()[2] % 32, site.host.octets()[3]]) * 2;
-        master.apply(
-            &settings
-                .replace("24600", &unique.to_string())
-                .replace("24601", &(unique + 1).to_string()),
-        );
+        // A listener on 0.0.0.0 could clash with another test, so the ports come from `site.host`.
+        let [.., third, fourth] = site.host.octets();
+        let unique = 10_000 + u16::from_be_bytes([third % 32, fourth]) * 2;
+        let settings = settings.replace("24600", &unique.to_string());
+        master.apply(&settings.replace("24601", &(unique + 1).to_string()));
         assert_eq!(FakeMinion::connect(at(unique), "web2", 0).sign_in(), SignIn::Accepted);
     }
 
@@ -161,7 +154,10 @@ fn metrics_are_served_only_when_asked_for_and_count_what_happens() {
     let _jobs = master.minion("web1").subscribe("");
     master.ping("*");
     let mut garbage = TcpStream::connect(site.request_address()).unwrap();
-    garbage.write_all(b"garbage").and_then(|()| garbage.read_to_end(&mut Vec::new())).ok();
+    // The master hangs up, so either step may fail.
+    if garbage.write_all(b"garbage").is_ok() {
+        let _ = garbage.read_to_end(&mut Vec::new());
+    }
     site.write("etc/master.d/broken.conf", "{");
     master.reload();
 

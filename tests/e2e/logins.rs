@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use indoc::indoc;
 use saltern_common::{Map, map, python};
 use saltern_config::yaml;
 use saltern_tests::{Daemon, Site, Stock, block_on, has, on_both_series, run, wait_until};
@@ -9,7 +10,8 @@ use serde_json::json;
 
 on_both_series!(salt_api_and_salt_a_work, a_login_gets_what_it_is_granted_and_no_more);
 
-const USERS: &str = "external_auth: {own: {ann: [test.*, {'db*': [pkg.*]}, {'@runner': [test.arg, {test.sleep: {kwargs: {s_time: '0$'}}}]}, \
+const USERS: &str = "external_auth: {own: {ann: [test.*, {'db*': [pkg.*]}, \
+    {'@runner': [test.arg, {test.sleep: {kwargs: {s_time: '0$'}}}]}, \
     {'@site': [{mark: {kwargs: {name: 'allowed$'}}}]}, \
     {'@key': [list_all]}], 'ops%': ['@wheel']}}\n";
 
@@ -17,8 +19,11 @@ fn site(stock: Stock, settings: &str) -> Site {
     let site = stock.plugin_site(settings);
     site.write(
         "modules/auth/own.py",
-        "def auth(username, password):\n    return password == username + '-hunter2'\n\
-        def groups(username, **_):\n    return ['ops'] if username == 'bob' else []",
+        indoc! {"
+            def auth(username, password):
+                return password == username + '-hunter2'
+            def groups(username, **_):
+                return ['ops'] if username == 'bob' else []"},
     );
     for kind in ["runners", "wheel"] {
         site.write(&format!("modules/{kind}/site.py"), "def mark(name, **_):\n    return name");
@@ -30,18 +35,15 @@ fn salt_api_and_salt_a_work(stock: Stock) {
     if !has(&["curl"]) {
         return;
     }
-    let api = "rest_cherrypy: {host: $HOST, port: 24580, disable_ssl: true}\nnetapi_enable_clients: [local, runner, wheel]\n";
+    let api = "rest_cherrypy: {host: $HOST, port: 24580, disable_ssl: true}\n\
+        netapi_enable_clients: [local, runner, wheel]\n";
     let site = site(stock, &format!("{USERS}{api}auto_accept: true"));
     let master = site.start();
     assert_eq!(site.mode("run/master_event_pub.ipc"), 0o660, "`salt -a` reads its results there");
-    let (_swarm, events) = (master.swarm(1, None), master.events());
-    assert_eq!(
-        stock.salt(
-            &site,
-            &["-a", "own", "--username=ann", "--password=ann-hunter2", "m1", "test.ping"]
-        ),
-        json!({ "m1": true })
-    );
+    let _swarm = master.swarm(1, None);
+    let events = master.events();
+    let ping = ["-a", "own", "--username=ann", "--password=ann-hunter2", "m1", "test.ping"];
+    assert_eq!(stock.salt(&site, &ping), json!({ "m1": true }));
     assert_eq!(events.next("salt/job/*/new").data.text("user"), Some("ann"));
 
     let _api = Daemon::start(
@@ -51,24 +53,16 @@ fn salt_api_and_salt_a_work(stock: Stock) {
     wait_until("salt-api", || std::net::TcpStream::connect((site.host, 24580)).is_ok());
     let post = |path: &str, token: &str, body: serde_json::Value| {
         let mut curl = Command::new("curl");
-        curl.args([
-            "--noproxy",
-            "*",
-            "-sS",
-            "--fail",
-            "--json",
-            &body.to_string(),
-            "-H",
-            &format!("X-Auth-Token: {token}"),
-        ]);
+        curl.args(["--noproxy", "*", "-sS", "--fail"]);
+        curl.args(["--json", &body.to_string()]);
+        curl.args(["-H", &format!("X-Auth-Token: {token}")]);
         run(curl.arg(site.expand(&format!("http://$HOST:24580{path}"))))
     };
-    post("/login", "", json!({ "eauth": "own", "username": "ann", "password": "guess" }))
-        .says("401");
-    let session =
-        post("/login", "", json!({ "eauth": "own", "username": "ann", "password": "ann-hunter2" }))
-            .ok()
-            .json();
+    let log_in = |password: &str| {
+        post("/login", "", json!({ "eauth": "own", "username": "ann", "password": password }))
+    };
+    log_in("guess").says("401");
+    let session = log_in("ann-hunter2").ok().json();
     let call = |low| post("/", session["return"][0]["token"].as_str().unwrap(), low);
     let result = |low| call(low).ok().json()["return"][0].take();
     assert_eq!(
@@ -91,29 +85,41 @@ fn salt_api_and_salt_a_work(stock: Stock) {
     run(Command::new("grep").args(["-r", "hunter2"]).arg(site.path("cache/jobs"))).exits(1);
 }
 
+#[expect(clippy::too_many_lines, reason = "one long scenario")]
 fn a_login_gets_what_it_is_granted_and_no_more(stock: Stock) {
     let rest =
         "publisher_acl: {nobody: [test.ping]}\npublisher_acl_blacklist: {modules: [test.fib]}\n";
     let site = site(stock, &format!("{USERS}{rest}"));
     let master = site.start();
-    let (mut web, _db) = (master.minion("web1"), master.minion("db1"));
+    let mut web = master.minion("web1");
+    let _db = master.minion("db1");
     let mut send = |load: &str, credentials: &Map| {
         let mut load = yaml::parse(load).unwrap().into_map().unwrap();
         if load.text("cmd") == Some("publish") {
-            load.extend(map! { "kwargs" => credentials.clone(), "arg" => Vec::<saltern_common::Value>::new(), "user" => "root" });
+            load.extend(map! {
+                "kwargs" => credentials.clone(),
+                "arg" => Vec::<saltern_common::Value>::new(),
+                "user" => "root",
+            });
         } else {
             load.extend(credentials.clone());
         }
-        block_on(web.0.socket.request(&map! { "enc" => "clear", "version" => 3, "load" => load }))
-            .unwrap()
+        let envelope = map! { "enc" => "clear", "version" => 3, "load" => load };
+        block_on(web.0.socket.request(&envelope)).unwrap()
     };
-    let login = |user: &str| map! { "eauth" => "own", "username" => user, "password" => format!("{user}-hunter2") };
+    let login = |user: &str| {
+        map! {
+            "eauth" => "own",
+            "username" => user,
+            "password" => format!("{user}-hunter2"),
+        }
+    };
     let token = send("cmd: mk_token", &login("ann")).into_map().unwrap().pick(&["token"]);
     assert_eq!(send("cmd: get_token", &token).field("name"), &"ann".into());
     let with =
         |credentials: &Map, more: Map| credentials.clone().into_iter().chain(more).collect::<Map>();
-    let (wrong, posing) =
-        (with(&login("ann"), map! { "password" => "guess" }), with(&token, login("bob")));
+    let wrong = with(&login("ann"), map! { "password" => "guess" });
+    let posing = with(&token, login("bob"));
     assert_eq!(send("cmd: mk_token", &wrong), "".into());
     assert_eq!(send("cmd: get_token", &Map::new()), false.into());
     for bad in ["abc123", "../.root_key", ""] {
@@ -121,7 +127,8 @@ fn a_login_gets_what_it_is_granted_and_no_more(stock: Stock) {
     }
 
     let ping = "{cmd: publish, tgt: '*', fun: test.ping}";
-    let (runner, wheel) = ("{cmd: runner, fun: test.arg}", "{cmd: wheel, fun: key.finger_master}");
+    let runner = "{cmd: runner, fun: test.arg}";
+    let wheel = "{cmd: wheel, fun: key.finger_master}";
     let key = |user: &str| map! { "key" => site.read(&format!("cache/.{user}_key")) };
     let mut cases = vec![
         (ping, token.clone(), "None"),
@@ -152,17 +159,14 @@ fn a_login_gets_what_it_is_granted_and_no_more(stock: Stock) {
         (wheel, login("bob"), "None"),
         (wheel, posing, "TokenAuthenticationError"),
     ];
-    cases.extend(
-        has(&["root"])
-            .then(|| {
-                [(runner, key("root"), "None"), (runner, key("nobody"), "UserAuthenticationError")]
-            })
-            .into_iter()
-            .flatten(),
-    );
+    if has(&["root"]) {
+        cases.push((runner, key("root"), "None"));
+        cases.push((runner, key("nobody"), "UserAuthenticationError"));
+    }
     for (load, credentials, expected) in cases {
+        let reply = send(load, &credentials);
         assert_eq!(
-            python::str(send(load, &credentials).field("error").field("name")),
+            python::str(reply.field("error").field("name")),
             expected,
             "{load} {credentials:?}"
         );

@@ -1,5 +1,7 @@
 //! End-to-end tests. Each starts real processes on a loopback address of its own.
 
+#![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
 mod batches;
 mod chaos;
 mod commands;

@@ -51,37 +51,46 @@ fn a_stock_minion_announces_leaves_returns_freezes_and_dies(stock: Stock) {
     master.wait_for_presence("web1", "failed");
 }
 
+/// The name of a network namespace, which is deleted with this value.
+struct Namespace(String);
+
+impl Drop for Namespace {
+    fn drop(&mut self) {
+        run(Command::new("ip").args(["netns", "delete", &self.0]));
+    }
+}
+
 #[test]
 fn a_minion_behind_a_cut_cable_fails_and_comes_back() {
     if !has(&["root", "ip"]) {
         return;
     }
     // Both ends are in namespaces of their own, joined by nothing but this cable.
-    let (stock, name) =
-        (Stock::V3006, |side: &str| format!("saltern-{}-{side}", std::process::id()));
-    struct Namespace(String);
-    impl Drop for Namespace {
-        fn drop(&mut self) {
-            run(Command::new("ip").args(["netns", "delete", &self.0]));
-        }
-    }
+    let stock = Stock::V3006;
+    let name = |side: &str| format!("saltern-{}-{side}", std::process::id());
     let ip = |line: String| run(Command::new("ip").args(line.split(' '))).ok();
     let [near, far] = ["near", "far"].map(|side| Namespace(name(side)));
-    [&near, &far].iter().for_each(|side| _ = ip(format!("netns add {}", side.0)));
+    for side in [&near, &far] {
+        ip(format!("netns add {}", side.0));
+    }
     ip(format!("-n {} link add cable type veth peer name cable netns {}", near.0, far.0));
     for (side, address) in [(&near, "192.0.2.1"), (&far, "192.0.2.2")] {
         ip(format!("-n {} address add {address}/24 dev cable", side.0));
-        ["cable", "lo"].iter().for_each(|link| _ = ip(format!("-n {} link set {link} up", side.0)));
+        for link in ["cable", "lo"] {
+            ip(format!("-n {} link set {link} up", side.0));
+        }
     }
     let site = Site::new("auto_accept: true\ninterface: 192.0.2.1\nsaltern: {heartbeat: 1}");
     let start = |side: &Namespace, inner: Command, output: &str| {
         let mut command = Command::new("ip");
         command.args(["netns", "exec", &side.0]).arg(inner.get_program()).args(inner.get_args());
-        command.envs(
-            inner
-                .get_envs()
-                .filter_map(|(name, value)| Some((name, value.filter(|_| name != "PATH")?))),
-        );
+        for (name, value) in inner.get_envs() {
+            if let Some(value) = value
+                && name != "PATH"
+            {
+                command.env(name, value);
+            }
+        }
         Daemon::start(&mut command, &site.path(output))
     };
     let _master = start(&near, site.command(&["master"]), "master.out");
@@ -91,7 +100,7 @@ fn a_minion_behind_a_cut_cable_fails_and_comes_back() {
     minion.arg("-c").arg(site.path("web1"));
     let _minion = start(&far, minion, "web1.out");
     let becomes = |status: &str| {
-        wait_until(status, || site.saltern(&["members", "--status", status]).out.contains("web1"))
+        wait_until(status, || site.saltern(&["members", "--status", status]).out.contains("web1"));
     };
 
     becomes("alive");
@@ -105,8 +114,9 @@ fn a_minion_behind_a_cut_cable_fails_and_comes_back() {
 fn a_minion_speaks_only_for_itself_and_an_old_leave_changes_nothing() {
     let site = Site::new("");
     let master = site.start();
-    let ((mut web, web_jobs), (_db, _db_jobs), _never) =
-        (master.member("web1"), master.member("db1"), master.minion("new1"));
+    let (mut web, web_jobs) = master.member("web1");
+    let (_db, _db_jobs) = master.member("db1");
+    let _never = master.minion("new1");
     let events = master.events();
     let posing =
         web.0.envelope(&web.0.load("_saltern_leave", map! { "id" => "db1" }).unwrap()).unwrap();
@@ -140,8 +150,10 @@ fn two_leaves_at_once_cannot_both_take_the_last_slot() {
             .map(|asking| asking.join().unwrap())
     });
     assert_eq!(codes.iter().filter(|code| **code == 0).count(), 1);
-    let gone = codes.iter().position(|code| *code == 0).unwrap();
-    let (gone, next, last) = (ids[gone], ids[(gone + 1) % 3], ids[(gone + 2) % 3]);
+    let winner = codes.iter().position(|code| *code == 0).unwrap();
+    let gone = ids[winner];
+    let next = ids[(winner + 1) % 3];
+    let last = ids[(winner + 2) % 3];
     site.saltern(&["member", "can-leave", next])
         .exits(1)
         .says(&format!("web must keep 2 alive, and would have 1 (down or away: {gone})"));
@@ -154,20 +166,16 @@ fn two_leaves_at_once_cannot_both_take_the_last_slot() {
     site.saltern(&["member", "return", gone]).ok().says("alive");
     assert!(waiting.wait().success());
     site.saltern(&["member", "leave", last, "--force"]).ok();
-    assert_eq!(
-        site.json(&["members", "-N", "web", "--status", "leaving"])["members"]
-            .as_array()
-            .unwrap()
-            .len(),
-        2
-    );
+    let leaving = site.json(&["members", "-N", "web", "--status", "leaving"]);
+    assert_eq!(leaving["members"].as_array().unwrap().len(), 2);
 }
 
 #[test]
 fn the_table_survives_a_restart_which_fails_nobody_early() {
     let site = Site::new("");
     let mut master = site.start();
-    let (members, events) = (["web1", "web2"].map(|id| master.member(id)), master.events());
+    let members = ["web1", "web2"].map(|id| master.member(id));
+    let events = master.events();
     let watch =
         Daemon::start(&mut site.command(&["members", "--watch", "web2"]), &site.path("watch.out"));
     wait_until("the first listing", || watch.output().contains("alive"));
@@ -181,10 +189,9 @@ fn the_table_survives_a_restart_which_fails_nobody_early() {
 
     let master = site.start();
     let listed = site.json(&["members"])["members"].take();
-    assert_eq!(
-        (&listed[0]["status"], &listed[0]["tags"], &listed[1]["status"]),
-        (&json!("alive"), &json!({ "rack": "é 7" }), &json!("leaving"))
-    );
+    assert_eq!(listed[0]["status"], json!("alive"));
+    assert_eq!(listed[0]["tags"], json!({ "rack": "é 7" }));
+    assert_eq!(listed[1]["status"], json!("leaving"));
     master.apply("saltern: {reconnect_grace: 0s}");
     master.wait_for_presence("web1", "failed");
     assert_eq!(master.presence("web2"), "offline");

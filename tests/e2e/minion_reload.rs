@@ -1,5 +1,6 @@
 //! Stock minions that reload, with the extension that the master serves.
 
+use indoc::{formatdoc, indoc};
 use nix::sys::signal::Signal;
 use saltern_common::map;
 use saltern_tests::{Events, Site, Stock, on_both_series, signal, wait_until};
@@ -11,20 +12,26 @@ on_both_series!(
     on_an_unknown_salt_the_extension_does_nothing,
 );
 
+/// Sends SIGHUP to the minion, and returns the report of its reload.
 fn hang_up(events: &Events, pid: i32) -> Json {
     signal(pid, Signal::SIGHUP);
     events.next("salt/minion/web1/reload").data.field("data").to_json()
 }
 
+#[expect(clippy::too_many_lines, reason = "one long scenario")]
 fn a_running_minion_takes_new_settings_and_refuses_broken_ones(stock: Stock) {
     let site = stock.site("auto_accept: true");
     let settings = |word: &str, more: &str| {
         let schedule = format!(
-            "{{kept: {{function: test.true, hours: 1}}, edited: {{function: test.echo, args: [{word}], seconds: 2}}}}"
+            "{{kept: {{function: test.true, hours: 1}}, \
+             edited: {{function: test.echo, args: [{word}], seconds: 2}}}}"
         );
-        let all = format!(
-            "grains: {{word: {word}}}\nschedule: {schedule}\nreturn: rawfile_json\nrawfile_json.filename: $ROOT/{word}.json\n{more}"
-        );
+        let all = formatdoc! {"
+            grains: {{word: {word}}}
+            schedule: {schedule}
+            return: rawfile_json
+            rawfile_json.filename: $ROOT/{word}.json
+            {more}"};
         site.write("web1/minion.d/site.conf", &all);
     };
     settings("one", "mine_functions: {test.ping: []}");
@@ -37,17 +44,18 @@ fn a_running_minion_takes_new_settings_and_refuses_broken_ones(stock: Stock) {
     call(&["saltutil.sync_all"]);
     let pid = call(&["grains.get", "pid"]);
     assert_eq!(site.json(&["minion", "reload", "web1"])["web1"]["result"], "unchanged");
-    let long_job = master.publish(
-        "glob",
-        "web1",
-        "cmd.run",
-        vec![site.expand("until [ -e $ROOT/go ]; do sleep 0.1; done; echo done").into()],
-    );
+    let script = site.expand("until [ -e $ROOT/go ]; do sleep 0.1; done; echo done");
+    let long_job = master.publish("glob", "web1", "cmd.run", vec![script.into()]);
     events.until_now();
 
     settings(
         "two",
-        "mine_functions: {test.version: []}\nmine_interval: 5\nlog_level: info\nbeacons: {memusage: [percent: 0%, interval: 2]}\nmaster_tries: 9",
+        indoc! {"
+            mine_functions: {test.version: []}
+            mine_interval: 5
+            log_level: info
+            beacons: {memusage: [percent: 0%, interval: 2]}
+            master_tries: 9"},
     );
     let report = hang_up(&events, minion.pid());
     let changed = [
@@ -59,10 +67,8 @@ fn a_running_minion_takes_new_settings_and_refuses_broken_ones(stock: Stock) {
         "rawfile_json.filename",
         "schedule.edited",
     ];
-    assert_eq!(
-        (&report["changed"], &report["needs_restart"]),
-        (&json!(changed), &json!(["master_tries"]))
-    );
+    assert_eq!(report["changed"], json!(changed));
+    assert_eq!(report["needs_restart"], json!(["master_tries"]));
     events.next("salt/beacon/web1/memusage/*");
     while events.next("salt/job/*/ret/web1").data.text("return") != Some("two") {}
     assert_eq!(site.json(&["run", "-G", "word:two", "grains.get", "pid"])["web1"], pid);
@@ -87,15 +93,28 @@ fn a_running_minion_takes_new_settings_and_refuses_broken_ones(stock: Stock) {
         let report = hang_up(&events, minion.pid());
         json!([report["changed"], report["needs_restart"]])
     };
-    let falsy = "redis.db: 0\nsystemd.scope: false\nblank: ''\nnothing: null\nnested: {a: [0], b: 1}\n\
-        grains: {text: (a)}\nschedule: {job: {function: test.arg, args: [0], hours: 1}}\nipv6: false";
+    let falsy = indoc! {"
+        redis.db: 0
+        systemd.scope: false
+        blank: ''
+        nothing: null
+        nested: {a: [0], b: 1}
+        grains: {text: (a)}
+        schedule: {job: {function: test.arg, args: [0], hours: 1}}
+        ipv6: false"};
     let keys =
         ["blank", "grains.text", "nested", "nothing", "redis.db", "schedule.job", "systemd.scope"];
     assert_eq!(changes(falsy), json!([keys, ["ipv6", "master_tries"]]));
     assert_eq!(call(&["config.get", "systemd.scope", "True"]), false);
     assert_eq!(changes(falsy)[0], json!([]));
-    let others = "redis.db: false\nsystemd.scope: null\nblank: []\nnothing: 0\nnested: {a: [false], b: 1}\n\
-        grains: {text: '[a]'}\nschedule: {job: {function: test.arg, args: [false], hours: 1}}";
+    let others = indoc! {"
+        redis.db: false
+        systemd.scope: null
+        blank: []
+        nothing: 0
+        nested: {a: [false], b: 1}
+        grains: {text: '[a]'}
+        schedule: {job: {function: test.arg, args: [false], hours: 1}}"};
     assert_eq!(changes(others), json!([keys, ["master_tries"]]));
     assert_eq!(call(&["config.get", "systemd.scope", "gone"]), Json::Null);
     assert_eq!(changes("")[0], json!(keys));
@@ -106,17 +125,13 @@ fn a_running_minion_takes_new_settings_and_refuses_broken_ones(stock: Stock) {
         site.saltern(&["minion", "reload", "web1"]).exits(1).says("web1/minion:").says("rejected");
     assert!(!refusal.out.contains("hunter2"));
     call(&["saltutil.refresh_pillar", "wait=True"]);
-    assert_eq!(
-        (call(&["grains.get", "word"]), master.presence("web1")),
-        (json!("two"), "alive".into())
-    );
+    assert_eq!(call(&["grains.get", "word"]), json!("two"));
+    assert_eq!(master.presence("web1"), "alive");
     assert_eq!(site.json(&["members", "web1"])["members"][0]["connected"], true);
-    assert!(
-        !events
-            .tags_until_now()
-            .iter()
-            .any(|tag| tag.ends_with("/start") || tag.starts_with("saltern/member/web1"))
-    );
+    for tag in events.tags_until_now() {
+        assert!(!tag.ends_with("/start"));
+        assert!(!tag.starts_with("saltern/member/web1"));
+    }
 }
 
 fn it_works_in_a_first_highstate_and_after_a_restart_with_cached_grains_and_no_keepalive(
@@ -126,8 +141,9 @@ fn it_works_in_a_first_highstate_and_after_a_restart_with_cached_grains_and_no_k
     site.write("states/top.sls", "base: {'*': [mine]}");
     site.write(
         "states/mine.sls",
-        "$ROOT/web1/minion.d/mine.conf: {file.managed: [contents: 'mine_functions: {test.ping: []}']}\n\
-        reload: {saltern.reloaded: [onchanges: [file: $ROOT/web1/minion.d/mine.conf]]}",
+        "$ROOT/web1/minion.d/mine.conf: \
+         {file.managed: [contents: 'mine_functions: {test.ping: []}']}\n\
+         reload: {saltern.reloaded: [onchanges: [file: $ROOT/web1/minion.d/mine.conf]]}",
     );
     let master = site.start();
     let events = master.events();
@@ -151,7 +167,7 @@ fn it_works_in_a_first_highstate_and_after_a_restart_with_cached_grains_and_no_k
     events.until_now();
     site.write("web1/minion.d/grains.conf", "grains: {word: new}");
     assert_eq!(hang_up(&events, minion.pid())["changed"], json!(["grains.word"]));
-    // As the shipped drop-in does it.
+    // The shipped drop-in reloads in this way.
     assert_eq!(stock.call(&site, "web1", &["--local", "saltern.reload"])["result"], "unchanged");
 }
 

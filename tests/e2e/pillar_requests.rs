@@ -1,9 +1,11 @@
-//! What a pillar request leaves in the cache, what it does when files can't be read, and `pillar verify`.
+//! What a pillar request leaves in the cache, what it does when files can't be read, and
+//! `pillar verify`.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
+use indoc::indoc;
 use saltern_common::{Map, MinionId, Series, Value, map};
 use saltern_store::{MinionData, disk};
 use saltern_tests::{FakeMinion, Master, Site, Stock, has, on_both_series, run};
@@ -146,7 +148,7 @@ fn on_3008_pillar_cache_is_kept_and_cleared_for_each_pillarenv() {
     assert_eq!([ask(None), ask(Some("dev"))], [1, 1]);
     write(2);
     assert_eq!(ask(Some("dev")), 1);
-    // As `pillar.clear_pillar_cache pillarenv=dev` does.
+    // Stock's `pillar.clear_pillar_cache pillarenv=dev` removes this file.
     fs::remove_file(site.path("cache/pillar/web1:dev.p")).unwrap();
     assert_eq!([ask(None), ask(Some("dev"))], [1, 2]);
 }
@@ -193,7 +195,14 @@ fn verify_says_what_it_compared_and_what_fails_in_salt(stock: Stock) {
     site.write("pillar/noisy.sls", "a: '{{ salt['cmd.run']('false') }}'");
     site.write(
         "pillar/sealed.sls",
-        "#!yaml|gpg\na: |\n  -----BEGIN PGP MESSAGE-----\n\n  bm90IGEgbWVzc2FnZQ==\n  -----END PGP MESSAGE-----\n",
+        indoc! {"
+            #!yaml|gpg
+            a: |
+              -----BEGIN PGP MESSAGE-----
+
+              bm90IGEgbWVzc2FnZQ==
+              -----END PGP MESSAGE-----
+        "},
     );
     for id in ["code", "sealed", "noisy", "plain", "new"] {
         site.write(&format!("pki/minions/{id}"), "");
@@ -215,5 +224,8 @@ fn verify_says_what_it_compared_and_what_fails_in_salt(stock: Stock) {
         .exits(1)
         .says("sealed fails in Salt: gpg cannot decrypt a value")
         .says("Salt logged errors, and the pillar may lack something: noisy")
-        .says("1 compared: 0 different, 1 the same; 2 compiled by Salt alone; 1 failed in Salt; 1 not compiled");
+        .says(
+            "1 compared: 0 different, 1 the same; 2 compiled by Salt alone; \
+             1 failed in Salt; 1 not compiled",
+        );
 }

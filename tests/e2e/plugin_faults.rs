@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use indoc::indoc;
 use nix::sys::signal::Signal;
 use saltern_common::{Map, Value, map};
 use saltern_config::Problem;
@@ -17,13 +18,19 @@ on_both_series!(
 );
 
 /// The minions whose ids begin with `py` get a pillar that does what their `trouble` grain says.
-fn troubled(settings: &str) -> Site {
+fn site_with_trouble(settings: &str) -> Site {
     let site = Stock::V3008.plugin_site(settings);
     site.write("pillar/top.sls", "base: {'*': [plain], 'py*': [code]}");
     site.write("pillar/plain.sls", "plain: true");
     site.write(
         "pillar/code.sls",
-        "#!py\nimport os, re, time\ndef run():\n    open('$ROOT/pid', 'w').write(str(os.getpid()))\n    exec(__grains__.get('trouble', ''))\n    return {'word': __opts__.get('site_word')}",
+        indoc! {"
+            #!py
+            import os, re, time
+            def run():
+                open('$ROOT/pid', 'w').write(str(os.getpid()))
+                exec(__grains__.get('trouble', ''))
+                return {'word': __opts__.get('site_word')}"},
     );
     site
 }
@@ -34,7 +41,7 @@ fn has_errors(pillar: &Value) -> bool {
 
 #[test]
 fn a_plugin_that_does_not_load_rejects_the_reload_by_name() {
-    let site = troubled("");
+    let site = site_with_trouble("");
     site.write("modules/pillar/typo.py", "def ext_pillar(:");
     site.write("modules/engines/fatal.py", "import os\nos._exit(1)");
     let master = site.start();
@@ -46,7 +53,8 @@ fn a_plugin_that_does_not_load_rejects_the_reload_by_name() {
         site.configure(settings);
         site.saltern(&["reload"]).exits(1).says(complaint);
     }
-    assert_eq!((master.status().generation, master.status().python.host), (1, None));
+    assert_eq!(master.status().generation, 1);
+    assert_eq!(master.status().python.host, None);
     wait_until("the rejected hosts to go", || descendants_of(master.pid()).len() == 2);
 }
 
@@ -56,9 +64,16 @@ fn not_loaded(master: &Master<'_>) -> Vec<String> {
 }
 
 fn with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync(stock: Stock) {
-    let settings = "ext_pillar: [own: 1]\nmaster_tops: {own: 1}\nevent_return: own\nevent_return_whitelist: [app/*]\n\
-        engines: [own]\nexternal_auth: {auto: {ann: ['.*']}}\neauth_acl_module: own\n\
-        schedule: {tick: {function: own.tick, seconds: 3}}\n";
+    let settings = indoc! {"
+        ext_pillar: [own: 1]
+        master_tops: {own: 1}
+        event_return: own
+        event_return_whitelist: [app/*]
+        engines: [own]
+        external_auth: {auto: {ann: ['.*']}}
+        eauth_acl_module: own
+        schedule: {tick: {function: own.tick, seconds: 3}}
+    "};
     let site = stock.plugin_site(settings);
     for (kind, code) in [
         ("utils", "WORD = 'synced'"),
@@ -71,7 +86,11 @@ fn with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync(stock: Stock
         ),
         (
             "engines",
-            "import time\ndef start():\n    open('$ROOT/engine', 'w').close()\n    time.sleep(600)",
+            indoc! {"
+                import time
+                def start():
+                    open('$ROOT/engine', 'w').close()
+                    time.sleep(600)"},
         ),
     ] {
         site.write(&format!("states/_{kind}/own.py"), code);
@@ -142,7 +161,7 @@ fn a_highstate_fails_while_a_top_does_not_load(stock: Stock) {
 #[test]
 fn without_its_sdb_driver_a_master_serves_all_that_needs_no_python() {
     let settings = "store: {driver: own}\nsite_word: sdb://store/word\n";
-    let site = troubled(&format!("{settings}master_id: sdb://store/word"));
+    let site = site_with_trouble(&format!("{settings}master_id: sdb://store/word"));
     site.saltern(&["master"])
         .exits(1)
         .says("`master_id`: cannot look up its `sdb://` value: cannot load `own.get`");
@@ -163,17 +182,25 @@ fn without_its_sdb_driver_a_master_serves_all_that_needs_no_python() {
 #[test]
 fn plugins_log_at_log_level_and_with_the_cause_of_a_failure() {
     let settings = "ext_pillar: [own: 1]\n";
-    let site = troubled(settings);
+    let site = site_with_trouble(settings);
     site.write(
         "modules/pillar/own.py",
-        "import logging\nlog = logging.getLogger(__name__)\ndef ext_pillar(minion, pillar, _):\n    \
-        log.info('hello %s', minion)\n    log.debug('whisper')\n    \
-        try:\n        {}['deep']\n    except KeyError as error:\n        raise ValueError('shallow\\nsecret') from error",
+        indoc! {"
+            import logging
+            log = logging.getLogger(__name__)
+            def ext_pillar(minion, pillar, _):
+                log.info('hello %s', minion)
+                log.debug('whisper')
+                try:
+                    {}['deep']
+                except KeyError as error:
+                    raise ValueError('shallow\\nsecret') from error"},
     );
     let master = site.start();
     assert!(has_errors(&master.minion("web1").pillar(Map::new())));
     master.wait_for_log(&site.expand(
-        "'own': (ValueError: shallow at $ROOT/modules/pillar/own.py:9, after KeyError: 'deep' at $ROOT/modules/pillar/own.py:7)",
+        "'own': (ValueError: shallow at $ROOT/modules/pillar/own.py:9, \
+         after KeyError: 'deep' at $ROOT/modules/pillar/own.py:7)",
     ));
 
     let host = master.status().python.host;
@@ -187,7 +214,7 @@ fn plugins_log_at_log_level_and_with_the_cause_of_a_failure() {
 
 #[test]
 fn a_hang_a_crash_or_a_dead_host_costs_only_its_own_request() {
-    let site = troubled("saltern: {python_timeout: 8, python_renders: 1}");
+    let site = site_with_trouble("saltern: {python_timeout: 8, python_renders: 1}");
     let master = site.start();
     let [mut python, mut stuck, mut native] = ["py1", "py2", "web1"].map(|id| master.minion(id));
     assert!(has_errors(&python.pillar(map! { "trouble" => "os.abort()" })));
@@ -210,7 +237,7 @@ fn a_hang_a_crash_or_a_dead_host_costs_only_its_own_request() {
 
 #[test]
 fn with_one_render_held_open_200_reloads_leave_everything_bounded() {
-    // Every tenth concerns the host.
+    // Every tenth round changes a setting that the plug-in host uses.
     let settings = |round: u32| {
         format!(
             "site_word: {}\nzmq_backlog: {}\nsaltern: {{python_timeout: 600}}",
@@ -218,42 +245,38 @@ fn with_one_render_held_open_200_reloads_leave_everything_bounded() {
             1000 + round
         )
     };
-    let site = troubled(&settings(0));
+    let site = site_with_trouble(&settings(0));
     let master = site.start();
-    let (mut held, mut other) = (master.minion("py1"), master.minion("py2"));
+    let mut held = master.minion("py1");
+    let mut other = master.minion("py2");
     let trouble = site.expand("while not os.path.exists('$ROOT/go'): time.sleep(0.1)");
-    let request = held
-        .0
-        .envelope(
-            &held.0.load("_pillar", map! { "grains" => map! { "trouble" => trouble } }).unwrap(),
-        )
-        .unwrap();
+    let fields = map! { "grains" => map! { "trouble" => trouble } };
+    let load = held.0.load("_pillar", fields).unwrap();
+    let request = held.0.envelope(&load).unwrap();
     let frames =
         saltern_common::zmtp::message(&[Vec::new(), saltern_common::msgpack::encode_map(&request)]);
     saltern_tests::block_on(held.0.socket.send(&frames)).unwrap();
     wait_until("the render", || !site.read("pid").is_empty());
     let render: i32 = site.read("pid").parse().unwrap();
 
-    let mut baseline = (0, 0);
+    let mut early_descriptors = 0;
+    let mut early_memory = 0;
     for round in 1..=200 {
         let host = master.status().python.host;
         master.apply(&settings(round));
         assert_eq!(master.status().python.host == host, round % 10 != 0);
         if round == 20 {
-            baseline = (descriptors_of(master.pid()), resident_bytes(master.pid()));
+            early_descriptors = descriptors_of(master.pid());
+            early_memory = resident_bytes(master.pid());
         }
     }
     assert_eq!(other.pillar(Map::new()).field("word"), &20.into());
-    // Two workers, this generation's host, and the render with its own.
+    // Two workers are left, this generation's host, and the held render with its own host.
     wait_until("the old hosts to go", || descendants_of(master.pid()).len() == 5);
-    assert!(
-        is_alive(render)
-            && std::fs::read_dir(site.path("cache/saltern/hosts")).unwrap().count() == 2
-    );
-    assert!(
-        descriptors_of(master.pid()) <= baseline.0 + 2
-            && resident_bytes(master.pid()) < baseline.1 + (16 << 20)
-    );
+    assert!(is_alive(render));
+    assert!(std::fs::read_dir(site.path("cache/saltern/hosts")).unwrap().count() == 2);
+    assert!(descriptors_of(master.pid()) <= early_descriptors + 2);
+    assert!(resident_bytes(master.pid()) < early_memory + (16 << 20));
 
     site.write("go", "");
     saltern_tests::block_on(held.0.socket.receive()).unwrap();
@@ -266,20 +289,25 @@ fn a_runner_keeps_its_slot_and_its_origin_across_an_upgrade_and_a_reload_adds_sl
     let settings = |slots: u32| {
         format!("reactor: [app/go: [$ROOT/go.sls]]\nsaltern: {{python_runs: {slots}}}")
     };
-    let site = troubled(&settings(1));
+    let site = site_with_trouble(&settings(1));
     site.write("go.sls", "x: {runner.own.hold: [args: [name: {{ data.data.name | json }}]]}");
     site.write(
         "modules/runners/own.py",
-        "import os, time\ndef hold(name):\n    with open('$ROOT/' + name, 'w') as file: file.write(str(os.getpid()))\n    time.sleep(600)",
+        indoc! {"
+            import os, time
+            def hold(name):
+                with open('$ROOT/' + name, 'w') as file: file.write(str(os.getpid()))
+                time.sleep(600)"},
     );
     let master = site.start_installed();
-    let (mut minion, events) = (master.minion("web1"), master.events());
+    let mut minion = master.minion("web1");
+    let events = master.events();
     let pid_of = |name: &str| wait_for(name, || site.read(name).parse::<i32>().ok());
     let wait_for_calls = |calls: (usize, usize)| {
         wait_until("the calls", || {
             let python = master.status().python;
             (python.calls_running, python.calls_waiting) == calls
-        })
+        });
     };
     minion.fire("app/go", map! { "name" => "first" });
     let first = pid_of("first");

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use indoc::{formatdoc, indoc};
 use saltern_common::{Map, Value, map};
 use saltern_tests::on_both_series;
 use saltern_tests::{Repository, Site, Stock, has, is_alive, run, wait_for, wait_until};
@@ -21,7 +22,10 @@ fn pillars_outside_the_subset_are_salts(stock: Stock) {
     site.write("pillar/plain.sls", "plain: {{ grains.os }}");
     site.write(
         "pillar/code.sls",
-        "#!py\ndef run():\n    return {'code': [__grains__['id'], 1.5, None, 'é']}",
+        indoc! {"
+            #!py
+            def run():
+                return {'code': [__grains__['id'], 1.5, None, 'é']}"},
     );
     site.write("pillar/call.sls", "call: {{ salt['cmd.run']('echo hello') }}");
     site.write(
@@ -37,30 +41,37 @@ fn pillars_outside_the_subset_are_salts(stock: Stock) {
     let [mut native, mut python] = ["native1", "py1"].map(|id| master.minion(id));
     let grains = || map! { "os" => "Debian" };
     let stock_pillar = |id: &str| {
-        let question = json!({ "ask": "pillar", "directory": site.path("etc"), "minion": id, "grains": grains().to_json() });
+        let question = json!({
+            "ask": "pillar",
+            "directory": site.path("etc"),
+            "minion": id,
+            "grains": grains().to_json(),
+        });
         stock.ask(&[question]).remove(0)
     };
 
     assert_eq!(native.pillar(grains()).to_json(), json!({ "plain": "Debian" }));
     assert_eq!(master.status().python.host, None, "no Python runs until a file needs it");
     let pillar = python.pillar(grains()).to_json();
-    assert_eq!((&pillar, &pillar["call"]), (&stock_pillar("py1"), &json!("hello")));
+    assert_eq!(pillar, stock_pillar("py1"));
+    assert_eq!(pillar["call"], json!("hello"));
     assert_eq!(site.json(&["pillar", "show", "py1"])["renderer"], "python");
     let verified = site.json(&["pillar", "verify"]);
     assert_eq!(verified["same"], json!(["native1"]));
     assert_eq!(verified["python"], json!({ "code.sls: saltern cannot render with `py`": ["py1"] }));
 
-    // A site's module that takes the place of one of Salt's is a difference that only `verify` can see.
+    // Only `verify` can see that a site's module takes the place of one of Salt's.
     site.write("pillar/plain.sls", "plain: {{ salt['grains.get']('os') }}");
     site.write("modules/modules/grains.py", "def get(key):\n    return 'other'");
     site.saltern(&["pillar", "verify", "native*"]).exits(1).says("native1 differs in: plain");
 
-    master.apply("ext_pillar: [{cmd_yaml: 'echo \"id: %s\"'}, {git: ['master file://$ROOT/repo']}, {own: seen}]");
-    let pillar = native.pillar(grains()).to_json();
-    assert_eq!(
-        (&pillar, &pillar["seen"]),
-        (&stock_pillar("native1"), &json!(["git", "id", "plain"]))
+    master.apply(
+        "ext_pillar: [{cmd_yaml: 'echo \"id: %s\"'}, {git: ['master file://$ROOT/repo']}, \
+         {own: seen}]",
     );
+    let pillar = native.pillar(grains()).to_json();
+    assert_eq!(pillar, stock_pillar("native1"));
+    assert_eq!(pillar["seen"], json!(["git", "id", "plain"]));
 }
 
 fn secrets_come_from_gpg_and_sdb(stock: Stock) {
@@ -71,24 +82,14 @@ fn secrets_come_from_gpg_and_sdb(stock: Stock) {
     site.write("etc/gpgkeys/gpg.conf", "");
     site.write("secret", "hunter2");
     let gpg = |arguments: &[&str]| {
-        run(Command::new("gpg")
-            .arg("--homedir")
-            .arg(site.path("etc/gpgkeys"))
-            .arg("--batch")
-            .args(arguments))
-        .ok()
+        let mut command = Command::new("gpg");
+        command.arg("--homedir").arg(site.path("etc/gpgkeys")).arg("--batch");
+        run(command.args(arguments)).ok()
     };
     gpg(&["--passphrase=", "--quick-generate-key", "master", "future-default"]);
-    let sealed = json!(
-        gpg(&[
-            "--armor",
-            "--recipient=master",
-            "--output=-",
-            "--encrypt",
-            &site.expand("$ROOT/secret")
-        ])
-        .out
-    );
+    let secret = site.expand("$ROOT/secret");
+    let encrypted = gpg(&["--armor", "--recipient=master", "--output=-", "--encrypt", &secret]);
+    let sealed = json!(encrypted.out);
     site.write("pillar/top.sls", "base: {'*': [a, b, c]}");
     site.write("pillar/a.sls", &format!("#!yaml|gpg\nshebang: {sealed}"));
     site.write("pillar/b.sls", &format!("later: {{inner: {sealed}}}"));
@@ -117,14 +118,17 @@ fn secrets_come_from_gpg_and_sdb(stock: Stock) {
     assert_eq!(minion.pillar(Map::new()).field("looked_up"), &"rotated".into());
     site.configure(&format!("{sdb}master_id: sdb://vault/missing"));
     site.saltern(&["reload"]).exits(1).says("`master_id`: this `sdb://` value was not found");
-    run(Command::new("gpgconf")
-        .arg("--homedir")
-        .arg(site.path("etc/gpgkeys"))
-        .args(["--kill", "all"]));
+
+    let mut gpgconf = Command::new("gpgconf");
+    run(gpgconf.arg("--homedir").arg(site.path("etc/gpgkeys")).args(["--kill", "all"]));
 }
 
 fn tops_the_pillar_cache_and_peer_runners_work(stock: Stock) {
-    let site = stock.plugin_site("master_tops: {own: true}\next_pillar: [own: null]\npillar_cache: true\npeer_run: {web1: [test.arg]}");
+    let site = stock.plugin_site(indoc! {"
+        master_tops: {own: true}
+        ext_pillar: [own: null]
+        pillar_cache: true
+        peer_run: {web1: [test.arg]}"});
     site.write(
         "modules/tops/own.py",
         "def top(opts, grains):\n    return {'base': [opts['id'], grains['role']]}",
@@ -140,9 +144,8 @@ fn tops_the_pillar_cache_and_peer_runners_work(stock: Stock) {
 
     let mut fetch = |number: &str, clean_cache: bool| {
         site.write("n", number);
-        web.ask("_pillar", map! { "grains" => Map::new(), "clean_cache" => clean_cache }).to_json()
-            ["n"]
-            .take()
+        let load = map! { "grains" => Map::new(), "clean_cache" => clean_cache };
+        web.ask("_pillar", load).to_json()["n"].take()
     };
     assert_eq!([fetch("1", false), fetch("2", false), fetch("3", true)], ["1", "1", "3"]);
     stock.run(&site, "salt-run", &["pillar.clear_pillar_cache"]).ok();
@@ -160,12 +163,21 @@ fn tops_the_pillar_cache_and_peer_runners_work(stock: Stock) {
 }
 
 fn reactions_run_orchestrations_that_outlive_a_reload_and_an_upgrade(stock: Stock) {
-    let settings = "auto_accept: true\nreactor: [{app/up: [$ROOT/up.sls]}, {app/py: [$ROOT/py.sls]}, {app/say: [$ROOT/say.sls]}]\n";
+    let settings = "auto_accept: true\n\
+        reactor: [{app/up: [$ROOT/up.sls]}, {app/py: [$ROOT/py.sls]}, \
+        {app/say: [$ROOT/say.sls]}]\n";
     let site = stock.plugin_site(settings);
-    site.write("up.sls", "x: {runner.state.orchestrate: [args: [mods: orch, pillar: {to: {{ data.data.to | json }} }]]}");
+    site.write(
+        "up.sls",
+        "x: {runner.state.orchestrate: [args: [mods: orch, \
+         pillar: {to: {{ data.data.to | json }} }]]}",
+    );
     site.write(
         "py.sls",
-        "#!py\ndef run():\n    return {'x': {'wheel.key.list': [{'match': 'accepted'}]}}",
+        indoc! {"
+            #!py
+            def run():
+                return {'x': {'wheel.key.list': [{'match': 'accepted'}]}}"},
     );
     site.write(
         "say.sls",
@@ -173,11 +185,14 @@ fn reactions_run_orchestrations_that_outlive_a_reload_and_an_upgrade(stock: Stoc
     );
     site.write(
         "states/orch.sls",
-        "wait: {cmd.run: [name: 'echo > $ROOT/began; until [ -e $ROOT/go ]; do sleep 0.1; done', shell: /bin/sh]}\n\
-        test.ping: {salt.function: [tgt: {{ pillar.to }}, require: [wait]]}",
+        "wait: {cmd.run: [name: 'echo > $ROOT/began; \
+         until [ -e $ROOT/go ]; do sleep 0.1; done', shell: /bin/sh]}\n\
+         test.ping: {salt.function: [tgt: {{ pillar.to }}, require: [wait]]}",
     );
     let master = site.start();
-    let (_swarm, mut web, events) = (master.swarm(1, None), master.minion("web1"), master.events());
+    let _swarm = master.swarm(1, None);
+    let mut web = master.minion("web1");
+    let events = master.events();
 
     web.fire("app/py", Map::new());
     assert_eq!(
@@ -209,22 +224,29 @@ fn reactions_run_orchestrations_that_outlive_a_reload_and_an_upgrade(stock: Stoc
 
 fn engines_and_the_schedule_restart_only_for_their_own_settings(stock: Stock) {
     let settings = |word: &str| {
-        format!(
-            "engines: [{{a: {{engine_module: own, word: {word}}}}}, {{own: {{word: fixed}}}}]\n\
-            schedule: {{tick: {{function: own.say, seconds: 1}}}}\nsite_word: {word}"
-        )
+        formatdoc! {"
+            engines: [{{a: {{engine_module: own, word: {word}}}}}, {{own: {{word: fixed}}}}]
+            schedule: {{tick: {{function: own.say, seconds: 1}}}}
+            site_word: {word}"}
     };
     let site = stock.plugin_site(&settings("one"));
-    let fire = "salt.utils.event.get_master_event(__opts__, __opts__['sock_dir'], listen=False).fire_event";
+    let fire = "salt.utils.event.get_master_event(__opts__, __opts__['sock_dir'], \
+        listen=False).fire_event";
     site.write(
         "modules/runners/own.py",
-        &format!(
-            "import salt.utils.event\ndef say():\n    {fire}({{}}, 'said/' + __opts__['site_word'])"
-        ),
+        &formatdoc! {"
+            import salt.utils.event
+            def say():
+                {fire}({{}}, 'said/' + __opts__['site_word'])"},
     );
     site.write(
         "modules/engines/own.py",
-        &format!("import time, salt.utils.event\ndef start(word):\n    while True:\n        {fire}({{}}, 'engine/' + word)\n        time.sleep(0.5)"),
+        &formatdoc! {"
+            import time, salt.utils.event
+            def start(word):
+                while True:
+                    {fire}({{}}, 'engine/' + word)
+                    time.sleep(0.5)"},
     );
     let master = site.start();
     let events = master.events();
@@ -233,12 +255,17 @@ fn engines_and_the_schedule_restart_only_for_their_own_settings(stock: Stock) {
             master.status().python.services.iter().find(|service| service.name == name)?.pid
         }) as i32
     };
-    ["engine/one", "engine/fixed", "said/one"].iter().for_each(|tag| _ = events.next(tag));
+    for tag in ["engine/one", "engine/fixed", "said/one"] {
+        events.next(tag);
+    }
     let before = ["engine a", "engine own", "schedule"].map(pid);
 
     master.apply(&settings("two"));
-    ["engine/two", "said/two"].iter().for_each(|tag| _ = events.next(tag));
-    assert_eq!((before.map(is_alive), pid("engine own")), ([false, true, true], before[1]));
+    for tag in ["engine/two", "said/two"] {
+        events.next(tag);
+    }
+    assert_eq!(before.map(is_alive), [false, true, true]);
+    assert_eq!(pid("engine own"), before[1]);
 
     saltern_tests::signal(before[1], nix::sys::signal::Signal::SIGKILL);
     wait_until("the engine to be replaced", || pid("engine own") != before[1]);
@@ -274,8 +301,14 @@ fn an_engine_is_on_the_bus_before_the_first_minion_is_served() {
     let site = Stock::V3008.plugin_site("engines: [listener]");
     site.write(
         "modules/engines/listener.py",
-        "import signal, socket, time\ndef start():\n    time.sleep(0.5)\n    bus = socket.socket(socket.AF_UNIX)\n    \
-        bus.connect('$ROOT/run/master_event_pub.ipc')\n    signal.pause()\n",
+        indoc! {"
+            import signal, socket, time
+            def start():
+                time.sleep(0.5)
+                bus = socket.socket(socket.AF_UNIX)
+                bus.connect('$ROOT/run/master_event_pub.ipc')
+                signal.pause()
+        "},
     );
     assert_eq!(site.start().status().event_readers, 1);
 }

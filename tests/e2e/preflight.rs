@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use indoc::indoc;
 use saltern_config::{Files, Loaded, Support, support};
 use saltern_tests::{Site, Stock, on_both_series, repository, run};
 use serde_json::{Value as Json, json};
@@ -11,7 +12,7 @@ on_both_series!(
     defaults_are_salts_and_every_key_of_salts_is_accounted_for
 );
 
-/// Each is the files of one configuration directory.
+/// Configuration directories, each as the paths and texts of its files.
 const WRITTEN: &[&[(&str, &str)]] = &[
     &[("master", "")],
     &[
@@ -43,15 +44,34 @@ const WRITTEN: &[&[(&str, &str)]] = &[
     ],
     &[(
         "master",
-        "nodegroups:\n  - a: [m1, 2]\n  - b: N@a\nret_port: '4506'\nfile_ignore_glob: '*.swp'\nfile_ignore_regex:",
+        indoc! {"
+            nodegroups:
+              - a: [m1, 2]
+              - b: N@a
+            ret_port: '4506'
+            file_ignore_glob: '*.swp'
+            file_ignore_regex:"},
     )],
     &[(
         "master",
-        "nodegroups:\npublisher_acl:\nlog_level_logfile:\nhash_type: SHA512\nauto_accept: no\ntimeout: 2.5\nipv6:",
+        indoc! {"
+            nodegroups:
+            publisher_acl:
+            log_level_logfile:
+            hash_type: SHA512
+            auto_accept: no
+            timeout: 2.5
+            ipv6:"},
     )],
     &[(
         "master",
-        "root_dir: $ROOT/r/\npki_dir: /pki\ncachedir: $ROOT/r/cache\nautosign_file: sign\nlog_dir: logs\nlog_file: m.log",
+        indoc! {"
+            root_dir: $ROOT/r/
+            pki_dir: /pki
+            cachedir: $ROOT/r/cache
+            autosign_file: sign
+            log_dir: logs
+            log_file: m.log"},
     )],
     &[(
         "master",
@@ -59,7 +79,8 @@ const WRITTEN: &[&[(&str, &str)]] = &[
     )],
     &[(
         "master",
-        "file_roots: {base: ['$ROOT/[e]tc', $ROOT/none*, /srv/salt], '1': [/srv/one]}\npillar_roots: {}",
+        "file_roots: {base: ['$ROOT/[e]tc', $ROOT/none*, /srv/salt], '1': [/srv/one]}\n\
+         pillar_roots: {}",
     )],
     &[("master", "environment: dev\nsqlite_queue_dir: /q")],
     &[("master", "environment: dev\nsaltenv: prod")],
@@ -80,14 +101,19 @@ const AS_RESOLVED: [&str; 10] = [
     "pillar_roots",
 ];
 
-/// Maps, lists and scalars under the same few keys, so that they collide in every way.
+/// Generates maps, lists and scalars under the same few keys, so that they collide in every way.
 fn generated(seed: &mut u64, depth: u32) -> Json {
     let mut draw = |range: u64| {
         *seed =
             seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         (*seed >> 33) % range
     };
-    match if depth == 0 { 3 } else { draw(if depth < 3 { 6 } else { 3 }) } {
+    let kind = match depth {
+        0 => 3,
+        1 | 2 => draw(6),
+        _ => draw(3),
+    };
+    match kind {
         0 => [json!(null), json!(1), json!(true), json!("t")][draw(4) as usize].clone(),
         1 | 2 => (0..draw(4)).map(|_| draw(4)).collect(),
         _ => {
@@ -98,9 +124,12 @@ fn generated(seed: &mut u64, depth: u32) -> Json {
 }
 
 fn files_merge_and_paths_resolve_as_in_salt(stock: Stock) {
-    let (site, mut seed) = (Site::new(""), 1);
+    let site = Site::new("");
+    let mut seed = 1;
     for (number, files) in WRITTEN.iter().enumerate() {
-        files.iter().for_each(|(path, text)| site.write(&format!("{number}/{path}"), text));
+        for (path, text) in *files {
+            site.write(&format!("{number}/{path}"), text);
+        }
     }
     let count = WRITTEN.len() + 60;
     for number in WRITTEN.len()..count {
@@ -123,11 +152,12 @@ fn files_merge_and_paths_resolve_as_in_salt(stock: Stock) {
         dirs.iter().map(|dir| json!({ "ask": "config", "directory": dir, "keys": keys })).collect();
     for (dir, mut theirs) in dirs.iter().zip(stock.ask(&questions)) {
         let ours = Loaded::read(dir).unwrap_or_else(|report| panic!("{report}")).resolved.to_json();
-        theirs["schedule"] =
-            Some(theirs["schedule"].take()).filter(|jobs| *jobs != json!({})).into();
-        keys.iter().for_each(|key| {
-            assert_eq!(ours[key], theirs[key], "{key} in {:#?}", Files::read(dir).sources)
-        });
+        if theirs["schedule"] == json!({}) {
+            theirs["schedule"] = Json::Null;
+        }
+        for key in &keys {
+            assert_eq!(ours[key], theirs[key], "{key} in {:#?}", Files::read(dir).sources);
+        }
     }
 }
 
@@ -136,14 +166,10 @@ fn defaults_are_salts_and_every_key_of_salts_is_accounted_for(stock: Stock) {
     site.write("empty/master", "");
     let ours = Loaded::read(&site.path("empty")).unwrap().resolved.to_json();
     // Salt derives these two from the machine.
-    let names: Vec<_> = ours
-        .as_object()
-        .unwrap()
-        .keys()
-        .filter(|name| !["user", "master_pubkey_signature"].contains(&name.as_str()))
-        .collect();
-    let theirs = &stock
-        .ask(&[json!({ "ask": "config", "directory": site.path("empty"), "keys": names })])[0];
+    let is_derived = |name: &str| ["user", "master_pubkey_signature"].contains(&name);
+    let names: Vec<_> = ours.as_object().unwrap().keys().filter(|name| !is_derived(name)).collect();
+    let question = json!({ "ask": "config", "directory": site.path("empty"), "keys": names });
+    let theirs = &stock.ask(&[question])[0];
     for name in names.into_iter().filter(|name| !theirs[name].is_null()) {
         assert_eq!(ours[name], theirs[name], "{name}");
     }
@@ -155,33 +181,37 @@ fn defaults_are_salts_and_every_key_of_salts_is_accounted_for(stock: Stock) {
         keys.filter(|key| support(key) == wrongly).collect()
     };
     assert_eq!(called("all", Support::FreeForm), [""; 0]);
-    // One serves `enable_ssh_minions`, which is named as unsupported, and the other the commands' own login.
+    // `roster` serves `enable_ssh_minions`, which is named as unsupported. `token_file` serves the
+    // commands' own login.
     assert_eq!(called("daemon", Support::Stock), ["roster", "token_file"]);
     assert!(read["all"].as_array().unwrap().contains(&json!("ext_processes")));
 }
 
 #[test]
 fn check_says_how_each_key_is_served() {
-    let site = Site::new(
-        "nodegroups: {a: m1}\nengines: []\nstate_output: terse\nworker_thread: 9\nvault.url: x\npub_hwm: 5\nexternal_auth: {}",
-    );
+    let site = Site::new(indoc! {"
+        nodegroups: {a: m1}
+        engines: []
+        state_output: terse
+        worker_thread: 9
+        vault.url: x
+        pub_hwm: 5
+        external_auth: {}"});
     site.write("states/top.sls", "");
     site.write("pillar/top.sls", "");
     site.write("etc/master.d/groups.conf", "\nnodegroups: {b: m2}");
     let report = site.json(&["check"]);
     let support = |key: &str| {
-        report["keys"].as_array().unwrap().iter().find(|entry| entry["key"] == key).unwrap()["support"].clone()
+        let entries = report["keys"].as_array().unwrap();
+        entries.iter().find(|entry| entry["key"] == key).unwrap()["support"].clone()
     };
     let keys = ["nodegroups", "engines", "state_output", "pub_hwm", "vault.url"];
     assert_eq!(
         keys.map(support),
         ["native", "python", "stock", "unsupported", "free_form"].map(Json::from)
     );
-    assert_eq!(
-        (&report["ok"], report["warnings"].as_array().unwrap().len()),
-        (&json!(true), 3),
-        "{report}"
-    );
+    assert_eq!(report["ok"], json!(true), "{report}");
+    assert_eq!(report["warnings"].as_array().unwrap().len(), 3, "{report}");
     let ran = site.saltern(&["check"]).ok().says("did you mean `worker_threads`?");
     ran.says("groups.conf:2: `nodegroups` here replaces the whole of the one at")
         .says("`pub_hwm` is not supported");
@@ -214,10 +244,8 @@ fn what_cannot_be_honoured_or_understood_is_an_error_with_its_place() {
         site.write("etc/master.d/site.conf", &format!("# a comment\n{text}\n"));
         let report = site.saltern(&["check", "--json"]).exits(1).json();
         let error = &report["errors"][0];
-        assert!(
-            error["line"] == line && error["file"].as_str().unwrap().ends_with("site.conf"),
-            "{text}: {error}"
-        );
+        assert!(error["line"] == line, "{text}: {error}");
+        assert!(error["file"].as_str().unwrap().ends_with("site.conf"), "{text}: {error}");
         assert!(error["message"].as_str().unwrap().contains(cause), "{text}: {error}");
     }
 }
@@ -226,23 +254,21 @@ fn what_cannot_be_honoured_or_understood_is_an_error_with_its_place() {
 fn bombs_pipes_and_other_encodings_are_refused_by_name() {
     let site = Site::new("");
     let file = site.path("etc/master.d/site.conf");
-    site.write(
-        "etc/master.d/site.conf",
-        &(1..40).fold("a0: &a0 x\n".into(), |text: String, n| {
-            text + &format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1)
-        }),
-    );
+    let mut bomb = String::from("a0: &a0 x\n");
+    for n in 1..40 {
+        bomb += &format!("a{n}: &a{n} [*a{0}, *a{0}]\n", n - 1);
+    }
+    site.write("etc/master.d/site.conf", &bomb);
     site.saltern(&["check"]).exits(1).says("aliases expand to more than");
-    (0..15).for_each(|n| {
+    for n in 0..15 {
         site.write(
             &format!("etc/master.d/{n}"),
             &format!("include: ['{0}', '{0}', '{0}', '{0}']", n + 1),
-        )
-    });
+        );
+    }
     site.write("etc/master.d/site.conf", "include: '0'");
-    assert!(
-        site.saltern(&["check"]).exits(1).says("more than 4096 files").out.lines().count() < 20
-    );
+    let refusal = site.saltern(&["check"]).exits(1).says("more than 4096 files");
+    assert!(refusal.out.lines().count() < 20);
 
     fs::write(&file, b"# ok\nx: caf\xe9\n").unwrap();
     site.saltern(&["check"]).exits(1).says("site.conf:2: the file is in another encoding");

@@ -1,5 +1,6 @@
 //! Stock proxy minions are members like any other, alone or many to a connection.
 
+use indoc::indoc;
 use nix::sys::signal::Signal;
 use saltern_tests::{Daemon, Site, Stock, on_both_series, repository, wait_until};
 use serde_json::json;
@@ -7,9 +8,14 @@ use serde_json::json;
 on_both_series!(proxies_are_alive_get_queued_jobs_once_and_leave_no_probe_behind);
 
 fn start_proxy(stock: Stock, site: &Site, id: &str, settings: &str) -> Daemon {
-    // A 3008.4 proxy hangs in its first request for files, on salt-master too. So it is given them locally.
-    let own_files = "file_client: local\nuse_master_when_local: true\n\
-        file_roots: {base: [$ROOT/states]}\npillar_roots: {base: [$ROOT/pillar]}\n";
+    // A 3008.4 proxy hangs in its first request for files, on salt-master too, so it reads them
+    // from the disk.
+    let own_files = indoc! {"
+        file_client: local
+        use_master_when_local: true
+        file_roots: {base: [$ROOT/states]}
+        pillar_roots: {base: [$ROOT/pillar]}
+    "};
     let own_files = if stock.series == 3008 { own_files } else { "" };
     stock.configure_minion(site, id, &format!("{own_files}{settings}"));
     site.write(&format!("{id}/proxy"), &site.read(&format!("{id}/minion")));

@@ -10,29 +10,24 @@ use saltern_common::{Map, Value, map};
 use saltern_config::yaml;
 use saltern_tests::{Master, Site, block_on, has, signal};
 
-/// The name of the refusal, or else who was targeted.
+/// Publishes a job, and returns the name of the error, or else the minions that it went to.
 fn publish(master: &Master<'_>, identity: &Map, job: &str) -> String {
     let mut load = map! { "tgt" => "*", "fun" => "test.ping", "arg" => Value::List(vec![]) };
-    load.extend(
-        yaml::parse(job)
-            .unwrap()
-            .into_map()
-            .unwrap_or_default()
-            .into_iter()
-            .chain(identity.clone()),
-    );
+    load.extend(yaml::parse(job).unwrap().into_map().unwrap_or_default());
+    load.extend(identity.clone());
     let reply = block_on(master.publisher().send(load)).unwrap();
-    reply.field("error").field("name").as_str().map_or_else(
-        || saltern_common::python::repr(reply.field("load").field("minions")),
-        Into::into,
-    )
+    match reply.field("error").field("name").as_str() {
+        Some(name) => name.into(),
+        None => saltern_common::python::repr(reply.field("load").field("minions")),
+    }
 }
 
 #[test]
 fn nothing_is_done_for_a_publish_without_the_right_key() {
     let site = Site::new("");
     let master = site.start();
-    let (_minion, events) = (master.minion("web1"), master.events());
+    let _minion = master.minion("web1");
+    let events = master.events();
     let strangers = [
         map! { "key" => "" },
         map! { "key" => Value::Nil },
@@ -47,17 +42,16 @@ fn nothing_is_done_for_a_publish_without_the_right_key() {
         );
     }
     assert_eq!(publish(&master, &Map::new(), "jid: ../../escaped"), "SaltInvocationError");
-    assert_eq!(
-        (events.tags_until_now().len(), fs::read_dir(site.path("cache/jobs")).unwrap().count()),
-        (0, 0)
-    );
+    assert_eq!(events.tags_until_now().len(), 0);
+    assert_eq!(fs::read_dir(site.path("cache/jobs")).unwrap().count(), 0);
     assert_eq!(publish(&master, &Map::new(), ""), "['web1']");
 }
 
 #[test]
 fn publisher_acl_grants_what_it_lists_and_a_reload_takes_it_away() {
     let site = Site::new(
-        "publisher_acl: {nobody: [test.ping, {'G@role:web': [pkg.*, {cmd.run: {args: ['uptime$']}}]}]}",
+        "publisher_acl: {nobody: [test.ping, \
+         {'G@role:web': [pkg.*, {cmd.run: {args: ['uptime$']}}]}]}",
     );
     let master = site.start();
     let [mut web, _db] = ["web1", "db1"].map(|id| master.minion(id));
@@ -104,16 +98,15 @@ fn publisher_acl_grants_what_it_lists_and_a_reload_takes_it_away() {
     assert_eq!(publish(&master, &user, ""), "AuthenticationError");
     if has(&["root"]) {
         let file = fs::metadata(site.path("cache/.nobody_key")).unwrap();
-        assert_eq!(
-            (file.uid(), file.mode() & 0o777),
-            (User::from_name("nobody").unwrap().unwrap().uid.as_raw(), 0o600)
-        );
+        assert_eq!(file.uid(), User::from_name("nobody").unwrap().unwrap().uid.as_raw());
+        assert_eq!(file.mode() & 0o777, 0o600);
     }
 }
 
 #[test]
 fn the_blacklist_binds_everyone_and_sudo_acl_binds_sudo() {
-    let rules = "publisher_acl: {ann: [test.*]}\npublisher_acl_blacklist: {users: ['sudo_evil.*'], modules: [cmd.*]}\n";
+    let rules = "publisher_acl: {ann: [test.*]}\n\
+        publisher_acl_blacklist: {users: ['sudo_evil.*'], modules: [cmd.*]}\n";
     let site = Site::new(rules);
     let master = site.start();
     master.minion("web1");
@@ -153,7 +146,8 @@ fn a_minion_is_sent_exactly_the_arguments_that_were_checked() {
 fn the_list_that_a_syndic_sends_binds_its_job_and_widens_nobodys_rights() {
     let site = Site::new("publisher_acl: {nobody: [test.ping]}");
     let master = site.start();
-    let (_minion, events) = (master.minion("web1"), master.events());
+    let _minion = master.minion("web1");
+    let events = master.events();
     let job = |function: &str, list: &str| {
         format!("{{fun: {function}, jid: '7', kwargs: {{auth_list: {list}, user: ann}}}}")
     };
@@ -181,7 +175,8 @@ fn the_list_that_a_syndic_sends_binds_its_job_and_widens_nobodys_rights() {
 fn a_job_is_announced_with_the_events_of_the_series() {
     let site = Site::new("");
     let master = site.start();
-    let (mut jobs, events) = (master.minion("web1").subscribe(""), master.events());
+    let mut jobs = master.minion("web1").subscribe("");
+    let events = master.events();
     publish(&master, &Map::new(), "{jid: '7', kwargs: {metadata: a, delimiter: ':'}}");
     let mut announced = events.next("salt/job/7/publish").data;
     announced.take("_stamp");
@@ -193,7 +188,8 @@ fn a_job_is_announced_with_the_events_of_the_series() {
 
     let site = Site::new("saltern: {salt_version: 3006}");
     let master = site.start();
-    let (_minion, events) = (master.minion("web1"), master.events());
+    let _minion = master.minion("web1");
+    let events = master.events();
     publish(&master, &Map::new(), "jid: '7'");
     let fired = events.until_now();
     assert_eq!(Vec::from_iter(fired.iter().map(|event| &event.tag)), ["7", "salt/job/7/new"]);
@@ -204,7 +200,8 @@ fn a_job_is_announced_with_the_events_of_the_series() {
 fn zmq_filtering_sends_a_job_only_to_its_minions() {
     let site = Site::new("zmq_filtering: true");
     let master = site.start();
-    let (web, _db) = (master.minion("web1"), master.minion("db1"));
+    let web = master.minion("web1");
+    let _db = master.minion("db1");
     let mut jobs =
         web.subscribe(&saltern_common::crypto::HashType::Sha1.hex(&b"web1"[..]).unwrap());
     master.ping("db1");
@@ -220,21 +217,16 @@ fn without_cached_data_a_grain_target_goes_to_every_minion_to_judge() {
     let _minions = ["m1", "m2"].map(|id| master.minion(id));
     let job = "{tgt: 'os:Debian', tgt_type: grain}";
     assert_eq!(publish(&master, &Map::new(), job), "['m1', 'm2']");
-    assert_eq!(
-        publish(
-            &master,
-            &map! { "user" => "nobody", "key" => site.read("cache/.nobody_key") },
-            job
-        ),
-        "AuthorizationError"
-    );
+    let user = map! { "user" => "nobody", "key" => site.read("cache/.nobody_key") };
+    assert_eq!(publish(&master, &user, job), "AuthorizationError");
 }
 
 #[test]
 fn a_job_whose_sender_gave_up_while_it_waited_is_not_published() {
     let site = Site::new("worker_threads: 1");
     let master = site.start();
-    let (_minion, events) = (master.minion("web1"), master.events());
+    let _minion = master.minion("web1");
+    let events = master.events();
     signal(master.workers()[0], Signal::SIGSTOP);
     let mut impatient = master.publisher();
     block_on(async {

@@ -4,9 +4,10 @@ use std::fs;
 use std::net::TcpListener;
 use std::process::Command;
 
+use indoc::indoc;
 use saltern_tests::{Repository, Site, has, run, wait_until};
 
-/// One with nothing to complain of.
+/// Makes a site of which `check` has nothing to complain.
 fn sound_site(settings: &str) -> Site {
     let site = Site::new(settings);
     site.write("states/top.sls", "");
@@ -19,21 +20,22 @@ fn shell(site: &Site, script: &str) -> String {
 }
 
 #[track_caller]
-fn both_refuse(site: &Site, complaint: &str) {
+fn assert_both_refuse(site: &Site, complaint: &str) {
     site.saltern(&["check"]).exits(1).says(&site.expand(complaint));
     site.saltern(&["master"]).exits(1);
 }
 
 #[track_caller]
-fn warns(site: &Site, complaint: &str) {
+fn assert_warns(site: &Site, complaint: &str) {
     site.saltern(&["check"]).ok().says("warnings: 1)").says(&site.expand(complaint));
 }
 
 #[test]
 fn check_leaves_no_trace_and_passes_beside_a_running_master() {
-    let site = sound_site(
-        "fileserver_backend: [roots, gitfs]\ngitfs_remotes: ['file://$ROOT/repo']\nmaster_sign_pubkey: true",
-    );
+    let site = sound_site(indoc! {"
+        fileserver_backend: [roots, gitfs]
+        gitfs_remotes: ['file://$ROOT/repo']
+        master_sign_pubkey: true"});
     site.lend(&["git"]);
     Repository::new(&site, "repo", &[("a.sls", "")]);
     let everything = || shell(&site, "find . -printf '%p %m %T@\\n' | sort");
@@ -45,14 +47,14 @@ fn check_leaves_no_trace_and_passes_beside_a_running_master() {
     site.saltern(&["check"]).ok().says("warnings: 0)");
     master.minion("web1");
     fs::rename(site.path("repo"), site.path("gone")).unwrap();
-    warns(&site, "what was last fetched would be served");
+    assert_warns(&site, "what was last fetched would be served");
 }
 
 #[test]
 fn what_stops_a_start_fails_check() {
     let gitfs = "fileserver_backend: [gitfs]\ngitfs_remotes: ['file://$ROOT/none']";
     let site = sound_site(gitfs);
-    both_refuse(&site, "there is no `git` on PATH");
+    assert_both_refuse(&site, "there is no `git` on PATH");
     site.lend(&["git"]);
     let long = "x".repeat(100);
     for (settings, complaint) in [
@@ -70,11 +72,11 @@ fn what_stops_a_start_fails_check() {
         ),
     ] {
         site.configure(settings);
-        both_refuse(&site, complaint);
+        assert_both_refuse(&site, complaint);
     }
     site.configure("");
     site.write("pki/master.pem", "-----BEGIN RSA");
-    both_refuse(&site, "master.pem: not a valid key");
+    assert_both_refuse(&site, "master.pem: not a valid key");
 }
 
 #[test]
@@ -96,11 +98,11 @@ fn check_has_the_rights_of_the_masters_user() {
         ("log/master", "`nobody` cannot write to $ROOT/log/master"),
     ] {
         shell(&site, &format!("chown root:root {path}; chmod go= {path}"));
-        both_refuse(&site, complaint);
+        assert_both_refuse(&site, complaint);
         shell(&site, &format!("chown nobody {path}"));
     }
     shell(&site, "chmod go= pillar/top.sls");
-    warns(&site, "`nobody` cannot read $ROOT/pillar/top.sls");
+    assert_warns(&site, "`nobody` cannot read $ROOT/pillar/top.sls");
     shell(&site, "chmod go= states");
     site.saltern(&["check"]).exits(1).says("`file_roots`: `nobody` cannot read");
 }
@@ -108,17 +110,17 @@ fn check_has_the_rights_of_the_masters_user() {
 #[test]
 fn what_spoils_the_first_highstate_is_named() {
     let site = sound_site("file_roots: {base: [$ROOT/states, $ROOT/typo]}");
-    warns(&site, "there is no directory $ROOT/typo");
+    assert_warns(&site, "there is no directory $ROOT/typo");
     site.configure("state_top: other.sls\npillar_roots: {}");
-    warns(&site, "no root has a other.sls, so a highstate applies nothing");
+    assert_warns(&site, "no root has a other.sls, so a highstate applies nothing");
     site.configure("hash_type: md5");
-    warns(&site, "`hash_type`");
+    assert_warns(&site, "`hash_type`");
     site.configure("");
     let taken = TcpListener::bind(site.request_address()).unwrap();
-    warns(&site, "`ret_port`: cannot listen on");
+    assert_warns(&site, "`ret_port`: cannot listen on");
     drop(taken);
     fs::rename(site.path("pillar/top.sls"), site.path("pillar/users.sls")).unwrap();
-    warns(&site, "no root has a top.sls, so no minion gets these files");
+    assert_warns(&site, "no root has a top.sls, so no minion gets these files");
 
     site.write("pillar/secret.sls", "\u{feff}#!jinja | yaml | gpg\r\n");
     let ran = site.saltern(&["check"]).exits(1).says("secret.sls needs `gpg`");
@@ -126,7 +128,7 @@ fn what_spoils_the_first_highstate_is_named() {
 }
 
 #[track_caller]
-fn is_silent(site: &Site) {
+fn assert_no_warnings(site: &Site) {
     site.saltern(&["check"]).ok().says("warnings: 0)");
 }
 
@@ -142,7 +144,7 @@ fn a_top_file_that_names_a_missing_sls_is_named() {
         "base: {'*': [gone]} {# Jinja could change anything. #}",
     ] {
         site.write("pillar/top.sls", sound);
-        is_silent(&site);
+        assert_no_warnings(&site);
     }
     site.write("pillar/more.sls", "base: {'*': [gone]}");
     for (top, complaint) in [
@@ -156,20 +158,23 @@ fn a_top_file_that_names_a_missing_sls_is_named() {
         ("include: [more]", "more.sls:1: there is no SLS `gone`"),
     ] {
         site.write("pillar/top.sls", top);
-        warns(&site, complaint);
+        assert_warns(&site, complaint);
     }
     site.write("pillar/top.sls", "prod: {'*': [a]}");
     site.configure("pillarenv: base");
-    is_silent(&site);
+    assert_no_warnings(&site);
 
     site.write("states/top.sls", "base:\n  '*':\n    - web\n");
-    warns(&site, "$ROOT/states/top.sls:3: there is no SLS `web` in `base`, so the highstate");
+    assert_warns(
+        &site,
+        "$ROOT/states/top.sls:3: there is no SLS `web` in `base`, so the highstate",
+    );
     site.lend(&["git"]);
     Repository::new(&site, "repo", &[("web.sls", "")]);
     site.configure(
         "pillarenv: base\nfileserver_backend: [roots, gitfs]\ngitfs_remotes: ['file://$ROOT/repo']",
     );
-    is_silent(&site);
+    assert_no_warnings(&site);
 }
 
 #[test]
@@ -181,7 +186,7 @@ fn a_file_that_cannot_be_parsed_is_named() {
         ("a: 1\nb: [\n", "react.sls:2: not valid YAML"),
     ] {
         site.write("states/react.sls", reaction);
-        warns(&site, complaint);
+        assert_warns(&site, complaint);
     }
     for sound in [
         "{% import_yaml 'a.yaml' as a %}{% load_yaml as b %}{% endload %}{% do a.update(b) %}",
@@ -189,20 +194,20 @@ fn a_file_that_cannot_be_parsed_is_named() {
         "#!yaml\na: '{% if %}'",
     ] {
         site.write("states/react.sls", sound);
-        is_silent(&site);
+        assert_no_warnings(&site);
     }
     site.write("pillar/a.sls", "a: 1\nb: c: d\n");
-    warns(&site, "$ROOT/pillar/a.sls:2: not valid YAML");
+    assert_warns(&site, "$ROOT/pillar/a.sls:2: not valid YAML");
     for sound in ["a: {{ 1 }}", "a: 'Salt reads'#this"] {
         site.write("pillar/a.sls", sound);
-        is_silent(&site);
+        assert_no_warnings(&site);
     }
     // Nothing here makes `check` run this Python.
     site.configure(
         "reactor: [a: ['salt://react.sls']]\nsaltern: {python: /bin/false, salt_version: 3008}",
     );
     site.write("states/react.sls", "{% if %}");
-    warns(&site, "Salt's Python will be given the file");
+    assert_warns(&site, "Salt's Python will be given the file");
 }
 
 #[test]
@@ -230,9 +235,9 @@ fn accepted_keys_that_have_gone_are_named() {
     let complaint = "there is no directory $ROOT/pki/minions, though a master has run here";
     // Either sign of an earlier run is enough.
     shell(&site, "rm -r pki/minions*");
-    warns(&site, complaint);
+    assert_warns(&site, complaint);
     shell(&site, "rm -r cache");
-    is_silent(&site);
+    assert_no_warnings(&site);
     shell(&site, "mkdir pki/minions_pre");
-    warns(&site, complaint);
+    assert_warns(&site, complaint);
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use indoc::indoc;
 use nix::sys::signal::Signal;
 use saltern::client::minion::SignIn;
 use saltern_common::{Map, map};
@@ -26,10 +27,9 @@ fn one_broken_file_of_three_rejects_the_reload_and_the_old_generation_serves_on(
         .says("rejected: generation 1 serves on")
         .says(&format!("{place}:2: not valid YAML: unclosed"));
     let report = site.saltern(&["reload", "--json"]).exits(1).json();
-    assert_eq!(
-        (&report["result"], &report["errors"][0]["file"], &report["errors"][0]["line"]),
-        (&json!("rejected"), &json!(place), &json!(2))
-    );
+    assert_eq!(report["result"], json!("rejected"));
+    assert_eq!(report["errors"][0]["file"], json!(place));
+    assert_eq!(report["errors"][0]["line"], json!(2));
     assert_eq!(site.saltern(&["check", "--json"]).exits(1).json()["errors"], report["errors"]);
     assert_eq!(site.json(&["status"])["last_reload"]["result"], "rejected");
     assert_eq!(site.json(&["config", "show"])["settings"]["nodegroups"], json!({ "web": "web1" }));
@@ -65,17 +65,22 @@ fn roots_key_policy_and_log_level_change_live() {
         site.write(&format!("{edition}/data.sls"), &format!("from: {edition}"));
     }
     let master = site.start();
-    let (workers, mut minion) = (master.workers(), master.minion("web1"));
+    let workers = master.workers();
+    let mut minion = master.minion("web1");
     let served = |minion: &mut FakeMinion| {
-        let file = minion
-            .ask("_serve_file", map! { "path" => "data.sls", "saltenv" => "base", "loc" => 0 });
+        let load = map! { "path" => "data.sls", "saltenv" => "base", "loc" => 0 };
+        let file = minion.ask("_serve_file", load);
         [file.field("data").clone(), minion.pillar(Map::new()).field("from").clone()]
     };
     assert_eq!(served(&mut minion), ["from: states".into(), "pillar".into()]);
     let mut newcomer = FakeMinion::connect(site.request_address(), "web2", 1);
     assert_eq!(newcomer.sign_in(), SignIn::Pending);
 
-    master.apply("file_roots: {base: [$ROOT/new]}\npillar_roots: {base: [$ROOT/new]}\nauto_accept: true\nlog_level: info");
+    master.apply(indoc! {"
+        file_roots: {base: [$ROOT/new]}
+        pillar_roots: {base: [$ROOT/new]}
+        auto_accept: true
+        log_level: info"});
     assert_eq!(served(&mut minion), ["from: new".into(), "new".into()]);
     assert_eq!(newcomer.sign_in(), SignIn::Accepted);
     master.wait_for_log("sign-in of web2: the key is accepted");
@@ -106,7 +111,9 @@ fn fifty_hangups_from_the_first_moment_kill_nothing_and_the_last_edit_wins() {
         }
         let master = master.ready();
         let workers = master.workers();
-        (1..=50).for_each(|edit| hang_up(master.pid(), edit));
+        for edit in 1..=50 {
+            hang_up(master.pid(), edit);
+        }
 
         wait_until("the last edit", || site.json(&["config", "show"])["settings"]["timeout"] == 50);
         wait_until("every worker to have it", || {
@@ -131,15 +138,11 @@ fn the_five_settings_that_need_a_restart_are_rejected_by_name() {
     ] {
         site.configure(&format!("{setting}: {value}\ntimeout: 1"));
         let report = master.reload();
-        assert_eq!(
-            (report.result, report.errors.len(), report.generation),
-            (Outcome::Rejected, 1, 1),
-            "{setting}"
-        );
-        assert!(
-            report.errors[0].message.starts_with(&format!("`{setting}` cannot change"))
-                && report.errors[0].line.is_some()
-        );
+        assert_eq!(report.result, Outcome::Rejected, "{setting}");
+        assert_eq!(report.errors.len(), 1, "{setting}");
+        assert_eq!(report.generation, 1, "{setting}");
+        assert!(report.errors[0].message.starts_with(&format!("`{setting}` cannot change")));
+        assert!(report.errors[0].line.is_some());
     }
     assert!(!site.path("other").exists());
 }
@@ -168,7 +171,8 @@ fn small_files_whose_aliases_add_up_are_refused_and_the_old_generation_serves_on
         }
         site.saltern(&["check"]).exits(1).says("01.conf:2: ").says("together are too large");
         let report = master.reload();
-        assert_eq!((report.result, report.errors.len()), (Outcome::Rejected, 1));
+        assert_eq!(report.result, Outcome::Rejected);
+        assert_eq!(report.errors.len(), 1);
     }
     // This fits in memory, but has more values than a worker decodes.
     fs::remove_dir_all(site.path("etc/master.d")).unwrap();
@@ -184,7 +188,8 @@ fn a_generation_that_no_worker_takes_is_rejected() {
     let master = site.start();
     master.minion("web1");
     // The workers stop, and new ones cannot reach the master.
-    let (socket, aside) = (site.path("run/saltern/workers"), site.path("run/saltern/aside"));
+    let socket = site.path("run/saltern/workers");
+    let aside = site.path("run/saltern/aside");
     fs::rename(&socket, &aside).unwrap();
     for worker in master.workers() {
         signal(worker, Signal::SIGSTOP);

@@ -22,8 +22,10 @@ fn deleting_twenty_keys_in_a_row_rotates_once_and_shuts_them_out() {
     let site = Site::new("log_level: info");
     let master = site.start();
     let deleted: Vec<_> = (0..20).map(|number| master.minion(&format!("old{number}"))).collect();
-    let (mut staying, events) = (master.minion("web1"), master.events());
-    let (mut eavesdropper, mut jobs) = (deleted[0].subscribe(""), staying.subscribe(""));
+    let mut staying = master.minion("web1");
+    let events = master.events();
+    let mut eavesdropper = deleted[0].subscribe("");
+    let mut jobs = staying.subscribe("");
     staying.answer_probe(&mut jobs);
     for (number, minion) in deleted.iter().enumerate() {
         site.saltern(&["key", "delete", &minion.0.id]).ok();
@@ -32,10 +34,8 @@ fn deleting_twenty_keys_in_a_row_rotates_once_and_shuts_them_out() {
     }
     assert_eq!(events.until_now().iter().filter(|event| event.tag == "key").count(), 0);
     events.next("key");
-    assert!(
-        !site.read("cache/saltern/keyring.json").contains("\"rotation_owed\":true")
-            && !site.path("cache/.dfn").exists()
-    );
+    assert!(!site.read("cache/saltern/keyring.json").contains("\"rotation_owed\":true"));
+    assert!(!site.path("cache/.dfn").exists());
 
     master.ping("*");
     assert!(block_on(eavesdropper.next_job()).is_err());
@@ -53,7 +53,8 @@ fn deleting_twenty_keys_in_a_row_rotates_once_and_shuts_them_out() {
 fn publish_session_rotates_by_age_and_minions_follow() {
     let site = Site::new("auto_accept: true");
     let master = site.start();
-    let (swarm, events) = (master.swarm(5, None), master.events());
+    let swarm = master.swarm(5, None);
+    let events = master.events();
     master.apply("auto_accept: true\npublish_session: 2\nping_on_rotate: true");
     events.next("key");
     master.apply("auto_accept: true");
@@ -117,7 +118,8 @@ fn a_stock_minion_loses_nothing_at_a_rotation_or_while_the_keys_are_away(stock: 
     assert!(!minion.output().contains("invalid serial"));
 
     // The job itself moves the directory, so its return is sure to find it gone.
-    let (keys, aside) = (site.path("pki/minions"), site.path("pki/aside"));
+    let keys = site.path("pki/minions");
+    let aside = site.path("pki/aside");
     let paths = [&keys, &aside].map(|path| Value::from(path.to_str().unwrap()));
     let jid = master.publish("glob", "web1", "file.rename", paths.into()).jid;
     master.wait_for_log("web1 must wait to sign in");
@@ -126,15 +128,15 @@ fn a_stock_minion_loses_nothing_at_a_rotation_or_while_the_keys_are_away(stock: 
     assert_eq!(returned.data.field("return"), &true.into());
 }
 
-/// Gives `web1` a tag, a leave and a queued job.
-fn endow(site: &Site, master: &Master<'_>) {
+fn give_tag_leave_and_job(site: &Site, master: &Master<'_>) {
     master.minion("web1");
     site.saltern(&["member", "tag", "web1", "rack=7"]).ok();
     site.saltern(&["member", "leave", "web1", "--reason", "disk"]).ok();
     site.saltern(&["run", "--queue", "10m", "web1", "test.echo", "held"]).ok();
 }
 
-/// Whether `web1`, signing in with this key, still has its tag, and whether it is sent the queued job.
+/// Signs `web1` in with this key. Returns whether it still has its tag, and whether it is sent the
+/// queued job.
 fn inherits(site: &Site, master: &Master<'_>, key: usize) -> [bool; 2] {
     let mut minion = FakeMinion::connect(site.request_address(), "web1", key);
     assert_eq!(minion.sign_in(), SignIn::Accepted);
@@ -159,7 +161,7 @@ fn another_key_over_an_accepted_one_rotates_and_inherits_nothing() {
     for way in ["in place", "by rename", "while the master is down"] {
         let site = Site::new("");
         let mut master = site.start();
-        endow(&site, &master);
+        give_tag_leave_and_job(&site, &master);
         let before = publish_key(&master);
         wait_until("the key to be on record", || {
             site.read("cache/saltern/keyring.json").matches("web1").count() == 2
@@ -170,7 +172,7 @@ fn another_key_over_an_accepted_one_rotates_and_inherits_nothing() {
         }
         match way {
             "in place" => {
-                fs::write(site.path("pki/minions/web1"), &identity(1).public_pem).unwrap()
+                fs::write(site.path("pki/minions/web1"), &identity(1).public_pem).unwrap();
             }
             _ => site.write("pki/minions/web1", &identity(1).public_pem),
         }
@@ -188,7 +190,7 @@ fn another_key_over_an_accepted_one_rotates_and_inherits_nothing() {
 fn a_new_key_that_connects_at_once_inherits_nothing_either() {
     let site = Site::new("rotate_aes_key: false");
     let master = site.start();
-    endow(&site, &master);
+    give_tag_leave_and_job(&site, &master);
     site.write("pki/minions/web1", &identity(1).public_pem);
     assert_eq!(inherits(&site, &master, 1), [false, false]);
 }
@@ -197,8 +199,9 @@ fn a_new_key_that_connects_at_once_inherits_nothing_either() {
 fn a_directory_of_keys_that_is_away_for_a_while_costs_no_member_anything() {
     let site = Site::new("auto_accept: true");
     let mut master = site.start();
-    endow(&site, &master);
-    let (keys, aside) = (site.path("pki/minions"), site.path("pki/aside"));
+    give_tag_leave_and_job(&site, &master);
+    let keys = site.path("pki/minions");
+    let aside = site.path("pki/aside");
     wait_until("the key to be on record", || {
         site.read("cache/saltern/keyring.json").contains("web1")
     });

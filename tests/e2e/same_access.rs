@@ -1,7 +1,7 @@
 //! What access lists grant, beside the stock master's own handlers.
 //!
-//! Saltern is to grant a request exactly if Salt grants it, and would also grant each of its functions
-//! with the arguments that it is really called with.
+//! saltern must grant a request exactly if Salt grants it, and Salt would also grant each of its
+//! functions with the arguments that the function is really called with.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -79,7 +79,8 @@ const ARGUMENTS: [&str; 16] = [
     "{name: allowed}",
 ];
 
-fn some(dice: &mut Dice, most: usize, mut item: impl FnMut(&mut Dice) -> String) -> String {
+/// Joins a random number of items, up to `most`, with commas.
+fn up_to(dice: &mut Dice, most: usize, mut item: impl FnMut(&mut Dice) -> String) -> String {
     let count = dice.below(most + 1);
     (0..count).map(|_| item(dice)).collect::<Vec<_>>().join(", ")
 }
@@ -94,21 +95,21 @@ fn access_list(dice: &mut Dice) -> String {
         1 => format!("{{{}: {}}}", dice.pick(&SUBJECTS), rule(dice)),
         _ => format!("{{{}: [{}, {}]}}", dice.pick(&SUBJECTS), rule(dice), rule(dice)),
     };
-    format!("[{}, {}, {}]", item(dice), item(dice), some(dice, 3, item))
+    format!("[{}, {}, {}]", item(dice), item(dice), up_to(dice, 3, item))
 }
 
 fn arguments(dice: &mut Dice) -> String {
-    format!("[{}]", some(dice, 3, |dice| dice.pick(&ARGUMENTS).into()))
+    format!("[{}]", up_to(dice, 3, |dice| dice.pick(&ARGUMENTS).into()))
 }
 
-/// The fields that can carry the arguments of a runner or wheel function.
+/// Generates the fields that can carry the arguments of a runner or wheel function.
 fn low(dice: &mut Dice, depth: u32) -> Vec<String> {
     let word = |dice: &mut Dice| dice.pick(&["allowed", "allowed", "forbidden"]);
     let mut fields = Vec::new();
     match dice.below(5) {
         0 => {}
         1 => fields.push("arg: ''".into()),
-        _ => fields.push(format!("arg: [{}]", some(dice, 2, |dice| word(dice).into()))),
+        _ => fields.push(format!("arg: [{}]", up_to(dice, 2, |dice| word(dice).into()))),
     }
     if depth > 0 && dice.below(8) > 0 {
         fields.push(format!("kwarg: {{{}}}", low(dice, depth - 1).join(", ")));
@@ -128,7 +129,7 @@ fn request(dice: &mut Dice) -> String {
         0..3 => format!("{publish}, fun: {function}, arg: {}", arguments(dice)),
         3 => {
             let second = dice.pick(&["site.mark", "cmd.run", "saltutil.find_job"]);
-            let lists = [arguments(dice), some(dice, 1, arguments)].join(", ");
+            let lists = [arguments(dice), up_to(dice, 1, arguments)].join(", ");
             format!("{publish}, fun: [{second}, {function}], arg: [{lists}]")
         }
         4 => {
@@ -146,7 +147,8 @@ fn request(dice: &mut Dice) -> String {
             let second = dice.pick(&["site.mark", "cmd.run"]);
             let words = dice.pick(&["allowed", "", "allowed=1 allowed forbidden", "name=allowed"]);
             format!(
-                "cmd: minion_pub, id: p{user}, {job}, fun: '{function},{second}', arg: ['{words}', allowed]"
+                "cmd: minion_pub, id: p{user}, {job}, fun: '{function},{second}', \
+                 arg: ['{words}', allowed]"
             )
         }
         _ => {
@@ -174,7 +176,8 @@ impl<'a> Sender<'a> {
         Self { master, key, minions }
     }
 
-    /// In the form of the oracle's answers. With no Python, a function that is granted fails for want of it.
+    /// Returns the reply in the form of the oracle's answers. There is no Python, so a function
+    /// that is granted fails for want of it.
     fn send(&mut self, request: &str) -> Json {
         let mut load = yaml::parse(request).unwrap().into_map().unwrap();
         let reply = if let Value::Text(id) = load.take("id") {
@@ -235,13 +238,17 @@ fn no_request_is_granted_that_salt_refuses(stock: Stock) {
             differences.push(format!("{request}\n  saltern {ours}, Salt {theirs}"));
         }
         let command = request.split(',').next().unwrap();
-        *granted.entry(command).or_default() += usize::from(ours["granted"] == true);
+        // A command that is never granted must be counted too, with zero.
+        let count = granted.entry(command).or_default();
+        if ours["granted"] == true {
+            *count += 1;
+        }
     }
     assert!(differences.is_empty(), "{lists:#?}\n{}", differences.join("\n"));
     assert!(granted.values().all(|count| *count >= 15), "too few are granted: {granted:?}");
 }
 
-/// Each has its flaw on its last line.
+/// Malformed access lists, each with its flaw on its last line.
 const MALFORMED: [&str; 27] = [
     "peer: true",
     "peer: [{web1: [site.mark]}]",
@@ -285,8 +292,10 @@ fn a_malformed_list_has_salts_effect(stock: Stock) {
     for user in ["sudo_ann", "sudo_bob", "sudo_7", "'7'"] {
         requests.push(format!("{{cmd: publish, user: {user}, key: secret, jid: '', {call}}}"));
     }
-    // Salt believes any name of root's key alone, and this user may be another.
-    requests.pop_if(|_| master.addresses().user.as_deref() != Some("root"));
+    // Salt accepts any user name only with root's key, so the last request needs root.
+    if master.addresses().user.as_deref() != Some("root") {
+        requests.pop();
+    }
 
     let mut ours = Vec::new();
     for settings in MALFORMED {
@@ -344,7 +353,8 @@ fn check_refuses_a_list_that_salt_would_widen_and_warns_of_each_flaw_in_a_logins
         assert!(is_named, "{settings}: {report}");
     }
 
-    let sound = "external_auth: {rest: {^url: 'https://a', ann: ['@jobs', {'ldap(OU=a b)': [a.b]}]}, own: }";
+    let sound = "external_auth: {rest: {^url: 'https://a', \
+        ann: ['@jobs', {'ldap(OU=a b)': [a.b]}]}, own: }";
     site.write("etc/master.d/acl.conf", sound);
     site.write("states/top.sls", "");
     site.write("pillar/top.sls", "");

@@ -5,6 +5,7 @@ mod links;
 use std::fs;
 use std::os::unix::fs::symlink;
 
+use indoc::formatdoc;
 use saltern_common::{Value, map};
 use saltern_tests::{Repository, Site, Stock, block_on, on_both_series};
 use serde_json::{Value as Json, json};
@@ -20,7 +21,9 @@ const LISTS: [&str; 4] = ["_file_list", "_dir_list", "_file_list_emptydirs", "_s
 
 /// Salt lists a root as `.` in some backends and not in others; minions do not use it.
 fn comparable(command: &str, mut answer: Json) -> Json {
-    if let (Json::Array(paths), true) = (&mut answer, command != "_file_hash") {
+    if command != "_file_hash"
+        && let Json::Array(paths) = &mut answer
+    {
         paths.retain(|path| path != "." && path != "");
         paths.sort_by_key(ToString::to_string);
     }
@@ -47,18 +50,23 @@ fn compare_requests(stock: Stock, site: &Site, settings: &[&str], requests: &[(&
             &format!("{number}/master"),
             &format!("root_dir: $ROOT/{number}\nid: master\n{settings}"),
         );
-        questions.push(json!({ "ask": "files", "directory": site.path(&number.to_string()), "requests": requests }));
+        let directory = site.path(&number.to_string());
+        questions.push(json!({ "ask": "files", "directory": directory, "requests": requests }));
     }
     let master = site.start();
-    let (mut minion, mut differences) = (master.minion("web1"), Vec::new());
+    let mut minion = master.minion("web1");
+    let mut differences = Vec::new();
     for (settings, answers) in settings.iter().zip(stock.ask(&questions)) {
         master.apply(settings);
         for ((command, load), theirs) in requests.iter().zip(answers.as_array().unwrap()) {
             let ours = minion.ask(command, Value::from_json(load).into_map().unwrap()).to_json();
             let [ours, theirs] = [ours, theirs.clone()].map(|answer| comparable(command, answer));
-            differences.extend((ours != theirs).then(|| {
-                format!("{settings:?} {command} {load}\n  saltern: {ours}\n  Salt:    {theirs}")
-            }));
+            if ours != theirs {
+                differences.push(formatdoc! {"
+                    {settings:?} {command} {load}
+                      saltern: {ours}
+                      Salt:    {theirs}"});
+            }
         }
     }
     assert!(differences.is_empty(), "{}", differences.join("\n"));
@@ -119,10 +127,13 @@ fn git_remotes_are_served_as_salt_serves_them(stock: Stock) {
     let settings = [
         "gitfs_remotes: ['file://$ROOT/first', 'file://$ROOT/second']",
         "gitfs_remotes: ['file://$ROOT/first']\ngitfs_base: dev\ngitfs_saltenv_blacklist: ['v*']",
-        "gitfs_remotes: [{'file://$ROOT/first': [{root: dir}, {mountpoint: 'salt://mnt'}]}, 'file://$ROOT/second']",
-        "gitfs_remotes: [{'file://$ROOT/first': [{saltenv: [{stable: [{ref: v1}, {root: dir}]}]}]}]",
+        "gitfs_remotes: [{'file://$ROOT/first': [{root: dir}, {mountpoint: 'salt://mnt'}]}, \
+         'file://$ROOT/second']",
+        "gitfs_remotes: [{'file://$ROOT/first': \
+         [{saltenv: [{stable: [{ref: v1}, {root: dir}]}]}]}]",
         "gitfs_remotes: ['file://$ROOT/first', {'file://$ROOT/second': [{all_saltenvs: master}]}]",
-        "gitfs_remotes: [{'file://$ROOT/first': [{saltenv: [{base: [{ref: dev}]}]}, {ref_types: 'Branch, tag'}]}]",
+        "gitfs_remotes: [{'file://$ROOT/first': [{saltenv: [{base: [{ref: dev}]}]}, \
+         {ref_types: 'Branch, tag'}]}]",
         "gitfs_remotes: [{'file://$ROOT/first': [{saltenv_blacklist: 'dev,v1'}]}]",
     ]
     .map(|remotes| format!("fileserver_backend: [gitfs]\n{remotes}\n{NO_EXTENSION}"));
@@ -159,11 +170,13 @@ fn git_pillar_is_salts(stock: Stock) {
         ("[{'dev file://$ROOT/first': [{env: base}]}]", None),
         ("['__env__ file://$ROOT/first']", Some("dev")),
         (
-            "[{'master file://$ROOT/first': [{root: sub}]}, {'master file://$ROOT/second': [{mountpoint: lent}]}]",
+            "[{'master file://$ROOT/first': [{root: sub}]}, \
+             {'master file://$ROOT/second': [{mountpoint: lent}]}]",
             None,
         ),
         (
-            "[{'master file://$ROOT/first': [{root: sub}]}, {'master file://$ROOT/second': [{mountpoint: lent}, {root: in}]}]",
+            "[{'master file://$ROOT/first': [{root: sub}]}, \
+             {'master file://$ROOT/second': [{mountpoint: lent}, {root: in}]}]",
             None,
         ),
         ("['master file://$ROOT/first', {'top_only file://$ROOT/second': [{env: base}]}]", None),
@@ -175,7 +188,9 @@ fn git_pillar_is_salts(stock: Stock) {
         ("[{'absent file://$ROOT/first': [{fallback: dev}, {env: base}]}]", None),
     ];
     let master = site.start();
-    let (mut minion, mut ours, mut questions) = (master.minion("web1"), Vec::new(), Vec::new());
+    let mut minion = master.minion("web1");
+    let mut ours = Vec::new();
+    let mut questions = Vec::new();
     for (number, (remotes, pillarenv)) in cases.into_iter().enumerate() {
         let settings =
             format!("pillar_roots: {{base: [$ROOT/pillar]}}\next_pillar: [{{git: {remotes}}}]");
@@ -188,7 +203,13 @@ fn git_pillar_is_salts(stock: Stock) {
         let request = map! { "grains" => map! {}, "ver" => "2", "pillarenv" => pillarenv };
         ours.push(block_on(minion.0.request("_pillar", request)).unwrap().to_json());
         let directory = site.path(&number.to_string());
-        questions.push(json!({ "ask": "pillar", "directory": directory, "minion": "web1", "grains": {}, "pillarenv": pillarenv }));
+        questions.push(json!({
+            "ask": "pillar",
+            "directory": directory,
+            "minion": "web1",
+            "grains": {},
+            "pillarenv": pillarenv,
+        }));
     }
     assert_eq!(ours[0], json!({ "who": "git web1", "kept": { "a": 1, "b": 2 } }));
     assert_eq!(ours, stock.ask(&questions));

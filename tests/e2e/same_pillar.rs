@@ -1,5 +1,6 @@
 //! saltern's pillar beside stock Salt's, for the same files.
 
+use indoc::indoc;
 use saltern_common::{Value, map};
 use saltern_tests::{Dice, Repository, Site, Stock, on_both_series};
 use serde_json::{Value as Json, json};
@@ -15,7 +16,12 @@ on_both_series!(
 const CASES: &str = include_str!("../cases/pillar.txt");
 
 fn grains() -> Json {
-    json!({ "os": "Debian", "roles": ["web", "db"], "ipv4": ["10.1.2.3"], "disks": { "sda": { "size": 40 }, "sdb": { "size": 8 } } })
+    json!({
+        "os": "Debian",
+        "roles": ["web", "db"],
+        "ipv4": ["10.1.2.3"],
+        "disks": { "sda": { "size": 40 }, "sdb": { "size": 8 } },
+    })
 }
 
 /// Writes a case under its number, as the configuration directory `NUMBER/etc`.
@@ -38,17 +44,11 @@ fn lay_out(site: &Site, number: usize, files: &str) {
 }
 
 fn generated_data(dice: &mut Dice, depth: u32) -> String {
-    let value = |dice: &mut Dice| match dice.below(if depth == 0 { 3 } else { 5 }) {
-        0 => dice
-            .pick(&[
-                "1",
-                "x",
-                "null",
-                "{{ sls }}",
-                "{{ grains.os | lower }}",
-                "{{ n | default(0) }}",
-            ])
-            .into(),
+    let scalars =
+        ["1", "x", "null", "{{ sls }}", "{{ grains.os | lower }}", "{{ n | default(0) }}"];
+    let kinds = if depth == 0 { 3 } else { 5 };
+    let value = |dice: &mut Dice| match dice.below(kinds) {
+        0 => dice.pick(&scalars).into(),
         1 => format!("[{}, {}]", dice.below(3), dice.below(3)),
         2 => dice.pick(&["[]", "{}", "{{ grains.disks | json }}"]).into(),
         _ => generated_data(dice, depth - 1),
@@ -63,7 +63,7 @@ fn generated_data(dice: &mut Dice, depth: u32) -> String {
     format!("{{ {} }}", entries.join(", "))
 }
 
-/// Four files that overlap and include each other, under some top file and way of merging.
+/// Generates four files that overlap and include each other, a top file, and a way of merging.
 fn generated_case(dice: &mut Dice) -> String {
     let mut files = String::new();
     for (index, name) in ["a", "b", "c", "d"].into_iter().enumerate() {
@@ -95,7 +95,11 @@ fn generated_case(dice: &mut Dice) -> String {
         entry(&["G@os:Debian", "not web1", "S@10.0.0.0/8"])
     );
     files += &format!(
-        "\n--- master\npillar_source_merging_strategy: {}\npillar_merge_lists: {}\npillar_includes_override_sls: {}",
+        "\n\
+         --- master\n\
+         pillar_source_merging_strategy: {}\n\
+         pillar_merge_lists: {}\n\
+         pillar_includes_override_sls: {}",
         dice.pick(&["smart", "recurse", "overwrite"]),
         dice.pick(&[true, false]),
         dice.pick(&[true, false]),
@@ -103,7 +107,7 @@ fn generated_case(dice: &mut Dice) -> String {
     format!("generated {files:?}{files}")
 }
 
-/// Writes YAML whose maps and lists have anchors, and are used again through aliases and merge keys.
+/// Writes YAML whose maps and lists have anchors, and are reused by aliases and merge keys.
 struct Aliasing<'a> {
     dice: &'a mut Dice,
     maps: Vec<String>,
@@ -150,7 +154,7 @@ impl Aliasing<'_> {
     }
 }
 
-/// Files with aliases that overlap and include each other, in two environments.
+/// Generates files with aliases that overlap and include each other, in two environments.
 fn case_with_aliases(dice: &mut Dice) -> String {
     let mut files = String::new();
     for name in ["d/a", "d/b", "d/c", "d/e", "dev/f"] {
@@ -175,8 +179,13 @@ fn case_with_aliases(dice: &mut Dice) -> String {
         dice.pick(&["d.a, d.b", "d.c, d.a", "d.e, d.c, d.b, d.a", "d.*"])
     );
     files += &format!(
-        "\n--- master\npillar_roots: {{base: [$PILLAR], dev: [$PILLAR/dev]}}\nenv_order: {}\n\
-        pillar_source_merging_strategy: {}\npillar_merge_lists: {}\npillar_includes_override_sls: {}",
+        "\n\
+         --- master\n\
+         pillar_roots: {{base: [$PILLAR], dev: [$PILLAR/dev]}}\n\
+         env_order: {}\n\
+         pillar_source_merging_strategy: {}\n\
+         pillar_merge_lists: {}\n\
+         pillar_includes_override_sls: {}",
         dice.pick(&["[]", "[dev, base]"]),
         dice.pick(&["smart", "recurse", "none", "overwrite"]),
         dice.pick(&[true, false]),
@@ -188,7 +197,9 @@ fn case_with_aliases(dice: &mut Dice) -> String {
 /// A failed top file is reported in the words of whoever rendered it, and Salt may repeat itself.
 fn comparable(mut pillar: Json) -> Json {
     if let Some(Json::Array(errors)) = pillar.get_mut("_errors") {
-        errors.iter_mut().for_each(|error| *error = error.as_str().unwrap().lines().next().into());
+        for error in errors.iter_mut() {
+            *error = error.as_str().unwrap().lines().next().into();
+        }
         errors.dedup();
     }
     pillar
@@ -224,8 +235,10 @@ fn git_and_overrides_merge_into_what_aliases_share(stock: Stock) {
     let second = Repository::new(&site, "second", &files);
     std::os::unix::fs::symlink("real", site.path("second/linked")).unwrap();
     second.commit("master", &[]);
-    let settings = "pillar_roots: {base: [$ROOT/pillar]}\npillar_merge_lists: true\n\
-        ext_pillar: [{git: ['master file://$ROOT/first']}, {git: ['master file://$ROOT/second']}]";
+    let settings = indoc! {"
+        pillar_roots: {base: [$ROOT/pillar]}
+        pillar_merge_lists: true
+        ext_pillar: [{git: ['master file://$ROOT/first']}, {git: ['master file://$ROOT/second']}]"};
     site.write("stock/master", &format!("root_dir: $ROOT/stock\nid: master\n{settings}"));
     site.configure(settings);
     let master = site.start();
@@ -234,7 +247,13 @@ fn git_and_overrides_merge_into_what_aliases_share(stock: Stock) {
     let ours = master.minion("web1").ask("_pillar", request).to_json();
     assert_eq!(ours["blog"]["tls"], json!({ "port": 8443 }));
     assert_eq!(ours["replica"]["n"], 2);
-    let question = json!({ "ask": "pillar", "directory": site.path("stock"), "minion": "web1", "grains": {}, "pillar_override": overrides });
+    let question = json!({
+        "ask": "pillar",
+        "directory": site.path("stock"),
+        "minion": "web1",
+        "grains": {},
+        "pillar_override": overrides,
+    });
     assert_eq!([ours], *stock.ask(&[question]));
 }
 
@@ -248,7 +267,7 @@ fn a_change_to_grains_reaches_git_only_where_it_does_in_salt(stock: Stock) {
     site.write(
         "pillar/a.sls",
         "{% do grains.roles.append('db') %}{% do grains.update(tier=1) %}\n\
-        local: {roles: {{ grains.roles }}, tier: {{ grains.tier }} }",
+         local: {roles: {{ grains.roles }}, tier: {{ grains.tier }} }",
     );
     let files = [
         ("top.sls", "base: {'*': [b]}"),
@@ -259,27 +278,28 @@ fn a_change_to_grains_reaches_git_only_where_it_does_in_salt(stock: Stock) {
     let request = map! { "grains" => map! { "roles" => Value::from_iter(["web"]) } };
     let ours = master.minion("web1").ask("_pillar", request).to_json();
     assert_eq!(ours["local"]["roles"], json!(["web", "db"]));
-    let question = json!({ "ask": "pillar", "directory": site.path("stock"), "minion": "web1", "grains": { "roles": ["web"] } });
+    let question = json!({
+        "ask": "pillar",
+        "directory": site.path("stock"),
+        "minion": "web1",
+        "grains": { "roles": ["web"] },
+    });
     assert_eq!([ours], *stock.ask(&[question]));
 }
 
-/// Gives the number of cases that were compiled natively.
+/// Compares each case with Salt, and returns the number of cases that were compiled natively.
 fn compare<'a>(stock: Stock, cases: impl Iterator<Item = &'a str>) -> usize {
     let site = Site::new("");
     site.write("grains.json", &grains().to_string());
-    let (mut ours, mut questions) = (Vec::new(), Vec::new());
+    let mut ours = Vec::new();
+    let mut questions = Vec::new();
     for (number, case) in cases.enumerate() {
         let (name, files) = case.split_at(case.find('\n').unwrap());
         lay_out(&site, number, files);
         let dir = site.path(&format!("{number}/etc"));
         let mut show = std::process::Command::new(saltern_tests::binary());
-        let shown = saltern_tests::run(
-            show.args(["pillar", "show", "web1", "--json", "--grains"])
-                .arg(site.path("grains.json"))
-                .arg("-c")
-                .arg(&dir),
-        )
-        .json();
+        show.args(["pillar", "show", "web1", "--json", "--grains"]).arg(site.path("grains.json"));
+        let shown = saltern_tests::run(show.arg("-c").arg(&dir)).json();
         let is_outside = shown["errors"][0]["outside_subset"] == true;
         if !name.starts_with("either:") {
             assert_eq!(is_outside, name.starts_with("outside:"), "{name}: {shown}");
@@ -298,19 +318,21 @@ fn compare<'a>(stock: Stock, cases: impl Iterator<Item = &'a str>) -> usize {
             );
         }
     }
-    let differences: Vec<_> = (ours.into_iter().zip(stock.ask(&questions)))
-        .filter(|((_, ours), theirs)| {
-            comparable(ours["pillar"].clone()) != comparable(theirs.clone())
-        })
-        .map(|((name, ours), theirs)| {
-            format!("{name}\n  saltern: {} {}\n  Salt:    {theirs}", ours["pillar"], ours["errors"])
-        })
-        .collect();
+
+    let mut differences = Vec::new();
+    for ((name, ours), theirs) in ours.into_iter().zip(stock.ask(&questions)) {
+        if comparable(ours["pillar"].clone()) != comparable(theirs.clone()) {
+            differences.push(format!(
+                "{name}\n  saltern: {} {}\n  Salt:    {theirs}",
+                ours["pillar"], ours["errors"]
+            ));
+        }
+    }
     assert!(differences.is_empty(), "{}", differences.join("\n"));
     questions.len()
 }
 
-/// Every text of up to four of these pieces.
+/// Tries every text of up to four pieces.
 fn scalars_have_the_types_that_salt_gives_them(stock: Stock) {
     let pieces = ["", "0", "1", "8", "59", "_", ".", ":", "-", "+", "e+", "0x", "0b", "inf"];
     let texts = (0..4).fold(vec![String::new()], |texts, _| {
@@ -318,9 +340,9 @@ fn scalars_have_the_types_that_salt_gives_them(stock: Stock) {
     });
     let documents: std::collections::BTreeSet<_> =
         texts.iter().map(|text| format!("a: {text}")).collect();
-    let answers = stock.ask(
-        &documents.iter().map(|text| json!({ "ask": "yaml", "text": text })).collect::<Vec<_>>(),
-    );
+    let questions: Vec<_> =
+        documents.iter().map(|text| json!({ "ask": "yaml", "text": text })).collect();
+    let answers = stock.ask(&questions);
     for (document, theirs) in documents.iter().zip(answers) {
         let ours = saltern_config::yaml::parse(document)
             .map_or(json!({ "error": true }), |value| json!({ "value": value.to_json() }));

@@ -44,17 +44,45 @@ const WORDS: [&str; 30] = [
 
 fn minions() -> Json {
     json!([
-        { "id": "m1", "grains": { "os": "Debian", "roles": ["web", "db"], "ipv4": ["10.1.2.3"], "ipv6": [], "virtual": true,
-            "disks": { "sda": { "size": 40 } } }, "pillar": { "site": "ams", "users": { "ann": { "uid": 1000 } } } },
-        { "id": "m2", "grains": { "os": "RedHat", "roles": ["web"], "ipv4": ["10.2.0.3"], "ipv6": ["fd00::1"],
-            "disks": { "sda": { "size": 8 }, "sdb": { "size": 8 } } }, "pillar": { "site": "fra" } },
-        { "id": "m3", "grains": { "os": "debian", "ipv4": [], "ipv6": [], "url": "http://a:80" }, "pillar": { "site": "nyc", "users": {} } },
-        { "id": "web.example.com", "grains": { "os": "Windows", "ipv4": ["10.1.9.9"], "ipv6": [], "virtual": false }, "pillar": {} },
+        {
+            "id": "m1",
+            "grains": {
+                "os": "Debian",
+                "roles": ["web", "db"],
+                "ipv4": ["10.1.2.3"],
+                "ipv6": [],
+                "virtual": true,
+                "disks": { "sda": { "size": 40 } },
+            },
+            "pillar": { "site": "ams", "users": { "ann": { "uid": 1000 } } },
+        },
+        {
+            "id": "m2",
+            "grains": {
+                "os": "RedHat",
+                "roles": ["web"],
+                "ipv4": ["10.2.0.3"],
+                "ipv6": ["fd00::1"],
+                "disks": { "sda": { "size": 8 }, "sdb": { "size": 8 } },
+            },
+            "pillar": { "site": "fra" },
+        },
+        {
+            "id": "m3",
+            "grains": { "os": "debian", "ipv4": [], "ipv6": [], "url": "http://a:80" },
+            "pillar": { "site": "nyc", "users": {} },
+        },
+        {
+            "id": "web.example.com",
+            "grains": { "os": "Windows", "ipv4": ["10.1.9.9"], "ipv6": [], "virtual": false },
+            "pillar": {},
+        },
     ])
 }
 
 fn expression(dice: &mut Dice, depth: u32) -> String {
-    match if depth == 0 { 0 } else { dice.below(5) } {
+    let kind = if depth == 0 { 0 } else { dice.below(5) };
+    match kind {
         0 => dice.pick(&WORDS).into(),
         1 => format!("not {}", dice.pick(&WORDS)),
         2 => format!("( {} )", expression(dice, depth - 1)),
@@ -66,7 +94,12 @@ fn expression(dice: &mut Dice, depth: u32) -> String {
 }
 
 fn the_expected_minions_are_those_that_answer(stock: Stock) {
-    let mut nodegroups = json!({ "a": ["m1", "m2"], "b": "N@a", "c": ["N@a and not m2"], "d": ["G@os:Debian", "or", "N@b"] });
+    let mut nodegroups = json!({
+        "a": ["m1", "m2"],
+        "b": "N@a",
+        "c": ["N@a and not m2"],
+        "d": ["G@os:Debian", "or", "N@b"],
+    });
     let site = stock.site(&format!("nodegroups: {nodegroups}"));
     site.write("pillar/top.sls", "base: {'*': [own]}");
     site.write("pillar/own.sls", "{{ grains.own_pillar | json }}");
@@ -104,18 +137,19 @@ fn the_expected_minions_are_those_that_answer(stock: Stock) {
         .collect();
     // Salt takes an item of a list for one word, and so matches nobody with `c` as it is written.
     nodegroups["c"] = nodegroups["c"][0].take();
-    let question = json!({ "ask": "answering", "minions": minions(), "nodegroups": nodegroups, "targets": targets });
+    let question = json!({
+        "ask": "answering",
+        "minions": minions(),
+        "nodegroups": nodegroups,
+        "targets": targets,
+    });
     let theirs = stock.ask(&[question]).remove(0);
-    assert_eq!(
-        (&theirs[1], &theirs[2], &theirs[4]),
-        (&json!(["m1", "m2"]), &json!(["m1"]), &theirs[1])
-    );
+    assert_eq!(theirs[1], json!(["m1", "m2"]));
+    assert_eq!(theirs[2], json!(["m1"]));
+    assert_eq!(theirs[4], theirs[1]);
     for ((kind, target), theirs) in targets.iter().zip(theirs.as_array().unwrap()) {
-        assert_eq!(
-            &json!(master.publish(kind, target, "test.ping", vec![]).minions),
-            theirs,
-            "{kind} {target}"
-        );
+        let ours = master.publish(kind, target, "test.ping", vec![]).minions;
+        assert_eq!(&json!(ours), theirs, "{kind} {target}");
     }
 }
 

@@ -4,6 +4,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::process::Command;
 
+use indoc::formatdoc;
 use nix::sys::signal::Signal;
 use nix::time::{ClockId, clock_gettime};
 use saltern::client::minion::SignIn;
@@ -14,7 +15,7 @@ use saltern_tests::{
 };
 use serde_json::Value as Json;
 
-/// Like the one in Salt's packages, it sends no signal.
+/// A logrotate rule that sends no signal, like the one in Salt's packages.
 const SALTS_RULE: &str = "/var/log/salt/master {\n rotate 7\n compress\n missingok\n}\n";
 
 fn control_file(package: &str) -> String {
@@ -38,14 +39,8 @@ fn systemctl_reload_blocks_and_fails_on_a_bad_file_while_the_service_stays_up() 
     systemd.write("/etc/salt/master.d/user.conf", "user: nobody");
     systemd.shell("systemctl start saltern").ok();
     let started = status(&systemd);
-    assert!(
-        started["workers"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|worker| &worker["state"])
-            .eq(["serving"; 2])
-    );
+    let workers = started["workers"].as_array().unwrap();
+    assert!(workers.iter().map(|worker| &worker["state"]).eq(["serving"; 2]));
     let mut minion = FakeMinion::connect(site.request_address(), "web1", 0);
     assert_eq!(minion.sign_in(), SignIn::Pending);
 
@@ -54,10 +49,8 @@ fn systemctl_reload_blocks_and_fails_on_a_bad_file_while_the_service_stays_up() 
             "/etc/salt/master.d/site.conf",
             &format!("auto_accept: true\ntimeout: {generation}"),
         );
-        assert_eq!(
-            systemd.shell("systemctl reload saltern && saltern status --json").ok().json()["generation"],
-            generation
-        );
+        let reloaded = systemd.shell("systemctl reload saltern && saltern status --json").ok();
+        assert_eq!(reloaded.json()["generation"], generation);
     }
     systemd.write("/etc/salt/master.d/site.conf", "reactor: [");
     systemd.shell("systemctl reload saltern").exits(1);
@@ -86,13 +79,23 @@ fn a_reload_that_systemd_swallows_during_the_start_is_not_lost() {
     let systemd = Systemd::start(&site);
     systemd.install("");
     // The master has read its files by the time that it opens this, and then waits for a writer.
-    systemd.shell("mkdir -p /etc/salt/pki/master && mkfifo /etc/salt/pki/master/master.pem && systemctl start --no-block saltern").ok();
+    systemd
+        .shell(
+            "mkdir -p /etc/salt/pki/master && mkfifo /etc/salt/pki/master/master.pem \
+             && systemctl start --no-block saltern",
+        )
+        .ok();
     wait_until("the master to be under way", || {
         systemd.shell("test -e /var/log/salt/master").code == 0
     });
     systemd.write("/etc/salt/master.d/late.conf", "timeout: 77");
     assert_eq!(systemd.property("ActiveState"), "activating");
-    systemd.shell("systemctl reload --no-block saltern && cat $ROOT/pki/master.pem >/etc/salt/pki/master/master.pem").ok();
+    systemd
+        .shell(
+            "systemctl reload --no-block saltern \
+             && cat $ROOT/pki/master.pem >/etc/salt/pki/master/master.pem",
+        )
+        .ok();
     wait_until("the edit to be applied", || {
         systemd.shell("saltern config show").out.contains("timeout: 77")
     });
@@ -107,7 +110,8 @@ fn the_watchdog_is_fed_while_the_loop_runs_and_restarts_a_master_that_hangs() {
     let systemd = Systemd::start(&site);
     systemd.install("WatchdogSec=3\nWatchdogSignal=SIGKILL");
     systemd.shell("systemctl start saltern").ok();
-    let (pid, mut feeds) = (systemd.property("MainPID"), std::collections::HashSet::new());
+    let pid = systemd.property("MainPID");
+    let mut feeds = std::collections::HashSet::new();
     wait_until("more than a whole period of feeding", || {
         feeds.insert(systemd.property("WatchdogTimestampMonotonic")) && feeds.len() > 5
     });
@@ -155,7 +159,7 @@ fn a_connection_to_an_activated_socket_starts_the_master_and_is_answered() {
     assert_eq!(status(&systemd)["minions_connected"], 1);
 }
 
-/// What `Type=notify-reload` waits for, which this machine's systemd may be too old to check.
+/// `Type=notify-reload` waits for these notices, but this machine's systemd may be too old for it.
 #[test]
 fn sighup_gives_reloading_with_the_time_and_then_ready_whatever_the_verdict() {
     let site = Site::new("");
@@ -170,7 +174,7 @@ fn sighup_gives_reloading_with_the_time_and_then_ready_whatever_the_verdict() {
         Master::spawn(&site, site.command(&["master"]).env("NOTIFY_SOCKET", site.path("notify")));
     assert_eq!(next(), "READY=1\nSTATUS=Serving generation 1 with 2 workers\n");
     assert!(master.status().workers.iter().map(|worker| worker.generation).eq([Some(1); 2]));
-    // The look at the files that follows READY is over once this is.
+    // The master looks at its files once more after READY. A dry run waits behind that look.
     site.json(&["reload", "--dry-run"]);
 
     for (text, verdict) in [
@@ -182,15 +186,9 @@ fn sighup_gives_reloading_with_the_time_and_then_ready_whatever_the_verdict() {
         let before =
             std::time::Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap()).as_micros();
         signal(master.pid(), Signal::SIGHUP);
-        assert!(
-            next()
-                .strip_prefix("RELOADING=1\nMONOTONIC_USEC=")
-                .unwrap()
-                .trim()
-                .parse::<u128>()
-                .unwrap()
-                >= before
-        );
+        let notice = next();
+        let time = notice.strip_prefix("RELOADING=1\nMONOTONIC_USEC=").unwrap();
+        assert!(time.trim().parse::<u128>().unwrap() >= before);
         assert!(next().strip_prefix("READY=1\n").unwrap().contains(verdict));
     }
     signal(master.pid(), Signal::SIGTERM);
@@ -224,11 +222,15 @@ fn an_ordinary_site_works_under_the_unit_as_shipped() {
     let python = Stock::V3008.bin().join("python");
     systemd.write(
         "/etc/salt/master.d/site.conf",
-        &format!(
-            "id: master\nauto_accept: true\nenable_fqdns_grains: false\nsaltern: {{python: {}}}\n\
-            file_roots: {{base: [$ROOT/states]}}\nreactor: [app/edit: [salt://edit.sls]]",
-            python.display()
-        ),
+        &formatdoc! {"
+            id: master
+            auto_accept: true
+            enable_fqdns_grains: false
+            saltern: {{python: {}}}
+            file_roots: {{base: [$ROOT/states]}}
+            reactor: [app/edit: [salt://edit.sls]]",
+            python.display(),
+        },
     );
     site.write("states/top.sls", "");
     site.write(
@@ -241,8 +243,10 @@ fn an_ordinary_site_works_under_the_unit_as_shipped() {
         .ok();
     let gpg = "gpg --homedir /etc/salt/gpgkeys --batch";
     let sealed = systemd.shell(&format!(
-        "mkdir -m 700 /etc/salt/gpgkeys && {gpg} --passphrase= --quick-generate-key master future-default \
-        && printf hunter2 | {gpg} --armor --recipient=master --encrypt && gpgconf --homedir /etc/salt/gpgkeys --kill all"
+        "mkdir -m 700 /etc/salt/gpgkeys \
+         && {gpg} --passphrase= --quick-generate-key master future-default \
+         && printf hunter2 | {gpg} --armor --recipient=master --encrypt \
+         && gpgconf --homedir /etc/salt/gpgkeys --kill all"
     ));
     systemd.write(
         "/srv/pillar/secret.sls",
@@ -251,9 +255,15 @@ fn an_ordinary_site_works_under_the_unit_as_shipped() {
     systemd.write("/srv/pillar/top.sls", "base: {'*': [secret, writer]}");
     systemd.write(
         "/srv/pillar/writer.sls",
-        "#!py\nimport os\ndef run():\n    \
-        places = '/etc/salt/roster.d /etc/pki/ca /home/git/.ssh /run/user/0 /srv/salt /usr/local/etc/salt /usr/lib/new'\n    \
-        return {'read_only': [place for place in places.split() if os.system('mkdir -p ' + place)]}",
+        concat!(
+            "#!py\n",
+            "import os\n",
+            "def run():\n",
+            "    places = '/etc/salt/roster.d /etc/pki/ca /home/git/.ssh /run/user/0 /srv/salt ",
+            "/usr/local/etc/salt /usr/lib/new'\n",
+            "    return {'read_only': [place for place in places.split() ",
+            "if os.system('mkdir -p ' + place)]}",
+        ),
     );
     systemd
         .shell(&format!(
@@ -264,7 +274,10 @@ fn an_ordinary_site_works_under_the_unit_as_shipped() {
 
     let mut minion = FakeMinion::connect(site.request_address(), "web1", 0);
     assert_eq!(minion.sign_in(), SignIn::Accepted);
-    let expected = map! { "secret" => "hunter2", "read_only" => vec![saltern_common::Value::from("/usr/lib/new")] };
+    let expected = map! {
+        "secret" => "hunter2",
+        "read_only" => vec![saltern_common::Value::from("/usr/lib/new")],
+    };
     assert_eq!(minion.pillar(Map::new()), expected.into());
     minion.fire("app/edit", Map::new());
     wait_until("wheel's edit", || {
@@ -280,16 +293,19 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
         return;
     }
     let site = Site::new("");
-    run(Command::new(repository().join("packaging/build-deb"))
-        .arg(site.path("built"))
-        .arg(binary()))
-    .ok();
+    let mut build = Command::new(repository().join("packaging/build-deb"));
+    run(build.arg(site.path("built")).arg(binary())).ok();
     let systemd = Systemd::start(&site);
     // The first release kept its rule in logrotate.d, where an operator may have edited it.
     site.write("old/etc/logrotate.d/saltern", "");
     site.write("old/DEBIAN/conffiles", "/etc/logrotate.d/saltern\n");
     site.write("old/DEBIAN/control", &control_file("saltern"));
-    systemd.shell("rm -f /etc/logrotate.d/* && dpkg-deb --build $ROOT/old $ROOT/old.deb && dpkg --install $ROOT/old.deb").ok();
+    systemd
+        .shell(
+            "rm -f /etc/logrotate.d/* && dpkg-deb --build $ROOT/old $ROOT/old.deb \
+             && dpkg --install $ROOT/old.deb",
+        )
+        .ok();
     let rule = std::fs::read_to_string(repository().join("packaging/logrotate")).unwrap();
     systemd.write("/etc/logrotate.d/saltern", &rule.replace("rotate 7", "rotate 99"));
     // logrotate reads neither of these.
@@ -297,7 +313,12 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
     for unread in ["salt/salt-common.logrotate", "salt-common.ucf-old"] {
         systemd.write(&format!("/etc/logrotate.d/{unread}"), SALTS_RULE);
     }
-    systemd.shell("dpkg --path-include='*' --install $ROOT/built/saltern_*.deb && cp /lib/systemd/system/saltern.* /run/units/").ok();
+    systemd
+        .shell(
+            "dpkg --path-include='*' --install $ROOT/built/saltern_*.deb \
+             && cp /lib/systemd/system/saltern.* /run/units/",
+        )
+        .ok();
     systemd
         .shell("test ! -e /etc/logrotate.d/saltern && grep 'rotate 99' /etc/logrotate.d/00-saltern")
         .ok();
@@ -319,8 +340,8 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
         systemd.shell("logrotate --force /etc/logrotate.d").ok();
         FakeMinion::connect(site.request_address(), next_minion, 0).sign_in();
         wait_until("a line in the new log", || {
-            systemd.shell(&format!("grep 'sign-in of {next_minion}' /var/log/salt/master")).code
-                == 0
+            let search = format!("grep 'sign-in of {next_minion}' /var/log/salt/master");
+            systemd.shell(&search).code == 0
         });
     };
     rotate("web1");
@@ -328,10 +349,15 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
     // Beside a rule that was put there by hand, ours stands.
     systemd.write("/etc/logrotate.d/salt-common", SALTS_RULE);
     rotate("web2");
-    // One that a package brings takes the place of ours, until the package goes.
+    // A rule that a package brings takes the place of ours, until the package goes.
     site.write("salt/etc/logrotate.d/salt-common", SALTS_RULE);
     site.write("salt/DEBIAN/control", &control_file("rule"));
-    systemd.shell("dpkg-deb --build $ROOT/salt $ROOT/rule.deb && dpkg --install $ROOT/rule.deb && test ! -e /etc/logrotate.d/00-saltern").ok();
+    systemd
+        .shell(
+            "dpkg-deb --build $ROOT/salt $ROOT/rule.deb && dpkg --install $ROOT/rule.deb \
+             && test ! -e /etc/logrotate.d/00-saltern",
+        )
+        .ok();
     rotate("web3");
     systemd.shell("zgrep 'sign-in of web2' /var/log/salt/master.1.gz").ok();
     systemd.shell("dpkg --purge rule && test -e /etc/logrotate.d/00-saltern").ok();
@@ -343,8 +369,8 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
     systemd.shell(&format!("grep -x '# off' {own} && rm {own} && {package} {reconfigure}")).ok();
     assert_eq!(status(&systemd)["generation"], 1);
 
-    let (pid, mut minion) =
-        (systemd.property("MainPID"), FakeMinion::connect(site.request_address(), "web1", 0));
+    let pid = systemd.property("MainPID");
+    let mut minion = FakeMinion::connect(site.request_address(), "web1", 0);
     minion.sign_in();
     systemd.shell("dpkg --install $ROOT/built/saltern_*.deb").ok().says("upgraded");
     systemd.shell(&format!("test /proc/{pid}/exe -ef /usr/bin/saltern")).ok();
@@ -355,7 +381,13 @@ fn the_debian_package_installs_runs_rotates_its_log_upgrades_and_goes() {
     );
     systemd.shell("systemctl reload saltern").ok();
 
-    systemd.shell("dpkg --purge saltern && test ! -e /usr/bin/saltern && test ! -L /etc/logrotate.d/00-saltern && test -e /etc/salt/pki/master/minions/web1").ok();
+    systemd
+        .shell(
+            "dpkg --purge saltern && test ! -e /usr/bin/saltern \
+             && test ! -L /etc/logrotate.d/00-saltern \
+             && test -e /etc/salt/pki/master/minions/web1",
+        )
+        .ok();
     assert_eq!(systemd.property("ActiveState"), "inactive");
 }
 
@@ -383,15 +415,15 @@ fn salt_masters_flags_work_and_outlast_a_reload() {
     }
     site.saltern(&flags).ok();
     let pid: i32 = site.read("own.pid").parse().unwrap();
+    // The master is a daemon, so it must be stopped below even if an assertion fails.
     let ended = std::panic::catch_unwind(|| {
         let status = site.json(&["status"]);
         assert_eq!(status["pid"], pid);
-        for process in
-            [&status["pid"], &status["workers"][0]["pid"]].into_iter().filter(|_| switches_user)
-        {
-            run(Command::new("ps").args(["-o", "user=", "-p", &process.to_string()]))
-                .ok()
-                .says("nobody");
+        if switches_user {
+            for process in [&status["pid"], &status["workers"][0]["pid"]] {
+                let mut ps = Command::new("ps");
+                run(ps.args(["-o", "user=", "-p", &process.to_string()])).ok().says("nobody");
+            }
         }
         site.configure("log_level: error\ntimeout: 1");
         assert_eq!(site.json(&["reload"])["changes"].as_array().unwrap().len(), 1);

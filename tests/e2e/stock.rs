@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use indoc::{formatdoc, indoc};
 use nix::sys::signal::Signal;
 use saltern_tests::{Site, Stock, on_both_series, wait_until};
 use serde_json::json;
@@ -14,36 +15,53 @@ on_both_series!(
     a_crash_and_a_rotation_cost_a_minion_no_job,
 );
 
-fn furnish(site: &Site) {
+fn write_states_and_pillar(site: &Site) {
     site.write(
         "pillar/top.sls",
-        "base:\n  '*': [common]\n  web:\n    - match: nodegroup\n    - web\n",
+        indoc! {"
+            base:
+              '*': [common]
+              web:
+                - match: nodegroup
+                - web
+        "},
     );
     site.write(
         "pillar/common.sls",
-        "{% set role = salt['grains.get']('site:role', 'none') %}\nrole: {{ role }}\nports:\n\
-        {% for port in [80, 443] if grains['id'] != 'other' %}  - {{ port }}\n{% endfor %}mode: 0644\n",
+        indoc! {"
+            {% set role = salt['grains.get']('site:role', 'none') %}
+            role: {{ role }}
+            ports:
+            {% for port in [80, 443] if grains['id'] != 'other' %}  - {{ port }}
+            {% endfor %}mode: 0644
+        "},
     );
     site.write("pillar/web.sls", "greeting: grüß {{ grains.id }}\n");
     site.write("states/top.sls", "base:\n  'N@web': [motd]\n");
     site.write(
         "states/motd/init.sls",
-        "$ROOT/out/motd:\n  file.managed:\n    - source: salt://motd/motd.j2\n    - template: jinja\n    - makedirs: true\n\
-        $ROOT/out/tree:\n  file.recurse:\n    - source: salt://tree\n    - include_empty: true\n",
+        indoc! {"
+            $ROOT/out/motd:
+              file.managed:
+                - source: salt://motd/motd.j2
+                - template: jinja
+                - makedirs: true
+            $ROOT/out/tree:
+              file.recurse:
+                - source: salt://tree
+                - include_empty: true
+        "},
     );
     site.write("states/motd/motd.j2", "{{ pillar['greeting'] }}, {{ pillar['role'] }}\n");
     fs::create_dir_all(site.path("states/tree/empty")).unwrap();
-    fs::write(
-        site.path("states/tree/large.bin"),
-        (0..2_500_000u32).map(|n| (n % 251) as u8).collect::<Vec<_>>(),
-    )
-    .unwrap();
+    let large: Vec<_> = (0..2_500_000u32).map(|n| (n % 251) as u8).collect();
+    fs::write(site.path("states/tree/large.bin"), large).unwrap();
 }
 
 fn a_minion_does_its_daily_work(stock: Stock) {
     let settings = |web: &str| format!("nodegroups: {{web: '{web}'}}\nfile_recv: true");
     let site = stock.site(&settings("web1"));
-    furnish(&site);
+    write_states_and_pillar(&site);
     let master = site.start();
     let events = master.events();
     let minion =
@@ -75,25 +93,15 @@ fn a_minion_does_its_daily_work(stock: Stock) {
     );
     assert!(site.path("out/tree/empty").is_dir());
 
-    // The job cache, as stock runners read it.
-    let jobs = stock
-        .run(&site, "salt-run", &["--out=json", "jobs.list_jobs", "search_function=pillar.items"])
-        .ok()
-        .json();
+    // Stock runners read the job cache and the cached grains.
+    let runner = |arguments: &[&str]| {
+        stock.run(&site, "salt-run", &[&["--out=json"], arguments].concat()).ok().json()
+    };
+    let jobs = runner(&["jobs.list_jobs", "search_function=pillar.items"]);
     let jid = jobs.as_object().unwrap().keys().next().unwrap();
-    assert_eq!(
-        stock.run(&site, "salt-run", &["--out=json", "jobs.lookup_jid", jid]).ok().json(),
-        json!({ "web1": pillar })
-    );
-    assert_eq!(
-        stock.run(&site, "salt-run", &["--out=json", "jobs.list_job", jid]).ok().json()["Minions"],
-        json!(["web1"])
-    );
-    assert_eq!(
-        stock.run(&site, "salt-run", &["--out=json", "cache.grains", "web1"]).ok().json()["web1"]["site"]
-            ["role"],
-        "front"
-    );
+    assert_eq!(runner(&["jobs.lookup_jid", jid]), json!({ "web1": pillar }));
+    assert_eq!(runner(&["jobs.list_job", jid])["Minions"], json!(["web1"]));
+    assert_eq!(runner(&["cache.grains", "web1"])["web1"]["site"]["role"], "front");
 
     assert_eq!(stock.call(&site, "web1", &["event.send", "app/deployed", "version=3"]), true);
     assert_eq!(events.next("app/deployed").data.field("data").field("version"), &3.into());
@@ -129,7 +137,7 @@ fn a_minion_does_its_daily_work(stock: Stock) {
 
 fn a_stock_master_and_saltern_take_turns_on_the_same_directories(stock: Stock) {
     let site = stock.site("auto_accept: true\nworker_threads: 2\nnodegroups: {web: web1}");
-    furnish(&site);
+    write_states_and_pillar(&site);
     fs::remove_file(site.path("pki/master.pem")).unwrap();
     let mut minion = stock.minion(&site, "web1", "");
     let is_reachable = |word: &str| {
@@ -174,8 +182,12 @@ fn a_stock_master_and_saltern_take_turns_on_the_same_directories(stock: Stock) {
 }
 
 fn minions_follow_the_key_policy(stock: Stock) {
-    let site =
-        stock.site("autosign_file: autosign\nautoreject_file: autoreject\nzmq_filtering: true\nrequire_minion_sign_messages: true\ndrop_messages_signature_fail: true");
+    let site = stock.site(indoc! {"
+        autosign_file: autosign
+        autoreject_file: autoreject
+        zmq_filtering: true
+        require_minion_sign_messages: true
+        drop_messages_signature_fail: true"});
     site.write("autosign", "web*\n");
     site.write("autoreject", "web-bad\n");
     site.write("pki/minions/web-twin", &saltern_tests::identity(0).public_pem);
@@ -187,12 +199,22 @@ fn minions_follow_the_key_policy(stock: Stock) {
     for (id, act) in [("web-bad", "reject"), ("web-twin", "denied")] {
         let minion = stock.minion(&site, id, "");
         let event = events.next("salt/auth");
-        assert_eq!((event.data.text("id"), event.data.text("act")), (Some(id), Some(act)));
+        assert_eq!(event.data.text("id"), Some(id));
+        assert_eq!(event.data.text("act"), Some(act));
         wait_until("the minion to understand", || {
             minion.output().contains("rejected this minion's public key")
         });
     }
-    let _minion = stock.minion(&site, "web1", "zmq_filtering: true\nminion_sign_messages: true\nencryption_algorithm: OAEP-SHA224\nsigning_algorithm: PKCS1v15-SHA224\n");
+    let _minion = stock.minion(
+        &site,
+        "web1",
+        indoc! {"
+            zmq_filtering: true
+            minion_sign_messages: true
+            encryption_algorithm: OAEP-SHA224
+            signing_algorithm: PKCS1v15-SHA224
+        "},
+    );
     events.next("salt/minion/web1/start");
     wait_until("a filtered job to arrive", || {
         site.saltern(&["run", "web1", "test.ping"]).code == 0
@@ -200,10 +222,8 @@ fn minions_follow_the_key_policy(stock: Stock) {
     assert_eq!(site.json(&["run", "-G", "id:web1", "test.ping"]), json!({ "web1": true }));
 
     let listed = stock.run(&site, "salt-key", &["--out=json", "-L"]).ok().json();
-    assert_eq!(
-        (&listed["minions_rejected"], &listed["minions_denied"]),
-        (&json!(["web-bad"]), &json!(["web-twin"]))
-    );
+    assert_eq!(listed["minions_rejected"], json!(["web-bad"]));
+    assert_eq!(listed["minions_denied"], json!(["web-twin"]));
     assert_eq!(
         site.json(&["key", "list", "--finger"])["fingerprints"]["accepted"]["web1"],
         stock.call(&site, "web1", &["--local", "key.finger"])
@@ -250,10 +270,11 @@ fn git_states_a_reaction_and_a_peer_arrive_by_reload_under_a_signed_master_key(s
         ("react.sls", "x: {local.state.apply: [tgt: {{ data.id | json }}, args: [mods: made]]}"),
     ];
     saltern_tests::Repository::new(&site, "repo", &files);
-    master.apply(&format!(
-        "{base}fileserver_backend: [gitfs]\ngitfs_remotes: ['file://$ROOT/repo']\n\
-        reactor: [{{app/up: ['salt://react.sls']}}]\npeer: {{web1: [test.echo]}}"
-    ));
+    master.apply(&formatdoc! {"
+        {base}fileserver_backend: [gitfs]
+        gitfs_remotes: ['file://$ROOT/repo']
+        reactor: [{{app/up: ['salt://react.sls']}}]
+        peer: {{web1: [test.echo]}}"});
     site.json(&["run", "web1", "event.send", "app/up"]);
     wait_until("the reaction", || site.read("made") == "from git");
     let echoed =

@@ -8,14 +8,15 @@ use saltern_master::control::protocol::Outcome;
 use saltern_tests::{Site, signal, wait_until};
 
 /// Lets every minion get about one more answer, so that reloads fall amid traffic.
-pub fn let_traffic_flow(swarm: &Swarm) {
+pub(crate) fn let_traffic_flow(swarm: &Swarm) {
     let goal = swarm.tally.requests.get() + swarm.tally.started.get();
     wait_until("more traffic", || swarm.tally.requests.get() >= goal);
 }
 
 #[track_caller]
-pub fn assert_nothing_was_lost(swarm: Swarm, ledger: Ledger) {
-    let (balance, tally) = (ledger.close().unwrap(), swarm.stop().unwrap());
+pub(crate) fn assert_nothing_was_lost(swarm: Swarm, ledger: Ledger) {
+    let balance = ledger.close().unwrap();
+    let tally = swarm.stop().unwrap();
     assert!(balance.is_whole(), "{balance:?}");
     assert_eq!(tally.first_failure(), None, "a request failed or a connection broke");
     assert_eq!(
@@ -23,7 +24,8 @@ pub fn assert_nothing_was_lost(swarm: Swarm, ledger: Ledger) {
         [balance.returns_expected as u64; 2],
         "each job arrives once"
     );
-    assert_eq!((tally.sign_ins.get(), tally.stale_answers.get()), (tally.started.get(), 0));
+    assert_eq!(tally.sign_ins.get(), tally.started.get());
+    assert_eq!(tally.stale_answers.get(), 0);
 }
 
 #[test]
@@ -39,7 +41,7 @@ fn two_hundred_minions_lose_nothing_through_a_hundred_reloads_and_failing_worker
     for edition in 1..=100 {
         let victim = master.workers()[edition as usize % 3];
         match edition % 20 {
-            // Stopped across a reload, stopped across a rejection, and killed.
+            // Step 7 stops a worker across a reload, and step 15 across a rejection.
             7 | 15 => signal(victim, Signal::SIGSTOP),
             step if step % 3 == 0 => signal(victim, Signal::SIGKILL),
             _ => {}
@@ -54,18 +56,13 @@ fn two_hundred_minions_lose_nothing_through_a_hundred_reloads_and_failing_worker
         if !is_broken {
             swarm.expect_edition(edition);
             generation += 1;
-            assert!(
-                master
-                    .status()
-                    .workers
-                    .iter()
-                    .all(|worker| worker.generation.is_none_or(|has| has == generation))
-            );
+            for worker in master.status().workers {
+                assert!(worker.generation.is_none_or(|has| has == generation));
+            }
         }
-        assert_eq!(
-            (report.result, report.generation),
-            (if is_broken { Outcome::Rejected } else { Outcome::Applied }, generation)
-        );
+        let expected = if is_broken { Outcome::Rejected } else { Outcome::Applied };
+        assert_eq!(report.result, expected);
+        assert_eq!(report.generation, generation);
         let_traffic_flow(&swarm);
     }
 
@@ -73,10 +70,8 @@ fn two_hundred_minions_lose_nothing_through_a_hundred_reloads_and_failing_worker
     assert!(swarm.tally.returns.get() > 2000);
     assert_nothing_was_lost(swarm, ledger);
     let log = master.daemon.output();
-    assert!(
-        log.matches("died (signal: 9").count() >= 25 && log.matches("and is replaced").count() >= 5,
-        "{log}"
-    );
+    assert!(log.matches("died (signal: 9").count() >= 25, "{log}");
+    assert!(log.matches("and is replaced").count() >= 5, "{log}");
 }
 
 #[test]

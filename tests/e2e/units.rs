@@ -1,21 +1,30 @@
 //! A stock minion as a service of a real systemd: its drop-in, and rollouts to units.
 
+use indoc::{formatdoc, indoc};
 use saltern_tests::{Site, Stock, Systemd, has, on_both_series, repository, wait_until};
 
 on_both_series!(a_minion_reloads_restarts_units_once_and_announces_its_stop);
 
 fn write_app(site: &Site, edition: u32) {
-    let script = "trap 'echo reloaded >> $ROOT/trace' HUP\ntrap 'echo signalled >> $ROOT/trace' USR1\nwhile :; do sleep 0.1; done";
+    let script = indoc! {"
+        trap 'echo reloaded >> $ROOT/trace' HUP
+        trap 'echo signalled >> $ROOT/trace' USR1
+        while :; do sleep 0.1; done"};
     site.write(
         "states/app.sh",
         &format!("#!/bin/sh\necho binary {edition} unit $1 >> $ROOT/trace\n{script}"),
     );
-    let unit = format!(
-        "[Service]\nExecStart=/usr/bin/app {edition}\nExecReload=/bin/sh -c 'kill -HUP $MAINPID'\n[Install]\nWantedBy=default.target\n"
-    );
+    let unit = formatdoc! {"
+        [Service]
+        ExecStart=/usr/bin/app {edition}
+        ExecReload=/bin/sh -c 'kill -HUP $MAINPID'
+        [Install]
+        WantedBy=default.target
+    "};
     site.write("states/app.service", &unit);
 }
 
+#[expect(clippy::too_many_lines, reason = "one long scenario")]
 fn a_minion_reloads_restarts_units_once_and_announces_its_stop(stock: Stock) {
     if !has(Systemd::NEEDS) {
         return;
@@ -23,8 +32,10 @@ fn a_minion_reloads_restarts_units_once_and_announces_its_stop(stock: Stock) {
     let site = stock.site("auto_accept: true\nlog_level: info");
     let configure = |mode: &str| {
         let app = format!(
-            "{{target: '*', state: app, unit: app.service, watch: [/usr/bin/app], change_mode: {mode}, change_signal: SIGUSR1, \
-            templates: [{{source: 'salt://conf', destination: /etc/app.conf, user: 0, group: root, mode: '0644'}}], update: {{min_healthy_time: 0.3s}}}}"
+            "{{target: '*', state: app, unit: app.service, watch: [/usr/bin/app], \
+             change_mode: {mode}, change_signal: SIGUSR1, \
+             templates: [{{source: 'salt://conf', destination: /etc/app.conf, user: 0, \
+             group: root, mode: '0644'}}], update: {{min_healthy_time: 0.3s}}}}"
         );
         site.write(
             "etc/master.d/series.conf",
@@ -32,12 +43,24 @@ fn a_minion_reloads_restarts_units_once_and_announces_its_stop(stock: Stock) {
         );
     };
     site.write("states/conf", "first\n");
-    site.write("states/app.sls", "/usr/bin/app: {file.managed: [source: 'salt://app.sh', mode: 755]}\n/run/units/app.service: {file.managed: [source: 'salt://app.service']}\n/etc/app.d: {file.recurse: [source: 'salt://app.d']}");
+    site.write(
+        "states/app.sls",
+        indoc! {"
+            /usr/bin/app: {file.managed: [source: 'salt://app.sh', mode: 755]}
+            /run/units/app.service: {file.managed: [source: 'salt://app.service']}
+            /etc/app.d: {file.recurse: [source: 'salt://app.d']}"},
+    );
     site.write("states/app.d/first", "");
     write_app(&site, 1);
-    let (master, systemd) = (site.start(), Systemd::start(&site));
+    let master = site.start();
+    let systemd = Systemd::start(&site);
     let events = master.events();
-    systemd.shell("install $ROOT/states/app.sh /usr/bin/app && cp $ROOT/states/app.service /run/units/ && cp $ROOT/states/conf /etc/app.conf && cp -r $ROOT/states/app.d /etc/").ok();
+    systemd
+        .shell(
+            "install $ROOT/states/app.sh /usr/bin/app && cp $ROOT/states/app.service /run/units/ \
+             && cp $ROOT/states/conf /etc/app.conf && cp -r $ROOT/states/app.d /etc/",
+        )
+        .ok();
 
     stock.configure_minion(
         &site,
@@ -52,16 +75,25 @@ fn a_minion_reloads_restarts_units_once_and_announces_its_stop(stock: Stock) {
         )
     };
     systemd.write("/usr/bin/salt-call", &format!("#!/bin/sh\nexec {} \"$@\"", salt("salt-call")));
-    let unit = format!(
-        "[Service]\nEnvironment=PATH=/usr/local/sbin:/usr/sbin:/usr/bin:/bin\nExecStart=/usr/bin/{}\nStandardOutput=append:/run/saltern.out\nTimeoutStopSec=30",
-        salt("salt-minion")
-    );
+    let unit = formatdoc! {"
+        [Service]
+        Environment=PATH=/usr/local/sbin:/usr/sbin:/usr/bin:/bin
+        ExecStart=/usr/bin/{}
+        StandardOutput=append:/run/saltern.out
+        TimeoutStopSec=30",
+        salt("salt-minion"),
+    };
     systemd.write("/run/units/salt-minion.service", &unit);
     systemd.write(
         "/run/units/salt-minion.service.d/saltern.conf",
         include_str!("../../packaging/salt-minion.conf"),
     );
-    systemd.shell("chmod +x /usr/bin/salt-call && systemctl daemon-reload && systemctl start app salt-minion").ok();
+    systemd
+        .shell(
+            "chmod +x /usr/bin/salt-call && systemctl daemon-reload \
+             && systemctl start app salt-minion",
+        )
+        .ok();
     master.wait_for_presence("web1", "alive");
     site.json(&["run", "web1", "saltutil.sync_all"]);
 

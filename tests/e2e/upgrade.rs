@@ -21,12 +21,14 @@ fn install_bytes(site: &Site, name: &str, bytes: &[u8]) {
     site.install(&site.path(name));
 }
 
-/// The real binary, with one of its texts changed to another of the same length.
+/// Returns the real binary, with one of its texts changed to another of the same length.
 fn patched(old: &str, new: &str) -> Vec<u8> {
     let mut bytes = fs::read(binary()).unwrap();
     let places: Vec<_> = memchr::memmem::find_iter(&bytes, old).collect();
     assert!(!places.is_empty());
-    places.into_iter().for_each(|at| bytes[at..at + old.len()].copy_from_slice(new.as_bytes()));
+    for at in places {
+        bytes[at..at + old.len()].copy_from_slice(new.as_bytes());
+    }
     bytes
 }
 
@@ -34,8 +36,8 @@ fn patched(old: &str, new: &str) -> Vec<u8> {
 fn five_upgrades_under_load_lose_nothing() {
     let site = Site::new("auto_accept: true");
     let master = site.start_installed();
-    let (swarm, ledger) =
-        (master.swarm(100, Some(Duration::ZERO)), Ledger::open(&master.addresses()));
+    let swarm = master.swarm(100, Some(Duration::ZERO));
+    let ledger = Ledger::open(&master.addresses());
     let events = master.events();
     for round in 0..5 {
         let copy = site.path(&format!("release-{round}"));
@@ -51,10 +53,9 @@ fn five_upgrades_under_load_lose_nothing() {
         let_traffic_flow(&swarm);
     }
     let status = master.status();
-    assert_eq!(
-        (status.pid as i32, status.generation, status.minions_connected),
-        (master.pid(), 1, 100)
-    );
+    assert_eq!(status.pid as i32, master.pid());
+    assert_eq!(status.generation, 1);
+    assert_eq!(status.minions_connected, 100);
     assert_eq!(master.presence("m7"), "alive");
     assert_nothing_was_lost(swarm, ledger);
 }
@@ -63,11 +64,12 @@ fn five_upgrades_under_load_lose_nothing() {
 fn half_read_and_half_written_frames_leaves_and_queued_jobs_are_carried_over() {
     let site = Site::new("timeout: 6");
     let master = site.start_installed();
-    let ((mut minion, mut jobs), away) = (master.member("web1"), master.member("web2"));
+    let (mut minion, mut jobs) = master.member("web1");
+    let away = master.member("web2");
     site.saltern(&["member", "leave", "web2", "--reason", "kernel"]).ok();
     drop(away);
     site.saltern(&["run", "--queue", "1h", "--timeout", "0", "web2", "test.ping"]);
-    // More than the kernel's buffers hold.
+    // This job is larger than the kernel's buffers.
     let large = Value::from("x".repeat(20 << 20));
     master.publish("glob", "web1", "test.echo", vec![large.clone()]);
     let ping = map! { "enc" => "clear", "version" => 3, "load" => map! { "cmd" => "ping" } };
@@ -86,11 +88,8 @@ fn half_read_and_half_written_frames_leaves_and_queued_jobs_are_carried_over() {
         Ok(map! { "cmd" => "ping" })
     );
     assert_eq!(minion.ask("_mine_flush", Map::new()), true.into());
-    assert!(
-        std::iter::repeat_with(|| block_on(jobs.next_job()).unwrap())
-            .take(2)
-            .any(|job| job.field("arg").as_list() == Some(std::slice::from_ref(&large)))
-    );
+    let mut next_two = std::iter::repeat_with(|| block_on(jobs.next_job()).unwrap()).take(2);
+    assert!(next_two.any(|job| job.field("arg").as_list() == Some(std::slice::from_ref(&large))));
     assert_eq!(site.json(&["members", "web2"])["members"][0]["reason"], "kernel");
     let (_minion, mut jobs) = master.member("web2");
     assert_eq!(block_on(jobs.next_job()).unwrap().text("fun"), Some("test.ping"));
@@ -106,9 +105,9 @@ fn an_upgrade_keeps_what_is_in_use_whatever_has_become_of_the_disk() {
     let mut minion = master.minion("web1");
     site.write("cache/saltern/rollouts.json", r#"{"version":99}"#);
     site.write("pki/master.pem", identity(1).key.pem(None).unwrap().expose());
-    ["cache/saltern/keyring.json", "etc/master"]
-        .iter()
-        .for_each(|gone| fs::remove_file(site.path(gone)).unwrap());
+    for gone in ["cache/saltern/keyring.json", "etc/master"] {
+        fs::remove_file(site.path(gone)).unwrap();
+    }
 
     master.upgrade();
     // This takes the session from before, and checks the master's signature.
@@ -120,23 +119,25 @@ fn an_upgrade_keeps_what_is_in_use_whatever_has_become_of_the_disk() {
 fn a_binary_that_cannot_take_over_is_refused_and_the_old_master_serves_on() {
     let site = Site::new("");
     let master = site.start_installed();
-    let (workers, mut minion) = (master.workers(), master.minion("web1"));
-    let is_refused =
-        |cause: &str| _ = site.saltern(&["upgrade"]).exits(1).says("refused").says(cause);
+    let workers = master.workers();
+    let mut minion = master.minion("web1");
+    let assert_refused = |cause: &str| {
+        site.saltern(&["upgrade"]).exits(1).says("refused").says(cause);
+    };
 
     site.install(&site.path("missing"));
-    is_refused("No such file");
+    assert_refused("No such file");
     install_bytes(&site, "empty", b"");
-    is_refused("is not a binary");
+    assert_refused("is not a binary");
     install_bytes(&site, "truncated", &fs::read(binary()).unwrap()[..1 << 20]);
-    is_refused("did not pass its trial");
+    assert_refused("did not pass its trial");
     site.install(&locate("true").unwrap());
-    is_refused("did not pass its trial");
+    assert_refused("did not pass its trial");
     install_bytes(&site, "incompatible", &patched("saltern hand-over ", "saltern hand-down "));
-    is_refused("this is no hand-over");
+    assert_refused("this is no hand-over");
     site.install(&binary());
     site.write("etc/master.d/broken.conf", "{");
-    is_refused("broken.conf:1");
+    assert_refused("broken.conf:1");
 
     assert_eq!(master.workers(), workers);
     assert_eq!(minion.ask("_mine_flush", Map::new()), true.into());
@@ -146,22 +147,23 @@ fn a_binary_that_cannot_take_over_is_refused_and_the_old_master_serves_on() {
 fn a_binary_that_fails_or_crashes_after_the_hand_over_gives_way_to_the_old_one() {
     let site = Site::new("auto_accept: true");
     let master = site.start_installed();
-    let (swarm, ledger) =
-        (master.swarm(20, Some(Duration::ZERO)), Ledger::open(&master.addresses()));
-    let (events, exe) = (master.events(), format!("/proc/{}/exe", master.pid()));
+    let swarm = master.swarm(20, Some(Duration::ZERO));
+    let ledger = Ledger::open(&master.addresses());
+    let events = master.events();
+    let exe = format!("/proc/{}/exe", master.pid());
 
-    // The sample for its trial has no connections.
+    // This binary misreads a connection. It passes its trial, whose sample has no connections.
     install_bytes(&site, "misreading", &patched("unwritten", "unwrought"));
     site.saltern(&["upgrade"]).exits(1).says("the hand-over is malformed");
     events.next("saltern/upgrade/fell_back");
 
-    // It passes its trial, and then cannot start a worker.
+    // This binary passes its trial, and then cannot start a worker.
     install_bytes(&site, "lame", &patched("/proc/self/exe", "/proc/self/ex_"));
     site.saltern(&["upgrade"]).exits(1).says("worker");
     assert_eq!(events.next("saltern/upgrade/*").tag, "saltern/upgrade/fell_back");
     let_traffic_flow(&swarm);
 
-    // Its workers never answer, so it is still taking over when the signal comes.
+    // This binary's workers never answer, so it is still taking over when the signal comes.
     site.write("s", "#!/bin/sh\nexec /bin/sleep 60");
     fs::set_permissions(site.path("s"), PermissionsExt::from_mode(0o755)).unwrap();
     let short = tempfile::Builder::new()
@@ -198,7 +200,9 @@ fn a_stock_minion_notices_nothing_and_a_waiting_salt_gets_its_result(stock: Stoc
         let waiting = scope.spawn(|| stock.salt(&site, &["web1", "cmd.shell", script]));
         wait_until("the job to begin", || site.path("began").exists());
         events.until_now();
-        (0..5).for_each(|_| drop(master.upgrade()));
+        for _ in 0..5 {
+            master.upgrade();
+        }
         site.write("go", "");
         assert_eq!(waiting.join().unwrap(), json!({ "web1": "done" }));
     });
@@ -218,7 +222,8 @@ fn a_rollouts_step_that_is_yet_to_be_announced_reaches_the_returner_across_an_up
     crate::chaos::add_returner(&site);
     let master = site.start_installed();
     site.saltern(&["rollout", "list"]).ok();
-    // With no worker to answer, the rollouts wait in their next look at the members, and announce nothing.
+    // With no worker to answer, the rollouts wait in their next look at the members, and announce
+    // nothing.
     fs::remove_file(site.path("run/saltern/workers")).unwrap();
     for worker in master.workers() {
         signal(worker, Signal::SIGKILL);

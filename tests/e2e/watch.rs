@@ -8,18 +8,15 @@ use std::time::Duration;
 use saltern_tests::{Events, Master, Site};
 
 const WATCHING: &str = "saltern: {watch: true}\n";
-/// Several times what the watcher waits for quiet. Only showing that nothing happens needs a wait.
+/// Several times the watcher's quiet period. A test sleeps only to show that nothing happens.
 const AMPLE: Duration = Duration::from_millis(1200);
 
 /// The very next reload must be the one that brings `timeout`: none came twice, and none between.
 #[track_caller]
 fn assert_next_reload_sets(site: &Site, events: &Events, timeout: u32) {
     let event = events.next("saltern/reload/*");
-    assert_eq!(
-        (event.tag.as_str(), event.data.text("trigger")),
-        ("saltern/reload/applied", Some("watch")),
-        "{event:?}"
-    );
+    assert_eq!(event.tag.as_str(), "saltern/reload/applied", "{event:?}");
+    assert_eq!(event.data.text("trigger"), Some("watch"), "{event:?}");
     assert_eq!(site.json(&["config", "show"])["settings"]["timeout"], timeout);
 }
 
@@ -39,7 +36,8 @@ fn start(site: &Site) -> (Master<'_>, Events) {
 fn renames_editor_saves_and_a_new_master_d_are_each_picked_up_once() {
     let site = Site::new(WATCHING);
     let (_master, events) = start(&site);
-    let (master_file, drop_in) = (site.path("etc/master"), site.path("etc/master.d/site.conf"));
+    let master_file = site.path("etc/master");
+    let drop_in = site.path("etc/master.d/site.conf");
     let with_timeout = |timeout: u32| {
         site.read("etc/master").split("timeout").next().unwrap().to_owned()
             + &format!("timeout: {timeout}\n")
@@ -50,7 +48,7 @@ fn renames_editor_saves_and_a_new_master_d_are_each_picked_up_once() {
     fs::write(&master_file, with_timeout(2)).unwrap();
     assert_next_reload_sets(&site, &events, 2);
 
-    // As vim does it: a swap file, the original moved aside, a new file, and the backup removed.
+    // Vim writes a swap file, moves the original aside, writes a new file, and removes the backup.
     let text = with_timeout(3);
     fs::write(site.path("etc/.master.swp"), "swap").unwrap();
     fs::rename(&master_file, site.path("etc/master~")).unwrap();

@@ -1,8 +1,8 @@
-/// Choices that follow from a seed, for generated cases.
+/// A seeded source of random choices, for generated cases.
 pub struct Dice(pub u64);
 
 impl Dice {
-    /// By SplitMix64.
+    /// Returns the next number of SplitMix64, reduced to `0..limit`.
     pub fn below(&mut self, limit: usize) -> usize {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);

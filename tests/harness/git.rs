@@ -1,3 +1,5 @@
+//! Git repositories for the tests of gitfs and git_pillar.
+
 use std::process::Command;
 
 use crate::{Site, run};
@@ -17,9 +19,10 @@ impl<'a> Repository<'a> {
         repository
     }
 
-    /// A new branch starts from the one that was last committed to.
+    /// Commits `files` to `branch`. A new branch starts from the branch of the last commit.
     pub fn commit(&self, branch: &str, files: &[(&str, &str)]) {
-        if run(self.command().args(["checkout", branch, "--"])).code != 0 {
+        let checkout = run(self.command().args(["checkout", branch, "--"]));
+        if checkout.code != 0 {
             self.git(&["checkout", "-b", branch]);
         }
         for (path, text) in files {

@@ -1,5 +1,7 @@
-//! What the end-to-end tests and the benchmarks stand on: real masters, in scratch folders, on
-//! loopback.
+//! The harness of the end-to-end tests and the benchmarks. It runs real masters in scratch
+//! folders, on loopback.
+
+#![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod dice;
 mod git;
@@ -29,9 +31,10 @@ pub use site::{Site, binary, repository};
 pub use stock::Stock;
 pub use systemd::Systemd;
 
-/// Far beyond what anything should take, so that a busy machine fails no test.
+/// The limit of every wait. It is far longer than needed, so that a busy machine fails no test.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
+/// Polls until `found` gives a value, and fails the test after [`PATIENCE`].
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut found: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
@@ -49,8 +52,8 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     wait_for(what, || holds().then_some(()));
 }
 
-/// Whether this machine has what a test needs: `root`, or a program. If not, says so aloud, or fails
-/// under `SALTERN_TEST_STRICT`.
+/// Returns whether this machine has what a test needs: `root`, or a program. If it has not, this
+/// prints `NOT RUN`, or fails the test under `SALTERN_TEST_STRICT`.
 pub fn has(needs: &[&str]) -> bool {
     let is_there = |need: &str| match need {
         "root" => nix::unistd::geteuid().is_root(),
@@ -58,18 +61,17 @@ pub fn has(needs: &[&str]) -> bool {
     };
     let missing: Vec<_> = needs.iter().copied().filter(|need| !is_there(need)).collect();
     if !missing.is_empty() {
-        let complaint = format!(
-            "{} needs {}",
-            std::thread::current().name().unwrap_or("a test"),
-            missing.join(", ")
-        );
+        let thread = std::thread::current();
+        let test = thread.name().unwrap_or("a test");
+        let complaint = format!("{test} needs {}", missing.join(", "));
         assert!(std::env::var_os("SALTERN_TEST_STRICT").is_none(), "{complaint}");
-        // Past the test runner's capture, which `eprintln!` would go into.
+        // The test runner would capture the output of `eprintln!`.
         let _ = writeln!(std::io::stderr(), "\nNOT RUN: {complaint}");
     }
     missing.is_empty()
 }
 
+/// Finds a program on `PATH`, or among the system's administrative programs.
 pub fn locate(program: &str) -> Option<std::path::PathBuf> {
     let path = std::env::var("PATH").unwrap_or_default() + ":/usr/sbin:/sbin";
     std::env::split_paths(&path).map(|dir| dir.join(program)).find(|path| path.exists())

@@ -1,3 +1,5 @@
+//! A running saltern master, and the ways to look at it and drive it.
+
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
@@ -22,6 +24,7 @@ impl<'a> Master<'a> {
         Self { daemon: Daemon::start(command, &site.path("master.out")), site }
     }
 
+    /// Waits until the master answers and has finished its start.
     pub fn ready(mut self) -> Self {
         wait_until("the master to answer", || {
             assert!(self.daemon.is_running(), "the master ended");
@@ -46,15 +49,14 @@ impl<'a> Master<'a> {
         Control::connect(&self.site.path("etc")).ok()?.ask(&protocol::Command::Status {}).ok()
     }
 
+    /// Returns the workers' process ids.
     pub fn workers(&self) -> Vec<i32> {
         self.status().workers.iter().map(|worker| worker.pid as i32).collect()
     }
 
     pub fn reload(&self) -> ReloadReport {
-        Control::connect(&self.site.path("etc"))
-            .unwrap()
-            .ask(&protocol::Command::Reload { dry_run: false })
-            .unwrap()
+        let mut control = Control::connect(&self.site.path("etc")).unwrap();
+        control.ask(&protocol::Command::Reload { dry_run: false }).unwrap()
     }
 
     #[track_caller]
@@ -64,7 +66,7 @@ impl<'a> Master<'a> {
         report
     }
 
-    /// Makes these the settings of `master`, and reloads.
+    /// Writes `settings` to the file `master`, and asserts that a reload applies them.
     #[track_caller]
     pub fn apply(&self, settings: &str) {
         self.site.configure(settings);
@@ -76,14 +78,14 @@ impl<'a> Master<'a> {
         control::site(&self.site.path("etc")).unwrap()
     }
 
-    /// Sees every event from now on.
+    /// Returns a reader that sees every event from this moment on.
     pub fn events(&self) -> Events {
         let events = Events::connect(&self.addresses());
         events.until_now();
         events
     }
 
-    /// One that is accepted and signed in.
+    /// Returns a minion that is accepted and signed in.
     pub fn minion(&self, id: &str) -> FakeMinion {
         self.site.write(&format!("pki/minions/{id}"), &crate::identity(0).public_pem);
         let mut minion = FakeMinion::connect(self.addresses().request_address, id, 0);
@@ -91,7 +93,7 @@ impl<'a> Master<'a> {
         minion
     }
 
-    /// One that has also subscribed and answered its probe, so that it is alive.
+    /// Returns a minion that has also subscribed and answered its probe, so that it is alive.
     pub fn member(&self, id: &str) -> (FakeMinion, Subscription) {
         let mut minion = self.minion(id);
         let mut jobs = minion.subscribe("");
@@ -108,10 +110,10 @@ impl<'a> Master<'a> {
         wait_until(&format!("{id} to be {status}"), || self.presence(id) == status);
     }
 
-    /// Returns once all of them have started, which needs `auto_accept`.
+    /// Starts simulated minions and waits for all of them. The master needs `auto_accept`.
     pub fn swarm(&self, minions: u32, busy: Option<Duration>) -> Swarm {
-        let swarm =
-            Swarm::start(&self.addresses(), Plan { minions, prefix: "m".into(), busy }).unwrap();
+        let plan = Plan { minions, prefix: "m".into(), busy };
+        let swarm = Swarm::start(&self.addresses(), plan).unwrap();
         wait_until("the swarm to start", || swarm.tally.started.get() >= minions.into());
         swarm
     }
@@ -127,13 +129,8 @@ impl<'a> Master<'a> {
         function: &str,
         arguments: Vec<Value>,
     ) -> Published {
-        block_on(self.publisher().publish(Job {
-            kind,
-            target: target.into(),
-            function: function.into(),
-            arguments,
-        }))
-        .unwrap()
+        let job = Job { kind, target: target.into(), function: function.into(), arguments };
+        block_on(self.publisher().publish(job)).unwrap()
     }
 
     pub fn ping(&self, target: &str) -> Published {
@@ -142,12 +139,10 @@ impl<'a> Master<'a> {
 
     /// The page that `saltern.metrics` serves on this port.
     pub fn metrics(&self, port: u16) -> String {
-        let (mut stream, mut page) =
-            (TcpStream::connect((self.site.host, port)).unwrap(), String::new());
-        stream
-            .write_all(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n")
-            .and_then(|()| stream.read_to_string(&mut page))
-            .unwrap();
+        let mut stream = TcpStream::connect((self.site.host, port)).unwrap();
+        let mut page = String::new();
+        stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n").unwrap();
+        stream.read_to_string(&mut page).unwrap();
         assert!(page.starts_with("HTTP/1.1 200"), "{page}");
         page
     }

@@ -33,9 +33,11 @@ pub(crate) fn master_pem() -> &'static str {
     PEM.expose()
 }
 
+/// A minion that speaks Salt's protocol, and does only what a test tells it to.
 pub struct FakeMinion(pub Minion);
 
 impl FakeMinion {
+    /// Connects without signing in. `key` is the number of an [`identity`].
     pub fn connect(address: SocketAddr, id: &str, key: usize) -> Self {
         Self(block_on(Minion::connect(address, id, identity(key))).unwrap())
     }
@@ -44,6 +46,7 @@ impl FakeMinion {
         block_on(self.0.sign_in(Map::new())).unwrap()
     }
 
+    /// Sends a sealed request, and returns the opened reply.
     #[track_caller]
     pub fn ask(&mut self, command: &str, fields: Map) -> Value {
         block_on(self.0.request(command, fields)).unwrap()
@@ -69,6 +72,7 @@ impl FakeMinion {
         subscription
     }
 
+    /// Answers the next job, which must be the master's presence probe.
     pub fn answer_probe(&mut self, jobs: &mut Subscription) {
         let frame = block_on(jobs.socket.receive()).unwrap();
         let mut probe = jobs.open(&frame).unwrap();
@@ -79,6 +83,7 @@ impl FakeMinion {
     }
 }
 
+/// A reader of the master's event bus.
 pub struct Events {
     reader: RefCell<EventReader>,
     site: Site,
@@ -94,7 +99,8 @@ impl Events {
         self.all().find(|event| glob::matches(tag, &event.tag)).unwrap()
     }
 
-    /// All that has been fired and not yet read. The bus keeps its order, so a marker finds the end.
+    /// Returns every event that has been fired and not yet read. The bus keeps its order, so a
+    /// marker event shows where they end.
     pub fn until_now(&self) -> Vec<Event> {
         let marker = crypto::nonce().unwrap();
         bus::fire(&self.site, [Event::new(&marker, Map::new())]).unwrap();

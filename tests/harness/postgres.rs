@@ -1,3 +1,5 @@
+//! A real database, for the tests of returners.
+
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -18,13 +20,8 @@ impl<'a> Postgres<'a> {
         let mut postgres = Self { site, server: None };
         std::fs::create_dir(site.path("pg")).unwrap();
         std::os::unix::fs::chown(site.path("pg"), Some(owner()), None).unwrap();
-        run(postgres.command("initdb").args([
-            "--username=salt",
-            "--auth=trust",
-            "--no-sync",
-            "--encoding=UTF8",
-        ]))
-        .ok();
+        let flags = ["--username=salt", "--auth=trust", "--no-sync", "--encoding=UTF8"];
+        run(postgres.command("initdb").args(flags)).ok();
         postgres.start();
         postgres
     }
@@ -37,7 +34,9 @@ impl<'a> Postgres<'a> {
     }
 
     pub fn stop(&mut self) {
-        self.server.take().map(|mut server| server.end(Signal::SIGINT));
+        if let Some(mut server) = self.server.take() {
+            server.end(Signal::SIGINT);
+        }
     }
 
     pub fn query(&self, sql: &str) -> Ran {
@@ -65,8 +64,11 @@ impl Drop for Postgres<'_> {
     }
 }
 
-/// It will not run as root.
+/// Returns the server's user id. PostgreSQL refuses to run as root.
 fn owner() -> u32 {
-    if geteuid().is_root() { User::from_name("nobody").unwrap().unwrap().uid } else { geteuid() }
-        .as_raw()
+    if geteuid().is_root() {
+        User::from_name("nobody").unwrap().unwrap().uid.as_raw()
+    } else {
+        geteuid().as_raw()
+    }
 }

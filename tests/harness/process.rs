@@ -1,3 +1,5 @@
+//! Commands and daemons, and what `/proc` says about them.
+
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -40,6 +42,7 @@ impl Ran {
         self.exits(0)
     }
 
+    /// Asserts that `text` is in the standard output or the standard error.
     #[track_caller]
     pub fn says(self, text: &str) -> Self {
         assert!(
@@ -58,7 +61,8 @@ impl Ran {
     }
 }
 
-/// A process in a group of its own, which ends with this value. A failed test shows its output.
+/// A process in a group of its own. Dropping this value kills the group, and prints the end of
+/// its output if the test has failed.
 pub struct Daemon {
     child: Child,
     output: PathBuf,
@@ -104,16 +108,13 @@ impl Drop for Daemon {
         if std::thread::panicking() {
             let output = self.output();
             let lines: Vec<_> = output.lines().collect();
-            eprintln!(
-                "--- {}\n{}",
-                self.output.display(),
-                lines[lines.len().saturating_sub(40)..].join("\n")
-            );
+            let last_lines = &lines[lines.len().saturating_sub(40)..];
+            eprintln!("--- {}\n{}", self.output.display(), last_lines.join("\n"));
         }
     }
 }
 
-/// A negative id is that of a process group.
+/// Sends a signal to a process, or to a process group if `pid` is negative.
 pub fn signal(pid: i32, signal: Signal) {
     assert!(pid.abs() > 1);
     let _ = kill(Pid::from_raw(pid), signal);
@@ -130,7 +131,7 @@ pub fn children_of(pid: i32) -> Vec<i32> {
     children.split_whitespace().map(|child| child.parse().unwrap()).collect()
 }
 
-/// Started by any of its threads, or by theirs.
+/// Returns the children of every thread of the process, and their descendants.
 pub fn descendants_of(pid: i32) -> Vec<i32> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let lists: Vec<_> = threads
@@ -141,7 +142,7 @@ pub fn descendants_of(pid: i32) -> Vec<i32> {
     children.flat_map(|child| [vec![child], descendants_of(child)].concat()).collect()
 }
 
-/// As many as the machine allows, for this process and those that it starts.
+/// Raises the limit on open files as far as it goes, for this process and those that it starts.
 pub fn allow_many_descriptors() {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
@@ -151,7 +152,7 @@ pub fn descriptors_of(pid: i32) -> usize {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
 }
 
-/// The most that the process has ever had in memory.
+/// Returns the peak resident memory of the process.
 pub fn resident_bytes(pid: i32) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();

@@ -1,3 +1,5 @@
+//! The scratch folder and the loopback address on which one master runs.
+
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::PermissionsExt;
@@ -16,10 +18,12 @@ use crate::{Master, Ran, run};
 const PUBLISH_PORT: u16 = 24505;
 const RET_PORT: u16 = 24506;
 
+/// Returns the root of saltern's own source tree.
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
 }
 
+/// Returns the `saltern` that was built beside the running test.
 pub fn binary() -> PathBuf {
     let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("saltern");
     assert!(path.exists(), "{} is not built; use tests/run", path.display());
@@ -38,7 +42,7 @@ impl Site {
         static NEXT: AtomicU8 = AtomicU8::new(1);
         let [.., high, low] = std::process::id().to_be_bytes();
         let host = Ipv4Addr::new(127, high | 1, low, NEXT.fetch_add(1, Ordering::Relaxed));
-        // Directly under /tmp, because a socket's path has to be short.
+        // The folder is directly under /tmp, because a socket's path has to be short.
         let root = tempfile::Builder::new()
             .prefix("st")
             .permissions(PermissionsExt::from_mode(0o755))
@@ -50,13 +54,15 @@ impl Site {
         site
     }
 
-    /// Writes `master` anew.
+    /// Replaces the file `master`. Settings of an earlier call do not stay.
     pub fn configure(&self, settings: &str) {
-        let (root, host) = (self.root.path().display(), self.host);
+        let root = self.root.path().display();
+        let host = self.host;
         let base = format!(
-            "{{root_dir: {root}, pki_dir: pki, cachedir: cache, sock_dir: run, log_file: log/master, pidfile: master.pid, \
-            interface: {host}, publish_port: {PUBLISH_PORT}, ret_port: {RET_PORT}, worker_threads: 2, \
-            file_roots: {{base: [{root}/states]}}, pillar_roots: {{base: [{root}/pillar]}}}}"
+            "{{root_dir: {root}, pki_dir: pki, cachedir: cache, sock_dir: run, \
+             log_file: log/master, pidfile: master.pid, interface: {host}, \
+             publish_port: {PUBLISH_PORT}, ret_port: {RET_PORT}, worker_threads: 2, \
+             file_roots: {{base: [{root}/states]}}, pillar_roots: {{base: [{root}/pillar]}}}}"
         );
         let mut all = yaml::parse(&base).unwrap().into_map().unwrap();
         all.extend(yaml::parse(&self.expand(settings)).unwrap().into_map().unwrap_or_default());
@@ -75,13 +81,11 @@ impl Site {
 
     /// Expands `text`, and writes it whole, by rename.
     pub fn write(&self, relative: &str, text: &str) {
-        Draft::new(&self.path(relative), self.expand(text).as_bytes(), SHARED_FILE)
-            .unwrap()
-            .replace()
-            .unwrap();
+        let text = self.expand(text);
+        Draft::new(&self.path(relative), text.as_bytes(), SHARED_FILE).unwrap().replace().unwrap();
     }
 
-    /// Empty if the file is missing.
+    /// Returns the text of a file, which is empty if the file is missing.
     pub fn read(&self, relative: &str) -> String {
         String::from_utf8_lossy(&fs::read(self.path(relative)).unwrap_or_default()).into()
     }
@@ -107,6 +111,7 @@ impl Site {
         (self.host, PUBLISH_PORT).into()
     }
 
+    /// Prepares a `saltern` command for this site, with its arguments expanded.
     pub fn command(&self, arguments: &[&str]) -> Command {
         self.command_of(&binary(), arguments)
     }
@@ -117,16 +122,17 @@ impl Site {
         fs::rename(self.path("saltern.new"), self.path("saltern")).unwrap();
     }
 
-    /// A master that `install` can give another binary to upgrade to.
+    /// Starts a master through the link that `install` replaces, so that it can be upgraded.
     pub fn start_installed(&self) -> Master<'_> {
         self.install(&binary());
         Master::spawn(self, &mut self.command_of(&self.path("saltern"), &["master"])).ready()
     }
 
-    /// A master whose process `script` has first prepared, with a mount table of its own.
+    /// Starts a master from a shell that first runs `script`, with a mount table of its own.
     pub fn start_after(&self, script: &str) -> Master<'_> {
         let script = format!("PATH=/usr/bin:/bin; {script} && PATH=$ROOT/bin exec \"$0\" \"$@\"");
-        let (unshare, binary) = (crate::locate("unshare").unwrap(), binary());
+        let unshare = crate::locate("unshare").unwrap();
+        let binary = binary();
         let arguments = ["--mount", "/bin/sh", "-c", &script, binary.to_str().unwrap(), "master"];
         Master::spawn(self, &mut self.command_of(&unshare, &arguments)).ready()
     }
@@ -137,7 +143,8 @@ impl Site {
             .args(arguments.iter().map(|argument| self.expand(argument)))
             .arg("-c")
             .arg(self.path("etc"));
-        // With only what a test has lent on PATH, there is no Python. Salt needs the system's programs.
+        // PATH has only what a test has lent, so there is no Python. If the test has lent Salt,
+        // PATH also has the system's programs, which Salt needs.
         let system =
             if self.path("bin/salt").exists() { ":/usr/sbin:/usr/bin:/sbin:/bin" } else { "" };
         command.env_clear().env("PATH", self.expand("$ROOT/bin") + system).stdin(Stdio::null());
@@ -149,7 +156,7 @@ impl Site {
         run(&mut self.command(arguments))
     }
 
-    /// The document of a command that succeeds.
+    /// Runs a command with `--json`, asserts that it succeeds, and returns its output.
     #[track_caller]
     pub fn json(&self, arguments: &[&str]) -> serde_json::Value {
         run(self.command(arguments).arg("--json")).ok().json()

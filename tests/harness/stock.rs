@@ -4,11 +4,13 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use indoc::formatdoc;
 use nix::unistd::{User, geteuid};
 use serde_json::Value as Json;
 
 use crate::{Daemon, Ran, Site, repository, run};
 
+/// One release of stock Salt.
 #[derive(Clone, Copy, Debug)]
 pub struct Stock {
     pub series: u16,
@@ -25,7 +27,7 @@ impl Stock {
         PathBuf::from(cache).join(format!("salt-{}/bin", self.version))
     }
 
-    /// A site that both this series and saltern can run on.
+    /// Makes a site that both this series and saltern can run on.
     pub fn site(self, settings: &str) -> Site {
         let site = Self::common_site(settings);
         site.write(
@@ -35,7 +37,7 @@ impl Stock {
         site
     }
 
-    /// One on which saltern finds this Salt installed, with its own plug-ins under `modules`.
+    /// Makes a site on which saltern finds this Salt installed. Its plug-ins go under `modules`.
     pub fn plugin_site(self, settings: &str) -> Site {
         let site = Self::common_site(settings);
         site.write("etc/master.d/modules.conf", "extension_modules: $ROOT/modules");
@@ -64,32 +66,24 @@ impl Stock {
 
     /// Runs one of the master's commands.
     pub fn run(self, site: &Site, program: &str, arguments: &[&str]) -> Ran {
-        run(self
-            .command(program)
-            .arg("-c")
-            .arg(site.path("etc"))
-            .args(arguments.iter().map(|argument| site.expand(argument))))
+        let mut command = self.command(program);
+        command.arg("-c").arg(site.path("etc"));
+        run(command.args(arguments.iter().map(|argument| site.expand(argument))))
     }
 
-    /// The returns of a `salt` command that succeeds.
+    /// Runs `salt`, asserts that it succeeds, and gives the minions' returns.
     #[track_caller]
     pub fn salt(self, site: &Site, arguments: &[&str]) -> Json {
-        self.run(site, "salt", &[&["--out=json", "--static", "--timeout=60"], arguments].concat())
-            .ok()
-            .json()
+        let arguments = [&["--out=json", "--static", "--timeout=60"], arguments].concat();
+        self.run(site, "salt", &arguments).ok().json()
     }
 
+    /// Runs `salt-call` as the minion `id`, asserts that it succeeds, and gives its return.
     #[track_caller]
     pub fn call(self, site: &Site, id: &str, arguments: &[&str]) -> Json {
-        run(self
-            .command("salt-call")
-            .arg("-c")
-            .arg(site.path(id))
-            .arg("--out=json")
-            .args(arguments))
-        .ok()
-        .json()["local"]
-            .take()
+        let mut command = self.command("salt-call");
+        command.arg("-c").arg(site.path(id)).arg("--out=json").args(arguments);
+        run(&mut command).ok().json()["local"].take()
     }
 
     pub fn master(self, site: &Site) -> Daemon {
@@ -105,13 +99,25 @@ impl Stock {
     }
 
     pub fn configure_minion(self, site: &Site, id: &str, settings: &str) {
-        let base = format!(
-            "id: {id}\nuser: {}\nroot_dir: $ROOT/{id}\npki_dir: pki\ncachedir: cache\nsock_dir: run\nmaster: $HOST\nmaster_port: {}\n\
-            enable_fqdns_grains: false\nacceptance_wait_time: 1\nrandom_reauth_delay: 1\nmaster_tries: -1\n\
-            recon_default: 100\nrecon_max: 500\n",
+        let base = formatdoc! {"
+            id: {id}
+            user: {}
+            root_dir: $ROOT/{id}
+            pki_dir: pki
+            cachedir: cache
+            sock_dir: run
+            master: $HOST
+            master_port: {}
+            enable_fqdns_grains: false
+            acceptance_wait_time: 1
+            random_reauth_delay: 1
+            master_tries: -1
+            recon_default: 100
+            recon_max: 500
+        ",
             user(),
             site.request_address().port(),
-        );
+        };
         site.write(&format!("{id}/minion"), &(base + settings));
     }
 
@@ -136,6 +142,7 @@ impl Stock {
     }
 }
 
+/// Returns the name of the user who runs the tests.
 fn user() -> String {
     User::from_uid(geteuid()).unwrap().unwrap().name
 }

@@ -1,7 +1,7 @@
 //! A real systemd, as a user manager in namespaces of its own.
 //!
 //! It sees overlays in place of /etc, /usr and /var, so a test can install a package and use the
-//! standard paths, and the machine keeps none of it. Needs root.
+//! standard paths, and the machine keeps none of it. It needs root.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,13 +11,14 @@ use crate::{Daemon, Ran, Site, binary, repository, run, wait_until};
 
 const RUNTIME_DIR: &str = "/run/manager";
 
-/// `$1` is the manager's runtime directory.
+/// The script that mounts the overlays and starts the manager. `$1` is its runtime directory.
 const SANDBOX: &str = r#"
 set -e
 mount -t tmpfs scratch /run
 for dir in etc usr var; do
-  mkdir -p "/run/layers/$dir/upper" "/run/layers/$dir/work"
-  mount -t overlay -o "lowerdir=/$dir,upperdir=/run/layers/$dir/upper,workdir=/run/layers/$dir/work" overlay "/$dir"
+  layer="/run/layers/$dir"
+  mkdir -p "$layer/upper" "$layer/work"
+  mount -t overlay -o "lowerdir=/$dir,upperdir=$layer/upper,workdir=$layer/work" overlay "/$dir"
 done
 rm -rf /etc/salt /var/cache/salt /var/log/salt
 mount -t tmpfs scratch /sys/fs/cgroup
@@ -25,8 +26,11 @@ mount -t cgroup2 cgroup2 /sys/fs/cgroup
 mkdir -p /run/systemd/system /run/units /run/empty "$1"
 # The hardening options need these, which PID 1 would have made.
 ln -s "$1/systemd/inaccessible" /run/systemd/inaccessible
-for target in default basic network-online sockets; do echo '[Unit]' >"/run/units/$target.target"; done
-exec env -i XDG_RUNTIME_DIR="$1" XDG_CONFIG_HOME=/run/config SYSTEMD_UNIT_PATH=/run/config/systemd/user:/run/units \
+for target in default basic network-online sockets; do
+  echo '[Unit]' >"/run/units/$target.target"
+done
+exec env -i XDG_RUNTIME_DIR="$1" XDG_CONFIG_HOME=/run/config \
+  SYSTEMD_UNIT_PATH=/run/config/systemd/user:/run/units \
   SYSTEMD_GENERATOR_PATH=/run/empty \
   SYSTEMD_ENVIRONMENT_GENERATOR_PATH=/run/empty /lib/systemd/systemd --user --log-target=console
 "#;
@@ -41,16 +45,11 @@ impl<'a> Systemd<'a> {
     pub const NEEDS: &'static [&'static str] =
         &["root", "systemctl", "unshare", "nsenter", "findmnt"];
 
-    /// With a `/etc/salt/master` that keeps to the site's address, and to the standard paths.
+    /// Starts the manager, and writes an `/etc/salt/master` that has the site's address and
+    /// Salt's standard paths.
     pub fn start(site: &'a Site) -> Self {
-        let hierarchies = run(Command::new("findmnt").args([
-            "--noheadings",
-            "--list",
-            "--types=cgroup2",
-            "--output=TARGET",
-        ]))
-        .ok()
-        .out;
+        let flags = ["--noheadings", "--list", "--types=cgroup2", "--output=TARGET"];
+        let hierarchies = run(Command::new("findmnt").args(flags)).ok().out;
         let cgroup = Path::new(hierarchies.lines().next().unwrap())
             .join(format!("saltern-test-{}", site.host));
         fs::create_dir(&cgroup).unwrap();
@@ -113,6 +112,7 @@ impl<'a> Systemd<'a> {
         self.shell("systemctl daemon-reload").ok();
     }
 
+    /// Runs a script in the manager's mount namespace.
     pub fn shell(&self, script: &str) -> Ran {
         let mut command = Command::new("nsenter");
         command.arg(format!("--target={}", self.manager.pid())).args(["--mount", "sh", "-c"]);
@@ -126,39 +126,37 @@ impl<'a> Systemd<'a> {
             .env("XDG_RUNTIME_DIR", RUNTIME_DIR))
     }
 
+    /// Writes a file in the manager's mount namespace.
     pub fn write(&self, path: &str, text: &str) {
         self.site.write("handover", text);
         self.shell(&format!("install -D -m 644 $ROOT/handover '{path}'")).ok();
     }
 
+    /// Returns a property of `saltern.service`.
     pub fn property(&self, name: &str) -> String {
-        self.shell(&format!("systemctl show --value --property={name} saltern.service"))
-            .ok()
-            .out
-            .trim()
-            .into()
+        let shown =
+            self.shell(&format!("systemctl show --value --property={name} saltern.service")).ok();
+        shown.out.trim().into()
     }
 }
 
 impl Drop for Systemd<'_> {
     fn drop(&mut self) {
-        fn remove(cgroup: &Path) -> bool {
-            fs::read_dir(cgroup)
-                .into_iter()
-                .flatten()
-                .flatten()
-                .filter(|entry| entry.path().is_dir())
-                .for_each(|child| _ = remove(&child.path()));
-            fs::remove_dir(cgroup).is_ok()
-        }
         if std::thread::panicking() {
-            eprintln!(
-                "{}",
-                fs::read_to_string(format!("/proc/{}/root/run/saltern.out", self.manager.pid()))
-                    .unwrap_or_default()
-            );
+            let output = format!("/proc/{}/root/run/saltern.out", self.manager.pid());
+            eprintln!("{}", fs::read_to_string(output).unwrap_or_default());
         }
         let _ = fs::write(self.cgroup.join("cgroup.kill"), "1");
-        wait_until("the manager's processes to end", || remove(&self.cgroup));
+        wait_until("the manager's processes to end", || remove_cgroup(&self.cgroup));
     }
+}
+
+/// Removes a cgroup and those below it. Returns false while any of them has a process.
+fn remove_cgroup(cgroup: &Path) -> bool {
+    if let Ok(entries) = fs::read_dir(cgroup) {
+        for child in entries.flatten().filter(|entry| entry.path().is_dir()) {
+            remove_cgroup(&child.path());
+        }
+    }
+    fs::remove_dir(cgroup).is_ok()
 }

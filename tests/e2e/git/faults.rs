@@ -22,7 +22,7 @@ fn list(minion: &mut FakeMinion, saltenv: &str, prefix: &str) -> Json {
     minion.ask("_file_list", map! { "saltenv" => saltenv, "prefix" => prefix }).to_json()
 }
 
-/// A master that permissions apply to, even if the tests run as root.
+/// Starts a master that permissions apply to, even if the tests run as root.
 fn start_confined(site: &Site) -> Master<'_> {
     if !nix::unistd::geteuid().is_root() {
         return site.start();
@@ -95,7 +95,7 @@ fn a_root_that_cannot_be_listed_is_not_empty() {
         fs::rename(site.path("away"), site.path("srv/one")).unwrap();
         assert_eq!(list(minion, "base", ""), all);
 
-        // One that went long ago was removed on purpose.
+        // A root that went long ago was removed on purpose.
         fs::remove_dir_all(site.path("srv/one")).unwrap();
         fs::File::open(site.path("srv")).unwrap().set_modified(UNIX_EPOCH).unwrap();
         assert_eq!(list(minion, "base", ""), json!(["a"]));

@@ -22,7 +22,7 @@ const PASSWORD: &str = "s3cret %s $(id) 'é\\n";
 /// - `lure`: asks for the login, and then redirects to another server.
 struct Server {
     address: SocketAddr,
-    /// For each request, whether it had any login.
+    /// Whether each request so far had a login.
     requests: Arc<Mutex<Vec<bool>>>,
 }
 

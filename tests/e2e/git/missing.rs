@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 
 use super::{REMOTE, fetch};
 
-/// For each remote, what the command says that it lacks.
+/// Returns the refs that the command reports as missing, for each remote.
 fn missing_refs(site: &Site, command: &[&str]) -> Json {
     let answer = site.json(command);
     let remotes = answer["remotes"].as_array().unwrap();

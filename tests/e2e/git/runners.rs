@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use indoc::{formatdoc, indoc};
 use saltern_common::{Map, map};
 use saltern_tests::{Events, Repository, Site, Stock, on_both_series, run, wait_until};
 use serde_json::{Value as Json, json};
@@ -19,7 +20,7 @@ gitfs_remotes: ['file://$ROOT/states-repo']
 ext_pillar: [{git: ['master file://$ROOT/pillar-repo']}]
 ";
 
-/// The data of the first event of this backend, without its time.
+/// Returns the data of the next update event of this backend, without its time.
 fn next_update(events: &Events, backend: &str) -> Json {
     let mut data = events.next(&format!("salt/fileserver/{backend}/update")).data;
     data.take("_stamp");
@@ -37,10 +38,13 @@ fn runners_and_minions_see_one_commit_whoever_fetches(stock: Stock) {
         3006 => "gitfs_provider: pygit2\ngit_pillar_provider: gitpython",
         _ => "gitfs_provider: gitcli\ngit_pillar_provider: pygit2",
     };
-    let site = stock.plugin_site(&format!(
-        "{REMOTES}{providers}\nreactor: [{{go: ['salt://react.sls']}}]\nfileserver_events: true\n\
-        gitfs_update_interval: 3600\ngit_pillar_update_interval: 3600\nroots_update_interval: 3600"
-    ));
+    let site = stock.plugin_site(&formatdoc! {"
+        {REMOTES}{providers}
+        reactor: [{{go: ['salt://react.sls']}}]
+        fileserver_events: true
+        gitfs_update_interval: 3600
+        git_pillar_update_interval: 3600
+        roots_update_interval: 3600"});
     let files = [
         ("_pillar/own.py", "def ext_pillar(minion, pillar):\n    return {}"),
         ("react.sls", "x: {runner.state.orchestrate: [args: [mods: orch]]}"),
@@ -50,7 +54,10 @@ fn runners_and_minions_see_one_commit_whoever_fetches(stock: Stock) {
     let top = ("top.sls", "base: {'*': [word]}");
     let pillar = Repository::new(&site, "pillar-repo", &[top, ("word.sls", "word: one")]);
     site.write("pillar/top.sls", "base: {'py*': [code]}");
-    let code = "#!py\ndef run():\n    return {'file': __salt__['cp.get_file_str']('salt://word')}";
+    let code = indoc! {"
+        #!py
+        def run():
+            return {'file': __salt__['cp.get_file_str']('salt://word')}"};
     site.write("pillar/code.sls", code);
     site.write("states/kept", "");
     site.write("cache/gitfs/old-remote/_/HEAD", "");
@@ -58,7 +65,7 @@ fn runners_and_minions_see_one_commit_whoever_fetches(stock: Stock) {
         stock.run(&site, "salt-run", &[&["--out=json"], arguments].concat()).ok()
     };
 
-    // A fresh site.
+    // On a fresh site, runners see the first commit.
     let master = site.start();
     let mut minion = master.minion("web1");
     assert_eq!(salt_run(&["saltutil.sync_pillar"]).json(), json!(["pillar.own"]));
@@ -66,7 +73,7 @@ fn runners_and_minions_see_one_commit_whoever_fetches(stock: Stock) {
     assert_eq!(master.status().python.host, None, "no Python stays for this");
     wait_until("an old copy to go", || !site.path("cache/gitfs/old-remote").exists());
 
-    // saltern's hook.
+    // They see what `saltern git update` fetches.
     let events = master.events();
     push_states(&states, "two");
     states.git(&["branch", "dev"]);
@@ -77,7 +84,7 @@ fn runners_and_minions_see_one_commit_whoever_fetches(stock: Stock) {
     salt_run(&["state.orchestrate", "orch", "saltenv=dev"]).says("orchestrated-two");
     assert_eq!(salt_run(&["pillar.show_pillar", "web1"]).json(), json!({ "word": "two" }));
 
-    // Salt's hooks. A request made straight after one gets the new commit.
+    // Minions see what Salt's runners fetch, even in a request made straight afterwards.
     push_states(&states, "three");
     site.write("states/new", "");
     salt_run(&["fileserver.update"]);
@@ -116,7 +123,8 @@ fn check_says_when_salt_cannot_read_git(stock: Stock) {
     assert!(!report.contains("cannot read git"), "{report}");
     assert!(!site.path("cache").exists());
 
-    // A Salt that has neither library. It also notes who may enter the directory of its copies.
+    // These modules hide both of Salt's git libraries. One also notes who may enter the
+    // directory of Salt's copies.
     let note_mode = "import os, sys\n\
         open('$ROOT/mode', 'w').write(oct(os.stat(os.path.dirname(sys.argv[0]) + '/..').st_mode))";
     site.write("hidden/git.py", &format!("{note_mode}\nraise ImportError"));
@@ -124,14 +132,17 @@ fn check_says_when_salt_cannot_read_git(stock: Stock) {
     let oracle = saltern_tests::repository().join("tests/oracle");
     let path = std::env::join_paths([site.path("hidden"), oracle]).unwrap();
     site.configure(&REMOTES.replace("'file://$ROOT/states-repo'", "'file://u:s3cret@$ROOT/a b'"));
-    // As in a git hook.
+    // `GIT_DIR` is set as it would be in a git hook.
     let hooked = site.path("pillar-repo/.git");
     let before = site.read("pillar-repo/.git/config");
     let checked = run(site.command(&["check"]).env("PYTHONPATH", path).env("GIT_DIR", hooked));
     assert_eq!(site.read("pillar-repo/.git/config"), before);
     assert_eq!(site.read("mode"), "0o40700");
     let checked = checked
-        .says("`gitfs_remotes`: minions are served, but `salt-run` and orchestrations cannot read git")
+        .says(
+            "`gitfs_remotes`: minions are served, \
+             but `salt-run` and orchestrations cannot read git",
+        )
         .says("`ext_pillar`: minions are served")
         .says("for no URL")
         .says("salt-pip install pygit2");
@@ -144,7 +155,7 @@ fn every_copy_is_filled_and_one_that_cannot_be_is_reported() {
     site.lend(&["git"]);
     let repository = Repository::new(&site, "repo", &[]);
     repository.git(&["branch", "gone"]);
-    // Salt makes one for each branch that a runner has asked for.
+    // Salt makes a copy for each branch that a runner has asked for.
     let copies =
         ["master", "topic/one"].map(|branch| site.path("cache/git_pillar/own").join(branch));
     for copy in &copies {
@@ -169,8 +180,13 @@ fn every_copy_is_filled_and_one_that_cannot_be_is_reported() {
 
 #[test]
 fn updates_are_announced_with_fileserver_events() {
-    let settings = "fileserver_backend: [gitfs, roots]\ngitfs_remotes: ['file://$ROOT/repo']\n\
-        gitfs_update_interval: 1\nroots_update_interval: 1\nfile_ignore_glob: ['*.swp']\n";
+    let settings = indoc! {"
+        fileserver_backend: [gitfs, roots]
+        gitfs_remotes: ['file://$ROOT/repo']
+        gitfs_update_interval: 1
+        roots_update_interval: 1
+        file_ignore_glob: ['*.swp']
+    "};
     let site = Site::new(settings);
     site.lend(&["git"]);
     let repository = Repository::new(&site, "repo", &[("a", "one")]);

@@ -1,7 +1,9 @@
-//! Generated event text, printed in every kind of place: an injection is refused, and plain text is not.
+//! Generated event text is printed in every kind of place. An injection must be refused, and plain
+//! text must not be.
 //!
 //! The judge knows nothing of the guard. It looks at what the unguarded template gives.
 
+use indoc::{formatdoc, indoc};
 use saltern_common::{Map, Value, map};
 use saltern_config::{Loaded, yaml};
 use saltern_render::{Error, FileSource, Rendered, render_reaction, vet_reaction};
@@ -10,7 +12,7 @@ use serde_json::json;
 
 on_both_series!(what_salt_renders_is_held_to_the_same_rules);
 
-/// Each gives the one argument `say TEXT now`.
+/// The places in YAML. Each gives the one argument `say TEXT now`.
 const PLACES: [&str; 8] = [
     "\n      - say TEXT now",
     "\n      - \"say TEXT now\"",
@@ -21,7 +23,7 @@ const PLACES: [&str; 8] = [
     "\n      - |-\n        say TEXT now",
     "\n      - >-\n        say TEXT now",
 ];
-/// Each prints the text as it is.
+/// The ways to print in Jinja. Each prints the text as it is.
 const PRINTS: [&str; 5] = [
     "{{ data.text }}",
     "{{ data.text[:2] }}{{ data.text[2:] }}",
@@ -106,12 +108,19 @@ struct Tally {
 }
 
 fn reaction(argument: &str) -> String {
-    format!("x:\n  local.test.arg:\n    - tgt: web1\n    - arg:{argument}\n    - ret: end\n")
+    formatdoc! {"
+        x:
+          local.test.arg:
+            - tgt: web1
+            - arg:{argument}
+            - ret: end
+    "}
 }
 
 fn generate(dice: &mut Dice) -> Case {
     let text: String = (0..=dice.below(4)).map(|_| dice.pick(&PIECES)).collect();
-    let (body, print) = (reaction(dice.pick(&PLACES)), dice.pick(&PRINTS));
+    let body = reaction(dice.pick(&PLACES));
+    let print = dice.pick(&PRINTS);
     let template = MACRO.to_owned() + &body.replace("TEXT", print);
     let template = match dice.below(6) {
         0 => format!("{{% load_yaml as all %}}{template}{{% endload %}}{{{{ all | json }}}}"),
@@ -120,7 +129,7 @@ fn generate(dice: &mut Dice) -> Case {
     Case { template, pasted: body.replace("TEXT", &text), text, is_halved: print == PRINTS[1] }
 }
 
-/// The argument, if all else in `document` is as the template's author wrote it.
+/// Returns the argument, if all else in `document` is as the template's author wrote it.
 fn sole_argument(document: &Value) -> Option<&str> {
     let options = document.field("x").field("local.test.arg").as_list()?;
     let argument = options.get(1)?.field("arg").as_list()?.first()?.as_str()?;
@@ -136,7 +145,9 @@ impl Tally {
         match sole_argument(unguarded) {
             None => {
                 assert!(guarded.is_err(), "{case:#?} gave {guarded:?}");
-                self.injections += usize::from(!unguarded.is_nil());
+                if !unguarded.is_nil() {
+                    self.injections += 1;
+                }
             }
             Some(argument) if argument == format!("say {} now", case.text) => {
                 assert_eq!(guarded.as_ref(), Ok(unguarded), "{case:#?}");
@@ -162,7 +173,9 @@ fn loaded() -> Loaded {
 
 #[test]
 fn every_injection_is_refused_and_no_plain_text_is() {
-    let (loaded, mut dice, mut tally) = (loaded(), Dice(4), Tally::default());
+    let loaded = loaded();
+    let mut dice = Dice(4);
+    let mut tally = Tally::default();
     for case in (0..5000).map(|_| generate(&mut dice)) {
         let guarded = native(&loaded, &case.template, &map! { "text" => &case.text });
         tally.judge(&case, &yaml::parse(&case.pasted).unwrap_or_default(), guarded);
@@ -243,8 +256,12 @@ fn lists_filters_and_spaces_are_judged_by_what_they_do() {
 
 #[test]
 fn block_yaml_that_is_not_indented_adds_no_reaction() {
-    let template =
-        "x:\n  local.test.arg:\n    - tgt: web1\n    - arg:\n      - {{ data.text | yaml(False) }}";
+    let template = indoc! {"
+        x:
+          local.test.arg:
+            - tgt: web1
+            - arg:
+              - {{ data.text | yaml(False) }}"};
     let text = yaml::parse("{a: 1, z: {local.cmd.run: [tgt: db1, arg: [id]]}}").unwrap();
     let refusal = native(&loaded(), template, &map! { "text" => text }).err().unwrap();
     assert!(refusal.to_string().contains("r.sls:5: event data"), "{refusal}");

@@ -4,6 +4,7 @@ mod guard;
 mod same_bus;
 mod same_order;
 
+use indoc::{formatdoc, indoc};
 use saltern::client::bus;
 use saltern_common::event::Event;
 use saltern_common::{Map, Value, glob, map, python};
@@ -16,7 +17,7 @@ fn site(reaction: &str) -> Site {
     site
 }
 
-/// The next job as `minions arguments`, or else the next complaint of the reactor's.
+/// Returns the next job as `minions arguments`, or else the reactor's next error.
 fn outcome(events: &Events) -> String {
     loop {
         let Event { tag, data } = events.next("salt*");
@@ -35,16 +36,29 @@ fn outcome(events: &Events) -> String {
 
 #[test]
 fn both_argument_styles_start_jobs_and_wheel_moves_keys() {
-    let site = site(
-        "old:\n  local.test.arg:\n    - tgt: {{ data.id }}\n    - arg: [{{ tag }}]\n    - kwarg: {n: {{ data.data.n }}}\n\
-        new:\n  local.test.arg:\n    - tgt: db1,web1\n    - tgt_type: list\n    - args:\n      - n: 2\n\
-        key:\n  wheel.key.accept:\n    - args:\n      - match: 'new*'\n",
-    );
-    ["new1", "other"]
-        .iter()
-        .for_each(|id| site.write(&format!("pki/minions_pre/{id}"), &identity(1).public_pem));
+    let site = site(indoc! {"
+        old:
+          local.test.arg:
+            - tgt: {{ data.id }}
+            - arg: [{{ tag }}]
+            - kwarg: {n: {{ data.data.n }}}
+        new:
+          local.test.arg:
+            - tgt: db1,web1
+            - tgt_type: list
+            - args:
+              - n: 2
+        key:
+          wheel.key.accept:
+            - args:
+              - match: 'new*'
+    "});
+    for id in ["new1", "other"] {
+        site.write(&format!("pki/minions_pre/{id}"), &identity(1).public_pem);
+    }
     let master = site.start();
-    let ([mut web, _db], events) = (["web1", "db1"].map(|id| master.minion(id)), master.events());
+    let [mut web, _db] = ["web1", "db1"].map(|id| master.minion(id));
+    let events = master.events();
     web.fire("app/up", map! { "n" => 1 });
     assert_eq!(outcome(&events), "['db1', 'web1'] [{'n': 2, '__kwarg__': True}]");
     assert_eq!(outcome(&events), "['web1'] ['app/up', {'n': 1, '__kwarg__': True}]");
@@ -56,11 +70,16 @@ fn both_argument_styles_start_jobs_and_wheel_moves_keys() {
 fn event_data_changes_neither_the_yaml_nor_the_target_unnoticed() {
     let site = site("");
     let master = site.start();
-    let ([mut web, _db], events) = (["web1", "db1"].map(|id| master.minion(id)), master.events());
+    let [mut web, _db] = ["web1", "db1"].map(|id| master.minion(id));
+    let events = master.events();
     let mut react = |target: &str, argument: &str, text: &str| {
-        let reaction = format!(
-            "x:\n  local.test.echo:\n    - tgt: {target}\n    - arg:\n      - {argument}\n"
-        );
+        let reaction = formatdoc! {"
+            x:
+              local.test.echo:
+                - tgt: {target}
+                - arg:
+                  - {argument}
+        "};
         site.write("states/react.sls", &reaction);
         web.fire("app/up", map! { "text" => text });
         outcome(&events)
@@ -109,11 +128,16 @@ fn event_data_changes_neither_the_yaml_nor_the_target_unnoticed() {
 fn harmless_event_data_passes_and_only_the_target_is_judged_as_one() {
     let site = site("");
     let master = site.start();
-    let ([mut web, _db], events) = (["web1", "db1"].map(|id| master.minion(id)), master.events());
+    let [mut web, _db] = ["web1", "db1"].map(|id| master.minion(id));
+    let events = master.events();
     let mut react = |target: &str, text: &str| {
-        let reaction = format!(
-            "x:\n  local.test.echo:\n    - tgt: {target}\n    - arg:\n      - \"{{{{ data.data.text }}}}\"\n"
-        );
+        let reaction = formatdoc! {"
+            x:
+              local.test.echo:
+                - tgt: {target}
+                - arg:
+                  - \"{{{{ data.data.text }}}}\"
+        "};
         site.write("states/react.sls", &reaction);
         web.fire("app/up", map! { "text" => text });
         outcome(&events)
@@ -138,10 +162,12 @@ fn a_job_gets_its_executors_and_one_broken_file_of_a_glob_costs_only_itself() {
     site.write("react/a.sls", "x: [");
     site.write(
         "react/b.sls",
-        "x: {local.test.ping: [tgt: web1, module_executors: [splay], executor_opts: {splaytime: 3}]}",
+        "x: {local.test.ping: [tgt: web1, module_executors: [splay], \
+         executor_opts: {splaytime: 3}]}",
     );
     let master = site.start();
-    let ((mut web, mut jobs), events) = (master.member("web1"), master.events());
+    let (mut web, mut jobs) = master.member("web1");
+    let events = master.events();
     web.fire("app/up", Map::new());
     assert!(outcome(&events).contains("a.sls:1: not valid YAML"));
     let frame = block_on(jobs.socket.receive()).unwrap();
@@ -160,7 +186,8 @@ fn the_map_can_be_a_file_whose_edits_need_no_reload() {
     }
     site.write("map.yaml", "\u{feff}# Début\r\n- app/up:\r\n  - salt://one.sls\r\n");
     let master = site.start();
-    let (mut web, events) = (master.minion("web1"), master.events());
+    let mut web = master.minion("web1");
+    let events = master.events();
     web.fire("app/up", Map::new());
     assert_eq!(outcome(&events), "['web1'] ['one']");
 
@@ -188,7 +215,12 @@ fn check_names_missing_files_dead_rules_and_what_could_be_refused() {
     let site =
         Site::new("reactor: [{a: ['salt://react.sls', $ROOT/gone.sls]}, {b: x.sls, c: y.sls}]");
     let reaction = |target: &str, argument: &str| {
-        format!("x:\n  local.test.echo:\n    - tgt: {target}\n    - arg: [{argument}]\n")
+        formatdoc! {"
+            x:
+              local.test.echo:
+                - tgt: {target}
+                - arg: [{argument}]
+        "}
     };
     site.write("states/react.sls", &reaction("{{ data.id }}", "\"{{ data.msg }}\""));
     site.saltern(&["check"])
@@ -213,7 +245,8 @@ fn a_key_reaction_that_salt_would_not_run_moves_no_key() {
     site.write("pki/minions_pre/new1", &identity(1).public_pem);
     site.write("pki/minions_pre/new2", "not a key");
     let master = site.start();
-    let (mut web, events) = (master.minion("web1"), master.events());
+    let mut web = master.minion("web1");
+    let events = master.events();
     for options in ["arg: [new1]", "args: [match: new1, include_accepted: true]", "args: []"] {
         site.write("states/react.sls", &format!("x: {{wheel.key.accept: [{options}]}}"));
         web.fire("app/up", Map::new());
@@ -234,7 +267,8 @@ fn event_data_of_another_shape_deletes_no_other_key() {
         site.write(&format!("pki/minions_pre/{id}"), &identity(1).public_pem);
     }
     let master = site.start();
-    let (mut web, events) = (master.minion("web1"), master.events());
+    let mut web = master.minion("web1");
+    let events = master.events();
     for id in ["{k: ',*,'}", "[[a-z]]"] {
         web.fire("app/up", map! { "id" => yaml::parse(id).unwrap() });
         assert!(outcome(&events).contains("`match` must be a glob"), "{id}");
@@ -257,7 +291,8 @@ fn salt_renders_under_allow_undefined_and_is_still_guarded() {
         "x: {local.test.echo: [tgt: web1, arg: [\"a{{ data.absent }}: {{ data.data.x }}\"]]}",
     );
     let master = site.start();
-    let (mut web, events) = (master.minion("web1"), master.events());
+    let mut web = master.minion("web1");
+    let events = master.events();
     web.fire("app/up", map! { "x" => "b" });
     assert_eq!(outcome(&events), "['web1'] ['a: b']");
     // A key that is not text hides nothing from the guard.
@@ -272,9 +307,11 @@ fn salt_renders_under_allow_undefined_and_is_still_guarded() {
 fn failed_states_are_announced_when_results_come_in_a_list() {
     let site = Site::new("");
     let master = site.start();
-    let (mut web, events) = (master.minion("web1"), master.events());
+    let mut web = master.minion("web1");
+    let events = master.events();
     let load = yaml::parse(
-        "{jid: '1', fun: [test.ping, state.sls], retcode: [0, 2], return: [true, {'pkg_|-a_|-a_|-latest': {result: false}}]}",
+        "{jid: '1', fun: [test.ping, state.sls], retcode: [0, 2], \
+         return: [true, {'pkg_|-a_|-a_|-latest': {result: false}}]}",
     );
     web.ask("_return", load.unwrap().into_map().unwrap());
     assert_eq!(events.next("pkg.latest").data.field("retcode"), &2.into());
@@ -295,7 +332,9 @@ fn across_reloads_each_event_is_handled_by_exactly_one_generation() {
         );
     }
     let master = site.start();
-    let (_minion, events, addresses) = (master.minion("web1"), master.events(), master.addresses());
+    let _minion = master.minion("web1");
+    let events = master.events();
+    let addresses = master.addresses();
     for round in 0..20 {
         bus::fire(
             &addresses,
@@ -321,7 +360,8 @@ fn a_loop_is_slowed_and_reported() {
     let site = Site::new("auto_accept: true\nreactor: [{'salt/job/*/ret/*': [$ROOT/again.sls]}]");
     site.write("again.sls", "x: {local.test.ping: [tgt: m1]}");
     let master = site.start();
-    let (_swarm, events) = (master.swarm(1, None), master.events());
+    let _swarm = master.swarm(1, None);
+    let events = master.events();
     master.ping("m1");
     assert!(events.next("saltern/reactor/loop").data.text("event").unwrap().ends_with("/ret/m1"));
     site.saltern(&["status"]).ok().says("is being slowed");
@@ -332,7 +372,13 @@ fn a_peer_runs_what_it_is_granted_reads_only_its_own_jobs_and_loses_both_at_a_re
     let site = Site::new("peer: {'web.*': [test.ping, {'db*': [pkg.*]}]}");
     let master = site.start();
     let [mut web, mut db] = ["web1", "db1"].map(|id| master.minion(id));
-    let job = |target: &str, function: &str| map! { "tgt" => target, "fun" => function, "arg" => Value::List(vec![]) };
+    let job = |target: &str, function: &str| {
+        map! {
+            "tgt" => target,
+            "fun" => function,
+            "arg" => Value::List(vec![]),
+        }
+    };
     let nothing = Value::from(Map::new());
     for (target, function) in
         [("*", "pkg.upgrade"), ("db1", "cmd.run"), ("db1", "saltutil.find_job")]

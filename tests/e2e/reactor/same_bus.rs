@@ -1,4 +1,4 @@
-//! A minion's whole life, under the stock master and under saltern, puts the same events on the bus.
+//! A minion's whole life puts the same events on the bus under the stock master and under saltern.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -29,15 +29,16 @@ const FILES: [(&str, &str); 7] = [
     ("accept.sls", "x: {wheel.key.accept: [match: {{ data.id }}]}"),
     (
         "up.sls",
-        "job: {local.test.echo: [tgt: web1, arg: [\"{{ data.data.msg }}\"], module_executors: [direct_call]]}\n\
-        run: runner.test.arg",
+        "job: {local.test.echo: [tgt: web1, arg: [\"{{ data.data.msg }}\"], \
+         module_executors: [direct_call]]}\n\
+         run: runner.test.arg",
     ),
     ("again.sls", "x: {runner.test.sleep: [args: [s_time: 0]]}"),
     ("retire.sls", "x: {wheel.key.delete_dict: [args: [match: {minions: [web1]}]]}"),
     ("states/top.sls", "base: {'*': [fail]}"),
     ("states/fail.sls", "broken: test.fail_without_changes"),
 ];
-/// These are the same from one run to the next, so their values are compared too.
+/// The fields whose values are the same from one run to the next, and so are compared too.
 const STEADY: [&str; 11] = [
     "act",
     "arg",
@@ -108,7 +109,7 @@ impl Recording {
     }
 }
 
-/// The tag without its jid, the keys of the data, and those values that are steady.
+/// Returns the tag without its jid, the keys of the data, and those values that are steady.
 fn outline(event: &Event) -> String {
     let is_jid = |step: &str| step.len() == 20 && step.bytes().all(|byte| byte.is_ascii_digit());
     let steps = event.tag.split('/').map(|step| if is_jid(step) { "JID" } else { step });
@@ -127,7 +128,7 @@ fn outline(event: &Event) -> String {
     format!("{} {}", Vec::from_iter(steps).join("/"), Vec::from_iter(fields).join(" "))
 }
 
-fn furnished(stock: Stock) -> Site {
+fn site_with_reactions(stock: Stock) -> Site {
     // 3006 does not have this setting.
     let acts = if stock.series == 3008 { "[pend]" } else { "[]" };
     let site = stock.plugin_site(&format!("{SETTINGS}auth_events_autosign_grains: {acts}"));
@@ -138,7 +139,7 @@ fn furnished(stock: Stock) -> Site {
     site
 }
 
-fn live_a_life(stock: Stock, site: &Site) -> Vec<Event> {
+fn record_a_minions_life(stock: Stock, site: &Site) -> Vec<Event> {
     let mut bus = Recording::start(site);
     // The stock reactor starts late, and its threads race if two events name one key.
     wait_until("the reactor", || {
@@ -182,13 +183,13 @@ fn live_a_life(stock: Stock, site: &Site) -> Vec<Event> {
 fn a_minions_life_fires_the_same_events(stock: Stock) {
     let (theirs, ours) = std::thread::scope(|scope| {
         let theirs = scope.spawn(|| {
-            let site = furnished(stock);
+            let site = site_with_reactions(stock);
             let _master = stock.master(&site);
-            live_a_life(stock, &site)
+            record_a_minions_life(stock, &site)
         });
-        let site = furnished(stock);
+        let site = site_with_reactions(stock);
         let _master = site.start();
-        let ours = live_a_life(stock, &site);
+        let ours = record_a_minions_life(stock, &site);
         let stored = stock.run(&site, "salt-run", &["--out=json", "jobs.list_jobs"]);
         stored.ok().says("wheel.key.delete_dict");
         (theirs.join().unwrap(), ours)
@@ -210,7 +211,8 @@ fn a_minions_life_fires_the_same_events(stock: Stock) {
             |event: &&Event| !left_out.iter().any(|tag| glob::matches(tag, &event.tag));
         events.iter().filter(is_compared).map(outline).collect()
     };
-    let (theirs, ours) = (outlines(&theirs, &NOT_FIRED), outlines(&ours, &["saltern/member*"]));
+    let theirs = outlines(&theirs, &NOT_FIRED);
+    let ours = outlines(&ours, &["saltern/member*"]);
     let only_theirs: Vec<_> = theirs.difference(&ours).collect();
     let only_ours: Vec<_> = ours.difference(&theirs).collect();
     assert!(theirs == ours, "only on stock: {only_theirs:#?}\nonly on saltern: {only_ours:#?}");

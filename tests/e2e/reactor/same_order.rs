@@ -38,7 +38,9 @@ fn reaction_file(dice: &mut Dice, mark: &str) -> String {
         for call in calls {
             let mut items = vec!["tgt: web1", "arg: [MARK]"];
             // Now and then, a call is malformed: it has no function, or two.
-            if (*call == "local") != (dice.below(60) == 0) {
+            let is_malformed = dice.below(60) == 0;
+            let needs_function = *call == "local";
+            if needs_function != is_malformed {
                 items.push("test.arg");
             }
             items.extend((0..dice.below(3)).map(|_| dice.pick(&OPTIONS)));
@@ -52,7 +54,8 @@ fn reaction_file(dice: &mut Dice, mark: &str) -> String {
 fn reactions_merge_by_id_and_run_in_salts_order(stock: Stock) {
     let site = stock.site("reactor: $ROOT/map.yaml");
     let mut dice = Dice(13);
-    let (mut map, mut questions) = (String::new(), Vec::new());
+    let mut map = String::new();
+    let mut questions = Vec::new();
     for case in 0..CASES {
         for name in ["p", "q"] {
             let text = reaction_file(&mut dice, &format!("{case}/{name}"));
@@ -70,7 +73,8 @@ fn reactions_merge_by_id_and_run_in_salts_order(stock: Stock) {
     let expected = super::ask_salt(stock, &site, &questions);
 
     let master = site.start();
-    let (mut web, events) = (master.minion("web1"), master.events());
+    let mut web = master.minion("web1");
+    let events = master.events();
     for case in 0..CASES {
         web.fire(&format!("app/{case}"), Map::new());
     }

@@ -31,10 +31,18 @@ fn settings(stock: Stock, deadline: u32) -> String {
     );
     let app = json!({
         "target": "web*",
-        "templates": [{ "source": "salt://app.j2", "destination": "$ROOT/{{ grains.id }}/app/app.conf" }],
+        "templates": [{
+            "source": "salt://app.j2",
+             "destination": "$ROOT/{{ grains.id }}/app/app.conf",
+        }],
         "command": restart,
         "health": { "http": "http://$HOST:{{ grains.port }}/" },
-        "update": { "min_healthy_time": "0.5s", "healthy_deadline": deadline, "splay": "0.2s", "canary": 1 },
+        "update": {
+            "min_healthy_time": "0.5s",
+            "healthy_deadline": deadline,
+            "splay": "0.2s",
+            "canary": 1,
+        },
     });
     format!("saltern: {}", json!({ "salt_version": stock.series, "services": { "app": app } }))
 }
@@ -51,12 +59,9 @@ fn site(stock: Stock, deadline: u32) -> Site {
 }
 
 fn member(stock: Stock, site: &Site, master: &Master<'_>, number: u16) -> Daemon {
-    let minion = stock.minion(
-        site,
-        &format!("web{number}"),
-        &format!("grains: {{port: {}}}", 24600 + number),
-    );
-    master.wait_for_presence(&format!("web{number}"), "alive");
+    let id = format!("web{number}");
+    let minion = stock.minion(site, &id, &format!("grains: {{port: {}}}", 24600 + number));
+    master.wait_for_presence(&id, "alive");
     minion
 }
 
@@ -64,16 +69,16 @@ fn edit(site: &Site, word: &str) {
     site.write("states/word.j2", &format!("{{% set word = '{word}' %}}"));
 }
 
+/// Returns the word that a member's service answers with, unless it is down or unhealthy.
 fn served(site: &Site, number: u16) -> Option<String> {
-    let (mut stream, mut answer) =
-        (TcpStream::connect((site.host, 24600 + number)).ok()?, String::new());
-    stream
-        .write_all(b"GET / HTTP/1.0\r\n\r\n")
-        .and_then(|()| stream.read_to_string(&mut answer))
-        .ok()?;
+    let mut stream = TcpStream::connect((site.host, 24600 + number)).ok()?;
+    let mut answer = String::new();
+    stream.write_all(b"GET / HTTP/1.0\r\n\r\n").ok()?;
+    stream.read_to_string(&mut answer).ok()?;
     answer.contains(" 200 ").then(|| answer.lines().last().unwrap().into())
 }
 
+/// Returns the words that a member's service has been started with, in order.
 fn starts(site: &Site, number: u16) -> String {
     site.read(&format!("web{number}/app/starts")).split_whitespace().collect::<Vec<_>>().join(" ")
 }
@@ -81,20 +86,22 @@ fn starts(site: &Site, number: u16) -> String {
 #[track_caller]
 fn wait_for_state(site: &Site, state: &str, members: &[&str]) -> Json {
     let mut status = Json::Null;
-    let patient = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+    // The panic of a wait that gives up is caught, so that the last status can be shown.
+    let waited = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
         wait_until(state, || {
             status = site.json(&["rollout", "status", "app"]);
-            status["state"] == state
-                && status["members"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .map(|member| &member["state"])
-                    .eq(members)
-        })
+            let states = || status["members"].as_array().unwrap().iter().map(|one| &one["state"]);
+            status["state"] == state && states().eq(members)
+        });
     }));
-    assert!(patient.is_ok(), "{status}");
+    assert!(waited.is_ok(), "{status}");
     status
+}
+
+#[track_caller]
+fn wait_for_pause(site: &Site, members: &[&str], cause: &str) {
+    let status = wait_for_state(site, "paused", members);
+    assert!(status["reason"].as_str().unwrap().contains(cause), "{status}");
 }
 
 fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock: Stock) {
@@ -110,14 +117,16 @@ fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock
         let changes = scope.spawn(|| {
             let events = master.events();
             site.saltern(&["rollout", "pause", "app"]).ok();
-            ["draft", "two"].iter().for_each(|word| edit(&site, word));
+            for word in ["draft", "two"] {
+                edit(&site, word);
+            }
             let preview = site.saltern(&["rollout", "start", "app", "--dry-run"]).ok();
             preview.says(&site.expand("-$HOST 24601 one")).says(&site.expand("+$HOST 24603 two"));
             assert_eq!(starts(&site, 1), "one");
             site.saltern(&["rollout", "resume", "app"]).ok();
             events.next("saltern/rollout/app/done");
 
-            // It renders the same for all but one.
+            // This pillar changes the file of only one member.
             site.write("pillar/a.sls", "web2: own");
             site.write("pillar/top.sls", "base: {'*': [a]}");
             assert_eq!(events.next("saltern/rollout/app/healthy").data.text("id"), Some("web2"));
@@ -131,34 +140,21 @@ fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock
                 "states/app.j2",
                 &site.read("states/app.j2").replace("import word", "import word with context"),
             );
-            assert!(
-                wait_for_state(&site, "paused", &["owed", "current", "broken"])["reason"]
-                    .as_str()
-                    .unwrap()
-                    .contains("nonsense")
-            );
+            wait_for_pause(&site, &["owed", "current", "broken"], "nonsense");
 
             edit(&site, "bad");
-            assert!(
-                events
-                    .next("saltern/rollout/app/failed")
-                    .data
-                    .text("reason")
-                    .unwrap()
-                    .contains("runs on its earlier files again")
-            );
+            let failure = events.next("saltern/rollout/app/failed").data;
+            assert!(failure.text("reason").unwrap().contains("runs on its earlier files again"));
             wait_for_state(&site, "paused", &["failed", "current", "owed"]);
-            assert!(
-                site.read("web1/app/app.conf").ends_with("two")
-                    && site.read("web3/app/app.conf").ends_with("two")
-            );
+            assert!(site.read("web1/app/app.conf").ends_with("two"));
+            assert!(site.read("web3/app/app.conf").ends_with("two"));
             site.saltern(&["rollout", "abort", "app"]).ok().says("aborted");
             edit(&site, "three");
             events.next("saltern/rollout/app/done");
         });
         while !changes.is_finished() {
-            most_down =
-                most_down.max((1..=3).filter(|number| served(&site, *number).is_none()).count());
+            let down = (1..=3).filter(|number| served(&site, *number).is_none()).count();
+            most_down = most_down.max(down);
             thread::sleep(std::time::Duration::from_millis(20));
         }
     });
@@ -168,6 +164,11 @@ fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock
     );
     assert_eq!(most_down, 1);
 
+    roll_out_jobs(&site);
+}
+
+/// Tests `rollout run` on three members whose service is up.
+fn roll_out_jobs(site: &Site) {
     let append = site.expand("echo + >> $ROOT/trace; sleep 0.3; echo - >> $ROOT/trace; echo ran");
     let ran = site.json(&[
         "rollout",
@@ -180,10 +181,8 @@ fn a_good_change_never_has_two_down_and_a_bad_one_never_reaches_the_second(stock
         "cmd.shell",
         &append,
     ]);
-    assert_eq!(
-        (site.read("trace").replace('\n', ""), &ran["members"][2]["return"]),
-        ("+-+-+-".into(), &json!("ran"))
-    );
+    assert_eq!(site.read("trace").replace('\n', ""), "+-+-+-");
+    assert_eq!(ran["members"][2]["return"], json!("ran"));
     site.saltern(&["rollout", "run", "web*", "cmd.run", "echo x >> $ROOT/failures; false"])
         .exits(1)
         .says("web1: cmd.run failed");
@@ -228,20 +227,10 @@ fn an_owed_restart_survives_every_death(stock: Stock) {
     drop(first);
     site.write("web1/app/refuse", "");
     fs::remove_file(site.path("web1/app/hold")).unwrap();
-    assert!(
-        wait_for_state(&site, "paused", &["overdue", "owed"])["reason"]
-            .as_str()
-            .unwrap()
-            .contains("holds its slot")
-    );
+    wait_for_pause(&site, &["overdue", "owed"], "holds its slot");
     drop(second);
     let _first = stock.start_minion(&site, "web1", &[]);
-    assert!(
-        wait_for_state(&site, "paused", &["failed", "skipped"])["reason"]
-            .as_str()
-            .unwrap()
-            .contains("refused to start")
-    );
+    wait_for_pause(&site, &["failed", "skipped"], "refused to start");
 
     fs::remove_file(site.path("web1/app/refuse")).unwrap();
     site.saltern(&["rollout", "resume", "app"]).ok();
@@ -257,7 +246,8 @@ fn the_drift_check_finds_what_was_changed_by_hand_and_each_step_is_counted() {
     let site = site(Stock::V3008, 15);
     site.write(
         "etc/master.d/drift.conf",
-        "saltern: {drift_check: 2s, metrics: '$HOST:24700', services: {app: {watch: [$ROOT/certificate]}}}",
+        "saltern: {drift_check: 2s, metrics: '$HOST:24700', \
+         services: {app: {watch: [$ROOT/certificate]}}}",
     );
     site.write("certificate", "old");
     let master = site.start();
@@ -279,7 +269,8 @@ fn the_drift_check_finds_what_was_changed_by_hand_and_each_step_is_counted() {
 #[test]
 fn a_member_that_saw_older_files_than_the_master_is_checked_again() {
     let site = Site::new(
-        "saltern: {services: {app: {target: '*', unit: a, templates: [{source: 'salt://a', destination: /a}]}}}",
+        "saltern: {services: {app: {target: '*', unit: a, \
+         templates: [{source: 'salt://a', destination: /a}]}}}",
     );
     site.write("states/a", "new");
     let master = site.start();
@@ -320,7 +311,8 @@ fn check_validates_services() {
         ),
         ("{target: '*', unit: a, check: ' '}", "app.check`: must be a command"),
         (
-            "{target: '*', unit: a, templates: [{source: 'salt://a', destination: /a, check_cmd: 1}]}",
+            "{target: '*', unit: a, \
+             templates: [{source: 'salt://a', destination: /a, check_cmd: 1}]}",
             "check_cmd`: must be a command",
         ),
         (
@@ -359,7 +351,8 @@ fn check_warns_of_a_rollout_that_would_wait_for_ever_or_go_on_blindly() {
     }
     let service = |more: &str| {
         format!(
-            "services: {{web: {{target: '*', unit: a, templates: [{{source: 'salt://a', destination: /a}}], {more}}}}}"
+            "services: {{web: {{target: '*', unit: a, \
+             templates: [{{source: 'salt://a', destination: /a}}], {more}}}}}"
         )
     };
     warns(&service("change_mode: signal"), "", "no `check` or `check_cmd`");

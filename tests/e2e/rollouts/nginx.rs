@@ -1,5 +1,6 @@
 //! Real nginx under a real systemd, on a minion of each series: `check_cmd`, `check` and signals.
 
+use indoc::formatdoc;
 use nix::sys::signal::Signal;
 use saltern_tests::{Site, Stock, Systemd, has, repository, run, signal, wait_for, wait_until};
 use serde_json::{Value as Json, json};
@@ -18,7 +19,7 @@ fn edit(site: &Site, directive: &str) {
     );
 }
 
-/// Its minion has the first release's extension, and its nginx a program of its own.
+/// Starts a member whose minion has the first release's extension, and whose nginx is its own copy.
 fn install_member(site: &Site, systemd: &Systemd<'_>, id: &str, stock: Stock) {
     let settings =
         "systemd.scope: false\nproviders: {service: systemd_service}\nextension_modules: extmods";
@@ -30,13 +31,16 @@ fn install_member(site: &Site, systemd: &Systemd<'_>, id: &str, stock: Stock) {
         &format!("{modules}/saltern_diff.py"),
         include_str!("../../../python/minion/diffs.py"),
     );
-    let minion = format!(
-        "[Service]\nEnvironment=PATH=/usr/local/sbin:/usr/sbin:/usr/bin:/bin PYTHONPATH={}\n\
-        ExecStartPre=/bin/rm -rf $ROOT/{id}/var/run\nExecStart={} -c $ROOT/{id} --disable-keepalive\n\
-        StandardOutput=append:/run/saltern.out\nKillMode=process",
+    let minion = formatdoc! {"
+        [Service]
+        Environment=PATH=/usr/local/sbin:/usr/sbin:/usr/bin:/bin PYTHONPATH={}
+        ExecStartPre=/bin/rm -rf $ROOT/{id}/var/run
+        ExecStart={} -c $ROOT/{id} --disable-keepalive
+        StandardOutput=append:/run/saltern.out
+        KillMode=process",
         repository().join("tests/oracle").display(),
         stock.bin().join("salt-minion").display(),
-    );
+    };
     systemd.write(&format!("/run/units/minion-{id}.service"), &minion);
     let nginx = format!(
         "[Service]\nExecStart=$ROOT/{id}/nginx -c $ROOT/{id}/nginx.conf -g 'daemon off;'\n"
@@ -49,6 +53,7 @@ fn install_member(site: &Site, systemd: &Systemd<'_>, id: &str, stock: Stock) {
 }
 
 #[test]
+#[expect(clippy::too_many_lines, reason = "one long scenario")]
 fn a_file_that_nginx_refuses_is_never_left_installed_and_a_signal_that_cannot_do_is_a_restart() {
     if !has(&[Systemd::NEEDS, &["nginx"]].concat()) {
         return;
@@ -66,12 +71,12 @@ fn a_file_that_nginx_refuses_is_never_left_installed_and_a_signal_that_cannot_do
         master.wait_for_presence(id, "alive");
     }
     let configure = |services: Json| {
-        master
-            .apply(&json!({ "auto_accept": true, "saltern": { "services": services } }).to_string())
+        let settings = json!({ "auto_accept": true, "saltern": { "services": services } });
+        master.apply(&settings.to_string());
     };
     let watch = |name: &str| site.saltern(&["rollout", "status", name, "--watch"]);
     let serve = |word: &str| {
-        wait_until(word, || [1, 2].iter().all(|n| served(&site, *n).as_deref() == Some(word)))
+        wait_until(word, || [1, 2].iter().all(|n| served(&site, *n).as_deref() == Some(word)));
     };
     let pids = || MEMBERS.map(|(id, _)| site.read(&format!("{id}.pid")));
     let is_synced = |id: &str| {
@@ -80,7 +85,10 @@ fn a_file_that_nginx_refuses_is_never_left_installed_and_a_signal_that_cannot_do
 
     let mut nginx = json!({
         "target": "web*",
-        "templates": [{ "source": "salt://nginx.conf.j2", "destination": "$ROOT/{{ grains.id }}/nginx.conf" }],
+        "templates": [{
+            "source": "salt://nginx.conf.j2",
+             "destination": "$ROOT/{{ grains.id }}/nginx.conf",
+        }],
         "watch": ["$ROOT/{{ grains.id }}/nginx"],
         "unit": "nginx-{{ grains.id }}.service",
         "change_mode": "signal",
@@ -115,7 +123,8 @@ fn a_file_that_nginx_refuses_is_never_left_installed_and_a_signal_that_cannot_do
     serve("two");
     assert_eq!(pids(), first_pids);
 
-    // A highstate may install the same broken file before the turn does. Only `check_cmd` is left to find it.
+    // A highstate may install the same broken file before the turn does. Then only `check_cmd` is
+    // left to find it.
     nginx.as_object_mut().unwrap().remove("check");
     configure(json!({ "nginx": nginx }));
     watch("nginx").ok();
@@ -135,14 +144,21 @@ fn a_file_that_nginx_refuses_is_never_left_installed_and_a_signal_that_cannot_do
     serve("three");
 
     systemd.write("/run/units/nginx-web1.service.d/more.conf", "[Service]\nLimitNOFILE=999\n");
-    systemd.shell("cd $ROOT/web2 && cp nginx new && echo >>new && mv new nginx && systemctl daemon-reload").ok();
+    let replace_program = "cd $ROOT/web2 && cp nginx new && echo >>new && mv new nginx \
+        && systemctl daemon-reload";
+    systemd.shell(replace_program).ok();
     site.saltern(&["rollout", "start", "nginx"]).ok();
     watch("nginx").ok();
     assert!(pids().iter().zip(&first_pids).all(|(pid, first)| pid != first));
 
-    // Both die while a first installation is being checked. One's guard outlives it, and the other's does not.
-    let check = "cd $ROOT/{{ grains.id }}; echo $PPID >job; while [ -e $ROOT/hold ]; do sleep 0.1; done; nginx -t -c $PWD/new.conf";
-    let template = |name: &str| json!({ "source": "salt://broken", "destination": format!("$ROOT/{{{{ grains.id }}}}/{name}") });
+    // Both minions die while a first installation is being checked. The guard process of web1
+    // outlives its minion, and that of web2 does not.
+    let check = "cd $ROOT/{{ grains.id }}; echo $PPID >job; \
+        while [ -e $ROOT/hold ]; do sleep 0.1; done; nginx -t -c $PWD/new.conf";
+    let template = |name: &str| {
+        let destination = format!("$ROOT/{{{{ grains.id }}}}/{name}");
+        json!({ "source": "salt://broken", "destination": destination })
+    };
     site.write("states/broken", "nonsense on;");
     site.write("hold", "");
     for (id, _) in MEMBERS {

@@ -25,8 +25,9 @@ fn a_directory_that_is_away_for_a_moment_clears_no_failure_and_rolls_nothing_out
         master.minion(id).pillar(map! { "role" => "web" });
         Scripted::join(&master, id)
     });
-    let says =
-        |text: &str| _ = site.saltern(&["rollout", "status", "app", "--watch"]).exits(1).says(text);
+    let says = |text: &str| {
+        site.saltern(&["rollout", "status", "app", "--watch"]).exits(1).says(text);
+    };
     first.answer_check("current", "1");
     second.answer_check("current", "1");
     for root in ["pillar", "states"] {

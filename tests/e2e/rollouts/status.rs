@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use indoc::indoc;
 use saltern_common::crypto::HashType;
 use saltern_common::map;
 use saltern_tests::{Repository, Site, has};
@@ -11,7 +12,7 @@ use super::scripted::{Scripted, status, verdict};
 fn settings(command: &str) -> String {
     format!(
         "saltern: {{services: {{app: {{target: 'web*', command: {command}, \
-        templates: [{{source: 'salt://app.j2', destination: /app}}]}}}}}}\n"
+         templates: [{{source: 'salt://app.j2', destination: /app}}]}}}}}}\n"
     )
 }
 
@@ -28,7 +29,10 @@ fn no_edit_is_answered_with_the_verdict_on_the_files_before_it() {
     let mut member = Scripted::join(&master, "web1");
     let check = member.expect("saltern_service.check");
     let digest = |text: &str| HashType::Sha256.hex(text.as_bytes()).unwrap();
-    let sources = map! { "salt://included?saltenv=base" => digest("one"), "salt://tree/?saltenv=base" => digest("tree/a") };
+    let sources = map! {
+        "salt://included?saltenv=base" => digest("one"),
+        "salt://tree/?saltenv=base" => digest("tree/a"),
+    };
     member.answer(&check, map! { "outcome" => "current", "revision" => "1", "sources" => sources });
     let edits: [(&str, &dyn Fn()); 4] = [
         ("an included file", &|| site.write("states/included", "two")),
@@ -71,8 +75,10 @@ fn a_push_that_has_been_fetched_is_an_edit() {
     if !has(&["git"]) {
         return;
     }
-    let remotes = "fileserver_backend: [gitfs]\ngitfs_remotes: ['file://$ROOT/files']\n\
-        ext_pillar: [git: ['master file://$ROOT/data']]";
+    let remotes = indoc! {"
+        fileserver_backend: [gitfs]
+        gitfs_remotes: ['file://$ROOT/files']
+        ext_pillar: [git: ['master file://$ROOT/data']]"};
     let site = Site::new(&(settings("start") + remotes));
     site.lend(&["git"]);
     let files = Repository::new(&site, "files", &[("app.j2", "one")]);

@@ -29,27 +29,28 @@ fn generate(site: &Site, seed: u64) {
     }
     symlink("root", top.join("current")).unwrap();
     let links: Vec<_> = (0..5).map(|number| format!("{}/l{number}", dice.pick(&PLACES))).collect();
-    // Salt never finishes a layout with two loops, so one link at most leads to a directory that has links.
-    let wanderer = dice.below(links.len());
+    // Salt never finishes a layout with two loops, so at most one link leads to a directory that
+    // has links.
+    let looping = dice.below(links.len());
     for (number, link) in links.iter().enumerate() {
-        let others = links.iter().enumerate().filter(|(other, _)| *other != wanderer);
+        let others = links.iter().enumerate().filter(|(other, _)| *other != looping);
         let mut destinations: Vec<&str> = others.map(|(_, link)| link.as_str()).collect();
         destinations.extend(FILES);
         destinations.extend(["root/empty", "out/empty", "root/none", "out/none/x", "current/f"]);
         let destination =
-            if number == wanderer { dice.pick(&PLACES) } else { dice.pick(&destinations) };
+            if number == looping { dice.pick(&PLACES) } else { dice.pick(&destinations) };
         let dir = link.rsplit_once('/').unwrap().0;
         let target = match dice.below(4) {
             0 => top.join(destination).to_str().unwrap().into(),
             1 => format!("{}{destination}", "../".repeat(dir.split('/').count())),
-            2 => format!("./{}", shortest_way(dir, destination)),
-            _ => shortest_way(dir, destination),
+            2 => format!("./{}", relative_path(dir, destination)),
+            _ => relative_path(dir, destination),
         };
         symlink(target, top.join(link)).unwrap();
     }
 }
 
-fn shortest_way(from: &str, to: &str) -> String {
+fn relative_path(from: &str, to: &str) -> String {
     let shared = from.split('/').zip(to.split('/')).take_while(|(a, b)| a == b).count();
     let up = from.split('/').skip(shared).map(|_| "..");
     let steps: Vec<_> = up.chain(to.split('/').skip(shared)).collect();
@@ -66,7 +67,7 @@ fn any_layout_of_links_is_listed_as_salt_lists_it(stock: Stock) {
     for seed in 0..layouts {
         generate(&site, seed);
     }
-    // The same layouts in git, with a submodule beside them.
+    // The same layouts go into git, with a submodule beside them.
     let repository = Repository::new(&site, "envs", &[]);
     let submodule = format!("160000,{},vendor/module", "1".repeat(40));
     repository.git(&["update-index", "--add", "--cacheinfo", &submodule]);
@@ -85,7 +86,7 @@ fn any_layout_of_links_is_listed_as_salt_lists_it(stock: Stock) {
             format!("fileserver_followsymlinks: {follows}\nfileserver_ignoresymlinks: {ignores}");
         settings.push(format!("{}\n{links}", roots("root")));
     }
-    // A root that is itself a link, and git before and after the roots.
+    // In these, the root is itself a link, and git comes before or after the roots.
     let git = "gitfs_remotes: ['file://$ROOT/envs']";
     settings.push(format!("{}\n{git}\nfileserver_backend: [gitfs, roots]", roots("current")));
     let last = "fileserver_backend: [roots, gitfs]\nfileserver_ignoresymlinks: true";
