@@ -1,14 +1,17 @@
 //! A client of the event bus.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytes::BytesMut;
 use saltern_common::event::{self, Event};
-use saltern_protocol::Site;
+use saltern_protocol::ClientSettings;
 use tokio::io::AsyncReadExt;
 use tokio::net::UnixStream;
+
+const READ_SIZE: usize = 64 << 10;
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct EventReader {
     stream: UnixStream,
@@ -16,14 +19,12 @@ pub struct EventReader {
 }
 
 impl EventReader {
-    pub async fn connect(site: &Site) -> std::io::Result<Self> {
-        Ok(Self {
-            stream: UnixStream::connect(&site.event_reader_socket).await?,
-            buffer: BytesMut::new(),
-        })
+    pub async fn connect(settings: &ClientSettings) -> io::Result<Self> {
+        let stream = UnixStream::connect(&settings.event_reader_socket).await?;
+        Ok(Self { stream, buffer: BytesMut::new() })
     }
 
-    /// Loses nothing if it is cancelled.
+    /// Waits for the next event. No event is lost if the future is dropped.
     pub async fn next(&mut self) -> Result<Event> {
         loop {
             while let Some(body) = event::take_body(&mut self.buffer)? {
@@ -31,19 +32,25 @@ impl EventReader {
                     return Ok(event);
                 }
             }
-            self.buffer.reserve(64 << 10);
-            ensure!(
-                self.stream.read_buf(&mut self.buffer).await? > 0,
-                "the master closed the event bus"
-            );
+            self.buffer.reserve(READ_SIZE);
+            let received = self.stream.read_buf(&mut self.buffer).await?;
+            ensure!(received > 0, "the master closed the event bus");
         }
     }
 }
 
-pub fn fire(site: &Site, events: impl IntoIterator<Item = Event>) -> std::io::Result<()> {
-    let mut stream = std::os::unix::net::UnixStream::connect(&site.event_writer_socket)?;
-    stream.set_write_timeout(Some(Duration::from_secs(10)))?;
-    events.into_iter().try_for_each(|event| {
-        stream.write_all(&event::frame(&event.pack(site.salt_version, event::MAX_FRAME)))
-    })
+/// Puts events on the bus.
+pub fn fire(settings: &ClientSettings, events: impl IntoIterator<Item = Event>) -> io::Result<()> {
+    let mut stream = std::os::unix::net::UnixStream::connect(&settings.event_writer_socket)?;
+    stream.set_write_timeout(Some(WRITE_TIMEOUT))?;
+    for event in events {
+        let body = event.pack(settings.salt_version, event::MAX_FRAME);
+        stream.write_all(&event::frame(&body))?;
+    }
+    Ok(())
+}
+
+/// Returns the jid and the minion's id, if `tag` is that of a job's return.
+pub fn parse_return_tag(tag: &str) -> Option<(&str, &str)> {
+    tag.strip_prefix("salt/job/")?.split_once("/ret/")
 }

@@ -7,14 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use nix::unistd::{User, geteuid};
-use saltern_config::{Files, Whereabouts};
-use saltern_protocol::{Command, Site, VERSION, locator, socket_path};
+use nix::unistd::{Uid, User, geteuid};
+use saltern_config::{Files, SalvagedPaths};
+use saltern_protocol::{ClientSettings, Command, VERSION, locator, socket_path};
 use serde::de::DeserializeOwned;
 
-/// Longer than the master's own deadlines, so that it is the one to say what is slow.
-const PATIENCE: Duration = Duration::from_secs(330);
+/// This is longer than the master's own deadlines, so that the master gets to say what is slow.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(330);
 
+/// The error for a configuration directory whose master is not running.
 #[derive(Debug, thiserror::Error)]
 #[error("no master is running for {}; start one, or name its directory with -c", .0.display())]
 pub struct NoMaster(pub PathBuf);
@@ -23,71 +24,44 @@ pub struct NoMaster(pub PathBuf);
 #[error("permission denied: only root and the master's own user may control it")]
 struct Denied;
 
-pub struct Control(BufReader<UnixStream>, PathBuf);
+/// A connection to the control socket.
+pub struct Control {
+    stream: BufReader<UnixStream>,
+    config_dir: PathBuf,
+}
 
 impl Control {
-    /// Finds the master of `config_dir` even if its files are broken, or have moved `sock_dir`.
+    /// Finds the master of `config_dir`, even if its files are broken or name another `sock_dir`.
     pub fn connect(config_dir: &Path) -> Result<Self> {
-        let whereabouts = Whereabouts::guess(&Files::read(config_dir));
-        let stream = match Self::by_locator(config_dir, &whereabouts) {
+        let salvaged = SalvagedPaths::guess(&Files::read(config_dir));
+        let stream = match connect_by_locator(config_dir, salvaged.user.as_deref()) {
             Some(stream) => stream,
-            None => Self::by_path(config_dir, &whereabouts)?,
+            None => connect_by_path(config_dir, &salvaged.sock_dir)?,
         };
-        stream.set_read_timeout(Some(PATIENCE))?;
-        Ok(Self(BufReader::new(stream), config_dir.into()))
+        stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
+        Ok(Self { stream: BufReader::new(stream), config_dir: config_dir.into() })
     }
 
-    /// Anyone can take an abstract address, so it counts only if the right user listens there.
-    fn by_locator(config_dir: &Path, whereabouts: &Whereabouts) -> Option<UnixStream> {
-        let stream = UnixStream::connect_addr(&locator(config_dir).ok()?).ok()?;
-        let listener = getsockopt(&stream, PeerCredentials).ok()?.uid();
-        let named = || User::from_name(whereabouts.user.as_ref()?).ok()?;
-        ([0, geteuid().as_raw()].contains(&listener)
-            || named().is_some_and(|user| user.uid.as_raw() == listener))
-        .then_some(stream)
-    }
-
-    fn by_path(config_dir: &Path, whereabouts: &Whereabouts) -> Result<UnixStream> {
-        match UnixStream::connect(socket_path(&whereabouts.sock_dir)) {
-            Ok(stream) => Ok(stream),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Denied.into()),
-            Err(_) => Err(NoMaster(config_dir.into()).into()),
-        }
-    }
-
-    /// Empty if the master has hung up.
-    fn exchange(&mut self, request: &serde_json::Value) -> Result<String> {
-        // A master that refuses us says why and hangs up, so there may be an answer even if this fails.
-        let _ = self.0.get_mut().write_all(format!("{request}\n").as_bytes());
-        let mut line = String::new();
-        match self.0.read_line(&mut line) {
-            Err(error) if error.kind() != ErrorKind::ConnectionReset => {
-                Err(error).context("the master does not answer")
-            }
-            _ => Ok(line),
-        }
-    }
-
-    /// The master holds this connection until it ends.
-    pub fn wait_for_end(mut self) -> Result<()> {
-        self.0.fill_buf().context("the master is still running").map(drop)
-    }
-
+    /// Sends a command and waits for its answer. If an upgrade closes the connection first, a
+    /// command that is safe to repeat is sent once more.
     pub fn ask<Answer: DeserializeOwned>(&mut self, command: &Command) -> Result<Answer> {
         let mut request = serde_json::to_value(command)?;
         request["version"] = VERSION.into();
+
         let mut line = self.exchange(&request)?;
         if line.is_empty()
-            && let Ok(again) = Self::connect(&self.1)
+            && let Ok(reconnected) = Self::connect(&self.config_dir)
         {
             ensure!(
                 command.is_repeatable(),
-                "the master was upgraded or restarted before it answered; see whether this took effect"
+                "the master was upgraded or restarted before it answered; \
+                 see whether this took effect"
             );
-            *self = again;
+            *self = reconnected;
             line = self.exchange(&request)?;
         }
         ensure!(!line.is_empty(), "the master stopped before it answered");
+
         let answer: serde_json::Value = serde_json::from_str(&line)?;
         match answer["error"].as_str() {
             Some(_) if answer["denied"] == true => Err(Denied.into()),
@@ -95,14 +69,65 @@ impl Control {
             None => Ok(serde_json::from_value(answer)?),
         }
     }
+
+    /// Waits for a stopping master to exit. The master keeps the connection open until then.
+    pub fn wait_for_end(mut self) -> Result<()> {
+        self.stream.fill_buf().context("the master is still running")?;
+        Ok(())
+    }
+
+    /// Sends a request and returns the answer's line, which is empty if the master has hung up.
+    fn exchange(&mut self, request: &serde_json::Value) -> Result<String> {
+        // A master that refuses a client says why and hangs up, so there may be an answer to read
+        // even if the write fails.
+        let _ = self.stream.get_mut().write_all(format!("{request}\n").as_bytes());
+
+        let mut line = String::new();
+        match self.stream.read_line(&mut line) {
+            Err(error) if error.kind() != ErrorKind::ConnectionReset => {
+                Err(error).context("the master does not answer")
+            }
+            _ => Ok(line),
+        }
+    }
 }
 
-/// As the running master has it, or else as the files do.
-pub fn site(config_dir: &Path) -> Result<Site> {
+/// Anyone can bind an abstract address, so the listener must be root, this user or `master_user`.
+fn connect_by_locator(config_dir: &Path, master_user: Option<&str>) -> Option<UnixStream> {
+    let address = locator(config_dir).ok()?;
+    let stream = UnixStream::connect_addr(&address).ok()?;
+    let listener = Uid::from_raw(getsockopt(&stream, PeerCredentials).ok()?.uid());
+    let is_trusted = listener.is_root()
+        || listener == geteuid()
+        || master_user.and_then(uid_of) == Some(listener);
+    is_trusted.then_some(stream)
+}
+
+fn uid_of(name: &str) -> Option<Uid> {
+    let user = User::from_name(name).ok()??;
+    Some(user.uid)
+}
+
+fn connect_by_path(config_dir: &Path, sock_dir: &Path) -> Result<UnixStream> {
+    match UnixStream::connect(socket_path(sock_dir)) {
+        Ok(stream) => Ok(stream),
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Denied.into()),
+        Err(_) => Err(NoMaster(config_dir.into()).into()),
+    }
+}
+
+/// Asks the running master for its settings, or reads them from the files if no master is running
+/// or this user may not ask it.
+pub fn client_settings(config_dir: &Path) -> Result<ClientSettings> {
     match Control::connect(config_dir).and_then(|mut control| control.ask(&Command::Site {})) {
         Err(error) if error.is::<NoMaster>() || error.is::<Denied>() => {
-            Ok(Site::of(&saltern_host::compile(Files::read(config_dir), config_dir)?.config))
+            let loaded = saltern_host::compile(Files::read(config_dir), config_dir)?;
+            Ok(ClientSettings::of(&loaded.config))
         }
         answer => answer,
     }
 }
+
+// Released programs use this name.
+#[doc(hidden)]
+pub use client_settings as site;

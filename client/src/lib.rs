@@ -6,7 +6,9 @@ pub mod minion;
 pub mod publisher;
 pub mod socket;
 
-/// Commands are short and mostly wait, so one thread is enough.
+/// Runs a client's work to its end on the calling thread. A client mostly waits, so one thread is
+/// enough.
 pub fn block_on<T>(work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(work)
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(work)
 }

@@ -1,4 +1,4 @@
-//! The peer's end of a ZMTP connection.
+//! The client's end of a ZMTP connection.
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
@@ -12,15 +12,16 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-/// As long as a stock minion waits.
+/// A stock minion waits this long too.
 const REPLY_DEADLINE: Duration = Duration::from_secs(60);
+const MIN_READ_SIZE: usize = 2048;
 
 pub struct Socket {
     stream: TcpStream,
     decoder: Decoder,
     buffer: BytesMut,
-    /// What came while a ping was unanswered.
-    early: VecDeque<Incoming>,
+    /// The messages that arrived while [`ping`](Self::ping) waited for its answer.
+    backlog: VecDeque<Incoming>,
 }
 
 impl Socket {
@@ -32,10 +33,12 @@ impl Socket {
                 stream,
                 decoder: Decoder::new(own_type),
                 buffer: BytesMut::new(),
-                early: VecDeque::new(),
+                backlog: VecDeque::new(),
             };
             socket.send(&zmtp::handshake(own_type)).await?;
-            socket.next().await.map(|_ready| socket)
+            // The first thing to arrive is the end of the master's handshake.
+            socket.next().await?;
+            anyhow::Ok(socket)
         };
         timeout(REPLY_DEADLINE, connect)
             .await?
@@ -46,7 +49,7 @@ impl Socket {
         Ok(self.stream.write_all(bytes).await?)
     }
 
-    /// The last frame of the next message. Pings are answered on the way.
+    /// Returns the last frame of the next message, and answers any ping that comes before it.
     pub async fn receive(&mut self) -> Result<Bytes> {
         loop {
             match self.next().await? {
@@ -57,44 +60,40 @@ impl Socket {
         }
     }
 
-    /// Returns once the peer has read all that was sent before.
+    /// Returns once the master has read everything that was sent before.
     pub async fn ping(&mut self) -> Result<()> {
         self.send(&zmtp::ping()).await?;
-        let mut early = VecDeque::new();
+        let mut backlog = VecDeque::new();
         loop {
             match self.next().await? {
                 Incoming::Alive => break,
-                other => early.push_back(other),
+                other => backlog.push_back(other),
             }
         }
-        self.early = early;
+        self.backlog = backlog;
         Ok(())
     }
 
+    /// Sends a request as a REQ socket does, and waits for the reply.
     pub async fn request(&mut self, envelope: &Map) -> Result<Value> {
         self.send(&zmtp::message(&[Vec::new(), msgpack::encode_map(envelope)])).await?;
-        Ok(msgpack::decode(
-            &timeout(REPLY_DEADLINE, self.receive())
-                .await
-                .context("the master does not answer")??,
-        )?)
+        let reply = timeout(REPLY_DEADLINE, self.receive()).await;
+        let frame = reply.context("the master does not answer")??;
+        Ok(msgpack::decode(&frame)?)
     }
 
     async fn next(&mut self) -> Result<Incoming> {
+        if let Some(incoming) = self.backlog.pop_front() {
+            return Ok(incoming);
+        }
         loop {
-            if let Some(incoming) = self
-                .early
-                .pop_front()
-                .map_or_else(|| self.decoder.decode(&mut self.buffer), |early| Ok(Some(early)))?
-            {
+            if let Some(incoming) = self.decoder.decode(&mut self.buffer)? {
                 return Ok(incoming);
             }
-            self.buffer
-                .reserve(self.decoder.declared().saturating_sub(self.buffer.len()).max(2048));
-            ensure!(
-                self.stream.read_buf(&mut self.buffer).await? > 0,
-                "the master closed the connection"
-            );
+            let missing = self.decoder.declared().saturating_sub(self.buffer.len());
+            self.buffer.reserve(missing.max(MIN_READ_SIZE));
+            let received = self.stream.read_buf(&mut self.buffer).await?;
+            ensure!(received > 0, "the master closed the connection");
         }
     }
 }

@@ -19,6 +19,7 @@ pub const EVENT_READER_SOCKET: &str = "master_event_pub.ipc";
 /// Salt's name for the socket in `sock_dir` to which events are written.
 pub const EVENT_WRITER_SOCKET: &str = "master_event_pull.ipc";
 
+/// Returns the path of the control socket.
 pub fn socket_path(sock_dir: &Path) -> PathBuf {
     sock_dir.join(CONTROL_SOCKET)
 }
@@ -35,9 +36,12 @@ pub fn locator(config_dir: &Path) -> io::Result<UnixAddr> {
     UnixAddr::from_abstract_name(format!("saltern/{digest}"))
 }
 
-/// What a client needs to work with a master, whatever has since become of its files.
+/// The settings that a client needs to work with a master.
+///
+/// A running master reports its own, because its files may have changed since it read them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ClientSettings {
+    /// The address of `ret_port`. A master that listens everywhere is reached on loopback.
     pub request_address: SocketAddr,
     pub pki_dir: PathBuf,
     pub cachedir: PathBuf,
@@ -46,7 +50,9 @@ pub struct ClientSettings {
     pub user: Option<String>,
     pub salt_version: Series,
     pub hash_type: HashType,
+    /// Salt's `timeout`, in seconds.
     pub timeout: f64,
+    /// Salt's `gather_job_timeout`, in seconds.
     pub gather_job_timeout: f64,
     pub rotate_aes_key: bool,
     pub preserve_minion_cache: bool,

@@ -12,7 +12,9 @@ use crate::rollouts::RolloutJob;
 /// The version of the protocol, which requests and answers carry in their `version` field.
 pub const VERSION: u64 = 1;
 
-/// A misspelt field is refused: `dryrun` must not make a real reload.
+/// A request to the master.
+///
+/// An unknown field is refused, so that a misspelt `dryrun` cannot cause a real reload.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Command {
@@ -22,11 +24,13 @@ pub enum Command {
         dry_run: bool,
     },
     ConfigShow {
+        /// Whether to include the defaults.
         #[serde(default)]
         all: bool,
     },
     ConfigHistory {},
     ConfigRollback {
+        /// `None` means the generation before the current one.
         generation: Option<Generation>,
     },
     WorkersRestart {},
@@ -34,6 +38,7 @@ pub enum Command {
     Members {
         #[serde(default)]
         selection: Selection,
+        /// The statuses to list. An empty list means all of them.
         #[serde(default)]
         status: Vec<Presence>,
     },
@@ -44,6 +49,7 @@ pub enum Command {
         id: String,
         #[serde(default)]
         notice: Notice,
+        /// Whether to grant the leave even if `saltern.availability` forbids it.
         #[serde(default)]
         force: bool,
     },
@@ -52,6 +58,7 @@ pub enum Command {
     },
     MemberTag {
         id: String,
+        /// An empty value removes its tag.
         tags: BTreeMap<String, String>,
     },
     Stop {
@@ -80,11 +87,13 @@ pub enum Command {
         job: RolloutJob,
     },
     Upgrade {},
+    /// Asks for the [`ClientSettings`](crate::ClientSettings).
     Site {},
 }
 
 impl Command {
-    /// Whether it can be sent again, if an upgrade closes the connection before the answer.
+    /// Whether the command is safe to send again when an upgrade has closed the connection before
+    /// the answer came.
     pub fn is_repeatable(&self) -> bool {
         !matches!(
             self,

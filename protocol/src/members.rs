@@ -1,9 +1,12 @@
+//! The types of the commands about members, which are the minions with an accepted key.
+
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use saltern_common::MinionId;
 use serde::{Deserialize, Serialize};
 
+/// A target, and the way to read it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Selection {
@@ -15,16 +18,17 @@ pub struct Selection {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Presence {
+    /// The member is connected.
     Alive,
-    /// Announced, and still connected.
+    /// The member has announced a leave, and is still connected.
     Leaving,
-    /// Announced, gone, and expected back.
+    /// The member has gone on an announced leave, and is expected back.
     Offline,
-    /// For good.
+    /// The member has gone for good.
     Left,
-    /// Gone unannounced, or overdue.
+    /// The member has gone without notice, or has not come back in time.
     Failed,
-    /// Accepted, and never seen.
+    /// The member's key is accepted, but it has never connected.
     #[default]
     None,
 }
@@ -36,7 +40,7 @@ pub struct MemberStatus {
     pub since: Option<Timestamp>,
     pub reason: Option<String>,
     pub expected_back: Option<Timestamp>,
-    /// False for one that has yet to come back after the master's start, whatever its status.
+    /// After the master starts, this is false until the member reconnects, whatever its status.
     pub connected: bool,
     pub tags: BTreeMap<String, String>,
 }
@@ -46,6 +50,7 @@ pub struct MemberList {
     pub members: Vec<MemberStatus>,
 }
 
+/// Whether a member may take a leave, and why.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LeaveVerdict {
     pub allowed: bool,
@@ -64,7 +69,14 @@ impl Presence {
         [Self::Alive, Self::Leaving, Self::Offline, Self::Left, Self::Failed, Self::None];
 
     pub fn name(self) -> &'static str {
-        ["alive", "leaving", "offline", "left", "failed", "none"][self as usize]
+        match self {
+            Self::Alive => "alive",
+            Self::Leaving => "leaving",
+            Self::Offline => "offline",
+            Self::Left => "left",
+            Self::Failed => "failed",
+            Self::None => "none",
+        }
     }
 
     pub fn is_present(self) -> bool {

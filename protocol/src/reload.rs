@@ -14,24 +14,26 @@ pub enum Outcome {
     Applied,
     Unchanged,
     Rejected,
-    /// Of a dry run that would not be rejected.
+    /// A dry run found that the reload would not be rejected.
     Valid,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReloadReport {
     pub result: Outcome,
-    /// The one in force afterwards.
+    /// The generation that is in force afterwards.
     pub generation: Generation,
     pub time: Timestamp,
+    /// `start`, `last-good`, `signal`, `command`, `watch` or `rollback`.
     pub trigger: String,
     pub user: Option<String>,
     pub changes: Vec<Change>,
     pub errors: Vec<Problem>,
     pub warnings: Vec<Problem>,
-    /// Whom the changes would touch. Only a dry run has it.
+    /// The minions that the changes would affect. Only a dry run fills this in.
     pub impact: Option<Impact>,
-    /// The settings that a dry run tried, from which that is worked out.
+    /// The settings that a dry run tried, from which the master works out `impact`. They are never
+    /// sent to a client.
     #[serde(skip)]
     #[doc(hidden)]
     pub tried: Option<Bytes>,
@@ -39,7 +41,7 @@ pub struct ReloadReport {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Generations {
-    /// Oldest first.
+    /// The recorded generations, oldest first.
     pub generations: Vec<HistoryEntry>,
 }
 
@@ -47,6 +49,7 @@ pub struct Generations {
 pub struct HistoryEntry {
     pub generation: Generation,
     pub time: Timestamp,
+    /// `start`, `last-good`, `signal`, `command`, `watch` or `rollback`.
     pub trigger: String,
     pub user: Option<String>,
     pub changes: Vec<Change>,
@@ -64,17 +67,17 @@ impl Outcome {
 }
 
 impl ReloadReport {
+    /// Begins a report, which says `rejected` until the reload has got further.
     pub fn new(trigger: &str, user: Option<String>) -> Self {
-        let (changes, errors, warnings) = (Vec::new(), Vec::new(), Vec::new());
         Self {
             result: Outcome::Rejected,
             generation: 0,
             time: Timestamp::now(),
             trigger: trigger.into(),
             user,
-            changes,
-            errors,
-            warnings,
+            changes: Vec::new(),
+            errors: Vec::new(),
+            warnings: Vec::new(),
             impact: None,
             tried: None,
         }

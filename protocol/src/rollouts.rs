@@ -1,3 +1,5 @@
+//! The types of the commands about rollouts.
+
 use std::collections::BTreeMap;
 
 use saltern_common::MinionId;
@@ -6,6 +8,7 @@ use serde_json::Value as Json;
 
 use crate::members::Selection;
 
+/// A function to run on a few members at a time.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RolloutJob {
@@ -13,9 +16,10 @@ pub struct RolloutJob {
     pub function: String,
     #[serde(default)]
     pub arguments: Vec<Json>,
-    /// These two are as in a service's definition.
+    /// The health check, as under `health` in a service's definition.
     #[serde(default)]
     pub health: Json,
+    /// The pace of the rollout, as under `update` in a service's definition.
     #[serde(default)]
     pub update: Json,
 }
@@ -28,12 +32,12 @@ pub struct RolloutList {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RolloutStatus {
     pub service: String,
-    /// Rises with each one that starts.
+    /// The rollout's number, which rises with each rollout that starts.
     pub rollout: u64,
     /// `checking`, `running`, `paused`, `aborted` or `done`; `preview` for a dry run.
     pub state: String,
     pub reason: String,
-    /// In the order of their turns.
+    /// The members, in the order of their turns.
     pub members: Vec<RolloutMember>,
 }
 
@@ -43,9 +47,9 @@ pub struct RolloutMember {
     /// `checking`, `current`, `owed`, `updating`, `skipped`, `failed`, `overdue` or `broken`.
     pub state: String,
     pub reason: String,
-    /// Of a job.
+    /// The function's return, if the rollout runs a job.
     #[serde(rename = "return")]
     pub result: Option<Json>,
-    /// Of a dry run, by path.
+    /// How each file would change, by path. Only a dry run fills this in.
     pub diffs: BTreeMap<String, String>,
 }

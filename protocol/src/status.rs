@@ -15,11 +15,13 @@ pub struct Status {
     pub pid: u32,
     pub release: String,
     pub generation: Generation,
-    /// The generation whose settings run in place of the files', after a rollback or `--last-good`.
+    /// The generation whose settings are used instead of the files, after a rollback or a start
+    /// with `--last-good`.
     pub restored_from: Option<Generation>,
     pub files_differ: bool,
-    /// What a reload would change, or why it would be rejected.
+    /// The settings that a reload would change.
     pub pending_changes: Vec<String>,
+    /// Why a reload would be rejected.
     pub file_errors: Vec<Problem>,
     pub last_reload: ReloadReport,
     pub workers: Vec<WorkerStatus>,
@@ -33,20 +35,21 @@ pub struct Status {
     /// Why the accepted keys cannot be listed, if they cannot.
     #[serde(default)]
     pub keys_error: Option<String>,
-    /// Files of ours that were found damaged.
+    /// The master's own files that it found damaged, and moved out of the way.
     pub set_aside: Vec<PathBuf>,
-    /// Since the start, for readers that had no room.
+    /// How many events have been dropped since the start because a reader had fallen behind.
     pub events_dropped: u64,
     pub minions_connected: usize,
     pub event_readers: usize,
     pub requests_in_flight: usize,
+    /// How many requests wait for a worker, by kind of request.
     pub queued: BTreeMap<String, usize>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct WorkerStatus {
     pub pid: u32,
-    /// `None` while it is starting.
+    /// This is `None` while the worker is starting.
     pub generation: Option<Generation>,
     pub state: WorkerState,
 }
@@ -59,16 +62,18 @@ pub enum WorkerState {
     Draining,
 }
 
+/// A series of workers that died as they started.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct CrashLoop {
     pub failures: u32,
     pub retry_in_seconds: f64,
 }
 
+/// The state of a remote of gitfs or git_pillar.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RemoteStatus {
     pub url: String,
-    /// The last success since the master started.
+    /// The time of the last successful fetch since the master started.
     pub fetched: Option<Timestamp>,
     /// Why the latest fetch failed, if it did.
     pub error: Option<String>,
@@ -78,7 +83,7 @@ pub struct RemoteStatus {
     /// The branches, tags and commits that the settings name and the remote lacks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing_refs: Vec<String>,
-    /// Whether its mirror is gone, so that nothing of it is served.
+    /// Whether the local mirror is gone, so that nothing from the remote is served.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mirror_missing: bool,
 }
@@ -103,18 +108,18 @@ pub struct ServiceStatus {
     pub name: String,
     pub pid: Option<u32>,
     pub restarts: u64,
-    /// Why it last ended.
+    /// Why its process last ended.
     pub error: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ReturnerStatus {
     pub name: String,
-    /// `events` or `jobs`.
+    /// What the returner stores: `events` or `jobs`.
     pub content: String,
     pub waiting: usize,
     pub dropped: u64,
-    /// Why it is down, if it is.
+    /// Why the returner is down, if it is.
     pub error: Option<String>,
 }
 

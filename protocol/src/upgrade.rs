@@ -6,10 +6,12 @@ use serde::{Deserialize, Serialize};
 pub struct UpgradeReport {
     /// `upgraded`, `refused` or `fell_back`.
     pub result: String,
-    /// Of the binary that runs now.
+    /// The version of the binary that is running afterwards.
     pub release: String,
+    /// Why the new binary did not take over, if it did not.
     pub reason: Option<String>,
-    /// How many were carried over, and for how long nothing was served.
+    /// How many connections were handed over.
     pub connections: usize,
+    /// For how many milliseconds nothing was served.
     pub pause_ms: f64,
 }
