@@ -1,4 +1,4 @@
-//! The `saltern` command: arguments and output, and the clients that the commands are made of.
+//! The `saltern` command: its arguments, its commands and their output, and simulated minions.
 
 pub mod swarm;
 
@@ -9,31 +9,38 @@ mod output;
 use std::process::ExitCode;
 
 use clap::Parser;
-
-pub use saltern_client as client;
+use saltern_client::control::NoMaster;
 
 use arguments::{Arguments, Command};
-use client::control::NoMaster;
 use output::Output;
+
+pub use saltern_client as client;
 
 const FAILED: u8 = 1;
 const NO_MASTER: u8 = 3;
 
+/// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
-    if !matches!(
+
+    // The binary blocks signals as it starts, so that an early SIGHUP cannot kill a master. Other
+    // commands must stop at Ctrl-C.
+    let keeps_signals_blocked = matches!(
         arguments.command,
         Command::Master(_) | Command::Worker { .. } | Command::Impact { .. }
-    ) {
+    );
+    if !keeps_signals_blocked {
         saltern_master::signals::unblock();
     }
-    let output = Output::new(arguments.json);
+
+    let output = Output { is_json: arguments.json };
     match commands::run(arguments, &output) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => FAILED.into(),
         Err(error) => {
             output.failure(&error);
-            if error.is::<NoMaster>() { NO_MASTER } else { FAILED }.into()
+            let status = if error.is::<NoMaster>() { NO_MASTER } else { FAILED };
+            status.into()
         }
     }
 }

@@ -6,102 +6,132 @@ use std::io::{ErrorKind, Write};
 use anstyle::{AnsiColor, Style};
 use saltern_common::Value;
 use saltern_common::text::printable;
-use saltern_config::{Problem, yaml};
+use saltern_config::{Problem, Report, yaml};
 use serde::Serialize;
+use serde_json::json;
 
 pub(crate) const GOOD: Style = AnsiColor::Green.on_default().bold();
 pub(crate) const BAD: Style = AnsiColor::Red.on_default().bold();
 pub(crate) const NOTABLE: Style = AnsiColor::Yellow.on_default().bold();
 pub(crate) const NAME: Style = Style::new().bold();
-pub(crate) const ASIDE: Style = Style::new().dimmed();
+pub(crate) const DIM: Style = Style::new().dimmed();
 
-/// Text that may be anyone's, made safe for a terminal and styled.
+/// The exit status that a shell shows for a process that SIGPIPE has killed.
+const BROKEN_PIPE: i32 = 141;
+
+/// Escapes control characters, since the text may come from a minion and go to a terminal.
+pub(crate) fn plain(text: impl Display) -> String {
+    printable(&text.to_string()).into()
+}
+
+/// Escapes text as [`plain`] does, and gives it a style.
 pub(crate) fn paint(style: Style, text: impl Display) -> String {
-    format!("{style}{}{style:#}", printable(&text.to_string()))
+    format!("{style}{}{style:#}", plain(text))
 }
 
-/// A value on one line.
-pub(crate) fn brief(value: &serde_json::Value) -> String {
-    printable(&value.as_str().map_or_else(|| value.to_string(), Into::into)).into()
+/// Formats a value on one line: text without quotes, and anything else as JSON.
+pub(crate) fn one_line(value: &serde_json::Value) -> String {
+    match value.as_str() {
+        Some(text) => plain(text),
+        None => plain(value),
+    }
 }
 
-/// As many of them as make a readable line.
-pub(crate) fn names(all: &[impl Display]) -> String {
-    const SHOWN: usize = 20;
-    let shown =
-        all.iter().take(SHOWN).map(|name| paint(Style::new(), name)).collect::<Vec<_>>().join(", ");
-    match all.len().saturating_sub(SHOWN) {
+/// Joins as many names as make a readable line, and counts the rest.
+pub(crate) fn short_list(names: &[impl Display]) -> String {
+    const MAX_SHOWN: usize = 20;
+    let shown: Vec<_> = names.iter().take(MAX_SHOWN).map(plain).collect();
+    let shown = shown.join(", ");
+    match names.len().saturating_sub(MAX_SHOWN) {
         0 => shown,
         rest => format!("{shown} and {rest} more (--json has all)"),
     }
 }
 
-/// A value as indented lines. Text keeps its own lines, since it is often a command's output.
+/// Formats a value as indented lines. Text keeps its own lines and tabs, since it is often the
+/// output of a command.
 pub(crate) fn indented(value: &Value) -> String {
-    let text = value.as_str().map_or_else(|| yaml::emit(value), Into::into);
-    let line = |line: &str| {
-        format!("    {}", line.split('\t').map(printable).collect::<Vec<_>>().join("\t"))
+    let text = match value.as_str() {
+        Some(text) => text.into(),
+        None => yaml::emit(value),
     };
-    text.lines().map(line).collect::<Vec<_>>().join("\n")
+    let indent = |line: &str| {
+        let cells: Vec<_> = line.split('\t').map(printable).collect();
+        format!("    {}", cells.join("\t"))
+    };
+    let lines: Vec<_> = text.lines().map(indent).collect();
+    lines.join("\n")
 }
 
+/// A command gives its result both as lines and as a document, and this prints one of the two.
 pub(crate) struct Output {
     pub(crate) is_json: bool,
 }
 
 impl Output {
-    pub(crate) fn new(is_json: bool) -> Self {
-        Self { is_json }
-    }
-
-    /// Printed only without `--json`.
+    /// Prints a line, unless `--json` was given.
     pub(crate) fn line(&self, line: impl Display) {
         if !self.is_json {
-            self.raw(format!("{line}\n").as_bytes());
+            self.write_line(line);
         }
     }
 
-    /// Printed only with `--json`.
+    /// Prints a document, if `--json` was given.
     pub(crate) fn document(&self, document: &impl Serialize) {
         if self.is_json {
-            self.raw(
-                format!("{}\n", serde_json::to_string(document).unwrap_or_default()).as_bytes(),
-            );
+            self.write_line(serde_json::to_string(document).unwrap_or_default());
         }
     }
 
-    pub(crate) fn raw(&self, bytes: &[u8]) {
-        let mut stdout = anstream::stdout().lock();
-        match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
-            // As if by SIGPIPE, which Rust ignores: the reader has what it wanted.
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(141),
-            Err(error) => {
-                self.note(format!("cannot write the output: {error}"));
-                std::process::exit(1);
-            }
-            Ok(()) => {}
-        }
-    }
-
-    /// On standard error, so with `--json` too.
+    /// Prints a line on standard error, with or without `--json`.
     pub(crate) fn note(&self, note: impl Display) {
         let _ = writeln!(anstream::stderr(), "{note}");
     }
 
-    pub(crate) fn problems(&self, errors: &[Problem], warnings: &[Problem]) {
-        warnings
-            .iter()
-            .for_each(|warning| self.line(format!("{} {warning}", paint(NOTABLE, "warning:"))));
-        errors.iter().for_each(|error| self.line(format!("{} {error}", paint(BAD, "error:"))));
+    pub(crate) fn note_warning(&self, warning: impl Display) {
+        self.note(format!("{} {}", paint(NOTABLE, "warning:"), plain(warning)));
     }
 
+    pub(crate) fn note_error(&self, error: impl Display) {
+        self.note(format!("{} {}", paint(BAD, "error:"), plain(error)));
+    }
+
+    /// Prints the problems of a configuration, as part of a command's result.
+    pub(crate) fn problems(&self, errors: &[Problem], warnings: &[Problem]) {
+        for warning in warnings {
+            self.line(format!("{} {warning}", paint(NOTABLE, "warning:")));
+        }
+        for error in errors {
+            self.line(format!("{} {error}", paint(BAD, "error:")));
+        }
+    }
+
+    /// Prints the error that ended a command.
     pub(crate) fn failure(&self, error: &anyhow::Error) {
         let message = format!("{error:#}");
-        message
-            .lines()
-            .for_each(|line| self.note(format!("{} {}", paint(BAD, "error:"), printable(line))));
-        let errors =
-            error.downcast_ref::<saltern_config::Report>().map_or(&[][..], |report| &report.errors);
-        self.document(&serde_json::json!({ "error": message, "errors": errors }));
+        for line in message.lines() {
+            self.note_error(line);
+        }
+
+        let errors: &[Problem] = match error.downcast_ref::<Report>() {
+            Some(report) => &report.errors,
+            None => &[],
+        };
+        self.document(&json!({ "error": message, "errors": errors }));
+    }
+
+    fn write_line(&self, line: impl Display) {
+        let line = format!("{line}\n");
+        let mut stdout = anstream::stdout().lock();
+        match stdout.write_all(line.as_bytes()).and_then(|()| stdout.flush()) {
+            Ok(()) => {}
+            // A reader such as `head` has all that it wants. Rust ignores SIGPIPE, which would
+            // otherwise end the process here.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(BROKEN_PIPE),
+            Err(error) => {
+                self.note(format!("cannot write the output: {error}"));
+                std::process::exit(1);
+            }
+        }
     }
 }

@@ -12,9 +12,9 @@ fn printed(arguments: &[&str]) -> String {
 
 #[test]
 fn a_mistake_in_usage_exits_with_2() {
-    for arguments in
-        [&[][..], &["frobnicate"], &["run", "*"], &["run", "-N", "-G", "web", "test.ping"]]
-    {
+    let mistakes: [&[&str]; 4] =
+        [&[], &["frobnicate"], &["run", "*"], &["run", "-N", "-G", "web", "test.ping"]];
+    for arguments in mistakes {
         assert_eq!(saltern(arguments).status.code(), Some(2), "{arguments:?}");
     }
 }

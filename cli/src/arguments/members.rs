@@ -1,73 +1,87 @@
+//! The arguments of `saltern members`, `member` and `minion`.
+
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
 use saltern_common::duration;
 use saltern_common::ipc::Notice;
-use saltern_master::control::protocol::Presence;
+use saltern_protocol::Presence;
 
-use super::TargetKind;
+use super::target::TargetKind;
 
 #[derive(Args)]
-pub(crate) struct Members {
+pub(crate) struct MembersArgs {
     #[command(flatten)]
     pub(crate) kind: TargetKind,
     /// A glob of minion ids, unless a flag says otherwise
     #[arg(default_value = "*")]
     pub(crate) target: String,
-    /// Only those with one of these, joined by commas
-    #[arg(short, long, value_delimiter = ',', value_parser = presence())]
+    /// Show only the minions with this status; separate several with commas
+    #[arg(short, long, value_delimiter = ',', value_parser = presence_parser())]
     pub(crate) status: Vec<Presence>,
-    /// Go on, and print each change. With --json, each is a line
+    /// Keep running, and print each change. With --json, each change is one line
     #[arg(short, long)]
     pub(crate) watch: bool,
 }
 
 #[derive(Subcommand)]
-pub(crate) enum Member {
-    /// Announce that it is going, if `saltern.availability` can spare it
+pub(crate) enum MemberCommand {
+    /// Announce that a minion will be away, if `saltern.availability` allows it
     ///
-    /// The check and the leave are one step, so two at once cannot both take the last slot.
+    /// The check and the announcement are one step, so two commands at the same time cannot take a
+    /// nodegroup below its `min_alive`.
     Leave {
+        /// The minion's id
         id: String,
         #[command(flatten)]
-        absence: Absence,
-        /// Wait until it can be spared: for an hour, or as in --wait=10m
-        #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "1h", value_parser = duration::parse)]
+        leave: LeaveArgs,
+        /// Wait until the minion may go: for up to an hour, or as long as given, as in --wait=10m
+        #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true)]
+        #[arg(default_missing_value = "1h", value_parser = duration::parse)]
         wait: Option<Duration>,
-        /// Go even if it cannot be spared
+        /// Announce the leave even if `saltern.availability` does not allow it
         #[arg(long, conflicts_with = "wait")]
         force: bool,
     },
-    /// End its leave. One that connects again needs no such step
-    Return { id: String },
-    /// Say by the exit status whether it could go now, and why
-    CanLeave { id: String },
-    /// Set its tags; NAME= removes one
-    Tag {
+    /// End a minion's leave. A leave also ends by itself when the minion reconnects
+    Return {
+        /// The minion's id
         id: String,
-        #[arg(required = true, value_name = "NAME=VALUE", value_parser = tag)]
+    },
+    /// Say whether a minion may go now, and why. The exit status is 0 if it may
+    CanLeave {
+        /// The minion's id
+        id: String,
+    },
+    /// Set a minion's tags
+    Tag {
+        /// The minion's id
+        id: String,
+        /// The tags to set; NAME= with no value removes a tag
+        #[arg(required = true, value_name = "NAME=VALUE", value_parser = parse_tag)]
         tags: Vec<(String, String)>,
     },
 }
 
 #[derive(Args)]
-pub(crate) struct Absence {
-    /// When to expect it back [default: 10m]
+pub(crate) struct LeaveArgs {
+    /// How long the absence will last [default: 10m]
     #[arg(long = "for", value_name = "TIME", value_parser = duration::parse)]
     length: Option<Duration>,
+    /// The reason, for others to read
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
-    /// It is not coming back
+    /// Announce that the absence is permanent
     #[arg(long, conflicts_with = "length")]
     permanent: bool,
 }
 
 #[derive(Subcommand)]
-pub(crate) enum Minion {
-    /// Have minions apply their own configuration files, and print each result
+pub(crate) enum MinionCommand {
+    /// Make minions reload their own configuration files, and print each result
     ///
-    /// They need saltern's extension, which a highstate or `saltutil.sync_all` brings them.
+    /// The minions need saltern's extension, which a highstate or `saltutil.sync_all` installs.
     Reload {
         #[command(flatten)]
         kind: TargetKind,
@@ -76,7 +90,7 @@ pub(crate) enum Minion {
     },
 }
 
-impl Absence {
+impl LeaveArgs {
     pub(crate) fn notice(&self) -> Notice {
         Notice {
             seconds: self.length.map(|length| length.as_secs_f64()),
@@ -86,15 +100,14 @@ impl Absence {
     }
 }
 
-fn presence() -> impl TypedValueParser<Value = Presence> {
+fn presence_parser() -> impl TypedValueParser<Value = Presence> {
     let named = |name: String| {
         Presence::ALL.into_iter().find(|status| status.name() == name).unwrap_or_default()
     };
     PossibleValuesParser::new(Presence::ALL.map(Presence::name)).map(named)
 }
 
-fn tag(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=')
-        .map(|(name, value)| (name.into(), value.into()))
-        .ok_or("it must be NAME=VALUE")
+fn parse_tag(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("it must be NAME=VALUE")?;
+    Ok((name.into(), value.into()))
 }

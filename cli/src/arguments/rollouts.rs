@@ -1,68 +1,84 @@
+//! The arguments of `saltern rollout`.
+
 use clap::{Args, Subcommand};
 
-use super::TargetKind;
+use super::target::TargetKind;
 
 #[derive(Subcommand)]
-pub(crate) enum Rollout {
-    /// Show where each service and job stands
+pub(crate) enum RolloutCommand {
+    /// Show the state of the rollout of each service and job
     List,
-    /// Show each member's state, and the reason for it
+    /// Show each minion's state in a rollout, and the reason for it
     Status {
+        /// The name that `rollout list` shows
         service: String,
-        /// Print each change until it is done, paused or aborted; the exit status is 0 only for done, with a member current
+        /// Print each change until the rollout is done, paused or aborted. The exit status is 0
+        /// only if it is done and at least one minion is up to date
         #[arg(short, long)]
         watch: bool,
     },
-    /// Check every member now, and roll out what is owed. Rollouts also start by themselves
+    /// Check every minion now, and update those that are behind. Rollouts also start by themselves
     Start {
+        /// The name that `rollout list` shows
         service: String,
-        /// Only show the order, and how each member's files would change
+        /// Change nothing, but show the order of the minions and how their files would change
         #[arg(long)]
         dry_run: bool,
     },
-    /// Begin no further turn until `resume`
-    Pause { service: String },
-    /// Go on, and try the members that failed again
-    Resume { service: String },
-    /// Give up on this change, until there is a newer one. What is owed stays owed
-    Abort { service: String },
-    /// Run a function on a few minions at a time, each only when the ones before are healthy
+    /// Start on no further minion until `resume`
+    Pause {
+        /// The name that `rollout list` shows
+        service: String,
+    },
+    /// Continue a paused rollout, and retry the minions that failed
+    Resume {
+        /// The name that `rollout list` shows
+        service: String,
+    },
+    /// Stop rolling out this change. The minions that are behind stay so until the next change
+    Abort {
+        /// The name that `rollout list` shows
+        service: String,
+    },
+    /// Run a function on a few minions at a time, moving on only when they are healthy
     ///
-    /// It goes on in the master if this command is interrupted.
-    Run(Box<RolloutRun>),
+    /// The master runs the rollout, so it continues if you interrupt this command.
+    Run(Box<RolloutRunArgs>),
 }
 
 #[derive(Args)]
-pub(crate) struct RolloutRun {
+pub(crate) struct RolloutRunArgs {
     #[command(flatten)]
     pub(crate) kind: TargetKind,
-    /// How many at once, or a percentage [default: 1]
+    /// How many minions to run on at once, as a number or a percentage [default: 1]
     #[arg(long, value_name = "N")]
     pub(crate) max_parallel: Option<String>,
-    /// How many must be healthy before any other goes [default: 0]
+    /// How many minions go first, and must be healthy before the others start [default: 0]
     #[arg(long, value_name = "N")]
     pub(crate) canary: Option<String>,
-    /// How long each must stay healthy [default: 10s with a health check, else 0s]
+    /// How long each minion must stay healthy [default: 10s with a health check, else 0s]
     #[arg(long, value_name = "TIME")]
     pub(crate) min_healthy_time: Option<String>,
-    /// How long each has for the function and its health [default: 5m]
+    /// How long each minion has to run the function and become healthy [default: 5m]
     #[arg(long, value_name = "TIME")]
     pub(crate) healthy_deadline: Option<String>,
-    /// The longest that each waits first, at random [default: 0s]
+    /// Make each minion wait a random time first, up to this long [default: 0s]
     #[arg(long, value_name = "TIME")]
     pub(crate) splay: Option<String>,
-    /// Healthy means that this URL answers, as seen from the minion
+    /// Health check: this URL must answer a request from the minion
     #[arg(long, value_name = "URL")]
     pub(crate) http: Option<String>,
-    /// Healthy means that this takes connections
+    /// Health check: this port must accept a connection from the minion
     #[arg(long, value_name = "[HOST:]PORT")]
     pub(crate) tcp: Option<String>,
-    /// Healthy means that this succeeds
+    /// Health check: this command must succeed on the minion
     #[arg(long, value_name = "COMMAND")]
     pub(crate) command: Option<String>,
     /// A glob of minion ids, unless a flag says otherwise
     pub(crate) target: String,
+    /// The function, such as system.reboot
     pub(crate) function: String,
+    /// The function's arguments
     #[arg(value_name = "ARG", allow_negative_numbers = true)]
     pub(crate) arguments: Vec<String>,
 }

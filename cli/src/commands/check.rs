@@ -1,11 +1,14 @@
+//! `saltern check`.
+
 use std::path::Path;
 
 use saltern_common::python;
-use saltern_config::{Files, Loaded, NO_PYTHON, Report, Support, support_of};
+use saltern_config::{Files, Loaded, NO_PYTHON, Problem, Report, Support, support_of};
 use saltern_host::Host;
+use serde::Serialize;
 use serde_json::json;
 
-use crate::output::{BAD, GOOD, NAME, Output, paint};
+use crate::output::{BAD, GOOD, NAME, Output, paint, plain};
 
 const HEADINGS: [(Support, &str); 5] = [
     (Support::Native, "Served natively"),
@@ -15,11 +18,12 @@ const HEADINGS: [(Support, &str); 5] = [
     (Support::FreeForm, "Left to plug-ins and templates"),
 ];
 
-/// What is looked at once the settings are valid. Each must be harmless beside a running master.
+/// The checks that run once the settings are valid. Each must be harmless beside a running master.
 ///
-/// An error is what would stop a start, or keep the master from doing what the files say.
+/// They report an error for anything that would stop a start, or would keep the master from doing
+/// what the files say.
 const INSPECTIONS: &[fn(&Loaded) -> Report] = &[
-    // A master would start without these files.
+    // A master would start without these files, but could not roll out their services.
     |loaded| Report { errors: saltern_worker::missing_service_files(loaded), warnings: Vec::new() },
     saltern_config::acl::inspect,
     saltern_config::git::inspect,
@@ -30,64 +34,98 @@ const INSPECTIONS: &[fn(&Loaded) -> Report] = &[
     saltern_worker::review_top_files,
 ];
 
+/// A top-level key of the configuration, with the place where it is set.
+#[derive(Serialize)]
+struct KeySupport {
+    key: String,
+    support: Support,
+    file: Option<String>,
+    line: Option<usize>,
+}
+
 pub(super) fn run(dir: &Path, output: &Output) -> bool {
     let files = Files::read(dir);
-    let keys: Vec<_> = files.settings.keys().map(python::str).collect();
-    let supports: Vec<_> = keys.iter().map(|key| support_of(&files, key)).collect();
-    let describe = |key: &String| {
-        let place = files.problem(std::slice::from_ref(key), "");
-        json!({ "key": key, "support": support_of(&files, key), "file": place.file, "line": place.line })
+    let file_count = files.sources.len();
+    let keys = classify_keys(&files);
+    let Report { errors, warnings } = match saltern_host::compile(files, dir) {
+        Ok(loaded) => inspect(loaded, dir),
+        Err(rejection) => rejection,
     };
-    let (described, file_count): (Vec<_>, _) =
-        (keys.iter().map(describe).collect(), files.sources.len());
-    let report = saltern_host::compile(files, dir)
-        .map_or_else(|rejection| rejection, |loaded| look_further(loaded, dir));
 
-    for (kind, heading) in HEADINGS {
-        let names: Vec<_> = keys
-            .iter()
-            .zip(&supports)
-            .filter(|(_, support)| **support == kind)
-            .map(|(key, _)| key.as_str())
-            .collect();
-        if !names.is_empty() {
-            output.line(format!(
-                "{}: {}",
-                paint(NAME, heading),
-                paint(anstyle::Style::new(), names.join(", "))
-            ));
-        }
-    }
-    output.problems(&report.errors, &report.warnings);
-    let is_ok = report.errors.is_empty();
+    print_keys(&keys, output);
+    output.problems(&errors, &warnings);
+    let is_ok = errors.is_empty();
     let verdict = if is_ok { paint(GOOD, "ok") } else { paint(BAD, "not ok") };
     output.line(format!(
         "{verdict} (files read: {file_count}, errors: {}, warnings: {})",
-        report.errors.len(),
-        report.warnings.len()
+        errors.len(),
+        warnings.len()
     ));
-    output.document(&json!({ "ok": is_ok, "errors": report.errors, "warnings": report.warnings, "keys": described }));
+    output.document(&json!({ "ok": is_ok, "errors": errors, "warnings": warnings, "keys": keys }));
     is_ok
 }
 
-fn look_further(mut loaded: Loaded, dir: &Path) -> Report {
-    // From here on, this process is the master's user.
+fn classify_keys(files: &Files) -> Vec<KeySupport> {
+    let mut keys = Vec::new();
+    for key in files.settings.keys().map(python::str) {
+        // A problem with an empty message serves to find the key's file and line.
+        let place = files.problem(std::slice::from_ref(&key), "");
+        let support = support_of(files, &key);
+        keys.push(KeySupport { key, support, file: place.file, line: place.line });
+    }
+    keys
+}
+
+fn print_keys(keys: &[KeySupport], output: &Output) {
+    for (support, heading) in HEADINGS {
+        let listed = keys.iter().filter(|key| key.support == support);
+        let names: Vec<_> = listed.map(|key| key.key.as_str()).collect();
+        if !names.is_empty() {
+            output.line(format!("{}: {}", paint(NAME, heading), plain(names.join(", "))));
+        }
+    }
+}
+
+/// Looks for the faults that valid settings can still have on this machine.
+fn inspect(mut loaded: Loaded, dir: &Path) -> Report {
+    // This switches the process to the master's user, so it comes before every other check.
     let start = saltern_master::preflight::rehearse_start(&mut loaded, dir);
-    let need_python = saltern_worker::files_that_need_python(&loaded.config);
-    let mut errors = match Host::of(&loaded, dir, &std::env::temp_dir()) {
-        None => need_python,
-        Some(_) if need_python.is_empty() && !Host::is_needed(&loaded) => Vec::new(),
-        Some(host) => host.warm(&loaded).err().unwrap_or_default().errors,
-    };
-    let findings: Vec<_> = INSPECTIONS.iter().map(|inspect| inspect(&loaded)).collect();
-    // A master would run without these, but not as the files say.
-    let (lacking, mut warnings): (Vec<_>, _) =
-        loaded.warnings.into_iter().partition(|warning| warning.message.ends_with(NO_PYTHON));
-    errors.extend(lacking);
-    for found in [start].into_iter().chain(findings) {
-        errors.extend(found.errors);
-        warnings.extend(found.warnings);
+    let mut errors = python_errors(&loaded, dir);
+    let mut reports = vec![start];
+    for inspection in INSPECTIONS {
+        reports.push(inspection(&loaded));
+    }
+
+    // A master would run without Python, but not as the files say, so here that is an error.
+    let mut warnings = Vec::new();
+    for warning in loaded.warnings {
+        if warning.message.ends_with(NO_PYTHON) {
+            errors.push(warning);
+        } else {
+            warnings.push(warning);
+        }
+    }
+
+    for report in reports {
+        errors.extend(report.errors);
+        warnings.extend(report.warnings);
     }
     warnings.retain(|warning| !errors.contains(warning));
     Report { errors, warnings }
+}
+
+/// Starts the plug-in host if anything needs it. Without a host, each file that needs one is an
+/// error.
+fn python_errors(loaded: &Loaded, dir: &Path) -> Vec<Problem> {
+    let files_needing_python = saltern_worker::files_that_need_python(&loaded.config);
+    let Some(host) = Host::of(loaded, dir, &std::env::temp_dir()) else {
+        return files_needing_python;
+    };
+    if files_needing_python.is_empty() && !Host::is_needed(loaded) {
+        return Vec::new();
+    }
+    match host.warm(loaded) {
+        Ok(_) => Vec::new(),
+        Err(report) => report.errors,
+    }
 }

@@ -1,14 +1,18 @@
+//! `saltern git update`.
+
 use std::path::Path;
 
 use anyhow::Result;
-use saltern_master::control::protocol::{Command, RemoteStatus, Remotes};
+use saltern_client::control::Control;
+use saltern_protocol::{Command, RemoteStatus, Remotes};
 
-use crate::client::control::Control;
 use crate::output::{BAD, NAME, Output, paint};
 
 pub(super) fn update(dir: &Path, output: &Output) -> Result<bool> {
     let answer: Remotes = Control::connect(dir)?.ask(&Command::GitUpdate {})?;
-    answer.remotes.iter().for_each(|remote| output.line(describe(remote)));
+    for remote in &answer.remotes {
+        output.line(describe(remote));
+    }
     if answer.remotes.is_empty() {
         output.line("No git remote is in use.");
     }
@@ -17,24 +21,33 @@ pub(super) fn update(dir: &Path, output: &Output) -> Result<bool> {
 }
 
 pub(super) fn describe(remote: &RemoteStatus) -> String {
-    let fetched = remote
-        .fetched
-        .map_or("not fetched since the start".into(), |time| format!("fetched at {time:.0}"));
-    let error = match (&remote.error, remote.mirror_missing) {
-        (Some(error), false) => Some(format!("down, and its last good content is served: {error}")),
-        (Some(error), true) => {
-            Some(format!("down, and its mirror is gone, so nothing of it is served: {error}"))
-        }
-        (None, true) => Some("its mirror is gone, and is being fetched again".into()),
-        (None, false) => None,
+    let fetched = match remote.fetched {
+        Some(time) => format!("fetched at {time:.0}"),
+        None => "not fetched since the start".into(),
     };
-    let error = error.map(|error| paint(BAD, format!("; {error}")));
-    let missing = (remote.missing_refs.iter())
-        .map(|name| paint(BAD, format!("; it has no `{name}`, so nothing is served from that")));
-    let copy_error = remote
-        .copy_error
-        .as_ref()
-        .map(|error| paint(BAD, format!("; runners see an old commit: {error}")));
-    let errors: String = error.into_iter().chain(missing).chain(copy_error).collect();
-    format!("{}: {fetched}{errors}", paint(NAME, &remote.url))
+    let mut line = format!("{}: {fetched}", paint(NAME, &remote.url));
+    for fault in faults(remote) {
+        line += &paint(BAD, format!("; {fault}"));
+    }
+    line
+}
+
+fn faults(remote: &RemoteStatus) -> Vec<String> {
+    let mut faults = Vec::new();
+    match &remote.error {
+        Some(error) if remote.mirror_missing => faults
+            .push(format!("down, and its mirror is gone, so nothing of it is served: {error}")),
+        Some(error) => faults.push(format!("down, and its last good content is served: {error}")),
+        None if remote.mirror_missing => {
+            faults.push("its mirror is gone, and is being fetched again".into());
+        }
+        None => {}
+    }
+    for name in &remote.missing_refs {
+        faults.push(format!("it has no `{name}`, so nothing is served from that"));
+    }
+    if let Some(error) = &remote.copy_error {
+        faults.push(format!("runners see an old commit: {error}"));
+    }
+    faults
 }

@@ -1,56 +1,107 @@
-//! Keys are files, so these commands need no running master.
+//! `saltern key`. Keys are files, so these commands need no running master.
 
+use std::collections::BTreeSet;
 use std::io::{self, IsTerminal};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use saltern_client::{bus, control};
 use saltern_common::crypto::{self, PublicKey};
 use saltern_common::event::Event;
-use saltern_common::{MinionId, glob, map};
-use saltern_master::control::protocol::Site;
-use saltern_store::KeyState::{self, Accepted, Pending, Rejected};
-use saltern_store::{KeyStore, MinionData};
+use saltern_common::{MinionId, Series, glob};
+use saltern_protocol::ClientSettings;
+use saltern_store::KeyState::{self, Accepted, Denied, Pending, Rejected};
+use saltern_store::KeyStore;
+use saltern_store::key_change::{self, Action, Change};
 use serde_json::json;
 
-use crate::arguments::{ChosenKeys, Key};
-use crate::client::{bus, control};
-use crate::output::{ASIDE, BAD, GOOD, NAME, NOTABLE, Output, paint};
+use crate::arguments::{ChosenKeys, KeyCommand, KeyListArgs};
+use crate::output::{BAD, DIM, GOOD, NAME, NOTABLE, Output, paint, plain};
 
-pub(super) fn run(dir: &Path, action: &Key, output: &Output) -> Result<bool> {
-    let site = control::site(dir)?;
-    let with = |is_included: bool, state| {
-        [Pending].into_iter().chain(is_included.then_some(state)).collect::<Vec<_>>()
-    };
-    match action {
-        Key::List { pattern, finger } => list(&site, pattern, *finger, output),
-        Key::Accept { chosen, include_rejected } => {
-            change(&site, chosen, &with(*include_rejected, Rejected), Some(Accepted), output)
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Operation {
+    Accept,
+    Reject,
+    Delete,
+}
+
+/// One key file. A minion can have a key in each state.
+struct StoredKey {
+    state: KeyState,
+    id: MinionId,
+}
+
+impl Operation {
+    fn verb(self) -> &'static str {
+        match self {
+            Self::Accept => "accept",
+            Self::Reject => "reject",
+            Self::Delete => "delete",
         }
-        Key::Reject { chosen, include_accepted } => {
-            change(&site, chosen, &with(*include_accepted, Accepted), Some(Rejected), output)
+    }
+
+    fn past_tense(self) -> &'static str {
+        match self {
+            Self::Accept => "accepted",
+            Self::Reject => "rejected",
+            Self::Delete => "deleted",
         }
-        Key::Delete { chosen } => change(&site, chosen, &KeyState::ALL, None, output),
+    }
+
+    fn change_of(self, key: &StoredKey) -> Change<'_> {
+        let action = match self {
+            Self::Accept => Action::Accept { from: key.state },
+            Self::Reject => Action::Reject { from: key.state },
+            Self::Delete => Action::Delete { from: key.state },
+        };
+        Change { id: &key.id, action }
     }
 }
 
-fn list(site: &Site, pattern: &str, with_fingerprints: bool, output: &Output) -> Result<bool> {
-    let (keys, mut document) = (KeyStore::new(&site.pki_dir), json!({}));
-    // Before a master's first start there is no directory at all.
-    if keys.dir(Pending).is_dir() && keys.dir(Rejected).is_dir() {
-        keys.accepted_dir()?;
+pub(super) fn run(dir: &Path, command: &KeyCommand, output: &Output) -> Result<bool> {
+    let settings = control::client_settings(dir)?;
+    match command {
+        KeyCommand::List(args) => list(&settings, args, output)?,
+        KeyCommand::Accept { chosen, include_rejected } => {
+            let states: &[_] = if *include_rejected { &[Pending, Rejected] } else { &[Pending] };
+            change(&settings, Operation::Accept, chosen, states, output)?;
+        }
+        KeyCommand::Reject { chosen, include_accepted } => {
+            let states: &[_] = if *include_accepted { &[Pending, Accepted] } else { &[Pending] };
+            change(&settings, Operation::Reject, chosen, states, output)?;
+        }
+        KeyCommand::Delete { chosen } => {
+            change(&settings, Operation::Delete, chosen, &KeyState::ALL, output)?;
+        }
     }
-    for (state, style) in KeyState::ALL.into_iter().zip([GOOD, NOTABLE, BAD, BAD]) {
-        let mut ids = keys.list(state)?;
-        ids.retain(|id| glob::matches(pattern, id.as_str()));
+    Ok(true)
+}
+
+fn list(settings: &ClientSettings, args: &KeyListArgs, output: &Output) -> Result<()> {
+    let store = KeyStore::new(&settings.pki_dir);
+    // A missing directory of accepted keys is an error, except before a master's first start, when
+    // there are no key directories at all.
+    if store.dir(Pending).is_dir() && store.dir(Rejected).is_dir() {
+        store.accepted_dir()?;
+    }
+
+    let mut document = json!({});
+    for state in KeyState::ALL {
+        let mut ids = store.list(state)?;
+        ids.retain(|id| glob::matches(&args.pattern, id.as_str()));
+        let style = match state {
+            Accepted => GOOD,
+            Pending => NOTABLE,
+            Rejected | Denied => BAD,
+        };
         output.line(paint(style, format!("{} ({})", state.name(), ids.len())));
+
         for id in &ids {
-            let mut line = format!("  {}", paint(anstyle::Style::new(), id));
-            if with_fingerprints {
-                let fingerprint = crypto::fingerprint(
-                    &keys.read(state, id)?.unwrap_or_default(),
-                    site.hash_type,
-                )?;
-                line = format!("{line}  {}", paint(ASIDE, &fingerprint));
+            let mut line = format!("  {}", plain(id));
+            if args.finger {
+                let pem = store.read(state, id)?.unwrap_or_default();
+                let fingerprint = crypto::fingerprint(&pem, settings.hash_type)?;
+                line = format!("{line}  {}", paint(DIM, &fingerprint));
                 document["fingerprints"][state.name()][id.as_str()] = fingerprint.into();
             }
             output.line(line);
@@ -58,118 +109,138 @@ fn list(site: &Site, pattern: &str, with_fingerprints: bool, output: &Output) ->
         document[state.name()] = json!(ids);
     }
     output.document(&document);
-    Ok(true)
+    Ok(())
 }
 
-/// Moves keys to the state `to`, or with `None` deletes them.
+/// Applies `operation` to the chosen keys that are in one of `states`.
 fn change(
-    site: &Site,
+    settings: &ClientSettings,
+    operation: Operation,
     chosen: &ChosenKeys,
-    from: &[KeyState],
-    to: Option<KeyState>,
-    output: &Output,
-) -> Result<bool> {
-    let (act, done) = to.map_or(("delete", "deleted"), |state| {
-        (if state == Accepted { "accept" } else { "reject" }, state.name())
-    });
-    let keys = KeyStore::new(&site.pki_dir);
-    let found = select(keys, &chosen.patterns, from)?;
-    for (state, id) in found.iter().filter(|_| to == Some(Accepted)) {
-        PublicKey::parse(&keys.read(*state, id)?.unwrap_or_default())
-            .with_context(|| format!("the key of {id}; delete it"))?;
-        ensure!(
-            keys.read(Accepted, id)?.is_none(),
-            "{id} has an accepted key already; delete that first"
-        );
-    }
-    let has_globs =
-        chosen.patterns.iter().any(|pattern| found.iter().all(|(_, id)| id.as_str() != pattern));
-    ensure!(chosen.yes || !has_globs || confirm(act, &found, output)?, "nothing was changed");
-
-    for (state, id) in &found {
-        to.map_or_else(|| keys.remove(*state, id), |to| keys.transfer(id, *state, to))?;
-        output.line(format!("{} {}", paint(NAME, done), paint(anstyle::Style::new(), id)));
-    }
-    let revoked = found.iter().filter(|(state, _)| *state == Accepted);
-    let revoked: Vec<_> = revoked.map(|(_, id)| id.clone()).collect();
-    if site.rotate_aes_key && !revoked.is_empty() {
-        KeyStore::request_rotation(&site.cachedir)?;
-    }
-    if !site.preserve_minion_cache {
-        MinionData::new(&site.cachedir, site.salt_version).forget_all(&revoked)?;
-    }
-    // With no master running, nobody is listening.
-    let _ = bus::fire(
-        site,
-        found.iter().map(|(_, id)| {
-            Event::new("salt/key", map! { "result" => true, "act" => act, "id" => id })
-        }),
-    );
-    output.document(
-        &json!({ done: found.iter().map(|(_, id)| id).collect::<std::collections::BTreeSet<_>>() }),
-    );
-    Ok(true)
-}
-
-/// An exact id is never read as a glob: a stranger can name a minion `*`.
-fn select(
-    keys: KeyStore<'_>,
-    patterns: &[String],
     states: &[KeyState],
-) -> Result<Vec<(KeyState, MinionId)>> {
-    let mut all = Vec::new();
-    for state in states {
-        all.extend(keys.list(*state)?.into_iter().map(|id| (*state, id)));
+    output: &Output,
+) -> Result<()> {
+    let store = KeyStore::new(&settings.pki_dir);
+    let keys = select(store, &chosen.patterns, states)?;
+    if operation == Operation::Accept {
+        for key in &keys {
+            check_acceptable(store, key)?;
+        }
     }
-    let mut is_chosen = vec![false; all.len()];
-    for pattern in patterns {
-        let is_exact = all.iter().any(|(_, id)| id.as_str() == pattern);
-        let hits: Vec<_> = all
-            .iter()
-            .map(|(_, id)| {
-                if is_exact { id.as_str() == pattern } else { glob::matches(pattern, id.as_str()) }
-            })
-            .collect();
-        let kinds = states.iter().map(|state| state.name()).collect::<Vec<_>>().join(" or ");
-        ensure!(
-            hits.contains(&true),
-            "no {kinds} key matches `{pattern}`; {}",
-            advice(keys, pattern)
-        );
-        is_chosen.iter_mut().zip(hits).for_each(|(is_chosen, hit)| *is_chosen |= hit);
+
+    let has_globs = chosen.patterns.iter().any(|pattern| !is_exact_id(pattern, &keys));
+    if has_globs && !chosen.yes && io::stdin().is_terminal() {
+        ensure!(confirm(operation, &keys, output)?, "nothing was changed");
     }
-    Ok(all
-        .into_iter()
-        .zip(is_chosen)
-        .filter_map(|(key, is_chosen)| is_chosen.then_some(key))
-        .collect())
+    apply(settings, operation, &keys, output)
 }
 
-fn advice(keys: KeyStore<'_>, pattern: &str) -> &'static str {
-    let has = |state| {
-        MinionId::parse(pattern)
-            .is_ok_and(|id| keys.read(state, &id).is_ok_and(|key| key.is_some()))
+fn apply(
+    settings: &ClientSettings,
+    operation: Operation,
+    keys: &[StoredKey],
+    output: &Output,
+) -> Result<()> {
+    let key_settings = key_change::Settings {
+        pki_dir: &settings.pki_dir,
+        cachedir: &settings.cachedir,
+        salt_version: settings.salt_version,
+        rotate_aes_key: settings.rotate_aes_key,
+        preserve_minion_cache: settings.preserve_minion_cache,
     };
-    match KeyState::ALL.into_iter().find(|state| has(*state)) {
+    let changes: Vec<_> = keys.iter().map(|key| operation.change_of(key)).collect();
+    let report = key_change::apply(key_settings, &changes);
+
+    // The changes that were made are announced even if a later one failed.
+    let done = operation.past_tense();
+    for applied in &report.applied {
+        output.line(format!("{} {}", paint(NAME, done), plain(applied.change.id)));
+    }
+    // This command words its events as Salt 3006 does, under either series.
+    let events = report.applied.iter().filter_map(|applied| applied.event(Series::V3006));
+    // This fails when no master is running, and then nobody is listening either.
+    let _ = bus::fire(settings, events.map(|data| Event::new(key_change::EVENT_TAG, data)));
+
+    report.result?;
+    // A key can be invalid here only if its file was replaced after `check_acceptable` read it.
+    if let Some((_, id)) = report.invalid.first() {
+        bail!("the key of {id} is not an RSA key; delete it");
+    }
+    let ids: BTreeSet<_> = report.applied.iter().map(|applied| applied.change.id).collect();
+    output.document(&json!({ done: ids }));
+    Ok(())
+}
+
+fn check_acceptable(store: KeyStore<'_>, key: &StoredKey) -> Result<()> {
+    let StoredKey { state, id } = key;
+    let pem = store.read(*state, id)?.unwrap_or_default();
+    PublicKey::parse(&pem).with_context(|| format!("the key of {id}; delete it"))?;
+    ensure!(
+        store.read(Accepted, id)?.is_none(),
+        "{id} has an accepted key already; delete that first"
+    );
+    Ok(())
+}
+
+/// Returns the keys in `states` that match any of `patterns`. Each pattern must match a key.
+fn select(store: KeyStore<'_>, patterns: &[String], states: &[KeyState]) -> Result<Vec<StoredKey>> {
+    let mut keys = Vec::new();
+    for &state in states {
+        keys.extend(store.list(state)?.into_iter().map(|id| StoredKey { state, id }));
+    }
+
+    let mut chosen_ids = BTreeSet::new();
+    for pattern in patterns {
+        let matched = matching_ids(pattern, &keys);
+        if matched.is_empty() {
+            let names: Vec<_> = states.iter().map(|state| state.name()).collect();
+            bail!("no {} key matches `{pattern}`; {}", names.join(" or "), advice(store, pattern));
+        }
+        chosen_ids.extend(matched);
+    }
+    keys.retain(|key| chosen_ids.contains(&key.id));
+    Ok(keys)
+}
+
+/// An exact id is never read as a glob, because a stranger can name a minion `*`.
+fn matching_ids(pattern: &str, keys: &[StoredKey]) -> Vec<MinionId> {
+    let ids = keys.iter().map(|key| &key.id);
+    if is_exact_id(pattern, keys) {
+        ids.filter(|id| id.as_str() == pattern).cloned().collect()
+    } else {
+        ids.filter(|id| glob::matches(pattern, id.as_str())).cloned().collect()
+    }
+}
+
+fn is_exact_id(pattern: &str, keys: &[StoredKey]) -> bool {
+    keys.iter().any(|key| key.id.as_str() == pattern)
+}
+
+/// Says what to do about a pattern that matched no key in the states that were searched.
+fn advice(store: KeyStore<'_>, pattern: &str) -> &'static str {
+    match state_of(store, pattern) {
         Some(Accepted) => {
             "it is accepted, and `reject --include-accepted` or `delete` takes that back"
         }
         Some(Rejected) => "it is rejected, and `accept --include-rejected` takes that back",
-        Some(KeyState::Denied) => "it is denied; `delete` it, and the minion will offer it again",
-        _ => "`saltern key list` shows them all",
+        Some(Denied) => "it is denied; `delete` it, and the minion will offer it again",
+        Some(Pending) | None => "`saltern key list` shows them all",
     }
 }
 
-fn confirm(act: &str, found: &[(KeyState, MinionId)], output: &Output) -> Result<bool> {
-    if !io::stdin().is_terminal() {
-        return Ok(true);
+/// Returns the first state in which this minion has a key.
+fn state_of(store: KeyStore<'_>, id: &str) -> Option<KeyState> {
+    let id = MinionId::parse(id).ok()?;
+    KeyState::ALL.into_iter().find(|state| matches!(store.read(*state, &id), Ok(Some(_))))
+}
+
+fn confirm(operation: Operation, keys: &[StoredKey], output: &Output) -> Result<bool> {
+    for key in keys {
+        output.note(format!("  {} ({})", paint(NAME, &key.id), key.state.name()));
     }
-    found
-        .iter()
-        .for_each(|(state, id)| output.note(format!("  {} ({})", paint(NAME, id), state.name())));
-    output.note(format!("{act} these {} keys? [y/N]", found.len()));
-    Ok(matches!(
-        io::stdin().lines().next().transpose()?.unwrap_or_default().trim(),
-        "y" | "Y" | "yes"
-    ))
+    output.note(format!("{} these {} keys? [y/N]", operation.verb(), keys.len()));
+
+    let mut answer = String::new();
+    io::stdin().read_line(&mut answer)?;
+    Ok(matches!(answer.trim(), "y" | "Y" | "yes"))
 }

@@ -1,72 +1,77 @@
-use std::io::Read;
+//! `saltern master`.
+
+use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{env, fs, io, thread};
 
 use anyhow::{Result, bail, ensure};
-use saltern_common::Value;
+use saltern_common::{Map, crypto};
 use saltern_master::Options;
 
-use crate::arguments::Master;
+use crate::arguments::MasterArgs;
 use crate::output::{NOTABLE, Output, paint};
 
 const START_DEADLINE: Duration = Duration::from_secs(120);
+/// This is how often a start in the background looks whether the master has exited.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-pub(super) fn run(dir: &Path, flags: &Master, output: &Output) -> Result<bool> {
-    if flags.detached {
-        // After an upgrade it has its session already.
+pub(super) fn run(dir: &Path, args: &MasterArgs, output: &Output) -> Result<bool> {
+    if args.detached {
+        // This fails after an upgrade, when the process leads its own session already.
         let _ = nix::unistd::setsid();
-    } else if flags.daemon {
-        return start_in_background(output).map(|()| true);
+    } else if args.daemon {
+        start_in_background(output)?;
+        return Ok(true);
     }
-    let settings = [
-        ("log_level", &flags.log_level),
-        ("log_file", &flags.log_file),
-        ("log_level_logfile", &flags.log_file_level),
-        ("user", &flags.user),
-        ("pidfile", &flags.pid_file),
-    ];
-    let overrides = settings
-        .into_iter()
-        .filter_map(|(name, value)| Some((name.into(), Value::from(value.as_ref()?))))
-        .collect();
-    saltern_master::run(Options { config_dir: dir.into(), overrides, last_good: flags.last_good })
-        .map(|()| true)
+
+    let overrides = overrides(args);
+    saltern_master::run(Options { config_dir: dir.into(), overrides, last_good: args.last_good })?;
+    Ok(true)
 }
 
-/// Plays systemd's part for a second copy of this command, so a start that fails is an error here.
-fn start_in_background(output: &Output) -> Result<()> {
-    // The master may be another user by the time that it reports. The path is unguessable.
-    let dir = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o711)).tempdir()?;
-    let path = dir.path().join(saltern_common::crypto::nonce()?);
-    let notices = UnixDatagram::bind(&path)?;
-    std::fs::set_permissions(&path, PermissionsExt::from_mode(0o666))?;
-    notices.set_read_timeout(Some(Duration::from_millis(20)))?;
+/// Returns the settings that were given as flags.
+fn overrides(args: &MasterArgs) -> Map {
+    let flags = [
+        ("log_level", &args.log_level),
+        ("log_file", &args.log_file),
+        ("log_level_logfile", &args.log_file_level),
+        ("user", &args.user),
+        ("pidfile", &args.pid_file),
+    ];
+    let mut overrides = Map::new();
+    for (setting, value) in flags {
+        if let Some(value) = value {
+            overrides.set(setting, value);
+        }
+    }
+    overrides
+}
 
-    let mut command = Command::new(env::current_exe()?);
-    // An upgrade goes by this name, which may be a link.
-    command.arg0(env::args_os().next().unwrap_or_default());
-    command.args(env::args_os().skip(1)).arg("--detached").env("NOTIFY_SOCKET", &path);
-    let mut master =
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+/// Starts a second copy of this command and waits, as systemd would, until that reports that it is
+/// ready. So a start that fails is an error here.
+fn start_in_background(output: &Output) -> Result<()> {
+    // The master may run as another user by the time that it reports, so anyone may write to the
+    // socket. Its path cannot be guessed.
+    let dir = tempfile::Builder::new().permissions(Permissions::from_mode(0o711)).tempdir()?;
+    let socket_path = dir.path().join(crypto::nonce()?);
+    let socket = UnixDatagram::bind(&socket_path)?;
+    fs::set_permissions(&socket_path, Permissions::from_mode(0o666))?;
+    socket.set_read_timeout(Some(POLL_INTERVAL))?;
+
+    let mut master = spawn_detached(&socket_path)?;
     saltern_master::signals::unblock();
-    let complaints = master.stderr.take().map(|mut stream| {
-        thread::spawn(move || {
-            let mut text = String::new();
-            stream.read_to_string(&mut text).map(|_| text)
-        })
-    });
-    let (began, mut notice) = (Instant::now(), [0; 4096]);
+    let stderr = master.stderr.take();
+    let stderr_reader = thread::spawn(move || io::read_to_string(stderr?).ok());
+
+    let began = Instant::now();
     while master.try_wait()?.is_none() {
-        let said = notices
-            .recv(&mut notice)
-            .map(|len| String::from_utf8_lossy(&notice[..len]).into_owned())
-            .unwrap_or_default();
-        if let Some(status) = said.strip_prefix("READY=1\nSTATUS=") {
+        if let Some(status) = receive_ready_status(&socket) {
+            // With `--last-good`, a master can be ready although its files were rejected.
             if status.contains("rejected") {
                 output.note(paint(NOTABLE, status.trim_end()));
             }
@@ -78,6 +83,29 @@ fn start_in_background(output: &Output) -> Result<()> {
             master.id()
         );
     }
-    let complaints = complaints.and_then(|reader| reader.join().ok()?.ok()).unwrap_or_default();
-    bail!("{}\nthe master did not start", complaints.trim_end().replace("error: ", ""))
+
+    let errors = stderr_reader.join().ok().flatten().unwrap_or_default();
+    bail!("{}\nthe master did not start", errors.trim_end().replace("error: ", ""))
+}
+
+fn spawn_detached(notify_socket: &Path) -> io::Result<Child> {
+    let mut arguments = env::args_os();
+    Command::new(env::current_exe()?)
+        // An upgrade finds the new binary by this name, which may be a link.
+        .arg0(arguments.next().unwrap_or_default())
+        .args(arguments)
+        .arg("--detached")
+        .env("NOTIFY_SOCKET", notify_socket)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()
+}
+
+/// Returns the master's status line, if its next notification says that it is ready.
+fn receive_ready_status(socket: &UnixDatagram) -> Option<String> {
+    let mut buffer = [0; 4096];
+    let length = socket.recv(&mut buffer).ok()?;
+    let notification = String::from_utf8_lossy(&buffer[..length]);
+    notification.strip_prefix("READY=1\nSTATUS=").map(String::from)
 }

@@ -1,9 +1,11 @@
+//! `saltern minion reload`, which is a job that runs a function of saltern's minion extension.
+
 use std::path::Path;
 
 use anyhow::Result;
 
 use super::run;
-use crate::arguments::{Run, TargetKind};
+use crate::arguments::{RunArgs, TargetKind};
 use crate::output::Output;
 
 pub(super) fn reload(
@@ -12,7 +14,7 @@ pub(super) fn reload(
     target: String,
     output: &Output,
 ) -> Result<bool> {
-    let job = Run {
+    let args = RunArgs {
         kind,
         target,
         function: "saltern.reload".into(),
@@ -20,5 +22,5 @@ pub(super) fn reload(
         timeout: None,
         queue: None,
     };
-    run::run(dir, &job, output)
+    run::run(dir, &args, output)
 }

@@ -1,4 +1,8 @@
-//! One module for each command. Each says whether it succeeded, or fails with the reason.
+//! One module for each command.
+//!
+//! A command returns `Ok(true)` if it succeeded, and `Ok(false)` if it ran and has printed a
+//! negative result, such as a rejected reload. It returns an error if it could not do its work.
+//! `dir` is always the configuration directory.
 
 mod check;
 mod config;
@@ -20,64 +24,66 @@ mod swarm;
 mod upgrade;
 mod workers;
 
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::Result;
-use saltern_master::control::protocol::{self, Site};
+use saltern_client::bus::EventReader;
+use saltern_client::control::NoMaster;
+use saltern_protocol::{self as protocol, ClientSettings};
 
-use crate::arguments::{Arguments, Command, Config, Git, Minion, Workers};
-use crate::client::bus::EventReader;
-use crate::client::control::NoMaster;
+use crate::arguments::{
+    Arguments, Command, ConfigCommand, GitCommand, MinionCommand, WorkersCommand,
+};
 use crate::output::Output;
 
 pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
     let dir = &std::path::absolute(&arguments.config_dir)?;
     match arguments.command {
-        Command::Master(options) => master::run(dir, &options, output),
+        Command::Master(args) => master::run(dir, &args, output),
         Command::Worker { endpoint, identity, master_pid } => {
             saltern_worker::run(&endpoint, identity, master_pid).map(|()| true)
         }
         Command::Impact { master_pid } => saltern_worker::assess_impact(master_pid).map(|()| true),
-        Command::Git(Git::Update) => git::update(dir, output),
+        Command::Git(GitCommand::Update) => git::update(dir, output),
         Command::Check => Ok(check::run(dir, output)),
         Command::Reload { dry_run } => {
             reload::run(dir, &protocol::Command::Reload { dry_run }, output)
         }
-        Command::Status => status::show(dir, output),
-        Command::Config(Config::Show { files, all }) => config::show(dir, files, all, output),
-        Command::Config(Config::History) => config::history(dir, output),
-        Command::Config(Config::Rollback { generation }) => {
+        Command::Status => status::run(dir, output),
+        Command::Config(ConfigCommand::Show(args)) => config::show(dir, &args, output),
+        Command::Config(ConfigCommand::History) => config::history(dir, output),
+        Command::Config(ConfigCommand::Rollback { generation }) => {
             reload::run(dir, &protocol::Command::ConfigRollback { generation }, output)
         }
-        Command::Workers(Workers::Restart) => workers::restart(dir, output),
-        Command::Run(job) => run::run(dir, &job, output),
-        Command::Members(options) => members::list(dir, &options, output),
+        Command::Workers(WorkersCommand::Restart) => workers::restart(dir, output),
+        Command::Run(args) => run::run(dir, &args, output),
+        Command::Members(args) => members::list(dir, &args, output),
         Command::Member(action) => members::manage(dir, action, output),
         Command::Rollout(action) => rollout::run(dir, action, output),
         Command::Upgrade => upgrade::run(dir, output),
         Command::StandTrial => saltern_master::upgrade::stand_trial().map(|()| true),
-        Command::Stop(absence) => stop::run(dir, &absence, output),
-        Command::Minion(Minion::Reload { kind, target }) => {
+        Command::Stop(leave) => stop::run(dir, &leave, output),
+        Command::Minion(MinionCommand::Reload { kind, target }) => {
             minion::reload(dir, kind, target, output)
         }
         Command::Key(action) => key::run(dir, &action, output),
         Command::Events { tag, count } => events::run(dir, &tag, count, output),
         Command::Pillar(action) => pillar::run(dir, action, output),
-        Command::Swarm(options) => swarm::run(dir, options, output),
-        Command::Demo { keep } => demo::run(keep, output),
+        Command::Swarm(args) => swarm::run(dir, &args, output),
+        Command::Demo(args) => demo::run(&args, output),
         Command::Generate(what) => generate::run(&what, output),
     }
 }
 
-async fn listen(dir: &Path, site: &Site) -> Result<EventReader> {
-    EventReader::connect(site).await.map_err(|error: io::Error| match error.kind() {
+/// Connects to the event bus, and explains the usual reasons for a failure.
+async fn connect_to_bus(dir: &Path, settings: &ClientSettings) -> Result<EventReader> {
+    let socket = settings.event_reader_socket.display();
+    EventReader::connect(settings).await.map_err(|error| match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => NoMaster(dir.into()).into(),
         ErrorKind::PermissionDenied => anyhow::Error::new(error).context(format!(
-            "cannot read {}; a user of `publisher_acl` must be in the master's group",
-            site.event_reader_socket.display()
+            "cannot read {socket}; a user of `publisher_acl` must be in the master's group"
         )),
-        _ => anyhow::Error::new(error)
-            .context(format!("cannot read {}", site.event_reader_socket.display())),
+        _ => anyhow::Error::new(error).context(format!("cannot read {socket}")),
     })
 }

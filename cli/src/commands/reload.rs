@@ -1,16 +1,18 @@
+//! `saltern reload` and `saltern config rollback`.
+
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::Path;
 
 use anyhow::Result;
-use saltern_common::MinionId;
+use saltern_client::control::Control;
 use saltern_common::impact::Impact;
 use saltern_config::diff::Change;
-use saltern_master::control::protocol::{Command, Outcome, ReloadReport};
+use saltern_protocol::{Command, Outcome, ReloadReport};
 
-use crate::client::control::Control;
-use crate::output::{BAD, GOOD, NAME, NOTABLE, Output, brief, names, paint};
+use crate::output::{BAD, GOOD, NAME, NOTABLE, Output, one_line, paint, short_list};
 
-/// For a reload, a dry run and a rollback alike.
+/// Sends a reload, a dry run or a rollback, which are all answered with the same report.
 pub(super) fn run(dir: &Path, command: &Command, output: &Output) -> Result<bool> {
     let report: ReloadReport = Control::connect(dir)?.ask(command)?;
     print(&report, output);
@@ -29,42 +31,57 @@ pub(super) fn print(report: &ReloadReport, output: &Output) {
         }
         Outcome::Valid => format!("a reload would change this in generation {generation}"),
     };
-    output.line(format!("{}: {consequence}", verdict(report.result)));
+    output.line(format!("{}: {consequence}", describe_outcome(report.result)));
+
     if report.result != Outcome::Rejected {
-        report.changes.iter().for_each(|change| output.line(describe(change)));
+        for change in &report.changes {
+            output.line(describe_change(change));
+        }
     }
-    report.impact.iter().for_each(|impact| print_impact(impact, output));
+    if let Some(impact) = &report.impact {
+        print_impact(impact, output);
+    }
     output.problems(&report.errors, &report.warnings);
 }
 
 fn print_impact(impact: &Impact, output: &Output) {
-    let line = |subject: String, ids: Vec<&MinionId>| {
-        if !ids.is_empty() {
-            output.line(format!("{}: {}", paint(NAME, subject), names(&ids)));
-        }
-    };
     for (name, change) in &impact.nodegroups {
-        line(format!("joining {name}"), change.joined.iter().collect());
-        line(format!("leaving {name}"), change.left.iter().collect());
+        print_minions(&format!("joining {name}"), &change.joined, output);
+        print_minions(&format!("leaving {name}"), &change.left, output);
     }
-    let mut by_keys = BTreeMap::<_, Vec<_>>::new();
-    impact.pillar.iter().for_each(|(id, keys)| by_keys.entry(keys).or_default().push(id));
-    by_keys
-        .into_iter()
-        .for_each(|(keys, ids)| line(format!("pillar changes in {}", keys.join(", ")), ids));
-    line("pillar may change, since Python compiles it".into(), impact.python.iter().collect());
-    line("pillar unknown, for want of cached grains".into(), impact.unknown.iter().collect());
+
+    // The minions whose pillars change in the same keys share a line.
+    let mut minions_by_keys = BTreeMap::<_, Vec<_>>::new();
+    for (id, keys) in &impact.pillar {
+        minions_by_keys.entry(keys).or_default().push(id);
+    }
+    for (keys, ids) in minions_by_keys {
+        print_minions(&format!("pillar changes in {}", keys.join(", ")), &ids, output);
+    }
+
+    print_minions("pillar may change, since Python compiles it", &impact.python, output);
+    print_minions("pillar unknown, for want of cached grains", &impact.unknown, output);
 }
 
-pub(super) fn verdict(outcome: Outcome) -> String {
+fn print_minions(heading: &str, ids: &[impl Display], output: &Output) {
+    if !ids.is_empty() {
+        output.line(format!("{}: {}", paint(NAME, heading), short_list(ids)));
+    }
+}
+
+pub(super) fn describe_outcome(outcome: Outcome) -> String {
     paint(if outcome == Outcome::Rejected { BAD } else { GOOD }, outcome.name())
 }
 
-pub(super) fn describe(change: &Change) -> String {
-    let (path, old, new) = (paint(NAME, &change.path), brief(&change.old), brief(&change.new));
-    match (change.old.is_null(), change.new.is_null()) {
-        (true, _) => format!("  {} {path}: {new}", paint(GOOD, "+")),
-        (_, true) => format!("  {} {path}: {old}", paint(BAD, "-")),
-        _ => format!("  {} {path}: {old} -> {new}", paint(NOTABLE, "~")),
+pub(super) fn describe_change(change: &Change) -> String {
+    let path = paint(NAME, &change.path);
+    let old = one_line(&change.old);
+    let new = one_line(&change.new);
+    if change.old.is_null() {
+        format!("  {} {path}: {new}", paint(GOOD, "+"))
+    } else if change.new.is_null() {
+        format!("  {} {path}: {old}", paint(BAD, "-"))
+    } else {
+        format!("  {} {path}: {old} -> {new}", paint(NOTABLE, "~"))
     }
 }

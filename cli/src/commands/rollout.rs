@@ -1,77 +1,109 @@
+//! `saltern rollout`.
+
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
+use anstyle::Style;
 use anyhow::Result;
+use saltern_client::control::Control;
 use saltern_common::Value;
-use saltern_config::yaml;
-use saltern_master::control::protocol::{
-    Command, RolloutJob, RolloutList, RolloutMember, RolloutStatus,
-};
+use saltern_protocol::{Command, RolloutJob, RolloutList, RolloutMember, RolloutStatus};
 use serde_json::Value as Json;
 
-use super::run::note_unknown;
-use crate::arguments::{Rollout, RolloutRun};
-use crate::client::control::Control;
-use crate::output::{ASIDE, BAD, GOOD, NAME, NOTABLE, Output, indented, paint};
+use super::run::{note_unknown, parse_arguments};
+use crate::arguments::{RolloutCommand, RolloutRunArgs};
+use crate::output::{BAD, DIM, GOOD, NAME, NOTABLE, Output, indented, paint};
 
-const REFRESH: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// The length of the longest state of a member, so that the ids after it line up.
+const STATE_WIDTH: usize = 8;
 
-pub(super) fn run(dir: &Path, action: Rollout, output: &Output) -> Result<bool> {
+pub(super) fn run(dir: &Path, action: RolloutCommand, output: &Output) -> Result<bool> {
     let mut control = Control::connect(dir)?;
-    let (command, follows) = match action {
-        Rollout::List => return list(&mut control, output),
-        Rollout::Status { service, watch } => (Command::RolloutStatus { service }, watch),
-        Rollout::Start { service, dry_run } => (Command::RolloutStart { service, dry_run }, false),
-        Rollout::Pause { service } => (Command::RolloutPause { service }, false),
-        Rollout::Resume { service } => (Command::RolloutResume { service }, false),
-        Rollout::Abort { service } => (Command::RolloutAbort { service }, false),
-        Rollout::Run(options) => (Command::RolloutRun { job: job(*options) }, true),
+    let should_watch =
+        matches!(action, RolloutCommand::Status { watch: true, .. } | RolloutCommand::Run(_));
+    let command = match action {
+        RolloutCommand::List => return list(&mut control, output),
+        RolloutCommand::Status { service, .. } => Command::RolloutStatus { service },
+        RolloutCommand::Start { service, dry_run } => Command::RolloutStart { service, dry_run },
+        RolloutCommand::Pause { service } => Command::RolloutPause { service },
+        RolloutCommand::Resume { service } => Command::RolloutResume { service },
+        RolloutCommand::Abort { service } => Command::RolloutAbort { service },
+        RolloutCommand::Run(args) => Command::RolloutRun { job: job(*args) },
     };
+
     let mut status: RolloutStatus = control.ask(&command)?;
     output.line(headline(&status));
-    status.members.iter().for_each(|member| print_member(member, output));
-    unknown_ids(&command, &status).into_iter().for_each(|id| note_unknown(id, output));
-    while follows && ["checking", "running"].contains(&status.state.as_str()) {
-        sleep(REFRESH);
-        let service = status.service.clone();
-        let before =
-            std::mem::replace(&mut status, control.ask(&Command::RolloutStatus { service })?);
-        let known: std::collections::BTreeMap<_, _> =
-            before.members.iter().map(|member| (&member.id, member)).collect();
-        status
-            .members
-            .iter()
-            .filter(|member| known.get(&member.id) != Some(member))
-            .for_each(|member| print_member(member, output));
-        if headline(&status) != headline(&before) {
-            output.line(headline(&status));
-        }
+    for member in &status.members {
+        print_member(member, output);
+    }
+    if let Command::RolloutRun { job } = &command {
+        note_unknown_ids(job, &status, output);
+    }
+    if should_watch {
+        status = watch(&mut control, status, output)?;
     }
     output.document(&status);
-    let has = |state: &str| status.members.iter().any(|member| member.state == state);
+
+    let is_done = status.state == "done";
+    let has_member = |state: &str| status.members.iter().any(|member| member.state == state);
     Ok(match command {
-        Command::RolloutRun { .. } => status.state == "done" && !has("skipped"),
-        Command::RolloutStart { dry_run: true, .. } => !has("broken"),
-        // A change that has reached nobody is no success.
-        _ => !follows || (status.state == "done" && has("current")),
+        Command::RolloutRun { .. } => is_done && !has_member("skipped"),
+        Command::RolloutStart { dry_run: true, .. } => !has_member("broken"),
+        // A change that has reached no member is not a success.
+        _ if should_watch => is_done && has_member("current"),
+        _ => true,
     })
 }
 
-/// Those that a list names, and the rollout does not have.
-fn unknown_ids<'a>(command: &'a Command, status: &RolloutStatus) -> Vec<&'a str> {
-    let is_unknown = |id: &&str| status.members.iter().all(|member| member.id.as_str() != *id);
-    match command {
-        Command::RolloutRun { job } if job.selection.kind == "list" => {
-            job.selection.target.split(',').filter(is_unknown).collect()
+/// Prints each change until the rollout is done, paused or aborted, and returns its last status.
+fn watch(
+    control: &mut Control,
+    mut shown: RolloutStatus,
+    output: &Output,
+) -> Result<RolloutStatus> {
+    let command = Command::RolloutStatus { service: shown.service.clone() };
+    while matches!(shown.state.as_str(), "checking" | "running") {
+        sleep(POLL_INTERVAL);
+        let latest: RolloutStatus = control.ask(&command)?;
+        print_changes(&shown, &latest, output);
+        shown = latest;
+    }
+    Ok(shown)
+}
+
+fn print_changes(old: &RolloutStatus, new: &RolloutStatus, output: &Output) {
+    let old_members: BTreeMap<_, _> =
+        old.members.iter().map(|member| (&member.id, member)).collect();
+    for member in &new.members {
+        if old_members.get(&member.id) != Some(&member) {
+            print_member(member, output);
         }
-        _ => Vec::new(),
+    }
+    if headline(new) != headline(old) {
+        output.line(headline(new));
+    }
+}
+
+/// Names the ids of a list target that the rollout has left out.
+fn note_unknown_ids(job: &RolloutJob, status: &RolloutStatus, output: &Output) {
+    if job.selection.kind != "list" {
+        return;
+    }
+    for id in job.selection.target.split(',') {
+        if status.members.iter().all(|member| member.id.as_str() != id) {
+            note_unknown(id, output);
+        }
     }
 }
 
 fn list(control: &mut Control, output: &Output) -> Result<bool> {
     let list: RolloutList = control.ask(&Command::RolloutList {})?;
-    list.rollouts.iter().for_each(|status| output.line(headline(status)));
+    for status in &list.rollouts {
+        output.line(headline(status));
+    }
     if list.rollouts.is_empty() {
         output.line("There is nothing in `saltern.services`.");
     }
@@ -79,62 +111,55 @@ fn list(control: &mut Control, output: &Output) -> Result<bool> {
     Ok(true)
 }
 
-fn job(options: RolloutRun) -> RolloutJob {
-    fn given<const N: usize>(fields: [(&str, Option<String>); N]) -> Json {
-        fields.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
-    }
-    let health =
-        given([("http", options.http), ("tcp", options.tcp), ("command", options.command)]);
-    let has_no_check = health.as_object().is_some_and(|checks| checks.is_empty());
-    let update = given([
-        ("max_parallel", options.max_parallel),
-        ("canary", options.canary),
-        ("min_healthy_time", options.min_healthy_time.or(has_no_check.then(|| "0s".into()))),
-        ("healthy_deadline", options.healthy_deadline),
-        ("splay", options.splay),
-    ]);
-    let arguments =
-        yaml::job_arguments(&options.arguments.iter().map(Value::from).collect::<Vec<_>>(), &[]);
-    let selection = options.kind.select(&options.target);
+fn job(args: RolloutRunArgs) -> RolloutJob {
+    let has_health_check = args.http.is_some() || args.tcp.is_some() || args.command.is_some();
+    let min_healthy_time = match args.min_healthy_time {
+        None if !has_health_check => Some("0s".into()),
+        given => given,
+    };
     RolloutJob {
-        selection,
-        function: options.function,
-        arguments: arguments.iter().map(Value::to_json).collect(),
-        health,
-        update,
+        selection: args.kind.selection(&args.target),
+        function: args.function,
+        arguments: parse_arguments(&args.arguments).iter().map(Value::to_json).collect(),
+        health: object_of([("http", args.http), ("tcp", args.tcp), ("command", args.command)]),
+        update: object_of([
+            ("max_parallel", args.max_parallel),
+            ("canary", args.canary),
+            ("min_healthy_time", min_healthy_time),
+            ("healthy_deadline", args.healthy_deadline),
+            ("splay", args.splay),
+        ]),
     }
+}
+
+/// Builds a JSON object of the flags that were given, so that the others keep their defaults.
+fn object_of<const N: usize>(flags: [(&str, Option<String>); N]) -> Json {
+    flags.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
 fn headline(status: &RolloutStatus) -> String {
     let current = status.members.iter().filter(|member| member.state == "current").count();
     let progress = format!("({current} of {} current) {}", status.members.len(), status.reason);
-    format!(
-        "{}: {} {}",
-        paint(NAME, &status.service),
-        state(&status.state, 0),
-        paint(ASIDE, progress.trim_end())
-    )
+    let state = paint(style_of(&status.state), &status.state);
+    format!("{}: {state} {}", paint(NAME, &status.service), paint(DIM, progress.trim_end()))
 }
 
 fn print_member(member: &RolloutMember, output: &Output) {
-    output.line(format!(
-        "  {} {}  {}",
-        state(&member.state, 8),
-        paint(NAME, &member.id),
-        paint(ASIDE, &member.reason)
-    ));
-    member.result.iter().for_each(|result| output.line(indented(&Value::from_json(result))));
-    member
-        .diffs
-        .iter()
-        .for_each(|(path, diff)| output.line(indented(&format!("--- {path}\n{diff}").into())));
+    let state = paint(style_of(&member.state), format!("{:STATE_WIDTH$}", member.state));
+    output.line(format!("  {state} {}  {}", paint(NAME, &member.id), paint(DIM, &member.reason)));
+    if let Some(result) = &member.result {
+        output.line(indented(&Value::from_json(result)));
+    }
+    for (path, diff) in &member.diffs {
+        output.line(indented(&format!("--- {path}\n{diff}").into()));
+    }
 }
 
-fn state(name: &str, width: usize) -> String {
-    let style = match name {
+/// Returns the style for the state of a rollout or of a member.
+fn style_of(state: &str) -> Style {
+    match state {
         "current" | "done" => GOOD,
         "failed" | "overdue" | "broken" | "paused" => BAD,
         _ => NOTABLE,
-    };
-    paint(style, format!("{name:width$}"))
+    }
 }

@@ -1,127 +1,136 @@
+//! `saltern status`.
+
+use std::fmt::Display;
 use std::path::Path;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use saltern_master::control::protocol::{Command, PythonStatus, Status};
+use saltern_client::control::Control;
+use saltern_protocol::{Command, PythonStatus, ReturnerStatus, ServiceStatus, Status};
 
 use super::{git, reload, workers};
-use crate::client::control::Control;
-use crate::output::{BAD, NAME, NOTABLE, Output, paint};
+use crate::output::{BAD, NAME, NOTABLE, Output, paint, plain};
 
-pub(super) fn show(dir: &Path, output: &Output) -> Result<bool> {
+pub(super) fn run(dir: &Path, output: &Output) -> Result<bool> {
     let status: Status = Control::connect(dir)?.ask(&Command::Status {})?;
-    let row = |name: &str, text: String| {
-        output.line(format!("{} {text}", paint(NAME, format!("{name:<12}"))))
-    };
-    let last = &status.last_reload;
-    row("master", format!("process {}, saltern {}", status.pid, status.release));
-    let restored = status.restored_from.map(|generation| {
-        paint(NOTABLE, format!(", with the settings of generation {generation}"))
-    });
-    row("generation", format!("{}{}", status.generation, restored.unwrap_or_default()));
-    row(
-        "last reload",
-        format!(
-            "{} {}",
-            reload::verdict(last.result),
-            cause(last.time, &last.trigger, last.user.as_deref())
-        ),
-    );
-    last.errors.iter().for_each(|error| row("", error.to_string()));
-    match status.file_errors.first() {
-        Some(error) => {
-            row("files", format!("{} {error}", paint(BAD, "differ, and would be rejected:")))
-        }
-        None if status.files_differ => row(
-            "files",
-            paint(NOTABLE, format!("differ from what runs: {}", status.pending_changes.join(", "))),
-        ),
-        None => row("files", "match what runs".into()),
+    row(output, "master", format!("process {}, saltern {}", status.pid, status.release));
+    print_configuration(&status, output);
+    print_load(&status, output);
+    print_faults(&status, output);
+    for remote in &status.remotes {
+        row(output, "git", git::describe(remote));
     }
-    row("minions", format!("{} connected", status.minions_connected));
-    row(
-        "requests",
-        format!(
-            "{} in flight, {} waiting",
-            status.requests_in_flight,
-            status.queued.values().sum::<usize>()
-        ),
-    );
-    row("workers", workers::describe(&status.workers));
-    if let Some(crash_loop) = &status.crash_loop {
-        let (failures, wait) = (crash_loop.failures, crash_loop.retry_in_seconds);
-        row(
-            "",
-            paint(
-                BAD,
-                format!(
-                    "crash loop: {failures} workers died as they started; the next starts in {wait:.1} s"
-                ),
-            ),
-        );
+    if let Some(tag) = &status.reaction_loop {
+        row(output, "reactor", paint(BAD, format!("a loop at {tag} is being slowed")));
     }
-    if let Some(error) = &status.keys_error {
-        row("keys", paint(BAD, format!("no minion is served: {error}")));
-    }
-    status.storage_error.iter().for_each(|error| {
-        row(
-            "job cache",
-            paint(BAD, format!("returns are not stored, and so not acknowledged: {error}")),
-        )
-    });
-    status
-        .set_aside
-        .iter()
-        .for_each(|path| row("damaged", paint(BAD, format!("{} was set aside", path.display()))));
-    if status.events_dropped > 0 {
-        row(
-            "events",
-            paint(
-                NOTABLE,
-                format!("{} were missed by readers that fell behind", status.events_dropped),
-            ),
-        );
-    }
-    status.remotes.iter().for_each(|remote| row("git", git::describe(remote)));
-    status
-        .reaction_loop
-        .iter()
-        .for_each(|tag| row("reactor", paint(BAD, format!("a loop at {tag} is being slowed"))));
-    python(&status.python).into_iter().for_each(|line| row("python", line));
+    print_python(&status.python, output);
     output.document(&status);
     Ok(true)
 }
 
-pub(super) fn cause(time: Timestamp, trigger: &str, user: Option<&str>) -> String {
-    let by = user.map(|user| format!(", by {user}")).unwrap_or_default();
-    paint(anstyle::Style::new(), format!("at {time:.0} ({trigger}{by})"))
+/// Says when, how and by whom a reload was started.
+pub(super) fn describe_cause(time: Timestamp, trigger: &str, user: Option<&str>) -> String {
+    match user {
+        Some(user) => plain(format!("at {time:.0} ({trigger}, by {user})")),
+        None => plain(format!("at {time:.0} ({trigger})")),
+    }
 }
 
-fn python(status: &PythonStatus) -> Vec<String> {
-    let host = status.host.map(|pid| {
-        format!("host {pid}; {} calls run, {} wait", status.calls_running, status.calls_waiting)
-    });
-    let services = status.services.iter().map(|service| {
-        let state = service.pid.map_or("not running".into(), |pid| format!("process {pid}"));
-        let ended = service.error.as_ref().map(|error| {
-            paint(BAD, format!("; ended {} times, last because {error}", service.restarts))
-        });
-        format!("{}: {state}{}", paint(NAME, &service.name), ended.unwrap_or_default())
-    });
-    let returners = status.returners.iter().map(|returner| {
-        let down = returner
-            .error
-            .as_ref()
-            .map(|error| paint(BAD, format!("; down: {error}")))
-            .unwrap_or_default();
-        format!(
-            "{}: {} {} wait, {} dropped{down}",
-            paint(NAME, &returner.name),
-            returner.waiting,
-            returner.content,
-            returner.dropped
-        )
-    });
-    let not_loaded = status.not_loaded.iter().map(|problem| paint(BAD, problem.to_string()));
-    host.into_iter().chain(not_loaded).chain(services).chain(returners).collect()
+/// Prints one row of the table. A row without a label continues the row above.
+fn row(output: &Output, label: &str, text: impl Display) {
+    output.line(format!("{} {text}", paint(NAME, format!("{label:<12}"))));
+}
+
+fn print_configuration(status: &Status, output: &Output) {
+    let mut generation = status.generation.to_string();
+    if let Some(earlier) = status.restored_from {
+        generation += &paint(NOTABLE, format!(", with the settings of generation {earlier}"));
+    }
+    row(output, "generation", generation);
+
+    let last = &status.last_reload;
+    let cause = describe_cause(last.time, &last.trigger, last.user.as_deref());
+    row(output, "last reload", format!("{} {cause}", reload::describe_outcome(last.result)));
+    for error in &last.errors {
+        row(output, "", error);
+    }
+
+    let files = if let Some(error) = status.file_errors.first() {
+        format!("{} {error}", paint(BAD, "differ, and would be rejected:"))
+    } else if status.files_differ {
+        paint(NOTABLE, format!("differ from what runs: {}", status.pending_changes.join(", ")))
+    } else {
+        "match what runs".into()
+    };
+    row(output, "files", files);
+}
+
+fn print_load(status: &Status, output: &Output) {
+    row(output, "minions", format!("{} connected", status.minions_connected));
+
+    let waiting: usize = status.queued.values().sum();
+    row(output, "requests", format!("{} in flight, {waiting} waiting", status.requests_in_flight));
+
+    row(output, "workers", workers::describe(&status.workers));
+    if let Some(crash_loop) = &status.crash_loop {
+        let text = format!(
+            "crash loop: {} workers died as they started; the next starts in {:.1} s",
+            crash_loop.failures, crash_loop.retry_in_seconds
+        );
+        row(output, "", paint(BAD, text));
+    }
+}
+
+fn print_faults(status: &Status, output: &Output) {
+    if let Some(error) = &status.keys_error {
+        row(output, "keys", paint(BAD, format!("no minion is served: {error}")));
+    }
+    if let Some(error) = &status.storage_error {
+        let text = format!("returns are not stored, and so not acknowledged: {error}");
+        row(output, "job cache", paint(BAD, text));
+    }
+    for path in &status.set_aside {
+        row(output, "damaged", paint(BAD, format!("{} was set aside", path.display())));
+    }
+    if status.events_dropped > 0 {
+        let text = format!("{} were missed by readers that fell behind", status.events_dropped);
+        row(output, "events", paint(NOTABLE, text));
+    }
+}
+
+fn print_python(status: &PythonStatus, output: &Output) {
+    if let Some(pid) = status.host {
+        let calls = format!("{} calls run, {} wait", status.calls_running, status.calls_waiting);
+        row(output, "python", format!("host {pid}; {calls}"));
+    }
+    for problem in &status.not_loaded {
+        row(output, "python", paint(BAD, problem));
+    }
+    for service in &status.services {
+        row(output, "python", describe_service(service));
+    }
+    for returner in &status.returners {
+        row(output, "python", describe_returner(returner));
+    }
+}
+
+fn describe_service(service: &ServiceStatus) -> String {
+    let name = paint(NAME, &service.name);
+    let mut text = match service.pid {
+        Some(pid) => format!("{name}: process {pid}"),
+        None => format!("{name}: not running"),
+    };
+    if let Some(error) = &service.error {
+        text += &paint(BAD, format!("; ended {} times, last because {error}", service.restarts));
+    }
+    text
+}
+
+fn describe_returner(returner: &ReturnerStatus) -> String {
+    let ReturnerStatus { name, content, waiting, dropped, error } = returner;
+    let mut text = format!("{}: {waiting} {content} wait, {dropped} dropped", paint(NAME, name));
+    if let Some(error) = error {
+        text += &paint(BAD, format!("; down: {error}"));
+    }
+    text
 }

@@ -1,9 +1,11 @@
+//! `saltern workers restart`.
+
 use std::path::Path;
 
 use anyhow::Result;
-use saltern_master::control::protocol::{Command, WorkerState, WorkerStatus, Workers};
+use saltern_client::control::Control;
+use saltern_protocol::{Command, WorkerState, WorkerStatus, Workers};
 
-use crate::client::control::Control;
 use crate::output::Output;
 
 pub(super) fn restart(dir: &Path, output: &Output) -> Result<bool> {

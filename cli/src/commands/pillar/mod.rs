@@ -1,4 +1,4 @@
-//! Pillars compiled from the files, with no master.
+//! `saltern pillar`, which compiles pillars from the files and needs no master.
 
 mod show;
 mod verify;
@@ -11,44 +11,45 @@ use saltern_common::ipc::Call;
 use saltern_common::{Map, MinionId, Value, python};
 use saltern_config::{Files, Loaded, NO_PYTHON};
 use saltern_host::Host;
-use saltern_render::{Compiled, Request};
+use saltern_render::{Compiled, Error, Request};
 use saltern_store::{Environments, MinionData};
 
-use crate::arguments::Pillar;
+use crate::arguments::PillarCommand;
 use crate::output::Output;
 
-pub(super) fn run(dir: &Path, action: Pillar, output: &Output) -> Result<bool> {
+pub(super) fn run(dir: &Path, action: PillarCommand, output: &Output) -> Result<bool> {
     let loaded = saltern_host::compile(Files::read(dir), dir)?;
-    let compiler = Compiler { host: Host::of(&loaded, dir, &std::env::temp_dir()), loaded };
+    let host = Host::of(&loaded, dir, &std::env::temp_dir());
+    let compiler = Compiler { loaded, host };
     match action {
-        Pillar::Show { id, grains, saltenv, pillarenv } => show::run(
-            &compiler,
-            &id,
-            grains.as_deref(),
-            Environments { saltenv, pillarenv },
-            output,
-        ),
-        Pillar::Verify { pattern } => verify::run(&compiler, &pattern, output),
+        PillarCommand::Show { id, grains, saltenv, pillarenv } => {
+            let environments = Environments { saltenv, pillarenv };
+            show::run(&compiler, &id, grains.as_deref(), environments, output)
+        }
+        PillarCommand::Verify { pattern } => verify::run(&compiler, &pattern, output),
     }
 }
 
+/// Compiles pillars with saltern's own renderer or with Salt's.
 struct Compiler {
     loaded: Loaded,
+    /// This is `None` if no Python with Salt was found.
     host: Option<Host>,
 }
 
+/// The facts about a minion that its pillar depends on.
 struct Minion {
     id: MinionId,
     grains: Value,
     environments: Environments,
 }
 
-/// What Salt made of a minion's pillar.
-struct BySalt {
+/// A minion's pillar as Salt compiled it.
+struct SaltPillar {
     pillar: Map,
-    /// Why the pillar is not what its files say. Empty if it is.
+    /// The reasons why the pillar is not what its files say, if there are any.
     failures: Vec<String>,
-    /// The errors that Salt or a plug-in logged. Many go on after one, as if all were well.
+    /// The errors that Salt or a plug-in logged. Many plug-ins log an error and carry on.
     logged: Vec<String>,
 }
 
@@ -57,39 +58,33 @@ impl Compiler {
         MinionData::new(&self.loaded.config.cachedir, self.loaded.config.saltern.salt_version)
     }
 
-    fn natively(&self, minion: &Minion) -> Result<Compiled> {
-        let compile = || {
-            saltern_worker::compile_pillar(
-                &self.loaded.config,
-                &self.loaded.resolved,
-                &minion.request(&Map::new()),
-            )
-        };
+    fn compile_natively(&self, minion: &Minion) -> Result<Compiled> {
+        let Loaded { config, resolved, .. } = &self.loaded;
+        let compile =
+            || saltern_worker::compile_pillar(config, resolved, &minion.request(&Map::new()));
+
+        // The renderer's limits on nesting assume a stack of this size.
         let builder = thread::Builder::new().stack_size(saltern_render::STACK_SIZE);
         thread::scope(|scope| {
-            builder
-                .spawn_scoped(scope, compile)?
-                .join()
-                .map_err(|_| anyhow!("the renderer panicked"))
+            let renderer = builder.spawn_scoped(scope, compile)?;
+            renderer.join().map_err(|_| anyhow!("the renderer panicked"))
         })
     }
 
-    fn with_salt(&self, minion: &Minion) -> Result<BySalt> {
-        let (config, host) =
-            (&self.loaded.config, self.host.as_ref().with_context(|| format!("this {NO_PYTHON}"))?);
+    fn compile_with_salt(&self, minion: &Minion) -> Result<SaltPillar> {
+        let config = &self.loaded.config;
+        let host = self.host.as_ref().with_context(|| format!("this {NO_PYTHON}"))?;
         let arguments =
             saltern_worker::pillar_call(config, &minion.request(&Map::new()), Map::new(), "avoid")?;
         let answer = host.call(&Call::new("pillar", &arguments), config.saltern.python_timeout)?;
+
         let pillar = answer.field("pillar").as_map().cloned().context("Salt gave no pillar")?;
-        let texts = |list: &Value| -> Vec<String> {
-            list.as_list().unwrap_or_default().iter().map(python::str).collect()
-        };
-        let mut failures = texts(pillar.field("_errors"));
+        let mut failures = messages(pillar.field("_errors"));
         // Without `gpg_decrypt_must_succeed`, Salt serves the ciphertext and reports nothing.
         if answer.field("undecrypted").is_truthy() {
             failures.insert(0, "gpg cannot decrypt a value with the keys in `gpg_keydir`".into());
         }
-        Ok(BySalt { pillar, failures, logged: texts(answer.field("errors")) })
+        Ok(SaltPillar { pillar, failures, logged: messages(answer.field("errors")) })
     }
 }
 
@@ -104,4 +99,13 @@ impl Minion {
             overrides,
         }
     }
+}
+
+/// Returns the first reason why saltern's own renderer has to leave this pillar to Python.
+fn reason_for_python(compiled: &Compiled) -> Option<&Error> {
+    compiled.failures.iter().find(|failure| failure.outside)
+}
+
+fn messages(list: &Value) -> Vec<String> {
+    list.as_list().unwrap_or_default().iter().map(python::str).collect()
 }

@@ -1,3 +1,5 @@
+//! `saltern pillar show`.
+
 use std::fs;
 use std::path::Path;
 
@@ -8,84 +10,109 @@ use saltern_render::{Compiled, Error};
 use saltern_store::Environments;
 use serde_json::json;
 
-use super::{BySalt, Compiler, Minion};
-use crate::output::{ASIDE, BAD, NOTABLE, Output, paint};
+use super::{Compiler, Minion, SaltPillar, reason_for_python};
+use crate::output::{DIM, Output, paint};
 
 pub(super) fn run(
     compiler: &Compiler,
     id: &str,
-    grains: Option<&Path>,
-    chosen: Environments,
+    grains_file: Option<&Path>,
+    environments: Environments,
     output: &Output,
 ) -> Result<bool> {
-    let (id, store) = (MinionId::parse(id)?, compiler.minion_data());
-    let known = match grains {
-        Some(path) => Some(read_grains(path, &id)?),
-        None => store.grains(&id)?.into_map(),
-    };
-    let mut grains = known.unwrap_or_else(|| {
-        output.note(format!(
-            "{} no grains are cached for this minion; --grains can give some",
-            paint(NOTABLE, "warning:")
-        ));
-        Map::new()
-    });
-    grains.set("id", &id);
-    let environments = if chosen == Environments::default() {
-        store.environments(&id).unwrap_or_default()
-    } else {
-        chosen
-    };
-    let minion = Minion { id, grains: grains.into(), environments };
+    let minion = load_minion(compiler, id, grains_file, environments, output)?;
 
-    let (mut compiled, mut renderer) = (compiler.natively(&minion)?, "native");
-    if let Some(reason) =
-        compiled.failures.iter().find(|failure| failure.outside && compiler.host.is_some())
+    let mut renderer = "native";
+    let mut compiled = compiler.compile_natively(&minion)?;
+    if compiler.host.is_some()
+        && let Some(reason) = reason_for_python(&compiled)
     {
-        output.note(paint(ASIDE, format!("compiled by Python, because {reason}")));
-        let BySalt { pillar, mut failures, logged } = compiler.with_salt(&minion)?;
-        if pillar.contains_key("_errors") {
-            failures.extend(logged);
-        } else {
-            for message in logged {
-                output.note(format!(
-                    "{} {}",
-                    paint(NOTABLE, "warning:"),
-                    text::printable(&message)
-                ));
-            }
-        }
-        let failure = |cause| Error { file: None, line: None, cause, outside: false };
-        compiled = Compiled { pillar, failures: failures.into_iter().map(failure).collect() };
+        output.note(paint(DIM, format!("compiled by Python, because {reason}")));
         renderer = "python";
+        compiled = fall_back_to_salt(compiler, &minion, output)?;
     }
-    compiled.failures.iter().for_each(|failure| {
-        output.note(format!("{} {}", paint(BAD, "error:"), text::printable(&failure.to_string())))
-    });
-    let describe = |failure: &Error| json!({ "file": failure.file, "line": failure.line, "message": failure.cause, "outside_subset": failure.outside });
-    let errors: Vec<_> = compiled.failures.iter().map(describe).collect();
-    output.document(
-        &json!({ "pillar": compiled.pillar.to_json(), "renderer": renderer, "errors": errors }),
-    );
+
+    for failure in &compiled.failures {
+        output.note_error(failure);
+    }
+    let errors: Vec<_> = compiled.failures.iter().map(failure_to_json).collect();
+    let pillar = compiled.pillar.to_json();
+    output.document(&json!({ "pillar": pillar, "renderer": renderer, "errors": errors }));
     output.line(yaml::emit(&compiled.pillar.into()).trim_end());
     Ok(errors.is_empty())
+}
+
+/// Takes the grains and the environments from the flags, or else from the master's cache.
+fn load_minion(
+    compiler: &Compiler,
+    id: &str,
+    grains_file: Option<&Path>,
+    mut environments: Environments,
+    output: &Output,
+) -> Result<Minion> {
+    let id = MinionId::parse(id)?;
+    let cache = compiler.minion_data();
+
+    let grains = match grains_file {
+        Some(path) => Some(read_grains(path, &id)?),
+        None => cache.grains(&id)?.into_map(),
+    };
+    if grains.is_none() {
+        output.note_warning("no grains are cached for this minion; --grains can give some");
+    }
+    let mut grains = grains.unwrap_or_default();
+    grains.set("id", &id);
+
+    if environments == Environments::default() {
+        environments = cache.environments(&id).unwrap_or_default();
+    }
+    Ok(Minion { id, grains: grains.into(), environments })
+}
+
+fn fall_back_to_salt(compiler: &Compiler, minion: &Minion, output: &Output) -> Result<Compiled> {
+    let SaltPillar { pillar, mut failures, logged } = compiler.compile_with_salt(minion)?;
+    // Salt's `_errors` often just refer to the log, so the log is then part of the failure.
+    if pillar.contains_key("_errors") {
+        failures.extend(logged);
+    } else {
+        for message in logged {
+            output.note_warning(message);
+        }
+    }
+    let to_error = |cause| Error { file: None, line: None, cause, outside: false };
+    Ok(Compiled { pillar, failures: failures.into_iter().map(to_error).collect() })
+}
+
+fn failure_to_json(failure: &Error) -> serde_json::Value {
+    json!({
+        "file": failure.file,
+        "line": failure.line,
+        "message": failure.cause,
+        "outside_subset": failure.outside,
+    })
 }
 
 fn read_grains(path: &Path, id: &MinionId) -> Result<Map> {
     let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let text = text::decode_file(&bytes)
         .map_err(|error| Problem::at(path, Some(error.line), error.to_string()))?;
-    let grains = match serde_json::from_str(&text) {
+    let document = match serde_json::from_str(&text) {
         Ok(json) => Value::from_json(&json),
         Err(_) => yaml::parse(&text)
             .map_err(|error| Problem::at(path, Some(error.line), error.message))?,
     };
-    // `salt-call` and `salt` print grains under `local`, or under the minion's id.
-    let inner = grains
-        .as_map()
-        .filter(|outer| outer.len() == 1)
-        .and_then(|outer| outer.get("local").or(outer.get(id.as_str())));
-    let grains = inner.filter(|inner| inner.as_map().is_some()).cloned().unwrap_or(grains);
-    let grains = if grains.is_nil() { Some(Map::new()) } else { grains.into_map() };
-    Ok(grains.ok_or_else(|| Problem::at(path, None, "grains must be a map of names to values"))?)
+
+    match document {
+        Value::Nil => Ok(Map::new()),
+        Value::Map(map) => Ok(nested_grains(&map, id).cloned().unwrap_or(map)),
+        _ => Err(Problem::at(path, None, "grains must be a map of names to values").into()),
+    }
+}
+
+/// `salt-call` prints grains under the key `local`, and `salt` prints them under the minion's id.
+fn nested_grains<'a>(document: &'a Map, id: &MinionId) -> Option<&'a Map> {
+    if document.len() != 1 {
+        return None;
+    }
+    document.get("local").or(document.get(id.as_str()))?.as_map()
 }

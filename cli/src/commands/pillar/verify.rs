@@ -1,29 +1,31 @@
+//! `saltern pillar verify`: compares saltern's pillar with Salt's, for each accepted minion.
+
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
-use saltern_common::{Map, MinionId, glob, lock};
+use saltern_common::{Map, MinionId, Value, glob, lock};
 use saltern_config::NO_PYTHON;
 use saltern_store::{KeyState, KeyStore};
 use serde::Serialize;
 
-use super::{Compiler, Minion};
-use crate::output::{BAD, GOOD, NOTABLE, Output, names, paint};
+use super::{Compiler, Minion, reason_for_python};
+use crate::output::{BAD, GOOD, NOTABLE, Output, paint, short_list};
 
 #[derive(Default, Serialize)]
 struct Findings {
     same: Vec<MinionId>,
-    /// The keys that differ.
+    /// The keys that differ, by minion.
     different: BTreeMap<MinionId, Vec<String>>,
     /// The minions that fall back to Python, by the first reason that each met.
     python: BTreeMap<String, Vec<MinionId>>,
-    /// Those whose pillar Salt cannot compile.
+    /// The minions whose pillar Salt cannot compile, each with Salt's first error.
     failed: BTreeMap<MinionId, String>,
-    /// Those with no cached grains.
+    /// The minions with no cached grains.
     unknown: Vec<MinionId>,
-    /// Those for which Salt gave a pillar, and logged an error on the way.
+    /// The minions for which Salt gave a pillar, and logged an error on the way.
     logged_errors: Vec<MinionId>,
 }
 
@@ -34,6 +36,16 @@ impl Findings {
 
     fn through_python(&self) -> impl Iterator<Item = &MinionId> {
         self.python.values().flatten()
+    }
+
+    /// The threads finish in any order, and the output should not depend on it.
+    fn sort(&mut self) {
+        self.same.sort();
+        self.unknown.sort();
+        self.logged_errors.sort();
+        for ids in self.python.values_mut() {
+            ids.sort();
+        }
     }
 
     fn is_success(&self) -> bool {
@@ -49,10 +61,22 @@ pub(super) fn run(compiler: &Compiler, pattern: &str, output: &Output) -> Result
     ids.retain(|id| glob::matches(pattern, id.as_str()));
     ensure!(!ids.is_empty(), "no accepted minion matches");
 
+    let mut findings = compare_all(compiler, ids);
+    findings.sort();
+    print(&findings, output);
+    output.document(&findings);
+    Ok(findings.is_success())
+}
+
+/// Compares the pillars on as many threads as `saltern.python_renders` allows.
+fn compare_all(compiler: &Compiler, ids: Vec<MinionId>) -> Findings {
     let progress = ProgressBar::new(ids.len() as u64);
-    let (waiting, findings) = (Mutex::new(ids.into_iter()), Mutex::new(Findings::default()));
-    let work = || {
-        while let Some(id) = { lock(&waiting).next() } {
+    let waiting = Mutex::new(ids.into_iter());
+    let findings = Mutex::new(Findings::default());
+
+    let next_id = || lock(&waiting).next();
+    let compare_waiting = || {
+        while let Some(id) = next_id() {
             if let Err(error) = compare(compiler, &id, &findings) {
                 lock(&findings).failed.insert(id, format!("{error:#}"));
             }
@@ -60,53 +84,56 @@ pub(super) fn run(compiler: &Compiler, pattern: &str, output: &Output) -> Result
         }
     };
     thread::scope(|scope| {
-        (0..config.saltern.python_renders.count()).for_each(|_| _ = scope.spawn(work))
+        for _ in 0..compiler.loaded.config.saltern.python_renders.count() {
+            scope.spawn(compare_waiting);
+        }
     });
-    progress.finish_and_clear();
 
-    let findings = &mut *lock(&findings);
-    let lists = [&mut findings.same, &mut findings.unknown, &mut findings.logged_errors];
-    for ids in findings.python.values_mut().chain(lists) {
-        ids.sort();
-    }
-    print(findings, output);
-    output.document(findings);
-    Ok(findings.is_success())
+    progress.finish_and_clear();
+    findings.into_inner().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn compare(compiler: &Compiler, id: &MinionId, findings: &Mutex<Findings>) -> Result<()> {
-    let store = compiler.minion_data();
+    let cache = compiler.minion_data();
     let minion =
-        Minion { id: id.clone(), grains: store.grains(id)?, environments: store.environments(id)? };
+        Minion { id: id.clone(), grains: cache.grains(id)?, environments: cache.environments(id)? };
     if minion.grains.is_nil() {
         lock(findings).unknown.push(minion.id);
         return Ok(());
     }
-    let ours = compiler.natively(&minion)?;
-    let reason = ours.failures.iter().find(|failure| failure.outside);
-    if let Some(reason) = reason {
+
+    let native = compiler.compile_natively(&minion)?;
+    let python_reason = reason_for_python(&native);
+    if let Some(reason) = python_reason {
         lock(findings).python.entry(reason.to_string()).or_default().push(id.clone());
     }
-    let theirs = compiler.with_salt(&minion)?;
+
+    let salt = compiler.compile_with_salt(&minion)?;
     let mut findings = lock(findings);
-    match theirs.failures.into_iter().next() {
-        Some(failure) => _ = findings.failed.insert(id.clone(), failure),
-        None if !theirs.logged.is_empty() => findings.logged_errors.push(id.clone()),
-        None => {}
+    if let Some(failure) = salt.failures.into_iter().next() {
+        findings.failed.insert(id.clone(), failure);
+    } else if !salt.logged.is_empty() {
+        findings.logged_errors.push(id.clone());
     }
-    if reason.is_some() {
+    if python_reason.is_some() {
         return Ok(());
     }
-    // Each words its errors in its own way.
-    let comparable = |mut pillar: Map| {
-        pillar.get_mut("_errors").into_iter().for_each(|errors| *errors = true.into());
-        pillar.into()
-    };
-    match saltern_worker::changed_keys(&comparable(ours.pillar), &comparable(theirs.pillar)) {
-        keys if keys.is_empty() => findings.same.push(minion.id),
-        keys => _ = findings.different.insert(minion.id, keys),
+
+    let keys = saltern_worker::changed_keys(&comparable(native.pillar), &comparable(salt.pillar));
+    if keys.is_empty() {
+        findings.same.push(minion.id);
+    } else {
+        findings.different.insert(minion.id, keys);
     }
     Ok(())
+}
+
+/// saltern and Salt word their errors differently, so only the presence of errors is compared.
+fn comparable(mut pillar: Map) -> Value {
+    if let Some(errors) = pillar.get_mut("_errors") {
+        *errors = true.into();
+    }
+    pillar.into()
 }
 
 fn print(findings: &Findings, output: &Output) {
@@ -114,11 +141,11 @@ fn print(findings: &Findings, output: &Output) {
         output.line(format!(
             "{}: {}",
             paint(NOTABLE, format!("Python, because {reason}")),
-            names(ids)
+            short_list(ids)
         ));
     }
     for (id, keys) in &findings.different {
-        output.line(format!("{}: {}", paint(BAD, format!("{id} differs in")), names(keys)));
+        output.line(format!("{}: {}", paint(BAD, format!("{id} differs in")), short_list(keys)));
     }
     for (id, error) in &findings.failed {
         output.line(paint(BAD, format!("{id} fails in Salt: {error}")));
@@ -128,7 +155,7 @@ fn print(findings: &Findings, output: &Output) {
         ("not compiled, because no grains are cached", &findings.unknown),
     ] {
         if !ids.is_empty() {
-            output.line(format!("{}: {}", paint(NOTABLE, what), names(ids)));
+            output.line(format!("{}: {}", paint(NOTABLE, what), short_list(ids)));
         }
     }
     if !findings.failed.is_empty() || !findings.logged_errors.is_empty() {
@@ -139,14 +166,16 @@ fn print(findings: &Findings, output: &Output) {
 
 fn summary(findings: &Findings) -> String {
     let different = findings.different.len();
-    let mut parts = vec![match findings.compared() {
+    let comparison = match findings.compared() {
         0 => paint(if findings.is_success() { NOTABLE } else { BAD }, "nothing was compared"),
         compared => {
             let style = if different == 0 { GOOD } else { BAD };
             let verdict = paint(style, format!("{different} different"));
             format!("{compared} compared: {verdict}, {} the same", findings.same.len())
         }
-    }];
+    };
+
+    let mut parts = vec![comparison];
     let by_salt = findings.through_python().filter(|id| !findings.failed.contains_key(id)).count();
     if by_salt > 0 {
         parts.push(format!("{by_salt} compiled by Salt alone"));
