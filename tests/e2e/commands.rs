@@ -143,7 +143,9 @@ fn the_demo_measures_its_counts_and_cleans_up_unless_kept() {
         .ok()
     };
     demo(&[])
+        .says("goes to 2 minions")
         .says("applied: generation 2")
+        .says("goes to 4 minions")
         .says("groups.conf:4: not valid YAML")
         .says("0 returns lost");
     assert_eq!(fs::read_dir(scratch.path()).unwrap().count(), 0);
