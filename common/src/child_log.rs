@@ -2,24 +2,29 @@
 
 use log::Level;
 
-/// In bytes. The rest of a line is dropped.
+/// The most bytes of one line that are kept. The rest of the line is dropped.
 pub const MAX_LINE: usize = 8192;
 
+/// Turns a child's standard error into log records.
 #[derive(Default)]
 pub struct ChildLog {
     is_in_long_line: bool,
 }
 
 impl ChildLog {
-    /// `piece` ends at a newline, or after [`MAX_LINE`] bytes. A line that names no level gets `otherwise`.
-    pub fn read(&mut self, piece: &[u8], otherwise: Level) -> Option<(Level, String)> {
-        if std::mem::replace(&mut self.is_in_long_line, !piece.ends_with(b"\n")) {
+    /// Returns the record in `piece`, which ends at a newline or after [`MAX_LINE`] bytes. A line
+    /// that names no level gets `default_level`, and the rest of an overlong line gives `None`.
+    pub fn read(&mut self, piece: &[u8], default_level: Level) -> Option<(Level, String)> {
+        let is_continuation = self.is_in_long_line;
+        self.is_in_long_line = !piece.ends_with(b"\n");
+        if is_continuation {
             return None;
         }
+
         let line = String::from_utf8_lossy(piece);
         let labelled =
             line.split_once(' ').and_then(|(level, rest)| Some((level.parse().ok()?, rest)));
-        let (level, message) = labelled.unwrap_or((otherwise, &line));
+        let (level, message) = labelled.unwrap_or((default_level, &line));
         Some((level, message.trim_end().into()))
     }
 }

@@ -6,24 +6,22 @@ use jiff::{Span, SpanRelativeTo};
 
 const YEAR: Duration = Duration::from_secs(366 * 86400);
 
-/// `90`, `90s`, `10m`, `1h30m` or `2d`, up to a year.
+/// Reads a time such as `90`, `90s`, `10m`, `1h30m` or `2d`, of up to a year.
 pub fn parse(text: &str) -> Result<Duration, String> {
-    let written = || {
-        text.trim()
-            .parse::<Span>()
-            .ok()?
-            .to_duration(SpanRelativeTo::days_are_24_hours())
-            .ok()?
-            .try_into()
-            .ok()
+    let text = text.trim();
+    let parsed = match text.parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => parse_with_units(text),
     };
-    let parsed = text
-        .trim()
-        .parse()
-        .map_or_else(|_| written(), |seconds| Duration::try_from_secs_f64(seconds).ok());
     parsed
         .filter(|duration| *duration <= YEAR)
         .ok_or_else(|| "must be a time of up to a year, such as 30s, 10m or 2h".into())
+}
+
+fn parse_with_units(text: &str) -> Option<Duration> {
+    let span: Span = text.parse().ok()?;
+    let signed = span.to_duration(SpanRelativeTo::days_are_24_hours()).ok()?;
+    signed.try_into().ok()
 }
 
 #[cfg(test)]

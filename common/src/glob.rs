@@ -4,8 +4,7 @@ pub fn has_wildcards(pattern: &str) -> bool {
     pattern.contains(['*', '?', '['])
 }
 
-pub fn matches(pattern: &str, text: &str) -> bool {
-    let (mut pattern, mut text) = (pattern, text);
+pub fn matches(mut pattern: &str, mut text: &str) -> bool {
     // Only the latest `*` ever needs to take more, so the cost is at most pattern × text.
     let mut latest_star = None;
     loop {
@@ -15,28 +14,34 @@ pub fn matches(pattern: &str, text: &str) -> bool {
             continue;
         }
         let Some((character, text_left)) = split_first(text) else { return pattern.is_empty() };
-        if let Some(pattern_left) = step(pattern, character) {
-            (pattern, text) = (pattern_left, text_left);
+        if let Some(pattern_left) = match_one(pattern, character) {
+            pattern = pattern_left;
+            text = text_left;
             continue;
         }
-        let Some((after_star, taken)) = latest_star else { return false };
-        (pattern, text) = (after_star, split_first(taken).map_or("", |(_, rest)| rest));
+
+        // After a mismatch, the latest `*` takes one more character and matching starts again.
+        let Some((after_star, text_after_star)) = latest_star else { return false };
+        pattern = after_star;
+        text = split_first(text_after_star).map_or("", |(_, rest)| rest);
         latest_star = Some((pattern, text));
     }
 }
 
-/// What is left of `pattern` once its first element has accepted `character`.
-fn step(pattern: &str, character: char) -> Option<&str> {
+/// Returns the rest of `pattern` if its first element accepts `character`.
+fn match_one(pattern: &str, character: char) -> Option<&str> {
     let (first, rest) = split_first(pattern)?;
     if first == '['
-        && let Some((accepted, after)) = class(rest, character)
+        && let Some((accepted, after)) = match_class(rest, character)
     {
         return accepted.then_some(after);
     }
     (first == '?' || first == character).then_some(rest)
 }
 
-fn class(body: &str, character: char) -> Option<(bool, &str)> {
+/// Reads the class that `body` begins, just after its `[`. Returns whether the class accepts
+/// `character` and the rest of the pattern, or `None` if no `]` closes it.
+fn match_class(body: &str, character: char) -> Option<(bool, &str)> {
     let (negated, body) = body.strip_prefix('!').map_or((false, body), |rest| (true, rest));
     let (end, _) = body.char_indices().skip(1).find(|(_, c)| *c == ']')?;
     let mut members = &body[..end];

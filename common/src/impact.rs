@@ -1,4 +1,4 @@
-//! The blast radius of a reload.
+//! Which minions a reload affects.
 
 use std::collections::BTreeMap;
 
@@ -7,25 +7,29 @@ use serde::{Deserialize, Serialize};
 
 use crate::MinionId;
 
-/// Resolved settings, as msgpack. A minion's pillar counts as changed if it was different under any
-/// of `before`; nodegroups are compared with the first.
+/// The settings to compare, each resolved and packed as msgpack. A minion's pillar counts as
+/// changed if it was different under any of `before`. Nodegroups are compared with the first of
+/// them.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ImpactQuery {
     pub before: Vec<Bytes>,
     pub after: Bytes,
 }
 
+/// The answer to an [`ImpactQuery`].
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Impact {
+    /// The nodegroups whose members change, by name.
     pub nodegroups: BTreeMap<String, Membership>,
     /// The names of the pillar keys that change, by minion.
     pub pillar: BTreeMap<MinionId, Vec<String>>,
-    /// Accepted, but with no cached grains to compile a pillar from.
+    /// The accepted minions that have no cached grains to compile a pillar from.
     pub unknown: Vec<MinionId>,
-    /// Those whose pillar is compiled by Python, and so may change.
+    /// The minions whose pillar Python compiles, so that it may or may not change.
     pub python: Vec<MinionId>,
 }
 
+/// The minions that join and leave one nodegroup.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Membership {
     pub joined: Vec<MinionId>,

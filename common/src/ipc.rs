@@ -11,19 +11,20 @@ use serde::{Deserialize, Serialize};
 use crate::crypto::Secret;
 use crate::{Jid, Map, MinionId, msgpack};
 
+/// The number of a configuration. Each reload that is applied raises it.
 pub type Generation = u64;
 pub type RequestId = u64;
 
 /// Which queue a request waits in, so that a flood of one kind cannot starve the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lane {
-    /// A minion discards a result that is not taken within about 15 s.
+    /// Job returns. A minion discards a result that is not taken within about 15 s.
     Returns,
     SignIns,
     General,
-    /// Its payloads are events from the bus, and nobody waits for a reply.
+    /// Events from the bus, for the reactor. Nobody waits for a reply.
     Reactions,
-    /// Where a file is, and its hash. A highstate is mostly these.
+    /// Requests for a file's place and hash, which make up most of a highstate.
     Lookups,
 }
 
@@ -61,14 +62,15 @@ impl Lane {
 }
 
 impl ThreadGroup {
-    /// In the order of declaration, so `group as usize` is a place in it.
+    /// Every group in the order of declaration, so that `group as usize` is an index into this.
     pub const ALL: [Self; 4] = [Self::Returns, Self::Lookups, Self::General, Self::SignIns];
 
     pub fn threads(self) -> usize {
         if self.takes_batches() { 1 } else { 2 }
     }
 
-    /// Its requests are so quick that waking threads for each would add much.
+    /// Returns whether requests come in batches, because they are so quick that waking a thread for
+    /// each would add much to their cost.
     pub fn takes_batches(self) -> bool {
         self.batch_size() > 1
     }
@@ -81,13 +83,14 @@ impl ThreadGroup {
         }
     }
 
-    /// The longest that a request waits for a batch to gather, or a response for the next to begin.
+    /// Returns the longest that a request waits for its batch to fill, or that a response waits for
+    /// the rest of its batch.
     pub fn batch_time(self) -> Duration {
         if self == Self::SignIns { 5 * BATCH_TIME } else { BATCH_TIME }
     }
 }
 
-/// So many jids, a microsecond apart, are reserved for the jobs that one event may start.
+/// How many jids, a microsecond apart, are reserved for the jobs that one event may start.
 pub const JOBS_PER_EVENT: u32 = 64;
 
 /// The `user` of the jobs that rollouts send. Their returns go to the master, and nowhere else.
@@ -96,46 +99,55 @@ pub const ROLLOUT_USER: &str = "saltern-rollout";
 /// The [`ThreadGroup::batch_time`] of requests that need no RSA.
 pub const BATCH_TIME: Duration = Duration::from_millis(2);
 
-/// These arrive in the order sent, so a request never overtakes a snapshot. Each is one frame, and the
-/// requests in one message are a batch for one [`ThreadGroup`].
+/// A message from the master to a worker. Each is one frame, and the requests that share a ZeroMQ
+/// message are a batch for one [`ThreadGroup`].
+///
+/// Messages arrive in the order sent, so a request never overtakes a snapshot.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToWorker {
     Keys(Keys),
     Snapshot(Snapshot),
     Request(Request),
     Ping,
-    /// A numbered candidate, to compile and hold.
+    /// A numbered candidate configuration, which the worker compiles and holds.
     Offer(u64, Snapshot),
-    /// Serve the candidate that is held.
+    /// Tells the worker to serve the candidate that it holds.
     Adopt,
+    /// Tells the worker to drop the candidate that it holds.
     WithdrawOffer,
 }
 
+/// A message from a worker to the master.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToMaster {
     Hello,
+    /// The worker serves this generation.
     Confirmed(Generation),
     Responses(Vec<(RequestId, Response)>),
     Pong,
     /// The worker was sent SIGTERM, and asks to be replaced.
     Retiring,
-    /// The worker holds the offer of this number, or else says why it cannot.
+    /// The answer to the offer of this number: `None` if the worker holds it, or else why it
+    /// cannot.
     Considered(u64, Option<String>),
 }
 
+/// The master's secrets that a worker needs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Keys {
     pub master_pem: Secret,
     pub publish_key: Secret,
     pub session_secret: Secret,
-    /// Rises with every rotation.
+    /// A number that rises with every rotation.
     pub epoch: u64,
 }
 
+/// One generation of the configuration, as a worker is sent it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Snapshot {
     pub generation: Generation,
-    /// The generation that the plug-in host was made for. Later ones share it until they concern it.
+    /// The generation that the plug-in host was started for. Later generations share that host
+    /// until one of them changes a setting that it reads.
     pub host_generation: Generation,
     /// The resolved settings, as msgpack.
     pub settings: Bytes,
@@ -151,48 +163,57 @@ pub struct Snapshot {
 pub struct Request {
     pub id: RequestId,
     pub lane: Lane,
-    /// Unique, and the same when the request is repeated: the jid of any job that it starts.
+    /// The time from which the jid of any job that the request starts is made. It is unique, and
+    /// stays the same when the request is repeated.
     pub stamp: Timestamp,
-    /// The master could not look inside, and would like [`Effect::LearnSession`].
+    /// Whether the master lacks the session key with which to choose a lane, and wants an
+    /// [`Effect::LearnSession`].
     pub session_unknown: bool,
-    /// It is from the master itself, and so needs no key.
+    /// Whether the request is from the master itself, and so needs no key.
     pub is_own: bool,
     pub payload: Bytes,
     /// What the plug-in host has said so far, by the topic of the [`Question`].
     pub answers: BTreeMap<String, Answer>,
 }
 
-/// A function of the plug-in host's.
+/// A call of one of the plug-in host's functions.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Call {
     pub name: String,
     arguments: Bytes,
 }
 
+/// A call to the plug-in host that a request cannot be finished without.
+///
 /// A worker never waits for Python. It gives the request back with a question, and some worker
-/// handles it again from the start once the answer is there.
+/// handles the request again from the start once the [`Answer`] is there.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Question {
+    /// The key under which the answer is put in [`Request::answers`].
     pub topic: String,
     pub call: Call,
+    /// The kind of call, which decides whose slots it waits for.
     pub errand: CallKind,
     pub host_generation: Generation,
 }
 
-/// Each kind of call has slots of its own, so that none can starve another.
+/// A kind of call to the plug-in host. Each kind has slots of its own, so that none can starve
+/// another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CallKind {
+    /// The rendering of a pillar, a top file or a reaction.
     Render,
-    /// Anyone who can reach the port can cause these.
+    /// The check of a login, which anyone who can reach the port can cause.
     Login,
-    /// May take hours, and is never repeated.
+    /// A runner or wheel function, which may take hours and is never repeated.
     Run,
 }
 
+/// What the plug-in host replied to a [`Question`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answer {
     pub host_generation: Generation,
-    /// As msgpack.
+    /// The returned value as msgpack, or the message of the failure.
     pub result: Result<Bytes, String>,
 }
 
@@ -203,31 +224,33 @@ pub struct Response {
     pub effects: Vec<Effect>,
     /// If set, the request is not done, and there is neither a reply nor an effect.
     pub question: Option<Question>,
-    /// For the metrics: one of the known command names, or `invalid`.
+    /// The label for the metrics: one of the known command names, or `invalid`.
     pub command: String,
 }
 
-/// What only the master may do. It does so once, however often the request was handled.
+/// An action that only the master may take. The master takes it once, however often the request was
+/// handled.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Effect {
+    /// Fires this packed event.
     Fire(Bytes),
-    /// Fires unless this return has been seen before.
+    /// Fires the events of a return, unless that return has been seen before.
     FireReturn {
         jid: Jid,
         minion: MinionId,
         events: Vec<Bytes>,
-        /// For `master_job_cache`.
+        /// The return as `master_job_cache` is to store it.
         record: Option<Bytes>,
     },
-    /// A new job, for the external job caches.
+    /// Stores a new job in the external job caches.
     Record(Bytes),
-    /// A runner or the like, that nobody waits for.
+    /// Starts a runner or a similar call that nobody waits for.
     Run {
         jid: Jid,
         call: Call,
     },
     Publish(Publication),
-    /// A return was put in the job cache, or else why not.
+    /// The outcome of putting a return in the job cache: `None`, or else why it failed.
     Stored(Option<String>),
     SignedIn(MinionId),
     /// A minion has fetched another pillar than before, so its services are checked again.
@@ -243,44 +266,49 @@ pub enum Effect {
         nonce: String,
         clock: i64,
     },
-    /// The same from a proxy minion, which may share its connection with others.
+    /// The return of a probe from a proxy minion, which may share its connection with others.
     IdentifyProxy {
         minion: MinionId,
         nonce: String,
         clock: i64,
     },
-    /// The minion's key is the one with this digest. What follows must not meet the jobs of an earlier key.
+    /// The minion's accepted key has this digest. The master learns that first, so that the effects
+    /// which follow are not mixed up with the jobs of an earlier key.
     KeySeen {
         minion: MinionId,
         digest: String,
     },
+    /// The minion has announced a leave. `clock` is its time of doing so, in seconds.
     Leave {
         minion: MinionId,
         notice: Notice,
         clock: i64,
     },
+    /// The minion's session key, with which the master chooses lanes for its requests.
     LearnSession {
         minion: MinionId,
         key: Secret,
     },
 }
 
+/// A job to send out, and the minions that it is for.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Publication {
-    /// As msgpack, without a serial.
+    /// The job as msgpack, without a serial.
     pub job: Bytes,
-    /// For `zmq_filtering`.
+    /// With `zmq_filtering`, the [topics](crate::topic) to publish under.
     pub topics: Option<Vec<String>>,
+    /// The minions that match the target, as far as the master knows.
     pub expected: Vec<MinionId>,
-    /// Others that may find that they match.
+    /// The other minions that may find that they match.
     pub possible: Vec<MinionId>,
-    /// How long to hold it for those expected who are away.
+    /// How long to hold the job for expected minions that are away.
     pub queue: Option<Duration>,
-    /// Whether the reply is to say who was not sent it.
+    /// Whether the reply is to name the minions that were not sent the job.
     pub wants_report: bool,
 }
 
-/// That a member, or the master, is about to go.
+/// The announcement that a member, or the master, is about to leave.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Notice {
@@ -298,6 +326,7 @@ impl Call {
         msgpack::decode_map(&self.arguments)
     }
 
+    /// Returns the size of the packed arguments, in bytes.
     pub fn size(&self) -> usize {
         self.arguments.len()
     }

@@ -1,3 +1,5 @@
+//! Job ids.
+
 use std::fmt;
 
 use jiff::Timestamp;
@@ -8,10 +10,11 @@ use serde::{Deserialize, Serialize};
 pub struct Jid(String);
 
 impl Jid {
-    /// Callers may choose their own jids, so this takes more than digits.
+    /// Accepts letters, `_` and `-` as well as digits, because callers may choose their own jids.
     pub fn parse(text: &str) -> Option<Self> {
-        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
-        ((1..=128).contains(&text.len()) && text.bytes().all(plain)).then(|| Self(text.into()))
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"_-".contains(&byte);
+        let is_valid = (1..=128).contains(&text.len()) && text.bytes().all(is_allowed);
+        is_valid.then(|| Self(text.into()))
     }
 
     pub fn at(time: Timestamp) -> Self {
@@ -36,7 +39,7 @@ pub struct JidSequence {
 }
 
 impl JidSequence {
-    /// Gives the first of `count` microseconds.
+    /// Reserves `count` consecutive microseconds, and returns the first.
     pub fn reserve(&mut self, now: Timestamp, count: u32) -> Timestamp {
         let first = now.as_microsecond().max(self.last_microsecond + 1);
         self.last_microsecond = first + i64::from(count) - 1;

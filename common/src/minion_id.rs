@@ -1,10 +1,12 @@
+//! Minion ids that are safe to use as file names.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 use crate::Value;
 
-/// Leaves room in a 255-byte file name for the `.p` of the cache.
+/// This leaves room in a 255-byte file name for the `.p` that the cache appends.
 const MAX_LEN: usize = 253;
 
 /// A minion's id, known to name one visible file directly inside a directory.
@@ -13,7 +15,8 @@ pub struct MinionId(String);
 
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "a minion id has 1 to {MAX_LEN} bytes, no leading dot, and no slash, backslash or control character"
+    "a minion id has 1 to {MAX_LEN} bytes, no leading dot, and no slash, backslash \
+     or control character"
 )]
 pub struct InvalidId;
 

@@ -6,7 +6,8 @@ use rmp::encode::{self, ByteBuf};
 use crate::{Map, Value};
 
 pub const MAX_DEPTH: usize = 200;
-/// One byte of input can cost 32 in memory, so a limit on bytes alone is too weak.
+/// The most values in one message. One byte of input can cost 32 in memory, so a limit on bytes
+/// alone is too weak.
 pub const MAX_VALUES: usize = 2_000_000;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -31,15 +32,15 @@ pub fn decode_map(input: &[u8]) -> Result<Map, Error> {
     decode(input)?.into_map().ok_or(Error::Malformed)
 }
 
-/// How many bytes the value at the start of `input` takes.
+/// Returns how many bytes the value at the start of `input` takes.
 pub fn measure(input: &[u8]) -> Result<usize, Error> {
     let mut reader = Reader::new(input);
     reader.skip()?;
     Ok(input.len() - reader.rest.len())
 }
 
-/// Follows `path` through nested maps to a string, building nothing. What comes after it may be
-/// cut off.
+/// Follows `path` through nested maps to a string, without building any value. The input may be cut
+/// off after that string.
 pub fn peek<'a>(input: &'a [u8], path: &[&str]) -> Option<&'a [u8]> {
     let mut reader = Reader::new(input);
     for wanted in path {
@@ -68,7 +69,7 @@ pub fn encode_map(map: &Map) -> Vec<u8> {
     out.into_vec()
 }
 
-/// A map of these maps, none of which is copied for it.
+/// Encodes a map whose values are these maps, without copying them.
 pub fn encode_maps(entries: &[(&str, &Map)]) -> Vec<u8> {
     let mut out = ByteBuf::new();
     let _ = encode::write_map_len(&mut out, entries.len() as u32);
@@ -81,27 +82,36 @@ pub fn encode_maps(entries: &[(&str, &Map)]) -> Vec<u8> {
 
 fn write(out: &mut ByteBuf, value: &Value) {
     // A `ByteBuf` cannot fail, and no input is long enough to overflow a length.
-    let _ = match value {
-        Value::Nil => encode::write_nil(out).is_ok(),
-        Value::Bool(flag) => encode::write_bool(out, *flag).is_ok(),
-        Value::Int(number) => match (u64::try_from(*number), i64::try_from(*number)) {
-            (Ok(unsigned), _) => encode::write_uint(out, unsigned).is_ok(),
-            (_, Ok(signed)) => encode::write_sint(out, signed).is_ok(),
-            _ => encode::write_str(out, &number.to_string()).is_ok(),
-        },
-        Value::Float(number) => encode::write_f64(out, *number).is_ok(),
-        Value::Text(text) => encode::write_str(out, text).is_ok(),
-        Value::Bytes(bytes) => encode::write_bin(out, bytes).is_ok(),
+    match value {
+        Value::Nil => _ = encode::write_nil(out),
+        Value::Bool(flag) => _ = encode::write_bool(out, *flag),
+        Value::Int(number) => write_int(out, *number),
+        Value::Float(number) => _ = encode::write_f64(out, *number),
+        Value::Text(text) => _ = encode::write_str(out, text),
+        Value::Bytes(bytes) => _ = encode::write_bin(out, bytes),
         Value::Ext(kind, bytes) => {
             let _ = encode::write_ext_meta(out, bytes.len() as u32, *kind);
-            return out.as_mut_vec().extend_from_slice(bytes);
+            out.as_mut_vec().extend_from_slice(bytes);
         }
         Value::List(items) => {
             let _ = encode::write_array_len(out, items.len() as u32);
-            return items.iter().for_each(|item| write(out, item));
+            for item in items {
+                write(out, item);
+            }
         }
-        Value::Map(map) => return write_map(out, map),
-    };
+        Value::Map(map) => write_map(out, map),
+    }
+}
+
+/// As in Salt, a number that does not fit in 64 bits is written as its digits.
+fn write_int(out: &mut ByteBuf, number: i128) {
+    if let Ok(unsigned) = u64::try_from(number) {
+        let _ = encode::write_uint(out, unsigned);
+    } else if let Ok(signed) = i64::try_from(number) {
+        let _ = encode::write_sint(out, signed);
+    } else {
+        let _ = encode::write_str(out, &number.to_string());
+    }
 }
 
 fn write_map(out: &mut ByteBuf, map: &Map) {
@@ -114,7 +124,7 @@ fn write_map(out: &mut ByteBuf, map: &Map) {
 
 enum Token<'a> {
     Scalar(Value),
-    /// `str` and `bin` alike: Salt sends ciphertext as `str`.
+    /// A `str` or a `bin`. They are read alike, because Salt sends ciphertext as `str`.
     Raw(&'a [u8]),
     Ext(i8, &'a [u8]),
     List(usize),
@@ -162,11 +172,12 @@ impl<'a> Reader<'a> {
     fn skip(&mut self) -> Result<(), Error> {
         let mut pending = 1usize;
         while pending > 0 {
-            pending = (pending - 1).saturating_add(match self.token()? {
+            let children = match self.token()? {
                 Token::List(len) => len,
                 Token::Map(len) => len.saturating_mul(2),
                 _ => 0,
-            });
+            };
+            pending = (pending - 1).saturating_add(children);
         }
         Ok(())
     }

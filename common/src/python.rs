@@ -89,18 +89,19 @@ pub fn repr(value: &Value) -> String {
     }
 }
 
+/// Python's `repr()` of a float.
 pub fn float(number: f64) -> String {
     // Rust picks the same digits and the same points at which to use an exponent.
     let shortest = format!("{number:?}").to_lowercase();
-    match shortest
-        .split_once('e')
-        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
+    if let Some((digits, exponent)) = shortest.split_once('e')
+        && let Ok(exponent) = exponent.parse::<i32>()
     {
-        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
-        None => shortest,
+        return format!("{digits}e{exponent:+03}");
     }
+    shortest
 }
 
+/// Python's `repr()` of a string.
 pub fn quote(text: &str) -> String {
     let mark = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
     let mut out = String::from(mark);
@@ -119,6 +120,7 @@ pub fn quote(text: &str) -> String {
     out
 }
 
+/// Python's `str.isprintable()`, for one character.
 pub(crate) fn is_printable(character: char) -> bool {
     if character.is_ascii() {
         return !character.is_ascii_control();

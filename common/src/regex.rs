@@ -38,12 +38,14 @@ impl Regex {
             .map_err(|cause| error(cause.to_string()))
     }
 
-    /// For rules that grant: a match that takes too long to decide is none.
+    /// Returns whether `text` matches, and false if that takes too long to decide. Rules that grant
+    /// use this.
     pub fn matches(&self, text: &str) -> bool {
         self.0.is_match(text).unwrap_or(false)
     }
 
-    /// For rules that deny: a match that takes too long to decide is one.
+    /// Returns whether `text` matches, and true if that takes too long to decide. Rules that deny
+    /// use this.
     pub fn may_match(&self, text: &str) -> bool {
         self.0.is_match(text).unwrap_or(true)
     }
@@ -73,18 +75,21 @@ impl NamePattern {
         &self.glob
     }
 
+    /// Matches for a rule that grants; see [`Regex::matches`].
     pub fn matches(&self, name: &str) -> bool {
         glob::matches(&self.glob, name)
             || self.regex.as_ref().is_some_and(|regex| regex.matches(name))
     }
 
+    /// Matches for a rule that denies; see [`Regex::may_match`].
     pub fn may_match(&self, name: &str) -> bool {
         glob::matches(&self.glob, name)
             || self.regex.as_ref().is_some_and(|regex| regex.may_match(name))
     }
 }
 
-/// About how many bytes `pattern` would take once it is compiled, which is far more than its length shows.
+/// Estimates how many bytes `pattern` would take once it is compiled, which can be far more than
+/// its length suggests.
 pub(crate) fn compiled_size(pattern: &str) -> usize {
     const PLAIN: usize = 256;
     /// `\w` is an automaton over all of Unicode.
@@ -100,13 +105,14 @@ pub(crate) fn compiled_size(pattern: &str) -> usize {
             _ => inside,
         }
     }
-    // In a group, as it is compiled: some patterns parse only that way.
+    // The pattern is put in a group, as when it is compiled: some parse only that way.
     let tree = translate(pattern)
         .ok()
         .and_then(|pattern| Expr::parse_tree(&format!("(?:{pattern})")).ok());
     tree.map_or(0, |tree| size(&tree.expr)).saturating_add(CLASS + pattern.len() * PLAIN)
 }
 
+/// Rewrites a pattern of Python's so that `fancy_regex` gives it the same meaning.
 fn translate(pattern: &str) -> Result<String, &'static str> {
     let flags = pattern
         .strip_prefix("(?")
@@ -115,20 +121,22 @@ fn translate(pattern: &str) -> Result<String, &'static str> {
     let multiline = flags.contains('m') && flags.chars().all(|c| c.is_ascii_alphabetic());
     let mut out = String::new();
     let mut characters = pattern.chars().peekable();
-    let (mut in_class, mut open_groups) = (false, 0usize);
+    let mut in_class = false;
+    let mut open_groups = 0usize;
+
     while let Some(character) = characters.next() {
         match character {
             '\\' => match characters.next().ok_or("it ends in a backslash")? {
                 'Z' => out.push_str(r"\z"),
                 known if known.is_ascii_digit() || "AbBdDsSwWafnrtvxuU".contains(known) => {
-                    out.extend(['\\', known])
+                    out.extend(['\\', known]);
                 }
                 unknown if unknown.is_ascii_alphabetic() => {
                     return Err("it has an escape that Python lacks");
                 }
                 literal => out.push_str(&format!(r"\x{{{:x}}}", u32::from(literal))),
             },
-            // Plain characters in a Python class, but set operators here.
+            // These are plain characters in a Python class, but set operators in `fancy_regex`.
             '[' | '&' | '~' if in_class => out.extend(['\\', character]),
             '-' if in_class && out.ends_with('-') => out.push_str(r"\x2d"),
             ']' if in_class => {
@@ -147,7 +155,7 @@ fn translate(pattern: &str) -> Result<String, &'static str> {
                 open_groups += 1;
                 out.push('(');
             }
-            // Left alone, a stray one would close the group that anchors the pattern.
+            // A stray `)` would close the group that anchors the pattern.
             ')' => {
                 open_groups =
                     open_groups.checked_sub(1).ok_or("it has a `)` that nothing opened")?;

@@ -1,3 +1,5 @@
+//! The release series of Salt that saltern works with.
+
 use serde::{Deserialize, Serialize};
 
 /// The Salt series whose commands share this machine. They differ in bus framing and cache layout.

@@ -24,10 +24,9 @@ pub struct NotUtf8 {
 
 /// Reads a file as editors save it: a byte order mark is dropped, and every line ends in `\n`.
 pub fn decode_file(bytes: &[u8]) -> Result<String, NotUtf8> {
-    if bytes.starts_with(b"\xff\xfe")
-        || bytes.starts_with(b"\xfe\xff")
-        || bytes.iter().take(2).any(|byte| *byte == 0)
-    {
+    let has_utf16_mark = bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff");
+    let has_leading_zero = bytes.iter().take(2).any(|byte| *byte == 0);
+    if has_utf16_mark || has_leading_zero {
         return Err(NotUtf8 { line: 1, found: "UTF-16 or binary" });
     }
     let text = str::from_utf8(bytes).map_err(|error| NotUtf8 {

@@ -22,7 +22,9 @@ pub enum Value {
     Ext(i8, Box<[u8]>),
 }
 
-/// Keeps insertion order, and takes any value as a key. Equality ignores the order.
+/// A map that keeps insertion order, and takes any value as a key. Equality ignores the order.
+///
+/// Keys of different types are different here. [`python::dict_get`] looks one up as Python does.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Map(Box<IndexMap<Value, Value>>);
 
@@ -35,7 +37,7 @@ macro_rules! map {
 }
 
 impl Value {
-    /// Salt reads any byte string that is valid UTF-8 as text.
+    /// Makes text of `raw` if it is valid UTF-8, as Salt does, and otherwise bytes.
     pub fn from_raw(raw: &[u8]) -> Self {
         str::from_utf8(raw).map_or_else(|_| Self::Bytes(raw.to_vec()), Self::from)
     }
@@ -44,7 +46,7 @@ impl Value {
         if let Self::Text(text) = self { Some(text) } else { None }
     }
 
-    /// Text counts too, because the wire does not keep the two apart.
+    /// Returns the bytes of binary data or of text, because the wire does not keep the two apart.
     pub fn as_bytes(&self) -> Option<&[u8]> {
         if let Self::Bytes(bytes) = self { Some(bytes) } else { self.as_str().map(str::as_bytes) }
     }
@@ -65,7 +67,7 @@ impl Value {
         if let Self::Map(map) = self { Some(map) } else { None }
     }
 
-    /// The entry `key` of a map; nil if there is none, or if this is no map.
+    /// Returns the entry `key` of a map, or nil if there is none or this is not a map.
     pub fn field(&self, key: &str) -> &Value {
         self.as_map().map_or(&Value::Nil, |map| map.field(key))
     }
@@ -74,7 +76,7 @@ impl Value {
         matches!(self, Self::Nil)
     }
 
-    /// Truth as Python sees it.
+    /// Python's `bool()`.
     pub fn is_truthy(&self) -> bool {
         match self {
             Self::Nil => false,
@@ -103,7 +105,7 @@ impl Value {
         }
     }
 
-    /// The nearest JSON: keys become text, and so does whatever JSON has no form for.
+    /// Returns the nearest JSON. Keys become text, and so does whatever JSON has no form for.
     pub fn to_json(&self) -> serde_json::Value {
         use serde_json::{Number, Value as Json};
         let number =
@@ -143,7 +145,7 @@ impl Map {
         Self::default()
     }
 
-    /// The entry `key`; nil if there is none.
+    /// Returns the entry `key`, or nil if there is none.
     pub fn field(&self, key: &str) -> &Value {
         self.0.get(key).unwrap_or(&Value::Nil)
     }
@@ -156,12 +158,12 @@ impl Map {
         self.0.insert(key.into(), value.into());
     }
 
-    /// Removes the entry `key`, keeping the order of the rest; nil if there was none.
+    /// Removes and returns the entry `key`, or nil if there is none. The rest keep their order.
     pub fn take(&mut self, key: &str) -> Value {
         self.0.shift_remove(key).unwrap_or_default()
     }
 
-    /// A copy of those of `keys` that are present.
+    /// Returns a copy that has only these keys.
     pub fn pick(&self, keys: &[&str]) -> Map {
         keys.iter().filter_map(|key| Some(((*key).into(), self.get(*key)?.clone()))).collect()
     }
@@ -237,7 +239,7 @@ impl Eq for Value {}
 impl Hash for Value {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match self {
-            // Exactly as `str` hashes, so that a map can be asked with one.
+            // Text hashes exactly as `str` does, so that a `&str` can look up a key.
             Self::Text(text) => text.hash(state),
             Self::Nil => {}
             Self::Bool(flag) => flag.hash(state),

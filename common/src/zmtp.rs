@@ -10,6 +10,8 @@ pub const MAX_MESSAGE: usize = 64 << 20;
 pub const MAX_PARTS: usize = 8;
 const MAX_COMMAND: usize = 4096;
 const GREETING_LEN: usize = 64;
+
+// These are the flags in the first byte of a frame.
 const MORE: u8 = 1;
 const LONG: u8 = 2;
 const COMMAND: u8 = 4;
@@ -66,13 +68,14 @@ pub enum Error {
     Malformed,
 }
 
+/// Something complete that the peer has sent.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Incoming {
     Ready,
     Message(Vec<Bytes>),
     Subscribe(Bytes),
     Cancel(Bytes),
-    /// To be answered with [`pong`] of this context.
+    /// A ping, which must be answered with a [`pong`] of this context.
     Ping(Bytes),
     /// A pong, or a command that we have no use for. Either shows that the peer lives.
     Alive,
@@ -85,6 +88,7 @@ enum Stage {
     Traffic,
 }
 
+/// The state of reading from one connection.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Decoder {
     own_type: SocketType,
@@ -109,46 +113,50 @@ impl Decoder {
         self.stage == Stage::Traffic
     }
 
-    /// PING came with 3.1, and some 3.0 peers hang up on it.
+    /// Returns whether the peer may be pinged. PING came with 3.1, and some 3.0 peers hang up on
+    /// it.
     pub fn peer_knows_ping(&self) -> bool {
         self.peer_knows_ping
     }
 
-    /// The size of the unfinished message, as far as its headers have told; 0 between messages.
+    /// Returns the size that the headers of the unfinished message have declared so far, or 0
+    /// between messages.
     pub fn declared(&self) -> usize {
         self.declared
     }
 
-    /// The bytes of the unfinished message that have left the buffer already.
+    /// Returns how many bytes of the unfinished message have been taken from the buffer.
     pub fn held(&self) -> usize {
         self.parts.iter().map(Bytes::len).sum()
     }
 
+    /// Takes the next complete item off `buffer`, or returns `None` if more bytes are needed.
     pub fn decode(&mut self, buffer: &mut BytesMut) -> Result<Option<Incoming>, Error> {
-        if self.stage == Stage::Greeting && !self.greeting(buffer)? {
+        if self.stage == Stage::Greeting && !self.read_greeting(buffer)? {
             return Ok(None);
         }
-        while let Some((flags, body)) = self.frame(buffer)? {
+        while let Some((flags, body)) = self.read_frame(buffer)? {
             if flags & COMMAND != 0 {
                 self.declared = self.held();
-                return self.command(body).map(Some);
+                return self.read_command(body).map(Some);
             }
             self.parts.push(body);
             if flags & MORE == 0 {
                 self.declared = 0;
-                return Ok(Some(self.message()));
+                return Ok(Some(self.finish_message()));
             }
         }
         Ok(None)
     }
 
-    fn greeting(&mut self, buffer: &mut BytesMut) -> Result<bool, Error> {
+    /// Returns whether the whole greeting has been read. A wrong byte is refused as soon as it
+    /// arrives.
+    fn read_greeting(&mut self, buffer: &mut BytesMut) -> Result<bool, Error> {
         let wrong =
             |at: usize, is_wrong: fn(u8) -> bool| buffer.get(at).copied().is_some_and(is_wrong);
-        if wrong(0, |byte| byte != 0xff)
-            || wrong(9, |byte| byte & 1 == 0)
-            || wrong(10, |major| major < 3)
-        {
+        let has_wrong_signature = wrong(0, |byte| byte != 0xff) || wrong(9, |byte| byte & 1 == 0);
+        let is_too_old = wrong(10, |major| major < 3);
+        if has_wrong_signature || is_too_old {
             return Err(Error::Greeting);
         }
         if buffer.len() < GREETING_LEN {
@@ -163,7 +171,8 @@ impl Decoder {
         Ok(true)
     }
 
-    fn frame(&mut self, buffer: &mut BytesMut) -> Result<Option<(u8, Bytes)>, Error> {
+    /// Returns the flags and the body of the next frame, once all of it has arrived.
+    fn read_frame(&mut self, buffer: &mut BytesMut) -> Result<Option<(u8, Bytes)>, Error> {
         let Some(&flags) = buffer.first() else { return Ok(None) };
         let is_command = flags & COMMAND != 0;
         if flags > (MORE | LONG | COMMAND) || (!is_command && self.stage != Stage::Traffic) {
@@ -172,17 +181,17 @@ impl Decoder {
         if !is_command && self.parts.len() == MAX_PARTS {
             return Err(Error::TooManyParts);
         }
+
         let header = if flags & LONG == 0 { 2 } else { 9 };
         let Some(size) = buffer.get(1..header) else { return Ok(None) };
         let size = size.iter().fold(0u64, |size, byte| size << 8 | u64::from(*byte));
         let held = self.held();
-        let (declared, limit) = match is_command {
-            true => (size, MAX_COMMAND),
-            false => (size.saturating_add(held as u64), self.own_type.max_message()),
-        };
+        let declared = if is_command { size } else { size.saturating_add(held as u64) };
+        let limit = if is_command { MAX_COMMAND } else { self.own_type.max_message() };
         if declared > limit as u64 {
             return Err(Error::TooLarge { declared, limit });
         }
+
         self.declared = held + size as usize;
         if buffer.len() < header + size as usize {
             return Ok(None);
@@ -191,7 +200,7 @@ impl Decoder {
         Ok(Some((flags, buffer.split_to(size as usize).freeze())))
     }
 
-    fn command(&mut self, mut body: Bytes) -> Result<Incoming, Error> {
+    fn read_command(&mut self, mut body: Bytes) -> Result<Incoming, Error> {
         let name = take_counted(&mut body, 1)?;
         if self.stage == Stage::Traffic {
             return Ok(match &name[..] {
@@ -202,7 +211,8 @@ impl Decoder {
             });
         }
         while name == "READY" && !body.is_empty() {
-            let (property, value) = (take_counted(&mut body, 1)?, take_counted(&mut body, 4)?);
+            let property = take_counted(&mut body, 1)?;
+            let value = take_counted(&mut body, 4)?;
             if property.eq_ignore_ascii_case(b"Socket-Type") && self.own_type.accepts(&value) {
                 self.stage = Stage::Traffic;
                 return Ok(Incoming::Ready);
@@ -211,7 +221,7 @@ impl Decoder {
         Err(Error::WrongSocketType)
     }
 
-    fn message(&mut self) -> Incoming {
+    fn finish_message(&mut self) -> Incoming {
         let parts = std::mem::take(&mut self.parts);
         // 3.0 has no commands for subscriptions, and marks them with a first byte instead.
         match (self.own_type, &parts[..]) {
@@ -226,12 +236,13 @@ impl Decoder {
     }
 }
 
+/// Takes a length of `width` bytes off `body`, and then that many bytes.
 fn take_counted(body: &mut Bytes, width: usize) -> Result<Bytes, Error> {
     let len = body.try_get_uint(width).map_err(|_| Error::Malformed)? as usize;
     if len > body.len() { Err(Error::Malformed) } else { Ok(body.split_to(len)) }
 }
 
-/// The greeting and READY together: under NULL, neither waits for the peer.
+/// Returns the greeting and READY together, since under NULL neither waits for the peer.
 pub fn handshake(own_type: SocketType) -> Bytes {
     let mut greeting = [0; GREETING_LEN];
     greeting[0] = 0xff;
@@ -249,7 +260,7 @@ pub fn message<Part: AsRef<[u8]>>(parts: &[Part]) -> Bytes {
     out.freeze()
 }
 
-/// A frame that announces more: what is written next completes its message.
+/// Returns a frame that announces more, so that what is written next completes its message.
 pub fn leading_frame(body: &[u8]) -> Bytes {
     let mut out = BytesMut::new();
     put_frame(&mut out, MORE, body);
@@ -287,14 +298,16 @@ fn put_frame(out: &mut BytesMut, flags: u8, body: &[u8]) {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
     use super::*;
 
     fn read(own_type: SocketType, input: &[u8], chunk: usize) -> Result<Vec<Incoming>, Error> {
-        let (mut decoder, mut buffer, mut seen) =
-            (Decoder::new(own_type), BytesMut::new(), Vec::new());
+        let mut decoder = Decoder::new(own_type);
+        let mut buffer = BytesMut::new();
+        let mut seen = Vec::new();
         for piece in input.chunks(chunk) {
             buffer.extend_from_slice(piece);
             while let Some(incoming) = decoder.decode(&mut buffer)? {
@@ -331,16 +344,20 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn messages_survive_any_chunking(
-            parts in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..600), 1..=MAX_PARTS),
+            parts in vec(vec(any::<u8>(), 0..600), 1..=MAX_PARTS),
             chunk in 1usize..700,
         ) {
             let input = [handshake(SocketType::Req), message(&parts)].concat();
             let expected = Incoming::Message(parts.into_iter().map(Bytes::from).collect());
-            prop_assert_eq!(read(SocketType::Router, &input, chunk), Ok(vec![Incoming::Ready, expected]));
+            let seen = read(SocketType::Router, &input, chunk);
+            prop_assert_eq!(seen, Ok(vec![Incoming::Ready, expected]));
         }
     }
 }

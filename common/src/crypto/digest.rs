@@ -18,22 +18,22 @@ pub enum HashType {
 
 impl HashType {
     pub fn name(self) -> &'static str {
-        self.described().0
+        self.name_and_digest().0
     }
 
-    /// The hex digest of all that `input` yields.
+    /// Returns the hex digest of all that `input` yields.
     pub fn hex(self, mut input: impl Read) -> io::Result<String> {
-        let mut hasher = Hasher::new(self.described().1)?;
+        let mut hasher = Hasher::new(self.name_and_digest().1)?;
         io::copy(&mut input, &mut hasher)?;
         Ok(hex::encode(hasher.finish()?))
     }
 
-    /// The digest of `input`, in base64.
+    /// Returns the digest of `input`, in base64.
     pub fn base64(self, input: &[u8]) -> io::Result<String> {
-        Ok(super::base64(&openssl::hash::hash(self.described().1, input)?))
+        Ok(super::base64(&openssl::hash::hash(self.name_and_digest().1, input)?))
     }
 
-    fn described(self) -> (&'static str, MessageDigest) {
+    fn name_and_digest(self) -> (&'static str, MessageDigest) {
         match self {
             Self::Md5 => ("md5", MessageDigest::md5()),
             Self::Sha1 => ("sha1", MessageDigest::sha1()),
@@ -49,9 +49,11 @@ pub fn sha256(bytes: &[u8]) -> [u8; 32] {
     Sha256::digest(bytes).into()
 }
 
-/// A key's fingerprint, as `salt-call key.finger` prints it on the minion.
+/// Returns a key's fingerprint, as `salt-call key.finger` prints it on the minion.
 pub fn fingerprint(pem: &str, hash: HashType) -> io::Result<String> {
-    let inner = pem.lines().filter(|line| !line.trim().is_empty() && !line.starts_with("-----"));
-    let digits = hash.hex(inner.flat_map(|line| [line, "\n"]).collect::<String>().as_bytes())?;
-    Ok((0..digits.len()).step_by(2).map(|at| &digits[at..at + 2]).collect::<Vec<_>>().join(":"))
+    let is_body = |line: &&str| !line.trim().is_empty() && !line.starts_with("-----");
+    let body: String = pem.lines().filter(is_body).flat_map(|line| [line, "\n"]).collect();
+    let digits = hash.hex(body.as_bytes())?;
+    let pairs: Vec<_> = (0..digits.len()).step_by(2).map(|at| &digits[at..at + 2]).collect();
+    Ok(pairs.join(":"))
 }

@@ -36,6 +36,7 @@ impl Secret {
         &self.0
     }
 
+    /// Returns whether `offered` is this secret, in constant time.
     pub fn is(&self, offered: &[u8]) -> bool {
         same_bytes(self.0.as_bytes(), offered)
     }
@@ -52,7 +53,7 @@ pub fn same_bytes(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len() && openssl::memcmp::eq(a, b)
 }
 
-/// 32 random hex characters.
+/// Returns 32 random hex characters.
 pub fn nonce() -> Result<String, Error> {
     Ok(hex::encode(random::<16>()?))
 }

@@ -64,7 +64,7 @@ impl Signing {
     }
 }
 
-/// The form in which two PEM texts are compared.
+/// Returns the form in which two PEM texts are compared.
 pub fn clean_pem(pem: &str) -> String {
     pem.trim_start_matches('\u{feff}').trim().lines().collect::<Vec<_>>().join("\n")
 }
@@ -78,8 +78,9 @@ impl PublicKey {
             .or_else(|_| Rsa::public_key_from_pem_pkcs1(pem.as_bytes()))
             .map_err(|_| Error::BadKey("not an RSA public key in PEM form"))?;
         // Strangers choose these numbers, and large ones make every use of the key slow.
-        if !(1024..=16384).contains(&rsa.n().num_bits()) || !(2..=64).contains(&rsa.e().num_bits())
-        {
+        let has_usual_size = (1024..=16384).contains(&rsa.n().num_bits());
+        let has_usual_exponent = (2..=64).contains(&rsa.e().num_bits());
+        if !has_usual_size || !has_usual_exponent {
             return Err(Error::BadKey(
                 "an RSA key must have 1024 to 16384 bits and an ordinary exponent",
             ));
@@ -87,6 +88,7 @@ impl PublicKey {
         Ok(Self(rsa))
     }
 
+    /// Encrypts a short secret, such as a session key, for the owner of this key.
     pub fn wrap(&self, secret: &[u8], algorithm: Encryption) -> Result<Vec<u8>, Error> {
         let mut wrapped = vec![0; self.0.size() as usize];
         if algorithm == Encryption::OaepSha1 {
@@ -120,6 +122,7 @@ impl PublicKey {
     }
 }
 
+/// One key, held in the forms that OpenSSL's general and direct interfaces take.
 #[derive(Clone)]
 pub struct PrivateKey {
     general: PKey<Private>,
@@ -156,6 +159,7 @@ impl PrivateKey {
         Ok(String::from_utf8_lossy(&self.general.public_key_to_pem()?).into_owned())
     }
 
+    /// Decrypts what [`PublicKey::wrap`] made.
     pub fn unwrap(&self, wrapped: &[u8], algorithm: Encryption) -> Result<Vec<u8>, Error> {
         let mut secret = vec![0; self.direct.size() as usize];
         let len = if algorithm == Encryption::OaepSha1 && wrapped.len() == secret.len() {

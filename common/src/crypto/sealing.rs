@@ -13,7 +13,7 @@ const CIPHER_KEY_LEN: usize = 24;
 const KEY_LEN: usize = CIPHER_KEY_LEN + 32;
 const IV_LEN: usize = 16;
 const MAC_LEN: usize = 32;
-/// Starts every plaintext. No pickle is involved.
+/// The start of every plaintext. Despite its name, no pickle is involved.
 const MARK: &[u8] = b"pickle::";
 
 #[derive(Clone)]
@@ -30,7 +30,7 @@ impl SealingKey {
         Self::from_bytes(&from_base64(key_string).unwrap_or_default())
     }
 
-    /// A key that depends on this one and on `context`, and reveals neither.
+    /// Returns a key that depends on this one and on `context`, and reveals neither.
     pub fn derive(&self, context: &[&[u8]]) -> Result<Self, Error> {
         let mut mac: Hmac<Sha512> = self.keyed()?;
         for part in context {
@@ -50,7 +50,7 @@ impl SealingKey {
         Secret::new(base64(&self.bytes))
     }
 
-    /// `nonce` is the request's in a reply, and otherwise empty.
+    /// Encrypts and signs `packed`. For a reply, `nonce` is the request's; otherwise it is empty.
     pub fn seal(&self, nonce: &str, packed: &[u8]) -> Result<Vec<u8>, Error> {
         let iv = random::<IV_LEN>()?;
         let plaintext = [MARK, nonce.as_bytes(), packed].concat();
@@ -63,6 +63,7 @@ impl SealingKey {
         Ok(sealed)
     }
 
+    /// Checks and decrypts what [`seal`](Self::seal) made with the same `nonce`.
     pub fn open(&self, nonce: &str, sealed: &[u8]) -> Result<Vec<u8>, Error> {
         let (signed, mac) = sealed.split_last_chunk::<MAC_LEN>().ok_or(Error::NotAuthentic)?;
         let (iv, ciphertext) = signed.split_first_chunk::<IV_LEN>().ok_or(Error::NotAuthentic)?;
@@ -80,7 +81,8 @@ impl SealingKey {
         Ok(plaintext)
     }
 
-    /// The first bytes of the content, **not authenticated**: fit to choose a queue, and no more.
+    /// Decrypts the first bytes of the content **without authenticating them**. They are fit to
+    /// choose a queue, and for nothing more.
     pub fn peek_unauthenticated(&self, sealed: &[u8]) -> Option<Vec<u8>> {
         const LEN: usize = 64;
         let (iv, rest) = sealed.split_first_chunk::<IV_LEN>()?;

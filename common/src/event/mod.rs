@@ -10,6 +10,8 @@ mod trim;
 /// The most that one event from a local writer may take.
 pub const MAX_FRAME: usize = 64 << 20;
 const TAG_END: &[u8] = b"\n\n";
+/// The size of the length that precedes a frame.
+const PREFIX_LEN: usize = 4;
 /// What Salt's own tools expect in place of a value that was too large.
 pub const TRIMMED: &str = "VALUE_TRIMMED";
 
@@ -35,8 +37,9 @@ impl Event {
     /// Stamps the event and packs it as a frame's body, trimming its largest values if it must.
     pub fn pack(mut self, series: Series, max_size: usize) -> Bytes {
         let zone = if series == Series::V3008 { "+00:00" } else { "" };
-        self.data
-            .set("_stamp", format!("{}{zone}", Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f")));
+        let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f");
+        self.data.set("_stamp", format!("{now}{zone}"));
+
         let mut packed = msgpack::encode_map(&self.data);
         if packed.len() > max_size {
             trim::trim(&mut self.data, packed.len(), max_size);
@@ -46,13 +49,14 @@ impl Event {
     }
 
     pub fn tag_of(body: &[u8]) -> Option<&str> {
-        str::from_utf8(&body[..body.windows(TAG_END.len()).position(|window| window == TAG_END)?])
-            .ok()
+        let end = body.windows(TAG_END.len()).position(|window| window == TAG_END)?;
+        str::from_utf8(&body[..end]).ok()
     }
 
     pub fn unpack(body: &[u8]) -> Option<Self> {
         let tag = Self::tag_of(body)?;
-        Some(Self::new(tag, msgpack::decode_map(&body[tag.len() + TAG_END.len()..]).ok()?))
+        let data = msgpack::decode_map(&body[tag.len() + TAG_END.len()..]).ok()?;
+        Some(Self::new(tag, data))
     }
 }
 
@@ -62,25 +66,26 @@ pub fn frame(body: &[u8]) -> Bytes {
     [&(packed.len() as u32).to_be_bytes()[..], &packed].concat().into()
 }
 
-/// The part of a [`frame`] that a reader of `series` expects.
+/// Returns the part of a [`frame`] that a reader of `series` expects.
 pub fn frame_for_reader(frame: &Bytes, series: Series) -> Bytes {
     match series {
         Series::V3006 => frame.clone(),
-        Series::V3008 => frame.slice(4..),
+        Series::V3008 => frame.slice(PREFIX_LEN..),
     }
 }
 
 /// Takes one whole frame of either kind off `buffer`, and returns its body.
 pub fn take_body(buffer: &mut BytesMut) -> Result<Option<Bytes>, FrameError> {
-    // As a length, the first byte of a small map would declare over 2 GiB.
-    let (start, len) = match buffer.first_chunk::<4>() {
+    // A frame with no prefix begins as a small map does. No prefix begins so, because it would
+    // declare over 2 GiB.
+    let (start, len) = match buffer.first_chunk::<PREFIX_LEN>() {
         None => return Ok(None),
         Some([0x80..=0x8f, ..]) => match msgpack::measure(buffer) {
             Ok(len) => (0, len),
             Err(msgpack::Error::Truncated) => (0, buffer.len() + 1),
             Err(_) => return Err(FrameError::Malformed),
         },
-        Some(prefix) => (4, u32::from_be_bytes(*prefix) as usize),
+        Some(prefix) => (PREFIX_LEN, u32::from_be_bytes(*prefix) as usize),
     };
     if len > MAX_FRAME {
         return Err(FrameError::TooLarge);

@@ -5,17 +5,17 @@ use std::cmp::Reverse;
 use super::TRIMMED;
 use crate::{Map, Value, msgpack};
 
-/// An event whose keys alone are over its limit is sent so, up to this size.
+/// An event whose keys alone are over its limit is still sent with all of them, up to this size.
 const MAX_WITH_KEYS: usize = 16 << 20;
 /// Salt trims what is larger than each of these percentages of the limit in turn.
 const SALT_STEPS: [usize; 5] = [50, 40, 30, 20, 10];
 /// Listeners cannot place an event without these, so they stay if they are short.
 const ESSENTIAL: [&str; 6] = ["_stamp", "fun", "id", "jid", "tag", "user"];
 const MAX_ESSENTIAL: usize = 256;
-/// With its one byte of msgpack.
+/// The packed size of [`TRIMMED`], which has a header of one byte.
 const TRIMMED_SIZE: usize = TRIMMED.len() + 1;
 
-/// `size` is that of `data` when packed.
+/// Replaces values until `data`, whose packed size is `size`, fits in `limit`.
 pub(super) fn trim(data: &mut Map, mut size: usize, limit: usize) {
     let mut leaves = Vec::new();
     for (key, value) in data.iter_mut() {
@@ -35,13 +35,11 @@ pub(super) fn trim(data: &mut Map, mut size: usize, limit: usize) {
     // Salt's last step trims every value. Only as many go here as must.
     size = trim_largest(leaves, size, limit);
 
+    // If the keys alone are too large, whole maps go, and at last all but the essential entries.
     let hard_limit = limit.max(MAX_WITH_KEYS);
-    if trim_largest(
-        data.values_mut().filter(|value| value.as_map().is_some()).collect(),
-        size,
-        hard_limit,
-    ) > hard_limit
-    {
+    let maps = data.values_mut().filter(|value| value.as_map().is_some()).collect();
+    size = trim_largest(maps, size, hard_limit);
+    if size > hard_limit {
         data.retain(|key, value| is_essential(key, value));
     }
 }
@@ -51,7 +49,7 @@ fn is_essential(key: &Value, value: &Value) -> bool {
         && value.as_str().is_some_and(|text| text.len() <= MAX_ESSENTIAL)
 }
 
-/// To Salt, a list is one value.
+/// Collects the values that can be trimmed. As in Salt, a list counts as one value.
 fn collect_leaves<'a>(value: &'a mut Value, leaves: &mut Vec<&'a mut Value>) {
     match value {
         Value::Map(map) => {
@@ -64,7 +62,7 @@ fn collect_leaves<'a>(value: &'a mut Value, leaves: &mut Vec<&'a mut Value>) {
     }
 }
 
-/// About what `sys.getsizeof` says, which for a list leaves out what is in it.
+/// Estimates `sys.getsizeof`, which for a list leaves out the items.
 fn size_in_python(value: &Value) -> usize {
     match value {
         Value::List(items) => 56 + 8 * items.len(),
@@ -73,7 +71,7 @@ fn size_in_python(value: &Value) -> usize {
     }
 }
 
-/// Gives the size that is left.
+/// Trims the largest of `values` until `size` is within `limit`, and returns the size that is left.
 fn trim_largest(mut values: Vec<&mut Value>, mut size: usize, limit: usize) -> usize {
     if size > limit {
         values.sort_by_cached_key(|value| Reverse(msgpack::encode(value).len()));
@@ -87,7 +85,7 @@ fn trim_largest(mut values: Vec<&mut Value>, mut size: usize, limit: usize) -> u
     size
 }
 
-/// Gives the bytes saved.
+/// Replaces `value` with [`TRIMMED`] if that is shorter, and returns the bytes saved.
 fn replace(value: &mut Value) -> usize {
     let saved = msgpack::encode(value).len().saturating_sub(TRIMMED_SIZE);
     if saved > 0 {

@@ -11,6 +11,7 @@ const MAX_SEGMENTS: usize = 64;
 /// Every split of key and pattern is tried at every depth, which can grow exponentially.
 const MAX_STEPS: usize = 100_000;
 
+/// How a pattern is compared with a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Glob,
@@ -18,6 +19,7 @@ pub enum Mode {
     Exact,
 }
 
+/// A target such as `os:Deb*`, which is matched against grains or pillar.
 #[derive(Debug)]
 pub struct DataPattern {
     expression: String,
@@ -34,10 +36,9 @@ impl DataPattern {
                 "a grain or pillar target needs a delimiter, and at most {MAX_SEGMENTS} parts"
             )));
         }
-        let (expression, delimiter) = (expression.into(), delimiter.into());
         Ok(Self {
-            expression,
-            delimiter,
+            expression: expression.into(),
+            delimiter: delimiter.into(),
             mode,
             regexes: RefCell::default(),
             steps_left: Cell::new(0),
@@ -46,11 +47,11 @@ impl DataPattern {
 
     pub fn matches(&self, data: &Value) -> bool {
         self.steps_left.set(MAX_STEPS);
-        self.under(data, &self.expression, &self.delimiter)
+        self.matches_path(data, &self.expression, &self.delimiter)
     }
 
     /// Nothing marks where the key ends and the pattern begins, so any delimiter may.
-    fn under(&self, data: &Value, expression: &str, delimiter: &str) -> bool {
+    fn matches_path(&self, data: &Value, expression: &str, delimiter: &str) -> bool {
         let Some(steps_left) = self.steps_left.get().checked_sub(1) else { return false };
         self.steps_left.set(steps_left);
         expression.match_indices(delimiter).any(|(at, _)| {
@@ -60,34 +61,37 @@ impl DataPattern {
             };
             match found {
                 None => false,
-                Some(found @ Value::Map(map)) => !map.is_empty() && self.in_map(found, pattern),
-                Some(Value::List(items)) => {
-                    items.iter().any(|item| self.in_map(item, pattern) || self.leaf(item, pattern))
+                Some(found @ Value::Map(map)) => {
+                    !map.is_empty() && self.matches_map(found, pattern)
                 }
-                Some(found) => self.leaf(found, pattern),
+                Some(Value::List(items)) => items.iter().any(|item| {
+                    self.matches_map(item, pattern) || self.matches_leaf(item, pattern)
+                }),
+                Some(found) => self.matches_leaf(found, pattern),
             }
         })
     }
 
-    fn in_map(&self, data: &Value, pattern: &str) -> bool {
+    fn matches_map(&self, data: &Value, pattern: &str) -> bool {
         let Value::Map(map) = data else { return false };
         let (any_key, pattern) =
             pattern.strip_prefix("*:").map_or((false, pattern), |rest| (true, rest));
         let in_child = |child: &Value| match child {
-            Value::Map(_) => self.in_map(child, pattern),
-            Value::List(items) => items.iter().any(|item| self.leaf(item, pattern)),
-            _ => self.leaf(child, pattern),
+            Value::Map(_) => self.matches_map(child, pattern),
+            Value::List(items) => items.iter().any(|item| self.matches_leaf(item, pattern)),
+            _ => self.matches_leaf(child, pattern),
         };
         pattern == "*"
             || map.contains_key(pattern)
-            || map.keys().any(|key| self.leaf(key, pattern))
+            || map.keys().any(|key| self.matches_leaf(key, pattern))
             // Salt goes back to the default delimiter here.
-            || self.under(data, pattern, ":")
+            || self.matches_path(data, pattern, ":")
             || (any_key && map.values().any(in_child))
     }
 
-    fn leaf(&self, value: &Value, pattern: &str) -> bool {
-        let (text, pattern) = (python::str(value).to_lowercase(), pattern.to_lowercase());
+    fn matches_leaf(&self, value: &Value, pattern: &str) -> bool {
+        let text = python::str(value).to_lowercase();
+        let pattern = pattern.to_lowercase();
         match self.mode {
             Mode::Exact => text == pattern,
             Mode::Glob => glob::matches(&pattern, &text),
@@ -106,17 +110,22 @@ impl DataPattern {
 pub fn traverse<'a>(data: &'a Value, path: &str, delimiter: &str) -> Option<&'a Value> {
     path.split(delimiter).try_fold(data, |here, segment| match here {
         Value::Map(map) => map.get(segment).or_else(|| by_typed_key(map, segment)),
-        Value::List(items) => {
-            let index = segment.trim().parse::<i64>().ok();
-            let key = index.map_or_else(|| Value::from(segment), Value::from);
-            items.iter().find_map(|item| item.as_map()?.get(&key)).or_else(|| {
-                let index = index
-                    .map(|index| if index < 0 { index + items.len() as i64 } else { index })?;
-                items.get(usize::try_from(index).ok()?)
-            })
-        }
+        Value::List(items) => in_list(items, segment),
         _ => None,
     })
+}
+
+/// Looks for `segment` as a key of the maps in a list, and then as an index, which may be negative.
+fn in_list<'a>(items: &'a [Value], segment: &str) -> Option<&'a Value> {
+    let index = segment.trim().parse::<i64>().ok();
+    let key = index.map_or_else(|| Value::from(segment), Value::from);
+    if let Some(found) = items.iter().find_map(|item| item.as_map()?.get(&key)) {
+        return Some(found);
+    }
+
+    let index = index?;
+    let from_start = if index < 0 { index + items.len() as i64 } else { index };
+    items.get(usize::try_from(from_start).ok()?)
 }
 
 /// A segment is text, but may name a key that YAML read as a number, a truth value or null.

@@ -10,6 +10,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use compound::Term;
 pub use data::{DataPattern, Mode, traverse};
 pub use nodegroups::Nodegroups;
 
@@ -57,8 +58,8 @@ pub enum Target {
 pub struct ParseOptions<'a> {
     pub nodegroups: &'a Nodegroups,
     pub delimiter: &'a str,
-    /// For targets that a minion sends: with wildcards it could guess others' pillar piece by piece.
-    /// The size of its regexes is limited too.
+    /// Whether the target comes from a minion. Pillar is then matched exactly, since with wildcards
+    /// a minion could guess another's pillar piece by piece. The size of regexes is limited too.
     pub exact_pillar: bool,
 }
 
@@ -69,7 +70,7 @@ impl<'a> ParseOptions<'a> {
 }
 
 impl Target {
-    /// `kind` is Salt's `tgt_type`.
+    /// Parses a target. `kind` is Salt's `tgt_type`.
     pub fn parse(kind: &str, expression: &Value, options: ParseOptions<'_>) -> Result<Self, Error> {
         match (kind, expression) {
             ("list", Value::List(ids)) => Ok(Self::List(ids.iter().map(python::str).collect())),
@@ -79,7 +80,8 @@ impl Target {
                 compound::parse(&words, options)
             }
             (_, Value::Text(text)) => {
-                cost::check([(kind, options.delimiter, text.as_str())], options)?;
+                let term = Term { kind, delimiter: options.delimiter, pattern: text };
+                cost::check([term], options)?;
                 Self::simple(kind, text, options)
             }
             _ => Err(Error::Syntax(format!(
@@ -115,9 +117,10 @@ impl Target {
             Self::Grain(pattern) => pattern.matches(minion.grains()),
             Self::Pillar(pattern) => pattern.matches(minion.pillar()),
             Self::Network(network) => {
-                let addresses =
-                    minion.grains().field(if network.addr().is_ipv4() { "ipv4" } else { "ipv6" });
-                (addresses.as_list().unwrap_or_default().iter())
+                let grain = if network.addr().is_ipv4() { "ipv4" } else { "ipv6" };
+                let addresses = minion.grains().field(grain).as_list().unwrap_or_default();
+                addresses
+                    .iter()
                     .filter_map(|address| address.as_str()?.parse::<IpAddr>().ok())
                     .any(|address| network.contains(&address))
             }
@@ -127,7 +130,7 @@ impl Target {
         }
     }
 
-    /// Whether more than a minion's id decides.
+    /// Returns whether the target looks at more than a minion's id.
     pub fn needs_data(&self) -> bool {
         match self {
             Self::Glob(_) | Self::Pcre(_) | Self::List(_) => false,
@@ -137,9 +140,12 @@ impl Target {
         }
     }
 
-    /// What the id alone says, if it says anything. A minion's own grains and pillar may be newer than ours.
+    /// Returns whether the minion matches, or `None` if its id alone does not decide that. Only
+    /// such a verdict is certain, because a minion's grains and pillar may be newer than the
+    /// master's copy.
     pub fn decided_by(&self, id: &str) -> Option<bool> {
-        let any_is = |parts: &[Self], decisive: bool| {
+        // One part with the decisive verdict settles the whole: false for `and`, true for `or`.
+        let combine = |parts: &[Self], decisive: bool| {
             let verdicts: Vec<_> = parts.iter().map(|part| part.decided_by(id)).collect();
             if verdicts.contains(&Some(decisive)) {
                 Some(decisive)
@@ -153,12 +159,12 @@ impl Target {
             Self::List(ids) => Some(ids.contains(id)),
             Self::Grain(_) | Self::Pillar(_) | Self::Network(_) => None,
             Self::Not(inner) => inner.decided_by(id).map(|matches| !matches),
-            Self::All(parts) => any_is(parts, false),
-            Self::Any(parts) => any_is(parts, true),
+            Self::All(parts) => combine(parts, false),
+            Self::Any(parts) => combine(parts, true),
         }
     }
 
-    /// The ids that the target asks for by name.
+    /// Returns the ids that the target asks for by name.
     pub fn listed(&self) -> Vec<&str> {
         match self {
             Self::List(ids) => ids.iter().map(String::as_str).collect(),
@@ -168,7 +174,7 @@ impl Target {
     }
 }
 
-/// As Python reads it: a mask may be dotted, and host bits must be zero.
+/// Reads an address or a network as Python does: a mask may be dotted, and host bits must be zero.
 fn network(text: &str) -> Option<IpNet> {
     let Some((address, mask)) = text.split_once('/') else {
         return text.parse::<IpAddr>().ok().map(Into::into);
@@ -207,9 +213,17 @@ mod tests {
     }
 
     fn selects(expression: &str, exact_pillar: bool) -> Result<bool, Error> {
-        let groups = map! { "a" => Value::from_iter(["web1", "db"]), "b" => "N@a", "c" => Value::from_iter(["N@a and not web1"]) };
+        let groups = map! {
+            "a" => Value::from_iter(["web1", "db"]),
+            "b" => "N@a",
+            "c" => Value::from_iter(["N@a and not web1"]),
+        };
         let groups = Nodegroups::new(&groups).unwrap();
-        let grains = map! { "os" => "Debian", "ipv4" => Value::from_iter(["10.1.2.3"]), "disk" => map! { "sda" => map! { "size" => 40 } } };
+        let grains = map! {
+            "os" => "Debian",
+            "ipv4" => Value::from_iter(["10.1.2.3"]),
+            "disk" => map! { "sda" => map! { "size" => 40 } },
+        };
         let minion = Web(grains.into(), map! { "role" => "web" }.into());
         let options = ParseOptions { exact_pillar, ..ParseOptions::new(&groups) };
         Ok(Target::parse("compound", &expression.into(), options)?.matches(&minion))

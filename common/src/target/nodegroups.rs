@@ -34,12 +34,12 @@ impl Nodegroups {
         self.0.keys().map(String::as_str)
     }
 
-    /// The definitions as lists of words, which minions read just as we do.
+    /// Returns the definitions as lists of words, which minions read just as saltern does.
     pub fn to_map(&self) -> Map {
         self.0.iter().map(|(name, words)| (name.into(), words.iter().collect())).collect()
     }
 
-    /// The words of a `nodegroup` or `compound` target, with no `N@` left in them.
+    /// Returns the words of a `nodegroup` or `compound` target, with no `N@` left in them.
     pub fn expand(&self, kind: &str, expression: &Value) -> Result<Vec<String>, Error> {
         let words = match expression {
             _ if kind == "nodegroup" => vec![format!("N@{}", python::str(expression))],
@@ -54,15 +54,15 @@ impl Nodegroups {
     fn append_words<'a>(
         &'a self,
         words: &'a [String],
-        trail: &mut Vec<&'a str>,
+        ancestors: &mut Vec<&'a str>,
         out: &mut Vec<String>,
     ) -> Result<(), Error> {
         for word in words {
             match reference(word) {
-                Some(name) => self.append_group(name, trail, out)?,
+                Some(name) => self.append_group(name, ancestors, out)?,
                 None => out.push(word.clone()),
             }
-            if out.len() > MAX_WORDS || trail.len() > MAX_NESTING {
+            if out.len() > MAX_WORDS || ancestors.len() > MAX_NESTING {
                 return Err(Error::Syntax(format!(
                     "a target may have {MAX_WORDS} words and {MAX_NESTING} levels of nodegroups"
                 )));
@@ -74,13 +74,13 @@ impl Nodegroups {
     fn append_group<'a>(
         &'a self,
         name: &'a str,
-        trail: &mut Vec<&'a str>,
+        ancestors: &mut Vec<&'a str>,
         out: &mut Vec<String>,
     ) -> Result<(), Error> {
-        if trail.contains(&name) {
-            return Err(Error::Cycle(format!("{} > {name}", trail.join(" > "))));
+        if ancestors.contains(&name) {
+            return Err(Error::Cycle(format!("{} > {name}", ancestors.join(" > "))));
         }
-        if trail.len() > MAX_NESTING {
+        if ancestors.len() > MAX_NESTING {
             return Ok(());
         }
         let words = self.0.get(name).ok_or_else(|| Error::UnknownNodegroup(name.into()))?;
@@ -88,18 +88,24 @@ impl Nodegroups {
             out.push(word);
             return Ok(());
         }
+
         // Salt brackets a group only if it is nested or nests others. Stock commands and minions
         // expand targets themselves, and must come to the same minions as we do.
-        let bracketed = !trail.is_empty() || words.iter().any(|word| reference(word).is_some());
-        out.extend(bracketed.then(|| "(".into()));
-        trail.push(name);
-        self.append_words(words, trail, out)?;
-        trail.pop();
-        out.extend(bracketed.then(|| ")".into()));
+        let bracketed = !ancestors.is_empty() || words.iter().any(|word| reference(word).is_some());
+        if bracketed {
+            out.push("(".into());
+        }
+        ancestors.push(name);
+        self.append_words(words, ancestors, out)?;
+        ancestors.pop();
+        if bracketed {
+            out.push(")".into());
+        }
         Ok(())
     }
 }
 
+/// Returns the name of the nodegroup that a word such as `N@web` refers to.
 fn reference(word: &str) -> Option<&str> {
     word.strip_prefix("N@").filter(|name| !name.is_empty())
 }
@@ -114,12 +120,11 @@ fn definition_words(definition: &Value) -> Result<Vec<String>, Error> {
         text if text.split_whitespace().any(is_operator) => split(&text),
         text => vec![text],
     };
+    let is_scalar = |item: &Value| !matches!(item, Value::List(_) | Value::Map(_));
     match definition {
         Value::Text(text) => Ok(split(text)),
         Value::Nil => Ok(Vec::new()),
-        Value::List(items)
-            if items.iter().all(|item| !matches!(item, Value::List(_) | Value::Map(_))) =>
-        {
+        Value::List(items) if items.iter().all(is_scalar) => {
             Ok(items.iter().flat_map(item_words).collect())
         }
         _ => Err(Error::Syntax(
@@ -128,7 +133,8 @@ fn definition_words(definition: &Value) -> Result<Vec<String>, Error> {
     }
 }
 
-/// A group of bare names is a list; with regex characters in them, Salt takes it as a regex.
+/// Turns a group of bare names into one `L@` word. If the names hold regex characters, Salt makes
+/// it an `E@` word.
 fn as_one_word(words: &[String]) -> Option<String> {
     let has_engine = |word: &str| matches!(word.as_bytes(), [b'A'..=b'Z', b'@', ..]);
     if words.iter().any(|word| is_operator(word) || word.contains('*') || has_engine(word)) {
