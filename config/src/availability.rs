@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::settings::{Invalid, Setting, entries, fields};
 
-/// By nodegroup.
+/// Each nodegroup that has a rule, with its `min_alive`.
 #[derive(Debug)]
 pub struct Availability(pub Vec<(String, Portion)>);
 
+/// A number of members, or a percentage of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Portion {
@@ -18,6 +19,7 @@ pub enum Portion {
 }
 
 impl Portion {
+    /// Returns the number out of `total`, with a percentage rounded up.
     pub fn at_least(self, total: usize) -> usize {
         match self {
             Self::Count(count) => count,
@@ -25,6 +27,7 @@ impl Portion {
         }
     }
 
+    /// Returns the number out of `total`, with a percentage rounded down.
     pub fn at_most(self, total: usize) -> usize {
         match self {
             Self::Count(count) => count,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::secrets;
 use crate::settings::{self, Applies, Config, SalternSettings};
 
-/// Secrets are masked already. `null` stands for "not set".
+/// One value that differs. Secrets are masked already, and `null` stands for "not set".
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
     /// The top-level key.
@@ -55,7 +55,7 @@ fn compare(path: &mut Vec<String>, old: &Map, new: &Map, changes: &mut Vec<Chang
             (Some(Value::Map(old)), Some(Value::Map(new))) => compare(path, old, new, changes),
             (old, new) if old == new => {}
             (old, new) => {
-                changes.push(change(path, old.unwrap_or(&Value::Nil), new.unwrap_or(&Value::Nil)))
+                changes.push(change(path, old.unwrap_or(&Value::Nil), new.unwrap_or(&Value::Nil)));
             }
         }
         path.pop();

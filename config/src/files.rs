@@ -15,22 +15,24 @@ use saltern_common::{Map, Value, python, text};
 use crate::{Problem, resolve, yaml};
 
 const MAX_TOTAL_BYTES: u64 = 16 << 20;
-/// In memory, with every alias expanded.
+/// The most memory that the settings may take, with every alias expanded.
 const MAX_EXPANDED_BYTES: usize = 64 << 20;
 const MAX_FILES: usize = 4096;
 const MAX_INCLUDE_DEPTH: usize = 16;
 const DEFAULT_INCLUDE: &str = "master.d/*.conf";
 
-/// Reads at most so many bytes of an open file. The master has one that also notices writers.
+/// A function that reads an open file, up to a number of bytes. The master passes one that also
+/// notices whether the file is being written.
 pub type ReadFile<'a> = &'a dyn Fn(&Path, &File, u64) -> io::Result<Vec<u8>>;
 
+/// The [`ReadFile`] that only reads.
 pub fn read_plainly(_path: &Path, file: &File, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     file.take(limit).read_to_end(&mut bytes)?;
     Ok(bytes)
 }
 
-/// One file, as it stands.
+/// The settings of one file, before they are merged.
 #[derive(Clone, Debug)]
 pub struct Source {
     pub path: PathBuf,
@@ -46,11 +48,12 @@ pub struct Origin<'a> {
     pub value: &'a Value,
 }
 
+/// All that was read from a configuration directory.
 #[derive(Clone, Debug, Default)]
 pub struct Files {
     /// The merged settings, as written.
     pub settings: Map,
-    /// In rising order of precedence.
+    /// The files, in rising order of precedence.
     pub sources: Vec<Source>,
     /// Every path and glob that was looked for, found or not.
     pub patterns: Vec<PathBuf>,
@@ -70,15 +73,17 @@ impl Files {
         let mut reader = Reader {
             files: Self::default(),
             read_file,
-            trail: Vec::new(),
+            ancestors: Vec::new(),
             bytes_left: MAX_TOTAL_BYTES,
-            room: MAX_EXPANDED_BYTES,
+            memory_left: MAX_EXPANDED_BYTES,
             opened: 0,
         };
+
         reader.files.patterns.push(main.clone());
         let mut settings =
-            if main.symlink_metadata().is_ok() { reader.source(&main) } else { Map::new() };
-        reader.trail.extend(fs::canonicalize(&main));
+            if main.symlink_metadata().is_ok() { reader.read_settings(&main) } else { Map::new() };
+        reader.ancestors.extend(fs::canonicalize(&main));
+
         let default_include =
             settings.get("default_include").cloned().unwrap_or(DEFAULT_INCLUDE.into());
         let include = settings.field("include").clone();
@@ -88,6 +93,7 @@ impl Files {
             reader.files.warn_of_replaced(&settings, &included, first);
             settings.extend(included);
         }
+
         let mut files = reader.files;
         if files.sources.is_empty() && files.errors.is_empty() {
             files.errors.push(Problem::at(
@@ -96,7 +102,7 @@ impl Files {
                 "no such file; create it (it may be empty), or name another directory with -c",
             ));
         }
-        // A file that is included many times has its faults only once.
+        // A file that is included many times has its problems reported only once.
         for problems in [&mut files.errors, &mut files.warnings] {
             let mut seen = HashSet::new();
             problems.retain(|problem| seen.insert(problem.to_string()));
@@ -107,10 +113,10 @@ impl Files {
 
     /// Lays the settings of command-line flags over those of the files.
     pub fn with_overrides(mut self, overrides: &Map) -> Self {
-        for (key, _) in overrides
-            .iter()
-            .filter(|(key, value)| self.settings.get(*key).is_some_and(|written| written != *value))
-        {
+        for (key, value) in overrides.iter() {
+            if self.settings.get(key).is_none_or(|written| written == value) {
+                continue;
+            }
             let key = python::str(key);
             self.warnings.push(self.problem(
                 std::slice::from_ref(&key),
@@ -128,12 +134,13 @@ impl Files {
         self
     }
 
-    /// Everywhere that `path` is set; the last one wins.
+    /// Returns every place where `path` is set. The last one wins.
     pub fn origins(&self, path: &[String]) -> Vec<Origin<'_>> {
         self.sources.iter().filter_map(|source| source.origin(path)).collect()
     }
 
-    /// A problem placed at the last file to set `path`, or else as much of it as any file sets.
+    /// Returns a problem that points at the last file to set `path`. If no file sets it, the
+    /// longest prefix of `path` that is set counts.
     pub fn problem(&self, path: &[String], message: impl Into<String>) -> Problem {
         match (1..=path.len()).rev().find_map(|len| self.origins(&path[..len]).pop()) {
             Some(origin) => Problem::at(origin.file, origin.line, message),
@@ -141,13 +148,12 @@ impl Files {
         }
     }
 
+    /// Warns of each map or list in `before` that an included file replaces rather than extends.
     fn warn_of_replaced(&mut self, before: &Map, included: &Map, first_included: usize) {
         for (key, old) in before.iter() {
             let is_collection = matches!(old, Value::Map(_) | Value::List(_)) && old.is_truthy();
-            if !is_collection
-                || key.as_str() == Some("include")
-                || included.get(key).is_none_or(|new| new == old)
-            {
+            let is_replaced = included.get(key).is_some_and(|new| new != old);
+            if !is_collection || !is_replaced || key.as_str() == Some("include") {
                 continue;
             }
             let path = [python::str(key)];
@@ -156,7 +162,8 @@ impl Files {
             {
                 let place = format!("{}:{}", loser.file.display(), loser.line.unwrap_or(1));
                 let message = format!(
-                    "`{}` here replaces the whole of the one at {place}; only files in master.d merge with each other",
+                    "`{}` here replaces the whole of the one at {place}; \
+                     only files in master.d merge with each other",
                     path[0]
                 );
                 self.warnings.push(self.problem(&path, message));
@@ -167,26 +174,29 @@ impl Files {
 
 impl Source {
     fn origin(&self, path: &[String]) -> Option<Origin<'_>> {
-        let value = path.iter().try_fold(&self.settings, |value, step| {
-            let map = value.as_map()?;
-            map.get(step.as_str()).or_else(|| {
-                map.iter()
-                    .find(|(key, _)| key.as_str().is_none() && python::str(key) == *step)
-                    .map(|(_, value)| value)
-            })
-        })?;
+        let value = path.iter().try_fold(&self.settings, |value, step| child(value, step))?;
         let line = (1..=path.len()).rev().find_map(|len| self.lines.get(&path[..len]).copied());
         Some(Origin { file: &self.path, line, value })
     }
+}
+
+/// Returns the entry of a map whose key prints as `name`, even if that key is not text.
+fn child<'a>(parent: &'a Value, name: &str) -> Option<&'a Value> {
+    let map = parent.as_map()?;
+    let prints_as_name = |key: &Value| key.as_str().is_none() && python::str(key) == name;
+    map.get(name)
+        .or_else(|| map.iter().find_map(|(key, value)| prints_as_name(key).then_some(value)))
 }
 
 struct Reader<'a> {
     files: Files,
     read_file: ReadFile<'a>,
     /// The files whose includes are being read.
-    trail: Vec<PathBuf>,
+    ancestors: Vec<PathBuf>,
+    /// What is left of [`MAX_TOTAL_BYTES`].
     bytes_left: u64,
-    room: usize,
+    /// What is left of [`MAX_EXPANDED_BYTES`].
+    memory_left: usize,
     opened: usize,
 }
 
@@ -196,7 +206,7 @@ impl Reader<'_> {
         let mut merged = Map::new();
         for path in self.included_paths(key, patterns, from) {
             let real = fs::canonicalize(&path).unwrap_or_else(|_| path.clone());
-            if self.trail.contains(&real) || self.trail.len() > MAX_INCLUDE_DEPTH {
+            if self.ancestors.contains(&real) || self.ancestors.len() > MAX_INCLUDE_DEPTH {
                 let message = format!(
                     "including {} makes a loop, or nests deeper than {MAX_INCLUDE_DEPTH} files",
                     path.display()
@@ -204,18 +214,23 @@ impl Reader<'_> {
                 self.files.errors.push(self.problem_in(from, key, message));
                 continue;
             }
+
             self.opened += 1;
             if self.opened > MAX_FILES {
-                let problem =
-                    Problem::at(from, None, format!("more than {MAX_FILES} files are included"));
-                self.files.errors.extend((self.opened == MAX_FILES + 1).then_some(problem));
+                // Only the first file over the limit is reported.
+                if self.opened == MAX_FILES + 1 {
+                    let message = format!("more than {MAX_FILES} files are included");
+                    self.files.errors.push(Problem::at(from, None, message));
+                }
                 break;
             }
-            let mut settings = self.source(&path);
-            self.trail.push(real);
+
+            let mut settings = self.read_settings(&path);
+            self.ancestors.push(real);
             let nested = self.include("include", &settings.field("include").clone(), &path);
-            self.trail.pop();
+            self.ancestors.pop();
             settings.extend(nested);
+
             // A scheduled job is replaced whole, not merged with its namesake.
             if let (Some(Value::Map(jobs)), Value::Map(newer)) =
                 (merged.get_mut("schedule"), settings.field("schedule"))
@@ -243,7 +258,8 @@ impl Reader<'_> {
                 ));
                 continue;
             };
-            let (dir, pattern) = (from.parent().unwrap_or(from), resolve::expand_home(pattern));
+            let dir = from.parent().unwrap_or(from);
+            let pattern = resolve::expand_home(pattern);
             self.files.patterns.push(dir.join(&pattern));
             match resolve::expand_glob(dir, &pattern) {
                 Ok(found) if found.is_empty() && key == "include" => {
@@ -265,9 +281,11 @@ impl Reader<'_> {
         Problem::at(file, source.and_then(|source| source.origin(&[key.into()])?.line), message)
     }
 
-    fn source(&mut self, path: &Path) -> Map {
-        if self.room == 0 {
-            // The file that did not fit has said so.
+    /// Reads one file and records it as a source. A file that fails is recorded as an error, and
+    /// gives no settings.
+    fn read_settings(&mut self, path: &Path) -> Map {
+        if self.memory_left == 0 {
+            // The file that used up the memory has been reported already.
             return Map::new();
         }
         match self.parse(path) {
@@ -288,13 +306,14 @@ impl Reader<'_> {
 
     fn parse(&mut self, path: &Path) -> Result<(Map, yaml::Lines), Problem> {
         let bytes = self
-            .bytes(path)
+            .read_bytes(path)
             .map_err(|error| Problem::at(path, None, format!("cannot read the file: {error}")))?;
         let text = text::decode_file(&bytes)
             .map_err(|error| Problem::at(path, Some(error.line), error.to_string()))?;
-        match yaml::parse_within(&text, &mut self.room)
-            .map_err(|error| Problem::at(path, Some(error.line), error.message))?
-        {
+        let parsed = yaml::parse_within(&text, &mut self.memory_left)
+            .map_err(|error| Problem::at(path, Some(error.line), error.message))?;
+
+        match parsed {
             (Value::Map(settings), lines) => Ok((settings, lines)),
             (empty, lines) if !empty.is_truthy() => Ok((Map::new(), lines)),
             (other, _) => {
@@ -302,7 +321,8 @@ impl Reader<'_> {
                     !line.trim().is_empty() && !line.trim().starts_with(['#', '%'])
                 });
                 let message = format!(
-                    "the file holds {}, not settings; write `name: value`, with a space after the colon",
+                    "the file holds {}, not settings; write `name: value`, with a space after the \
+                     colon",
                     other.kind()
                 );
                 Err(Problem::at(path, line.map(|index| index + 1), message))
@@ -310,7 +330,7 @@ impl Reader<'_> {
         }
     }
 
-    fn bytes(&mut self, path: &Path) -> io::Result<Vec<u8>> {
+    fn read_bytes(&mut self, path: &Path) -> io::Result<Vec<u8>> {
         // Without O_NONBLOCK, opening a named pipe would hang the reload.
         let file =
             OpenOptions::new().read(true).custom_flags(OFlag::O_NONBLOCK.bits()).open(path)?;

@@ -1,6 +1,7 @@
-# Salt's keys that saltern does not serve natively, from the option tables and the source of 3006 and 3008.
-# An unsupported key under `keys` is reported unless it is empty or false; one under `unless`, unless it has a listed value.
-# It is an error if ignoring it would grant access or give a wrong result, and otherwise a warning.
+# Salt's keys that saltern does not serve natively, from the option tables and the source of 3006
+# and 3008. An unsupported key under `keys` is reported unless it is empty or false. A key under
+# `unless` is reported unless it has one of the listed values. The report is an error if ignoring
+# the key would grant access or give a wrong result, and otherwise a warning.
 
 - support: python
   keys: >

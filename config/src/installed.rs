@@ -9,7 +9,7 @@ use saltern_common::{Series, Value};
 use crate::{Files, expand_glob};
 
 impl Files {
-    /// `saltern.python`, or what stands in for it.
+    /// Returns `saltern.python`, or if that is unset the Python that is detected.
     pub fn python(&self) -> Option<PathBuf> {
         match self.settings.field("saltern").field("python") {
             Value::Nil => python(),
@@ -18,24 +18,24 @@ impl Files {
     }
 }
 
-/// The one that runs the `salt` on PATH.
+/// Returns the Python that runs the `salt` on PATH.
 pub(crate) fn python() -> Option<PathBuf> {
-    let salt = command()?;
+    let salt = salt_command()?;
     let mut start = Vec::new();
     fs::File::open(&salt).ok()?.take(256).read_to_end(&mut start).ok()?;
     let start = String::from_utf8_lossy(&start);
-    let named = start
+    let shebang = start
         .strip_prefix("#!")
         .and_then(|line| line.split_whitespace().next())
         .filter(|program| program.contains("python"));
     // Salt's own packages start it through a shell script.
     let beside = ["bin/python3", "python3"].map(|name| salt.with_file_name(name));
-    named.map(PathBuf::from).into_iter().chain(beside).find(|python| python.is_file())
+    shebang.map(PathBuf::from).into_iter().chain(beside).find(|python| python.is_file())
 }
 
-/// By the package metadata beside Salt's Python, or else beside its command.
+/// Reads the series from the package metadata beside Salt's Python, or else beside its command.
 pub(crate) fn series(python: Option<&str>) -> Option<Series> {
-    let programs = python.map(PathBuf::from).into_iter().chain(command());
+    let programs = python.map(PathBuf::from).into_iter().chain(salt_command());
     let prefixes = programs.flat_map(|program| {
         program.ancestors().skip(1).take(2).map(Path::to_owned).collect::<Vec<_>>()
     });
@@ -43,9 +43,10 @@ pub(crate) fn series(python: Option<&str>) -> Option<Series> {
         expand_glob(&prefix, "lib/python3*/*-packages/salt-3*-info").unwrap_or_default()
     });
     let name = metadata.next()?.file_name()?.to_str()?.to_owned();
-    Some(if name.get(5..9)?.parse::<u16>().ok()? <= 3006 { Series::V3006 } else { Series::V3008 })
+    let number: u16 = name.strip_prefix("salt-")?.get(..4)?.parse().ok()?;
+    Some(if number <= 3006 { Series::V3006 } else { Series::V3008 })
 }
 
-fn command() -> Option<PathBuf> {
+fn salt_command() -> Option<PathBuf> {
     env::split_paths(&env::var_os("PATH")?).find_map(|dir| fs::canonicalize(dir.join("salt")).ok())
 }

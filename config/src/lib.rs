@@ -3,10 +3,15 @@
 //! [`Files`] are read and merged, then compiled into [`Loaded`]. Only the master does that; a
 //! worker rebuilds the same `Config` from the resolved settings, without touching a disk.
 //!
-//! The steps, which [`load`] takes in order: [`files`] reads them in Salt's [`yaml`], [`review`] accounts for
-//! every key, [`resolve`] settles paths and defaults, and [`settings`] parses each by its row in one table.
-//! [`acl`], [`availability`], [`git`], [`plugins`], [`reactor`] and [`services`] parse the larger ones.
-//! [`diff`] and [`provenance`] present settings, with their [`secrets`] masked.
+//! `load.rs` takes these steps in order:
+//!
+//! 1. `files.rs` reads the files, which are in Salt's [`yaml`].
+//! 2. `review.rs` accounts for every key, with the help of `support.rs`.
+//! 3. `resolve.rs` settles paths and defaults.
+//! 4. [`settings`] parses each setting by its row in one table. [`acl`], [`availability`], [`git`],
+//!    [`plugins`], [`reactor`] and [`services`] parse the larger ones.
+//!
+//! [`diff`] and [`AnnotatedSettings`] present settings, with their [`secrets`] masked.
 
 pub mod acl;
 pub mod availability;
@@ -29,15 +34,17 @@ mod replaced_modules;
 mod resolve;
 mod review;
 mod salvage;
+mod support;
 
 pub use files::{Files, Origin, ReadFile, Source, read_plainly};
 pub use load::{Loaded, Report};
 pub use problem::Problem;
 pub use provenance::{AnnotatedSettings, Assignment, Provenance};
 pub use resolve::expand_glob;
-pub use review::{NO_PYTHON, Support, support, support_of};
+pub use review::NO_PYTHON;
 pub use salvage::SalvagedPaths;
 pub use settings::Config;
+pub use support::{Support, support, support_of};
 
 // These names were released, so they keep working.
 #[doc(hidden)]

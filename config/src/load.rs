@@ -1,3 +1,5 @@
+//! Takes the files through every step that makes a valid configuration of them.
+
 use std::path::Path;
 
 use saltern_common::{Map, msgpack};
@@ -7,7 +9,7 @@ use crate::diff::{self, Change};
 use crate::settings::Invalid;
 use crate::{Config, Files, Problem, replaced_modules, resolve, review, sdb, secrets};
 
-/// Why a configuration was refused.
+/// The problems that were found in a configuration. Any error refuses it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     pub errors: Vec<Problem>,
@@ -20,7 +22,8 @@ pub struct Loaded {
     pub files: Files,
     /// The settings as one file that means the same from any directory.
     pub pinned: Map,
-    /// With defaults and final paths: what is compared, and what workers are sent.
+    /// The settings with defaults and final paths. Reloads compare these, and workers are sent
+    /// them.
     pub resolved: Map,
     pub config: Config,
     pub warnings: Vec<Problem>,
@@ -37,42 +40,45 @@ impl Loaded {
             return Err(report);
         }
         review::review(&files, &mut report);
-        let compiled =
-            resolve::pin(&files.settings).map_err(|invalid| vec![invalid]).and_then(|pinned| {
-                let resolved = resolve::complete(&sdb::substitute(&pinned, &files.looked_up));
-                Ok((Config::compile(&resolved)?, pinned, resolved))
-            });
-        match compiled {
-            Ok((config, pinned, resolved)) => {
-                review::review_compiled(&files, &config, &mut report);
-                report.warnings.extend(replaced_modules::warnings(&files, &config));
-                report.errors.extend(too_large_for_workers(&resolved));
-                if !report.errors.is_empty() {
-                    return Err(report);
-                }
-                Ok(Self { files, pinned, resolved, config, warnings: report.warnings })
+
+        let refuse = |mut report: Report, wrong_values: Vec<Invalid>| {
+            for invalid in wrong_values {
+                report.errors.push(files.problem(&invalid.path, invalid.to_string()));
             }
-            Err(invalid) => {
-                report.errors.extend(
-                    invalid.iter().map(|invalid| files.problem(&invalid.path, invalid.to_string())),
-                );
-                Err(report)
-            }
+            Err(report)
+        };
+        let pinned = match resolve::pin(&files.settings) {
+            Ok(pinned) => pinned,
+            Err(invalid) => return refuse(report, vec![invalid]),
+        };
+        let resolved = resolve::complete(&sdb::substitute(&pinned, &files.looked_up));
+        let config = match Config::compile(&resolved) {
+            Ok(config) => config,
+            Err(wrong_values) => return refuse(report, wrong_values),
+        };
+
+        review::review_compiled(&files, &config, &mut report);
+        report.warnings.extend(replaced_modules::warnings(&files, &config));
+        report.errors.extend(too_large_for_workers(&resolved));
+        if !report.errors.is_empty() {
+            return Err(report);
         }
+        Ok(Self { files, pinned, resolved, config, warnings: report.warnings })
     }
 
-    /// A setting with an `sdb://` value is masked whole.
+    /// Returns what differs from `old`. A setting that has an `sdb://` value is masked whole.
     pub fn changes_since(&self, old: &Self) -> Vec<Change> {
         let mut changes = diff::changes(&old.resolved, &self.resolved);
         for change in &mut changes {
             if [old, self].iter().any(|side| side.has_reference(&change.setting)) {
-                (change.old, change.new) = (secrets::MASK.into(), secrets::MASK.into());
+                change.old = secrets::MASK.into();
+                change.new = secrets::MASK.into();
             }
         }
         changes
     }
 
-    /// The resolved settings, but with `sdb://` references in place of their values.
+    /// Returns the resolved settings, but with `sdb://` references in place of their values.
     pub fn resolved_for_show(&self) -> Map {
         let written =
             self.pinned.clone().into_iter().filter(|(_, value)| !sdb::references(value).is_empty());
@@ -88,7 +94,8 @@ impl Loaded {
 fn too_large_for_workers(resolved: &Map) -> Option<Problem> {
     let error = msgpack::measure(&msgpack::encode_map(resolved)).err()?;
     Some(Problem::new(format!(
-        "the settings are too large for the workers ({error}); use fewer aliases, or move data to pillar"
+        "the settings are too large for the workers ({error}); \
+         use fewer aliases, or move data to pillar"
     )))
 }
 

@@ -5,8 +5,8 @@ use saltern_common::{Map, Value, glob, python};
 use crate::acl::FunctionsByMinion;
 use crate::settings::{Invalid, Setting, entries};
 
-/// With any of these, every pillar is compiled by Salt.
-const OF_EVERY_PILLAR: [&str; 10] = [
+/// With any of these settings, every pillar is compiled by Salt.
+const SEND_EVERY_PILLAR_TO_PYTHON: [&str; 10] = [
     "allow_undefined",
     "decrypt_pillar",
     "disable_matchers",
@@ -19,31 +19,35 @@ const OF_EVERY_PILLAR: [&str; 10] = [
     "use_yamlloader_old",
 ];
 /// Only saltern reads these, so a change of one leaves the plug-in host as it is.
-const UNSEEN_BY_HOST: &str = "saltern worker_threads max_open_files pidfile zmq_backlog tcp_keepalive tcp_keepalive_idle \
-    tcp_keepalive_intvl tcp_keepalive_cnt log_level log_file log_dir log_level_logfile auto_accept open_mode autosign_file \
-    autoreject_file autosign_grains_dir autosign_timeout auth_events auth_events_autosign_grains \
-    publish_session ping_on_rotate request_server_ttl \
-    publisher_acl publisher_acl_blacklist sudo_acl peer reactor reactor_worker_hwm event_return_whitelist event_return_blacklist";
+const UNSEEN_BY_HOST: &str = "\
+    saltern worker_threads max_open_files pidfile zmq_backlog tcp_keepalive tcp_keepalive_idle \
+    tcp_keepalive_intvl tcp_keepalive_cnt log_level log_file log_dir log_level_logfile \
+    auto_accept open_mode autosign_file autoreject_file autosign_grains_dir autosign_timeout \
+    auth_events auth_events_autosign_grains publish_session ping_on_rotate request_server_ttl \
+    publisher_acl publisher_acl_blacklist sudo_acl peer reactor reactor_worker_hwm \
+    event_return_whitelist event_return_blacklist";
 const LOCAL_CACHE: &str = "local_cache";
 
+/// What the settings ask of Salt's Python.
 #[derive(Debug, Default)]
 pub struct Plugins {
     /// The settings that cannot do without Python.
     pub needed_by: Vec<&'static str>,
-    /// A reload is rejected if it adds one that does not load.
+    /// The plug-ins that the settings name. A reload is rejected if it adds one that does not load.
     pub named: Vec<Plugin>,
     /// The setting that sends every pillar to Python, if there is one.
     pub takes_every_pillar: Option<&'static str>,
     pub peer_run: FunctionsByMinion,
     pub engines: Vec<Engine>,
     pub event_returners: Vec<String>,
-    /// If it is not the local one.
+    /// The returner that keeps the job cache, unless that is the local one.
     pub master_job_cache: Option<String>,
     pub ext_job_cache: Option<String>,
     event_whitelist: Vec<String>,
     event_blacklist: Vec<String>,
 }
 
+/// A function that a setting needs Salt to load.
 #[derive(Debug)]
 pub struct Plugin {
     pub setting: &'static str,
@@ -57,20 +61,23 @@ pub struct Engine {
     pub name: String,
     pub module: String,
     pub options: Value,
-    /// In the list `engines`.
+    /// The engine's index in the list `engines`.
     pub position: u32,
 }
 
+/// Returns whether `change` calls for a new plug-in host.
 pub fn concerns_host(change: &crate::diff::Change) -> bool {
     change.path == "saltern.python"
         || !UNSEEN_BY_HOST.split_whitespace().any(|name| name == change.setting)
 }
 
 impl Plugins {
+    /// Returns whether `setting` is in use, and needs Python.
     pub fn has(&self, setting: &str) -> bool {
         self.needed_by.contains(&setting)
     }
 
+    /// Returns whether an event with this tag goes to the event returners.
     pub fn returns_event(&self, tag: &str) -> bool {
         let is_listed =
             |patterns: &[String]| patterns.iter().any(|pattern| glob::matches(pattern, tag));
@@ -79,12 +86,6 @@ impl Plugins {
     }
 
     pub(crate) fn compile(settings: &Map) -> Result<Self, Invalid> {
-        fn read<T: Setting>(settings: &Map, key: &str) -> Result<T, Invalid> {
-            T::parse(settings.field(key)).map_err(|invalid| invalid.inside(key))
-        }
-        let names = |key| {
-            read::<Map>(settings, key).map(|map| map.keys().map(python::str).collect::<Vec<_>>())
-        };
         let cache = |key| {
             read::<Option<String>>(settings, key)
                 .map(|name| name.filter(|name| name != LOCAL_CACHE))
@@ -101,68 +102,91 @@ impl Plugins {
             ..Self::default()
         };
 
-        let excluded: Vec<String> = read(settings, "exclude_ext_pillar")?;
-        let mut pillars = names("ext_pillar")?;
-        pillars.retain(|name| name != "git" && !excluded.contains(name));
-        let of_pillar = OF_EVERY_PILLAR.into_iter().filter(|key| settings.field(key).is_truthy());
-        let aggregates = settings.text("pillar_source_merging_strategy") == Some("aggregate");
-        plugins
-            .needed_by
-            .extend(of_pillar.chain(aggregates.then_some("pillar_source_merging_strategy")));
-        plugins.name("ext_pillar", "pillar", pillars);
+        plugins.require_pillar_plugins(settings)?;
+        // So far `needed_by` holds only the settings of pillar.
         plugins.takes_every_pillar = plugins.needed_by.first().copied();
-
-        let functions = |modules: &[String], suffixes: &[&str]| -> Vec<String> {
-            modules
-                .iter()
-                .flat_map(|module| suffixes.iter().map(move |suffix| format!("{module}.{suffix}")))
-                .collect()
-        };
-        plugins.name("master_tops", "top", names("master_tops")?);
-        plugins.name("external_auth", "auth", functions(&names("external_auth")?, &["auth"]));
-        plugins.name(
-            "eauth_acl_module",
-            "auth",
-            functions(&read::<Vec<_>>(settings, "eauth_acl_module")?, &["acl"]),
-        );
-        plugins.name(
-            "engines",
-            "engine",
-            plugins.engines.iter().map(|engine| format!("{}.start", engine.module)).collect(),
-        );
-        plugins.name(
-            "event_return",
-            "returner",
-            functions(&plugins.event_returners, &["event_return"]),
-        );
-        plugins.name(
-            "master_job_cache",
-            "returner",
-            functions(plugins.master_job_cache.as_slice(), &["save_load", "get_load", "returner"]),
-        );
-        plugins.name(
-            "ext_job_cache",
-            "returner",
-            functions(plugins.ext_job_cache.as_slice(), &["save_load"]),
-        );
-        let jobs = read::<Map>(settings, "schedule")?.into_iter();
-        let runners = jobs.filter_map(|(_, job)| {
-            ["function", "func", "fun"]
-                .iter()
-                .find_map(|key| Some(job.field(key).as_str()?.to_owned()))
-        });
-        plugins.name("schedule", "runner", runners.collect());
-        plugins.needed_by.extend(settings.field("peer_run").is_truthy().then_some("peer_run"));
+        plugins.require_other_plugins(settings)?;
         Ok(plugins)
     }
 
-    fn name(&mut self, setting: &'static str, kind: &'static str, functions: Vec<String>) {
-        self.needed_by.extend((!functions.is_empty()).then_some(setting));
+    fn require_pillar_plugins(&mut self, settings: &Map) -> Result<(), Invalid> {
+        for key in SEND_EVERY_PILLAR_TO_PYTHON {
+            if settings.field(key).is_truthy() {
+                self.needed_by.push(key);
+            }
+        }
+        if settings.text("pillar_source_merging_strategy") == Some("aggregate") {
+            self.needed_by.push("pillar_source_merging_strategy");
+        }
+
+        let excluded: Vec<String> = read(settings, "exclude_ext_pillar")?;
+        let mut pillars = keys_of(settings, "ext_pillar")?;
+        pillars.retain(|name| name != "git" && !excluded.contains(name));
+        self.require("ext_pillar", "pillar", pillars);
+        Ok(())
+    }
+
+    fn require_other_plugins(&mut self, settings: &Map) -> Result<(), Invalid> {
+        self.require("master_tops", "top", keys_of(settings, "master_tops")?);
+
+        let auth_modules = keys_of(settings, "external_auth")?;
+        self.require("external_auth", "auth", qualify(&auth_modules, &["auth"]));
+        let acl_modules: Vec<String> = read(settings, "eauth_acl_module")?;
+        self.require("eauth_acl_module", "auth", qualify(&acl_modules, &["acl"]));
+
+        let starts = self.engines.iter().map(|engine| format!("{}.start", engine.module));
+        self.require("engines", "engine", starts.collect());
+
+        let for_events = qualify(&self.event_returners, &["event_return"]);
+        self.require("event_return", "returner", for_events);
+        let for_master_cache =
+            qualify(self.master_job_cache.as_slice(), &["save_load", "get_load", "returner"]);
+        self.require("master_job_cache", "returner", for_master_cache);
+        let for_external_cache = qualify(self.ext_job_cache.as_slice(), &["save_load"]);
+        self.require("ext_job_cache", "returner", for_external_cache);
+
+        let schedule: Map = read(settings, "schedule")?;
+        let runners = schedule.values().filter_map(scheduled_function);
+        self.require("schedule", "runner", runners.collect());
+
+        if settings.field("peer_run").is_truthy() {
+            self.needed_by.push("peer_run");
+        }
+        Ok(())
+    }
+
+    /// Records that `setting` needs these functions from Salt's loader of `kind`.
+    fn require(&mut self, setting: &'static str, kind: &'static str, functions: Vec<String>) {
+        if !functions.is_empty() {
+            self.needed_by.push(setting);
+        }
         self.named.extend(functions.into_iter().map(|function| Plugin { setting, kind, function }));
     }
 }
 
-/// A map of names to options, or a list whose items are each a name or such a map.
+fn read<T: Setting>(settings: &Map, key: &str) -> Result<T, Invalid> {
+    T::parse(settings.field(key)).map_err(|invalid| invalid.inside(key))
+}
+
+fn keys_of(settings: &Map, key: &str) -> Result<Vec<String>, Invalid> {
+    let map: Map = read(settings, key)?;
+    Ok(map.keys().map(python::str).collect())
+}
+
+/// Returns `module.function` for each of the functions in each of the modules.
+fn qualify(modules: &[String], functions: &[&str]) -> Vec<String> {
+    let mut names = Vec::new();
+    for module in modules {
+        names.extend(functions.iter().map(|function| format!("{module}.{function}")));
+    }
+    names
+}
+
+fn scheduled_function(job: &Value) -> Option<String> {
+    ["function", "func", "fun"].iter().find_map(|key| job.field(key).as_str()).map(String::from)
+}
+
+/// Reads a map of names to options, or a list whose items are each a name or such a map.
 fn engines(written: &Value) -> Result<Vec<Engine>, Invalid> {
     let pairs = |map: &Value| entries(map, |name, options| Ok((name.to_owned(), options.clone())));
     let item = |item: &Value| match item.as_str() {
@@ -171,15 +195,20 @@ fn engines(written: &Value) -> Result<Vec<Engine>, Invalid> {
             Invalid::new("each item must name one engine; indent its options further")
         }),
     };
-    let all = written
-        .as_list()
-        .map_or_else(|| pairs(written), |items| items.iter().map(item).collect())?;
-    let engine = |((name, options), position): ((String, Value), u32)| {
-        let module = options.field("engine_module").as_str().unwrap_or(&name).into();
-        Engine { name, module, options, position }
+    let all = match written.as_list() {
+        Some(items) => items.iter().map(item).collect::<Result<_, _>>()?,
+        None => pairs(written)?,
     };
-    // The reactor is saltern's own, and Salt's would run each reaction again.
-    Ok(all.into_iter().zip(0..).map(engine).filter(|engine| engine.module != "reactor").collect())
+
+    let mut engines = Vec::new();
+    for ((name, options), position) in all.into_iter().zip(0..) {
+        let module = options.field("engine_module").as_str().unwrap_or(&name).to_owned();
+        // The reactor is saltern's own, and Salt's would run each reaction again.
+        if module != "reactor" {
+            engines.push(Engine { name, module, options, position });
+        }
+    }
+    Ok(engines)
 }
 
 #[cfg(test)]

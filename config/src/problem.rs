@@ -1,3 +1,5 @@
+//! Errors and warnings about the configuration.
+
 use std::fmt;
 use std::path::Path;
 

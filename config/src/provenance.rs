@@ -5,28 +5,32 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Files, Origin, secrets};
 
+/// The masked settings, and where each value was set.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct AnnotatedSettings {
     pub settings: serde_json::Value,
-    /// One for each value, down to lists and scalars.
+    /// One entry for each value, down to lists and scalars.
     pub sources: Vec<Provenance>,
 }
 
+/// Where one value was set, and what it replaced or was joined with.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Provenance {
     pub path: String,
+    /// The assignment that is in effect.
     #[serde(flatten)]
     pub place: Assignment,
-    /// The earlier places that set it, or whose whole key it replaced.
+    /// The earlier assignments of this value, or of a whole key that it replaced.
     pub overrode: Vec<Assignment>,
-    /// The earlier places whose lists were joined with this one.
+    /// The earlier assignments whose lists were joined with this one.
     pub joined: Vec<Assignment>,
 }
 
+/// A value, and the line that sets it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Assignment {
     pub value: serde_json::Value,
-    /// `None` for a default.
+    /// The file, or `None` for a default.
     pub file: Option<String>,
     pub line: Option<usize>,
 }
@@ -39,49 +43,66 @@ impl AnnotatedSettings {
     }
 }
 
+/// Appends the provenance of every value in `settings`, which is the map at `path`.
 fn trace(files: &Files, path: &mut Vec<String>, settings: &Map, sources: &mut Vec<Provenance>) {
     for (key, value) in settings.iter() {
         path.push(python::str(key));
         let mut earlier = files.origins(path);
         let winner = earlier.pop();
-        let inner = value.as_map().filter(|inner| !inner.is_empty());
-        // A map gets an entry of its own only if some of an earlier one is lost in it.
-        if let Some(inner) = inner {
-            earlier.retain(|origin| {
-                origin
-                    .value
-                    .as_map()
-                    .is_none_or(|old| old.keys().any(|key| !inner.contains_key(key)))
-            });
-        }
-        if inner.is_none() || !earlier.is_empty() {
-            let is_joined = |origin: &Origin<'_>| match (origin.value, value) {
-                (Value::List(old), Value::List(all)) => {
-                    winner.as_ref().is_some_and(|last| last.value != value)
-                        && old.iter().all(|item| all.contains(item))
+
+        match value.as_map().filter(|inner| !inner.is_empty()) {
+            None => sources.push(provenance(path, value, winner.as_ref(), &earlier)),
+            Some(inner) => {
+                // A map gets an entry of its own only if part of an earlier value is lost in it.
+                earlier.retain(|origin| is_partly_lost(origin.value, inner));
+                if !earlier.is_empty() {
+                    sources.push(provenance(path, value, winner.as_ref(), &earlier));
                 }
-                _ => false,
-            };
-            let (joined, overrode): (Vec<_>, Vec<_>) = earlier.into_iter().partition(is_joined);
-            let places = |origins: Vec<Origin<'_>>| {
-                origins.iter().map(|origin| place(path, origin.value, Some(origin))).collect()
-            };
-            let shown_path: Vec<_> =
-                path.iter().map(|key| python::str(&secrets::mask_url(&key.into()))).collect();
-            sources.push(Provenance {
-                path: shown_path.join("."),
-                place: place(path, value, winner.as_ref()),
-                overrode: places(overrode),
-                joined: places(joined),
-            });
+                trace(files, path, inner, sources);
+            }
         }
-        inner.into_iter().for_each(|inner| trace(files, path, inner, sources));
         path.pop();
     }
 }
 
-fn place(path: &[String], value: &Value, origin: Option<&Origin<'_>>) -> Assignment {
-    let (file, line) = origin
-        .map_or((None, None), |origin| (Some(origin.file.to_string_lossy().into()), origin.line));
-    Assignment { value: secrets::mask(path, value).to_json(), file, line }
+fn is_partly_lost(old: &Value, merged: &Map) -> bool {
+    old.as_map().is_none_or(|old| old.keys().any(|key| !merged.contains_key(key)))
+}
+
+fn provenance(
+    path: &[String],
+    value: &Value,
+    winner: Option<&Origin<'_>>,
+    earlier: &[Origin<'_>],
+) -> Provenance {
+    let is_merged = winner.is_some_and(|last| last.value != value);
+    let mut overrode = Vec::new();
+    let mut joined = Vec::new();
+    for origin in earlier {
+        let is_joined = match (origin.value, value) {
+            (Value::List(old), Value::List(all)) => {
+                is_merged && old.iter().all(|item| all.contains(item))
+            }
+            _ => false,
+        };
+        let list = if is_joined { &mut joined } else { &mut overrode };
+        list.push(assignment(path, origin.value, Some(origin)));
+    }
+
+    let masked_path: Vec<_> =
+        path.iter().map(|key| python::str(&secrets::mask_url(&key.into()))).collect();
+    Provenance {
+        path: masked_path.join("."),
+        place: assignment(path, value, winner),
+        overrode,
+        joined,
+    }
+}
+
+fn assignment(path: &[String], value: &Value, origin: Option<&Origin<'_>>) -> Assignment {
+    Assignment {
+        value: secrets::mask(path, value).to_json(),
+        file: origin.map(|origin| origin.file.to_string_lossy().into()),
+        line: origin.and_then(|origin| origin.line),
+    }
 }

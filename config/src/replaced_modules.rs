@@ -1,4 +1,5 @@
-//! A site's own copy of a Salt module whose work saltern does itself, and which it therefore passes over.
+//! Warns of a site's own copy of a Salt module whose work saltern does itself, since saltern does
+//! not load that copy.
 
 use std::path::PathBuf;
 
@@ -6,7 +7,7 @@ use crate::{Config, Files, Problem, resolve};
 
 const DEFAULT_DIR: &str = "/var/cache/salt/master/extmods";
 
-/// Each by its place in `extension_modules`, with what saltern does without it.
+/// The path of each such module in `extension_modules`, and the work that saltern does without it.
 const NATIVE: [(&str, &str); 11] = [
     ("cache/localfs.py", "stores grains, pillar and the mine"),
     ("cache/localfs_key.py", "reads and stores keys"),
@@ -27,7 +28,8 @@ pub(crate) fn warnings(files: &Files, config: &Config) -> Vec<Problem> {
     let warning = |(module, duty): (&str, &str)| {
         let path = dir.join(module);
         let message = format!(
-            "saltern {duty} by itself, as Salt's own module would, and does not use this replacement there"
+            "saltern {duty} by itself, as Salt's own module would, and does not use this \
+             replacement there"
         );
         path.exists().then(|| Problem::at(&path, None, message))
     };

@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 use std::{env, fs};
 
-use saltern_common::glob::has_wildcards;
+use saltern_common::glob::{self, has_wildcards};
 use saltern_common::{Map, Series, Value, python};
 
 use crate::installed;
@@ -22,7 +22,8 @@ const UNDER_ROOT_DIR: [&str; 9] = [
     "sqlite_queue_dir",
 ];
 
-/// The settings with no includes, and nothing that depends on the working directory or on a glob.
+/// Returns the settings without includes, and with nothing that depends on the working directory or
+/// on a glob.
 pub(crate) fn pin(written: &Map) -> Result<Map, Invalid> {
     let mut settings = written.clone();
     settings.take("include");
@@ -45,34 +46,32 @@ pub(crate) fn pin(written: &Map) -> Result<Map, Invalid> {
 /// Adds the defaults, and derives paths from each other as Salt does.
 pub(crate) fn complete(pinned: &Map) -> Map {
     let mut settings = settings::defaults();
-    let own = settings.take("saltern");
+    let own_defaults = settings.take("saltern").into_map().unwrap_or_default();
     settings.extend(pinned.clone());
-    if let (Value::Map(mut own), Value::Nil | Value::Map(_)) = (own, settings.field("saltern")) {
+    // A `saltern` of any other type stays as it is, for the parser to report.
+    if matches!(settings.field("saltern"), Value::Nil | Value::Map(_)) {
+        let mut own = own_defaults;
         own.extend(settings.take("saltern").into_map().unwrap_or_default());
-        if own.field("python").is_nil() {
-            own.set("python", installed::python().map(|python| text(&python)));
-        }
-        if own.field("salt_version").is_nil() {
-            own.set(
-                "salt_version",
-                installed::series(own.text("python")).unwrap_or(Series::V3008).number(),
-            );
-        }
+        detect_salt(&mut own);
         settings.set("saltern", own);
     }
+
     if settings.field("saltenv").is_nil() {
         settings.set("saltenv", settings.field("environment").clone());
     }
+
     let log_file = pinned.get("log_file").map_or(Some("master"), Value::as_str);
     if let Some((dir, file)) = pinned.text("log_dir").zip(log_file.filter(|file| is_path(file))) {
         settings.set("log_file", text(&Path::new(dir).join(file)));
     }
+
     // Stock commands look for the sockets here when their path might grow too long.
     if let (Some(sock_dir), Some(cachedir)) = (settings.text("sock_dir"), settings.text("cachedir"))
         && sock_dir.chars().count() > cachedir.chars().count() + 10
     {
         settings.set("sock_dir", format!("{cachedir}/.salt-unix"));
     }
+
     let root_dir = PathBuf::from(settings.text("root_dir").unwrap_or("/"));
     for key in UNDER_ROOT_DIR {
         let Some(Value::Text(path)) = settings.get_mut(key) else { continue };
@@ -83,13 +82,25 @@ pub(crate) fn complete(pinned: &Map) -> Map {
     settings
 }
 
+/// Fills in `python` and `salt_version` from the installed Salt, where they are unset.
+fn detect_salt(own: &mut Map) {
+    if own.field("python").is_nil() {
+        own.set("python", installed::python().map(|python| text(&python)));
+    }
+    if own.field("salt_version").is_nil() {
+        let series = installed::series(own.text("python")).unwrap_or(Series::V3008);
+        own.set("salt_version", series.number());
+    }
+}
+
+/// Puts `root_dir` in front of `path`, unless it is there already.
 pub(crate) fn under_root(root_dir: &Path, path: &str) -> String {
     let relative =
         Path::new(path).strip_prefix(root_dir).unwrap_or(Path::new(path.trim_start_matches('/')));
     absolute(&text(&root_dir.join(relative)))
 }
 
-/// As opposed to nothing, or a URL such as `file:///dev/log`.
+/// Returns false for an empty setting, and for a URL such as `file:///dev/log`.
 fn is_path(setting: &str) -> bool {
     !setting.is_empty() && !setting.contains("://")
 }
@@ -99,11 +110,8 @@ fn expand_roots(roots: &[Value]) -> Result<Vec<Value>, String> {
     for root in roots {
         match root.as_str() {
             Some(pattern) if has_wildcards(pattern) => {
-                expanded.extend(
-                    expand_glob(Path::new("/"), &absolute(pattern))?
-                        .iter()
-                        .map(|path| Value::from(text(path))),
-                );
+                let found = expand_glob(Path::new("/"), &absolute(pattern))?;
+                expanded.extend(found.iter().map(|path| Value::from(text(path))));
             }
             Some(path) if !path.is_empty() => expanded.push(absolute(path).into()),
             _ => expanded.push(root.clone()),
@@ -112,30 +120,33 @@ fn expand_roots(roots: &[Value]) -> Result<Vec<Value>, String> {
     Ok(expanded)
 }
 
-/// What matches `pattern`, sorted. As in Python, a wildcard skips names that begin with a dot.
+/// Returns the paths that match `pattern`, sorted. As in Python, a wildcard skips names that begin
+/// with a dot.
 pub fn expand_glob(dir: &Path, pattern: &str) -> Result<Vec<PathBuf>, String> {
     let mut found = vec![dir.to_owned()];
     for step in Path::new(pattern) {
         let step = step.to_string_lossy();
         if !has_wildcards(&step) {
-            found.iter_mut().for_each(|path| path.push(&*step));
+            for path in &mut found {
+                path.push(&*step);
+            }
             continue;
         }
         let mut matching = Vec::new();
         for dir in found {
             let names =
                 list(&dir).map_err(|error| format!("cannot list {}: {error}", dir.display()))?;
-            let visible =
-                names.into_iter().filter(|name| step.starts_with('.') || !name.starts_with('.'));
-            matching.extend(
-                visible
-                    .filter(|name| saltern_common::glob::matches(&step, name))
-                    .map(|name| dir.join(name)),
-            );
+            for name in names {
+                let is_hidden = name.starts_with('.') && !step.starts_with('.');
+                if !is_hidden && glob::matches(&step, &name) {
+                    matching.push(dir.join(name));
+                }
+            }
         }
         found = matching;
     }
-    // What cannot be examined stays in, so that reading it reports why.
+
+    // A path that cannot be examined stays in, so that reading it reports why.
     found.retain(|path| !path.symlink_metadata().is_err_and(|error| is_absent(&error)));
     found.sort_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
     Ok(found)
@@ -162,7 +173,7 @@ pub(crate) fn expand_home(path: &str) -> String {
     }
 }
 
-/// Absolute and without `.` or `..`, by spelling alone.
+/// Makes `path` absolute and removes `.` and `..`, without following links.
 fn absolute(path: &str) -> String {
     let mut clean = PathBuf::new();
     for step in std::path::absolute(path).unwrap_or_else(|_| path.into()).components() {

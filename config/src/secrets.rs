@@ -6,16 +6,30 @@ use crate::settings;
 
 pub const MASK: &str = "********";
 
+/// A key names a secret if it holds one of these anywhere.
+const SECRET_PARTS: [&str; 7] =
+    ["password", "passwd", "passphrase", "secret", "credential", "apikey", "webhook"];
+/// A key also names a secret if its last word is one of these.
+const SECRET_LAST_WORDS: [&str; 10] =
+    ["pass", "pw", "pwd", "bindpw", "token", "key", "keyid", "dsn", "proxy", "authorization"];
+
+/// The kinds of value that [`mask_all`] hides.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Hide {
+    Text,
+    TextAndNumbers,
+}
+
 /// Hides what looks secret: by the name of a key on its path, or as the login in a URL.
 pub fn mask(path: &[String], value: &Value) -> Value {
-    // Below these, keys are the names of groups, users and environments, and may be any word.
+    // Below such a setting, keys name groups, users and environments, and may be any word.
     let has_free_names = |top: &String| {
         settings::declaration(top).is_some()
             && !is_secret_name(top)
             && !top.starts_with("git")
             && top != "ext_pillar"
     };
-    let telling = match path {
+    let keys_to_judge = match path {
         [own] if own == "saltern" => &[],
         // A service may have any name, but its templates' variables are a site's own.
         [own, part, service @ ..] if own == "saltern" && part == "services" => {
@@ -25,7 +39,9 @@ pub fn mask(path: &[String], value: &Value) -> Value {
         _ => path,
     };
     match value {
-        _ if telling.iter().any(|key| is_secret_name(key)) => mask_all(value, true),
+        _ if keys_to_judge.iter().any(|key| is_secret_name(key)) => {
+            mask_all(value, Hide::TextAndNumbers)
+        }
         Value::Map(map) => Value::Map(
             map.iter()
                 .map(|(key, inner)| {
@@ -38,29 +54,37 @@ pub fn mask(path: &[String], value: &Value) -> Value {
     }
 }
 
-/// Also hides all the text of a setting that is not ours, where no name says what is secret.
+/// Does what [`mask`] does, and also hides all the text of a setting that is not in the table,
+/// since its name does not say whether it is secret.
 pub fn mask_strictly(path: &[String], value: &Value) -> Value {
     let masked = mask(path, value);
     if path.first().is_some_and(|top| settings::declaration(top).is_some()) {
         masked
     } else {
-        mask_all(&masked, false)
+        mask_all(&masked, Hide::Text)
     }
 }
 
 /// Hides the login of a URL, which may stand anywhere in the text.
 pub fn mask_url(value: &Value) -> Value {
-    let masked = value.as_str().and_then(|text| {
-        let mut urls =
-            text.match_indices("://").map(|(at, mark)| (&text[..at], &text[at + mark.len()..]));
-        let (before, rest) =
-            urls.find(|(before, rest)| !before.ends_with("salt") && !plainly_has_no_login(rest))?;
-        Some(format!("{before}://{MASK}@{}", rest.rsplit_once('@')?.1))
-    });
-    masked.map_or_else(|| value.clone(), Value::from)
+    value.as_str().and_then(mask_login).map_or_else(|| value.clone(), Value::from)
 }
 
-/// `rest` follows a `://`. A password may hold anything, so all else is masked up to the last `@`.
+/// Returns `None` if there is no login. A password may hold any character, so everything up to the
+/// last `@` is masked.
+fn mask_login(text: &str) -> Option<String> {
+    for (at, mark) in text.match_indices("://") {
+        let before = &text[..at];
+        let rest = &text[at + mark.len()..];
+        if !before.ends_with("salt") && !plainly_has_no_login(rest) {
+            let (_, after_login) = rest.rsplit_once('@')?;
+            return Some(format!("{before}://{MASK}@{after_login}"));
+        }
+    }
+    None
+}
+
+/// Returns whether `rest`, which follows a `://`, begins with a host and a path, and has no `@`.
 fn plainly_has_no_login(rest: &str) -> bool {
     let url = rest.split(' ').next().filter(|url| !url.contains('@'));
     url.and_then(|url| url.split_once('/')).is_some_and(|(host, _)| {
@@ -68,14 +92,14 @@ fn plainly_has_no_login(rest: &str) -> bool {
     })
 }
 
-fn mask_all(value: &Value, numbers_too: bool) -> Value {
+fn mask_all(value: &Value, hide: Hide) -> Value {
     match value {
         Value::Map(map) => Value::Map(
-            map.iter().map(|(key, inner)| (mask_url(key), mask_all(inner, numbers_too))).collect(),
+            map.iter().map(|(key, inner)| (mask_url(key), mask_all(inner, hide))).collect(),
         ),
-        Value::List(items) => items.iter().map(|item| mask_all(item, numbers_too)).collect(),
+        Value::List(items) => items.iter().map(|item| mask_all(item, hide)).collect(),
         Value::Nil | Value::Bool(_) => value.clone(),
-        Value::Int(_) | Value::Float(_) if !numbers_too => value.clone(),
+        Value::Int(_) | Value::Float(_) if hide == Hide::Text => value.clone(),
         _ => MASK.into(),
     }
 }
@@ -83,11 +107,8 @@ fn mask_all(value: &Value, numbers_too: bool) -> Value {
 fn is_secret_name(key: &str) -> bool {
     let key = key.to_lowercase();
     let last_word = key.rsplit(['_', '.', '-']).next().unwrap_or_default();
-    ["password", "passwd", "passphrase", "secret", "credential", "apikey", "webhook"]
-        .iter()
-        .any(|word| key.contains(word))
-        || ["pass", "pw", "pwd", "bindpw", "token", "key", "keyid", "dsn", "proxy", "authorization"]
-            .contains(&last_word)
+    SECRET_PARTS.iter().any(|part| key.contains(part))
+        || SECRET_LAST_WORDS.contains(&last_word)
         || key.ends_with("role_id")
 }
 
@@ -98,8 +119,10 @@ mod tests {
 
     #[test]
     fn secrets_are_hidden_and_the_rest_is_not() {
-        let settings = "{key_pass: s1, mysql.pass: 5151, vault: {auth: {token: s1}, url: 'https://u:s1@host/x'}, \
-            gitfs_remotes: [{'https://s1@git/r': [{password: s1}]}], nodegroups: {secret: web*}, rotate_aes_key: true}";
+        let settings = "{key_pass: s1, mysql.pass: 5151, \
+            vault: {auth: {token: s1}, url: 'https://u:s1@host/x'}, \
+            gitfs_remotes: [{'https://s1@git/r': [{password: s1}]}], \
+            nodegroups: {secret: web*}, rotate_aes_key: true}";
         let shown = python::repr(&mask(&[], &yaml::parse(settings).unwrap()));
         assert!(!shown.contains("s1") && !shown.contains("5151"), "{shown}");
         assert!(
@@ -112,7 +135,8 @@ mod tests {
 
     #[test]
     fn secrets_in_a_service_are_hidden_whatever_its_name() {
-        let settings = "saltern: {availability: {secret: {min_alive: 2}}, services: {webhook: {unit: hook, \
+        let settings = "saltern: {availability: {secret: {min_alive: 2}}, \
+            services: {webhook: {unit: hook, \
             health: {http: 'https://u:s1@host/up'}, command: 'curl http://lb/b && restart a@1', \
             templates: [source: 'salt://a@.service', context: {db_password: s1, port: 80}]}}}";
         let shown = python::repr(&mask(&[], &yaml::parse(settings).unwrap()));

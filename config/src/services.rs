@@ -46,17 +46,18 @@ pub struct Services(pub Vec<Service>);
 #[derive(Debug)]
 pub struct Service {
     pub name: String,
-    /// A compound expression.
+    /// The members, as a compound expression.
     pub target: String,
     pub saltenv: String,
     /// The `salt://` paths of its templates, where Jinja does not decide them.
     pub sources: Vec<String>,
     pub state: Option<String>,
-    /// As written, for minions to render.
+    /// The service as it is written, for minions to render.
     pub definition: Map,
     pub policy: Policy,
 }
 
+/// A service's `update` block: how a change is rolled out.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Policy {
     pub max_parallel: Portion,
@@ -73,16 +74,14 @@ impl Services {
     }
 
     pub(crate) fn check_targets(&self, nodegroups: &Nodegroups) -> Result<(), Invalid> {
-        self.0.iter().try_for_each(|service| {
-            let parsed =
-                Target::parse("compound", &(&service.target).into(), ParseOptions::new(nodegroups));
-            parsed.map(drop).map_err(|error| {
-                Invalid::new(error.to_string())
-                    .inside("target")
-                    .inside(&service.name)
-                    .inside("services")
-            })
-        })
+        for service in &self.0 {
+            let target = Value::from(&service.target);
+            if let Err(error) = Target::parse("compound", &target, ParseOptions::new(nodegroups)) {
+                let invalid = Invalid::new(error.to_string());
+                return Err(invalid.inside("target").inside(&service.name).inside("services"));
+            }
+        }
+        Ok(())
     }
 }
 
@@ -97,7 +96,7 @@ impl Setting for Services {
 }
 
 impl Service {
-    /// Whether it has a `check`, or a template with a `check_cmd`.
+    /// Returns whether the service has a `check`, or a template with a `check_cmd`.
     pub fn has_checks(&self) -> bool {
         let templates = self.definition.field("templates").as_list().unwrap_or_default();
         !self.definition.field("check").is_nil()
@@ -112,6 +111,7 @@ impl Service {
             is_plain && !name.starts_with(JOB_PREFIX),
             "a name has up to 64 letters, digits, `_`, `.` and `-`, and does not begin with `run-`",
         )?;
+
         let written = fields(value, &KEYS)?;
         let text = |key| written.get::<Option<String>>(key);
         let mode = text("change_mode")?.unwrap_or_else(|| "restart".into());
@@ -124,14 +124,15 @@ impl Service {
             mode == "noop" || text("unit")?.or(text("command")?).is_some(),
             "it needs a `unit`, or a `command` that restarts it",
         )?;
+
+        // Minions use these values. They are read here only to check them.
         text("change_signal")?;
         check_command(&written, "check")?;
         check_health(written.0.field("health"))?;
         let watched: Vec<String> = written.get("watch")?;
-        watched
-            .iter()
-            .try_for_each(|path| check_absolute(path))
-            .map_err(|invalid| invalid.inside("watch"))?;
+        for path in &watched {
+            check_absolute(path).map_err(|invalid| invalid.inside("watch"))?;
+        }
         let templates: Vec<Value> = written.get("templates")?;
         let (sources, templates): (Vec<_>, Vec<_>) = templates
             .iter()
@@ -142,10 +143,9 @@ impl Service {
         let mut definition = written.0.clone();
         respell_map(&mut definition, "health")?;
         definition.retain(|key, _| !matches!(key.as_str(), Some("target" | "update")));
-        definition.extend([
-            ("watch".into(), watched.iter().collect()),
-            ("templates".into(), templates.into()),
-        ]);
+        definition.set("watch", Value::from_iter(&watched));
+        definition.set("templates", templates);
+
         Ok(Self {
             name: name.into(),
             target: written.get("target")?,
@@ -160,13 +160,12 @@ impl Service {
 
 impl Default for Policy {
     fn default() -> Self {
-        let [min_healthy_time, healthy_deadline, splay] = [10, 300, 0].map(Duration::from_secs);
         Self {
             max_parallel: Portion::Count(1),
             canary: 0,
-            min_healthy_time,
-            healthy_deadline,
-            splay,
+            min_healthy_time: Duration::from_secs(10),
+            healthy_deadline: Duration::from_secs(300),
+            splay: Duration::ZERO,
             auto_revert: true,
         }
     }
@@ -178,18 +177,15 @@ impl Setting for Policy {
     }
 
     fn parse(value: &Value) -> Result<Self, Invalid> {
-        fn or<T: Setting>(written: &Fields, key: &str, default: T) -> Result<T, Invalid> {
-            if written.0.field(key).is_nil() { Ok(default) } else { written.get(key) }
-        }
         let written = fields(value, &POLICY_KEYS)?;
-        let usual = Self::default();
+        let default = Self::default();
         let policy = Self {
-            max_parallel: or(&written, "max_parallel", usual.max_parallel)?,
-            canary: or(&written, "canary", Bounded::<0, 100_000>(0))?.count(),
-            min_healthy_time: or(&written, "min_healthy_time", usual.min_healthy_time)?,
-            healthy_deadline: or(&written, "healthy_deadline", usual.healthy_deadline)?,
-            splay: or(&written, "splay", usual.splay)?,
-            auto_revert: or(&written, "auto_revert", usual.auto_revert)?,
+            max_parallel: written.get_or("max_parallel", default.max_parallel)?,
+            canary: written.get_or("canary", Bounded::<0, 100_000>(0))?.count(),
+            min_healthy_time: written.get_or("min_healthy_time", default.min_healthy_time)?,
+            healthy_deadline: written.get_or("healthy_deadline", default.healthy_deadline)?,
+            splay: written.get_or("splay", default.splay)?,
+            auto_revert: written.get_or("auto_revert", default.auto_revert)?,
         };
         require(
             policy.max_parallel.at_most(100) > 0,
@@ -203,27 +199,28 @@ impl Setting for Policy {
     }
 }
 
+/// Checks a service's `health` block. Text that holds Jinja is known only on the minion.
 pub fn check_health(written: &Value) -> Result<(), Invalid> {
-    let check = || {
-        let health = fields(written, &["http", "tcp", "command"])?;
-        let text = |key| {
-            health.get::<Option<String>>(key).map(|text| text.filter(|text| !has_jinja(text)))
-        };
-        text("command")?;
-        require(
-            text("http")?
-                .is_none_or(|url| url.starts_with("http://") || url.starts_with("https://")),
-            "`http` must be a URL",
-        )?;
-        let has_port = |address: String| {
-            address.rsplit(':').next().is_some_and(|port| port.parse::<u16>().is_ok())
-        };
-        require(text("tcp")?.is_none_or(has_port), "`tcp` must be a port, or HOST:PORT")
-    };
-    check().map_err(|invalid| invalid.inside("health"))
+    check_health_fields(written).map_err(|invalid| invalid.inside("health"))
 }
 
-/// Its source, and all of it.
+fn check_health_fields(written: &Value) -> Result<(), Invalid> {
+    let health = fields(written, &["http", "tcp", "command"])?;
+    let literal =
+        |key| health.get::<Option<String>>(key).map(|text| text.filter(|text| !has_jinja(text)));
+    literal("command")?;
+
+    if let Some(url) = literal("http")? {
+        require(url.starts_with("http://") || url.starts_with("https://"), "`http` must be a URL")?;
+    }
+    if let Some(address) = literal("tcp")? {
+        let has_port = address.rsplit(':').next().is_some_and(|port| port.parse::<u16>().is_ok());
+        require(has_port, "`tcp` must be a port, or HOST:PORT")?;
+    }
+    Ok(())
+}
+
+/// Checks a template, and returns its `source` and its whole definition.
 fn parse_template(template: &Value) -> Result<(String, Value), Invalid> {
     let mut written = fields(template, &TEMPLATE_KEYS)?;
     check_absolute(&written.get::<String>("destination")?)?;
@@ -238,8 +235,8 @@ fn parse_template(template: &Value) -> Result<(String, Value), Invalid> {
     require(
         source.starts_with("salt://") || source.starts_with('{'),
         "a `source` must begin with salt://",
-    )
-    .map(|()| (source, written.0.into()))
+    )?;
+    Ok((source, written.0.into()))
 }
 
 /// A map may be written as a list of maps, but minions know only the one spelling.
@@ -250,7 +247,7 @@ fn respell_map(fields: &mut Map, key: &str) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// A blank one would pass every file.
+/// Refuses a blank command, which would pass every file.
 fn check_command(written: &Fields, key: &str) -> Result<(), Invalid> {
     written.get::<Option<String>>(key)?;
     let value = written.0.field(key);
@@ -259,6 +256,7 @@ fn check_command(written: &Fields, key: &str) -> Result<(), Invalid> {
         .map_err(|invalid| invalid.inside(key))
 }
 
+/// Accepts a path that begins with Jinja too, since only the minion can render it.
 fn check_absolute(path: &str) -> Result<(), Invalid> {
     require(path.starts_with(['/', '{']), "a path on a minion must be absolute")
 }
@@ -284,10 +282,12 @@ mod tests {
         };
         assert_eq!(
             definition(
-                "health: [tcp: 80], templates: [[source: 'salt://a', destination: /a, context: [b: 1]]]"
+                "health: [tcp: 80], \
+                 templates: [[source: 'salt://a', destination: /a, context: [b: 1]]]"
             ),
             definition(
-                "health: {tcp: 80}, templates: [{source: 'salt://a', destination: /a, context: {b: 1}}]"
+                "health: {tcp: 80}, \
+                 templates: [{source: 'salt://a', destination: /a, context: {b: 1}}]"
             ),
         );
     }

@@ -1,7 +1,8 @@
 //! The arguments of a call.
 //!
-//! Salt checks a job's `arg` by one reading, and a minion calls the function by another. A grant has to
-//! hold for both: the one so that we grant no more than Salt, the other because that is what runs.
+//! Salt checks a job's `arg` by one reading, and a minion calls the function by another. A grant
+//! has to hold for both: for Salt's, so that saltern grants no more than Salt does, and for the
+//! minion's, because that is what runs.
 
 use saltern_common::{Map, Value, map};
 
@@ -14,7 +15,8 @@ pub struct Arguments {
 }
 
 impl Arguments {
-    /// Only the last item can hold keywords, and any mark will do.
+    /// Reads `written` as Salt's check does: only the last item can hold keywords, and its mark may
+    /// have any value.
     pub fn as_salt_checks(written: &[Value]) -> Self {
         match written.split_last() {
             Some((Value::Map(named), positional)) if named.contains_key(KEYWORDS_MARK) => {
@@ -24,7 +26,8 @@ impl Arguments {
         }
     }
 
-    /// Keywords can stand anywhere, in marked maps or as `name=value`, and the last of a name wins.
+    /// Reads `written` as a minion does: keywords can stand anywhere, in marked maps or as
+    /// `name=value`, and the last of a name wins.
     pub fn as_minion_calls(written: &[Value]) -> Self {
         let mut arguments = Self::default();
         for argument in written {
@@ -39,7 +42,7 @@ impl Arguments {
         arguments
     }
 
-    /// A job's `arg` that leaves a minion nothing to interpret.
+    /// Returns a job's `arg` that leaves a minion nothing to interpret.
     pub fn into_job_arguments(self) -> Vec<Value> {
         let Self { mut positional, named } = self;
         if !named.is_empty() {

@@ -1,4 +1,4 @@
-//! One entry of an access list, and what it says to a call.
+//! One entry of an access list, and whether it allows a call.
 
 use saltern_common::regex::Regex;
 use saltern_common::{Map, Value, python};
@@ -14,7 +14,9 @@ pub struct Grant {
     /// For a grant on the master: what follows the `@` in `@runner`, `@wheel` or `@MODULE`.
     pub(super) scope: Option<String>,
     pub(super) functions: Vec<FunctionRule>,
+    /// Whether Salt fails on this entry when it checks a job.
     pub(super) stops_jobs: bool,
+    /// Whether Salt fails on this entry when it checks a runner or wheel call.
     pub(super) stops_calls_on_master: bool,
 }
 
@@ -33,7 +35,7 @@ pub(super) struct FunctionRule {
     pub(super) arguments: Option<Vec<ArgumentRule>>,
 }
 
-/// `None` is a part on which Salt fails.
+/// The patterns that a call's arguments must match. A part is `None` if Salt fails on it.
 #[derive(Debug)]
 pub(super) struct ArgumentRule {
     pub(super) positional: Option<Vec<Pattern>>,
@@ -52,21 +54,24 @@ impl Grant {
         Reader::strictly(|reader| reader.grants(value))
     }
 
-    /// For a list that no check has seen. No entry grants more than in Salt, and the first flaw is described.
+    /// Reads a list that no check has seen, such as a plug-in's. No entry grants more than in Salt.
+    /// Also returns a description of the first flaw, if there is one.
     pub fn parse_unchecked_list(value: &Value) -> (Vec<Self>, Option<String>) {
         let mut reader = Reader::default();
         let grants = reader.grants(value);
         (grants, reader.first_flaw())
     }
 
-    /// `arguments` is a job's `arg`, with any keyword arguments in maps marked `__kwarg__`.
+    /// Returns whether the job is granted. `arguments` is its `arg`, with any keyword arguments in
+    /// maps marked `__kwarg__`.
     pub fn allows(&self, function: &str, arguments: &[Value]) -> bool {
         [Arguments::as_salt_checks(arguments), Arguments::as_minion_calls(arguments)]
             .iter()
             .all(|arguments| self.judge(function, arguments) == Some(Verdict::Granted))
     }
 
-    /// `client` is `runner` or `wheel`.
+    /// Returns whether a call is granted. `client` is `runner` or `wheel`, and `arguments` holds
+    /// the positional and the named ones.
     pub fn allows_on_master(
         &self,
         client: &str,
@@ -81,7 +86,8 @@ impl Grant {
         self.scope.is_none() && self.functions.iter().any(|rule| rule.arguments.is_some())
     }
 
-    /// The verdict counts only if `target` covers the job's minions.
+    /// Returns the verdict on a job, or `None` if the next grant should be asked. The verdict
+    /// counts only if `target` covers the job's minions.
     pub fn judge(&self, function: &str, arguments: &Arguments) -> Option<Verdict> {
         if self.stops_jobs {
             return Some(Verdict::Stopped);
@@ -92,7 +98,7 @@ impl Grant {
         self.judge_function(function, arguments)
     }
 
-    /// `client` is `runner` or `wheel`.
+    /// Does what [`judge`](Self::judge) does, for a call whose `client` is `runner` or `wheel`.
     pub fn judge_on_master(
         &self,
         client: &str,
@@ -104,15 +110,20 @@ impl Grant {
         }
         let scope = self.scope.as_deref()?;
         let (module, name) = function.split_once('.')?;
+
+        // A grant for `@MODULE` lists bare names, and one for `@runner` or `@wheel` full ones.
+        if scope == module
+            && let Some(verdict) = self.judge_function(name, arguments)
+        {
+            return Some(verdict);
+        }
         let is_client = scope.strip_suffix('s').unwrap_or(scope) == client;
-        let by_module = (scope == module).then_some(name);
-        let by_client = is_client.then_some(function);
-        by_module.into_iter().chain(by_client).find_map(|name| self.judge_function(name, arguments))
+        if is_client { self.judge_function(function, arguments) } else { None }
     }
 
     fn judge_function(&self, function: &str, arguments: &Arguments) -> Option<Verdict> {
-        let mut listing = self.functions.iter().filter(|rule| rule.name.matches(function));
-        listing.find_map(|rule| match &rule.arguments {
+        let mut matching = self.functions.iter().filter(|rule| rule.name.matches(function));
+        matching.find_map(|rule| match &rule.arguments {
             None => Some(Verdict::Granted),
             Some(rules) => rules.iter().find_map(|rule| rule.judge(arguments)),
         })

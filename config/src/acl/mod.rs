@@ -1,8 +1,8 @@
 //! Who may run what, compiled from Salt's access lists.
 //!
-//! A malformed entry has the effect that it has in Salt, and a warning. If Salt would read it as granting
-//! more than it says, it grants no more than both would, and `check` fails. A regex or a target that we
-//! cannot use is an error.
+//! A malformed entry has the effect that it has in Salt, and gets a warning. If Salt would read it
+//! as granting more than it says, it grants only what both readings do, and `check` fails. A regex
+//! or a target that saltern cannot use is an error.
 
 mod arguments;
 mod grant;
@@ -19,26 +19,30 @@ use reader::Reader;
 pub use reader::inspect;
 pub(crate) use reader::warnings;
 
+/// The `publisher_acl` setting.
 #[derive(Debug)]
 pub struct PublisherAcl {
-    /// `None` is an entry on which Salt fails, which voids the user's other entries too.
+    /// Each pattern of users, with its grants. `None` is an entry on which Salt fails, which voids
+    /// the user's other entries too.
     users: Vec<(NamePattern, Option<Vec<Grant>>)>,
-    /// A list that grants nothing still binds those who come through sudo.
+    /// Whether the setting has any entry. Even a list that grants nothing binds those who come
+    /// through sudo.
     is_written: bool,
 }
 
-/// By regex of the minion's id.
+/// The `peer` setting: regexes of minion ids, each with its grants.
 #[derive(Debug)]
 pub struct PeerAcl(Vec<(Regex, Vec<Grant>)>);
 
+/// The `publisher_acl_blacklist` setting.
 #[derive(Debug)]
 pub struct Blacklist {
     users: Vec<NamePattern>,
     functions: Vec<NamePattern>,
 }
 
-/// Regexes of minion ids, each with the regexes of the functions that it is granted. `None` is a list on
-/// which Salt fails, which voids the minion's other lists too.
+/// Regexes of minion ids, each with the regexes of the functions that it is granted. `None` is a
+/// list on which Salt fails, which voids the minion's other lists too.
 #[derive(Debug, Default)]
 pub struct FunctionsByMinion(Vec<(Regex, Option<Vec<Regex>>)>);
 
@@ -54,14 +58,15 @@ impl PublisherAcl {
     pub fn grants(&self, user: &str) -> Vec<&Grant> {
         let own = self.users.iter().filter(|(pattern, _)| pattern.matches(user));
         let lists: Option<Vec<_>> = own.map(|(_, grants)| grants.as_ref()).collect();
-        lists.into_iter().flatten().flatten().collect()
+        lists.unwrap_or_default().into_iter().flatten().collect()
     }
 
     pub(crate) fn check_targets(&self, nodegroups: &Nodegroups) -> Result<(), Invalid> {
-        self.users.iter().try_for_each(|(user, grants)| {
+        for (user, grants) in &self.users {
             check_targets(grants.as_deref().unwrap_or_default(), nodegroups)
-                .map_err(|invalid| invalid.inside(user.as_str()))
-        })
+                .map_err(|invalid| invalid.inside(user.as_str()))?;
+        }
+        Ok(())
     }
 }
 
@@ -71,7 +76,10 @@ impl PeerAcl {
     }
 
     pub(crate) fn check_targets(&self, nodegroups: &Nodegroups) -> Result<(), Invalid> {
-        self.0.iter().try_for_each(|(_, grants)| check_targets(grants, nodegroups))
+        for (_, grants) in &self.0 {
+            check_targets(grants, nodegroups)?;
+        }
+        Ok(())
     }
 }
 
@@ -97,7 +105,7 @@ impl FunctionsByMinion {
     pub fn allows(&self, minion: &str, function: &str) -> bool {
         let own = self.0.iter().filter(|(id, _)| id.matches(minion));
         let lists: Option<Vec<_>> = own.map(|(_, functions)| functions.as_ref()).collect();
-        lists.into_iter().flatten().flatten().any(|name| name.matches(function))
+        lists.unwrap_or_default().into_iter().flatten().any(|name| name.matches(function))
     }
 }
 

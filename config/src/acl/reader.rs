@@ -11,6 +11,8 @@ use crate::{Files, Loaded, Problem, Report, sdb};
 
 const SETTINGS: [&str; 6] =
     ["publisher_acl", "publisher_acl_blacklist", "peer", "peer_run", "mine_get", "external_auth"];
+
+// These are parts of messages.
 const AS_A_LIST: &str = "write a list, with `- ` before each item";
 const BY_CHARACTER: &str =
     "Salt reads each character of this text as a regex, so that a `.` grants every function";
@@ -21,18 +23,20 @@ pub(super) struct Reader {
     /// The place of the grant that is being read, counted from 1.
     item: Option<usize>,
     warnings: Vec<Invalid>,
-    /// Where Salt would do otherwise than the entry says. A master starts on these, but `check` fails.
-    departures: Vec<Invalid>,
+    /// The entries that Salt would give another effect than they state, and saltern does not. A
+    /// master starts with these, but `check` fails.
+    deviations: Vec<Invalid>,
     errors: Vec<Invalid>,
 }
 
-/// Of all the access lists in a configuration that has compiled.
+/// Returns the flaws of all the access lists in a configuration that has compiled.
 pub(crate) fn warnings(files: &Files, nodegroups: &Nodegroups) -> Vec<Problem> {
     let Report { errors, warnings } = flaws(files, nodegroups);
     [errors, warnings].concat()
 }
 
-/// For `check`: the entries that do not have Salt's effect. They are among the warnings of `loaded` too.
+/// Reports, for `check`, the entries that do not have Salt's effect. They are among the warnings of
+/// `loaded` too.
 pub fn inspect(loaded: &Loaded) -> Report {
     Report { warnings: Vec::new(), ..flaws(&loaded.files, &loaded.config.nodegroups) }
 }
@@ -50,17 +54,20 @@ fn flaws(files: &Files, nodegroups: &Nodegroups) -> Report {
         }
         reader.functions_by_minion(value)
     });
-    // Salt's own code picks a login's list, and a plug-in may replace it, so no flaw there stops a master.
+    // Salt's own code picks a login's list, and a plug-in may replace it, so no flaw there stops a
+    // master.
     reader
         .field(settings, "external_auth", |reader, value| reader.external_auth(value, nodegroups));
+
     let locate = |flaw: &Invalid| files.problem(&flaw.path, flaw.to_string());
     Report {
-        errors: reader.departures.iter().map(locate).collect(),
+        errors: reader.deviations.iter().map(locate).collect(),
         warnings: reader.errors.iter().chain(&reader.warnings).map(locate).collect(),
     }
 }
 
 impl Reader {
+    /// Runs `read`, and fails with the first error that it notes. Lesser flaws are dropped.
     pub(super) fn strictly<T>(read: impl FnOnce(&mut Self) -> T) -> Result<T, Invalid> {
         let mut reader = Self::default();
         let value = read(&mut reader);
@@ -68,12 +75,8 @@ impl Reader {
     }
 
     pub(super) fn first_flaw(&self) -> Option<String> {
-        self.errors
-            .iter()
-            .chain(&self.departures)
-            .chain(&self.warnings)
-            .next()
-            .map(|flaw| flaw.cause().into())
+        let first = self.errors.first().or(self.deviations.first()).or(self.warnings.first());
+        first.map(|flaw| flaw.cause().into())
     }
 
     pub(super) fn publisher_acl(&mut self, value: &Value) -> PublisherAcl {
@@ -87,31 +90,35 @@ impl Reader {
         PublisherAcl { users, is_written: value.is_truthy() }
     }
 
+    /// Reads one user's list. Returns `None` if Salt fails on it.
     fn publisher_grants(&mut self, list: &Value) -> Option<Vec<Grant>> {
         match list {
-            Value::List(_) => return Some(self.grants(list)),
+            Value::List(_) => Some(self.grants(list)),
             Value::Text(text) if text == ".*" => {
                 self.warn(format!("this grants every function, as in Salt; {AS_A_LIST}"));
-                return Some(self.grants(&Value::from_iter([text])));
+                Some(self.grants(&Value::from_iter([text])))
             }
             Value::Text(text) if !text.is_empty() => {
-                self.depart(format!("{BY_CHARACTER}, and saltern does not; {AS_A_LIST}"));
+                self.deviate(format!("{BY_CHARACTER}, and saltern does not; {AS_A_LIST}"));
                 let salt_grants_it = text.contains('.') && !text.starts_with('@');
-                return Some(self.grants(&Value::from_iter(salt_grants_it.then_some(text))));
+                Some(self.grants(&Value::from_iter(salt_grants_it.then_some(text))))
             }
             Value::Map(map) if !map.is_empty() => {
-                self.depart(format!(
-                    "Salt reads each key of this map as a function that may be run on every minion, and saltern grants nothing; {AS_A_LIST}"
+                self.deviate(format!(
+                    "Salt reads each key of this map as a function that may be run on every \
+                     minion, and saltern grants nothing; {AS_A_LIST}"
                 ));
-                return Some(Vec::new());
+                Some(Vec::new())
             }
             Value::Text(_) | Value::Map(_) => {
                 self.warn_of_no_list(list);
-                return Some(Vec::new());
+                Some(Vec::new())
             }
-            _ => self.warn_of_void_user(list),
+            _ => {
+                self.warn_of_void_user(list);
+                None
+            }
         }
-        None
     }
 
     pub(super) fn peer(&mut self, value: &Value) -> PeerAcl {
@@ -123,7 +130,8 @@ impl Reader {
             let items = reader.list(list);
             if let Some(other) = items.iter().find(|item| item.as_str().is_none()) {
                 reader.warn(format!(
-                    "an item is {}, so these minions are granted nothing at all, as in Salt; each must be a regex",
+                    "an item is {}, so these minions are granted nothing at all, as in Salt; \
+                     each must be a regex",
                     other.kind()
                 ));
                 return None;
@@ -154,17 +162,20 @@ impl Reader {
 
     pub(super) fn blacklist(&mut self, value: &Value) -> Blacklist {
         if value.is_truthy() && value.as_list().is_some() {
-            self.depart("it must be a map; with a list, Salt fails every job, and saltern bars what it names".into());
+            self.deviate(
+                "it must be a map; with a list, Salt fails every job, and saltern bars what it \
+                 names",
+            );
         }
-        let lists = self.accept(fields(value, &["users", "modules"]));
+        let lists = self.ok_or_refuse(fields(value, &["users", "modules"]));
         let lists = lists.map(|lists| lists.0).unwrap_or_default();
         Blacklist {
-            users: self.field(&lists, "users", Self::barred_names),
-            functions: self.field(&lists, "modules", Self::barred_names),
+            users: self.field(&lists, "users", Self::blacklisted_names),
+            functions: self.field(&lists, "modules", Self::blacklisted_names),
         }
     }
 
-    fn barred_names(&mut self, value: &Value) -> Vec<NamePattern> {
+    fn blacklisted_names(&mut self, value: &Value) -> Vec<NamePattern> {
         let items = match value {
             _ if !value.is_truthy() => &[],
             Value::List(items) => &items[..],
@@ -176,7 +187,7 @@ impl Reader {
         };
         let mut names = Vec::new();
         for item in items {
-            let Some(name) = self.accept(String::parse(item)) else { continue };
+            let Some(name) = self.ok_or_refuse(String::parse(item)) else { continue };
             if item.as_str().is_some() {
                 names.push(NamePattern::new(&name));
             } else {
@@ -199,25 +210,29 @@ impl Reader {
     fn login(&mut self, user: &Value, list: &Value, nodegroups: &Nodegroups) {
         match (user.as_str(), list) {
             (None, _) => self.warn(
-                "with this key nobody of this system is granted anything, as in Salt; put it in quotes",
+                "with this key nobody of this system is granted anything, as in Salt; \
+                 put it in quotes",
             ),
-            // That is an option of the plug-in's.
+            // A key that begins with `^` is an option of the plug-in's, not a user.
             (Some(name), _) if name.starts_with('^') => {}
             (_, Value::List(_)) => {
                 let mut grants = self.grants(list);
-                // The plug-in puts minions in place of these.
-                grants.retain(|grant| !grant.target.as_ref().is_some_and(|t| t.starts_with("ldap(")));
-                self.accept(check_targets(&grants, nodegroups));
+                // The plug-in replaces an `ldap(...)` target with minions, so it is not checked.
+                let is_ldap = |target: &str| target.starts_with("ldap(");
+                grants.retain(|grant| !grant.target.as_deref().is_some_and(is_ldap));
+                self.ok_or_refuse(check_targets(&grants, nodegroups));
             }
             (_, Value::Text(_)) => self.warn(format!("{BY_CHARACTER}; {AS_A_LIST}")),
             (_, Value::Map(_)) => self.warn(format!(
-                "as in Salt, each key of this map is granted whole, whatever stands under it; {AS_A_LIST}"
+                "as in Salt, each key of this map is granted whole, whatever stands under it; \
+                 {AS_A_LIST}"
             )),
             _ => self.warn_of_void_user(list),
         }
     }
 
-    /// An item that grants nothing is kept, since Salt tells an empty list from one that fits no call.
+    /// Reads a list of grants. An item that grants nothing is kept, since Salt tells an empty list
+    /// from one that fits no call.
     pub(super) fn grants(&mut self, value: &Value) -> Vec<Grant> {
         let mut grants = Vec::new();
         for (index, item) in self.list(value).iter().enumerate() {
@@ -232,7 +247,10 @@ impl Reader {
         let mut grant = Grant::default();
         if let Some(text) = item.as_str() {
             if text.is_empty() {
-                self.warn("as in Salt, empty text grants every function, and hides each `@` grant after it");
+                self.warn(
+                    "as in Salt, empty text grants every function, and hides each `@` grant after \
+                     it",
+                );
                 grant.stops_calls_on_master = true;
             }
             grant.scope = text.strip_prefix('@').map(String::from);
@@ -240,13 +258,17 @@ impl Reader {
             grant.functions.push(FunctionRule { name, arguments: None });
             return grant;
         }
+
         let Some((subject, functions)) = self.single_entry(item) else { return grant };
         match subject.as_str() {
             Some("*") => {}
             Some(scope) if scope.starts_with('@') => grant.scope = Some(scope[1..].into()),
             Some(target) if !target.is_empty() => grant.target = Some(target.into()),
             text => {
-                self.warn("its key is no target, so Salt fails on it before it comes to later items; write one, in quotes");
+                self.warn(
+                    "its key is no target, so Salt fails on it before it comes to later items; \
+                     write one, in quotes",
+                );
                 grant.stops_jobs = text.is_none();
                 grant.stops_calls_on_master = true;
                 return grant;
@@ -270,26 +292,32 @@ impl Reader {
     fn argument_rule(&mut self, value: &Value) -> Option<ArgumentRule> {
         let Some(rule) = value.as_map() else {
             self.warn(format!(
-                "under a function stands {}, which grants nothing, as in Salt; write a map of `args` and `kwargs`",
+                "under a function stands {}, which grants nothing, as in Salt; \
+                 write a map of `args` and `kwargs`",
                 value.kind()
             ));
             return None;
         };
         if let Some(key) = rule.keys().find(|key| !matches!(key.as_str(), Some("args" | "kwargs")))
         {
-            self.depart(format!(
-                "`{}` limits no argument, so Salt grants any, and saltern none; the keys are args, kwargs",
+            self.deviate(format!(
+                "`{}` limits no argument, so Salt grants any, and saltern none; \
+                 the keys are args, kwargs",
                 python::str(key)
             ));
             return None;
         }
+
         let positional = match rule.get("args") {
             None => Some(Vec::new()),
             Some(Value::List(items)) => {
                 Some(items.iter().map(|item| self.argument(item)).collect())
             }
             Some(Value::Text(_)) => {
-                self.warn(format!("`args` is text, which Salt takes apart into characters, so it fits no call; {AS_A_LIST}"));
+                self.warn(format!(
+                    "`args` is text, which Salt takes apart into characters, so it fits no call; \
+                     {AS_A_LIST}"
+                ));
                 Some(vec![Pattern::Nothing])
             }
             Some(other) => self.warn_of_failure("args", "a list", other),
@@ -311,7 +339,8 @@ impl Reader {
     fn pattern(&mut self, value: &Value) -> Pattern {
         if value.as_str().is_none() {
             self.warn(format!(
-                "{} in place of a regex matches nothing, as in Salt; write one in quotes, such as '(1|2)$'",
+                "{} in place of a regex matches nothing, as in Salt; \
+                 write one in quotes, such as '(1|2)$'",
                 value.kind()
             ));
             return Pattern::Nothing;
@@ -320,8 +349,8 @@ impl Reader {
     }
 
     fn regex(&mut self, text: &Value) -> Option<Regex> {
-        let text = self.accept(String::parse(text))?;
-        self.accept(Regex::prefix(&text).map_err(|error| Invalid::new(error.to_string())))
+        let text = self.ok_or_refuse(String::parse(text))?;
+        self.ok_or_refuse(Regex::prefix(&text).map_err(|error| Invalid::new(error.to_string())))
     }
 
     fn entries<'a>(&mut self, value: &'a Value) -> Vec<(&'a Value, &'a Value)> {
@@ -366,7 +395,8 @@ impl Reader {
 
     fn warn_of_failure<T>(&mut self, key: &str, wanted: &str, found: &Value) -> Option<T> {
         self.warn(format!(
-            "`{key}` is {}, so as in Salt neither this nor a later item grants that function; write {wanted}, or remove it",
+            "`{key}` is {}, so as in Salt neither this nor a later item grants that function; \
+             write {wanted}, or remove it",
             found.kind()
         ));
         None
@@ -376,6 +406,7 @@ impl Reader {
         self.inside(&key.into(), |reader| read(reader, map.field(key)))
     }
 
+    /// Runs `read` with `key` added to the path that flaws are noted under.
     fn inside<T>(&mut self, key: &Value, read: impl FnOnce(&mut Self) -> T) -> T {
         self.path.push(python::str(key));
         let value = read(self);
@@ -383,7 +414,8 @@ impl Reader {
         value
     }
 
-    fn accept<T>(&mut self, result: Result<T, Invalid>) -> Option<T> {
+    /// Returns the value, or notes the error and returns `None`.
+    fn ok_or_refuse<T>(&mut self, result: Result<T, Invalid>) -> Option<T> {
         result.map_err(|invalid| self.refuse_with(invalid)).ok()
     }
 
@@ -391,8 +423,8 @@ impl Reader {
         self.warnings.push(self.locate(&Invalid::new(cause)));
     }
 
-    fn depart(&mut self, cause: String) {
-        self.departures.push(self.locate(&Invalid::new(cause)));
+    fn deviate(&mut self, cause: impl Into<String>) {
+        self.deviations.push(self.locate(&Invalid::new(cause)));
     }
 
     fn refuse(&mut self, cause: String) {
@@ -403,6 +435,7 @@ impl Reader {
         self.errors.push(self.locate(&invalid));
     }
 
+    /// Adds the current path and item to a flaw.
     fn locate(&self, invalid: &Invalid) -> Invalid {
         let item = self.item.map(|item| format!("item {item}: ")).unwrap_or_default();
         let mut located = Invalid::new(item + invalid.cause());

@@ -1,60 +1,63 @@
-//! What holds between settings, and what follows from several.
+//! The checks and the values that involve more than one setting.
 
-use std::net::SocketAddr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use saltern_common::{Map, glob};
 
-use super::{Backend, Config, Invalid, Port, SalternSettings};
+use super::{Config, Invalid, Port};
 use crate::git::Remotes;
 use crate::plugins::Plugins;
 
 impl Config {
     pub(crate) fn compile(resolved: &Map) -> Result<Self, Vec<Invalid>> {
         let mut config = Self::parse_fields(resolved)?;
-        config.git = Remotes::compile(resolved, config.fileserver_backend.contains(&Backend::Git))
-            .map_err(|invalid| vec![invalid])?;
-        config.plugins = Plugins::compile(resolved).map_err(|invalid| vec![invalid])?;
-        if config.publish_port == config.ret_port {
-            return Err(vec![Invalid::new("must differ from `ret_port`").inside("publish_port")]);
-        }
-        config
-            .publisher_acl
-            .check_targets(&config.nodegroups)
-            .map_err(|invalid| vec![invalid.inside("publisher_acl")])?;
-        config
-            .peer
-            .check_targets(&config.nodegroups)
-            .map_err(|invalid| vec![invalid.inside("peer")])?;
-        let SalternSettings { availability, services, .. } = &config.saltern;
-        availability
-            .check_groups(&config.nodegroups)
-            .and_then(|()| services.check_targets(&config.nodegroups))
-            .map_err(|invalid| vec![invalid.inside("saltern")])?;
+        config.derive(resolved).map_err(|invalid| vec![invalid])?;
+        config.cross_check().map_err(|invalid| vec![invalid])?;
         Ok(config)
+    }
+
+    /// Fills in the fields that are not rows of the table.
+    fn derive(&mut self, resolved: &Map) -> Result<(), Invalid> {
+        self.git = Remotes::compile(resolved, &self.fileserver_backend)?;
+        self.plugins = Plugins::compile(resolved)?;
+        Ok(())
+    }
+
+    fn cross_check(&self) -> Result<(), Invalid> {
+        if self.publish_port == self.ret_port {
+            return Err(Invalid::new("must differ from `ret_port`").inside("publish_port"));
+        }
+
+        let groups = &self.nodegroups;
+        let inside = |key: &'static str| move |invalid: Invalid| invalid.inside(key);
+        self.publisher_acl.check_targets(groups).map_err(inside("publisher_acl"))?;
+        self.peer.check_targets(groups).map_err(inside("peer"))?;
+        self.saltern.availability.check_groups(groups).map_err(inside("saltern"))?;
+        self.saltern.services.check_targets(groups).map_err(inside("saltern"))
     }
 
     pub fn listen_address(&self, port: Port) -> SocketAddr {
         let both_families = self.ipv6 && self.interface.0.is_unspecified();
-        SocketAddr::new(
-            if both_families { std::net::Ipv6Addr::UNSPECIFIED.into() } else { self.interface.0 },
-            port.number(),
-        )
+        let address = if both_families { Ipv6Addr::UNSPECIFIED.into() } else { self.interface.0 };
+        SocketAddr::new(address, port.number())
     }
 
-    /// Whether `file_ignore_regex` or `file_ignore_glob` hides this path.
+    /// Returns whether `file_ignore_regex` or `file_ignore_glob` hides this path.
     pub fn ignores_file(&self, path: &str) -> bool {
         self.file_ignore_regex.iter().any(|regex| regex.may_match(path))
             || self.file_ignore_glob.iter().any(|pattern| glob::matches(pattern, path))
     }
 
-    /// How long jobs are kept, if not for ever.
+    /// Returns how long jobs are kept, or `None` if they are kept for ever.
     pub fn job_lifetime(&self) -> Option<Duration> {
-        let in_hours = self.keep_jobs_seconds.0.as_secs() == 86400;
-        if in_hours { self.keep_jobs.0 } else { self.keep_jobs_seconds }.unless_zero()
+        // As in Salt, the older `keep_jobs` counts only while the newer setting has its default.
+        let is_default = self.keep_jobs_seconds.0.as_secs() == 86400;
+        let lifetime = if is_default { self.keep_jobs.0 } else { self.keep_jobs_seconds };
+        lifetime.unless_zero()
     }
 
-    /// The level below which nothing is logged anywhere.
+    /// Returns the level below which nothing is logged anywhere.
     pub fn max_log_level(&self) -> log::LevelFilter {
         self.log_level.0.max(self.log_level_logfile.unwrap_or(self.log_level).0)
     }

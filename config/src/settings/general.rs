@@ -8,6 +8,7 @@ use saltern_common::{Map, Value, python};
 
 use super::{Invalid, Setting};
 
+/// A whole number from `MIN` to `MAX`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bounded<const MIN: i64, const MAX: i64>(pub i64);
 
@@ -17,7 +18,7 @@ pub type Port = Bounded<1, 65535>;
 pub struct Seconds(pub Duration);
 
 impl<const MIN: i64, const MAX: i64> Bounded<MIN, MAX> {
-    /// A negative number counts as none.
+    /// Returns the number as a count, which is 0 if the number is negative.
     pub fn count(self) -> usize {
         usize::try_from(self.0).unwrap_or(0)
     }
@@ -30,7 +31,7 @@ impl Port {
 }
 
 impl Seconds {
-    /// For the settings in which 0 means "never".
+    /// Returns `None` for 0, which in some settings means "never".
     pub fn unless_zero(self) -> Option<Duration> {
         Some(self.0).filter(|duration| !duration.is_zero())
     }
@@ -82,7 +83,7 @@ impl Setting for Seconds {
     }
 }
 
-/// For saltern's own settings. Salt's are read by stock commands too, which know no units.
+/// Only saltern's own settings take units. Salt's are read by stock commands too, which know none.
 impl Setting for Duration {
     fn kind() -> String {
         "a time, such as 30s or 10m".into()
@@ -101,7 +102,8 @@ impl Setting for String {
     fn parse(value: &Value) -> Result<Self, Invalid> {
         match value {
             Value::Text(text) if text.starts_with("sdb://") => Err(Invalid::new(
-                "this `sdb://` value was not found; it needs its profile, and a Python with Salt in `saltern.python`",
+                "this `sdb://` value was not found; it needs its profile, and a Python with Salt \
+                 in `saltern.python`",
             )),
             Value::Text(_) | Value::Int(_) | Value::Float(_) => Ok(python::str(value)),
             _ => Err(Self::mismatch(value)),
@@ -133,7 +135,7 @@ impl Setting for PathBuf {
     }
 }
 
-/// Passed on to minions as it stands.
+/// Such a setting is passed on to minions as it stands.
 impl Setting for Value {
     fn kind() -> String {
         "as in Salt".into()
@@ -199,7 +201,8 @@ pub(crate) fn entries<T>(
     Map::parse(value)?.into_iter().map(entry).collect()
 }
 
-/// A map that may hold only these keys, so that a misspelt one is no silent default.
+/// Reads a map that may hold only the `known` keys, so that a misspelt key is an error and not a
+/// silent default.
 pub(crate) fn fields(value: &Value, known: &[&str]) -> Result<Fields, Invalid> {
     let map = Map::parse(value)?;
     match map.keys().map(python::str).find(|key| !known.contains(&key.as_str())) {
@@ -211,10 +214,15 @@ pub(crate) fn fields(value: &Value, known: &[&str]) -> Result<Fields, Invalid> {
     }
 }
 
+/// A map whose keys have been checked.
 pub(crate) struct Fields(pub(crate) Map);
 
 impl Fields {
     pub(crate) fn get<T: Setting>(&self, key: &str) -> Result<T, Invalid> {
         T::parse(self.0.field(key)).map_err(|invalid| invalid.inside(key))
+    }
+
+    pub(crate) fn get_or<T: Setting>(&self, key: &str, default: T) -> Result<T, Invalid> {
+        if self.0.field(key).is_nil() { Ok(default) } else { self.get(key) }
     }
 }

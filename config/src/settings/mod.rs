@@ -27,11 +27,13 @@ pub enum Applies {
     Restart,
 }
 
+/// One row of the table of settings.
 #[derive(Debug)]
 pub struct Declaration {
     pub name: &'static str,
+    /// Describes the values that the setting takes.
     pub kind: fn() -> String,
-    /// As YAML.
+    /// The default, as YAML.
     pub default: &'static str,
     pub applies: Applies,
     pub help: &'static str,
@@ -39,15 +41,17 @@ pub struct Declaration {
 
 /// A type that a setting can have.
 pub trait Setting: Sized {
-    /// Completes "must be ...".
+    /// Describes the values of this type, in words that complete "must be ...".
     fn kind() -> String;
 
     fn parse(value: &Value) -> Result<Self, Invalid>;
 
+    /// Returns the error for a value of the wrong type.
     fn mismatch(found: &Value) -> Invalid {
         Invalid::new(format!("must be {}, but here it is {}", Self::kind(), found.kind()))
     }
 
+    /// Returns the error for a value of the right type that is not allowed.
     fn out_of_range() -> Invalid {
         Invalid::new(format!("must be {}", Self::kind()))
     }
@@ -69,6 +73,7 @@ impl Invalid {
         &self.cause
     }
 
+    /// Puts `key` in front of the path, as the error passes up through a map.
     pub fn inside(mut self, key: impl Into<String>) -> Self {
         self.path.insert(0, key.into());
         self
@@ -137,7 +142,10 @@ macro_rules! settings {
                 let mut errors = Vec::new();
                 $(let $field = <$kind as Setting>::parse(settings.field(stringify!($field)))
                     .map_err(|invalid| errors.push(invalid.inside(stringify!($field))));)*
-                let all = || Some(Self { $($field: $field.ok()?,)* $($($derived: Default::default(),)*)? });
+                let all = || Some(Self {
+                    $($field: $field.ok()?,)*
+                    $($($derived: Default::default(),)*)?
+                });
                 all().ok_or(errors)
             }
         }

@@ -44,7 +44,7 @@ pub enum LogTarget {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MergeStrategy {
     Recurse,
-    /// Left to Python.
+    /// Only Python merges this way.
     Aggregate,
     Overwrite,
     /// Merges as `Recurse` does, but reads the top file of one environment only.
@@ -57,6 +57,7 @@ pub enum Backend {
     Git,
 }
 
+/// A time that is written in hours.
 #[derive(Clone, Copy, Debug)]
 pub struct Hours(pub Seconds);
 
@@ -69,12 +70,13 @@ impl Roots {
         self.0.iter().map(|(name, _)| name.as_str())
     }
 
-    /// The directories of an environment that is named outright.
+    /// Returns the directories of an environment that the setting names, ignoring `__env__`.
     pub fn named(&self, environment: &str) -> Option<&[PathBuf]> {
         self.0.iter().find(|(name, _)| name == environment).map(|(_, roots)| &roots[..])
     }
 
-    /// The directories of all environments, with those on disk that `__env__` can stand for.
+    /// Returns the directories of all environments, including the existing ones that `__env__` can
+    /// stand for.
     pub fn all_dirs(&self) -> Vec<PathBuf> {
         let existing = |pattern: PathBuf| {
             expand_glob(Path::new("/"), &pattern.to_string_lossy()).unwrap_or_default()
@@ -84,7 +86,7 @@ impl Roots {
         named.flat_map(|(_, roots)| roots.clone()).chain(others).collect()
     }
 
-    /// The directories of `environment`, falling back on `__env__`.
+    /// Returns the directories of `environment`, falling back on `__env__`.
     pub fn of(&self, environment: &str) -> Option<Vec<PathBuf>> {
         if let Some(roots) = self.named(environment) {
             return Some(roots.to_vec());
@@ -93,12 +95,8 @@ impl Roots {
         let is_safe = !environment.contains('\0')
             && environment.split('/').all(|step| !matches!(step, "" | "." | ".."));
         let roots = self.named(ANY_ENVIRONMENT).filter(|_| is_safe)?;
-        Some(
-            roots
-                .iter()
-                .map(|root| root.to_string_lossy().replace(ANY_ENVIRONMENT, environment).into())
-                .collect(),
-        )
+        let fill_in = |root: &PathBuf| root.to_string_lossy().replace(ANY_ENVIRONMENT, environment);
+        Some(roots.iter().map(fill_in).map(PathBuf::from).collect())
     }
 }
 
@@ -168,19 +166,26 @@ impl Setting for LogTarget {
             };
         };
         let (socket, facility) = socket.rsplit_once("/LOG_").unwrap_or((socket, "USER"));
-        let local = facility
-            .strip_prefix("LOCAL")
-            .and_then(|number| number.parse::<u8>().ok())
-            .filter(|number| *number < 8);
-        let named = ["KERN", "USER", "MAIL", "DAEMON", "AUTH", "SYSLOG"]
-            .iter()
-            .zip(0..)
-            .find(|(name, _)| **name == facility);
-        let facility = local.map(|number| 16 + number).or(named.map(|(_, number)| number));
-        Ok(Self::Syslog {
-            socket: socket.into(),
-            facility: facility.ok_or_else(|| Invalid::new("names an unknown syslog facility"))?,
-        })
+        let facility = syslog_facility(facility)
+            .ok_or_else(|| Invalid::new("names an unknown syslog facility"))?;
+        Ok(Self::Syslog { socket: socket.into(), facility })
+    }
+}
+
+/// Returns the code of a facility such as `DAEMON` or `LOCAL3` (RFC 5424, section 6.2.1).
+fn syslog_facility(name: &str) -> Option<u8> {
+    const LOCAL0: u8 = 16;
+    match name {
+        "KERN" => Some(0),
+        "USER" => Some(1),
+        "MAIL" => Some(2),
+        "DAEMON" => Some(3),
+        "AUTH" => Some(4),
+        "SYSLOG" => Some(5),
+        _ => {
+            let number: u8 = name.strip_prefix("LOCAL")?.parse().ok()?;
+            (number < 8).then(|| LOCAL0 + number)
+        }
     }
 }
 
@@ -255,7 +260,12 @@ choice!(LogLevel:
 );
 choice!(Backend: "roots" => Self::Roots, "git" | "gitfs" => Self::Git);
 choice!(LogFormat: "text" => Self::Text, "json" => Self::Json);
-choice!(MergeStrategy: "smart" | "recurse" => Self::Recurse, "aggregate" => Self::Aggregate, "overwrite" => Self::Overwrite, "none" => Self::None);
+choice!(MergeStrategy:
+    "smart" | "recurse" => Self::Recurse,
+    "aggregate" => Self::Aggregate,
+    "overwrite" => Self::Overwrite,
+    "none" => Self::None,
+);
 choice!(Series: "3006" => Self::V3006, "3008" => Self::V3008);
 choice!(Signing: "PKCS1v15-SHA1" => Self::Pkcs1Sha1, "PKCS1v15-SHA224" => Self::Pkcs1Sha224);
 choice!(HashType:

@@ -16,7 +16,7 @@ pub fn job_arguments(written: &[Value], verbatim: &[Value]) -> Vec<Value> {
         match argument {
             Value::Text(text) => match parse_keyword(text, verbatim) {
                 Some((name, value)) => named.set(name, value),
-                None => arguments.push(typed(text)),
+                None => arguments.push(parse_value(text)),
             },
             Value::Map(map) if is_keywords(map) => named.extend(map.clone()),
             _ => arguments.push(argument.clone()),
@@ -53,7 +53,7 @@ pub(crate) fn parse_keyword<'a>(text: &'a str, verbatim: &[Value]) -> Option<(&'
     }
 
     let is_verbatim = verbatim.iter().any(|kept| kept.as_str() == Some(name));
-    Some((name, if is_verbatim { value.into() } else { typed(value) }))
+    Some((name, if is_verbatim { value.into() } else { parse_value(value) }))
 }
 
 fn is_keyword_name(name: &str) -> bool {
@@ -61,14 +61,13 @@ fn is_keyword_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_alphanumeric() || "_.-".contains(c))
 }
 
-/// An argument is YAML only where that is plainly meant. Unlike Salt, `echo a: b # c` stays as typed.
-fn typed(text: &str) -> Value {
+/// Reads an argument as YAML, but only where that is plainly meant. Unlike in Salt, `echo a: b # c`
+/// stays as it was typed.
+fn parse_value(text: &str) -> Value {
     let is_grouped_digits =
         text.contains('_') && text.trim().chars().all(|c| c == '_' || c.is_ascii_digit());
-    if matches!(text.trim(), "" | "---" | "..." | "|" | "!")
-        || is_grouped_digits
-        || text.contains(['\t', '\r', '\n'])
-    {
+    let is_bare_syntax = matches!(text.trim(), "" | "---" | "..." | "|" | "!");
+    if is_bare_syntax || is_grouped_digits || text.contains(['\t', '\r', '\n']) {
         return text.into();
     }
     match parse(text) {

@@ -14,7 +14,7 @@ pub fn emit(value: &Value) -> String {
     out
 }
 
-/// The first line starts with `first`, and the others with `indent`.
+/// Writes `value` in block style. Its first line starts with `first`, and the others with `indent`.
 fn block(value: &Value, first: &str, indent: &str, out: &mut String) {
     let deeper = format!("{indent}  ");
     let lead = |index| if index == 0 { first } else { indent };
@@ -34,12 +34,8 @@ fn block(value: &Value, first: &str, indent: &str, out: &mut String) {
                 };
                 let is_nested =
                     matches!(value, Value::List(_) | Value::Map(_)) && value.is_truthy();
-                block(
-                    value,
-                    &if is_nested { format!("{key}\n{deeper}") } else { key + " " },
-                    &deeper,
-                    out,
-                );
+                let start = if is_nested { format!("{key}\n{deeper}") } else { key + " " };
+                block(value, &start, &deeper, out);
             }
         }
         _ => out.extend([first, &inline(value), "\n"]),
@@ -114,7 +110,11 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            cases: 1000,
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn what_is_written_reads_back_the_same(value in values()) {

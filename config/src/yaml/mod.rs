@@ -29,7 +29,7 @@ const VALUE_BYTES: usize = 32;
 pub struct Error {
     pub line: usize,
     pub message: String,
-    /// The text may well be valid for Salt, and is beyond this reader.
+    /// Whether the text may be valid for Salt, and only beyond this reader.
     pub unsupported: bool,
 }
 
@@ -45,16 +45,17 @@ pub fn parse_with_lines(text: &str) -> Result<(Value, Lines), Error> {
     Ok((loader.document()?, loader.lines.unwrap_or_default()))
 }
 
-/// One of several files that are held together. `room` is what they may still take in all, counted as
-/// for [`MAX_ALIAS_BYTES`]. It is 0 once a file has not fitted.
-pub(crate) fn parse_within(text: &str, room: &mut usize) -> Result<(Value, Lines), Error> {
+/// Parses one of several files that are held in memory together. `memory_left` is what they may
+/// still take in all, counted as for [`MAX_ALIAS_BYTES`]. It is 0 once a file has not fitted.
+pub(crate) fn parse_within(text: &str, memory_left: &mut usize) -> Result<(Value, Lines), Error> {
     let mut loader = Loader::new(text, Some(Lines::new()));
-    loader.room = *room;
+    loader.memory_left = *memory_left;
     let document = loader.document();
-    *room = loader.room;
+    *memory_left = loader.memory_left;
     Ok((document?, loader.lines.unwrap_or_default()))
 }
 
+/// A value that has an anchor, with the memory that a copy takes and how deep it nests.
 struct Anchored {
     value: Value,
     bytes: usize,
@@ -67,8 +68,8 @@ struct Loader<'a> {
     line: usize,
     anchors: HashMap<usize, Anchored>,
     copied_bytes: usize,
-    /// What all values may still take, whether they are written out or copied.
-    room: usize,
+    /// The memory that all values may still take, whether they are written out or copied.
+    memory_left: usize,
     lines: Option<Lines>,
     numbering: Numbering,
 }
@@ -86,7 +87,7 @@ impl<'a> Loader<'a> {
             line: 1,
             anchors: HashMap::new(),
             copied_bytes: 0,
-            room: usize::MAX,
+            memory_left: usize::MAX,
             lines,
             numbering: Numbering::Off,
         }
@@ -111,11 +112,12 @@ impl<'a> Loader<'a> {
 
     fn check_characters(&mut self) -> Result<(), Error> {
         // YAML 1.1 ends a line at the last three; the parser underneath does not.
-        let odd = |c: char| {
+        let is_unreadable = |c: char| {
             (c.is_control() && !"\t\n\r".contains(c))
                 || matches!(c, '\u{85}' | '\u{2028}' | '\u{2029}')
         };
-        let Some((at, character)) = self.text.char_indices().find(|(_, c)| odd(*c)) else {
+        let Some((at, character)) = self.text.char_indices().find(|(_, c)| is_unreadable(*c))
+        else {
             return Ok(());
         };
         self.line = 1 + self.text[..at].matches('\n').count();
@@ -136,14 +138,14 @@ impl<'a> Loader<'a> {
                 self.line = error.marker().line().min(self.text.lines().count()).max(1);
                 let message = format!("not valid YAML: {}", error.info());
                 let unsupported = self.salt_may_read(&message);
-                Err(self
-                    .pasted_text()
-                    .unwrap_or_else(|| Error { unsupported, ..self.error(message) }))
+                let error = Error { unsupported, ..self.error(message) };
+                Err(self.pasting_error().unwrap_or(error))
             }
         }
     }
 
-    /// PyYAML reads `'a'#b`, `[-, a]` and `{*a: b}`, for which the parser has these complaints.
+    /// Returns whether the parser's complaint is one that it has about text that PyYAML reads:
+    /// `'a'#b`, `[-, a]` or `{*a: b}`.
     fn salt_may_read(&self, complaint: &str) -> bool {
         let line = self.text.lines().nth(self.line - 1).unwrap_or_default();
         let is_alias_key = |word: &str| word.starts_with('*') && word.ends_with(':');
@@ -153,8 +155,9 @@ impl<'a> Loader<'a> {
                 && line.split([' ', '{', ',']).any(is_alias_key))
     }
 
-    /// The marks of text copied from a page, which the parser only trips over later.
-    fn pasted_text(&self) -> Option<Error> {
+    /// Looks for the marks of text that was copied from a web page. The parser only trips over them
+    /// on a later line, so its own message would mislead.
+    fn pasting_error(&self) -> Option<Error> {
         self.text.lines().zip(1..=self.line).find_map(|(text, line)| {
             let has_odd_space = text.trim_start_matches([' ', '-']).starts_with(NO_BREAK_SPACE)
                 || text.contains(&format!(":{NO_BREAK_SPACE}"));
@@ -171,7 +174,8 @@ impl<'a> Loader<'a> {
         })
     }
 
-    /// `path` is `None` inside a list.
+    /// Reads the value that `event` begins. `path` holds the keys that lead to it, and is `None`
+    /// inside a list.
     fn node(
         &mut self,
         event: Event<'a>,
@@ -179,7 +183,7 @@ impl<'a> Loader<'a> {
         path: Option<&[String]>,
     ) -> Result<Value, Error> {
         self.check_depth(depth)?;
-        self.take_room(VALUE_BYTES)?;
+        self.reserve(VALUE_BYTES)?;
         if let Event::SequenceStart { anchor_id: 1.., .. }
         | Event::MappingStart { anchor_id: 1.., .. } = event
         {
@@ -205,7 +209,7 @@ impl<'a> Loader<'a> {
         };
         if anchor != 0 {
             let (bytes, height) = weigh(&value);
-            self.charge(bytes)?;
+            self.reserve_for_copy(bytes)?;
             self.anchors.insert(anchor, Anchored { value: value.clone(), bytes, height });
         }
         Ok(value)
@@ -216,7 +220,7 @@ impl<'a> Loader<'a> {
             return Err(self.error("this alias is inside the value that it refers to"));
         };
         self.check_depth(depth + height)?;
-        self.charge(bytes)?;
+        self.reserve_for_copy(bytes)?;
         Ok(self.anchors[&anchor].value.clone())
     }
 
@@ -231,35 +235,35 @@ impl<'a> Loader<'a> {
     }
 
     fn map(&mut self, depth: usize, path: Option<&[String]>) -> Result<Value, Error> {
-        let (mut own, mut inherited) = (Map::new(), Vec::new());
+        let mut own = Map::new();
+        let mut inherited = Vec::new();
         loop {
-            let key =
-                match self.next()? {
-                    Event::MappingEnd { .. } => break,
-                    Event::Scalar {
-                        value, style: ScalarStyle::Plain { .. }, tag: None, ..
-                    } if value == "<<" => {
-                        inherited.extend(self.merged_maps(depth)?);
-                        continue;
-                    }
-                    Event::Scalar {
-                        value, style: ScalarStyle::Plain { .. }, tag: None, ..
-                    } if value == "=" => "=".into(),
-                    event => self.node(event, depth + 1, None)?,
-                };
+            let event = self.next()?;
+            let key = match plain_text(&event) {
+                Some("<<") => {
+                    inherited.extend(self.merged_maps(depth)?);
+                    continue;
+                }
+                // As a value this would be refused, but as a key PyYAML takes it for text.
+                Some("=") => "=".into(),
+                _ if matches!(event, Event::MappingEnd { .. }) => break,
+                _ => self.node(event, depth + 1, None)?,
+            };
             if matches!(key, Value::List(_) | Value::Map(_)) {
                 return Err(
                     self.error("a list or map cannot be a key; if this is text, put it in quotes")
                 );
             }
             self.check_unique(&own, &key)?;
+
             let path = path
                 .filter(|_| self.lines.is_some())
                 .map(|path| [path, &[python::str(&key)]].concat());
-            self.take_room(path.iter().flatten().map(|step| VALUE_BYTES + step.len()).sum())?;
+            self.reserve(path.iter().flatten().map(|step| VALUE_BYTES + step.len()).sum())?;
             if let (Some(lines), Some(path)) = (&mut self.lines, &path) {
                 lines.insert(path.clone(), self.line);
             }
+
             let event = self.next()?;
             own.insert(key, self.node(event, depth + 1, path.as_deref())?);
         }
@@ -267,7 +271,12 @@ impl<'a> Loader<'a> {
         if inherited.is_empty() {
             return Ok(own.into());
         }
-        // Inherited keys come first. A map's own keys hide them, but they may not hide each other.
+        self.inherit(own, inherited).map(Value::from)
+    }
+
+    /// Adds the entries that `<<` brought in, in front of the map's own. A map's own keys hide
+    /// inherited ones, but inherited keys may not hide each other.
+    fn inherit(&self, own: Map, inherited: Vec<Map>) -> Result<Map, Error> {
         let mut map = Map::new();
         for (key, value) in
             inherited.into_iter().flatten().filter(|(key, _)| !own.contains_key(key))
@@ -276,7 +285,7 @@ impl<'a> Loader<'a> {
             map.insert(key, value);
         }
         map.extend(own);
-        Ok(map.into())
+        Ok(map)
     }
 
     fn merged_maps(&mut self, depth: usize) -> Result<Vec<Map>, Error> {
@@ -306,7 +315,7 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn charge(&mut self, bytes: usize) -> Result<(), Error> {
+    fn reserve_for_copy(&mut self, bytes: usize) -> Result<(), Error> {
         self.copied_bytes += bytes;
         if self.copied_bytes > MAX_ALIAS_BYTES {
             return Err(self.error(format!(
@@ -314,14 +323,15 @@ impl<'a> Loader<'a> {
                 MAX_ALIAS_BYTES >> 20
             )));
         }
-        self.take_room(bytes)
+        self.reserve(bytes)
     }
 
-    fn take_room(&mut self, bytes: usize) -> Result<(), Error> {
-        self.room = self.room.saturating_sub(bytes);
-        if self.room == 0 {
+    fn reserve(&mut self, bytes: usize) -> Result<(), Error> {
+        self.memory_left = self.memory_left.saturating_sub(bytes);
+        if self.memory_left == 0 {
             return Err(self.error(
-                "with this value and what aliases copy, the files together are too large; use fewer aliases, or move data to pillar",
+                "with this value and what aliases copy, the files together are too large; \
+                 use fewer aliases, or move data to pillar",
             ));
         }
         Ok(())
@@ -336,6 +346,15 @@ impl<'a> Loader<'a> {
     }
 }
 
+/// Returns the text of a scalar that has neither quotes nor a tag.
+fn plain_text<'a>(event: &'a Event<'_>) -> Option<&'a str> {
+    match event {
+        Event::Scalar { value, style: ScalarStyle::Plain { .. }, tag: None, .. } => Some(value),
+        _ => None,
+    }
+}
+
+/// Returns whether a collection has no tag, or only the standard tag of this name.
 fn is_plain(tag: Option<&Tag>, name: &str) -> bool {
     tag.is_none_or(|tag| tag.is_yaml_core_schema_tag(name))
 }
@@ -344,7 +363,7 @@ fn binary(tag: &Tag) -> Option<&'static str> {
     (tag.parts() == ("tag:yaml.org,2002:", "binary")).then_some("binary")
 }
 
-/// The memory that a copy takes, and how deep it nests.
+/// Returns the memory that a copy takes, and how deep it nests.
 fn weigh(value: &Value) -> (usize, usize) {
     let add = |(bytes, height): (usize, usize), child: &Value| {
         let (child_bytes, child_height) = weigh(child);
@@ -387,6 +406,7 @@ mod tests {
             error("a: 1\nb: 2\na: 3\n"),
             (3, "the key `a` is set twice in one map; keep one".into())
         );
+        assert!(error("{true: a, 1.0: b}").1.contains("set twice"));
         assert_eq!(error("a: 1\nreactor: [\n").0, 2);
         assert_eq!(error("a: 1\n---\nb: 2\n").0, 2);
         assert!(error("a: {{ x }}").1.contains("cannot be a key"));

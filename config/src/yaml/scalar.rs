@@ -5,6 +5,7 @@ use saltern_common::{Value, crypto};
 pub(super) const UNKNOWN_TAG: &str =
     "this YAML tag is not supported; if the `!` belongs to the text, put the text in quotes";
 
+/// Returns the value of an unquoted scalar.
 pub fn resolve(text: &str) -> Result<Value, &'static str> {
     Ok(match text {
         "" | "~" | "null" | "Null" | "NULL" => Value::Nil,
@@ -21,6 +22,7 @@ pub fn resolve(text: &str) -> Result<Value, &'static str> {
     })
 }
 
+/// Returns the value of a scalar that has a tag such as `!!str`.
 pub(super) fn tagged(tag: Option<&str>, text: &str) -> Result<Value, &'static str> {
     match (tag, resolve(text)) {
         (Some("str"), _) => Ok(text.into()),
@@ -36,12 +38,15 @@ pub(super) fn tagged(tag: Option<&str>, text: &str) -> Result<Value, &'static st
     }
 }
 
+/// Returns `None` if `text` is not spelt as a number.
 fn number(text: &str) -> Result<Option<Value>, &'static str> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-    let (signed, negative) = (unsigned.len() < text.len(), text.starts_with('-'));
+    let signed = unsigned.len() < text.len();
+    let negative = text.starts_with('-');
     if let Some(magnitude) = float(unsigned, signed) {
         return Ok(Some(Value::Float(if negative { -magnitude } else { magnitude })));
     }
+
     let (digits, radix) = match unsigned.as_bytes() {
         [b'0', b'b', _, ..] => (&unsigned[2..], 2),
         [b'0', b'x', _, ..] => (&unsigned[2..], 16),
@@ -54,21 +59,22 @@ fn number(text: &str) -> Result<Option<Value>, &'static str> {
         [b'1'..=b'9', ..] => (unsigned, 10),
         _ => return Ok(None),
     };
-    let (digits, sixties) = if radix == 10 { split_sixties(digits) } else { (digits, Vec::new()) };
+    let (digits, places) = if radix == 10 { split_base_60(digits) } else { (digits, Vec::new()) };
     if !is_digits(digits, radix) {
         return Ok(None);
     }
+
     let plain = digits.replace('_', "");
     if plain.is_empty() {
         return Err("this reads as a malformed number; put it in quotes");
     }
-    let whole = i128::from_str_radix(&plain, radix).ok();
-    match whole.and_then(|whole| {
-        sixties.iter().try_fold(whole, |sum, part| sum.checked_mul(60)?.checked_add((*part).into()))
-    }) {
+
+    let add_place = |sum: i128, place: &u8| sum.checked_mul(60)?.checked_add((*place).into());
+    let head = i128::from_str_radix(&plain, radix).ok();
+    match head.and_then(|head| places.iter().try_fold(head, add_place)) {
         Some(magnitude) => Ok(Some(Value::Int(if negative { -magnitude } else { magnitude }))),
         // Salt sends a number this large as its decimal digits.
-        None if radix == 10 && sixties.is_empty() => {
+        None if radix == 10 && places.is_empty() => {
             Ok(Some(format!("{}{plain}", if negative { "-" } else { "" }).into()))
         }
         None => Err("this number has more than 127 bits; put it in quotes"),
@@ -81,35 +87,37 @@ fn float(unsigned: &str, signed: bool) -> Option<f64> {
     }
     let (whole, rest) = unsigned.split_once('.')?;
     let (fraction, exponent) = rest.split_at(rest.find(['e', 'E']).unwrap_or(rest.len()));
-    let (whole, sixties) = split_sixties(whole);
+    let (whole, places) = split_base_60(whole);
     let starts_with_digit = |text: &str| text.starts_with(|c: char| c.is_ascii_digit());
     let has_digits = if whole.is_empty() {
-        !signed && sixties.is_empty() && starts_with_digit(fraction)
+        !signed && places.is_empty() && starts_with_digit(fraction)
     } else {
         starts_with_digit(whole)
     };
     // An exponent needs its sign: `1.0e3` is text.
     let exponent_fits = exponent.is_empty()
-        || (sixties.is_empty() && exponent[1..].starts_with(['+', '-']) && !exponent.contains('_'));
+        || (places.is_empty() && exponent[1..].starts_with(['+', '-']) && !exponent.contains('_'));
     if !has_digits || !exponent_fits || !is_digits(whole, 10) || !is_digits(fraction, 10) {
         return None;
     }
+
     let parse = |text: String| text.replace('_', "").parse::<f64>().ok();
-    let Some((last, middle)) = sixties.split_last() else { return parse(unsigned.into()) };
+    let Some((last, middle)) = places.split_last() else { return parse(unsigned.into()) };
     let minutes =
         middle.iter().fold(parse(whole.into())?, |sum, part| sum * 60.0 + f64::from(*part));
     Some(minutes * 60.0 + parse(format!("{last}.{fraction}"))?)
 }
 
 /// Splits base-60 `1:30:05` into its head and its further places, if that is what it is.
-fn split_sixties(text: &str) -> (&str, Vec<u8>) {
+fn split_base_60(text: &str) -> (&str, Vec<u8>) {
     let place = |part: &str| {
         part.parse().ok().filter(|place| *place < 60 && part.len() <= 2 && !part.starts_with('+'))
     };
-    let split = text
-        .split_once(':')
-        .and_then(|(head, rest)| Some((head, rest.split(':').map(place).collect::<Option<_>>()?)));
-    split.unwrap_or((text, Vec::new()))
+    let Some((head, rest)) = text.split_once(':') else { return (text, Vec::new()) };
+    match rest.split(':').map(place).collect() {
+        Some(places) => (head, places),
+        None => (text, Vec::new()),
+    }
 }
 
 fn is_digits(text: &str, radix: u32) -> bool {

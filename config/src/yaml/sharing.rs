@@ -32,15 +32,16 @@ pub fn parse_shared(text: &str) -> Result<SharedDocument, Error> {
     if !matches!(loader.numbering, Numbering::Next(_)) {
         return Ok(value.into());
     }
-    let mut census = Census::default();
-    census.visit(&mut value, true);
-    let has_repeats = census.identities.len() > census.distinct;
+    let mut identifier = Identifier::default();
+    identifier.visit(&mut value, true);
+    let has_repeats = identifier.identities.len() > identifier.distinct;
     Ok(SharedDocument {
         value,
-        identities: if has_repeats { census.identities } else { Vec::new() },
+        identities: if has_repeats { identifier.identities } else { Vec::new() },
     })
 }
 
+/// Whether the loader numbers the maps that it reads, and the next number if it does.
 pub(super) enum Numbering {
     Off,
     /// No map can be shared before the first anchor, so most documents are never numbered.
@@ -64,15 +65,17 @@ impl Numbering {
     }
 }
 
+/// Turns the loader's numbers into [`SharedDocument::identities`].
 #[derive(Default)]
-struct Census {
+struct Identifier {
     identities: Vec<usize>,
     distinct: usize,
     by_number: HashMap<Value, usize>,
 }
 
-impl Census {
-    /// Removes the numbers. Inside a map that has been seen, `counts` is false.
+impl Identifier {
+    /// Removes the numbers from `value`. `counts` is false inside a map that has been seen before,
+    /// since the maps in there get no identities.
     fn visit(&mut self, value: &mut Value, counts: bool) {
         match value {
             Value::List(items) => {
@@ -92,13 +95,16 @@ impl Census {
         }
     }
 
-    /// Whether this is the map's first occurrence.
+    /// Records a map's identity, and returns whether this is its first occurrence.
     fn record(&mut self, number: Option<Value>) -> bool {
         let next = self.distinct;
         let identity = number.map_or(next, |number| *self.by_number.entry(number).or_insert(next));
         self.identities.push(identity);
-        self.distinct += usize::from(identity == next);
-        identity == next
+        let is_new = identity == next;
+        if is_new {
+            self.distinct += 1;
+        }
+        is_new
     }
 }
 
