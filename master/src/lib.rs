@@ -26,6 +26,7 @@ mod chores;
 mod clock;
 mod disk_threads;
 mod estate;
+mod format;
 mod health;
 mod housekeeping;
 mod hub;

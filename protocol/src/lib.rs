@@ -7,6 +7,7 @@ mod addresses;
 mod command;
 mod members;
 mod reload;
+mod rollout_states;
 mod rollouts;
 mod status;
 mod upgrade;
@@ -17,6 +18,7 @@ pub use addresses::{
 pub use command::{Command, VERSION, parse};
 pub use members::{LeaveVerdict, MemberList, MemberStatus, Presence, Selection};
 pub use reload::{Generations, HistoryEntry, Outcome, ReloadReport};
+pub use rollout_states::{MemberState, RolloutState};
 pub use rollouts::{RolloutJob, RolloutList, RolloutMember, RolloutStatus};
 pub use status::{
     CrashLoop, PythonStatus, RemoteStatus, Remotes, ReturnerStatus, ServiceStatus, Status,

@@ -1,15 +1,23 @@
 //! Rollouts: each one's [`machine`], joined to the members, the source files, the disk and the bus.
-//! It lives on the hub's thread.
+//! All of this runs on the hub's thread.
+//!
+//! | To follow | Read |
+//! |---|---|
+//! | an edited file or a changed target | [`scan`], [`sources`] |
+//! | a check or a turn, and its report | [`machine`], [`messages`], [`returns`] |
+//! | an operator's command | [`commands`], [`dry_run`], [`status`] |
+//! | what outlives the master | [`state`], [`stored`] |
 
 mod commands;
+mod dry_run;
 mod machine;
-mod member;
 mod messages;
+mod returns;
+mod scan;
 mod sources;
+mod state;
 mod status;
-mod targeting;
-#[cfg(test)]
-mod tests;
+mod stored;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
@@ -18,21 +26,22 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use anyhow::Result;
-use saltern_common::{Map, MinionId, map};
-use saltern_config::services::Policy;
-use serde::{Deserialize, Serialize};
+use saltern_common::{MinionId, map};
 use tokio::sync::{Mutex, Notify};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use commands::Preview;
-use machine::{Question, Rollout, Step, World};
+use dry_run::DryRun;
+use machine::{Conditions, Instruction, InstructionKind, Rollout, RolloutEvent};
 use messages::ExtensionSync;
-use sources::{SURVEY_INTERVAL, Sources, Survey};
+use scan::{SCAN_INTERVAL, Scan};
+use sources::Sources;
+use state::State;
 
 use crate::bus::Bus;
 use crate::clock;
 use crate::control::protocol::Presence;
+use crate::format::v1::rollouts as v1;
 use crate::members::Members;
 use crate::members::availability::Group;
 use crate::premises::private_dir;
@@ -40,68 +49,36 @@ use crate::shared::Shared;
 use crate::state_file::StateFile;
 use crate::throttle::Outage;
 
-const VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 1;
 
 pub(crate) struct Rollouts {
     shared: Arc<Shared>,
     bus: Bus,
     members: Rc<Members>,
     state: RefCell<State>,
+    /// What the scans have found of each service, by its name.
     sources: RefCell<HashMap<String, Sources>>,
+    /// The nodegroups that must keep some members alive.
     groups: RefCell<Vec<Group>>,
-    last_survey: RefCell<Option<Survey>>,
-    /// Held during a survey, so that an older one never lands on a newer one.
-    surveying: Mutex<()>,
+    last_scan: RefCell<Option<Scan>>,
+    /// A scan holds this lock, so that its results never overwrite those of a newer one.
+    scan_lock: Mutex<()>,
     /// The dry runs that are under way, by ticket.
-    previews: RefCell<HashMap<u64, Preview>>,
+    dry_runs: RefCell<HashMap<u64, DryRun>>,
     /// The minions that were lately told to sync the extension.
     syncs: RefCell<HashMap<MinionId, ExtensionSync>>,
     file: StateFile,
     is_unsaved: Cell<bool>,
     /// Why the last save failed, if it did.
     save_error: RefCell<Option<String>>,
-    stirred: Notify,
+    /// Makes the rollouts advance before the next scan is due.
+    wake: Notify,
 }
 
-/// For an upgrade: the state, and whether the disk lacks it.
-pub(crate) type Luggage = (State, bool);
+/// What an upgrade carries over: the state, and whether it has yet to be saved.
+pub(crate) type Luggage = (v1::State, bool);
 
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct State {
-    rollouts: BTreeMap<String, Rollout>,
-    /// What the rollouts that are not a service's are to run.
-    jobs: BTreeMap<String, Job>,
-    jobs_started: u64,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Job {
-    definition: serde_json::Value,
-    policy: Policy,
-    returns: BTreeMap<MinionId, serde_json::Value>,
-    /// Those that were away then are not given it later.
-    is_over: bool,
-}
-
-impl State {
-    fn remove_job(&mut self, name: &str) {
-        self.jobs.remove(name);
-        self.rollouts.remove(name);
-    }
-
-    /// The members that the rollouts have down. A job that is over has no way to bring one back.
-    fn down(&self, except: Option<&str>) -> impl Iterator<Item = (&MinionId, bool)> {
-        let counts = move |name: &str| {
-            Some(name) != except && self.jobs.get(name).is_none_or(|job| !job.is_over)
-        };
-        self.rollouts
-            .iter()
-            .filter(move |(name, _)| counts(name))
-            .flat_map(|(_, rollout)| rollout.down())
-    }
-}
-
-fn draw() -> u64 {
+fn random() -> u64 {
     RandomState::new().hash_one(())
 }
 
@@ -109,7 +86,7 @@ impl Rollouts {
     pub(crate) fn new(shared: &Arc<Shared>, bus: &Bus, members: &Rc<Members>) -> Rc<Self> {
         let file = StateFile::new(
             private_dir(&shared.running().config().cachedir).join("rollouts.json"),
-            VERSION,
+            FORMAT_VERSION,
         );
         Rc::new(Self {
             shared: Arc::clone(shared),
@@ -118,61 +95,72 @@ impl Rollouts {
             state: RefCell::default(),
             sources: RefCell::default(),
             groups: RefCell::default(),
-            previews: RefCell::default(),
-            last_survey: RefCell::default(),
-            surveying: Mutex::default(),
+            last_scan: RefCell::default(),
+            scan_lock: Mutex::default(),
+            dry_runs: RefCell::default(),
             syncs: RefCell::default(),
-            save_error: RefCell::default(),
             file,
             is_unsaved: Cell::new(false),
-            stirred: Notify::new(),
+            save_error: RefCell::default(),
+            wake: Notify::new(),
         })
     }
 
     pub(crate) fn load(&self) -> Result<()> {
         let stored =
             self.file.load("pauses are forgotten; members still know what they are owed")?;
-        self.unpack((stored.unwrap_or_default(), false));
+        self.restore(stored.unwrap_or_default());
         Ok(())
     }
 
     pub(crate) fn pack(&self) -> Luggage {
-        self.announce_steps();
-        (self.state.borrow().clone(), self.is_unsaved.get())
+        // Events are not carried over, so they are fired before the upgrade.
+        self.fire_events();
+        (self.to_stored(), self.is_unsaved.get())
     }
 
-    pub(crate) fn unpack(&self, (state, is_unsaved): Luggage) {
-        self.state.replace(state);
+    pub(crate) fn unpack(&self, (stored, is_unsaved): Luggage) {
+        self.restore(stored);
         self.is_unsaved.set(is_unsaved);
-        self.tell_members();
     }
 
     pub(crate) fn begin(self: &Rc<Self>) {
-        spawn_local(Rc::clone(self).tend());
+        spawn_local(Rc::clone(self).run_until_stopped());
     }
 
     pub(crate) fn pillar_changed(&self, minion: &MinionId) {
-        self.state.borrow_mut().rollouts.values_mut().for_each(|rollout| rollout.recheck(minion));
+        for rollout in self.state.borrow_mut().rollouts.values_mut() {
+            rollout.recheck(minion);
+        }
     }
 
-    /// Its key was deleted or replaced. Whoever has its id next starts afresh.
+    /// Forgets a minion whose key was deleted or replaced. The next holder of its id starts afresh.
     pub(crate) fn forget(&self, minion: &MinionId) {
         let state = &mut *self.state.borrow_mut();
         for (name, rollout) in &mut state.rollouts {
             if state.jobs.contains_key(name) {
-                rollout.dismiss(minion);
+                rollout.mark_key_lost(minion);
             } else {
                 rollout.members.remove(minion);
             }
             self.is_unsaved.set(true);
         }
-        self.stirred.notify_one();
+        self.wake.notify_one();
+    }
+
+    fn to_stored(&self) -> v1::State {
+        v1::State::from(&*self.state.borrow())
+    }
+
+    fn restore(&self, stored: v1::State) {
+        self.state.replace(stored.into());
+        self.share_down_members();
     }
 
     /// Only `advance` clears `is_unsaved`. If a command did, a turn could be sent while the
     /// command's save is still under way, and that save could then fail.
     async fn save(&self) -> Result<()> {
-        let saved = self.file.save(|| self.state.borrow().clone()).await;
+        let saved = self.file.save(|| self.to_stored()).await;
         if saved.is_err() {
             self.is_unsaved.set(true);
         }
@@ -180,30 +168,33 @@ impl Rollouts {
         saved
     }
 
-    async fn tend(self: Rc<Self>) {
+    async fn run_until_stopped(self: Rc<Self>) {
         let mut outage = Outage::default();
         while !self.shared.is_stopping() {
-            if self.is_survey_due() {
-                self.survey().await;
+            if self.is_scan_due() {
+                self.scan().await;
             }
             if let Some(error) = outage.begins(self.advance().await) {
                 log::error!("cannot store the rollouts, so their turns wait: {error:#}");
             }
-            let _ = timeout(SURVEY_INTERVAL, self.stirred.notified()).await;
+            let _ = timeout(SCAN_INTERVAL, self.wake.notified()).await;
         }
     }
 
-    /// A turn is on the disk before its member hears of it, so that a crash cannot free its slot.
+    /// Advances every rollout, saves the state, and sends the instructions, in that order. A turn
+    /// is on the disk before its member is told of it, so that a crash cannot free its slot.
     async fn advance(&self) -> Result<()> {
         let names: Vec<_> = self.state.borrow().rollouts.keys().cloned().collect();
-        let questions: Vec<_> = names.iter().map(|name| (name, self.advance_one(name))).collect();
-        self.tell_members();
-        self.announce_steps();
+        let to_send: Vec<_> = names.iter().map(|name| (name, self.advance_one(name))).collect();
+        self.share_down_members();
+        self.fire_events();
+
         let saved = if self.is_unsaved.take() { self.save().await } else { Ok(()) };
-        for (name, questions) in questions {
-            for (minion, question) in questions {
-                if saved.is_ok() || matches!(question, Question::Check { .. }) {
-                    self.ask(name, &minion, question.ticket());
+
+        for (name, instructions) in to_send {
+            for (minion, instruction) in instructions {
+                if saved.is_ok() || instruction.kind() == InstructionKind::Check {
+                    self.send_instruction(name, &minion, instruction.ticket());
                 } else if let Some(rollout) = self.state.borrow_mut().rollouts.get_mut(name) {
                     rollout.withhold_turn(&minion);
                 }
@@ -212,77 +203,91 @@ impl Rollouts {
         saved
     }
 
-    fn advance_one(&self, name: &str) -> Vec<(MinionId, Question)> {
-        if self.state.borrow().jobs.get(name).is_some_and(|job| job.is_over) {
+    fn advance_one(&self, name: &str) -> Vec<(MinionId, Instruction)> {
+        if self.state.borrow().is_finished_job(name) {
             return Vec::new();
         }
-        let questions = self.with_rollout(name, Rollout::advance).unwrap_or_default();
+        let instructions = self.with_rollout(name, Rollout::advance).unwrap_or_default();
+
+        // Just after the master's start no member is connected, but the job must wait for them.
+        let is_expected = |id: &MinionId| self.members.describe(id).status == Presence::Alive;
         let state = &mut *self.state.borrow_mut();
-        if let Some((job, rollout)) = state.jobs.get_mut(name).zip(state.rollouts.get(name)) {
-            // Just after the master's start, nobody is up, and yet nobody is away.
-            job.is_over = rollout.is_over(|id| self.members.describe(id).status == Presence::Alive);
-            self.is_unsaved.set(self.is_unsaved.get() || job.is_over);
+        if let Some(job) = state.jobs.get_mut(name)
+            && let Some(rollout) = state.rollouts.get(name)
+            && rollout.is_over(is_expected)
+        {
+            job.is_over = true;
+            self.is_unsaved.set(true);
         }
-        questions
+        instructions
     }
 
     fn with_rollout<T>(
         &self,
         name: &str,
-        change: impl FnOnce(&mut Rollout, &World<'_>) -> T,
+        change: impl FnOnce(&mut Rollout, &Conditions<'_>) -> T,
     ) -> Option<T> {
-        // It is taken out, because its world is made from the rest of the state.
+        // The rollout is taken out, because its conditions borrow the rest of the state.
         let mut rollout = self.state.borrow_mut().rollouts.remove(name)?;
-        let result = self.in_world(name, |world| change(&mut rollout, world));
+        let result = self.with_conditions(name, |conditions| change(&mut rollout, conditions));
         self.state.borrow_mut().rollouts.insert(name.into(), rollout);
         Some(result)
     }
 
-    fn in_world<T>(&self, name: &str, look: impl FnOnce(&World<'_>) -> T) -> T {
-        let (running, state) = (self.shared.running(), self.state.borrow());
-        let own = &running.config().saltern;
-        let (service, job) = (own.services.named(name), state.jobs.get(name));
+    fn with_conditions<T>(&self, name: &str, action: impl FnOnce(&Conditions<'_>) -> T) -> T {
+        let running = self.shared.running();
+        let settings = &running.config().saltern;
+        let state = self.state.borrow();
+        let service = settings.services.named(name);
+        let job = state.jobs.get(name);
         let policy = service.map(|service| service.policy).or(job.map(|job| job.policy));
-        let mut elsewhere = BTreeMap::new();
-        for (id, is_in_turn) in state.down(Some(name)) {
-            *elsewhere.entry(id.clone()).or_default() |= is_in_turn;
+
+        let mut down_elsewhere = BTreeMap::new();
+        for (id, down_for) in state.down_members(Some(name)) {
+            let greatest = down_elsewhere.entry(id.clone()).or_insert(down_for);
+            *greatest = down_for.max(*greatest);
         }
-        let is_settled = job.is_some()
-            || self.sources.borrow().get(name).is_some_and(|sources| sources.is_settled(&running));
-        look(&World {
+
+        let is_settled = |sources: &Sources| sources.is_settled(running.generation());
+        let are_sources_settled =
+            job.is_some() || self.sources.borrow().get(name).is_some_and(is_settled);
+        let is_unsettled =
+            policy.is_none() || !are_sources_settled || self.scan_error(name).is_some();
+
+        action(&Conditions {
             now: clock::now(),
             policy: policy.unwrap_or_default(),
-            drift_check: service.map(|_| own.drift_check),
-            is_unsettled: policy.is_none() || !is_settled || self.survey_error(name).is_some(),
+            drift_check: service.map(|_| settings.drift_check),
+            is_unsettled,
             groups: &self.groups.borrow(),
             is_up: &|id| self.members.is_up(id),
-            elsewhere: &elsewhere,
-            draw: &draw,
+            down_elsewhere: &down_elsewhere,
+            random: &random,
         })
     }
 
-    fn tell_members(&self) {
-        self.members
-            .in_rollout
-            .replace(self.state.borrow().down(None).map(|(id, _)| id.clone()).collect());
+    /// Tells `Members` whom the rollouts have down, so that a leave does not count on them.
+    fn share_down_members(&self) {
+        let down = self.state.borrow().down_members(None).map(|(id, _)| id.clone()).collect();
+        self.members.in_rollout.replace(down);
     }
 
-    fn announce_steps(&self) {
+    /// Logs, fires and counts each step that the rollouts have taken since the last call.
+    fn fire_events(&self) {
         for (service, rollout) in &mut self.state.borrow_mut().rollouts {
-            for Step { name, member, reason } in std::mem::take(&mut rollout.steps) {
-                let level = if matches!(name, "failed" | "broken" | "overdue") {
-                    log::Level::Error
-                } else {
-                    log::Level::Info
+            for RolloutEvent { step, member, reason } in std::mem::take(&mut rollout.events) {
+                let level = if step.is_error() { log::Level::Error } else { log::Level::Info };
+                let id = member.as_ref().map_or("", MinionId::as_str);
+                log::log!(level, "rollout of {service}: {id} {} {reason}", step.name());
+
+                let data = map! {
+                    "service" => service,
+                    "rollout" => rollout.number,
+                    "id" => member.as_ref(),
+                    "reason" => reason,
                 };
-                log::log!(
-                    level,
-                    "rollout of {service}: {} {name} {reason}",
-                    member.as_ref().map_or("", MinionId::as_str)
-                );
-                let data: Map = map! { "service" => service, "rollout" => rollout.number, "id" => member.as_ref(), "reason" => reason };
-                self.bus.fire(&format!("saltern/rollout/{service}/{name}"), data);
-                self.shared.metrics.rollout_step(name);
+                self.bus.fire(&format!("saltern/rollout/{service}/{}", step.name()), data);
+                self.shared.metrics.rollout_step(step.name());
                 self.is_unsaved.set(true);
             }
         }

@@ -4,123 +4,174 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use saltern_common::MinionId;
+use saltern_protocol::{MemberState, RolloutState};
 
-use super::machine::{Hold, Rollout, World};
-use super::member::{Member, Phase};
-use super::{Job, Rollouts};
+use super::Rollouts;
+use super::machine::{Conditions, Hold, Phase, Progress, Rollout};
+use super::sources::Sources;
+use super::state::Job;
 use crate::control::protocol::{Presence, RolloutMember, RolloutStatus};
 
-pub(super) fn unknown(name: &str) -> String {
+/// A [`RolloutStatus`] whose states are still enums.
+pub(super) struct Summary {
+    pub(super) name: String,
+    number: u64,
+    pub(super) state: RolloutState,
+    pub(super) reason: String,
+    /// The members, in the order of their turns.
+    pub(super) members: Vec<MemberSummary>,
+}
+
+pub(super) struct MemberSummary {
+    pub(super) id: MinionId,
+    pub(super) state: MemberState,
+    pub(super) reason: String,
+    job_return: Option<serde_json::Value>,
+    pub(super) diffs: BTreeMap<String, String>,
+}
+
+impl From<Summary> for RolloutStatus {
+    fn from(summary: Summary) -> Self {
+        let members = summary.members.into_iter().map(|member| RolloutMember {
+            id: member.id,
+            state: member.state.name().into(),
+            reason: member.reason,
+            result: member.job_return,
+            diffs: member.diffs,
+        });
+        Self {
+            service: summary.name,
+            rollout: summary.number,
+            state: summary.state.name().into(),
+            reason: summary.reason,
+            members: members.collect(),
+        }
+    }
+}
+
+pub(super) fn no_such_rollout(name: &str) -> String {
     format!("there is no service or job `{name}`")
 }
 
 impl Rollouts {
-    pub(super) fn describe(&self, name: &str) -> Result<RolloutStatus> {
+    pub(super) fn summarize(&self, name: &str) -> Result<Summary> {
         let state = self.state.borrow();
-        let rollout = state.rollouts.get(name).with_context(|| unknown(name))?;
+        let rollout = state.rollouts.get(name).with_context(|| no_such_rollout(name))?;
         let job = state.jobs.get(name);
-        self.in_world(name, |world| {
-            let describe = |id: &MinionId| {
-                let (state, reason) = self.describe_member(id, &rollout.members[id], world);
-                RolloutMember {
+
+        self.with_conditions(name, |conditions| {
+            let mut members = Vec::with_capacity(rollout.members.len());
+            for id in rollout.in_turn_order() {
+                let (state, reason) = self.member_state(id, &rollout.members[id], conditions);
+                members.push(MemberSummary {
                     id: id.clone(),
-                    state: state.into(),
+                    state,
                     reason,
-                    result: job.and_then(|job| job.returns.get(id).cloned()),
+                    job_return: job.and_then(|job| job.returns.get(id).cloned()),
                     diffs: BTreeMap::new(),
-                }
-            };
-            let members: Vec<_> = rollout.in_order().into_iter().map(describe).collect();
-            let (state, reason) = self.sum_up(name, rollout, job, &members, world);
-            Ok(RolloutStatus {
-                service: name.into(),
-                rollout: rollout.number,
-                state: state.into(),
-                reason,
-                members,
-            })
+                });
+            }
+
+            let (state, reason) = self.rollout_state(name, rollout, job, &members, conditions);
+            Ok(Summary { name: name.into(), number: rollout.number, state, reason, members })
         })
     }
 
-    /// `--watch` ends at `done`, `aborted` and `paused`. So after an edit it is `checking`, until the
-    /// members have said whether the earlier verdict stands.
-    fn sum_up(
+    /// Returns the state of a rollout, and the reason for it.
+    ///
+    /// `--watch` ends at `done`, `aborted` and `paused`. So after an edit the state is `checking`,
+    /// until the members have said whether the earlier state still holds.
+    fn rollout_state(
         &self,
         name: &str,
         rollout: &Rollout,
         job: Option<&Job>,
-        members: &[RolloutMember],
-        world: &World<'_>,
-    ) -> (&'static str, String) {
-        let survey_error = self.survey_error(name);
-        if rollout.hold == Some(Hold::Aborted) {
-            let is_in_doubt = survey_error.is_none() && rollout.may_be_superseded(world);
-            return (if is_in_doubt { "checking" } else { "aborted" }, String::new());
+        members: &[MemberSummary],
+        conditions: &Conditions<'_>,
+    ) -> (RolloutState, String) {
+        let scan_error = self.scan_error(name);
+        if rollout.is_aborted() {
+            let is_in_doubt = scan_error.is_none() && rollout.may_be_superseded(conditions);
+            let state = if is_in_doubt { RolloutState::Checking } else { RolloutState::Aborted };
+            return (state, String::new());
         }
-        if let Some((id, member)) = rollout.standing_obstacle(world) {
-            return ("paused", format!("{id}: {}", member.reason));
+        if let Some((id, member)) = rollout.lasting_blocker(conditions) {
+            return (RolloutState::Paused, format!("{id}: {}", member.reason));
         }
         if rollout.hold == Some(Hold::Paused) {
-            return ("paused", "by an operator".into());
+            return (RolloutState::Paused, "by an operator".into());
         }
         if job.is_some_and(|job| job.is_over) {
-            return ("done", rollout.shortfall(world));
+            return (RolloutState::Done, rollout.shortfall(conditions));
         }
-        if let Some(error) = survey_error {
-            // `rollout run` must go on following a job that will go on by itself.
-            return (if job.is_some() { "running" } else { "paused" }, error);
+        if let Some(error) = scan_error {
+            // A job will go on by itself, so `rollout run` must keep following it.
+            let state = if job.is_some() { RolloutState::Running } else { RolloutState::Paused };
+            return (state, error);
         }
-        let first = |state: &str| members.iter().find(|member| member.state == state);
-        if first("updating").is_some() {
-            let waits = |error| format!("turns wait until they can be stored: {error}");
-            return ("running", self.save_error.borrow().as_ref().map(waits).unwrap_or_default());
+
+        let first_in = |state| members.iter().find(|member| member.state == state);
+        if first_in(MemberState::Updating).is_some() {
+            let reason = match &*self.save_error.borrow() {
+                Some(error) => format!("turns wait until they can be stored: {error}"),
+                None => String::new(),
+            };
+            return (RolloutState::Running, reason);
         }
-        let is_in_doubt = world.is_unsettled
-            || first("checking").is_some()
-            || rollout.members.values().any(Member::is_obstacle)
-            || self.sources.borrow().get(name).is_some_and(|sources| sources.has_unseen());
-        match first("owed") {
-            _ if is_in_doubt => ("checking", String::new()),
-            Some(next) => {
-                let waits = |why| format!("{} waits: {why}", next.id);
-                ("running", rollout.objection(&next.id, world).map(waits).unwrap_or_default())
-            }
-            None => ("done", rollout.shortfall(world)),
+
+        let is_in_doubt = conditions.is_unsettled
+            || first_in(MemberState::Checking).is_some()
+            || rollout.members.values().any(Progress::is_blocker)
+            || self.sources.borrow().get(name).is_some_and(Sources::has_unscanned_files);
+        if is_in_doubt {
+            return (RolloutState::Checking, String::new());
         }
+
+        let Some(next) = first_in(MemberState::Owed) else {
+            return (RolloutState::Done, rollout.shortfall(conditions));
+        };
+        let reason = match rollout.reason_to_wait(&next.id, conditions) {
+            Some(reason) => format!("{} waits: {reason}", next.id),
+            None => String::new(),
+        };
+        (RolloutState::Running, reason)
     }
 
-    fn describe_member(
+    /// Returns the state of a member, and the reason for it.
+    fn member_state(
         &self,
         id: &MinionId,
-        member: &Member,
-        world: &World<'_>,
-    ) -> (&'static str, String) {
-        let is_unchecked = world.drift_check.is_some() && member.check.is_pending();
+        member: &Progress,
+        conditions: &Conditions<'_>,
+    ) -> (MemberState, String) {
+        let is_unchecked = conditions.has_checks() && member.check.is_pending();
+        let is_up = (conditions.is_up)(id);
         let presence = self.members.describe(id).status;
+
         let state = match &member.phase {
-            Phase::Turn(turn) if turn.is_overdue => "overdue",
-            Phase::Turn(_) => "updating",
-            Phase::Failed => "failed",
-            Phase::Broken => "broken",
+            Phase::Turn(turn) if turn.is_overdue => MemberState::Overdue,
+            Phase::Turn(_) => MemberState::Updating,
+            Phase::Failed => MemberState::Failed,
+            Phase::Broken => MemberState::Broken,
             Phase::Owed if member.has_lost_key => {
-                return ("skipped", "its key was deleted or replaced".into());
+                return (MemberState::Skipped, "its key was deleted or replaced".into());
             }
-            _ if member.missing_since.is_some() => {
-                return ("skipped", "the target no longer matches it".into());
+            _ if member.untargeted_since.is_some() => {
+                return (MemberState::Skipped, "the target no longer matches it".into());
             }
-            _ if !(world.is_up)(id) && presence == Presence::Alive => {
-                return ("checking", "it has yet to connect".into());
+            _ if !is_up && presence == Presence::Alive => {
+                return (MemberState::Checking, "it has yet to connect".into());
             }
-            phase if !(world.is_up)(id) && (is_unchecked || *phase == Phase::Owed) => {
+            phase if !is_up && (is_unchecked || *phase == Phase::Owed) => {
                 let status = if presence == Presence::None { "not known" } else { presence.name() };
-                return ("skipped", format!("it is {status}, and stays owed"));
+                return (MemberState::Skipped, format!("it is {status}, and stays owed"));
             }
             Phase::Current if member.check.is_late() => {
-                return ("skipped", "it does not answer its check".into());
+                return (MemberState::Skipped, "it does not answer its check".into());
             }
-            _ if is_unchecked => "checking",
-            Phase::Owed => "owed",
-            Phase::Current => "current",
+            _ if is_unchecked => MemberState::Checking,
+            Phase::Owed => MemberState::Owed,
+            Phase::Current => MemberState::Current,
         };
         (state, member.reason.clone())
     }

@@ -1,0 +1,400 @@
+//! Two services on four members, through random failures, leaves, edits and crashes.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use saltern_common::MinionId;
+use saltern_config::availability::Portion;
+use saltern_config::services::Policy;
+
+use super::events::RolloutStep;
+use super::targeting::GRACE_PERIOD;
+use super::{Conditions, DownFor, Instruction, Report, Rollout};
+use crate::format::v1::rollouts as v1;
+use crate::members::availability::Group;
+
+const SERVICES: usize = 2;
+const MEMBERS: usize = 4;
+const MIN_ALIVE: usize = 2;
+
+/// One service on one minion.
+#[derive(Clone, Default)]
+struct Instance {
+    started_with: u32,
+    /// The ticket and the revision of the turn that is under way.
+    working: Option<(u64, u32)>,
+    /// The ticket and the report of the last turn, to be repeated if that turn is sent again.
+    answered: Option<(u64, Report)>,
+    is_crashed: bool,
+    /// The number of restarts on each revision.
+    restarts: BTreeMap<u32, u32>,
+}
+
+/// A report on its way to the master.
+struct Message {
+    service: usize,
+    member: usize,
+    ticket: u64,
+    report: Report,
+}
+
+enum Edit {
+    Good,
+    Bad,
+}
+
+/// Whether a service fails to start on this revision.
+fn is_bad(revision: u32) -> bool {
+    revision % 2 == 1
+}
+
+struct Fleet {
+    ids: Vec<MinionId>,
+    is_up: [bool; MEMBERS],
+    revisions: [u32; SERVICES],
+    instances: [[Instance; MEMBERS]; SERVICES],
+    rollouts: [Rollout; SERVICES],
+    in_flight: Vec<Message>,
+    policy: Policy,
+    now: Timestamp,
+    next_random: Cell<u64>,
+}
+
+impl Fleet {
+    fn new(policy: Policy) -> Self {
+        Self {
+            ids: ["a", "b", "c", "d"].map(|id| MinionId::parse(id).unwrap()).into(),
+            policy,
+            is_up: [true; MEMBERS],
+            revisions: [0; SERVICES],
+            instances: Default::default(),
+            rollouts: Default::default(),
+            in_flight: Vec::new(),
+            now: Timestamp::UNIX_EPOCH,
+            next_random: Cell::new(0),
+        }
+    }
+
+    /// In each round the rollouts advance, every turn finishes, and every report arrives.
+    fn run_rounds(&mut self, rounds: usize) {
+        for _ in 0..rounds {
+            self.tick_within_availability();
+            for member in 0..MEMBERS {
+                for service in 0..SERVICES {
+                    self.finish_turn(service, member);
+                }
+            }
+            self.deliver();
+        }
+    }
+
+    /// Returns how often each member has restarted the first service.
+    fn restarts(&self) -> [u32; MEMBERS] {
+        self.instances[0].each_ref().map(|instance| instance.restarts.values().sum())
+    }
+
+    fn is_down(&self, service: usize, member: usize) -> bool {
+        let instance = &self.instances[service][member];
+        instance.working.is_some() || instance.is_crashed
+    }
+
+    fn is_serving(&self, member: usize) -> bool {
+        self.is_up[member] && !self.is_down(0, member) && !self.is_down(1, member)
+    }
+
+    fn tick(&mut self) {
+        self.now += Duration::from_secs(5);
+        for service in 0..SERVICES {
+            for (id, instruction) in self.advance(service) {
+                let member = self.ids.binary_search(&id).unwrap();
+                if self.is_up[member] {
+                    self.instruct(service, member, instruction);
+                }
+            }
+        }
+    }
+
+    fn advance(&mut self, service: usize) -> Vec<(MinionId, Instruction)> {
+        let group = Group { name: "all".into(), min_alive: MIN_ALIVE, members: self.ids.clone() };
+        let other = &self.rollouts[1 - service];
+        let down_elsewhere = other.down_members().map(|(id, why)| (id.clone(), why)).collect();
+        let conditions = Conditions {
+            now: self.now,
+            policy: self.policy,
+            drift_check: Some(Duration::from_secs(600)),
+            is_unsettled: false,
+            groups: &[group],
+            is_up: &|id| self.is_up[self.ids.binary_search(id).unwrap()],
+            down_elsewhere: &down_elsewhere,
+            random: &|| self.next_random.replace(self.next_random.get() + 1),
+        };
+        self.rollouts[service].retarget(&self.ids);
+        self.rollouts[service].advance(&conditions)
+    }
+
+    /// Does what the minion extension does with an instruction.
+    fn instruct(&mut self, service: usize, member: usize, instruction: Instruction) {
+        let ticket = instruction.ticket();
+        let wanted = self.revisions[service];
+        let revision = wanted.to_string();
+        let instance = &self.instances[service][member];
+        let is_current = instance.started_with == wanted && !instance.is_crashed;
+
+        let report = match (instruction, &instance.answered) {
+            (Instruction::Check { .. }, _) if is_current => Report::Current { revision },
+            (Instruction::Check { .. }, _) => Report::Owed { revision, reason: String::new() },
+            _ if instance.working.is_some() => return,
+            (_, Some((answered, report))) if *answered == ticket => report.clone(),
+            (Instruction::Turn { revision: checked, .. }, _) if checked != revision => {
+                Report::Stale
+            }
+            (Instruction::Turn { .. }, _) => return self.start_turn(service, member, ticket),
+        };
+        self.in_flight.push(Message { service, member, ticket, report });
+    }
+
+    fn start_turn(&mut self, service: usize, member: usize, ticket: u64) {
+        let was_serving = self.is_serving(member);
+        self.instances[service][member].working = Some((ticket, self.revisions[service]));
+
+        let is_down = |member: &usize| self.is_up[*member] && self.is_down(service, *member);
+        let down = (0..MEMBERS).filter(is_down).count();
+        let slots = self.policy.max_parallel.at_most(MEMBERS);
+        assert!(!was_serving || down <= slots, "{down} are down");
+    }
+
+    fn finish_turn(&mut self, service: usize, member: usize) {
+        let instance = &mut self.instances[service][member];
+        let Some((ticket, revision)) = instance.working.take() else { return };
+        *instance.restarts.entry(revision).or_default() += 1;
+        instance.is_crashed = is_bad(revision) && !self.policy.auto_revert;
+
+        let report = if is_bad(revision) {
+            Report::Failed { reason: String::new(), is_down: instance.is_crashed }
+        } else {
+            assert_ne!(instance.started_with, revision, "it restarted twice");
+            instance.started_with = revision;
+            Report::Healthy(String::new())
+        };
+        instance.answered = Some((ticket, report.clone()));
+        self.in_flight.push(Message { service, member, ticket, report });
+    }
+
+    fn deliver(&mut self) {
+        for Message { service, member, ticket, report } in std::mem::take(&mut self.in_flight) {
+            self.rollouts[service].apply_report(&self.ids[member], ticket, report, self.now);
+        }
+    }
+
+    fn edit(&mut self, service: usize, edit: Edit) {
+        let next_even = self.revisions[service] / 2 * 2 + 2;
+        self.revisions[service] = match edit {
+            Edit::Good => next_even,
+            Edit::Bad => next_even + 1,
+        };
+        self.rollouts[service].recheck_all();
+    }
+
+    /// Keeps only what `rollouts.json` would.
+    fn restart_master(&mut self) {
+        for rollout in &mut self.rollouts {
+            *rollout = v1::Rollout::from(&*rollout).into();
+        }
+    }
+
+    fn down_ids(&self) -> Vec<MinionId> {
+        self.rollouts.iter().flat_map(Rollout::down_members).map(|(id, _)| id.clone()).collect()
+    }
+
+    /// Ticks, and asserts that no member was taken down that could not be spared.
+    fn tick_within_availability(&mut self) {
+        let before = self.down_ids();
+        self.tick();
+        if self.down_ids().iter().any(|id| !before.contains(id)) {
+            assert!((0..MEMBERS).filter(|member| self.is_serving(*member)).count() >= MIN_ALIVE);
+        }
+    }
+
+    /// Returns the greatest number of members that have tried one and the same bad revision.
+    fn widest_failure(&self, service: usize) -> usize {
+        let instances = &self.instances[service];
+        let tried_by = |revision: &u32| {
+            instances.iter().filter(|instance| instance.restarts.contains_key(revision)).count()
+        };
+        let tried = instances.iter().flat_map(|instance| instance.restarts.keys());
+        tried.filter(|revision| is_bad(**revision)).map(tried_by).max().unwrap_or(0)
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(7),
+        cases: 1000,
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn the_budget_holds_and_every_owed_restart_happens_once_faults_stop(
+        actions in prop::collection::vec((0..16u8, 0..SERVICES, 0..MEMBERS), 0..150),
+        (slots, canary, auto_revert) in (1..3usize, 0..2usize, any::<bool>()),
+    ) {
+        let mut fleet = Fleet::new(Policy {
+            max_parallel: Portion::Count(slots),
+            canary,
+            min_healthy_time: Duration::ZERO,
+            healthy_deadline: Duration::from_secs(60),
+            splay: Duration::from_secs(60),
+            auto_revert,
+        });
+        let first_wave = if canary == 0 { slots } else { canary };
+
+        for (action, service, member) in actions {
+            match action {
+                0 if member == 0 => fleet.edit(service, Edit::Bad),
+                0 => fleet.edit(service, Edit::Good),
+                1 => fleet.is_up[member] = !fleet.is_up[member],
+                2 => fleet.in_flight.clear(),
+                3 => fleet.restart_master(),
+                4..=7 => fleet.finish_turn(service, member),
+                8..=10 => fleet.deliver(),
+                _ => fleet.tick_within_availability(),
+            }
+            for service in 0..SERVICES {
+                prop_assert!(fleet.widest_failure(service) <= first_wave);
+            }
+        }
+
+        fleet.is_up = [true; MEMBERS];
+        for service in 0..SERVICES {
+            if is_bad(fleet.revisions[service]) {
+                fleet.edit(service, Edit::Good);
+            }
+        }
+        fleet.run_rounds(100);
+
+        for (instances, revision) in fleet.instances.iter().zip(fleet.revisions) {
+            for instance in instances {
+                prop_assert_eq!(instance.started_with, revision);
+                prop_assert!(!instance.is_crashed);
+            }
+        }
+    }
+}
+
+/// Makes a fleet in which `a` has failed on a revision that `b` is owed too, while `c` is away.
+fn after_a_failure() -> Fleet {
+    let mut fleet = Fleet::new(Policy { splay: Duration::ZERO, ..Policy::default() });
+    fleet.run_rounds(1);
+    fleet.is_up[2] = false;
+    fleet.edit(0, Edit::Bad);
+    fleet.run_rounds(3);
+    assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
+    fleet
+}
+
+#[test]
+fn a_failure_stands_though_the_revert_has_left_the_member_nothing_to_do() {
+    let mut fleet = after_a_failure();
+    fleet.instances[0][0].started_with = fleet.revisions[0];
+    fleet.rollouts[0].recheck_all();
+    fleet.run_rounds(3);
+    assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
+}
+
+#[test]
+fn a_member_that_returns_does_not_undo_an_abort() {
+    let mut fleet = after_a_failure();
+    fleet.rollouts[0].abort();
+    fleet.is_up[2] = true;
+    fleet.run_rounds(3);
+    assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
+}
+
+#[test]
+fn a_member_that_had_seen_older_files_does_not_undo_an_abort() {
+    let mut fleet = after_a_failure();
+    fleet.rollouts[0].abort();
+    fleet.is_up[2] = true;
+    fleet.tick();
+    let late = fleet.in_flight.iter_mut().find(|sent| sent.service == 0 && sent.member == 2);
+    late.unwrap().report = Report::Current { revision: "older".into() };
+    fleet.run_rounds(1);
+    fleet.rollouts[0].recheck_outdated(&fleet.ids[2]);
+    fleet.run_rounds(3);
+    assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
+}
+
+#[test]
+fn a_broken_member_that_goes_away_is_skipped() {
+    let mut fleet = Fleet::new(Policy::default());
+    fleet.edit(0, Edit::Good);
+    fleet.tick();
+    fleet.in_flight[2].report = Report::Broken("no".into());
+    fleet.run_rounds(3);
+    assert_eq!(fleet.restarts(), [0; 4]);
+    fleet.is_up[2] = false;
+    fleet.run_rounds(8);
+    assert_eq!(fleet.restarts(), [1, 1, 0, 1]);
+}
+
+#[test]
+fn a_member_that_never_answers_its_check_is_not_taken_for_current() {
+    let mut fleet = Fleet::new(Policy::default());
+    fleet.run_rounds(1);
+    fleet.edit(0, Edit::Good);
+    for _ in 0..60 {
+        fleet.tick();
+        for member in 0..MEMBERS {
+            fleet.finish_turn(0, member);
+        }
+        fleet.in_flight.retain(|sent| sent.member != 3);
+        fleet.deliver();
+    }
+    assert_eq!(fleet.restarts(), [1, 1, 1, 0]);
+    let last = fleet.rollouts[0].events.last().unwrap();
+    assert_eq!(last.step, RolloutStep::Done);
+    assert_eq!(last.reason, "1 skipped");
+}
+
+#[test]
+fn an_abort_holds_though_no_member_has_yet_said_that_it_is_owed() {
+    let mut fleet = Fleet::new(Policy::default());
+    fleet.run_rounds(1);
+    fleet.edit(0, Edit::Good);
+    fleet.rollouts[0].abort();
+    fleet.run_rounds(3);
+    assert_eq!(fleet.restarts(), [0; 4]);
+}
+
+#[test]
+fn members_that_the_target_has_lost_keep_their_progress_for_a_while() {
+    let mut fleet = after_a_failure();
+    fleet.rollouts[0].refresh_matches(&[], fleet.now);
+    fleet.run_rounds(3);
+    assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
+
+    fleet.rollouts[0].refresh_matches(&[], fleet.now);
+    fleet.rollouts[0].refresh_matches(&[], fleet.now + GRACE_PERIOD);
+    assert!(fleet.rollouts[0].members.is_empty());
+}
+
+#[test]
+fn a_turn_that_touched_nothing_leaves_a_member_as_down_as_it_was() {
+    let mut fleet = Fleet::new(Policy { auto_revert: false, ..Policy::default() });
+    fleet.edit(0, Edit::Bad);
+    fleet.run_rounds(3);
+    fleet.edit(0, Edit::Good);
+    fleet.run_rounds(1);
+    fleet.tick();
+
+    let ticket = fleet.instances[0][0].working.unwrap().0;
+    let refusal = Report::Refused("no".into());
+    assert!(fleet.rollouts[0].apply_report(&fleet.ids[0], ticket, refusal, fleet.now));
+    let down: Vec<_> = fleet.rollouts[0].down_members().collect();
+    assert_eq!(down, [(&fleet.ids[0], DownFor::Failure)]);
+}

@@ -1,0 +1,106 @@
+//! Reads what the minion extension returns from a check or a turn. A minion can put anything in it.
+
+use saltern_common::event::TRIMMED;
+use saltern_common::text::printable;
+use saltern_common::{Value, msgpack, python};
+
+use super::machine::{InstructionKind, Report};
+
+const MAX_LINE_CHARS: usize = 1000;
+const MAX_JOB_RETURN_BYTES: usize = 64 << 10;
+
+/// The `outcome` field of a return.
+#[derive(Clone, Copy)]
+enum Outcome {
+    Busy,
+    Current,
+    Owed,
+    Broken,
+    Healthy,
+    Stale,
+    Failed,
+}
+
+impl Outcome {
+    /// Takes a name that it does not know for a failure.
+    fn parse(name: &str) -> Self {
+        match name {
+            "busy" => Self::Busy,
+            "current" => Self::Current,
+            "owed" => Self::Owed,
+            "broken" => Self::Broken,
+            "healthy" => Self::Healthy,
+            "stale" => Self::Stale,
+            _ => Self::Failed,
+        }
+    }
+}
+
+/// Returns `None` if the member is still busy with its turn.
+pub(super) fn parse_report(answer: &Value, kind: InstructionKind) -> Option<Report> {
+    let Some(outcome) = answer.field("outcome").as_str().map(Outcome::parse) else {
+        return Some(parse_refusal(answer, kind));
+    };
+    let reason = safe_line(answer.field("reason"));
+    let revision = safe_line(answer.field("revision"));
+
+    match outcome {
+        Outcome::Busy => None,
+        Outcome::Current => Some(Report::Current { revision }),
+        Outcome::Owed => Some(Report::Owed { revision, reason }),
+        Outcome::Broken => Some(Report::Broken(reason)),
+        Outcome::Healthy => Some(Report::Healthy(reason)),
+        Outcome::Stale => Some(Report::Stale),
+        Outcome::Failed => Some(parse_failure(answer, reason)),
+    }
+}
+
+/// Whether Salt has answered that the minion does not have the function.
+pub(super) fn lacks_function(answer: &Value) -> bool {
+    answer.as_str().is_some_and(|text| text.contains("is not available"))
+}
+
+/// Returns what the function of a job returned, unless that is too large to keep.
+pub(super) fn job_return(answer: &Value) -> serde_json::Value {
+    let result = answer.field("return");
+    if msgpack::encode(result).len() > MAX_JOB_RETURN_BYTES {
+        TRIMMED.into()
+    } else {
+        result.to_json()
+    }
+}
+
+fn parse_failure(answer: &Value, reason: String) -> Report {
+    let revert_error = answer.field("revert_error");
+    if answer.field("reverted").is_truthy() {
+        let reason = format!("{reason}; it runs on its earlier files again");
+        Report::Failed { reason, is_down: false }
+    } else if revert_error.is_truthy() {
+        let reason = format!("{reason}; its earlier files failed too: {}", safe_line(revert_error));
+        Report::Failed { reason, is_down: true }
+    } else if answer.field("untouched").is_truthy() {
+        Report::Refused(reason)
+    } else {
+        Report::Failed { reason, is_down: true }
+    }
+}
+
+/// Reads the answer that Salt gives when it does not run the function, as in a blackout.
+fn parse_refusal(answer: &Value, kind: InstructionKind) -> Report {
+    let mut reason = safe_line(answer);
+    if lacks_function(answer) {
+        reason = format!("its extension is missing or too old, even after a sync: {reason}");
+    }
+    match kind {
+        InstructionKind::Check => Report::Broken(reason),
+        InstructionKind::Turn => Report::Refused(reason),
+    }
+}
+
+/// Returns a minion's words as one line that is safe in a log, an event and a terminal.
+fn safe_line(value: &Value) -> String {
+    let whole = python::str(value);
+    let first_line = whole.lines().next().unwrap_or_default();
+    let shortened: String = first_line.chars().take(MAX_LINE_CHARS).collect();
+    printable(&shortened).into()
+}
