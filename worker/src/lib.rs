@@ -13,6 +13,7 @@
 
 mod access;
 mod autosign;
+mod cache;
 mod context;
 mod crew;
 mod dispatch;

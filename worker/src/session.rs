@@ -1,13 +1,11 @@
 //! Who sent a sealed request, and how to answer so that only they can read it.
 
-use std::collections::HashMap;
-use std::sync::Mutex;
-
 use anyhow::{Context as _, Result, bail, ensure};
 use saltern_common::crypto::{self, Encryption, PublicKey, SealingKey, Signing};
 use saltern_common::{Map, MinionId, Value, lock, map, msgpack};
 use saltern_store::{KeyState, KeyStore};
 
+use crate::cache::{self, Cache};
 use crate::context::{Context, Keys};
 
 const MAX_PROOFS: usize = 50_000;
@@ -25,10 +23,10 @@ pub(crate) struct Caller {
     nonce: String,
 }
 
-/// What earlier requests under these [`Keys`] have shown, by the digests of the id and of its key. That
-/// saves deriving the session and checking the token again. The key's file is still read every time.
-#[derive(Default)]
-pub(crate) struct Proofs(Mutex<HashMap<[Digest; 2], Proof>>);
+/// The sessions that earlier requests under these [`Keys`] have proven, by the digests of the id
+/// and of its key. That saves deriving the session and checking the token again. The key's file is
+/// still read every time.
+pub(crate) struct Proofs(Cache<[Digest; 2], Proof>);
 
 #[derive(Clone)]
 struct Proof {
@@ -77,6 +75,12 @@ pub(crate) fn authenticate(context: &Context<'_>, envelope: &Map) -> Result<(Cal
     Ok((Caller { id, session, signing, clock, pem, encryption, nonce }, load))
 }
 
+impl Default for Proofs {
+    fn default() -> Self {
+        Self(cache::with_capacity(MAX_PROOFS))
+    }
+}
+
 impl Proofs {
     /// The session and the load, if that is from the holder of `pem`, and speaks for `id`.
     fn open(
@@ -87,7 +91,7 @@ impl Proofs {
         sealed: &[u8],
     ) -> Result<(SealingKey, Map)> {
         let holder = [id.as_str(), pem].map(|text| crypto::sha256(text.as_bytes()));
-        let known = lock(&self.0).get(&holder).cloned();
+        let known = self.0.get(&holder);
         let opened = known.and_then(|proof| Some((proof.session.open("", sealed).ok()?, proof)));
         let (session, packed, proven_token) = match opened {
             Some((packed, proof)) => (proof.session, packed, Some(proof.token)),
@@ -106,11 +110,7 @@ impl Proofs {
                 PublicKey::parse(pem)?.verifies_x931(b"salt", token),
                 "the token of {id} is wrong"
             );
-            let mut proofs = lock(&self.0);
-            if proofs.len() >= MAX_PROOFS {
-                proofs.clear();
-            }
-            proofs.insert(holder, Proof { session: session.clone(), token: digest });
+            self.0.insert(holder, Proof { session: session.clone(), token: digest });
         }
         Ok((session, load))
     }

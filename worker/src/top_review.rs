@@ -160,7 +160,7 @@ impl<'a> Review<'a> {
 
     fn roots_of(&self, environment: &str) -> Vec<Root> {
         let dirs = self.roots.of(environment).unwrap_or_default();
-        dirs.into_iter().map(|dir| Root::plain(dir, true)).collect()
+        dirs.into_iter().map(Root::plain).collect()
     }
 
     fn find(&self, environment: &str, path: &str) -> io::Result<Option<PathBuf>> {

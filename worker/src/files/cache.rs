@@ -1,12 +1,10 @@
-//! File lists and hashes, checked against the disk on every use, so never stale.
+//! File lists and hashes. They are checked against the disk at every use, so they are never stale.
 
-use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
-use std::hash::Hash;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use saltern_common::crypto::HashType;
@@ -14,34 +12,37 @@ use saltern_config::Config;
 
 use super::listing::Listing;
 use super::roots::{Found, Root};
+use crate::cache::{self, Cache};
 
 const MAX_LISTINGS: usize = 64;
 const MAX_DIGESTS: usize = 50_000;
 /// File times are coarse, so a file this fresh could change again and keep its stamp.
 const SETTLING_SECONDS: i64 = 2;
 
-/// Differs after any change. The change time is in it because no tool can set that back.
+/// What tells one version of a file from another. It holds the change time, because no tool can
+/// set that back.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Stamp {
-    identity: (u64, u64),
+    device: u64,
+    inode: u64,
     size: u64,
-    changed: (i64, i64),
+    changed_seconds: i64,
+    changed_nanos: i64,
 }
 
-#[derive(Default)]
 pub(crate) struct FileCache {
-    listings: Table<Vec<Root>, Arc<Listing>>,
-    digests: Table<PathBuf, (Stamp, String)>,
+    listings: Cache<Vec<Root>, Arc<Listing>>,
+    digests: Cache<PathBuf, (Stamp, String)>,
 }
-
-struct Table<K, V>(Mutex<HashMap<K, V>>);
 
 impl Stamp {
-    fn of(file: &Metadata) -> Self {
+    pub(super) fn of(file: &Metadata) -> Self {
         Self {
-            identity: (file.dev(), file.ino()),
+            device: file.dev(),
+            inode: file.ino(),
             size: file.size(),
-            changed: (file.ctime(), file.ctime_nsec()),
+            changed_seconds: file.ctime(),
+            changed_nanos: file.ctime_nsec(),
         }
     }
 
@@ -49,33 +50,38 @@ impl Stamp {
         fs::metadata(path).ok().as_ref().map(Self::of)
     }
 
+    /// Whether any change after `time` is sure to give another stamp.
     pub(crate) fn had_settled_by(self, time: Timestamp) -> bool {
-        self.changed.0 + SETTLING_SECONDS < time.as_second()
+        self.changed_seconds + SETTLING_SECONDS < time.as_second()
+    }
+}
+
+impl Default for FileCache {
+    fn default() -> Self {
+        Self {
+            listings: cache::with_capacity(MAX_LISTINGS),
+            digests: cache::with_capacity(MAX_DIGESTS),
+        }
     }
 }
 
 impl FileCache {
     pub(super) fn listing(&self, config: &Config, roots: Vec<Root>) -> io::Result<Arc<Listing>> {
-        let cached = self.listings.lock().get(&roots).cloned();
-        if let Some(listing) = cached.filter(|listing| listing.is_current()) {
+        if let Some(listing) = self.listings.get(&roots).filter(|listing| listing.is_current()) {
             return Ok(listing);
         }
 
         let began = Timestamp::now();
         let listing = Arc::new(Listing::read(config, &roots)?);
-        if listing
-            .sources
-            .iter()
-            .filter_map(|(_, stamp)| *stamp)
-            .all(|stamp| stamp.had_settled_by(began))
-        {
-            self.listings.put(roots, Arc::clone(&listing), MAX_LISTINGS);
+        let mut stamps = listing.sources.iter().filter_map(|(_, stamp)| *stamp);
+        if stamps.all(|stamp| stamp.had_settled_by(began)) {
+            self.listings.insert(roots, Arc::clone(&listing));
         }
         Ok(listing)
     }
 
     pub(super) fn known_digest(&self, found: &Found) -> Option<String> {
-        let (stamp, digest) = self.digests.lock().get(&found.path).cloned()?;
+        let (stamp, digest) = self.digests.get(&found.path)?;
         (stamp == Stamp::of(&found.metadata)).then_some(digest)
     }
 
@@ -83,32 +89,38 @@ impl FileCache {
         if let Some(digest) = self.known_digest(found) {
             return Ok(digest);
         }
-        let (began, file) = (Timestamp::now(), File::open(&found.path)?);
+
+        let began = Timestamp::now();
+        let file = File::open(&found.path)?;
         let stamp = Stamp::of(&file.metadata()?);
         let digest = kind.hex(io::BufReader::with_capacity(128 << 10, file))?;
         if stamp.had_settled_by(began) {
-            self.digests.put(found.path.clone(), (stamp, digest.clone()), MAX_DIGESTS);
+            self.digests.insert(found.path.clone(), (stamp, digest.clone()));
         }
         Ok(digest)
     }
 }
 
-impl<K: Eq + Hash, V> Table<K, V> {
-    fn lock(&self) -> MutexGuard<'_, HashMap<K, V>> {
-        saltern_common::lock(&self.0)
-    }
+#[cfg(test)]
+mod tests {
+    use saltern_common::map;
 
-    fn put(&self, key: K, value: V, limit: usize) {
-        let mut table = self.lock();
-        if table.len() >= limit {
-            table.clear();
+    use super::*;
+
+    #[test]
+    fn the_list_of_a_busy_environment_outlasts_many_that_are_asked_for_once() {
+        let dir = tempfile::tempdir().unwrap();
+        let config = Config::from_resolved(&map! { "cachedir" => dir.path().to_str() }).unwrap();
+        let cache = FileCache::default();
+        // A missing root has no stamp that must settle, so its list is cached at once.
+        let list =
+            |name: &str| cache.listing(&config, vec![Root::plain(dir.path().join(name))]).unwrap();
+
+        let busy = list("busy");
+        for number in 0..3 * MAX_LISTINGS {
+            list(&number.to_string());
+            assert!(Arc::ptr_eq(&list("busy"), &busy));
         }
-        table.insert(key, value);
-    }
-}
-
-impl<K, V> Default for Table<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
+        assert_eq!(cache.listings.len(), MAX_LISTINGS);
     }
 }

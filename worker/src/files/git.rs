@@ -1,18 +1,17 @@
 //! The git remotes, as a worker reads them.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::sync::Mutex;
+use std::sync::LazyLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
-use saltern_common::lock;
 use saltern_config::Config;
 use saltern_config::git::{Place, Remote};
 use saltern_store::git::{Mirror, Refs, SaltCache};
 
 use super::roots::Root;
+use crate::cache::{self, Cache};
 
 /// For how long after a fetch was asked for requests wait for it.
 const FOLLOW_DEADLINE: Duration = Duration::from_secs(10);
@@ -20,6 +19,10 @@ const FOLLOW_POLL: Duration = Duration::from_millis(20);
 const MAX_DEMANDS: usize = 1000;
 /// No branch has a longer name.
 const MAX_REVISION: usize = 1024;
+
+/// The revisions for which a fetch has been demanded, each with the directory of its mirror.
+static DEMANDED: LazyLock<Cache<(PathBuf, String), ()>> =
+    LazyLock::new(|| cache::with_capacity(MAX_DEMANDS));
 
 /// A remote with its branches and tags, as they were at one moment.
 pub(super) struct Fetched<'a> {
@@ -54,9 +57,8 @@ let dir = mirror.dir().display();
             return Ok(self);
         }
         // With a fallback it is usual that a branch is missing, so each is looked for only once.
-        static DEMANDED: Mutex<BTreeSet<(PathBuf, String)>> = Mutex::new(BTreeSet::new());
         let demand = (mirror.dir().to_owned(), revision.to_owned());
-        if remote.fallback.is_some() && lock(&DEMANDED).contains(&demand) {
+        if remote.fallback.is_some() && DEMANDED.get(&demand).is_some() {
             return Ok(self);
         }
         // If the disk is full, what has been fetched is still served.
@@ -64,12 +66,7 @@ let dir = mirror.dir().display();
             return Ok(self);
         }
         await_fetch(Instant::now(), || mirror.open_demand());
-        let mut demanded = lock(&DEMANDED);
-        if demanded.len() >= MAX_DEMANDS {
-            demanded.clear();
-        }
-        demanded.insert(demand);
-        drop(demanded);
+        DEMANDED.insert(demand, ());
         Self::read(config, remote)
     }
 

@@ -88,7 +88,7 @@ impl Listing {
         }
 
         let real_root = links::real_path(&root.dir);
-        let summary = Walk::new(root.fence.is_none()).run(&root.dir, &mut |entry| {
+        let summary = Walk::new(root.link_boundary.is_none()).run(&root.dir, &mut |entry| {
             if entry.is_dir || entry.is_link {
                 self.sources.push((entry.path.into(), Stamp::of_path(entry.path)));
             }

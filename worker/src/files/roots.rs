@@ -21,8 +21,8 @@ pub(crate) struct Root {
     pub(crate) dir: PathBuf,
     /// Put in front of its paths. Empty, or ends in a slash.
     pub(crate) mountpoint: String,
-    /// No link may lead out of this.
-    pub(super) fence: Option<PathBuf>,
+    /// The directory out of which no link may lead.
+    pub(super) link_boundary: Option<PathBuf>,
     pub(super) is_git: bool,
 }
 
@@ -34,13 +34,14 @@ pub(crate) struct Found {
 }
 
 impl Root {
-    pub(crate) fn plain(dir: PathBuf, follows_links: bool) -> Self {
-        Self {
-            fence: (!follows_links).then(|| dir.clone()),
-            dir,
-            mountpoint: String::new(),
-            is_git: false,
-        }
+    /// Returns a root whose links may lead anywhere.
+    pub(crate) fn plain(dir: PathBuf) -> Self {
+        Self { dir, mountpoint: String::new(), link_boundary: None, is_git: false }
+    }
+
+    /// Returns a root whose links must stay inside it.
+    fn confined(dir: PathBuf) -> Self {
+        Self { link_boundary: Some(dir.clone()), ..Self::plain(dir) }
     }
 
     /// `None` if the remote has neither that revision nor its fallback.
@@ -60,7 +61,12 @@ impl Root {
             format!("{}/", place.mountpoint)
         };
         // Whoever can push must not be able to read the master's files through a link.
-        Self { dir: checkout.join(&place.root), mountpoint, fence: Some(checkout), is_git: true }
+        Self {
+            dir: checkout.join(&place.root),
+            mountpoint,
+            link_boundary: Some(checkout),
+            is_git: true,
+        }
     }
 
     /// `relative` has been through [`confine`].
@@ -87,24 +93,24 @@ impl Root {
             // A checkout's own files are no pillar.
             !entry.path.ends_with(".git")
         };
-        let _ = Walk::new(self.fence.is_none()).run(&self.dir, &mut visit);
+        let _ = Walk::new(self.link_boundary.is_none()).run(&self.dir, &mut visit);
         paths
     }
 
-    /// Whether `path` is inside the fence, once all links are followed.
+    /// Whether `path` is inside the link boundary, once all links are followed.
     pub(super) fn holds(&self, path: &Path) -> io::Result<bool> {
-        let Some(fence) = &self.fence else { return Ok(true) };
-        let fence = fs::canonicalize(fence)?;
+        let Some(boundary) = &self.link_boundary else { return Ok(true) };
+        let boundary = fs::canonicalize(boundary)?;
         match fs::canonicalize(path) {
             Err(error) if is_absence(&error) => Ok(false),
-            real => Ok(real?.starts_with(fence)),
+            real => Ok(real?.starts_with(boundary)),
         }
     }
 }
 
 /// Every file under `pillar_roots`, sorted.
 pub(crate) fn of_pillar(config: &Config) -> BTreeSet<PathBuf> {
-    let roots = config.pillar_roots.all_dirs().into_iter().map(|dir| Root::plain(dir, true));
+    let roots = config.pillar_roots.all_dirs().into_iter().map(Root::plain);
     roots.flat_map(|root| root.files()).collect()
 }
 
@@ -117,7 +123,7 @@ pub(crate) fn roots_of(config: &Config, environment: &str) -> Result<Vec<Root>> 
         let is_replaced =
             |path: &str| base.iter().any(|root| root.find(path).is_ok_and(|found| found.is_some()));
         let ours = extension::roots(&config.cachedir).filter(|(path, _)| !is_replaced(path));
-        roots.extend(ours.map(|(_, dir)| Root::plain(dir, true)));
+        roots.extend(ours.map(|(_, dir)| Root::plain(dir)));
     }
     Ok(roots)
 }
@@ -136,7 +142,8 @@ fn of_site(config: &Config, environment: &str) -> Result<Vec<Root>> {
 
 fn of_file_roots(config: &Config, environment: &str) -> Vec<Root> {
     let dirs = config.file_roots.of(environment).unwrap_or_default();
-    dirs.into_iter().map(|dir| Root::plain(dir, config.fileserver_followsymlinks)).collect()
+    let to_root = if config.fileserver_followsymlinks { Root::plain } else { Root::confined };
+    dirs.into_iter().map(to_root).collect()
 }
 
 pub(crate) fn environment_names(config: &Config) -> Result<Vec<String>> {

@@ -86,7 +86,7 @@ pub(crate) fn files_of(config: &Config, reference: &str) -> Result<Vec<Found>> {
         return Ok(Vec::from_iter(files::find_served(config, "base", path)?));
     }
     let paths = expand_glob(Path::new("."), reference).map_err(|cause| anyhow!(cause))?;
-    let anywhere = Root::plain("".into(), true);
+    let anywhere = Root::plain("".into());
     let found = paths.iter().filter_map(|path| anywhere.find(&path.to_string_lossy()).transpose());
     Ok(found.collect::<Result<_, _>>()?)
 }
