@@ -13,7 +13,7 @@ use saltern_common::{Map, msgpack};
 use saltern_config::Config;
 use saltern_store::{JobCache, KeyStore, MinionData, key_change};
 
-use crate::files::FileCache;
+use crate::files::{FileCache, RootGuard};
 use crate::fleet::Fleet;
 use crate::session::Proofs;
 
@@ -26,6 +26,7 @@ pub(crate) struct Snapshot {
     pub(crate) administrators: Vec<String>,
     pub(crate) key_signatures: BTreeMap<String, String>,
     pub(crate) files: FileCache,
+    pub(crate) pillar_root_guard: RootGuard,
 }
 
 pub(crate) struct Keys {
@@ -72,6 +73,7 @@ impl Snapshot {
             administrators: sent.administrators,
             key_signatures: sent.key_signatures,
             files: FileCache::default(),
+            pillar_root_guard: RootGuard::default(),
         })
     }
 }

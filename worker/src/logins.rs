@@ -64,7 +64,7 @@ fn ask(context: &Context<'_>, function: &str, arguments: Option<Map>) -> Result<
     let Some(arguments) = arguments.filter(|_| context.config.plugins.has("external_auth")) else {
         return Ok(Value::Nil);
     };
-    match context.ask(Errand::Login, "login", function, &arguments) {
+    match context.ask_host(Errand::Login, "login", function, &arguments) {
         Err(error) if !error.is::<Deferred>() => {
             log::log!(context.level_for_strangers(), "cannot check a login: {error:#}");
             Ok(Value::Nil)

@@ -51,8 +51,8 @@ pub(crate) fn tops(context: &mut Context<'_>, caller: &Caller, mut load: Map) ->
     grains.set("id", &caller.id);
     opts.extend(map! { "id" => &caller.id, "grains" => grains });
     let environment = opts.text("saltenv").unwrap_or("base").to_owned();
-    let answer = context.recall("tops").unwrap_or_else(|| {
-        context.ask(Errand::Render, "tops", "tops", &map! { "minion_opts" => opts })
+    let answer = context.earlier_answer("tops").unwrap_or_else(|| {
+        context.ask_host(Errand::Render, "tops", "tops", &map! { "minion_opts" => opts })
     });
     match answer {
         Err(error) if !error.is::<Deferred>() => {

@@ -1,8 +1,11 @@
 //! A minion fetches its pillar, and in doing so tells us its grains.
 
+use std::io;
+use std::time::Instant;
+
 use anyhow::{Context as _, Result};
 use saltern_common::ipc::Errand;
-use saltern_common::{Map, Value, map, python};
+use saltern_common::{Map, MinionId, Value, map, python};
 use saltern_config::Config;
 use saltern_config::git::Remote;
 use saltern_render::{Compiled, FileSource, Request, compile_with_git};
@@ -17,10 +20,11 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     let mut grains = load.take("grains").into_map().context("the request has no grains")?;
     // All other grains are the minion's own claims.
     grains.set("id", &caller.id);
-    let (grains, overrides) =
-        (Value::Map(grains), load.take("pillar_override").into_map().unwrap_or_default());
+    let grains = Value::Map(grains);
+    let overrides = load.take("pillar_override").into_map().unwrap_or_default();
     let environment = |key| load.get(key).filter(|name| name.is_truthy()).map(python::str);
-    let (saltenv, pillarenv) = (environment("saltenv"), environment("pillarenv"));
+    let saltenv = environment("saltenv");
+    let pillarenv = environment("pillarenv");
     let request = Request {
         minion: &caller.id,
         grains: &grains,
@@ -29,10 +33,9 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
         overrides: &overrides,
     };
 
-    // A minion would take a pillar that lacks a whole root for the truth, and run its states on it.
-    let (saltenv, pillarenv) = request.environments(config);
-    local_tree(config, pillarenv.or(saltenv).unwrap_or("base")).ensure_no_root_is_away()?;
-    let pillar = compile_either_way(context, &request, &load)?;
+    let local = local_tree(config, &request);
+    ensure_no_root_is_away(context, &local, &request)?;
+    let pillar = compile_here_or_in_python(context, &local, &request, &load)?;
 
     if config.minion_data_cache {
         pillar_cache::remember(context, &request, &load, &pillar);
@@ -40,92 +43,134 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     Ok(pillar.into())
 }
 
-fn compile_either_way(context: &Context<'_>, request: &Request<'_>, load: &Map) -> Result<Map> {
-    let (config, minion) = (context.config, request.minion);
-    let of_answer = |answer: Value| {
-        answer
-            .into_map()
-            .and_then(|mut answer| answer.take("pillar").into_map())
-            .context("Salt gave no pillar")
-    };
-    if let Some(answer) = context.recall("pillar") {
-        return of_answer(answer?);
-    }
-    let mut on_demand = load.field("ext").as_map().cloned().unwrap_or_default();
-    on_demand.retain(|source, _| {
-        let source = python::str(source);
-        let is_allowed = source != "git" && config.on_demand_ext_pillar.contains(&source);
-        if !is_allowed {
-            log::warn!("{minion} asked for the external pillar {source:.64}, which is not in on_demand_ext_pillar");
+/// A minion would take a pillar that lacks a whole root for the truth, and run its states on it.
+fn ensure_no_root_is_away(
+    context: &Context<'_>,
+    local: &Tree<'_>,
+    request: &Request<'_>,
+) -> io::Result<()> {
+    let (_, pillarenv) = request.environments(context.config);
+    let now = Instant::now();
+    for (environment, roots) in &local.environments {
+        // With a `pillarenv`, no other environment is read.
+        if pillarenv.is_some_and(|only| only != environment) {
+            continue;
         }
-        is_allowed
-    });
+        for root in roots {
+            context.snapshot.pillar_root_guard.check(context.config, &root.dir, now)?;
+        }
+    }
+    Ok(())
+}
+
+fn compile_here_or_in_python(
+    context: &Context<'_>,
+    local: &Tree<'_>,
+    request: &Request<'_>,
+    load: &Map,
+) -> Result<Map> {
+    if let Some(answer) = context.earlier_answer("pillar") {
+        return pillar_in(answer?);
+    }
+
+    let config = context.config;
+    let on_demand = allowed_on_demand(config, request.minion, load);
     let compiled = match on_demand.first() {
         Some((source, _)) => Compiled::refused(format!(
             "saltern cannot run the external pillar '{}'",
             python::str(source)
         )),
-        None => compile_pillar(config, &context.snapshot.settings, request),
+        None => compile(config, &context.snapshot.settings, local, request),
     };
     if !compiled.is_refused() || config.saltern.python.is_none() {
-        compiled.failures.iter().for_each(|failure| log::error!("pillar of {minion}: {failure}"));
+        for failure in &compiled.failures {
+            log::error!("pillar of {}: {failure}", request.minion);
+        }
         return Ok(compiled.pillar);
     }
-    let cache = match (
-        on_demand.is_empty() && request.overrides.is_empty(),
-        load.field("clean_cache").is_truthy(),
-    ) {
-        (false, _) => "avoid",
-        (true, true) => "renew",
-        (true, false) => "use",
+
+    let cache = if !on_demand.is_empty() || !request.overrides.is_empty() {
+        "avoid"
+    } else if load.field("clean_cache").is_truthy() {
+        "renew"
+    } else {
+        "use"
     };
     let mut options = load.pick(&["extra_minion_data"]);
     options.set("ext", on_demand);
-    of_answer(context.ask(
-        Errand::Render,
-        "pillar",
-        "pillar",
-        &pillar_call(config, request, options, cache)?,
-    )?)
+    let arguments = pillar_call(config, request, options, cache)?;
+    pillar_in(context.ask_host(Errand::Render, "pillar", "pillar", &arguments)?)
 }
 
-/// The arguments of the host's `pillar`. `options` go to Salt as they are.
+fn pillar_in(answer: Value) -> Result<Map> {
+    let pillar = answer.into_map().and_then(|mut answer| answer.take("pillar").into_map());
+    pillar.context("Salt gave no pillar")
+}
+
+/// Returns the external pillars that the request asks for, and that a minion may ask for.
+fn allowed_on_demand(config: &Config, minion: &MinionId, load: &Map) -> Map {
+    let mut on_demand = load.field("ext").as_map().cloned().unwrap_or_default();
+    on_demand.retain(|source, _| {
+        let source = python::str(source);
+        let is_allowed = source != "git" && config.on_demand_ext_pillar.contains(&source);
+        if !is_allowed {
+            log::warn!(
+                "{minion} asked for the external pillar {source:.64}, which is not in \
+                on_demand_ext_pillar"
+            );
+        }
+        is_allowed
+    });
+    on_demand
+}
+
+/// Returns the arguments of the plug-in host's function `pillar`. `options` go to Salt as they
+/// are. `cache` says what to do with Salt's pillar cache: `use`, `renew` or `avoid` it.
 pub fn pillar_call(
     config: &Config,
     request: &Request<'_>,
     mut options: Map,
     cache: &str,
 ) -> Result<Map> {
-    let (saltenv, pillarenv) = request.environments(config);
-    let describe = |tree: Tree<'_>| {
+    let (_, pillarenv) = request.environments(config);
+    let describe_root =
+        |root: &Root| Value::from_iter([&*root.dir.to_string_lossy(), &root.mountpoint]);
+    let describe_tree = |tree: &Tree<'_>| {
         let (environment, roots) = &tree.environments[0];
-        let place =
-            |root: &Root| Value::from_iter([&*root.dir.to_string_lossy(), &root.mountpoint]);
-        map! { "environment" => environment, "pillarenv" => pillarenv, "roots" => roots.iter().map(place).collect::<Value>() }
+        let roots: Value = roots.iter().map(describe_root).collect();
+        map! { "environment" => environment, "pillarenv" => pillarenv, "roots" => roots }
     };
-    let entry = |remotes: &Vec<Remote>| {
-        anyhow::Ok(
-            git_trees(config, remotes, saltenv, pillarenv)?
-                .into_iter()
-                .map(describe)
-                .collect::<Value>(),
-        )
-    };
-    let git = config.git.pillar.iter().map(entry).collect::<Result<Vec<_>>>()?;
-    options.extend(map! { "saltenv" => request.saltenv, "pillarenv" => request.pillarenv, "pillar_override" => request.overrides.clone() });
-    Ok(
-        map! { "minion" => request.minion, "grains" => request.grains, "options" => options, "git" => git, "cache" => cache },
-    )
+    let mut git = Vec::new();
+    for remotes in &config.git.pillar {
+        let trees = git_trees(config, remotes, request)?;
+        git.push(trees.iter().map(describe_tree).collect::<Value>());
+    }
+
+    options.extend(map! {
+        "saltenv" => request.saltenv,
+        "pillarenv" => request.pillarenv,
+        "pillar_override" => request.overrides.clone(),
+    });
+    Ok(map! {
+        "minion" => request.minion,
+        "grains" => request.grains,
+        "options" => options,
+        "git" => git,
+        "cache" => cache,
+    })
 }
 
-/// From `pillar_roots`, and then from each git remote. `settings` is what templates see as `opts`.
+/// Compiles a pillar from `pillar_roots`, and then from each git remote. `settings` is what
+/// templates see as `opts`.
 pub fn compile_pillar(config: &Config, settings: &Map, request: &Request<'_>) -> Compiled {
+    compile(config, settings, &local_tree(config, request), request)
+}
+
+fn compile(config: &Config, settings: &Map, local: &Tree<'_>, request: &Request<'_>) -> Compiled {
     if let Some(setting) = config.plugins.takes_every_pillar {
         return Compiled::refused(format!("`{setting}` needs Salt's Python"));
     }
-    let (saltenv, pillarenv) = request.environments(config);
-    let wanted = pillarenv.or(saltenv).unwrap_or("base");
-    let trees_of = |remotes: &Vec<Remote>| git_trees(config, remotes, saltenv, pillarenv);
+    let trees_of = |remotes: &Vec<Remote>| git_trees(config, remotes, request);
     let trees = match config.git.pillar.iter().map(trees_of).collect::<Result<Vec<_>>>() {
         Ok(trees) => trees,
         Err(error) => return Compiled::refused(format!("{error:#}")),
@@ -134,50 +179,56 @@ pub fn compile_pillar(config: &Config, settings: &Map, request: &Request<'_>) ->
         .iter()
         .map(|entry| entry.iter().map(|tree| tree as &dyn FileSource).collect())
         .collect();
-    compile_with_git(config, settings, &local_tree(config, wanted), &git, request)
+    compile_with_git(config, settings, local, &git, request)
 }
 
-/// `__env__` stands in for the environment that was asked for, and for no other.
-fn local_tree<'a>(config: &'a Config, wanted: &str) -> Tree<'a> {
+/// Returns the environment that `__env__` stands for in this request.
+fn wanted_environment<'a>(config: &'a Config, request: &Request<'a>) -> &'a str {
+    let (saltenv, pillarenv) = request.environments(config);
+    pillarenv.or(saltenv).unwrap_or("base")
+}
+
+/// Returns `pillar_roots`, where `__env__` stands for the wanted environment and for no other.
+fn local_tree<'a>(config: &'a Config, request: &Request<'_>) -> Tree<'a> {
+    let wanted = wanted_environment(config, request);
     let roots = &config.pillar_roots;
     let names = roots
         .environments()
         .filter(|name| *name != "__env__")
         .chain(roots.named(wanted).is_none().then_some(wanted));
-    let environment = |name: &str| {
-        Some((name.into(), roots.of(name)?.into_iter().map(|dir| Root::plain(dir, true)).collect()))
-    };
+    let environment =
+        |name: &str| Some((name.into(), roots.of(name)?.into_iter().map(Root::plain).collect()));
     Tree { config, environments: names.filter_map(environment).collect() }
 }
 
-/// One for each remote that has a top file to go by. One with a mountpoint only lends its files.
+/// Returns a tree for each remote whose top file is read. A remote with a mountpoint gets no tree,
+/// and only lends its files to the others.
 fn git_trees<'a>(
     config: &'a Config,
     remotes: &[Remote],
-    saltenv: Option<&str>,
-    pillarenv: Option<&str>,
+    request: &Request<'_>,
 ) -> Result<Vec<Tree<'a>>> {
-    let (wanted, mut roots) = (pillarenv.or(saltenv).unwrap_or("base"), Vec::new());
+    let wanted = wanted_environment(config, request);
+    let mut roots = Vec::new();
     for remote in remotes {
         let (revision, environment, place) = remote.for_pillar(wanted);
-        roots.extend(
-            Root::of_revision(config, remote, &revision, &place)?.map(|root| (environment, root)),
-        );
-    }
-    let tree = |(environment, own): &(String, Root)| {
-        let others = roots.iter().filter(|(other, root)| {
-            config.git_pillar_includes && other == environment && root != own
-        });
-        Tree {
-            config,
-            environments: vec![(
-                environment.clone(),
-                [own].into_iter().chain(others.map(|(_, root)| root)).cloned().collect(),
-            )],
+        if let Some(root) = Root::of_revision(config, remote, &revision, &place)? {
+            roots.push((environment, root));
         }
-    };
-    let counts = |(environment, root): &&(String, Root)| {
-        root.mountpoint.is_empty() && pillarenv.is_none_or(|only| only == environment)
-    };
-    Ok(roots.iter().filter(counts).map(tree).collect())
+    }
+
+    let (_, pillarenv) = request.environments(config);
+    let mut trees = Vec::new();
+    for (environment, own) in &roots {
+        if !own.mountpoint.is_empty() || pillarenv.is_some_and(|only| only != environment) {
+            continue;
+        }
+        let mut searched = vec![own.clone()];
+        if config.git_pillar_includes {
+            let others = roots.iter().filter(|(other, root)| other == environment && root != own);
+            searched.extend(others.map(|(_, root)| root.clone()));
+        }
+        trees.push(Tree { config, environments: vec![(environment.clone(), searched)] });
+    }
+    Ok(trees)
 }

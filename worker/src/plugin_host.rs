@@ -10,7 +10,7 @@ use crate::context::{Context, Deferred};
 
 impl Context<'_> {
     /// The answer of this generation's host, and of no earlier one's: its rules may have been revoked.
-    pub(crate) fn ask(
+    pub(crate) fn ask_host(
         &self,
         errand: Errand,
         topic: &str,
@@ -34,7 +34,7 @@ impl Context<'_> {
     }
 
     /// For work that is finished, even if there has been a reload since it began.
-    pub(crate) fn recall(&self, topic: &str) -> Option<Result<Value>> {
+    pub(crate) fn earlier_answer(&self, topic: &str) -> Option<Result<Value>> {
         self.answers.get(topic).map(read)
     }
 }

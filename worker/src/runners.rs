@@ -28,10 +28,10 @@ pub(crate) fn runner(context: &mut Context<'_>, load: Map) -> Result<Value> {
 
 pub(crate) fn wheel(context: &mut Context<'_>, load: Map) -> Result<Value> {
     let (jid, function) = (Jid::at(context.stamp), load.text("fun").unwrap_or_default().to_owned());
-    let done = match context.recall("wheel") {
+    let done = match context.earlier_answer("wheel") {
         Some(done) => done,
         None => match authorize(context, "wheel", &jid, load)? {
-            Ok(arguments) => context.ask(Errand::Run, "wheel", "wheel", &arguments),
+            Ok(arguments) => context.ask_host(Errand::Run, "wheel", "wheel", &arguments),
             Err(refusal) => return Ok(refusal),
         },
     };
@@ -50,7 +50,7 @@ pub(crate) fn wheel(context: &mut Context<'_>, load: Map) -> Result<Value> {
 }
 
 pub(crate) fn for_peer(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
-    if let Some(done) = context.recall("peer_run") {
+    if let Some(done) = context.earlier_answer("peer_run") {
         return done;
     }
     if !load.text("fun").is_some_and(|function| {
@@ -60,7 +60,7 @@ pub(crate) fn for_peer(context: &mut Context<'_>, caller: &Caller, load: Map) ->
         return Ok(Map::new().into());
     }
     let load = load.pick(&["id", "fun", "arg", "no_parse"]);
-    context.ask(Errand::Run, "peer_run", "peer_run", &map! { "load" => load })
+    context.ask_host(Errand::Run, "peer_run", "peer_run", &map! { "load" => load })
 }
 
 /// The arguments for the host, or else the reply that refuses. Stock commands and salt-api go by the names

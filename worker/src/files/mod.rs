@@ -20,6 +20,7 @@ use flate2::write::GzEncoder;
 use saltern_common::{Map, Value, map, python};
 
 pub(crate) use cache::{FileCache, Stamp};
+pub(crate) use history::RootGuard;
 use listing::Listing;
 pub(crate) use roots::{Found, Root, confine, environment_names, find_served, of_pillar, roots_of};
 pub(crate) use tree::{Tree, read_template};

@@ -5,7 +5,6 @@ use std::{fs, io};
 use saltern_config::Config;
 use saltern_render::FileSource;
 
-use super::history::History;
 use super::roots::{Found, Root, confine};
 use super::walk::Walk;
 
@@ -17,19 +16,6 @@ pub(crate) struct Tree<'a> {
 }
 
 impl Tree<'_> {
-    /// Fails while a root that has been served is missing, and may yet come back.
-    pub(crate) fn ensure_no_root_is_away(&self) -> io::Result<()> {
-        for root in self.environments.iter().flat_map(|(_, roots)| roots) {
-            let history = History::of(self.config, &root.dir);
-            if root.dir.is_dir() {
-                history.note_listed();
-            } else {
-                history.ensure_not_away()?;
-            }
-        }
-        Ok(())
-    }
-
     fn roots(&self, environment: &str) -> impl Iterator<Item = &Root> {
         self.environments
             .iter()

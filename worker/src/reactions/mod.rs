@@ -135,7 +135,7 @@ fn render(context: &Context<'_>, file: &Found, event: &Event) -> Result<Rendered
         Err(error) if error.outside && config.saltern.python.is_some() => {
             let path = file.path.to_string_lossy();
             let arguments = map! { "path" => &*path, "tag" => tag, "data" => data.clone() };
-            let answer = context.ask(Errand::Render, &path, "render_reaction", &arguments)?;
+            let answer = context.ask_host(Errand::Render, &path, "render_reaction", &arguments)?;
             Ok(vet_reaction((&file.relative, &content), tag, data, &answer)?)
         }
         rendered => Ok(rendered?),
