@@ -1,5 +1,5 @@
-//! Batches, as Salt 3008 keeps them: a state beside each job, and an index of those that have not ended.
-//! The `salt` command begins one by writing both, and the `batch` runner reads them.
+//! Batches, as Salt 3008 keeps them: a state beside each job, and an index of those that have not
+//! ended. The `salt` command begins a batch by writing both, and the `batch` runner reads them.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -32,6 +32,7 @@ impl BatchStore {
         Draft::new(&path, &msgpack::encode_map(state), SHARED_FILE)?.replace()
     }
 
+    /// Returns the batches that have not ended.
     pub fn active(&self) -> Result<Vec<Jid>> {
         let index = read(&self.index)?;
         let jids = index.as_list().unwrap_or_default().iter();
@@ -46,12 +47,12 @@ impl BatchStore {
         if !has_changed {
             return Ok(());
         }
-        Draft::new(&self.index, &msgpack::encode(&jids.into_iter().collect()), SHARED_FILE)?
-            .replace()
+        let packed = msgpack::encode(&jids.into_iter().collect());
+        Draft::new(&self.index, &packed, SHARED_FILE)?.replace()
     }
 }
 
-/// As in Salt, a damaged file counts as none. One that cannot be read is an error.
+/// As in Salt, a damaged file counts as none. A file that cannot be read is an error.
 fn read(path: &Path) -> Result<Value> {
     Ok(disk::unpack(path, &disk::read(path)?.unwrap_or_default()).unwrap_or_default())
 }

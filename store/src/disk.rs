@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 
 pub const PRIVATE_FILE: u32 = 0o600;
 pub const PRIVATE_DIR: u32 = 0o700;
-/// Narrowed by the umask.
+/// The umask narrows the shared modes.
 pub const SHARED_FILE: u32 = 0o644;
 pub const SHARED_DIR: u32 = 0o755;
 
@@ -30,11 +30,12 @@ impl Error {
     }
 }
 
+/// Turns the result of a file operation into one whose error names the file.
 pub trait At<T> {
     /// Names the file that an error is about.
     fn at(self, path: &Path) -> Result<T>;
 
-    /// The same, but a file that is not there is no error.
+    /// Does the same, but returns `None` for a file that is not there.
     fn if_present(self, path: &Path) -> Result<Option<T>>;
 }
 
@@ -64,7 +65,7 @@ pub fn read_text(path: &Path) -> Result<Option<String>> {
     Ok(read(path)?.map(|bytes| String::from_utf8(bytes).unwrap_or_else(lossy)))
 }
 
-/// Nil if the file is missing or empty.
+/// Reads a msgpack file. Returns nil if the file is missing or empty.
 pub fn read_value(path: &Path) -> Result<Value> {
     unpack(path, &read(path)?.unwrap_or_default())
 }
@@ -77,13 +78,15 @@ pub(crate) fn unpack(path: &Path, packed: &[u8]) -> Result<Value> {
     }
 }
 
-/// The names in a directory, without the hidden ones; none if it is missing.
+/// Returns the names in a directory, without the hidden ones. A missing directory has none.
 pub fn list(dir: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();
     for entry in fs::read_dir(dir).if_present(dir)?.into_iter().flatten() {
-        names.extend(
-            entry.at(dir)?.file_name().into_string().ok().filter(|name| !name.starts_with('.')),
-        );
+        if let Ok(name) = entry.at(dir)?.file_name().into_string()
+            && !name.starts_with('.')
+        {
+            names.push(name);
+        }
     }
     Ok(names)
 }
@@ -92,12 +95,12 @@ pub fn create_dir(path: &Path, mode: u32) -> Result<()> {
     DirBuilder::new().recursive(true).mode(mode).create(path).at(path)
 }
 
-/// Whether there was a file to remove.
+/// Returns whether there was a file to remove.
 pub fn remove(path: &Path) -> Result<bool> {
     Ok(fs::remove_file(path).if_present(path)?.is_some())
 }
 
-/// A file written under a hidden name, that has yet to take its own.
+/// A file that is written under a hidden name, and then renamed to its path in one step.
 pub struct Draft<'a> {
     file: NamedTempFile,
     path: &'a Path,
@@ -111,7 +114,10 @@ impl<'a> Draft<'a> {
             || tempfile::Builder::new().permissions(Permissions::from_mode(mode)).tempfile_in(dir);
         let mut file = match create().if_present(dir)? {
             Some(file) => file,
-            None => create_dir(dir, SHARED_DIR).and_then(|()| create().at(dir))?,
+            None => {
+                create_dir(dir, SHARED_DIR)?;
+                create().at(dir)?
+            }
         };
         file.as_file_mut().write_all(content).at(path)?;
         Ok(Self { file, path, durable: false })
@@ -127,12 +133,13 @@ impl<'a> Draft<'a> {
         self.file.as_file()
     }
 
+    /// Puts the file at its path, in place of any that is there.
     pub fn replace(self) -> Result<()> {
         self.file.persist(self.path).map_err(|error| error.error).at(self.path)?;
         if self.durable { sync(parent(self.path)) } else { Ok(()) }
     }
 
-    /// Does nothing, and says so, if the name is taken.
+    /// Puts the file at its path. Returns `false`, and does nothing, if the path is taken.
     pub fn create(self) -> Result<bool> {
         match self.file.persist_noclobber(self.path) {
             Err(error) if error.error.kind() == ErrorKind::AlreadyExists => Ok(false),

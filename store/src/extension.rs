@@ -19,17 +19,20 @@ const FILES: [(&str, &str); 11] = [
     ("_states/saltern.py", include_str!("../../python/minion/states.py")),
 ];
 
-/// Each file's path, and a directory that holds it alone, so that a site can replace any one.
+/// Returns each file's path, with a directory that holds that file alone. So a site can replace
+/// any one of the files.
 pub fn roots(cachedir: &Path) -> impl Iterator<Item = (&'static str, PathBuf)> {
     FILES.iter().map(move |(path, _)| {
         (*path, cachedir.join("saltern/extension").join(path.replace('/', "-")))
     })
 }
 
+/// Writes the files that are missing or differ from those in this binary.
 pub fn install(cachedir: &Path) -> Result<()> {
     for ((path, root), (_, source)) in roots(cachedir).zip(FILES) {
-        if disk::read_text(&root.join(path))?.as_deref() != Some(source) {
-            Draft::new(&root.join(path), source.as_bytes(), SHARED_FILE)?.replace()?;
+        let file = root.join(path);
+        if disk::read_text(&file)?.as_deref() != Some(source) {
+            Draft::new(&file, source.as_bytes(), SHARED_FILE)?.replace()?;
         }
     }
     Ok(())

@@ -30,8 +30,8 @@ impl JobCache {
         Ok(self.dir(jid)?.join(REQUEST).exists())
     }
 
-    /// The request is written last, since readers take it to mean that the job exists. A batch saves
-    /// its job once for each slice, so `minions` are added to those that it has.
+    /// The request is written last, since readers take it to mean that the job exists. A batch
+    /// saves its job once for each slice, so `minions` are added to those that the job has.
     pub fn save_job(
         &self,
         jid: &Jid,
@@ -66,8 +66,8 @@ impl JobCache {
         if let Some(outputter) = load.get("out") {
             add("out.p", &msgpack::encode(outputter))?;
         }
-        add("return.p", &msgpack::encode_map(&load.pick(&["return", "retcode", "success"])))
-            .map(drop)
+        add("return.p", &msgpack::encode_map(&load.pick(&["return", "retcode", "success"])))?;
+        Ok(())
     }
 
     pub fn save_end_time(&self, jid: &Jid, time: &str) -> Result<()> {
@@ -78,6 +78,7 @@ impl JobCache {
         disk::read_value(&self.dir(jid)?.join(REQUEST))
     }
 
+    /// Returns the minions whose results are stored.
     pub fn returned(&self, jid: &Jid) -> Result<Vec<MinionId>> {
         let dir = self.dir(jid)?;
         Ok(disk::list(&dir)?
@@ -87,12 +88,12 @@ impl JobCache {
             .collect())
     }
 
-    /// Nil if that minion has not returned.
+    /// Returns nil if that minion has not returned.
     pub fn return_of(&self, jid: &Jid, minion: &MinionId) -> Result<Value> {
         disk::read_value(&self.dir(jid)?.join(minion.as_str()).join("return.p"))
     }
 
-    /// Removes the jobs older than `lifetime`, and says how many there were.
+    /// Removes the jobs older than `lifetime`, and returns how many there were.
     pub fn expire(&self, lifetime: Duration) -> Result<usize> {
         let mut removed = 0;
         for bucket in disk::list(&self.root)? {
@@ -102,8 +103,10 @@ impl JobCache {
                 let begun = fs::metadata(dir.join(JID))
                     .or_else(|_| fs::metadata(&dir))
                     .and_then(|file| file.modified());
-                if begun.is_ok_and(|begun| begun.elapsed().is_ok_and(|age| age > lifetime)) {
-                    removed += usize::from(fs::remove_dir_all(&dir).if_present(&dir)?.is_some());
+                let age = begun.ok().and_then(|begun| begun.elapsed().ok());
+                let has_expired = age.is_some_and(|age| age > lifetime);
+                if has_expired && fs::remove_dir_all(&dir).if_present(&dir)?.is_some() {
+                    removed += 1;
                 }
             }
         }
@@ -128,8 +131,9 @@ mod tests {
     fn the_first_return_stands_until_the_job_expires() {
         let dir = tempfile::tempdir().unwrap();
         let cache = JobCache::new(dir.path(), HashType::Sha256);
-        let (old, new, web) =
-            (Jid::parse("1").unwrap(), Jid::parse("2").unwrap(), MinionId::parse("web").unwrap());
+        let old = Jid::parse("1").unwrap();
+        let new = Jid::parse("2").unwrap();
+        let web = MinionId::parse("web").unwrap();
         for jid in [&old, &new] {
             cache.save_job(jid, &map! { "fun" => "f" }, &[], true).unwrap();
             cache.save_return(jid, &web, &map! { "return" => "first" }).unwrap();

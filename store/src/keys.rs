@@ -16,7 +16,7 @@ pub enum KeyState {
     Accepted,
     Pending,
     Rejected,
-    /// Offered under an id that already has another key.
+    /// The key was offered under an id that already has another key.
     Denied,
 }
 
@@ -42,6 +42,8 @@ impl KeyState {
     }
 }
 
+/// The files themselves. To change a key, with all that follows from it, use
+/// [`key_change::apply`](crate::key_change::apply).
 #[derive(Clone, Copy)]
 pub struct KeyStore<'a> {
     pki_dir: &'a Path,
@@ -53,9 +55,9 @@ impl<'a> KeyStore<'a> {
     }
 
     pub fn create_dirs(self) -> Result<()> {
-        KeyState::ALL
-            .iter()
-            .try_for_each(|state| disk::create_dir(&self.dir(*state), SHARED_DIR))?;
+        for state in KeyState::ALL {
+            disk::create_dir(&self.dir(state), SHARED_DIR)?;
+        }
         disk::create_dir(&self.autosign_dir(), SHARED_DIR)
     }
 
@@ -77,18 +79,19 @@ impl<'a> KeyStore<'a> {
         Ok(ids)
     }
 
-    /// Like [`list`](Self::list), for a master that has made the directory. If that is missing, nothing
-    /// is known, which is not the same as there being no minions.
+    /// Lists the accepted minions, for a master that has made their directory. A missing directory
+    /// is an error: then nothing is known, which is not the same as there being no minions.
     pub fn accepted(self) -> Result<Vec<MinionId>> {
         let ids = self.list(KeyState::Accepted)?;
         if ids.is_empty() {
-            // It may also have been away for only as long as it took to list it.
+            // The directory may have been missing only while it was listed.
             self.accepted_dir()?;
             return self.list(KeyState::Accepted);
         }
         Ok(ids)
     }
 
+    /// Fails, with a remedy, if the directory of accepted keys is missing.
     pub fn accepted_dir(self) -> Result<Metadata> {
         let dir = self.dir(KeyState::Accepted);
         let remedy = "the directory is gone; restore it, or create an empty one if that is meant";
@@ -96,17 +99,17 @@ impl<'a> KeyStore<'a> {
         found.filter(Metadata::is_dir).ok_or_else(|| disk::Error::other(&dir, remedy))
     }
 
-    /// Tells one key from another. `pem` is as [`read`](Self::read) gives it.
+    /// Returns a short text that tells one key from another. `pem` is from [`read`](Self::read).
     pub fn digest(pem: &str) -> String {
         hex::encode(&sha256(pem.as_bytes())[..16])
     }
 
-    /// The PEM text, cleaned for comparing.
+    /// Returns the PEM text, cleaned for comparing.
     pub fn read(self, state: KeyState, id: &MinionId) -> Result<Option<String>> {
         Ok(disk::read_text(&self.path(state, id))?.map(|pem| clean_pem(&pem)))
     }
 
-    /// Does nothing, and says so, if the id has a key in that state already.
+    /// Returns `false`, and does nothing, if the id has a key in that state already.
     pub fn add(self, state: KeyState, id: &MinionId, pem: &str) -> Result<bool> {
         Draft::new(&self.path(state, id), pem.as_bytes(), SHARED_FILE)?.create()
     }
@@ -115,13 +118,14 @@ impl<'a> KeyStore<'a> {
         Draft::new(&self.path(state, id), pem.as_bytes(), SHARED_FILE)?.replace()
     }
 
-    /// Whether the key was still there to be moved.
+    /// Returns whether the key was still there to be moved.
     pub fn transfer(self, id: &MinionId, from: KeyState, to: KeyState) -> Result<bool> {
         let from = self.path(from, id);
         disk::create_dir(&self.dir(to), SHARED_DIR)?;
         Ok(fs::rename(&from, self.path(to, id)).if_present(&from)?.is_some())
     }
 
+    /// Returns whether there was such a key.
     pub fn remove(self, state: KeyState, id: &MinionId) -> Result<bool> {
         disk::remove(&self.path(state, id))
     }

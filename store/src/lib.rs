@@ -1,8 +1,8 @@
 //! Salt's layouts on disk. Stock commands read and write the same files, at any time, so the disk
 //! is the truth and every file lands whole, by rename.
 //!
-//! Two things here are saltern's own, because master and workers share them: the [`git`] mirrors, and the
-//! minion [`extension`].
+//! Two things here are saltern's own, because master and workers share them: the [`git`] mirrors,
+//! and the minion [`extension`].
 
 pub mod disk;
 pub mod extension;

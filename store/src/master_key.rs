@@ -8,24 +8,24 @@ use saltern_common::crypto::{PrivateKey, Secret};
 
 use crate::disk::{self, At, Draft, Error, Result, SHARED_FILE};
 
-const PRIVATE_KEY: u32 = 0o400;
+const PRIVATE_KEY_MODE: u32 = 0o400;
 
-/// `None` if there has never been such a key. Changes nothing.
+/// Returns `None` if there has never been such a key. Nothing on disk is changed.
 pub fn load(pki_dir: &Path, name: &str, passphrase: Option<&Secret>) -> Result<Option<PrivateKey>> {
     let [private, public] = paths(pki_dir, name);
-    match disk::read(&private)? {
-        Some(pem) => PrivateKey::parse(&pem, passphrase).map(Some).map_err(|error| {
-            Error::other(
-                &private,
-                format!("{error}; check `key_pass` or `signing_key_pass`, or restore the file from a backup"),
-            )
-        }),
-        None if private.is_symlink() || public.symlink_metadata().is_ok() => Err(Error::other(
-            &private,
-            format!("the key is gone; restore it, or remove {name}.pem and {name}.pub to make a new one"),
-        )),
-        None => Ok(None),
-    }
+    let Some(pem) = disk::read(&private)? else {
+        let has_left_traces = private.is_symlink() || public.symlink_metadata().is_ok();
+        if has_left_traces {
+            let remedy =
+                format!("restore it, or remove {name}.pem and {name}.pub to make a new one");
+            return Err(Error::other(&private, format!("the key is gone; {remedy}")));
+        }
+        return Ok(None);
+    };
+    PrivateKey::parse(&pem, passphrase).map(Some).map_err(|error| {
+        let remedy = "check `key_pass` or `signing_key_pass`, or restore the file from a backup";
+        Error::other(&private, format!("{error}; {remedy}"))
+    })
 }
 
 /// Makes a key only where there has never been one: a new key would lock the whole fleet out.
@@ -42,16 +42,17 @@ pub fn load_or_create(
         None => {
             let key = PrivateKey::generate(bits).map_err(failed)?;
             let pem = key.pem(passphrase).map_err(failed)?;
-            if !Draft::new(&private, pem.expose().as_bytes(), PRIVATE_KEY)?.durable()?.create()? {
+            let draft = Draft::new(&private, pem.expose().as_bytes(), PRIVATE_KEY_MODE)?;
+            if !draft.durable()?.create()? {
+                // Another process has made a key meanwhile, and that one counts.
                 return load_or_create(pki_dir, name, passphrase, bits);
             }
             key
         }
     };
     if !public.exists() {
-        Draft::new(&public, key.public_pem().map_err(failed)?.as_bytes(), SHARED_FILE)?
-            .durable()?
-            .replace()?;
+        let pem = key.public_pem().map_err(failed)?;
+        Draft::new(&public, pem.as_bytes(), SHARED_FILE)?.durable()?.replace()?;
     }
     Ok(key)
 }
@@ -69,10 +70,10 @@ pub fn link(pki_dir: &Path, from: &str, to: &str) -> Result<()> {
     Ok(())
 }
 
-/// Gives a pair a second name, unless that is taken. Salt 3008 takes no link for a key.
+/// Gives a pair a second name, unless that is taken. Salt 3008 refuses a key that is a link.
 pub fn copy(pki_dir: &Path, from: &str, to: &str) -> Result<()> {
     let files = paths(pki_dir, from).into_iter().zip(paths(pki_dir, to));
-    for ((original, copy), mode) in files.zip([PRIVATE_KEY, SHARED_FILE]) {
+    for ((original, copy), mode) in files.zip([PRIVATE_KEY_MODE, SHARED_FILE]) {
         if copy.symlink_metadata().is_err() {
             Draft::new(&copy, &fs::read(&original).at(&original)?, mode)?.durable()?.create()?;
         }
@@ -80,7 +81,7 @@ pub fn copy(pki_dir: &Path, from: &str, to: &str) -> Result<()> {
     Ok(())
 }
 
-/// Of the private key, and of the public one.
+/// Returns the path of the private key, and then that of the public one.
 pub fn paths(pki_dir: &Path, name: &str) -> [PathBuf; 2] {
     ["pem", "pub"].map(|suffix| pki_dir.join(format!("{name}.{suffix}")))
 }

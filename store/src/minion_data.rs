@@ -7,7 +7,7 @@ use saltern_common::{Map, MinionId, Series, Value, map, msgpack};
 
 use crate::disk::{self, Draft, PRIVATE_FILE, Result};
 
-/// For each minion, the pillars of so many environments are kept beside its own.
+/// For each minion, the pillars of this many environments are kept beside its own.
 const MAX_PILLARENVS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -27,7 +27,8 @@ impl Kind {
     }
 }
 
-/// What a minion asked for with the pillar that is cached as its own. Salt keeps no record of it.
+/// The environments that a minion asked for with the pillar that is cached as its own. Salt keeps
+/// no record of them.
 #[derive(Default, PartialEq, Eq)]
 pub struct Environments {
     pub saltenv: Option<String>,
@@ -64,13 +65,14 @@ impl<'a> MinionData<'a> {
                 id,
                 &msgpack::encode_maps(&[("grains", grains), ("pillar", pillar)]),
             ),
-            Series::V3008 => self
-                .write(Kind::Grains, id, &msgpack::encode_map(grains))
-                .and_then(|()| self.write(Kind::Pillar, id, &msgpack::encode_map(pillar))),
+            Series::V3008 => {
+                self.write(Kind::Grains, id, &msgpack::encode_map(grains))?;
+                self.write(Kind::Pillar, id, &msgpack::encode_map(pillar))
+            }
         }
     }
 
-    /// Leaves the pillar as it is.
+    /// Saves the grains, and leaves the pillar as it is.
     pub fn save_grains(self, id: &MinionId, grains: &Map) -> Result<()> {
         match self.series {
             Series::V3006 => {
@@ -80,18 +82,21 @@ impl<'a> MinionData<'a> {
         }
     }
 
-    /// The name under which 3008 keeps a minion's pillar of one environment, if a file can have it.
+    /// Returns the name under which 3008 keeps a minion's pillar of one environment, unless no file
+    /// can have that name.
     pub fn pillar_key(id: &MinionId, pillarenv: &str) -> Option<MinionId> {
         MinionId::parse(&format!("{id}:{pillarenv}")).ok()
     }
 
-    /// As 3008 does. The environment that was first asked for makes room when there are too many.
+    /// Saves a pillar as `ID:pillarenv`, as 3008 does. When the minion has too many, the one that
+    /// it asked for first is removed.
     pub fn save_under_pillarenv(self, id: &MinionId, pillarenv: &str, pillar: &Map) -> Result<()> {
         let Some(key) = Self::pillar_key(id, pillarenv) else { return Ok(()) };
         let mut names = self.pillarenvs(id);
         if !names.iter().any(|name| name == pillarenv) {
             if names.len() >= MAX_PILLARENVS {
-                self.remove_pillarenv(id.as_str(), &format!("{id}:{}", names.remove(0)))?;
+                let oldest = names.remove(0);
+                self.remove_pillarenv(id.as_str(), &format!("{id}:{oldest}"))?;
             }
             names.push(pillarenv.into());
             let record = map! { "version" => 1, "names" => Value::from_iter(names) };
@@ -100,7 +105,7 @@ impl<'a> MinionData<'a> {
         self.write(Kind::Pillar, &key, &msgpack::encode_map(pillar))
     }
 
-    /// The next save replaces a damaged record.
+    /// A damaged record counts as empty, and the next save replaces it.
     fn pillarenvs(self, id: &MinionId) -> Vec<String> {
         let record = disk::read_value(&self.pillarenvs_path(id)).unwrap_or_default();
         let names = record.field("names").as_list().unwrap_or_default();
@@ -125,7 +130,7 @@ impl<'a> MinionData<'a> {
         disk::remove(&store.path(Kind::Pillar, &file)).map(drop)
     }
 
-    /// Whether a pillar has been cached as this minion's own, even if a runner has cleared it since.
+    /// Whether a pillar has ever been cached as this minion's own, even if a runner has cleared it.
     pub fn has_had_pillar(self, id: &MinionId) -> bool {
         self.environments_path(id).exists() || self.path(Kind::Pillar, id).exists()
     }
@@ -141,7 +146,11 @@ impl<'a> MinionData<'a> {
     }
 
     pub fn save_environments(self, id: &MinionId, asked: &Environments) -> Result<()> {
-        let record = map! { "version" => 1, "saltenv" => asked.saltenv.as_ref(), "pillarenv" => asked.pillarenv.as_ref() };
+        let record = map! {
+            "version" => 1,
+            "saltenv" => asked.saltenv.as_ref(),
+            "pillarenv" => asked.pillarenv.as_ref(),
+        };
         write_if_changed(&self.environments_path(id), &msgpack::encode_map(&record))
     }
 
@@ -149,12 +158,14 @@ impl<'a> MinionData<'a> {
         self.cachedir.join("saltern/environments").join(id.as_str())
     }
 
-    /// In both layouts, so that a later minion of the same name inherits nothing.
+    /// Removes a minion's data in the layouts of both series, so that a later minion of the same
+    /// name inherits nothing.
     pub fn forget(self, id: &MinionId) -> Result<()> {
         self.forget_all(std::slice::from_ref(id))
     }
 
-    /// Salt keeps no record of a minion's `ID:pillarenv` files, so they are listed, once for all `ids`.
+    /// Does as [`forget`](Self::forget) for many minions. Salt keeps no record of a minion's
+    /// `ID:pillarenv` files, so their directory is listed, once for all `ids`.
     pub fn forget_all(self, ids: &[MinionId]) -> Result<()> {
         if ids.is_empty() {
             return Ok(());
@@ -204,17 +215,16 @@ impl<'a> MinionData<'a> {
 
     pub fn path(self, kind: Kind, id: &MinionId) -> PathBuf {
         match self.series {
-            Series::V3006 => self
-                .cachedir
-                .join("minions")
-                .join(id.as_str())
-                .join(if kind == Kind::Mine { "mine.p" } else { "data.p" }),
+            Series::V3006 => {
+                let file = if kind == Kind::Mine { "mine.p" } else { "data.p" };
+                self.cachedir.join("minions").join(id.as_str()).join(file)
+            }
             Series::V3008 => self.cachedir.join(kind.name()).join(format!("{id}.p")),
         }
     }
 }
 
-/// What may be the `ID` of the key `ID:pillarenv`, longest first.
+/// Returns each text that may be the `ID` of the key `ID:pillarenv`, longest first.
 fn possible_ids(key: &str) -> impl Iterator<Item = &str> {
     key.rmatch_indices(':').map(|(at, _)| &key[..at])
 }

@@ -12,7 +12,7 @@ const MAX_FILES: usize = 1_000_000;
 
 type Times = BTreeMap<String, f64>;
 
-/// Absolute paths, sorted.
+/// The files that differ from the last look. Each list holds absolute paths, and is sorted.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Changes {
     pub added: Vec<String>,
@@ -26,7 +26,7 @@ impl Changes {
     }
 }
 
-/// Looks at the roots again, and gives what differs from the last look.
+/// Looks at the roots again, and returns what differs from the last look.
 pub fn update(
     cachedir: &Path,
     roots: Vec<PathBuf>,
@@ -44,6 +44,8 @@ pub fn update(
             Some(_) => {}
         }
     }
+
+    // A file that cannot be looked at keeps its earlier time, and does not count as removed.
     let mut kept = now;
     for (file, time) in before {
         if unreadable.iter().any(|dir| Path::new(&file).starts_with(dir)) {
@@ -67,7 +69,8 @@ fn parse(text: &str) -> Times {
     text.lines().filter_map(entry).collect()
 }
 
-/// Also gives the paths that could not be looked at. As in Salt, no link to a directory is followed.
+/// Returns the files' times, and the paths that could not be looked at. As in Salt, no link to a
+/// directory is followed.
 fn scan(
     mut dirs: Vec<PathBuf>,
     is_ignored: impl Fn(&str) -> bool,
@@ -104,7 +107,7 @@ fn scan(
     Ok((times, unreadable))
 }
 
-/// Rounded as Python rounds it, so that Salt finds the same number.
+/// The time is rounded as Python rounds it, so that Salt finds the same number.
 fn python_mtime(file: &fs::Metadata) -> f64 {
     file.mtime() as f64 + 1e-9 * file.mtime_nsec() as f64
 }

@@ -10,7 +10,8 @@ use saltern_common::crypto::{SealingKey, Secret};
 use crate::disk::{At, Draft, Error, PRIVATE_FILE, Result};
 
 pub fn read(cachedir: &Path, user: &str) -> Result<Option<Secret>> {
-    let (path, mut key) = (path(cachedir, user)?, Vec::new());
+    let path = path(cachedir, user)?;
+    let mut key = Vec::new();
     // The user owns the file, and can make it any size.
     let found = File::open(&path)
         .and_then(|file| file.take(256).read_to_end(&mut key))
@@ -18,7 +19,8 @@ pub fn read(cachedir: &Path, user: &str) -> Result<Option<Secret>> {
     Ok(found.map(|_| Secret::new(String::from_utf8_lossy(&key))))
 }
 
-/// Keeps a sound key that is there already, so that a running `salt-api` outlives a restart.
+/// Returns the user's key, and makes one if needed. A sound key that is there already is kept, so
+/// that a running `salt-api` outlives a restart.
 pub fn ensure(cachedir: &Path, user: &str, owner: Option<u32>) -> Result<Secret> {
     if let Some(key) = read(cachedir, user)?.filter(|key| SealingKey::parse(key.expose()).is_ok()) {
         return Ok(key);

@@ -15,9 +15,14 @@ use crate::disk::{At, Error, Result};
 
 pub(super) const FETCH_DEADLINE: Duration = Duration::from_secs(300);
 pub(super) const LOCAL_DEADLINE: Duration = Duration::from_secs(50);
+const SHORTEST_POLL: Duration = Duration::from_millis(1);
+const LONGEST_POLL: Duration = Duration::from_millis(100);
 const MAX_OUTPUT: u64 = 16 << 20;
 /// `printf` is built into the shell, so the login is never an argument of any process.
-const LOGIN_HELPER: &str = r#"!answer() { if [ "$1" = get ]; then printf 'username=%s\npassword=%s\n' "$SALTERN_GIT_USER" "$SALTERN_GIT_PASSWORD"; fi; }; answer"#;
+const LOGIN_HELPER: &str = concat!(
+    r#"!answer() { if [ "$1" = get ]; then printf 'username=%s\npassword=%s\n' "#,
+    r#""$SALTERN_GIT_USER" "$SALTERN_GIT_PASSWORD"; fi; }; answer"#,
+);
 
 pub(super) fn git(repository: &Path) -> Command {
     let mut git = Command::new("git");
@@ -72,7 +77,8 @@ pub(super) fn git_with_remote(repository: &Path, source: &GitSource) -> Command 
     git
 }
 
-/// Who may be told the login of this URL. A server may move a client to https, but not back.
+/// Returns the origins that may be told the login of this URL. A server may move a client to https,
+/// but not back.
 fn origins(url: &str) -> Vec<String> {
     let (scheme, rest) = url.split_once("://").unwrap_or_default();
     let host = rest.split(['/', '?', '#']).next().unwrap_or_default();
@@ -85,31 +91,32 @@ fn origins(url: &str) -> Vec<String> {
     }
 }
 
-/// Gives what it printed, which is gathered in unnamed files in `scratch`.
+/// Returns what git printed, which is gathered in unnamed files in `scratch`.
 pub(super) fn run(git: &mut Command, scratch: &Path, limit: Duration) -> Result<String> {
-    let mut out = tempfile::tempfile_in(scratch).at(scratch)?;
-    let mut complaints = tempfile::tempfile_in(scratch).at(scratch)?;
+    let mut stdout = tempfile::tempfile_in(scratch).at(scratch)?;
+    let mut stderr = tempfile::tempfile_in(scratch).at(scratch)?;
     git.process_group(0)
         .stdin(Stdio::null())
-        .stdout(out.try_clone().at(scratch)?)
-        .stderr(complaints.try_clone().at(scratch)?);
+        .stdout(stdout.try_clone().at(scratch)?)
+        .stderr(stderr.try_clone().at(scratch)?);
     let program = Path::new("git");
     let mut child = git.spawn().at(program)?;
+
     let began = Instant::now();
     let status = loop {
         if let Some(status) = child.try_wait().at(program)? {
             break status;
         }
         if began.elapsed() > limit {
-            let _ =
-                killpg(Pid::from_raw(child.id() as i32), Signal::SIGKILL).map(|()| child.wait());
+            if killpg(Pid::from_raw(child.id() as i32), Signal::SIGKILL).is_ok() {
+                let _ = child.wait();
+            }
             return Err(Error::other(program, format!("it took more than {} s", limit.as_secs())));
         }
-        thread::sleep(
-            (began.elapsed() / 10).clamp(Duration::from_millis(1), Duration::from_millis(100)),
-        );
+        thread::sleep((began.elapsed() / 10).clamp(SHORTEST_POLL, LONGEST_POLL));
     };
-    let file = if status.success() { &mut out } else { &mut complaints };
+
+    let file = if status.success() { &mut stdout } else { &mut stderr };
     let mut bytes = Vec::new();
     file.rewind().and_then(|()| file.take(MAX_OUTPUT).read_to_end(&mut bytes)).at(scratch)?;
     let text = String::from_utf8_lossy(&bytes);
@@ -123,8 +130,9 @@ pub(super) fn run(git: &mut Command, scratch: &Path, limit: Duration) -> Result<
     Ok(text.into())
 }
 
-fn cause(complaints: &str) -> String {
-    let line = complaints
+/// Returns git's first error, without any URL that holds a login.
+fn cause(stderr: &str) -> String {
+    let line = stderr
         .lines()
         .find(|line| !line.is_empty() && !line.starts_with("warning"))
         .unwrap_or("it failed");

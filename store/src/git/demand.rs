@@ -1,10 +1,8 @@
 //! How a worker asks the master to fetch a mirror: by an empty file, which the master takes away.
 
-use std::fs;
-use std::path::Path;
 use std::time::Duration;
 
-use super::Mirror;
+use super::{Mirror, age};
 use crate::disk::{self, Draft, PRIVATE_FILE, Result};
 
 const OPEN: &str = "demand";
@@ -13,7 +11,8 @@ const MET: &str = "demand-met";
 const PAUSE: Duration = Duration::from_secs(10);
 
 impl Mirror<'_> {
-    /// Whether a fetch will follow. None does if a demand was met a moment ago.
+    /// Asks for a fetch, and returns whether one will follow. No fetch follows if a demand was met
+    /// a moment ago.
     pub fn demand_fetch(&self) -> Result<bool> {
         if self.open_demand().is_some() {
             return Ok(true);
@@ -24,7 +23,7 @@ impl Mirror<'_> {
         Draft::new(&self.dir.join(OPEN), b"", PRIVATE_FILE)?.create().map(|_| true)
     }
 
-    /// For how long a demand has been waiting, if one is.
+    /// Returns for how long a demand has been waiting, if there is one.
     pub fn open_demand(&self) -> Option<Duration> {
         age(&self.dir.join(OPEN))
     }
@@ -34,8 +33,4 @@ impl Mirror<'_> {
         let noted = Draft::new(&self.dir.join(MET), b"", PRIVATE_FILE).and_then(Draft::replace);
         disk::remove(&self.dir.join(OPEN)).and(noted)
     }
-}
-
-fn age(file: &Path) -> Option<Duration> {
-    Some(fs::metadata(file).ok()?.modified().ok()?.elapsed().unwrap_or_default())
 }

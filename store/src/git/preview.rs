@@ -5,7 +5,8 @@ use super::{Mirror, Refs};
 use crate::disk::{At, Result};
 
 impl Mirror<'_> {
-    /// Logs in as a fetch does, and leaves the mirror alone. A tag has its own id, not its commit's.
+    /// Logs in as a fetch does, and leaves the mirror alone. An annotated tag is given with its own
+    /// id, not with that of its commit.
     pub fn preview(&self) -> Result<Refs> {
         let cachedir = tempfile::tempdir().at(&std::env::temp_dir())?;
         let scratch = Mirror::new(cachedir.path(), self.source)?;
@@ -18,12 +19,12 @@ impl Mirror<'_> {
             commits.extend(names.map(|name| (name, commit)));
         }
         let commits = commits.iter().map(|(name, commit)| (name.as_str(), *commit));
-        // Whoever looks may have no right to read the mirror.
+        // The user who asks may have no right to read the mirror.
         Ok(Refs::new(commits, self.refs().ok().flatten().as_ref()))
     }
 }
 
-/// What `refspec` makes of the remote's ref `name`.
+/// Returns the name that `refspec` gives to the remote's ref `name`, if it matches that.
 fn local_name(refspec: &str, name: &str) -> Option<String> {
     let (from, to) = refspec.trim_start_matches('+').split_once(':')?;
     match from.split_once('*') {

@@ -1,4 +1,4 @@
-//! Salt's own copies of the git remotes, which `salt-run` and the plug-in host read and never fetch.
+//! Salt's own copies of the git remotes, which `salt-run` and the plug-in host read.
 //!
 //! Salt makes each copy, empty. It is then filled from the mirror, so both hold the same commits.
 //! A runner such as `fileserver.update` does fetch a copy, and that tells the master to fetch too.
@@ -16,9 +16,11 @@ use super::Mirror;
 use super::command::{self, FETCH_DEADLINE};
 use crate::disk::{self, At, Draft, PRIVATE_FILE, Result};
 
-/// In a copy's git directory: the [`Revision`] of the mirror's refs that it was last filled from.
+/// The file in a copy's git directory that holds the [`FileVersion`] of the mirror's refs, as they
+/// were when the copy was last filled.
 const FILLED_FROM: &str = "saltern-filled";
-/// In a copy's git directory: the [`Revision`] of its `FETCH_HEAD` when the mirror was last fetched.
+/// The file in a copy's git directory that holds the [`FileVersion`] of its `FETCH_HEAD`, as that
+/// was when the mirror was last fetched.
 const FOLLOWED: &str = "saltern-followed";
 /// Salt's own directories, beside those of the remotes.
 const RESERVED: [&str; 4] = ["hash", "links", "refs", "work"];
@@ -27,26 +29,28 @@ const MAX_DEPTH: usize = 8;
 const REFSPECS: [&str; 3] =
     ["+refs/remotes/*:refs/remotes/*", "^refs/remotes/origin/HEAD", "+refs/tags/*:refs/tags/*"];
 
-/// `cachedir/gitfs` or `cachedir/git_pillar`.
+/// The directory `cachedir/gitfs` or `cachedir/git_pillar`.
 #[derive(Clone)]
 pub struct SaltCache {
     dir: PathBuf,
     file_lists: PathBuf,
 }
 
+/// One repository in a [`SaltCache`].
 pub struct SaltCopy {
     cache: SaltCache,
     git_dir: PathBuf,
     update_lock: PathBuf,
 }
 
-/// Differs after any write to a file. It is only ever compared, so one in another format is stale.
-struct Revision(String);
+/// A text that differs after any write to a file. It is only ever compared, so a text in another
+/// format counts as stale.
+struct FileVersion(String);
 
 /// A fetch that one of Salt's runners has made.
 pub struct SaltFetch {
-    revision: Revision,
-    /// How long ago it ended.
+    version: FileVersion,
+    /// The time since the fetch ended.
     pub age: Duration,
 }
 
@@ -56,10 +60,10 @@ impl SaltCache {
         Self { dir: cachedir.join(role), file_lists: cachedir.join("file_lists").join(role) }
     }
 
-    /// The copies that Salt has made of the remote that it calls `name`.
+    /// Returns the copies that Salt has made of the remote that it calls `name`.
     pub fn copies(&self, name: &str) -> Result<Vec<SaltCopy>> {
         let mut copies = Vec::new();
-        let mut waiting = Vec::from_iter(place_of(name).map(|place| (place, 0)));
+        let mut waiting = Vec::from_iter(relative_dir(name).map(|place| (place, 0)));
         while let Some((parent, depth)) = waiting.pop() {
             for step in disk::list(&self.dir.join(&parent))? {
                 let relative = parent.join(step);
@@ -87,7 +91,8 @@ impl SaltCache {
 
     /// Removes the copies of all remotes but these.
     pub fn retain(&self, names: &[&str]) -> Result<()> {
-        let kept: Vec<_> = RESERVED.iter().chain(names).filter_map(|name| place_of(name)).collect();
+        let kept: Vec<_> =
+            RESERVED.iter().chain(names).filter_map(|name| relative_dir(name)).collect();
         for entry in disk::list(&self.dir)? {
             let is_kept = kept.iter().any(|place| place.starts_with(&entry));
             let dir = self.dir.join(entry);
@@ -100,20 +105,20 @@ impl SaltCache {
 }
 
 impl SaltCopy {
-    /// The last fetch of this copy, if it has ended and the mirror has not been fetched since.
+    /// Returns this copy's last fetch, if that has ended and the mirror has not been fetched since.
     pub fn unfollowed_fetch(&self) -> Option<SaltFetch> {
         let fetch_head = fs::metadata(self.git_dir.join("FETCH_HEAD")).ok()?;
-        let revision = Revision::of(&fetch_head);
-        if self.is_marked(FOLLOWED, &revision) || self.is_being_fetched() {
+        let version = FileVersion::of(&fetch_head);
+        if self.is_marked(FOLLOWED, &version) || self.is_being_fetched() {
             return None;
         }
         let age = fetch_head.modified().ok()?.elapsed().unwrap_or_default();
-        Some(SaltFetch { revision, age })
+        Some(SaltFetch { version, age })
     }
 
     /// Notes that a fetch of the mirror, begun after `fetch`, has ended.
     pub fn mark_followed(&self, fetch: &SaltFetch) -> Result<()> {
-        self.mark(FOLLOWED, &fetch.revision)
+        self.mark(FOLLOWED, &fetch.version)
     }
 
     /// Has the next [`fill`](Self::fill) run, even if the mirror has not changed.
@@ -121,13 +126,13 @@ impl SaltCopy {
         disk::remove(&self.git_dir.join(FILLED_FROM)).map(drop)
     }
 
-    /// Gives it the branches and tags of the mirror, unless it has them. One copy must not be filled
-    /// twice at once.
+    /// Gives the copy the branches and tags of the mirror, unless it has them. One copy must not be
+    /// filled twice at once.
     pub fn fill(&self, mirror: &Mirror<'_>) -> Result<()> {
         let refs = mirror.refs_path();
         let Some(metadata) = fs::metadata(&refs).if_present(&refs)? else { return Ok(()) };
-        let revision = Revision::of(&metadata);
-        if self.is_marked(FILLED_FROM, &revision) {
+        let version = FileVersion::of(&metadata);
+        if self.is_marked(FILLED_FROM, &version) {
             return Ok(());
         }
         let mut git = command::git(&self.git_dir);
@@ -137,7 +142,7 @@ impl SaltCopy {
             .args(REFSPECS);
         command::run(&mut git, mirror.dir(), FETCH_DEADLINE)?;
         self.cache.forget_lists()?;
-        self.mark(FILLED_FROM, &revision)
+        self.mark(FILLED_FROM, &version)
     }
 
     /// Salt's lock is respected but never taken: a runner that met it would skip its fetch, and the
@@ -151,26 +156,26 @@ impl SaltCopy {
         holder().is_some_and(|pid| kill(pid, None) != Err(Errno::ESRCH))
     }
 
-    fn is_marked(&self, name: &str, revision: &Revision) -> bool {
-        fs::read_to_string(self.git_dir.join(name)).is_ok_and(|text| text == revision.0)
+    fn is_marked(&self, name: &str, version: &FileVersion) -> bool {
+        fs::read_to_string(self.git_dir.join(name)).is_ok_and(|text| text == version.0)
     }
 
-    fn mark(&self, name: &str, revision: &Revision) -> Result<()> {
+    fn mark(&self, name: &str, version: &FileVersion) -> Result<()> {
         // A draft would make the directory again, and Salt would refuse that as a broken copy.
         fs::metadata(&self.git_dir).at(&self.git_dir)?;
-        Draft::new(&self.git_dir.join(name), revision.0.as_bytes(), PRIVATE_FILE)?.replace()
+        Draft::new(&self.git_dir.join(name), version.0.as_bytes(), PRIVATE_FILE)?.replace()
     }
 }
 
-impl Revision {
+impl FileVersion {
     fn of(file: &fs::Metadata) -> Self {
         Self(format!("v1 {} {} {}.{}", file.ino(), file.size(), file.mtime(), file.mtime_nsec()))
     }
 }
 
-/// Where in the cache Salt keeps a remote of this name. A fill prunes branches and tags, so a name that
-/// leads to other repositories has no place.
-fn place_of(name: &str) -> Option<PathBuf> {
+/// Returns where in the cache Salt keeps a remote of this name. A fill prunes branches and tags, so
+/// a name that leads to other repositories gets `None`.
+fn relative_dir(name: &str) -> Option<PathBuf> {
     let steps = Path::new(name).components();
     let place: PathBuf =
         steps.filter(|step| !matches!(step, Component::RootDir | Component::CurDir)).collect();
