@@ -1,6 +1,6 @@
-//! Who is publishing, and what they may.
+//! Who is publishing, and what they may do.
 
-use saltern_common::target::{Dialect, Target};
+use saltern_common::target::{ParseOptions, Target};
 use saltern_common::{Map, MinionId, Value};
 use saltern_config::acl::{Arguments, Grant, Verdict};
 
@@ -15,21 +15,23 @@ pub(crate) enum Rights<'a> {
     Only(Vec<&'a Grant>),
     OfPeer {
         grants: Vec<&'a Grant>,
-        /// The arguments of a single function before they were read as YAML, which is when Salt checks them.
+        /// The arguments of a single function before they were read as YAML. Salt checks them in
+        /// that form.
         written: Option<&'a [Value]>,
     },
 }
 
-/// From the least to the most.
+/// How far a job is allowed. The variants go from the least to the most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Permission {
     Refused,
-    /// Holds for the minions that were checked, and for no other that might match the target.
+    /// The job may go to the minions that were checked, and to no other that might match.
     OnTheseMinions,
     Anywhere,
 }
 
-/// By the login that `credentials` gave if they offer one, and otherwise by the key in `load`.
+/// Returns the user's name and rights. They come from `login` if `credentials` offer one, and
+/// otherwise from the key in `load`.
 pub(crate) fn identify<'a>(
     context: &Context<'a>,
     login: Option<&'a Login>,
@@ -43,17 +45,21 @@ pub(crate) fn identify<'a>(
     }
 }
 
-/// The key decides who someone is. The name in the request is believed only of the master's own user.
+/// The key decides who someone is. The name in the request is believed only if the key is that of
+/// the master's own user.
 fn by_key<'a>(context: &Context<'a>, load: &Map) -> Option<(String, Rights<'a>)> {
     let config = context.config;
     let owner = key_owner(context, load)?;
     let claimed = load.text("user").unwrap_or(owner);
-    let restricted_user = match claimed.strip_prefix("sudo_") {
-        _ if !context.snapshot.administrators.contains(owner) => {
-            Some(claimed).filter(|claimed| claimed == owner)?
+    let restricted_user = if context.snapshot.administrators.contains(owner) {
+        match claimed.strip_prefix("sudo_") {
+            Some(user) if config.sudo_acl && !config.publisher_acl.is_empty() => user,
+            _ => return Some((claimed.into(), Rights::Everything)),
         }
-        Some(user) if config.sudo_acl && !config.publisher_acl.is_empty() => user,
-        _ => return Some((claimed.into(), Rights::Everything)),
+    } else if claimed == owner {
+        claimed
+    } else {
+        return None;
     };
     let grants = config.publisher_acl.grants(restricted_user);
     (!grants.is_empty()).then(|| (claimed.into(), Rights::Only(grants)))
@@ -65,7 +71,7 @@ fn key_owner<'a>(context: &Context<'a>, load: &Map) -> Option<&'a String> {
 }
 
 /// A syndic publishes with the master's own key, and sends along the access list of the user above.
-/// An empty list is that of a user whom none binds.
+/// An empty list means that no list restricts that user.
 pub(crate) fn grants_from_syndic(context: &Context<'_>, load: &Map) -> Option<Vec<Grant>> {
     let options = load.field("kwargs").as_map().filter(|options| !logins::is_offered(options))?;
     let list = Some(options.field("auth_list")).filter(|list| list.is_truthy())?;
@@ -74,7 +80,7 @@ pub(crate) fn grants_from_syndic(context: &Context<'_>, load: &Map) -> Option<Ve
 }
 
 impl Rights<'_> {
-    /// `client` is `runner` or `wheel`.
+    /// Whether a function may run on the master. `client` is `runner` or `wheel`.
     pub(crate) fn permit_on_master(
         &self,
         client: &str,
@@ -87,8 +93,8 @@ impl Rights<'_> {
         verdict == Some(Verdict::Granted)
     }
 
-    /// Every call of `job` must be granted, each for all of `minions`. If the grants limit arguments,
-    /// the job is left with exactly those that were checked.
+    /// Every call of `job` must be granted, each for all of `minions`. If the grants limit
+    /// arguments, the job is left with exactly those that were checked.
     pub(crate) fn permit(
         &self,
         context: &Context<'_>,
@@ -103,6 +109,7 @@ impl Rights<'_> {
         let Some(calls) = calls(job) else { return Permission::Refused };
         let may_find_jobs = matches!(self, Self::Only(_)) && !grants.is_empty();
         let limits_arguments = grants.iter().any(|grant| grant.limits_arguments());
+
         let mut permission = Permission::Anywhere;
         let mut checked = Vec::new();
         for (function, arguments) in calls {
@@ -135,9 +142,9 @@ fn permit_call(
     minions: &[MinionId],
 ) -> Permission {
     let covers = |target: &String| {
-        let dialect = Dialect::new(&context.config.nodegroups);
-        Target::parse("compound", &target.into(), dialect).is_ok_and(|target| {
-            context.fleet.among(context.config, &target, minions).len() == minions.len()
+        let options = ParseOptions::new(&context.config.nodegroups);
+        Target::parse("compound", &target.into(), options).is_ok_and(|target| {
+            context.fleet.select_among(context.config, &target, minions).len() == minions.len()
         })
     };
     let mut permission = Permission::Refused;

@@ -37,8 +37,9 @@ pub(crate) fn accepts(config: &Config, id: &MinionId, grains: &Value) -> bool {
 }
 
 /// A ticket in `minions_autosign` is good for one key.
-pub(crate) fn use_up(config: &Config, id: &MinionId) -> Result<()> {
-    Ok(disk::remove(&ticket(config, id)).map(drop)?)
+pub(crate) fn remove_ticket(config: &Config, id: &MinionId) -> Result<()> {
+    disk::remove(&ticket(config, id))?;
+    Ok(())
 }
 
 fn ticket(config: &Config, id: &MinionId) -> PathBuf {
@@ -53,22 +54,26 @@ fn has_fresh_ticket(config: &Config, id: &MinionId) -> bool {
     })
 }
 
+/// A file that cannot be read or trusted has no rules.
 fn trusted_rules(config: &Config, path: &Path) -> Vec<String> {
-    let checked = || {
-        let Ok(file) = fs::metadata(path) else { return rules(path) };
-        let group = Gid::from_raw(file.gid());
-        let trusts_group =
-            config.permissive_pki_access && (getegid() == group || getgroups()?.contains(&group));
-        ensure!(
-            file.mode() & if trusts_group { 0o002 } else { 0o022 } == 0,
-            "others can write {}; run `chmod go-w` on it",
-            path.display()
-        );
-        rules(path)
-    };
-    checked()
+    ensure_others_cannot_write(config, path)
+        .and_then(|()| rules(path))
         .inspect_err(|error| log::warn!("no key is accepted by this rule: {error:#}"))
         .unwrap_or_default()
+}
+
+fn ensure_others_cannot_write(config: &Config, path: &Path) -> Result<()> {
+    let Ok(file) = fs::metadata(path) else { return Ok(()) };
+    let group = Gid::from_raw(file.gid());
+    let trusts_group =
+        config.permissive_pki_access && (getegid() == group || getgroups()?.contains(&group));
+    let forbidden_bits = if trusts_group { 0o002 } else { 0o022 };
+    ensure!(
+        file.mode() & forbidden_bits == 0,
+        "others can write {}; run `chmod go-w` on it",
+        path.display()
+    );
+    Ok(())
 }
 
 fn rules(path: &Path) -> Result<Vec<String>> {

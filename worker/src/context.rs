@@ -15,9 +15,9 @@ use saltern_store::{JobCache, KeyStore, MinionData, key_change};
 
 use crate::files::{FileCache, RootGuard};
 use crate::fleet::Fleet;
-use crate::session::Proofs;
+use crate::session::SessionCache;
 
-/// One generation. What is cached under its settings goes with it.
+/// One generation of the settings. What is cached under those settings is dropped with them.
 pub(crate) struct Snapshot {
     pub(crate) config: Config,
     pub(crate) host_generation: Generation,
@@ -33,11 +33,11 @@ pub(crate) struct Keys {
     pub(crate) master: PrivateKey,
     pub(crate) master_public_pem: String,
     pub(crate) publish: Secret,
-    /// Proves to a minion that the publish key is ours. It is the same for all, so it is made once.
+    /// The proof to a minion that the publish key is ours. All get the same, so it is made once.
     publish_signature: std::sync::OnceLock<Vec<u8>>,
     pub(crate) session_secret: SealingKey,
     pub(crate) epoch: u64,
-    pub(crate) proofs: Proofs,
+    pub(crate) sessions: SessionCache,
 }
 
 pub(crate) struct Context<'a> {
@@ -45,11 +45,13 @@ pub(crate) struct Context<'a> {
     pub(crate) config: &'a Config,
     pub(crate) keys: &'a Keys,
     pub(crate) fleet: &'a Fleet,
-    /// When the master took the request. Unique, and the same if the request is repeated.
+    /// The time at which the master took the request. No other request has it, and a repeat does.
     pub(crate) stamp: Timestamp,
+    /// What the plug-in host has answered for this request so far, by topic.
     pub(crate) answers: &'a BTreeMap<String, Answer>,
-    /// For the rest of this request's batch.
+    /// Whether other requests of the same batch wait for this one.
     pub(crate) others_wait: bool,
+    /// What the master is to do, once, when the handler has finished.
     pub(crate) effects: Vec<Effect>,
 }
 
@@ -88,7 +90,7 @@ impl Keys {
             publish_signature: Default::default(),
             session_secret: SealingKey::parse(sent.session_secret.expose())?,
             epoch: sent.epoch,
-            proofs: Proofs::default(),
+            sessions: SessionCache::default(),
         })
     }
 
@@ -96,16 +98,15 @@ impl Keys {
         if let Some(signature) = self.publish_signature.get() {
             return Ok(signature.clone());
         }
-        let signature = self
-            .master
-            .sign_x931(HashType::Sha256.hex(self.publish.expose().as_bytes())?.as_bytes())?;
+        let digest = HashType::Sha256.hex(self.publish.expose().as_bytes())?;
+        let signature = self.master.sign_x931(digest.as_bytes())?;
         Ok(self.publish_signature.get_or_init(|| signature).clone())
     }
 }
 
 impl<'a> Context<'a> {
-    /// Anyone can cause these lines, so only one a second is a warning.
-    pub(crate) fn level_for_strangers(&self) -> log::Level {
+    /// Returns the level for a log line that anyone can cause. Only one a second is a warning.
+    pub(crate) fn rate_limited_level(&self) -> log::Level {
         static LAST_WARNING: AtomicI64 = AtomicI64::new(0);
         let now = self.stamp.as_second();
         if LAST_WARNING.fetch_max(now, Ordering::Relaxed) < now {
@@ -115,7 +116,7 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// The name under which the master's own jobs are listed.
+    /// Returns the name under which the master's own jobs are listed.
     pub(crate) fn own_user(&self) -> &'a str {
         self.snapshot.administrators.first().map_or("root", String::as_str)
     }
@@ -152,6 +153,7 @@ impl<'a> Context<'a> {
         MinionData::new(&self.config.cachedir, self.config.saltern.salt_version)
     }
 
+    /// Returns an event as it travels on the bus.
     pub(crate) fn pack(&self, tag: impl Into<String>, data: Map) -> Bytes {
         Event::new(tag, data)
             .pack(self.config.saltern.salt_version, self.config.max_event_size.count())

@@ -2,7 +2,7 @@
 
 use std::panic::{self, AssertUnwindSafe};
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, bail};
 use saltern_common::ipc::{Effect, Lane, Request, Response};
 use saltern_common::{Map, Value, map, msgpack};
 
@@ -15,13 +15,15 @@ use crate::{
 };
 
 const PROTOCOL_VERSION: i64 = 3;
-/// Makes a minion sign in again and resend.
+/// This reply makes a minion sign in again and resend.
 const BAD_LOAD: &str = "bad load";
+/// The name under which a request is counted if its command is not known.
+const UNKNOWN_COMMAND: &str = "invalid";
 
 type ClearHandler = fn(&mut Context<'_>, Map) -> Result<Value>;
 type SealedHandler = fn(&mut Context<'_>, &Caller, Map) -> Result<Value>;
 
-/// Open to anyone who can reach the port.
+/// The commands of anyone who can reach the port.
 const CLEAR: &[(&str, ClearHandler)] = &[
     ("_auth", sign_in::sign_in),
     ("publish", publish::publish),
@@ -32,14 +34,14 @@ const CLEAR: &[(&str, ClearHandler)] = &[
     ("wheel", runners::wheel),
 ];
 
-/// Open to the master alone.
+/// The commands of the master alone.
 const OWN: &[(&str, ClearHandler)] = &[
     ("select", members::select),
     ("publish", publish::for_master),
     ("fingerprints", services::fingerprints),
 ];
 
-/// Open to accepted minions.
+/// The commands of accepted minions.
 const SEALED: &[(&str, SealedHandler)] = &[
     ("_return", returns::store),
     ("_minion_event", events::relay),
@@ -68,7 +70,7 @@ const SEALED: &[(&str, SealedHandler)] = &[
     ("_file_recv", files::receive),
 ];
 
-/// `None` if the request is slow and `others_wait`.
+/// Returns `None` if the request is slow and `others_wait`. It must then be made again, alone.
 pub(crate) fn respond(
     request: &Request,
     snapshot: &Snapshot,
@@ -86,7 +88,7 @@ pub(crate) fn respond(
         others_wait,
         effects: Vec::new(),
     };
-    let mut command = "invalid";
+    let mut command = UNKNOWN_COMMAND;
     let answer =
         panic::catch_unwind(AssertUnwindSafe(|| answer(&mut context, request, &mut command)));
     let answer = answer.unwrap_or_else(|_| bail!("its handler panicked"));
@@ -98,7 +100,8 @@ pub(crate) fn respond(
         Err(Ok(Deferred::UntilAlone)) => return None,
         Err(Err(error)) => {
             // Until the command is known, this may be any stranger, who must not fill the log.
-            let level = if command == "invalid" { log::Level::Info } else { log::Level::Error };
+            let level =
+                if command == UNKNOWN_COMMAND { log::Level::Info } else { log::Level::Error };
             log::log!(level, "refused a request ({command}): {error:#}");
             Some(BAD_LOAD.into())
         }
@@ -111,6 +114,8 @@ pub(crate) fn respond(
     })
 }
 
+/// Returns the reply, if the request gets one. `command` is set as soon as it is known, so that the
+/// caller has it after a failure or a panic too.
 fn answer(
     context: &mut Context<'_>,
     request: &Request,
@@ -118,49 +123,68 @@ fn answer(
 ) -> Result<Option<Value>> {
     if request.lane == Lane::Reactions {
         *command = "reaction";
-        return reactions::react(context, &request.payload).map(|()| None);
+        reactions::react(context, &request.payload)?;
+        return Ok(None);
     }
-    let mut envelope = msgpack::decode_map(&request.payload)?;
+    let envelope = msgpack::decode_map(&request.payload)?;
     if request.is_own {
-        let (name, handler) = OWN
-            .iter()
-            .find(|(name, _)| envelope.text("cmd") == Some(name))
-            .context("no such command")?;
-        *command = name;
-        return match handler(context, envelope) {
-            Err(error) if !error.is::<Deferred>() => {
-                Ok(Some(map! { "error" => format!("{error:#}") }.into()))
-            }
-            answer => answer.map(Some),
-        };
+        return answer_master(context, envelope, command).map(Some);
     }
     if envelope.field("version").as_int().is_none_or(|version: i64| version < PROTOCOL_VERSION) {
         log::log!(
-            context.level_for_strangers(),
-            "refused a peer with a protocol older than version {PROTOCOL_VERSION}; it needs Salt 3006.12, 3007.4 or later"
+            context.rate_limited_level(),
+            "refused a peer with a protocol older than version {PROTOCOL_VERSION}; it needs Salt \
+            3006.12, 3007.4 or later"
         );
         return Ok(Some(BAD_LOAD.into()));
     }
-    if envelope.text("enc") == Some("clear") {
-        let load = envelope.take("load").into_map().context("the load is not a map")?;
-        let Some((name, handler)) = CLEAR.iter().find(|(name, _)| load.text("cmd") == Some(name))
-        else {
-            return Ok(Some(Map::new().into()));
-        };
-        *command = name;
-        return handler(context, load).map(Some);
+    match envelope.text("enc") {
+        Some("clear") => answer_clear(context, envelope, command).map(Some),
+        Some("aes") => answer_sealed(context, request, &envelope, command),
+        _ => bail!("the envelope is neither clear nor sealed"),
     }
+}
 
-    ensure!(envelope.text("enc") == Some("aes"), "the envelope is neither clear nor sealed");
-    let (caller, load) = session::authenticate(context, &envelope)?;
+fn answer_master(
+    context: &mut Context<'_>,
+    load: Map,
+    command: &mut &'static str,
+) -> Result<Value> {
+    let (name, handler) = find_handler(OWN, &load).context("no such command")?;
+    *command = name;
+    match handler(context, load) {
+        Err(error) if !error.is::<Deferred>() => {
+            Ok(map! { "error" => format!("{error:#}") }.into())
+        }
+        answer => answer,
+    }
+}
+
+fn answer_clear(
+    context: &mut Context<'_>,
+    mut envelope: Map,
+    command: &mut &'static str,
+) -> Result<Value> {
+    let load = envelope.take("load").into_map().context("the load is not a map")?;
+    let Some((name, handler)) = find_handler(CLEAR, &load) else { return Ok(Map::new().into()) };
+    *command = name;
+    handler(context, load)
+}
+
+fn answer_sealed(
+    context: &mut Context<'_>,
+    request: &Request,
+    envelope: &Map,
+    command: &mut &'static str,
+) -> Result<Option<Value>> {
+    let (caller, load) = session::authenticate(context, envelope)?;
     if request.session_unknown {
         context.effects.push(Effect::LearnSession {
             minion: caller.id.clone(),
             key: caller.session.key_string(),
         });
     }
-    let Some((name, handler)) = SEALED.iter().find(|(name, _)| load.text("cmd") == Some(name))
-    else {
+    let Some((name, handler)) = find_handler(SEALED, &load) else {
         log::warn!(
             "{} asked for {:.64}, which saltern does not serve",
             caller.id,
@@ -169,22 +193,32 @@ fn answer(
         return caller.seal(&Map::new().into()).map(Some);
     };
     *command = name;
+
     let result = match handler(context, &caller, load) {
+        Ok(result) => result,
         Err(error) if error.is::<Deferred>() => return Err(error),
-        result => {
-            result.inspect_err(|error| log::error!("{name} from {} failed: {error:#}", caller.id))
+        Err(error) => {
+            log::error!("{name} from {} failed: {error:#}", caller.id);
+            match name {
+                // With no answer the minion sends its return again. With any answer it would not.
+                "_return" => return Ok(None),
+                "_pillar" => unavailable_pillar(),
+                _ => "".into(),
+            }
         }
     };
-    match (*name, result) {
-        // With no answer the minion sends its return again. With any answer it would not.
-        ("_return", Err(_)) => Ok(None),
-        ("_pillar", result) => caller
-            .seal_privately(context, result.unwrap_or_else(|_| unavailable_pillar()))
-            .map(Some),
-        (_, result) => caller.seal(&result.unwrap_or_else(|_| "".into())).map(Some),
+    match name {
+        "_pillar" => caller.seal_privately(context, result).map(Some),
+        _ => caller.seal(&result).map(Some),
     }
 }
 
+fn find_handler<H: Copy>(table: &[(&'static str, H)], load: &Map) -> Option<(&'static str, H)> {
+    let command = load.text("cmd")?;
+    table.iter().copied().find(|(name, _)| *name == command)
+}
+
 fn unavailable_pillar() -> Value {
-    map! { "_errors" => Value::from_iter(["The pillar could not be compiled. Please see master log for details."]) }.into()
+    let message = "The pillar could not be compiled. Please see master log for details.";
+    map! { "_errors" => Value::from_iter([message]) }.into()
 }

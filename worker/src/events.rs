@@ -47,6 +47,7 @@ pub(crate) fn relay(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
         }
         return Ok(Value::Nil);
     };
+
     if batch.len() > MAX_BATCH {
         log::warn!(
             "{} sent {} events at once; those after {MAX_BATCH} are dropped",
@@ -62,12 +63,8 @@ pub(crate) fn relay(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
             None => event,
         };
         if let Some(pretag) = load.text("pretag").filter(|pretag| pretag.len() <= MAX_TAG) {
-            fire(
-                context,
-                caller,
-                if pretag.is_empty() { tag.clone() } else { format!("{pretag}/{tag}") },
-                data.clone(),
-            );
+            let prefixed = if pretag.is_empty() { tag.clone() } else { format!("{pretag}/{tag}") };
+            fire(context, caller, prefixed, data.clone());
         }
         fire(context, caller, tag, data);
     }
@@ -76,10 +73,11 @@ pub(crate) fn relay(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
 
 fn fire(context: &mut Context<'_>, caller: &Caller, tag: String, mut data: Map) {
     if !is_open_to_minions(&tag) {
-        return log::warn!(
+        log::warn!(
             "dropped an event from {} with the reserved or malformed tag {tag:.100}",
             caller.id
         );
+        return;
     }
     // Stock `salt` takes any event under its job's tag for the result of the minion named here.
     if tag.starts_with("salt/job/") {

@@ -11,21 +11,21 @@ use std::sync::{Arc, Mutex};
 use anyhow::Result;
 use jiff::Timestamp;
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, WatchDescriptor};
-use saltern_common::target::{Subject, Target};
+use saltern_common::target::{MinionView, Target};
 use saltern_common::{MinionId, Value, lock};
 use saltern_config::Config;
 use saltern_store::{KeyState, KeyStore, Kind, MinionData, disk};
 
-use crate::files::Stamp;
+use crate::files::FileStamp;
 
-/// Beyond this, files are read each time.
+/// Once this much is kept, further files are read each time.
 const MAX_BYTES: usize = 256 << 20;
 
-/// It is keyed by path, so it holds across generations.
+/// What a worker has read about the minions. It is kept by path, so it holds across generations.
 #[derive(Default)]
 pub(crate) struct Fleet {
-    /// Checked by the directory's stamp, which also works for keys that are shared over NFS.
-    accepted: Mutex<Option<(Stamp, Arc<[MinionId]>)>>,
+    /// The list is checked by its directory's stamp, which also works for keys on NFS.
+    accepted: Mutex<Option<(FileStamp, Arc<[MinionId]>)>>,
     files: Mutex<WatchedFiles>,
 }
 
@@ -33,13 +33,13 @@ pub(crate) struct Fleet {
 struct WatchedFiles {
     inotify: Option<Inotify>,
     dirs: HashMap<WatchDescriptor, PathBuf>,
-    /// Empty for a file that is missing.
+    /// A file that is missing has an empty entry.
     contents: HashMap<PathBuf, Arc<[u8]>>,
     bytes: usize,
 }
 
 /// One minion, whose data is unpacked only if a target asks for it.
-pub(crate) struct Known<'a> {
+pub(crate) struct CachedMinion<'a> {
     id: &'a MinionId,
     fleet: &'a Fleet,
     store: Option<MinionData<'a>>,
@@ -48,11 +48,12 @@ pub(crate) struct Known<'a> {
 }
 
 impl Fleet {
-    /// Sorted.
+    /// Returns the accepted minions, sorted.
     pub(crate) fn accepted(&self, config: &Config) -> Result<Arc<[MinionId]>> {
-        let (keys, began) = (KeyStore::new(&config.pki_dir), Timestamp::now());
-        let (stamp, mut cached) =
-            (Stamp::of_path(&keys.dir(KeyState::Accepted)), lock(&self.accepted));
+        let keys = KeyStore::new(&config.pki_dir);
+        let began = Timestamp::now();
+        let stamp = FileStamp::of_path(&keys.dir(KeyState::Accepted));
+        let mut cached = lock(&self.accepted);
         if let Some((_, ids)) = cached.as_ref().filter(|(known, _)| Some(*known) == stamp) {
             return Ok(Arc::clone(ids));
         }
@@ -64,24 +65,24 @@ impl Fleet {
     }
 
     pub(crate) fn select(&self, config: &Config, target: &Target) -> Result<Vec<MinionId>> {
-        Ok(self.among(config, target, &self.accepted(config)?))
+        Ok(self.select_among(config, target, &self.accepted(config)?))
     }
 
-    pub(crate) fn among(
+    pub(crate) fn select_among(
         &self,
         config: &Config,
         target: &Target,
         ids: &[MinionId],
     ) -> Vec<MinionId> {
         lock(&self.files).forget_changed();
-        ids.iter().filter(|id| target.matches(&self.known(config, id))).cloned().collect()
+        ids.iter().filter(|id| target.matches(&self.minion(config, id))).cloned().collect()
     }
 
-    pub(crate) fn known<'a>(&'a self, config: &'a Config, id: &'a MinionId) -> Known<'a> {
+    pub(crate) fn minion<'a>(&'a self, config: &'a Config, id: &'a MinionId) -> CachedMinion<'a> {
         let store = config
             .minion_data_cache
             .then(|| MinionData::new(&config.cachedir, config.saltern.salt_version));
-        Known { id, fleet: self, store, grains: OnceCell::new(), pillar: OnceCell::new() }
+        CachedMinion { id, fleet: self, store, grains: OnceCell::new(), pillar: OnceCell::new() }
     }
 }
 
@@ -90,7 +91,7 @@ impl WatchedFiles {
         if let Some(content) = self.contents.get(path) {
             return Ok(Arc::clone(content));
         }
-        // Watched first, so that no change falls between the read and the watch.
+        // The watch comes first, so that no change falls between the read and the watch.
         let is_watched = self.watch(path.parent().unwrap_or(path)).is_some();
         let content: Arc<[u8]> = disk::read(path)?.unwrap_or_default().into();
         if is_watched && self.bytes + content.len() <= MAX_BYTES {
@@ -109,7 +110,8 @@ impl WatchedFiles {
             | Flags::IN_DELETE
             | Flags::IN_MOVE
             | Flags::IN_MOVE_SELF;
-        self.dirs.insert(self.inotify.as_ref()?.add_watch(dir, changes).ok()?, dir.into());
+        let watch = self.inotify.as_ref()?.add_watch(dir, changes).ok()?;
+        self.dirs.insert(watch, dir.into());
         Some(())
     }
 
@@ -118,18 +120,20 @@ impl WatchedFiles {
             self.inotify.as_ref().and_then(|inotify| inotify.read_events().ok())
         {
             for event in events {
-                // An event without a name is about a whole directory, or says that events were lost.
+                // An event with no name is about a whole directory, or says that events were lost.
                 let Some((dir, name)) = self.dirs.get(&event.wd).zip(event.name) else {
-                    return *self = Self::default();
+                    *self = Self::default();
+                    return;
                 };
-                self.bytes -=
-                    self.contents.remove(&dir.join(name)).map_or(0, |content| content.len());
+                if let Some(content) = self.contents.remove(&dir.join(name)) {
+                    self.bytes -= content.len();
+                }
             }
         }
     }
 }
 
-impl Known<'_> {
+impl CachedMinion<'_> {
     /// One minion's damaged file must not stop a job for all the others.
     fn read(&self, kind: Kind) -> Value {
         let Some(store) = self.store else { return Value::Nil };
@@ -141,7 +145,7 @@ impl Known<'_> {
     }
 }
 
-impl Subject for Known<'_> {
+impl MinionView for CachedMinion<'_> {
     fn id(&self) -> &str {
         self.id.as_str()
     }

@@ -5,140 +5,183 @@ use std::collections::BTreeSet;
 use std::io::{Read, Write};
 
 use anyhow::{Result, anyhow};
-use saltern_common::impact::{Impact, Membership, Question};
-use saltern_common::target::{Dialect, Subject, Target};
+use saltern_common::impact::{Impact, ImpactQuery};
+use saltern_common::target::{MinionView, ParseOptions, Target};
 use saltern_common::{Map, MinionId, Value, ipc, msgpack, python};
 use saltern_config::Config;
 use saltern_render::Request;
-
 use saltern_store::{Environments, MinionData};
 
-use crate::fleet::{Fleet, Known};
+use crate::fleet::{CachedMinion, Fleet};
 use crate::pillar::compile_pillar;
-use crate::process::follow;
+use crate::process::die_with_master;
 
-/// Reads a [`Question`] on standard input, and writes an [`Impact`].
+/// Reads an [`ImpactQuery`] on standard input, and writes an [`Impact`].
 pub fn assess_impact(master_pid: i32) -> Result<()> {
-    follow(master_pid)?;
+    die_with_master(master_pid)?;
     let mut input = Vec::new();
     std::io::stdin().read_to_end(&mut input)?;
-    let question = ipc::decode(&input)?;
+    let query = ipc::decode(&input)?;
     let assessing = std::thread::Builder::new()
         .stack_size(saltern_render::STACK_SIZE)
-        .spawn(move || assess(&question))?;
+        .spawn(move || assess(&query))?;
     let impact = assessing.join().map_err(|_| anyhow!("the renderer panicked"))??;
     Ok(std::io::stdout().write_all(&ipc::encode(&impact))?)
 }
 
-struct Side {
+/// The settings before or after the change.
+struct ConfigVersion {
     config: Config,
     settings: Map,
 }
 
-fn assess(question: &Question) -> Result<Impact> {
-    let side = |packed: &bytes::Bytes| {
-        let settings = msgpack::decode_map(packed)?;
-        anyhow::Ok(Side { config: Config::from_resolved(&settings)?, settings })
-    };
-    let (after, earlier) =
-        (side(&question.after)?, question.before.iter().map(side).collect::<Result<Vec<_>>>()?);
-    let (fleet, mut impact) = (Fleet::default(), Impact::default());
+/// A nodegroup whose members may differ. It has no target where it is missing or broken.
+struct Nodegroup {
+    name: String,
+    before: Option<Target>,
+    after: Option<Target>,
+}
+
+/// A minion, as it would be matched if it had this pillar.
+struct WithPillar<'a> {
+    minion: &'a CachedMinion<'a>,
+    pillar: &'a Value,
+}
+
+fn assess(query: &ImpactQuery) -> Result<Impact> {
+    let after = ConfigVersion::unpack(&query.after)?;
+    let earlier = query.before.iter().map(|packed| ConfigVersion::unpack(packed));
+    let earlier = earlier.collect::<Result<Vec<_>>>()?;
+    let fleet = Fleet::default();
     let ids = fleet.accepted(&after.config)?;
+    let mut impact = Impact::default();
     let Some(oldest) = earlier.first() else { return Ok(impact) };
     let groups = changeable_groups(&oldest.config, &after.config);
     let store = MinionData::new(&after.config.cachedir, after.config.saltern.salt_version);
+
     for id in ids.iter() {
-        let (minion, asked) =
-            (fleet.known(&after.config, id), store.environments(id).unwrap_or_default());
+        let minion = fleet.minion(&after.config, id);
         // Without grains we cannot say what its pillar is.
-        let compile = |side: &Side| {
-            (!minion.grains().is_nil()).then(|| side.pillar(id, minion.grains(), &asked)).flatten()
-        };
-        let (old, new): (Option<Vec<_>>, _) =
-            (earlier.iter().map(compile).collect(), compile(&after));
-        let pillars = match old.as_ref().zip(new.as_ref()) {
-            Some((old, new)) => {
-                let keys: BTreeSet<_> = old.iter().flat_map(|old| changed_keys(old, new)).collect();
-                impact
-                    .pillar
-                    .extend((!keys.is_empty()).then(|| (id.clone(), keys.into_iter().collect())));
-                [&old[0], new]
-            }
-            None => {
-                if minion.grains().is_nil() { &mut impact.unknown } else { &mut impact.python }
-                    .push(id.clone());
-                [minion.pillar(); 2]
-            }
-        };
-        for (name, targets) in &groups {
-            let [was_in, is_in] = [0, 1].map(|side| {
-                targets[side]
-                    .as_ref()
-                    .is_some_and(|target| target.matches(&WithPillar(&minion, pillars[side])))
-            });
-            if was_in != is_in {
-                let Membership { joined, left } =
-                    impact.nodegroups.entry(name.clone()).or_default();
-                if is_in { joined } else { left }.push(id.clone());
-            }
+        if minion.grains().is_nil() {
+            impact.unknown.push(id.clone());
+            note_groups(&mut impact, &groups, id, &minion, [minion.pillar(); 2]);
+            continue;
         }
+
+        let asked = store.environments(id).unwrap_or_default();
+        let compile = |version: &ConfigVersion| version.pillar(id, minion.grains(), &asked);
+        let old: Option<Vec<_>> = earlier.iter().map(compile).collect();
+        let (Some(old), Some(new)) = (old, compile(&after)) else {
+            impact.python.push(id.clone());
+            note_groups(&mut impact, &groups, id, &minion, [minion.pillar(); 2]);
+            continue;
+        };
+
+        let keys: BTreeSet<_> = old.iter().flat_map(|old| changed_keys(old, &new)).collect();
+        if !keys.is_empty() {
+            impact.pillar.insert(id.clone(), keys.into_iter().collect());
+        }
+        note_groups(&mut impact, &groups, id, &minion, [&old[0], &new]);
     }
     Ok(impact)
 }
 
-struct WithPillar<'a>(&'a Known<'a>, &'a Value);
+/// Adds to `impact` the nodegroups that the minion joins or leaves.
+fn note_groups(
+    impact: &mut Impact,
+    groups: &[Nodegroup],
+    id: &MinionId,
+    minion: &CachedMinion<'_>,
+    [old_pillar, new_pillar]: [&Value; 2],
+) {
+    let matches = |target: &Option<Target>, pillar: &Value| {
+        target.as_ref().is_some_and(|target| target.matches(&WithPillar { minion, pillar }))
+    };
+    for group in groups {
+        let was_in = matches(&group.before, old_pillar);
+        let is_in = matches(&group.after, new_pillar);
+        if was_in == is_in {
+            continue;
+        }
+        let membership = impact.nodegroups.entry(group.name.clone()).or_default();
+        if is_in {
+            membership.joined.push(id.clone());
+        } else {
+            membership.left.push(id.clone());
+        }
+    }
+}
 
-impl Subject for WithPillar<'_> {
+impl MinionView for WithPillar<'_> {
     fn id(&self) -> &str {
-        self.0.id()
+        self.minion.id()
     }
 
     fn grains(&self) -> &Value {
-        self.0.grains()
+        self.minion.grains()
     }
 
     fn pillar(&self) -> &Value {
-        self.1
+        self.pillar
     }
 }
 
-impl Side {
-    /// `None` if only Python can compile it, whose plug-ins a dry run must not set off.
+impl ConfigVersion {
+    fn unpack(packed: &[u8]) -> Result<Self> {
+        let settings = msgpack::decode_map(packed)?;
+        Ok(Self { config: Config::from_resolved(&settings)?, settings })
+    }
+
+    /// Returns `None` if only Python can compile the pillar, since a dry run must set off none of
+    /// its plug-ins.
     fn pillar(&self, minion: &MinionId, grains: &Value, asked: &Environments) -> Option<Value> {
-        let (saltenv, pillarenv) = (asked.saltenv.as_deref(), asked.pillarenv.as_deref());
-        let request = Request { minion, grains, saltenv, pillarenv, overrides: &Map::new() };
+        let request = Request {
+            minion,
+            grains,
+            saltenv: asked.saltenv.as_deref(),
+            pillarenv: asked.pillarenv.as_deref(),
+            overrides: &Map::new(),
+        };
         let compiled = compile_pillar(&self.config, &self.settings, &request);
-        (!compiled.is_refused() || self.config.saltern.python.is_none())
-            .then(|| compiled.pillar.into())
+        let needs_python = compiled.is_refused() && self.config.saltern.python.is_some();
+        (!needs_python).then(|| compiled.pillar.into())
     }
 }
 
-/// Those that are written differently, and those that go by pillar.
-fn changeable_groups(before: &Config, after: &Config) -> Vec<(String, [Option<Target>; 2])> {
+/// Returns the nodegroups that are written differently, and those that go by pillar.
+fn changeable_groups(before: &Config, after: &Config) -> Vec<Nodegroup> {
     let sides = [&before.nodegroups, &after.nodegroups];
     let names: BTreeSet<_> = sides.iter().flat_map(|groups| groups.names()).collect();
-    let can_change = |name: &&str| {
-        let [old, new] = sides.map(|groups| groups.expand("nodegroup", &(*name).into()).ok());
-        old != new
-            || new
-                .into_iter()
-                .flatten()
-                .any(|word| word.starts_with(['I', 'J']) && word.contains('@'))
-    };
-    let targets = |name: &str| {
-        sides.map(|groups| Target::parse("nodegroup", &name.into(), Dialect::new(groups)).ok())
-    };
-    names.into_iter().filter(can_change).map(|name| (name.into(), targets(name))).collect()
+    let matches_pillar = |word: &String| word.starts_with(['I', 'J']) && word.contains('@');
+    let mut changeable = Vec::new();
+    for name in names {
+        let [old, new] = sides.map(|groups| groups.expand("nodegroup", &name.into()).ok());
+        if old != new || new.iter().flatten().any(matches_pillar) {
+            let [before, after] = sides.map(|groups| {
+                Target::parse("nodegroup", &name.into(), ParseOptions::new(groups)).ok()
+            });
+            changeable.push(Nodegroup { name: name.into(), before, after });
+        }
+    }
+    changeable
 }
 
-/// Names only, since the values are the secrets.
+/// Returns the keys whose values differ, as `outer:inner`. The values are left out, since they are
+/// the secrets.
 pub fn changed_keys(old: &Value, new: &Value) -> Vec<String> {
     let (Value::Map(old), Value::Map(new)) = (old, new) else { return Vec::new() };
-    let of_key = |key: &Value| match (old.get(key), new.get(key), python::str(key)) {
-        (Some(old @ Value::Map(_)), Some(new @ Value::Map(_)), name) => {
-            changed_keys(old, new).iter().map(|inner| format!("{name}:{inner}")).collect()
+    let added = new.keys().filter(|key| !old.contains_key(*key));
+    let mut changed = Vec::new();
+    for key in old.keys().chain(added) {
+        let name = python::str(key);
+        match (old.get(key), new.get(key)) {
+            (Some(old @ Value::Map(_)), Some(new @ Value::Map(_))) => {
+                let inner_keys = changed_keys(old, new);
+                changed.extend(inner_keys.iter().map(|inner| format!("{name}:{inner}")));
+            }
+            (old, new) if old != new => changed.push(name),
+            _ => {}
         }
-        (old, new, name) => Vec::from_iter((old != new).then_some(name)),
-    };
-    old.keys().chain(new.keys().filter(|key| !old.contains_key(*key))).flat_map(of_key).collect()
+    }
+    changed
 }

@@ -4,23 +4,25 @@
 //! A worker may die at any point, and another then gets the same request. So every handler must be
 //! safe to repeat.
 //!
-//! A request comes in through [`process`], waits for a thread of its [`crew`], is authenticated by
-//! [`session`], and goes to its handler with a [`context`]. Start at [`dispatch`]: its tables name every
-//! command, and the module that serves it. Handlers share [`access`], [`fleet`] and [`plugin_host`].
+//! A request comes in through `process`, waits for a thread of its `thread_group`, is authenticated
+//! by `session`, and goes to its handler with a `context`. Start at `dispatch`: its tables name
+//! every command, and the module that serves it. Handlers share `access`, `fleet`, `launch` and
+//! `plugin_host`.
 //!
-//! The other public functions run the same code with no worker: for `saltern check`, `saltern pillar`,
-//! and the helper that finds a reload's [`impact`].
+//! The other public functions run the same code with no worker: for `saltern check`, for
+//! `saltern pillar`, and for the process that finds the `impact` of a reload.
 
 mod access;
 mod autosign;
 mod cache;
 mod context;
-mod crew;
 mod dispatch;
 mod events;
+mod failed_states;
 mod files;
 mod fleet;
 mod impact;
+mod launch;
 mod logins;
 mod members;
 mod mine;
@@ -40,6 +42,7 @@ mod services;
 mod session;
 mod sign_in;
 mod syntax_review;
+mod thread_group;
 mod top_review;
 mod wheel;
 
@@ -48,7 +51,13 @@ pub use pillar::{compile_pillar, pillar_call};
 pub use process::run;
 pub use python_scan::files_that_need_python;
 pub use reactions::review_reactions;
-pub use rollout_review::review_rollouts;
-pub use services::missing_service_files;
+pub use rollout_review::{missing_service_files, review_rollouts};
 pub use syntax_review::review_syntax;
 pub use top_review::review_top_files;
+
+/// Returns the default settings, with every directory below `dir`.
+#[cfg(test)]
+fn test_config(dir: &std::path::Path) -> saltern_config::Config {
+    std::fs::write(dir.join("master"), format!("root_dir: {}", dir.display())).unwrap();
+    saltern_config::Loaded::read(dir).unwrap().config
+}

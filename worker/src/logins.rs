@@ -1,7 +1,7 @@
-//! External authentication: Salt's plug-ins say who someone is, and which list binds them.
+//! External authentication: Salt's plug-ins say who someone is, and which access list they have.
 
 use anyhow::Result;
-use saltern_common::ipc::Errand;
+use saltern_common::ipc::CallKind;
 use saltern_common::{Map, Value, map, python};
 use saltern_config::acl::Grant;
 
@@ -16,16 +16,13 @@ pub(crate) fn is_offered(fields: &Map) -> bool {
     fields.contains_key("token") || fields.contains_key("eauth")
 }
 
-/// `None` is a refusal.
+/// Returns `None` if the login is refused.
 pub(crate) fn check(context: &Context<'_>, fields: &Map) -> Result<Option<Login>> {
     // Beside a token, a name is only a claim, and must not pick the access list.
     let credentials =
         if fields.contains_key("token") { token(fields) } else { password(context, fields) };
-    let verdict = ask(
-        context,
-        "authenticate",
-        credentials.map(|credentials| map! { "credentials" => credentials }),
-    )?;
+    let arguments = credentials.map(|credentials| map! { "credentials" => credentials });
+    let verdict = ask(context, "authenticate", arguments)?;
     let Some(user) = verdict.as_map().map(|verdict| python::str(verdict.field("user"))) else {
         return Ok(None);
     };
@@ -33,11 +30,12 @@ pub(crate) fn check(context: &Context<'_>, fields: &Map) -> Result<Option<Login>
     Ok(Some(Login { user, grants }))
 }
 
-/// For a list that comes with a request, so that `check` may never have seen it.
+/// Reads an access list that comes with a request. `saltern check` may never have seen it, so its
+/// flaws are logged here.
 pub(crate) fn read_grants(context: &Context<'_>, user: &str, list: &Value) -> Vec<Grant> {
     let (grants, flaw) = Grant::parse_unchecked_list(list);
     if let Some(flaw) = flaw {
-        log::log!(context.level_for_strangers(), "the access list of {user:.64}: {flaw:.300}");
+        log::log!(context.rate_limited_level(), "the access list of {user:.64}: {flaw:.300}");
     }
     grants
 }
@@ -47,9 +45,8 @@ pub(crate) fn make_token(context: &mut Context<'_>, load: Map) -> Result<Value> 
         credentials.extend(load.pick(&["token_expire"]));
         map! { "credentials" => credentials }
     });
-    Ok(Some(ask(context, "mk_token", credentials)?)
-        .filter(Value::is_truthy)
-        .unwrap_or_else(|| "".into()))
+    let token = ask(context, "mk_token", credentials)?;
+    Ok(if token.is_truthy() { token } else { "".into() })
 }
 
 pub(crate) fn read_token(context: &mut Context<'_>, load: Map) -> Result<Value> {
@@ -59,21 +56,21 @@ pub(crate) fn read_token(context: &mut Context<'_>, load: Map) -> Result<Value> 
     Ok(ask(context, "get_token", token(&load))?.into_map().unwrap_or_default().into())
 }
 
-/// Nil unless the host says more. A host that fails lets nobody in.
+/// Returns the plug-in host's answer, or nil if there is none. A host that fails lets nobody in.
 fn ask(context: &Context<'_>, function: &str, arguments: Option<Map>) -> Result<Value> {
     let Some(arguments) = arguments.filter(|_| context.config.plugins.has("external_auth")) else {
         return Ok(Value::Nil);
     };
-    match context.ask_host(Errand::Login, "login", function, &arguments) {
+    match context.ask_host(CallKind::Login, "login", function, &arguments) {
         Err(error) if !error.is::<Deferred>() => {
-            log::log!(context.level_for_strangers(), "cannot check a login: {error:#}");
+            log::log!(context.rate_limited_level(), "cannot check a login: {error:#}");
             Ok(Value::Nil)
         }
         answer => answer,
     }
 }
 
-/// A token becomes the name of a file.
+/// A token becomes the name of a file, so it may hold only hex digits.
 fn token(fields: &Map) -> Option<Map> {
     let is_plain = |token: &&str| {
         (1..=128).contains(&token.len()) && token.bytes().all(|byte| byte.is_ascii_hexdigit())

@@ -2,27 +2,28 @@
 
 use anyhow::Result;
 use saltern_common::ipc::{Effect, Notice};
-use saltern_common::target::{Dialect, Target};
+use saltern_common::target::{ParseOptions, Target};
 use saltern_common::{Map, Value, duration, map, python};
 
 use crate::context::Context;
 use crate::session::Caller;
 
-/// True, or the reason why not. A minion can speak only for itself.
+/// Announces a leave of the caller, and of no other minion. The reply is true, or else the reason
+/// for a refusal.
 pub(crate) fn leave(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
-    let length = Some(load.field("for"))
-        .filter(|length| !length.is_nil())
-        .map(|length| duration::parse(&python::str(length)));
-    let seconds = match length.transpose() {
-        Ok(length) => length.map(|length| length.as_secs_f64()),
-        Err(cause) => return Ok(format!("the duration {cause}").into()),
+    let seconds = match load.field("for") {
+        Value::Nil => None,
+        length => match duration::parse(&python::str(length)) {
+            Ok(length) => Some(length.as_secs_f64()),
+            Err(cause) => return Ok(format!("the duration {cause}").into()),
+        },
     };
     let notice = Notice {
         seconds,
         reason: load.text("reason").map(Into::into),
         permanent: load.field("permanent").is_truthy(),
     };
-    // A request that is sent again has a new `ts`, but keeps this.
+    // A request that is sent again has a new `ts`, but keeps its `announced`.
     let announced =
         if let Value::Float(time) = load.field("announced") { *time as i64 } else { caller.clock };
     context.effects.push(Effect::Leave { minion: caller.id.clone(), notice, clock: announced });
@@ -31,12 +32,13 @@ pub(crate) fn leave(context: &mut Context<'_>, caller: &Caller, load: Map) -> Re
 
 /// The master asks for the accepted minions of each of `targets`.
 pub(crate) fn select(context: &mut Context<'_>, load: Map) -> Result<Value> {
-    let of_target = |target: &Value| {
+    let config = context.config;
+    let mut selections = Vec::new();
+    for target in load.field("targets").as_list().unwrap_or_default() {
         let kind = target.field("kind").as_str().unwrap_or("glob");
         let target =
-            Target::parse(kind, target.field("target"), Dialect::new(&context.config.nodegroups))?;
-        anyhow::Ok(context.fleet.select(context.config, &target)?.iter().collect::<Value>())
-    };
-    let selected = load.field("targets").as_list().unwrap_or_default().iter().map(of_target);
-    Ok(map! { "minions" => selected.collect::<Result<Vec<_>>>()? }.into())
+            Target::parse(kind, target.field("target"), ParseOptions::new(&config.nodegroups))?;
+        selections.push(context.fleet.select(config, &target)?.iter().collect::<Value>());
+    }
+    Ok(map! { "minions" => selections }.into())
 }

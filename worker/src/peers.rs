@@ -6,7 +6,7 @@ use saltern_config::yaml;
 
 use crate::access::Rights;
 use crate::context::Context;
-use crate::publish;
+use crate::launch::launch;
 use crate::session::Caller;
 
 /// An empty map is all that a refused peer is told.
@@ -19,13 +19,11 @@ pub(crate) fn publish(context: &mut Context<'_>, caller: &Caller, load: Map) -> 
     job.extend(map! { "user" => context.own_user(), "kwargs" => map! { "id" => &caller.id } });
     let written = load.field("arg").as_list().filter(|_| job.text("fun").is_some());
     let rights = Rights::OfPeer { grants, written };
-    let started = publish::launch(context, &Jid::at(context.stamp), job, &rights)?;
-    Ok(started
-        .ok()
-        .filter(|reply| reply.field("jid").is_truthy())
-        .unwrap_or_default()
-        .pick(&["jid", "minions"])
-        .into())
+    let started = launch(context, &Jid::at(context.stamp), &mut job, &rights)?;
+    match started {
+        Ok(reply) if reply.field("jid").is_truthy() => Ok(reply.pick(&["jid", "minions"]).into()),
+        _ => Ok(Map::new().into()),
+    }
 }
 
 /// Several functions have commas between them, and each has its arguments as the words of one text.
@@ -49,22 +47,22 @@ fn read_job(load: &Map) -> Option<Map> {
     Some(job)
 }
 
-/// Only for the minion that started the job.
+/// Answers with the results of a job, but only to the minion that started it.
 pub(crate) fn returns(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
-    let (jobs, mut returns) = (context.jobs(), Map::new());
+    let mut returns = Map::new();
     let Some(jid) = load.text("jid").and_then(Jid::parse) else { return Ok(returns.into()) };
-    // A job that a return created holds that minion's words, and could name anyone.
+    let jobs = context.jobs();
     let request = jobs.request(&jid)?;
-    if request.field("kwargs").field("id").as_str() == Some(caller.id.as_str())
-        && request.field("cmd").is_nil()
-    {
-        for id in jobs.returned(&jid)? {
-            let stored = jobs.return_of(&jid, &id)?;
-            returns.extend(
-                stored
-                    .as_map()
-                    .map(|stored| ((&id).into(), map! { "ret" => stored.field("return") }.into())),
-            );
+    let names_caller = request.field("kwargs").field("id").as_str() == Some(caller.id.as_str());
+    // A job that a return created holds that minion's words, and could name anyone.
+    let is_from_return = !request.field("cmd").is_nil();
+    if !names_caller || is_from_return {
+        return Ok(returns.into());
+    }
+
+    for id in jobs.returned(&jid)? {
+        if let Some(stored) = jobs.return_of(&jid, &id)?.as_map() {
+            returns.set(&id, map! { "ret" => stored.field("return") });
         }
     }
     Ok(returns.into())

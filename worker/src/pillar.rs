@@ -4,14 +4,14 @@ use std::io;
 use std::time::Instant;
 
 use anyhow::{Context as _, Result};
-use saltern_common::ipc::Errand;
+use saltern_common::ipc::CallKind;
 use saltern_common::{Map, MinionId, Value, map, python};
 use saltern_config::Config;
 use saltern_config::git::Remote;
 use saltern_render::{Compiled, FileSource, Request, compile_with_git};
 
 use crate::context::Context;
-use crate::files::{Root, Tree};
+use crate::files::{Root, RootGuard, Tree};
 use crate::pillar_cache;
 use crate::session::Caller;
 
@@ -34,7 +34,7 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     };
 
     let local = local_tree(config, &request);
-    ensure_no_root_is_away(context, &local, &request)?;
+    ensure_no_root_is_away(&context.snapshot.pillar_root_guard, &local, &request)?;
     let pillar = compile_here_or_in_python(context, &local, &request, &load)?;
 
     if config.minion_data_cache {
@@ -45,11 +45,11 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
 
 /// A minion would take a pillar that lacks a whole root for the truth, and run its states on it.
 fn ensure_no_root_is_away(
-    context: &Context<'_>,
+    guard: &RootGuard,
     local: &Tree<'_>,
     request: &Request<'_>,
 ) -> io::Result<()> {
-    let (_, pillarenv) = request.environments(context.config);
+    let (_, pillarenv) = request.environments(local.config);
     let now = Instant::now();
     for (environment, roots) in &local.environments {
         // With a `pillarenv`, no other environment is read.
@@ -57,7 +57,7 @@ fn ensure_no_root_is_away(
             continue;
         }
         for root in roots {
-            context.snapshot.pillar_root_guard.check(context.config, &root.dir, now)?;
+            guard.check(local.config, &root.dir, now)?;
         }
     }
     Ok(())
@@ -99,7 +99,7 @@ fn compile_here_or_in_python(
     let mut options = load.pick(&["extra_minion_data"]);
     options.set("ext", on_demand);
     let arguments = pillar_call(config, request, options, cache)?;
-    pillar_in(context.ask_host(Errand::Render, "pillar", "pillar", &arguments)?)
+    pillar_in(context.ask_host(CallKind::Render, "pillar", "pillar", &arguments)?)
 }
 
 fn pillar_in(answer: Value) -> Result<Map> {
@@ -211,8 +211,8 @@ fn git_trees<'a>(
     let wanted = wanted_environment(config, request);
     let mut roots = Vec::new();
     for remote in remotes {
-        let (revision, environment, place) = remote.for_pillar(wanted);
-        if let Some(root) = Root::of_revision(config, remote, &revision, &place)? {
+        let (revision, environment, mount) = remote.for_pillar(wanted);
+        if let Some(root) = Root::of_revision(config, remote, &revision, &mount)? {
             roots.push((environment, root));
         }
     }
@@ -231,4 +231,40 @@ fn git_trees<'a>(
         trees.push(Tree { config, environments: vec![(environment.clone(), searched)] });
     }
     Ok(trees)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_missing_root_stops_only_the_requests_that_can_read_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let config = crate::test_config(dir.path());
+        let environment = |name: &str| {
+            fs::create_dir(dir.path().join(name)).unwrap();
+            (name.to_owned(), vec![Root::plain(dir.path().join(name))])
+        };
+        let environments = vec![environment("base"), environment("dev")];
+        let local = Tree { config: &config, environments };
+        let guard = RootGuard::default();
+        let is_served = |pillarenv| {
+            let request = Request {
+                minion: &MinionId::parse("web").unwrap(),
+                grains: &Value::Nil,
+                saltenv: None,
+                pillarenv,
+                overrides: &Map::new(),
+            };
+            ensure_no_root_is_away(&guard, &local, &request).is_ok()
+        };
+
+        assert!(is_served(None));
+        fs::remove_dir(dir.path().join("dev")).unwrap();
+        assert!(is_served(Some("base")));
+        assert!(!is_served(Some("dev")));
+        assert!(!is_served(None));
+    }
 }

@@ -41,8 +41,8 @@ fn save(
             return store.save_grains(minion, grains);
         }
     }
-    let is_news = || !store.pillar(minion).is_ok_and(|known| known.as_map() == Some(pillar));
-    if !config.saltern.services.0.is_empty() && is_news() {
+    let has_changed = || !store.pillar(minion).is_ok_and(|known| known.as_map() == Some(pillar));
+    if !config.saltern.services.0.is_empty() && has_changed() {
         context.effects.push(Effect::PillarChanged(minion.clone()));
     }
     store.save(minion, grains, pillar)?;
@@ -67,9 +67,9 @@ fn save_under_pillarenv(
     context.minion_data().save_under_pillarenv(minion, pillarenv, pillar)
 }
 
-/// Whether the minion runs with this `pillarenv`, or else one command has named it.
+/// Whether the minion runs with this `pillarenv`, as opposed to one command having named it.
 ///
-/// A request does not say. But a minion's first request is for its own pillar, and so is
+/// A request does not say which. But a minion's first request is for its own pillar, and so is
 /// `saltutil.refresh_pillar`, which alone sets `clean_cache`.
 fn is_own_pillarenv(context: &Context<'_>, request: &Request<'_>, load: &Map) -> bool {
     let config = context.config;

@@ -1,18 +1,19 @@
-//! Questions for the plug-in host. A handler that asks one fails with [`Deferred`], and is run again
-//! from the start when the answer has come.
+//! Questions for the plug-in host. A handler that asks one fails with [`Deferred`], and is run
+//! again from the start when the answer has come.
 
 use anyhow::{Result, anyhow, ensure};
-use saltern_common::ipc::{Answer, Call, Errand, Question};
+use saltern_common::ipc::{Answer, Call, CallKind, Question};
 use saltern_common::{Map, Value, msgpack};
 use saltern_config::NO_PYTHON;
 
 use crate::context::{Context, Deferred};
 
 impl Context<'_> {
-    /// The answer of this generation's host, and of no earlier one's: its rules may have been revoked.
+    /// Returns the answer of this generation's host. That of an earlier host does not count, since
+    /// its rules may have been revoked. `topic` tells the questions of one request apart.
     pub(crate) fn ask_host(
         &self,
-        errand: Errand,
+        kind: CallKind,
         topic: &str,
         function: &str,
         arguments: &Map,
@@ -24,21 +25,19 @@ impl Context<'_> {
             return read(answer);
         }
         ensure!(self.config.saltern.python.is_some(), "it {NO_PYTHON}");
-        Err(Deferred::UntilAnswered(Question {
-            topic: topic.into(),
-            call: Call::new(function, arguments),
-            errand,
-            host_generation,
-        })
-        .into())
+        let call = Call::new(function, arguments);
+        let question = Question { topic: topic.into(), call, errand: kind, host_generation };
+        Err(Deferred::UntilAnswered(question).into())
     }
 
-    /// For work that is finished, even if there has been a reload since it began.
+    /// Returns the answer of any host. Work that is finished counts, even if there has been a
+    /// reload since it began.
     pub(crate) fn earlier_answer(&self, topic: &str) -> Option<Result<Value>> {
         self.answers.get(topic).map(read)
     }
 }
 
 fn read(answer: &Answer) -> Result<Value> {
-    Ok(msgpack::decode(answer.result.as_ref().map_err(|cause| anyhow!("in Python: {cause}"))?)?)
+    let packed = answer.result.as_ref().map_err(|cause| anyhow!("in Python: {cause}"))?;
+    Ok(msgpack::decode(packed)?)
 }

@@ -13,7 +13,7 @@ use arc_swap::ArcSwapOption;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::getppid;
-use saltern_common::ipc::{self, Crew, Generation, Request, ToMaster, ToWorker};
+use saltern_common::ipc::{self, Generation, Request, ThreadGroup, ToMaster, ToWorker};
 use saltern_common::text::printable;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::JoinSet;
@@ -21,8 +21,9 @@ use zeromq::{DealerSocket, Socket, SocketOptions, SocketRecv, SocketSend};
 
 use crate::context::{Keys, Snapshot};
 use crate::fleet::Fleet;
-use crate::{crew, dispatch};
+use crate::{dispatch, thread_group};
 
+/// What the receive loop shares with the threads that handle requests.
 #[derive(Default)]
 struct Current {
     snapshot: ArcSwapOption<Snapshot>,
@@ -32,18 +33,18 @@ struct Current {
 
 /// Serves until the master ends this process. `identity` is ours on the master's socket.
 pub fn run(endpoint: &str, identity: u64, master_pid: i32) -> Result<()> {
-    follow(master_pid)?;
+    die_with_master(master_pid)?;
     prctl::set_name(c"saltern-worker")?;
-    let _ = log::set_logger(&ToStandardError);
+    let _ = log::set_logger(&StderrLogger);
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?
         .block_on(serve(endpoint, identity))
 }
 
-/// Ends this process with the master. A DEALER does not notice that its ROUTER has died, and a stopped
-/// process notices nothing.
-pub(crate) fn follow(master_pid: i32) -> Result<()> {
+/// Has the kernel end this process with the master. A DEALER does not notice that its ROUTER has
+/// died, and a stopped process notices nothing.
+pub(crate) fn die_with_master(master_pid: i32) -> Result<()> {
     prctl::set_pdeathsig(Signal::SIGKILL)?;
     ensure!(getppid().as_raw() == master_pid, "the master has gone");
     Ok(())
@@ -58,16 +59,18 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
     // This queue needs no bound of its own: the master sends only what its windows allow.
     let (outgoing, mut to_send) = mpsc::unbounded_channel();
     let current = Arc::new(Current::default());
-    let crews = Crew::ALL.map(|crew| {
-        let (current, outgoing) = (Arc::clone(&current), outgoing.clone());
-        crew::spawn(crew, move |batch| current.handle(crew, batch, &outgoing))
-    });
-    let crews = crews.into_iter().collect::<Result<Vec<_>, _>>()?;
+    let mut queues = Vec::new();
+    for group in ThreadGroup::ALL {
+        let current = Arc::clone(&current);
+        let outgoing = outgoing.clone();
+        let handle = move |batch| current.handle(group, batch, &outgoing);
+        queues.push(thread_group::spawn(group, handle)?);
+    }
     spawn_signal_thread(outgoing.clone())?;
     outgoing.send(ToMaster::Hello)?;
 
     let mut compiling = JoinSet::new();
-    let mut offer = 0;
+    let mut offer_number = 0;
     let mut candidate = None;
     loop {
         let message = tokio::select! {
@@ -80,7 +83,7 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
                 let compiled = compiled.unwrap_or_else(|panic| Err(anyhow::Error::from(panic)));
                 let refusal = compiled.as_ref().err().map(|error| format!("{error:#}"));
                 candidate = compiled.ok();
-                outgoing.send(ToMaster::Considered(offer, refusal))?;
+                outgoing.send(ToMaster::Considered(offer_number, refusal))?;
                 continue;
             }
         };
@@ -90,7 +93,7 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
                 ToWorker::Keys(keys) => current.keys.store(Some(Arc::new(Keys::new(keys)?))),
                 ToWorker::Snapshot(sent) => outgoing.send(current.adopt(compile(sent)?))?,
                 ToWorker::Offer(number, sent) => {
-                    offer = number;
+                    offer_number = number;
                     candidate = None;
                     compiling.detach_all();
                     compiling.spawn_blocking(move || compile(sent));
@@ -108,7 +111,7 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
             }
         }
         if let Some(first) = batch.first() {
-            crews[first.lane.crew() as usize].push(batch);
+            queues[first.lane.thread_group() as usize].push(batch);
         }
     }
 }
@@ -118,7 +121,7 @@ fn compile(sent: ipc::Snapshot) -> Result<(Generation, Snapshot)> {
 }
 
 impl Current {
-    /// Gives the confirmation for the master.
+    /// Serves this generation from here on, and returns the confirmation for the master.
     fn adopt(&self, (generation, snapshot): (Generation, Snapshot)) -> ToMaster {
         log::set_max_level(snapshot.config.max_log_level());
         self.snapshot.store(Some(Arc::new(snapshot)));
@@ -126,32 +129,44 @@ impl Current {
         ToMaster::Confirmed(generation)
     }
 
-    fn handle(&self, crew: Crew, batch: Vec<Request>, outgoing: &UnboundedSender<ToMaster>) {
+    fn handle(
+        &self,
+        group: ThreadGroup,
+        batch: Vec<Request>,
+        outgoing: &UnboundedSender<ToMaster>,
+    ) {
         let respond = |request: &Request, others_wait| {
-            // Loaded once: one request, one generation.
-            let (snapshot, keys) = (self.snapshot.load_full()?, self.keys.load_full()?);
+            // The snapshot is loaded once, so that one request sees one generation.
+            let snapshot = self.snapshot.load_full()?;
+            let keys = self.keys.load_full()?;
             let response = dispatch::respond(request, &snapshot, &keys, &self.fleet, others_wait)?;
             Some((request.id, response))
         };
         let send = |part| _ = outgoing.send(ToMaster::Responses(part));
-        crew::work_through(&batch, crew.batch_time(), Instant::now, respond, send);
+        thread_group::respond_in_parts(&batch, group.batch_time(), Instant::now, respond, send);
     }
 }
 
-/// The master's signals have been blocked here since before `exec`, so one sent to the whole process
-/// group does no harm. SIGTERM is passed on: only the master knows when a worker can go.
+/// The master's signals have been blocked here since before `exec`, so one that is sent to the
+/// whole process group does no harm. SIGTERM is passed on, because only the master knows when a
+/// worker can go.
 fn spawn_signal_thread(outgoing: UnboundedSender<ToMaster>) -> Result<()> {
     let terminate = SigSet::from(Signal::SIGTERM);
-    let pass_on =
-        move || while terminate.wait().is_ok() && outgoing.send(ToMaster::Retiring).is_ok() {};
+    let pass_on = move || {
+        while terminate.wait().is_ok() {
+            if outgoing.send(ToMaster::Retiring).is_err() {
+                break;
+            }
+        }
+    };
     thread::Builder::new().name("signals".into()).spawn(pass_on)?;
     Ok(())
 }
 
-/// The master reads these lines, and writes them wherever its log is now.
-struct ToStandardError;
+/// A worker's logger. The master reads the lines, and writes them to its own log.
+struct StderrLogger;
 
-impl log::Log for ToStandardError {
+impl log::Log for StderrLogger {
     fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
         metadata.target().starts_with("saltern")
     }

@@ -1,6 +1,6 @@
 //! Looks through the pillar and reaction files for what will need Python.
 
-use std::path::PathBuf;
+use std::path::Path;
 
 use saltern_config::{Config, NO_PYTHON, Problem};
 use saltern_render::first_use_of_python;
@@ -9,34 +9,37 @@ use crate::{files, reactions};
 
 const MAX_FILE: u64 = 1 << 20;
 
+/// Returns the first line that needs Python in each pillar and reaction file.
 pub fn files_that_need_python(config: &Config) -> Vec<Problem> {
-    let found = |reference: &str| reactions::files_of(config, reference).unwrap_or_default();
-    let reactions =
-        reactions::with_map(config, |map| Vec::from_iter(map.all_files().flat_map(found)));
-    let reactions = reactions.unwrap_or_default().into_iter().map(|found| found.path);
-    let pillars = files::of_pillar(config)
-        .into_iter()
-        .filter(|path| path.extension().is_some_and(|suffix| suffix == "sls"));
-    let mut problems: Vec<_> = (reactions.filter_map(|path| examine(path, first_foreign_reaction)))
-        .chain(pillars.filter_map(|path| examine(path, |_| None)))
-        .collect();
+    let mut problems = Vec::new();
+    for path in reactions::all_paths(config) {
+        let Some(content) = read_small_file(&path) else { continue };
+        let first_use = first_use_of_python(&content).or_else(|| first_python_reaction(&content));
+        problems.extend(first_use.map(|first_use| problem(&path, first_use)));
+    }
+    for path in files::pillar_sls_files(config) {
+        let Some(content) = read_small_file(&path) else { continue };
+        problems.extend(first_use_of_python(&content).map(|first_use| problem(&path, first_use)));
+    }
     problems.sort_by(|a, b| a.file.cmp(&b.file));
     problems.dedup();
     problems
 }
 
-fn examine(path: PathBuf, also: fn(&str) -> Option<(usize, String)>) -> Option<Problem> {
+fn read_small_file(path: &Path) -> Option<String> {
     path.metadata().ok().filter(|file| file.is_file() && file.len() < MAX_FILE)?;
-    let content = String::from_utf8_lossy(&std::fs::read(&path).ok()?).into_owned();
-    let (line, what) = first_use_of_python(&content).or_else(|| also(&content))?;
-    Some(Problem::at(&path, Some(line), format!("{what} {NO_PYTHON}")))
+    Some(String::from_utf8_lossy(&std::fs::read(path).ok()?).into_owned())
 }
 
-fn first_foreign_reaction(content: &str) -> Option<(usize, String)> {
+fn problem(path: &Path, (line, what): (usize, String)) -> Problem {
+    Problem::at(path, Some(line), format!("{what} {NO_PYTHON}"))
+}
+
+fn first_python_reaction(content: &str) -> Option<(usize, String)> {
     content.lines().zip(1..).find_map(|(line, number)| {
         let (client, function) = line.trim().split_once(':')?.0.split_once('.')?;
-        let is_foreign = matches!(client, "runner" | "caller")
+        let needs_python = matches!(client, "runner" | "caller")
             || (client == "wheel" && !crate::wheel::is_native(function));
-        is_foreign.then(|| (number, format!("`{client}.{function}`")))
+        needs_python.then(|| (number, format!("`{client}.{function}`")))
     })
 }

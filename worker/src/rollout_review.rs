@@ -1,16 +1,40 @@
-//! For `saltern check`: settings under which a rollout would wait for ever, or end without effect.
+//! What `saltern check` says about settings under which a rollout would fail, wait for ever, or end
+//! without effect.
 
 use anyhow::Result;
-use saltern_common::target::{Dialect, Target};
+use saltern_common::target::{ParseOptions, Target};
 use saltern_config::availability::Portion;
 use saltern_config::services::Service;
-use saltern_config::{Config, Loaded, Report};
+use saltern_config::{Config, Loaded, Problem, Report};
 use saltern_store::{KeyState, KeyStore};
 
 use crate::files;
 use crate::fleet::Fleet;
 use crate::services::named_files;
 
+/// Returns a problem for each file that a service names and that is not there.
+pub fn missing_service_files(loaded: &Loaded) -> Vec<Problem> {
+    let config = &loaded.config;
+    let mut problems = Vec::new();
+    for service in &config.saltern.services.0 {
+        let Service { name, saltenv, .. } = service;
+        // An error does not count, since a remote that has not been fetched may have the file.
+        let is_missing = |source: &String| {
+            let path = source.trim_start_matches("salt://");
+            matches!(files::find_served(config, saltenv, path), Ok(None))
+        };
+        let setting = ["saltern", "services", name].map(String::from);
+        for choices in named_files(service).iter().filter(|files| files.iter().all(is_missing)) {
+            let needed = choices.join(" or ");
+            let message =
+                format!("the service `{name}` needs {needed}, which is not in `{saltenv}`");
+            problems.push(loaded.files.problem(&setting, message));
+        }
+    }
+    problems
+}
+
+/// Returns warnings about `saltern.availability` and `saltern.services`.
 pub fn review_rollouts(loaded: &Loaded) -> Report {
     let config = &loaded.config;
     let fleet = Fleet::default();
@@ -20,34 +44,36 @@ pub fn review_rollouts(loaded: &Loaded) -> Report {
     };
     let mut warnings = Vec::new();
     for (group, min_alive) in &config.saltern.availability.0 {
-        let doubt = match group_size(config, &fleet, group) {
-            Ok(size) => doubt_min_alive(group, *min_alive, size),
+        let message = match group_size(config, &fleet, group) {
+            Ok(size) => review_min_alive(group, *min_alive, size),
             Err(error) => Some(format!("cannot count the members of `{group}`: {error:#}")),
         };
-        warnings.extend(doubt.map(|doubt| problem(&["availability", group, "min_alive"], doubt)));
+        if let Some(message) = message {
+            warnings.push(problem(&["availability", group, "min_alive"], message));
+        }
     }
     for service in &config.saltern.services.0 {
-        let doubts = [doubt_sources(config, service), doubt_change_mode(service)];
-        for doubt in doubts.into_iter().flatten() {
-            warnings.push(problem(&["services", &service.name], doubt));
+        let messages = [review_sources(config, service), review_change_mode(service)];
+        for message in messages.into_iter().flatten() {
+            warnings.push(problem(&["services", &service.name], message));
         }
     }
     if !config.saltern.probes && !config.saltern.services.0.is_empty() {
-        let doubt = "without probes no connection is known to be a member's, so every accepted \
+        let message = "without probes no connection is known to be a member's, so every accepted \
             minion can read the definitions in `saltern.services`";
-        warnings.push(problem(&["probes"], doubt.into()));
+        warnings.push(problem(&["probes"], message.into()));
     }
     Report { errors: Vec::new(), warnings }
 }
 
 fn group_size(config: &Config, fleet: &Fleet, group: &str) -> Result<usize> {
-    let target = Target::parse("nodegroup", &group.into(), Dialect::new(&config.nodegroups))?;
+    let target = Target::parse("nodegroup", &group.into(), ParseOptions::new(&config.nodegroups))?;
     // Before the first start there is no directory of keys, and so no member.
     let accepted = KeyStore::new(&config.pki_dir).list(KeyState::Accepted)?;
-    Ok(fleet.among(config, &target, &accepted).len())
+    Ok(fleet.select_among(config, &target, &accepted).len())
 }
 
-fn doubt_min_alive(group: &str, min_alive: Portion, size: usize) -> Option<String> {
+fn review_min_alive(group: &str, min_alive: Portion, size: usize) -> Option<String> {
     let needed = min_alive.at_least(size);
     let written = match min_alive {
         Portion::Count(count) => count.to_string(),
@@ -67,7 +93,7 @@ fn doubt_min_alive(group: &str, min_alive: Portion, size: usize) -> Option<Strin
 }
 
 /// A file that is known to be missing is an error of its own.
-fn doubt_sources(config: &Config, service: &Service) -> Option<String> {
+fn review_sources(config: &Config, service: &Service) -> Option<String> {
     named_files(service).concat().iter().find_map(|source| {
         let path = source.trim_start_matches("salt://");
         let error = files::find_served(config, &service.saltenv, path).err()?;
@@ -75,7 +101,7 @@ fn doubt_sources(config: &Config, service: &Service) -> Option<String> {
     })
 }
 
-fn doubt_change_mode(service: &Service) -> Option<String> {
+fn review_change_mode(service: &Service) -> Option<String> {
     let definition = &service.definition;
     let mode =
         definition.text("change_mode").filter(|mode| matches!(*mode, "signal" | "reload"))?;

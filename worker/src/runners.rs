@@ -1,7 +1,7 @@
 //! Runner and wheel functions, for local users, for logins and for minions.
 
 use anyhow::Result;
-use saltern_common::ipc::{Call, Effect, Errand};
+use saltern_common::ipc::{Call, CallKind, Effect};
 use saltern_common::{Jid, Map, Value, map, python};
 use saltern_config::acl::Arguments;
 
@@ -12,26 +12,25 @@ use crate::session::Caller;
 
 const CREDENTIALS: [&str; 6] = ["cmd", "key", "token", "eauth", "username", "password"];
 
-/// Answers at once. The result is an event.
+/// Starts a runner, and answers at once. The result comes as an event.
 pub(crate) fn runner(context: &mut Context<'_>, load: Map) -> Result<Value> {
     let jid = Jid::at(context.stamp);
-    Ok(authorize(context, "runner", &jid, load)?.map_or_else(
-        |refusal| refusal,
-        |arguments| {
-            context
-                .effects
-                .push(Effect::Run { jid: jid.clone(), call: Call::new("runner", &arguments) });
-            map! { "tag" => format!("salt/run/{jid}"), "jid" => jid.as_str() }.into()
-        },
-    ))
+    let arguments = match authorize(context, "runner", &jid, load)? {
+        Ok(arguments) => arguments,
+        Err(refusal) => return Ok(refusal),
+    };
+    context.effects.push(Effect::Run { jid: jid.clone(), call: Call::new("runner", &arguments) });
+    Ok(map! { "tag" => format!("salt/run/{jid}"), "jid" => jid.as_str() }.into())
 }
 
+/// Calls a wheel function, and answers with its result.
 pub(crate) fn wheel(context: &mut Context<'_>, load: Map) -> Result<Value> {
-    let (jid, function) = (Jid::at(context.stamp), load.text("fun").unwrap_or_default().to_owned());
+    let jid = Jid::at(context.stamp);
+    let function = load.text("fun").unwrap_or_default().to_owned();
     let done = match context.earlier_answer("wheel") {
         Some(done) => done,
         None => match authorize(context, "wheel", &jid, load)? {
-            Ok(arguments) => context.ask_host(Errand::Run, "wheel", "wheel", &arguments),
+            Ok(arguments) => context.ask_host(CallKind::Run, "wheel", "wheel", &arguments),
             Err(refusal) => return Ok(refusal),
         },
     };
@@ -49,22 +48,22 @@ pub(crate) fn wheel(context: &mut Context<'_>, load: Map) -> Result<Value> {
     Ok(map! { "tag" => tag, "data" => data }.into())
 }
 
+/// Calls a runner for a minion, and answers with its result.
 pub(crate) fn for_peer(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
     if let Some(done) = context.earlier_answer("peer_run") {
         return done;
     }
-    if !load.text("fun").is_some_and(|function| {
-        context.config.plugins.peer_run.allows(caller.id.as_str(), function)
-    }) {
+    let peer_run = &context.config.plugins.peer_run;
+    if !load.text("fun").is_some_and(|function| peer_run.allows(caller.id.as_str(), function)) {
         log::warn!("refused a runner to {}: `peer_run` does not allow it", caller.id);
         return Ok(Map::new().into());
     }
     let load = load.pick(&["id", "fun", "arg", "no_parse"]);
-    context.ask_host(Errand::Run, "peer_run", "peer_run", &map! { "load" => load })
+    context.ask_host(CallKind::Run, "peer_run", "peer_run", &map! { "load" => load })
 }
 
-/// The arguments for the host, or else the reply that refuses. Stock commands and salt-api go by the names
-/// of the errors, and show their messages.
+/// Returns the arguments for the plug-in host, or else the reply that refuses. Stock commands and
+/// salt-api go by the names of the errors, and show their messages.
 fn authorize(
     context: &Context<'_>,
     client: &str,
@@ -73,13 +72,15 @@ fn authorize(
 ) -> Result<Result<Map, Value>> {
     let function = load.take("fun").as_str().unwrap_or_default().to_owned();
     let refuse = |name: &str, message: String| {
-        log::log!(context.level_for_strangers(), "refused the {client} function {function:.64}");
+        log::log!(context.rate_limited_level(), "refused the {client} function {function:.64}");
         Ok(Err(map! { "error" => map! { "name" => name, "message" => message } }.into()))
     };
-    let (kind, error) = match ["token", "eauth"].map(|name| load.contains_key(name)) {
-        [true, _] => ("token", "TokenAuthenticationError"),
-        [_, true] => ("eauth", "EauthAuthenticationError"),
-        _ => ("user", "UserAuthenticationError"),
+    let (kind, error) = if load.contains_key("token") {
+        ("token", "TokenAuthenticationError")
+    } else if load.contains_key("eauth") {
+        ("eauth", "EauthAuthenticationError")
+    } else {
+        ("user", "UserAuthenticationError")
     };
     let failure = format!("Authentication failure of type \"{kind}\" occurred");
 
@@ -120,7 +121,8 @@ struct MasterCall {
     arguments: Arguments,
     /// Whether the arguments came as loose fields, which Salt sorts by the function's signature.
     is_flat: bool,
-    /// Salt checks these, which need not be what it calls with. They must be granted too.
+    /// The arguments that Salt checks, which need not be those that it passes. Both must be
+    /// granted.
     as_salt_checks: Arguments,
 }
 
@@ -142,7 +144,7 @@ impl MasterCall {
         Some(Self { arguments, is_flat, as_salt_checks })
     }
 
-    /// Holds nothing but what was checked.
+    /// Returns the call as Salt's `low` data, with nothing in it but what was checked.
     fn into_low(self) -> Map {
         let Arguments { positional, named } = self.arguments;
         if self.is_flat {

@@ -2,13 +2,13 @@
 
 use anyhow::{Context as _, Result, bail, ensure};
 use saltern_common::crypto::{self, Encryption, PublicKey, SealingKey, Signing};
-use saltern_common::{Map, MinionId, Value, lock, map, msgpack};
+use saltern_common::{Map, MinionId, Value, map, msgpack};
 use saltern_store::{KeyState, KeyStore};
 
 use crate::cache::{self, Cache};
 use crate::context::{Context, Keys};
 
-const MAX_PROOFS: usize = 50_000;
+const MAX_SESSIONS: usize = 50_000;
 const NONCE_LEN: usize = 32;
 
 /// An authenticated minion, in the middle of one request.
@@ -16,7 +16,7 @@ pub(crate) struct Caller {
     pub(crate) id: MinionId,
     pub(crate) session: SealingKey,
     pub(crate) signing: Signing,
-    /// What its own clock said, in seconds.
+    /// The time of the request by the minion's own clock, in seconds.
     pub(crate) clock: i64,
     pem: String,
     encryption: Encryption,
@@ -26,17 +26,19 @@ pub(crate) struct Caller {
 /// The sessions that earlier requests under these [`Keys`] have proven, by the digests of the id
 /// and of its key. That saves deriving the session and checking the token again. The key's file is
 /// still read every time.
-pub(crate) struct Proofs(Cache<[Digest; 2], Proof>);
+pub(crate) struct SessionCache(Cache<[Digest; 2], ProvenSession>);
 
+/// A session that has opened a request, and the digest of the token that was found valid.
 #[derive(Clone)]
-struct Proof {
+struct ProvenSession {
     session: SealingKey,
     token: Digest,
 }
 
 type Digest = [u8; 32];
 
-/// Any worker can derive this, so they share no table. A new key for an id gives a new session.
+/// Any worker can derive a session key, so workers share no table. A new key for an id gives a new
+/// session.
 pub(crate) fn session_key(keys: &Keys, epoch: u64, id: &MinionId, pem: &str) -> Result<SealingKey> {
     Ok(keys.session_secret.derive(&[
         &epoch.to_be_bytes(),
@@ -45,7 +47,7 @@ pub(crate) fn session_key(keys: &Keys, epoch: u64, id: &MinionId, pem: &str) -> 
     ])?)
 }
 
-/// The load comes back without its `nonce` and `tok`, so no handler can leak them.
+/// Returns the caller and the load. The load has no `nonce` or `tok`, so no handler can leak them.
 pub(crate) fn authenticate(context: &Context<'_>, envelope: &Map) -> Result<(Caller, Map)> {
     let id = MinionId::parse(envelope.text("id").unwrap_or_default())?;
     let pem = context
@@ -54,7 +56,7 @@ pub(crate) fn authenticate(context: &Context<'_>, envelope: &Map) -> Result<(Cal
         .with_context(|| format!("the key of {id} is not accepted"))?;
 
     let sealed = envelope.field("load").as_bytes().unwrap_or_default();
-    let (session, mut load) = context.keys.proofs.open(context.keys, &id, &pem, sealed)?;
+    let (session, mut load) = context.keys.sessions.open(context.keys, &id, &pem, sealed)?;
     if let Some(ttl) = context.config.request_server_ttl.unless_zero() {
         let age =
             load.field("ts").as_int().map(|sent: i64| context.stamp.as_second().abs_diff(sent));
@@ -63,6 +65,7 @@ pub(crate) fn authenticate(context: &Context<'_>, envelope: &Map) -> Result<(Cal
             "{id} is outside request_server_ttl; a replay, or a wrong clock"
         );
     }
+
     let nonce = load
         .take("nonce")
         .as_str()
@@ -75,14 +78,14 @@ pub(crate) fn authenticate(context: &Context<'_>, envelope: &Map) -> Result<(Cal
     Ok((Caller { id, session, signing, clock, pem, encryption, nonce }, load))
 }
 
-impl Default for Proofs {
+impl Default for SessionCache {
     fn default() -> Self {
-        Self(cache::with_capacity(MAX_PROOFS))
+        Self(cache::with_capacity(MAX_SESSIONS))
     }
 }
 
-impl Proofs {
-    /// The session and the load, if that is from the holder of `pem`, and speaks for `id`.
+impl SessionCache {
+    /// Returns the session and the load, if the load is from the holder of `pem` and names `id`.
     fn open(
         &self,
         keys: &Keys,
@@ -92,11 +95,12 @@ impl Proofs {
     ) -> Result<(SealingKey, Map)> {
         let holder = [id.as_str(), pem].map(|text| crypto::sha256(text.as_bytes()));
         let known = self.0.get(&holder);
-        let opened = known.and_then(|proof| Some((proof.session.open("", sealed).ok()?, proof)));
+        let opened = known.and_then(|known| Some((known.session.open("", sealed).ok()?, known)));
         let (session, packed, proven_token) = match opened {
-            Some((packed, proof)) => (proof.session, packed, Some(proof.token)),
+            Some((packed, known)) => (known.session, packed, Some(known.token)),
             None => {
-                open_anew(keys, id, pem, sealed).map(|(session, packed)| (session, packed, None))?
+                let (session, packed) = derive_and_open(keys, id, pem, sealed)?;
+                (session, packed, None)
             }
         };
         let mut load = msgpack::decode_map(&packed)?;
@@ -110,14 +114,14 @@ impl Proofs {
                 PublicKey::parse(pem)?.verifies_x931(b"salt", token),
                 "the token of {id} is wrong"
             );
-            self.0.insert(holder, Proof { session: session.clone(), token: digest });
+            self.0.insert(holder, ProvenSession { session: session.clone(), token: digest });
         }
         Ok((session, load))
     }
 }
 
 /// The session before the last rotation still counts, so a rotation turns no return away.
-fn open_anew(
+fn derive_and_open(
     keys: &Keys,
     id: &MinionId,
     pem: &str,
@@ -178,12 +182,13 @@ mod tests {
             session_secret: secret,
             epoch: 5,
         };
-        let (keys, id) = (Keys::new(sent).unwrap(), MinionId::parse("web").unwrap());
+        let keys = Keys::new(sent).unwrap();
+        let id = MinionId::parse("web").unwrap();
         let admits = |on_file: &str, epoch: u64, signer: &PrivateKey, claims: &str| {
             let load = map! { "id" => claims, "tok" => signer.sign_x931(b"salt").unwrap() };
             let session = session_key(&keys, epoch, &id, &own_pem).unwrap();
             let sealed = session.seal("", &msgpack::encode_map(&load)).unwrap();
-            keys.proofs.open(&keys, &id, on_file, &sealed).is_ok()
+            keys.sessions.open(&keys, &id, on_file, &sealed).is_ok()
         };
         for epoch in [5, 4, 5] {
             assert!(admits(&own_pem, epoch, &own, "web"));

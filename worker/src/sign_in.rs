@@ -16,7 +16,8 @@ use crate::session::{Caller, session_key};
 const MAX_PEM: usize = 8192;
 const MAX_NONCE: usize = 64;
 
-struct Offer {
+/// The key with which a minion signs in.
+struct OfferedKey {
     id: MinionId,
     pem: String,
     key: PublicKey,
@@ -32,27 +33,24 @@ pub(crate) fn sign_in(context: &mut Context<'_>, load: Map) -> Result<Value> {
         return unsigned("bad enc algo");
     };
 
-    let mut reply = match Offer::parse(&load) {
+    let mut reply = match OfferedKey::parse(&load) {
         Err(error) => {
             log::info!("refused a sign-in: {error:#}");
             map! { "ret" => false }
         }
-        Ok(offer) => match settle(context, &offer, load.field("autosign_grains"))? {
+        Ok(offer) => match decide(context, &offer, load.field("autosign_grains"))? {
             KeyState::Accepted => {
                 context.effects.push(Effect::SignedIn(offer.id.clone()));
-                let mut reply = welcome(context, &offer, load.field("token"), encryption)?;
-                reply.extend(
-                    context
-                        .snapshot
-                        .key_signatures
-                        .get(signing.name())
-                        .map(|signature| ("pub_sig".into(), signature.into())),
-                );
+                let mut reply = credentials(context, &offer, load.field("token"), encryption)?;
+                if let Some(signature) = context.snapshot.key_signatures.get(signing.name()) {
+                    reply.set("pub_sig", signature);
+                }
                 reply
             }
             state => map! { "ret" => state == KeyState::Pending },
         },
     };
+
     // We sign what a stranger chose, so it is held to the size and type of a nonce.
     reply.set("nonce", load.text("nonce").filter(|nonce| nonce.len() <= MAX_NONCE));
     let packed = msgpack::encode_map(&reply);
@@ -60,7 +58,7 @@ pub(crate) fn sign_in(context: &mut Context<'_>, load: Map) -> Result<Value> {
     Ok(map! { "enc" => "clear", "load" => packed, "sig" => signature }.into())
 }
 
-impl Offer {
+impl OfferedKey {
     fn parse(load: &Map) -> Result<Self> {
         let id = MinionId::parse(load.text("id").unwrap_or_default())?;
         let pem =
@@ -69,43 +67,55 @@ impl Offer {
     }
 }
 
-fn settle(context: &mut Context<'_>, offer: &Offer, grains: &Value) -> Result<KeyState> {
+/// Decides on the offered key, stores it if need be, and returns the state that it is in.
+fn decide(context: &mut Context<'_>, offer: &OfferedKey, grains: &Value) -> Result<KeyState> {
     // `salt-key` or another worker may move the key between our look and our write.
     for _ in 0..3 {
-        // Every minion would pass for a new one. One that is told to wait keeps its return and asks
-        // again, whereas an error makes it drop the return.
+        // Without the directory, every minion would pass for a new one. A minion that is told to
+        // wait keeps its return and asks again, whereas an error makes it drop the return.
         if let Err(error) = context.key_store().accepted_dir() {
-            log::log!(context.level_for_strangers(), "{} must wait to sign in: {error}", offer.id);
+            log::log!(context.rate_limited_level(), "{} must wait to sign in: {error}", offer.id);
             return Ok(KeyState::Pending);
         }
-        let Some(state) = try_to_settle(context, offer, grains)? else { continue };
-        let (level, act) = match state {
-            KeyState::Accepted => (log::Level::Info, "accept"),
-            KeyState::Pending => (log::Level::Info, "pend"),
-            KeyState::Rejected => (log::Level::Info, "reject"),
-            KeyState::Denied => (context.level_for_strangers(), "denied"),
-        };
-        log::log!(level, "sign-in of {}: the key is {}", offer.id, state.name());
-        if context.config.auth_events {
-            let result = matches!(state, KeyState::Accepted | KeyState::Pending);
-            let mut data =
-                map! { "result" => result, "act" => act, "id" => &offer.id, "pub" => &offer.pem };
-            let acts = &context.config.auth_events_autosign_grains;
-            if grains.is_truthy() && acts.iter().any(|listed| listed == act) {
-                data.set("autosign_grains", grains);
-            }
-            context.fire("salt/auth", data);
+        if let Some(state) = try_to_decide(context, offer, grains)? {
+            announce(context, offer, grains, state);
+            return Ok(state);
         }
-        return Ok(state);
     }
     bail!("the key of {} keeps changing", offer.id)
 }
 
+fn announce(context: &mut Context<'_>, offer: &OfferedKey, grains: &Value, state: KeyState) {
+    let (level, act) = match state {
+        KeyState::Accepted => (log::Level::Info, "accept"),
+        KeyState::Pending => (log::Level::Info, "pend"),
+        KeyState::Rejected => (log::Level::Info, "reject"),
+        KeyState::Denied => (context.rate_limited_level(), "denied"),
+    };
+    log::log!(level, "sign-in of {}: the key is {}", offer.id, state.name());
+    if !context.config.auth_events {
+        return;
+    }
+
+    let result = matches!(state, KeyState::Accepted | KeyState::Pending);
+    let mut data =
+        map! { "result" => result, "act" => act, "id" => &offer.id, "pub" => &offer.pem };
+    let acts_with_grains = &context.config.auth_events_autosign_grains;
+    if grains.is_truthy() && acts_with_grains.iter().any(|listed| listed == act) {
+        data.set("autosign_grains", grains);
+    }
+    context.fire("salt/auth", data);
+}
+
 /// Returns `None` if another process changed the minion's keys meanwhile.
-fn try_to_settle(context: &Context<'_>, offer: &Offer, grains: &Value) -> Result<Option<KeyState>> {
+fn try_to_decide(
+    context: &Context<'_>,
+    offer: &OfferedKey,
+    grains: &Value,
+) -> Result<Option<KeyState>> {
     let config = context.config;
     let keys = context.key_store();
-    let Offer { id, pem, .. } = offer;
+    let OfferedKey { id, pem, .. } = offer;
     let change_key = |action| {
         let report = key_change::apply(context.key_settings(), &[Change { id, action }]);
         report.result.map(|()| !report.applied.is_empty())
@@ -142,7 +152,7 @@ fn try_to_settle(context: &Context<'_>, offer: &Offer, grains: &Value) -> Result
         (Some(_), _) => return Ok(Some(state)),
         (None, _) if state != KeyState::Accepted && is_full(context, state)? => {
             log::log!(
-                context.level_for_strangers(),
+                context.rate_limited_level(),
                 "the key of {id} is not stored: saltern.max_pending_keys is reached for {} keys",
                 state.name()
             );
@@ -154,33 +164,47 @@ fn try_to_settle(context: &Context<'_>, offer: &Offer, grains: &Value) -> Result
         return Ok(None);
     }
     if state == KeyState::Accepted {
-        autosign::use_up(config, id)?;
+        autosign::remove_ticket(config, id)?;
     }
     Ok(Some(state))
 }
 
-/// Counting a large directory is slow, so a count stands for a second unless it is close below the limit.
-fn is_full(context: &Context<'_>, state: KeyState) -> Result<bool> {
-    /// More than all workers together can add in a second.
-    const MARGIN: usize = 8000;
-    static COUNTS: Mutex<Vec<(KeyState, i64, usize)>> = Mutex::new(Vec::new());
-    let (limit, second) =
-        (context.config.saltern.max_pending_keys.count(), context.stamp.as_second());
-    let mut counts = lock(&COUNTS);
-    counts.retain(|(_, counted, count)| {
-        *counted == second && (*count + MARGIN < limit || *count >= limit.max(MARGIN))
-    });
-    if let Some((.., count)) = counts.iter().find(|(of, ..)| *of == state) {
-        return Ok(*count >= limit);
-    }
-    let count = context.key_store().list(state)?.len();
-    counts.push((state, second, count));
-    Ok(count >= limit)
+/// How many keys a directory held in one second.
+struct KeyCount {
+    state: KeyState,
+    second: i64,
+    keys: usize,
 }
 
-fn welcome(
+/// Whether `max_pending_keys` is reached. Counting a large directory is slow, so a count is used
+/// for a second, unless it is close below the limit.
+fn is_full(context: &Context<'_>, state: KeyState) -> Result<bool> {
+    /// All workers together cannot add this many keys in a second.
+    const MARGIN: usize = 8000;
+    static COUNTS: Mutex<Vec<KeyCount>> = Mutex::new(Vec::new());
+
+    let limit = context.config.saltern.max_pending_keys.count();
+    let second = context.stamp.as_second();
+    let mut counts = lock(&COUNTS);
+    counts.retain(|count| {
+        let is_far_below = count.keys + MARGIN < limit;
+        let is_large_and_full = count.keys >= limit.max(MARGIN);
+        count.second == second && (is_far_below || is_large_and_full)
+    });
+    if let Some(count) = counts.iter().find(|count| count.state == state) {
+        return Ok(count.keys >= limit);
+    }
+
+    let keys = context.key_store().list(state)?.len();
+    counts.push(KeyCount { state, second, keys });
+    Ok(keys >= limit)
+}
+
+/// Returns what an accepted minion is told: the publish key and its session, which only it can
+/// unwrap.
+fn credentials(
     context: &mut Context<'_>,
-    offer: &Offer,
+    offer: &OfferedKey,
     token: &Value,
     encryption: Encryption,
 ) -> Result<Map> {

@@ -1,6 +1,5 @@
 //! What `saltern check` says about pillar and reaction files that cannot be parsed.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
@@ -12,28 +11,20 @@ use crate::{files, reactions};
 
 const MAX_FILE: u64 = 1 << 20;
 
-/// A warning for the first mistake in each file.
+/// Returns a warning for the first mistake in each file.
 pub fn review_syntax(loaded: &Loaded) -> Report {
     let config = &loaded.config;
-    let paths_of = |reference: &str| {
-        let found = reactions::files_of(config, reference).unwrap_or_default();
-        found.into_iter().map(|file| file.path)
-    };
-    let reactions =
-        reactions::with_map(config, |map| BTreeSet::from_iter(map.all_files().flat_map(paths_of)));
     let mut warnings = Vec::new();
-    for path in reactions.unwrap_or_default() {
+    for path in reactions::all_paths(config) {
         warnings.extend(review_reaction(loaded, &path));
     }
-    for path in files::of_pillar(config) {
-        if path.extension().is_some_and(|suffix| suffix == "sls") {
-            warnings.extend(review_pillar(loaded, &path));
-        }
+    for path in files::pillar_sls_files(config) {
+        warnings.extend(review_pillar(loaded, &path));
     }
     Report { errors: Vec::new(), warnings }
 }
 
-/// `None` for a file that is large, or is not text that can be read.
+/// Returns `None` for a file that is large, or is not text that can be read.
 pub(crate) fn read_source(loaded: &Loaded, path: &Path) -> Option<(Syntax, String)> {
     path.metadata().ok().filter(|file| file.is_file() && file.len() < MAX_FILE)?;
     let source = text::decode_file(&fs::read(path).ok()?).ok()?;

@@ -14,26 +14,26 @@ use saltern_render::{FileSource, Syntax};
 use crate::files::{Root, Tree, confine};
 use crate::syntax_review::read_source;
 
-/// A warning for each SLS and each environment that a top file names in vain.
+/// Returns a warning for each SLS and each environment that a top file names, and that is missing.
 pub fn review_top_files(loaded: &Loaded) -> Report {
     let config = &loaded.config;
-    let mut warnings = Review::new(loaded, Kind::Pillar).run();
+    let mut warnings = Review::new(loaded, TopKind::Pillar).run();
     // To read a git remote is to write a checkout, and what was last fetched may be out of date.
     if config.fileserver_backend.contains(&Backend::Roots) && config.git.files.is_empty() {
-        warnings.extend(Review::new(loaded, Kind::States).run());
+        warnings.extend(Review::new(loaded, TopKind::States).run());
     }
     Report { errors: Vec::new(), warnings }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Kind {
+enum TopKind {
     Pillar,
     States,
 }
 
 struct Review<'a> {
     loaded: &'a Loaded,
-    kind: Kind,
+    kind: TopKind,
     setting: &'static str,
     roots: &'a Roots,
     /// The SLS names of each environment in which a glob has been tried.
@@ -42,7 +42,7 @@ struct Review<'a> {
 
 struct Top {
     path: PathBuf,
-    /// The one in whose roots the file is.
+    /// The environment in whose roots the file is.
     environment: String,
     source: String,
     sections: Map,
@@ -59,10 +59,10 @@ struct Mention<'a> {
 }
 
 impl<'a> Review<'a> {
-    fn new(loaded: &'a Loaded, kind: Kind) -> Self {
+    fn new(loaded: &'a Loaded, kind: TopKind) -> Self {
         let (setting, roots) = match kind {
-            Kind::Pillar => ("pillar_roots", &loaded.config.pillar_roots),
-            Kind::States => ("file_roots", &loaded.config.file_roots),
+            TopKind::Pillar => ("pillar_roots", &loaded.config.pillar_roots),
+            TopKind::States => ("file_roots", &loaded.config.file_roots),
         };
         Self { loaded, kind, setting, roots, listed: HashMap::new() }
     }
@@ -70,10 +70,11 @@ impl<'a> Review<'a> {
     fn run(mut self) -> Vec<Problem> {
         let tops = self.tops();
         let mut mentions: Vec<_> = tops.iter().flat_map(Top::mentions).collect();
-        mentions.retain(|mention| self.is_heeded(mention));
+        mentions.retain(|mention| self.is_in_effect(mention));
         // `ignore_missing` under one target holds for the whole environment, and only in pillar.
-        let excused: BTreeSet<_> = (mentions.iter())
-            .filter(|mention| mention.may_be_missing && self.kind == Kind::Pillar)
+        let excused: BTreeSet<_> = mentions
+            .iter()
+            .filter(|mention| mention.may_be_missing && self.kind == TopKind::Pillar)
             .map(|mention| (mention.environment, mention.name))
             .collect();
         let mut warnings = Vec::new();
@@ -93,7 +94,7 @@ impl<'a> Review<'a> {
         warnings
     }
 
-    /// The top file of each environment, and those that it includes by name.
+    /// Returns the top file of each environment, and those that it includes by name.
     fn tops(&self) -> Vec<Top> {
         let name = self.loaded.config.state_top.trim_start_matches("salt://");
         let named = self.roots.environments().filter(|environment| *environment != "__env__");
@@ -115,27 +116,27 @@ impl<'a> Review<'a> {
     }
 
     /// Whether the settings let this top file speak for that environment.
-    fn is_heeded(&self, mention: &Mention<'_>) -> bool {
+    fn is_in_effect(&self, mention: &Mention<'_>) -> bool {
         let config = &self.loaded.config;
         let home = mention.top.environment.as_str();
         let is_own = home == mention.environment;
         // Whether `__env__` stands for another environment depends on what the minion asks for.
-        let is_stood_in_for = self.roots.named(mention.environment).is_none()
+        let is_dynamic = self.roots.named(mention.environment).is_none()
             && self.roots.of(mention.environment).is_some();
-        if is_stood_in_for && !is_own {
+        if is_dynamic && !is_own {
             return false;
         }
         match self.kind {
-            Kind::Pillar => {
+            TopKind::Pillar => {
                 let reads_one = config.pillarenv.is_some()
                     || config.pillarenv_from_saltenv
                     || config.pillar_source_merging_strategy == MergeStrategy::None;
                 is_own || !reads_one
             }
-            Kind::States if config.state_top_saltenv.is_truthy() => {
+            TopKind::States if config.state_top_saltenv.is_truthy() => {
                 python::str(&config.state_top_saltenv) == home
             }
-            Kind::States => {
+            TopKind::States => {
                 let merges = config.top_file_merging_strategy.as_str() != Some("same");
                 is_own || (home == "base" && merges)
             }
@@ -204,9 +205,9 @@ impl<'a> Review<'a> {
         } else {
             (format!("there is no SLS `{name}`"), format!("add {stem}.sls or {stem}/init.sls"))
         };
-        let victim = if self.kind == Kind::Pillar { "pillar" } else { "highstate" };
+        let affected = if self.kind == TopKind::Pillar { "pillar" } else { "highstate" };
         let message = format!(
-            "{fault} in `{environment}`, so the {victim} of each minion that `{}` matches will \
+            "{fault} in `{environment}`, so the {affected} of each minion that `{}` matches will \
             fail; {remedy} under `{}`, or correct the name",
             mention.target, self.setting
         );
@@ -243,7 +244,7 @@ impl Top {
 }
 
 impl Mention<'_> {
-    /// The parser keeps no line for an item of a list, so the name is looked for from its target on.
+    /// The parser keeps no line for an item of a list, so the name is looked for below its target.
     fn line(&self) -> Option<usize> {
         let start = *self.top.lines.get(&vec![self.environment.to_owned(), self.target.clone()])?;
         let has_name = |text: &str| {

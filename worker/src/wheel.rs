@@ -11,28 +11,32 @@ use saltern_store::key_change::{self, Change};
 use crate::context::Context;
 use crate::{reactions, returns};
 
+/// What a function does to each key that it matches.
 #[derive(Clone, Copy)]
-enum Action {
+enum Verb {
     Accept,
     Reject,
     Delete,
 }
 
+/// One call of such a function.
 pub(crate) struct KeyCall {
     function: String,
-    action: Action,
-    /// For the `_dict` forms, `match` maps key directories to ids. Otherwise it is a glob or a list of them.
+    verb: Verb,
+    /// Whether this is a `_dict` form, whose `match` maps key directories to ids. Otherwise `match`
+    /// is a glob, or a list of them.
     is_by_name: bool,
     arguments: Map,
     /// The arguments as they were passed, for the events.
     passed: Vec<Value>,
 }
 
+/// Whether saltern has this wheel function itself, and needs no Python for it.
 pub(crate) fn is_native(function: &str) -> bool {
-    Action::parse(function).is_some()
+    Verb::parse(function).is_some()
 }
 
-impl Action {
+impl Verb {
     fn parse(function: &str) -> Option<Self> {
         match function.strip_suffix("_dict").unwrap_or(function) {
             "key.accept" => Some(Self::Accept),
@@ -42,7 +46,7 @@ impl Action {
         }
     }
 
-    /// The arguments after `match`, each with the keys that it brings in.
+    /// Returns the arguments after `match`, each with the state of the keys that it includes.
     fn switches(self) -> &'static [(&'static str, KeyState)] {
         match self {
             Self::Accept => &[("include_rejected", Rejected), ("include_denied", Denied)],
@@ -62,9 +66,9 @@ impl Action {
 
 impl KeyCall {
     pub(crate) fn new(function: &str, positional: &[Value], named: Map) -> Result<Self> {
-        let action =
-            Action::parse(function).with_context(|| format!("`wheel.{function}` is not native"))?;
-        let switches = action.switches().iter().map(|(name, _)| *name);
+        let verb =
+            Verb::parse(function).with_context(|| format!("`wheel.{function}` is not native"))?;
+        let switches = verb.switches().iter().map(|(name, _)| *name);
         let parameters: Vec<_> = ["match"].into_iter().chain(switches).collect();
         ensure!(positional.len() <= parameters.len(), "`arg` has too many items");
         let mut arguments: Map =
@@ -77,6 +81,7 @@ impl KeyCall {
             arguments.set(name, value);
         }
         ensure!(arguments.contains_key("match"), "it has no `match`");
+
         let is_by_name = function.ends_with("_dict");
         let wanted = arguments.field("match");
         let globs = wanted.as_list().unwrap_or(std::slice::from_ref(wanted));
@@ -86,27 +91,28 @@ impl KeyCall {
             is_by_name || !globs.iter().any(is_collection),
             "`match` must be a glob or a list of them; a map is for `wheel.{function}_dict`"
         );
+
         let named = (!named.is_empty()).then_some(Value::Map(named));
         Ok(Self {
             function: function.into(),
-            action,
+            verb,
             is_by_name,
             arguments,
             passed: positional.iter().cloned().chain(named).collect(),
         })
     }
 
-    /// For the older style, in which the arguments stand among a reaction's options.
+    /// Reads the older style, in which the arguments stand among a reaction's options.
     pub(crate) fn from_options(function: &str, mut options: Map) -> Result<Self> {
         let wanted = options.shift_remove("match");
-        let switches = Action::parse(function).map_or(&[][..], Action::switches);
+        let switches = Verb::parse(function).map_or(&[][..], Verb::switches);
         let mut named: Map =
             switches.iter().map(|(name, _)| ((*name).into(), false.into())).collect();
         named.extend(options);
         Self::new(function, wanted.as_slice(), named)
     }
 
-    /// `None` for the `_dict` forms, which read no id as a pattern.
+    /// Returns `None` for the `_dict` forms, which read no id as a pattern.
     pub(crate) fn globs(&self) -> Option<&Value> {
         (!self.is_by_name).then(|| self.wanted())
     }
@@ -115,7 +121,8 @@ impl KeyCall {
         self.arguments.field("match")
     }
 
-    /// With the events and the entry in the job cache that Salt makes for a wheel function.
+    /// Runs the call, with the events and the job cache's entry that Salt makes for a wheel
+    /// function.
     pub(crate) fn run(&self, context: &mut Context<'_>, jid: &Jid) -> Result<()> {
         let function = format!("wheel.{}", self.function);
         let mut data =
@@ -130,6 +137,7 @@ impl KeyCall {
                 map! { "return" => format!("{error:#}"), "success" => false, "retcode" => 1 }
             }
         });
+
         let event = context.pack(format!("salt/wheel/{jid}/ret"), data.clone());
         let master = master_id(context)?;
         let mut load = map! { "id" => &master, "tgt" => &master, "jid" => jid.as_str() };
@@ -148,7 +156,7 @@ impl KeyCall {
         }
         let changes: Vec<_> = chosen
             .iter()
-            .map(|(state, id)| Change { id, action: self.action.on_key_in(*state) })
+            .map(|(state, id)| Change { id, action: self.verb.on_key_in(*state) })
             .collect();
 
         let report = key_change::apply(context.key_settings(), &changes);
@@ -161,11 +169,11 @@ impl KeyCall {
 
     /// Returns the states in which the call looks for keys.
     fn source_states(&self) -> Vec<KeyState> {
-        if let Action::Delete = self.action {
+        if let Verb::Delete = self.verb {
             return KeyState::ALL.into();
         }
         let mut states = vec![Pending];
-        for (switch, state) in self.action.switches() {
+        for (switch, state) in self.verb.switches() {
             if self.arguments.field(switch).is_truthy() {
                 states.push(*state);
             }
@@ -173,7 +181,7 @@ impl KeyCall {
         states
     }
 
-    /// What the function returns: where the keys that it names are afterwards.
+    /// Returns the function's result: where the keys that it names are afterwards.
     fn listing(&self, keys: KeyStore<'_>) -> Result<Map> {
         let patterns: Vec<_> =
             KeyState::ALL.iter().flat_map(|state| self.patterns(*state)).collect();
@@ -189,7 +197,9 @@ impl KeyCall {
     }
 
     fn patterns(&self, state: KeyState) -> Vec<String> {
-        match if self.is_by_name { self.wanted().field(state.dir_name()) } else { self.wanted() } {
+        let wanted =
+            if self.is_by_name { self.wanted().field(state.dir_name()) } else { self.wanted() };
+        match wanted {
             Value::Nil => Vec::new(),
             Value::List(items) => items.iter().map(python::str).collect(),
             id if self.is_by_name => vec![python::str(id)],
@@ -220,7 +230,7 @@ impl KeyCall {
     }
 }
 
-/// The name under which the job cache has the master's own results.
+/// Returns the name under which the job cache has the master's own results.
 fn master_id(context: &Context<'_>) -> Result<MinionId> {
     let configured = context.snapshot.settings.text("id").and_then(|id| MinionId::parse(id).ok());
     if let Some(id) = configured {

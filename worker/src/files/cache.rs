@@ -11,7 +11,7 @@ use saltern_common::crypto::HashType;
 use saltern_config::Config;
 
 use super::listing::Listing;
-use super::roots::{Found, Root};
+use super::roots::{FoundFile, Root};
 use crate::cache::{self, Cache};
 
 const MAX_LISTINGS: usize = 64;
@@ -22,7 +22,7 @@ const SETTLING_SECONDS: i64 = 2;
 /// What tells one version of a file from another. It holds the change time, because no tool can
 /// set that back.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct FileStamp {
     device: u64,
     inode: u64,
     size: u64,
@@ -32,10 +32,10 @@ pub(crate) struct Stamp {
 
 pub(crate) struct FileCache {
     listings: Cache<Vec<Root>, Arc<Listing>>,
-    digests: Cache<PathBuf, (Stamp, String)>,
+    digests: Cache<PathBuf, (FileStamp, String)>,
 }
 
-impl Stamp {
+impl FileStamp {
     pub(super) fn of(file: &Metadata) -> Self {
         Self {
             device: file.dev(),
@@ -80,19 +80,19 @@ impl FileCache {
         Ok(listing)
     }
 
-    pub(super) fn known_digest(&self, found: &Found) -> Option<String> {
+    pub(super) fn known_digest(&self, found: &FoundFile) -> Option<String> {
         let (stamp, digest) = self.digests.get(&found.path)?;
-        (stamp == Stamp::of(&found.metadata)).then_some(digest)
+        (stamp == FileStamp::of(&found.metadata)).then_some(digest)
     }
 
-    pub(crate) fn digest(&self, found: &Found, kind: HashType) -> io::Result<String> {
+    pub(crate) fn digest(&self, found: &FoundFile, kind: HashType) -> io::Result<String> {
         if let Some(digest) = self.known_digest(found) {
             return Ok(digest);
         }
 
         let began = Timestamp::now();
         let file = File::open(&found.path)?;
-        let stamp = Stamp::of(&file.metadata()?);
+        let stamp = FileStamp::of(&file.metadata()?);
         let digest = kind.hex(io::BufReader::with_capacity(128 << 10, file))?;
         if stamp.had_settled_by(began) {
             self.digests.insert(found.path.clone(), (stamp, digest.clone()));
@@ -103,14 +103,12 @@ impl FileCache {
 
 #[cfg(test)]
 mod tests {
-    use saltern_common::map;
-
     use super::*;
 
     #[test]
     fn the_list_of_a_busy_environment_outlasts_many_that_are_asked_for_once() {
         let dir = tempfile::tempdir().unwrap();
-        let config = Config::from_resolved(&map! { "cachedir" => dir.path().to_str() }).unwrap();
+        let config = crate::test_config(dir.path());
         let cache = FileCache::default();
         // A missing root has no stamp that must settle, so its list is cached at once.
         let list =

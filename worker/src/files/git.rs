@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
 use saltern_config::Config;
-use saltern_config::git::{Place, Remote};
+use saltern_config::git::{Mount, Remote};
 use saltern_store::git::{Mirror, Refs, SaltCache};
 
 use super::roots::Root;
 use crate::cache::{self, Cache};
 
-/// For how long after a fetch was asked for requests wait for it.
-const FOLLOW_DEADLINE: Duration = Duration::from_secs(10);
-const FOLLOW_POLL: Duration = Duration::from_millis(20);
+/// Requests wait for a fetch until this long after it was asked for.
+const FETCH_WAIT: Duration = Duration::from_secs(10);
+const FETCH_POLL: Duration = Duration::from_millis(20);
 const MAX_DEMANDS: usize = 1000;
 /// No branch has a longer name.
 const MAX_REVISION: usize = 1024;
@@ -40,15 +40,18 @@ impl<'a> Fetched<'a> {
         }
         let refs = mirror.refs()?.with_context(|| {
             let name = remote.name();
-let dir = mirror.dir().display();
-            format!("there is no mirror of {name} in {dir}; the master makes one as soon as it can fetch")
+            let dir = mirror.dir().display();
+            format!(
+                "there is no mirror of {name} in {dir}; the master makes one as soon as it can \
+                fetch"
+            )
         })?;
         Ok(Self { remote, mirror, refs })
     }
 
     /// As in Salt, a pillar environment that is not known has the remote fetched, so that a branch
     /// can be used as soon as it is pushed.
-    pub(super) fn including(self, config: &Config, revision: &str) -> Result<Self> {
+    pub(super) fn fetch_if_unknown(self, config: &Config, revision: &str) -> Result<Self> {
         let Self { remote, mirror, refs } = &self;
         if !remote.follows_environment()
             || revision.len() > MAX_REVISION
@@ -70,12 +73,12 @@ let dir = mirror.dir().display();
         Self::read(config, remote)
     }
 
-    /// `None` if the remote has neither that revision nor its fallback.
-    pub(super) fn root(&self, revision: &str, place: &Place) -> Result<Option<Root>> {
+    /// Returns `None` if the remote has neither that revision nor its fallback.
+    pub(super) fn root(&self, revision: &str, mount: &Mount) -> Result<Option<Root>> {
         let Self { remote, mirror, refs } = self;
         for revision in [revision].into_iter().chain(remote.fallback.as_deref()) {
             if let Some(commit) = mirror.find_commit(refs, revision, &remote.ref_types)? {
-                return Ok(Some(Root::in_checkout(mirror.checkout(&commit)?, place)));
+                return Ok(Some(Root::in_checkout(mirror.checkout(&commit)?, mount)));
             }
         }
         Ok(None)
@@ -89,26 +92,27 @@ let dir = mirror.dir().display();
     }
 }
 
-/// The directories of a file server environment, in the order of the remotes.
+/// Returns the directories of a file server environment, in the order of the remotes.
 pub(super) fn roots(config: &Config, environment: &str) -> Result<Vec<Root>> {
-    let remotes = of_file_server(config)?;
+    let remotes = file_server_remotes(config)?;
+    let may_be_commit_id = environment.bytes().all(|byte| byte.is_ascii_hexdigit());
     // The branch that is `base` is not also an environment under its own name.
-    let is_known = environment.bytes().all(|byte| byte.is_ascii_hexdigit())
+    let is_known = may_be_commit_id
         || remotes.iter().flat_map(Fetched::environments).any(|known| known == environment);
     let mut roots = Vec::new();
     for fetched in remotes.iter().filter(|fetched| is_known || fetched.remote.fallback.is_some()) {
-        if let Some((revision, place)) = fetched.remote.for_files(environment) {
-            roots.extend(fetched.root(&revision, &place)?);
+        if let Some((revision, mount)) = fetched.remote.for_files(environment) {
+            roots.extend(fetched.root(&revision, &mount)?);
         }
     }
     Ok(roots)
 }
 
 pub(super) fn environments(config: &Config) -> Result<Vec<String>> {
-    Ok(of_file_server(config)?.iter().flat_map(Fetched::environments).collect())
+    Ok(file_server_remotes(config)?.iter().flat_map(Fetched::environments).collect())
 }
 
-fn of_file_server(config: &Config) -> Result<Vec<Fetched<'_>>> {
+fn file_server_remotes(config: &Config) -> Result<Vec<Fetched<'_>>> {
     config.git.files.iter().map(|remote| Fetched::read(config, remote)).collect()
 }
 
@@ -122,9 +126,9 @@ fn await_master(config: &Config, remote: &Remote) {
     }
 }
 
-/// `open_for` says how long ago the fetch was asked for, until it has been made.
+/// `open_for` returns how long ago the fetch was asked for, or `None` once it has been made.
 fn await_fetch(began: Instant, open_for: impl Fn() -> Option<Duration>) {
-    while open_for().is_some_and(|age| age.max(began.elapsed()) < FOLLOW_DEADLINE) {
-        thread::sleep(FOLLOW_POLL);
+    while open_for().is_some_and(|age| age.max(began.elapsed()) < FETCH_WAIT) {
+        thread::sleep(FETCH_POLL);
     }
 }

@@ -13,7 +13,7 @@ use saltern_common::crypto::HashType;
 use saltern_config::Config;
 use saltern_store::disk::{self, Draft, PRIVATE_FILE};
 
-use super::cache::Stamp;
+use super::cache::FileStamp;
 use super::links::real_path;
 use super::walk::is_absence;
 use crate::cache::{self, Cache};
@@ -27,7 +27,7 @@ const MAX_MARKED_ROOTS: usize = 1000;
 /// Checks the roots of pillar requests, for one `stat` each while they are in place.
 pub(crate) struct RootGuard {
     /// The roots that this worker has marked as listed, with their stamps and the time.
-    marked: Cache<PathBuf, (Stamp, Instant)>,
+    marked: Cache<PathBuf, (FileStamp, Instant)>,
 }
 
 impl Default for RootGuard {
@@ -42,14 +42,14 @@ impl RootGuard {
     pub(crate) fn check(&self, config: &Config, root: &Path, now: Instant) -> io::Result<()> {
         let Some(dir) = fs::metadata(root).ok().filter(fs::Metadata::is_dir) else {
             self.marked.remove(root);
-            return History::of(config, root).ensure_not_away();
+            return RootHistory::of(config, root).ensure_not_away();
         };
-        let stamp = Stamp::of(&dir);
+        let stamp = FileStamp::of(&dir);
         let is_marked = self.marked.get(root).is_some_and(|(marked_stamp, marked_at)| {
             marked_stamp == stamp && now < marked_at + MARK_LIFETIME
         });
         if !is_marked {
-            History::of(config, root).note_listed();
+            RootHistory::of(config, root).note_listed();
             self.marked.insert(root.into(), (stamp, now));
         }
         Ok(())
@@ -57,7 +57,7 @@ impl RootGuard {
 }
 
 /// The marks of one root.
-pub(super) struct History<'a> {
+pub(super) struct RootHistory<'a> {
     root: &'a Path,
     /// This file exists if the root has been served.
     listed: PathBuf,
@@ -65,7 +65,7 @@ pub(super) struct History<'a> {
     missed: PathBuf,
 }
 
-impl<'a> History<'a> {
+impl<'a> RootHistory<'a> {
     pub(super) fn of(config: &Config, root: &'a Path) -> Self {
         let name = HashType::Sha256.hex(root.as_os_str().as_encoded_bytes()).unwrap_or_default();
         let mark = config.cachedir.join("saltern/roots").join(name);
@@ -116,17 +116,15 @@ fn is_recent(path: &Path) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use saltern_common::map;
-
     use super::*;
 
     #[test]
     fn a_root_in_place_is_marked_once_a_second_and_is_missed_at_once() {
         let dir = tempfile::tempdir().unwrap();
-        let config = Config::from_resolved(&map! { "cachedir" => dir.path().to_str() }).unwrap();
+        let config = crate::test_config(dir.path());
         let root = dir.path().join("pillar");
         let aside = dir.path().join("aside");
-        let history = History::of(&config, &root);
+        let history = RootHistory::of(&config, &root);
         let guard = RootGuard::default();
         let start = Instant::now();
         let later = start + MARK_LIFETIME;

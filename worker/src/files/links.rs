@@ -1,4 +1,5 @@
-//! Which links Salt reports as links, when it follows them. The others are served as what they lead to.
+//! Which links Salt reports as links, when it follows them. The others are served as what they lead
+//! to.
 
 use std::collections::HashMap;
 use std::fs;
@@ -8,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 /// More links than this inside one another count as a loop.
 const MAX_NESTING: usize = 255;
 
-/// `real_root` has been through [`real_path`].
+/// Whether Salt reports this link. `real_root` has been through [`real_path`].
 ///
 /// Salt means to report the links that stay inside the root, but reads a target that begins with
 /// `..` as if the link were a directory. That decides what `file.recurse` makes, so it is kept.
@@ -18,14 +19,15 @@ pub(super) fn is_reported(real_root: &Path, link: &Path, target: &Path) -> bool 
     destination.strip_prefix(real_root).is_ok_and(|inside| !begins_with_dots(inside))
 }
 
-/// As Python's `os.path.realpath`: what is missing, or follows a loop, stays as it was written.
+/// Does as Python's `os.path.realpath`: what is missing, or follows a loop, stays as written.
 pub(super) fn real_path(path: &Path) -> PathBuf {
     let (ControlFlow::Continue(resolved) | ControlFlow::Break(resolved)) =
         resolve("/".into(), path, &mut HashMap::new(), 0);
     without_dots(&resolved)
 }
 
-/// `known` has where each link leads, or `None` while that is being worked out. It breaks at a loop.
+/// `known` has where each link leads, or `None` while that is being worked out. The result is
+/// `Break` if there is a loop.
 fn resolve(
     mut resolved: PathBuf,
     path: &Path,
@@ -58,7 +60,7 @@ fn resolve(
     ControlFlow::Continue(resolved)
 }
 
-/// As Python's `os.path.normpath`, of an absolute path.
+/// Does as Python's `os.path.normpath`, for an absolute path.
 fn without_dots(path: &Path) -> PathBuf {
     let mut plain = PathBuf::new();
     for step in path.components() {

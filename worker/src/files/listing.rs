@@ -7,17 +7,18 @@ use std::{fs, io};
 use saltern_config::Config;
 use saltern_config::settings::Backend;
 
-use super::cache::Stamp;
-use super::history::History;
+use super::cache::FileStamp;
+use super::history::RootHistory;
 use super::links;
 use super::roots::Root;
-use super::walk::{Entry, Unreadable, Walk};
+use super::walk::{Entry, Links, Unreadable, Walk};
 
 /// Salt lists a loop of links until the kernel refuses, 40 links deep. Two loops make that endless.
 const MAX_ENTRIES_IN_LOOPS: usize = 50_000;
 /// Minions sync these directories from a list of all files, and delete what it lacks.
-const SYNCED: &str = "_beacons _clouds _engines _executors _grains _log_handlers _matchers _modules _output \
-    _pillar _proxy _renderers _resources _returners _sdb _serializers _states _thorium _tops _utils _wrapper";
+const SYNCED: &str = "_beacons _clouds _engines _executors _grains _log_handlers _matchers \
+    _modules _output _pillar _proxy _renderers _resources _returners _sdb _serializers _states \
+    _thorium _tops _utils _wrapper";
 
 #[derive(Default)]
 pub(super) struct Listing {
@@ -25,9 +26,9 @@ pub(super) struct Listing {
     pub(super) dirs: BTreeSet<String>,
     pub(super) empty_dirs: BTreeSet<String>,
     pub(super) links: BTreeMap<String, String>,
-    /// The directories and links that this was read from. While they are unchanged, so is this.
-    pub(super) sources: Vec<(PathBuf, Option<Stamp>)>,
-    /// What is left out, as Salt leaves it out.
+    /// The directories and links that were read. The listing holds while they are unchanged.
+    pub(super) sources: Vec<(PathBuf, Option<FileStamp>)>,
+    /// The directories that are left out, as Salt leaves them out.
     unreadable: Vec<Unreadable>,
 }
 
@@ -35,7 +36,7 @@ impl Listing {
     pub(super) fn read(config: &Config, roots: &[Root]) -> io::Result<Self> {
         let mut listing = Self::default();
         for root in roots {
-            listing.sources.push((root.dir.clone(), Stamp::of_path(&root.dir)));
+            listing.sources.push((root.dir.clone(), FileStamp::of_path(&root.dir)));
             if root.is_git {
                 listing.read_checkout(config, root)?;
             } else {
@@ -46,7 +47,7 @@ impl Listing {
     }
 
     pub(super) fn is_current(&self) -> bool {
-        let is_unchanged = |(path, stamp): &(PathBuf, _)| Stamp::of_path(path) == *stamp;
+        let is_unchanged = |(path, stamp): &(PathBuf, _)| FileStamp::of_path(path) == *stamp;
         // On a network file system, access can come back with no change to the directory.
         let is_still_unreadable = |dir: &Unreadable| fs::read_dir(&dir.path).is_err();
         self.sources.iter().all(is_unchanged) && self.unreadable.iter().all(is_still_unreadable)
@@ -54,7 +55,7 @@ impl Listing {
 
     /// Fails if a minion that asks for this prefix might delete what is left out. A stray
     /// `lost+found` elsewhere stops nothing.
-    pub(super) fn ensure_whole(&self, prefix: &str) -> io::Result<()> {
+    pub(super) fn ensure_complete(&self, prefix: &str) -> io::Result<()> {
         let matters = |dir: &&Unreadable| {
             let path = Path::new(&dir.relative);
             if dir.relative.is_empty() || path.ends_with("__pycache__") {
@@ -69,11 +70,13 @@ impl Listing {
     }
 
     fn read_checkout(&mut self, config: &Config, root: &Root) -> io::Result<()> {
-        if !root.holds(&root.dir)? {
+        if !root.contains(&root.dir)? {
             return Ok(());
         }
-        self.dirs.extend(root.mountpoint.strip_suffix('/').map(String::from));
-        let summary = Walk::new(false).run(&root.dir, &mut |entry| {
+        if let Some(mountpoint) = root.mountpoint.strip_suffix('/') {
+            self.dirs.insert(mountpoint.into());
+        }
+        let summary = Walk::new(Links::Skip).run(&root.dir, &mut |entry| {
             self.add_from_git(config, root, entry);
             true
         })?;
@@ -81,16 +84,16 @@ impl Listing {
     }
 
     fn read_directory(&mut self, config: &Config, root: &Root) -> io::Result<()> {
-        let history = History::of(config, &root.dir);
+        let history = RootHistory::of(config, &root.dir);
         history.ensure_not_away()?;
         if fs::read_dir(&root.dir).is_ok() {
             history.note_listed();
         }
 
         let real_root = links::real_path(&root.dir);
-        let summary = Walk::new(root.link_boundary.is_none()).run(&root.dir, &mut |entry| {
+        let summary = Walk::new(root.links()).run(&root.dir, &mut |entry| {
             if entry.is_dir || entry.is_link {
-                self.sources.push((entry.path.into(), Stamp::of_path(entry.path)));
+                self.sources.push((entry.path.into(), FileStamp::of_path(entry.path)));
             }
             self.add(config, &real_root, entry);
             true
@@ -141,7 +144,8 @@ impl Listing {
         }
     }
 
-    /// To git, a link is a file wherever it leads, and an empty directory is only a submodule's place.
+    /// To git, a link is a file wherever it leads, and an empty directory is only the place of a
+    /// submodule.
     fn add_from_git(&mut self, config: &Config, root: &Root, entry: &Entry<'_>) {
         let name = format!("{}{}", root.mountpoint, entry.relative);
         if config.ignores_file(&name) {
@@ -166,7 +170,7 @@ fn reports_links_of(config: &Config, backend: Backend) -> bool {
 }
 
 fn target_of(entry: &Entry<'_>) -> Option<PathBuf> {
-    entry.is_link.then(|| fs::read_link(entry.path).ok()).flatten()
+    if entry.is_link { fs::read_link(entry.path).ok() } else { None }
 }
 
 fn is_empty(dir: &Path) -> bool {

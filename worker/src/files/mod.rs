@@ -1,4 +1,5 @@
-//! The file server's commands. Pillar, reactions and services read their files through its parts too.
+//! The file server's commands. Pillar, reactions and services also read their files through the
+//! modules below.
 
 mod cache;
 mod git;
@@ -19,10 +20,13 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use saltern_common::{Map, Value, map, python};
 
-pub(crate) use cache::{FileCache, Stamp};
+pub(crate) use cache::{FileCache, FileStamp};
 pub(crate) use history::RootGuard;
 use listing::Listing;
-pub(crate) use roots::{Found, Root, confine, environment_names, find_served, of_pillar, roots_of};
+pub(crate) use roots::{
+    FoundFile, Root, confine, environment_names, find_served, pillar_files, pillar_sls_files,
+    roots_of,
+};
 pub(crate) use tree::{Tree, read_template};
 pub(crate) use upload::receive;
 
@@ -64,12 +68,23 @@ pub(crate) fn list_links(context: &mut Context<'_>, caller: &Caller, load: Map) 
 }
 
 pub(crate) fn find(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    let describe = |found: Found| map! { "path" => &*found.path.to_string_lossy(), "rel" => &found.relative, "stat" => stat(&found), "back" => if found.is_git { "gitfs" } else { "roots" } };
-    Ok(locate(context, &load)?.map_or_else(|| map! { "path" => "", "rel" => "" }, describe).into())
+    let Some(found) = locate(context, &load)? else {
+        return Ok(map! { "path" => "", "rel" => "" }.into());
+    };
+    let description = map! {
+        "path" => &*found.path.to_string_lossy(),
+        "rel" => &found.relative,
+        "stat" => stat(&found),
+        "back" => if found.is_git { "gitfs" } else { "roots" },
+    };
+    Ok(description.into())
 }
 
 pub(crate) fn hash(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    locate(context, &load)?.map_or(Ok("".into()), |found| digest(context, &found))
+    match locate(context, &load)? {
+        Some(found) => digest(context, &found),
+        None => Ok("".into()),
+    }
 }
 
 pub(crate) fn hash_and_stat(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
@@ -87,12 +102,11 @@ pub(crate) fn chunk(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<
     file.seek(SeekFrom::Start(offset))?;
     let mut data = Vec::new();
     file.take(context.config.file_buffer_size.count() as u64).read_to_end(&mut data)?;
+
     let mut reply = map! { "dest" => &found.relative };
     if load.field("gzip").is_truthy() && !data.is_empty() {
-        let mut encoder = GzEncoder::new(
-            Vec::new(),
-            Compression::new(load.field("gzip").as_int().unwrap_or(1).min(9)),
-        );
+        let level = load.field("gzip").as_int().unwrap_or(1).min(9);
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::new(level));
         encoder.write_all(&data)?;
         data = encoder.finish()?;
         reply.set("gzip", load.field("gzip"));
@@ -101,11 +115,11 @@ pub(crate) fn chunk(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<
     Ok(reply.into())
 }
 
-/// The files under `dir`, which ends in a slash. Sorted.
+/// Returns the files under `dir`, sorted. `dir` ends in a slash.
 pub(crate) fn files_under(context: &Context<'_>, saltenv: &str, dir: &str) -> Result<Vec<String>> {
     let listing =
         context.snapshot.files.listing(context.config, roots_of(context.config, saltenv)?)?;
-    listing.ensure_whole(dir.trim_matches('/'))?;
+    listing.ensure_complete(dir.trim_matches('/'))?;
     Ok(listing.files.iter().filter(|path| path.starts_with(dir)).cloned().collect())
 }
 
@@ -113,14 +127,14 @@ fn environment(load: &Map) -> String {
     load.get("saltenv").map_or("base".into(), python::str)
 }
 
-fn locate(context: &Context<'_>, load: &Map) -> Result<Option<Found>> {
+fn locate(context: &Context<'_>, load: &Map) -> Result<Option<FoundFile>> {
     find_served(context.config, &environment(load), load.text("path").unwrap_or_default())
 }
 
 fn list(context: &Context<'_>, load: &Map, pick: impl Fn(&Listing) -> Value) -> Result<Value> {
     let roots = roots_of(context.config, &environment(load))?;
     let listing = context.snapshot.files.listing(context.config, roots)?;
-    listing.ensure_whole(prefix(load))?;
+    listing.ensure_complete(prefix(load))?;
     Ok(pick(&listing))
 }
 
@@ -142,8 +156,9 @@ fn under_prefix<'a>(load: &Map, paths: impl IntoIterator<Item = &'a String>) -> 
     paths.into_iter().filter(|path| path.starts_with(prefix)).collect()
 }
 
-fn digest(context: &Context<'_>, found: &Found) -> Result<Value> {
-    let (files, kind) = (&context.snapshot.files, context.config.hash_type);
+fn digest(context: &Context<'_>, found: &FoundFile) -> Result<Value> {
+    let files = &context.snapshot.files;
+    let kind = context.config.hash_type;
     let is_slow = || found.metadata.len() > LARGE_FILE && files.known_digest(found).is_none();
     if context.others_wait && is_slow() {
         return Err(Deferred::UntilAlone.into());
@@ -151,12 +166,13 @@ fn digest(context: &Context<'_>, found: &Found) -> Result<Value> {
     Ok(map! { "hash_type" => kind.name(), "hsum" => files.digest(found, kind)? }.into())
 }
 
-/// Python's `os.stat`, as a list.
-fn stat(found: &Found) -> Value {
+/// Returns what Python's `os.stat` would, as a list.
+fn stat(found: &FoundFile) -> Value {
     let file = &found.metadata;
     // git keeps only whether a file is executable; the rest of a checkout's mode is our umask.
     if found.is_git {
-        return Value::from_iter([if file.mode() & 0o100 == 0 { 0o100_644 } else { 0o100_755 }]);
+        let is_executable = file.mode() & 0o100 != 0;
+        return Value::from_iter([if is_executable { 0o100_755 } else { 0o100_644 }]);
     }
     let identity = [
         file.mode().into(),
@@ -167,9 +183,6 @@ fn stat(found: &Found) -> Value {
         file.gid().into(),
         file.size(),
     ];
-    identity
-        .map(Value::from)
-        .into_iter()
-        .chain([file.atime(), file.mtime(), file.ctime()].map(Value::from))
-        .collect()
+    let times = [file.atime(), file.mtime(), file.ctime()];
+    identity.map(Value::from).into_iter().chain(times.map(Value::from)).collect()
 }

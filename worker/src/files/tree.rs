@@ -5,11 +5,12 @@ use std::{fs, io};
 use saltern_config::Config;
 use saltern_render::FileSource;
 
-use super::roots::{Found, Root, confine};
-use super::walk::Walk;
+use super::roots::{FoundFile, Root, confine};
+use super::walk::{Links, Walk};
 
 const MAX_TEMPLATE: u64 = 16 << 20;
 
+/// Environments by name, each with its roots in the order in which they are searched.
 pub(crate) struct Tree<'a> {
     pub(crate) config: &'a Config,
     pub(crate) environments: Vec<(String, Vec<Root>)>,
@@ -44,11 +45,11 @@ impl FileSource for Tree<'_> {
     fn list(&self, environment: &str) -> io::Result<Vec<String>> {
         let mut paths = Vec::new();
         for root in self.roots(environment) {
-            let summary = Walk::new(true).run(&root.dir, &mut |entry| {
-                paths.extend(
-                    (!entry.is_dir).then(|| format!("{}{}", root.mountpoint, entry.relative)),
-                );
-                if entry.is_dir && entry.is_link && !root.holds(entry.path).unwrap_or(false) {
+            let summary = Walk::new(Links::Follow).run(&root.dir, &mut |entry| {
+                if !entry.is_dir {
+                    paths.push(format!("{}{}", root.mountpoint, entry.relative));
+                }
+                if entry.is_dir && entry.is_link && !root.contains(entry.path).unwrap_or(false) {
                     log::warn!("{:?} is left out: it is a link out of its tree", entry.path);
                     return false;
                 }
@@ -65,7 +66,7 @@ impl FileSource for Tree<'_> {
     }
 }
 
-pub(crate) fn read_template(found: &Found) -> io::Result<Vec<u8>> {
+pub(crate) fn read_template(found: &FoundFile) -> io::Result<Vec<u8>> {
     if found.metadata.len() > MAX_TEMPLATE {
         return Err(io::Error::other(format!("it is larger than {} MiB", MAX_TEMPLATE >> 20)));
     }

@@ -22,20 +22,19 @@ pub(crate) fn receive(context: &mut Context<'_>, caller: &Caller, load: Map) -> 
     else {
         return Ok(false.into());
     };
-    if !config.file_recv
-        || offset.saturating_add(data.len() as u64)
-            > (config.file_recv_max_size.count() as u64) << 20
-    {
+    let max_size = (config.file_recv_max_size.count() as u64) << 20;
+    if !config.file_recv || offset.saturating_add(data.len() as u64) > max_size {
         log::warn!(
             "refused an upload from {}: file_recv is off, or the file is over file_recv_max_size",
             caller.id
         );
         return Ok(false.into());
     }
+
     let path =
         config.cachedir.join("minions").join(caller.id.as_str()).join("files").join(relative);
     disk::create_dir(path.parent().unwrap_or(&path), disk::SHARED_DIR)?;
-    // Written at its offset and not appended, so that a repeat does no harm.
+    // The data is written at its offset and not appended, so that a repeat does no harm.
     let file = OpenOptions::new()
         .write(true)
         .create(true)

@@ -10,10 +10,27 @@ const MAX_ENTRIES: usize = 1_000_000;
 
 #[derive(Clone, Copy)]
 pub(super) struct Walk {
-    follows_links: bool,
-    /// Whether to follow a link back to a directory that we are inside, until the kernel refuses.
-    enters_loops: bool,
+    links: Links,
     max_entries: usize,
+}
+
+/// What a walk does with a link to a directory. The link itself is always visited.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Links {
+    Skip,
+    /// The link is followed, unless it leads back to a directory that the walk is inside.
+    Follow,
+    /// The link is followed even round a loop, until the kernel refuses.
+    FollowLoops,
+}
+
+/// A directory that has yet to be read.
+struct PendingDir {
+    path: PathBuf,
+    /// Its path from the root of the walk. That is empty, or ends in a slash.
+    prefix: String,
+    /// The device and inode of each directory that it is inside.
+    ancestors: Vec<(u64, u64)>,
 }
 
 pub(super) struct Entry<'a> {
@@ -32,19 +49,19 @@ pub(super) struct Summary {
 
 /// A directory, or a link that may lead to one, whose content is unknown.
 pub(super) struct Unreadable {
-    /// Empty for the directory that was walked.
+    /// The path from the root of the walk. It is empty for the root itself.
     pub(super) relative: String,
     pub(super) path: PathBuf,
     pub(super) cause: io::Error,
 }
 
 impl Walk {
-    pub(super) fn new(follows_links: bool) -> Self {
-        Self { follows_links, enters_loops: false, max_entries: MAX_ENTRIES }
+    pub(super) fn new(links: Links) -> Self {
+        Self { links, max_entries: MAX_ENTRIES }
     }
 
     pub(super) fn through_loops(max_entries: usize) -> Self {
-        Self { follows_links: true, enters_loops: true, max_entries }
+        Self { links: Links::FollowLoops, max_entries }
     }
 
     /// `visit` answers whether to enter a directory. A missing `root` has nothing in it.
@@ -54,8 +71,10 @@ impl Walk {
         visit: &mut dyn FnMut(&Entry<'_>) -> bool,
     ) -> io::Result<Summary> {
         let mut summary = Summary::default();
-        let mut waiting = vec![(root.to_owned(), String::new(), Vec::new())];
-        while let Some((dir, prefix, mut ancestors)) = waiting.pop() {
+        let follows_links = self.links != Links::Skip;
+        let mut pending =
+            vec![PendingDir { path: root.into(), prefix: String::new(), ancestors: Vec::new() }];
+        while let Some(PendingDir { path: dir, prefix, mut ancestors }) = pending.pop() {
             let (identity, entries) = match open(&dir) {
                 Ok(opened) => opened,
                 Err(error) if is_absence(&error) => continue,
@@ -68,12 +87,13 @@ impl Walk {
             };
             if ancestors.contains(&identity) {
                 summary.has_loop = true;
-                if !self.enters_loops {
+                if self.links != Links::FollowLoops {
                     continue;
                 }
             } else {
                 ancestors.push(identity);
             }
+
             for entry in entries {
                 let entry = entry.map_err(|error| cannot_list(&dir, &error))?;
                 summary.entries += 1;
@@ -93,21 +113,19 @@ impl Walk {
                 let is_dir = match is_link.then(|| fs::metadata(&path)) {
                     None => kind.is_dir(),
                     Some(Ok(target)) => target.is_dir(),
-                    Some(Err(cause)) => {
-                        if self.follows_links && !is_absence(&cause) {
-                            let relative = relative.clone();
-                            summary.unreadable.push(Unreadable {
-                                relative,
-                                path: path.clone(),
-                                cause,
-                            });
-                        }
+                    Some(Err(cause)) if follows_links && !is_absence(&cause) => {
+                        let link =
+                            Unreadable { relative: relative.clone(), path: path.clone(), cause };
+                        summary.unreadable.push(link);
                         false
                     }
+                    Some(Err(_)) => false,
                 };
+
                 let is_wanted = visit(&Entry { relative: &relative, path: &path, is_dir, is_link });
-                if is_wanted && is_dir && (self.follows_links || !is_link) {
-                    waiting.push((path, relative + "/", ancestors.clone()));
+                if is_wanted && is_dir && (follows_links || !is_link) {
+                    let prefix = relative + "/";
+                    pending.push(PendingDir { path, prefix, ancestors: ancestors.clone() });
                 }
             }
         }

@@ -9,9 +9,10 @@ use saltern_common::{Map, Value, map, python};
 use saltern_render::Rendered;
 
 use super::Failure;
-use crate::files::Found;
+use crate::files::FoundFile;
 
-/// Beyond this many, none runs. Each that `names` adds is a copy of all the options.
+/// If an event has more reactions than this, none runs. Each reaction that `names` adds is a copy
+/// of all the options.
 const MAX_DECLARED: usize = 1000;
 
 #[derive(Clone)]
@@ -22,7 +23,7 @@ pub(super) struct Reaction {
     pub(super) id: String,
     pub(super) client: String,
     pub(super) function: String,
-    /// With a `name`, which is the id unless it is given.
+    /// The options always hold a `name`, which is the id unless another is given.
     pub(super) options: Map,
     /// Its place in `names`, from 1, or else 0.
     pub(super) name_order: usize,
@@ -38,7 +39,8 @@ struct Declaration {
     inserted: Rc<[(String, String)]>,
 }
 
-/// An id that is declared again replaces the earlier one, and takes its place.
+/// The ids of all files of one event. An id that is declared again replaces the earlier one, and
+/// takes its place.
 #[derive(Default)]
 pub(super) struct Declarations {
     all: Vec<Declaration>,
@@ -47,7 +49,7 @@ pub(super) struct Declarations {
 
 impl Declarations {
     /// Adds all of a file, or nothing.
-    pub(super) fn add(&mut self, file: &Found, rendered: Rendered) -> Result<()> {
+    pub(super) fn add(&mut self, file: &FoundFile, rendered: Rendered) -> Result<()> {
         let inserted: Rc<[_]> = rendered.inserted.into();
         let declare = |(id, body): (Value, Value)| {
             let origin = format!("{}:{}", file.relative, python::str(&id));
@@ -59,9 +61,8 @@ impl Declarations {
             let file = file.path.to_string_lossy().into();
             Ok(Declaration { origin, file, id, calls, inserted: Rc::clone(&inserted) })
         };
-        for declaration in
-            rendered.reactions.into_iter().map(declare).collect::<Result<Vec<_>>>()?
-        {
+        let declarations = rendered.reactions.into_iter().map(declare);
+        for declaration in declarations.collect::<Result<Vec<_>>>()? {
             let place = *self.places.entry(declaration.id.clone()).or_insert(self.all.len());
             match self.all.get_mut(place) {
                 Some(earlier) => *earlier = declaration,
@@ -71,11 +72,11 @@ impl Declarations {
         Ok(())
     }
 
-    /// One that is malformed is an error for all. Those that Salt only passes over go to `skipped`.
+    /// A malformed reaction stops them all. Reactions that Salt only passes over go to `skipped`.
     pub(super) fn compile(self, skipped: &mut Vec<Failure>) -> Result<Vec<Reaction>, Failure> {
         let mut reactions = Vec::new();
         for declaration in &self.all {
-            let failure = |error| (declaration.origin.clone(), error);
+            let failure = |error| Failure::new(&declaration.origin, error);
             reactions.extend(declaration.reactions(skipped).map_err(failure)?);
             if reactions.len() > MAX_DECLARED {
                 return Err(failure(anyhow!("the event has more than {MAX_DECLARED} reactions")));
@@ -102,7 +103,7 @@ impl Declaration {
             if reactions.iter().any(|earlier| earlier.client == client) {
                 let error =
                     anyhow!("an id has one `{client}` call, as in Salt; give `{name}` its own");
-                skipped.push((self.origin.clone(), error));
+                skipped.push(Failure::new(&self.origin, error));
                 continue;
             }
             let mut options = map! { "name" => id };
@@ -125,9 +126,13 @@ impl Declaration {
     }
 }
 
-/// `local.test.ping: [options]`, or `local: [test.ping, options]`.
+/// Returns the client and the function of `local.test.ping: [options]`, or of
+/// `local: [test.ping, options]`.
 fn split_call<'a>(name: &'a str, items: &'a [Value]) -> Result<(&'a str, &'a str)> {
-    let (client, dotted) = name.split_once('.').map_or((name, None), |(a, b)| (a, Some(b)));
+    let (client, dotted) = match name.split_once('.') {
+        Some((client, function)) => (client, Some(function)),
+        None => (name, None),
+    };
     let functions: Vec<_> =
         dotted.into_iter().chain(items.iter().filter_map(Value::as_str)).collect();
     match functions[..] {
@@ -149,14 +154,18 @@ fn for_each_name(reaction: Reaction, items: &[Value]) -> Result<Vec<Reaction>> {
         return Ok(vec![reaction]);
     }
     ensure!(written.len() <= JOBS_PER_EVENT as usize, "`names` may have {JOBS_PER_EVENT} items");
-    let distinct = written.iter().enumerate().filter(|(at, name)| !written[..*at].contains(name));
-    let named = |((_, item), name_order): ((usize, &Value), usize)| {
-        let mut copy = Reaction { name_order, ..reaction.clone() };
+
+    let mut copies = Vec::new();
+    for (index, item) in written.iter().enumerate() {
+        if written[..index].contains(item) {
+            continue;
+        }
         let (name, own) = item.as_map().and_then(|map| map.first()).unwrap_or((item, &Value::Nil));
+        let own_options = own.as_list().unwrap_or_default().iter().filter_map(Value::as_map);
+        let mut copy = Reaction { name_order: copies.len() + 1, ..reaction.clone() };
         copy.options.set("name", name);
-        let own = own.as_list().unwrap_or_default();
-        copy.options.extend(own.iter().filter_map(Value::as_map).cloned().flatten());
-        copy
-    };
-    Ok(distinct.zip(1..).map(named).collect())
+        copy.options.extend(own_options.cloned().flatten());
+        copies.push(copy);
+    }
+    Ok(copies)
 }

@@ -1,24 +1,26 @@
 //! The reactor: an event's tag picks files, and those say what to run.
 //!
-//! The files are rendered here, merged by [`compile`], put in [`order`], and started by [`run`].
+//! The files are rendered here, merged by [`compile`], put in order by [`sort`], and started by
+//! [`run`].
 
 mod compile;
-mod order;
 mod review;
 mod run;
+mod sort;
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use saltern_common::event::Event;
-use saltern_common::ipc::Errand;
+use saltern_common::ipc::CallKind;
 use saltern_common::map;
 use saltern_config::reactor::ReactorMap;
 use saltern_config::{Config, Problem, expand_glob};
 use saltern_render::{Rendered, render_reaction, vet_reaction};
 
 use crate::context::{Context, Deferred};
-use crate::files::{self, Found, Root, Tree};
+use crate::files::{self, FoundFile, Root, Tree};
 use compile::Declarations;
 pub use review::review_reactions;
 
@@ -28,8 +30,18 @@ const ERROR_TAG: &str = "saltern/reactor/error";
 /// The `reactor` runner's events, which hold root's key.
 const MANAGEMENT: &str = "salt/reactors/manage";
 
-/// What did not run, by its file or its id, and why.
-type Failure = (String, anyhow::Error);
+/// Why a reaction did not run.
+struct Failure {
+    /// The file, with the id in it if the failure is that of one reaction.
+    origin: String,
+    error: anyhow::Error,
+}
+
+impl Failure {
+    fn new(origin: impl Into<String>, error: anyhow::Error) -> Self {
+        Self { origin: origin.into(), error }
+    }
+}
 
 /// The tags are matched again here, so that one generation decides everything about an event.
 pub(crate) fn react(context: &mut Context<'_>, body: &[u8]) -> Result<()> {
@@ -37,19 +49,22 @@ pub(crate) fn react(context: &mut Context<'_>, body: &[u8]) -> Result<()> {
     if event.data.text("user") == Some(USER) || event.tag.contains(MANAGEMENT) {
         return Ok(());
     }
+
     let mut failures = Vec::new();
     // Nothing is done until every file is rendered, since a question to Python starts this again.
     let declarations = declare(context, &event, &mut failures)?;
     let series = context.config.saltern.salt_version;
-    let reactions = declarations
-        .compile(&mut failures)
-        .and_then(|reactions| order::sort(reactions, series))
-        .unwrap_or_else(|(origin, error)| {
-            failures
-                .push((origin, error.context("as in Salt, this stops all reactions to the event")));
+    let compiled = declarations.compile(&mut failures);
+    let reactions = match compiled.and_then(|reactions| sort::sort(reactions, series)) {
+        Ok(reactions) => reactions,
+        Err(Failure { origin, error }) => {
+            let error = error.context("as in Salt, this stops all reactions to the event");
+            failures.push(Failure { origin, error });
             Vec::new()
-        });
-    for (origin, error) in failures {
+        }
+    };
+
+    for Failure { origin, error } in failures {
         report(context, &event.tag, &origin, &error);
     }
     for (index, reaction) in reactions.iter().enumerate() {
@@ -69,19 +84,25 @@ fn report(context: &mut Context<'_>, tag: &str, origin: &str, error: &anyhow::Er
     }
 }
 
-/// Gives `inside` the rules that hold at this moment.
-pub(crate) fn with_map<T>(
-    config: &Config,
-    inside: impl FnOnce(&ReactorMap) -> T,
-) -> Result<T, Problem> {
+/// Calls `inside` with the reactor's map as it is at this moment.
+fn with_map<T>(config: &Config, inside: impl FnOnce(&ReactorMap) -> T) -> Result<T, Problem> {
     match config.reactor.file() {
         Some(path) => Ok(inside(&ReactorMap::read(path)?)),
         None => Ok(inside(&config.reactor)),
     }
 }
 
+/// Returns the reaction files that the map names, as far as they can be found.
+pub(crate) fn all_paths(config: &Config) -> BTreeSet<PathBuf> {
+    let paths = |map: &ReactorMap| {
+        let found = map.all_files().flat_map(|file| files_of(config, file).unwrap_or_default());
+        found.map(|file| file.path).collect()
+    };
+    with_map(config, paths).unwrap_or_default()
+}
+
 /// `reference` is a `salt://` path, or a glob on the master's disk.
-pub(crate) fn files_of(config: &Config, reference: &str) -> Result<Vec<Found>> {
+fn files_of(config: &Config, reference: &str) -> Result<Vec<FoundFile>> {
     if let Some(path) = reference.strip_prefix("salt://") {
         return Ok(Vec::from_iter(files::find_served(config, "base", path)?));
     }
@@ -91,7 +112,7 @@ pub(crate) fn files_of(config: &Config, reference: &str) -> Result<Vec<Found>> {
     Ok(found.collect::<Result<_, _>>()?)
 }
 
-/// A file that fails costs only its own reactions.
+/// Renders the files for an event. A file that fails costs only its own reactions.
 fn declare(
     context: &Context<'_>,
     event: &Event,
@@ -99,31 +120,32 @@ fn declare(
 ) -> Result<Declarations> {
     let references = |map: &ReactorMap| map.files_for(&event.tag).map(String::from).collect();
     let references: Vec<_> = with_map(context.config, references).unwrap_or_else(|problem| {
-        failures.push((problem.file.clone().unwrap_or_default(), problem.into()));
+        failures.push(Failure::new(problem.file.clone().unwrap_or_default(), problem.into()));
         Vec::new()
     });
     let mut files = Vec::new();
     for reference in references {
         match files_of(context.config, &reference) {
             Ok(found) if found.is_empty() => {
-                failures.push((reference, anyhow!("there is no such file")));
+                failures.push(Failure::new(reference, anyhow!("there is no such file")));
             }
             Ok(found) => files.extend(found.into_iter().map(|file| (reference.clone(), file))),
-            Err(error) => failures.push((reference, error)),
+            Err(error) => failures.push(Failure::new(reference, error)),
         }
     }
+
     let mut declarations = Declarations::default();
     for (reference, file) in files {
         match render(context, &file, event).and_then(|rendered| declarations.add(&file, rendered)) {
             Ok(()) => {}
             Err(error) if error.is::<Deferred>() => return Err(error),
-            Err(error) => failures.push((reference, error)),
+            Err(error) => failures.push(Failure::new(reference, error)),
         }
     }
     Ok(declarations)
 }
 
-fn render(context: &Context<'_>, file: &Found, event: &Event) -> Result<Rendered> {
+fn render(context: &Context<'_>, file: &FoundFile, event: &Event) -> Result<Rendered> {
     let config = context.config;
     let Event { tag, data } = event;
     let content = files::read_template(file)?;
@@ -135,7 +157,8 @@ fn render(context: &Context<'_>, file: &Found, event: &Event) -> Result<Rendered
         Err(error) if error.outside && config.saltern.python.is_some() => {
             let path = file.path.to_string_lossy();
             let arguments = map! { "path" => &*path, "tag" => tag, "data" => data.clone() };
-            let answer = context.ask_host(Errand::Render, &path, "render_reaction", &arguments)?;
+            let answer =
+                context.ask_host(CallKind::Render, &path, "render_reaction", &arguments)?;
             Ok(vet_reaction((&file.relative, &content), tag, data, &answer)?)
         }
         rendered => Ok(rendered?),

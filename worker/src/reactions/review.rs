@@ -9,8 +9,8 @@ use saltern_render::refusable_prints;
 use super::{files_of, with_map};
 use crate::files;
 
-/// An error if the reactor's map cannot be read. A warning for each reaction file that is missing,
-/// and for each line that some event would have refused.
+/// Returns an error if the reactor's map cannot be read. Otherwise it returns a warning for each
+/// reaction file that is missing, and for each line that some event would have refused.
 pub fn review_reactions(loaded: &Loaded) -> Report {
     let config = &loaded.config;
     let about_map = |message: String| match config.reactor.file() {
@@ -44,7 +44,7 @@ pub fn review_reactions(loaded: &Loaded) -> Report {
     }
 }
 
-fn review_file(file: &files::Found) -> Vec<Problem> {
+fn review_file(file: &files::FoundFile) -> Vec<Problem> {
     match files::read_template(file) {
         Ok(content) => refusable_prints(&String::from_utf8_lossy(&content))
             .into_iter()

@@ -12,8 +12,8 @@ use saltern_config::{NO_PYTHON, yaml};
 use super::compile::Reaction;
 use crate::access::Rights;
 use crate::context::Context;
-use crate::wheel::KeyCall;
-use crate::{publish, wheel};
+use crate::launch::launch;
+use crate::wheel::{self, KeyCall};
 
 /// What a `local` reaction can say about its job, besides the target and the call.
 const JOB_OPTIONS: [&str; 10] = [
@@ -28,10 +28,10 @@ const JOB_OPTIONS: [&str; 10] = [
     "ret_kwargs",
     "start_event",
 ];
-/// These are for the compiler, and no function's arguments.
+/// These options are for the compiler, and are not passed to the function.
 const COMPILER_OPTIONS: [&str; 3] = ["key", "name", "order"];
 
-/// `index` is its place among the reactions to the event.
+/// `index` is the place of the reaction among the reactions to the event.
 pub(super) fn run(context: &mut Context<'_>, reaction: &Reaction, index: usize) -> Result<()> {
     ensure!(index < JOBS_PER_EVENT as usize, "an event may have {JOBS_PER_EVENT} reactions");
     let jid = Jid::at(context.stamp + Duration::from_micros(index as u64));
@@ -52,19 +52,21 @@ fn start_job(context: &mut Context<'_>, reaction: &Reaction, jid: Jid) -> Result
     let (positional, named) = arguments(options)?;
     let kind = options.text("tgt_type").or(options.text("expr_form")).unwrap_or("glob");
     check_target(reaction, kind, options.get("tgt").context("it has no `tgt`")?)?;
+
     let keywords = (!named.is_empty()).then(|| yaml::keywords(named));
     let mut job = options.pick(&["tgt", "ret"]);
     job.set("fun", &reaction.function);
     job.set("arg", positional.iter().cloned().chain(keywords).collect::<Value>());
     job.extend(map! { "tgt_type" => kind, "user" => context.own_user() });
     job.set("kwargs", options.pick(&JOB_OPTIONS));
-    publish::launch(context, &jid, job, &Rights::Everything)?
-        .map(drop)
-        .map_err(|refusal| anyhow!("{refusal}"))
+    match launch(context, &jid, &mut job, &Rights::Everything)? {
+        Ok(_) => Ok(()),
+        Err(refusal) => bail!("{refusal}"),
+    }
 }
 
 fn change_keys(context: &mut Context<'_>, reaction: &Reaction, jid: &Jid) -> Result<()> {
-    let (function, options) = (&reaction.function, &reaction.options);
+    let Reaction { function, options, .. } = reaction;
     let has = |key: &str| options.contains_key(key);
     let call = if has("args") || (has("arg") && has("kwarg")) {
         let (positional, named) = arguments(options)?;
@@ -90,7 +92,8 @@ fn hand_to_python(context: &mut Context<'_>, reaction: &Reaction, jid: Jid) -> R
     Ok(())
 }
 
-/// The newer style, `args`, wins over `arg` and `kwarg`.
+/// Returns the positional and the named arguments. The newer style, `args`, wins over `arg` and
+/// `kwarg`.
 fn arguments(options: &Map) -> Result<(&[Value], Map)> {
     if let Some(named) = options.get("args") {
         return Ok((&[], named_arguments(named)?));
@@ -103,22 +106,26 @@ fn arguments(options: &Map) -> Result<(&[Value], Map)> {
     Ok((positional, named.map_err(|_| anyhow!("`kwarg` must hold names with values"))?))
 }
 
-/// A map, or a list whose items each have one name. A name may stand alone, for no value.
+/// `args` is a map, or a list whose items each have one name. A name may stand alone, for no value.
 fn named_arguments(args: &Value) -> Result<Map> {
     let items = match args {
         Value::Map(named) => return Ok(named.clone()),
         Value::List(items) if !items.is_empty() => items,
         _ => bail!("`args` must hold names with values, or be left out"),
     };
-    let entry = |item: &Value| match item {
-        Value::Map(one) if one.len() == 1 => Ok(one.clone()),
-        Value::Text(_) | Value::Int(_) | Value::Float(_) => Ok(map! { item => Value::Nil }),
-        _ => Err(anyhow!("each item of `args` must have one name; begin each with `- `")),
-    };
-    Ok(items.iter().map(entry).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect())
+    let mut named = Map::new();
+    for item in items {
+        match item {
+            Value::Map(one) if one.len() == 1 => named.extend(one.clone()),
+            Value::Text(_) | Value::Int(_) | Value::Float(_) => named.set(item, Value::Nil),
+            _ => bail!("each item of `args` must have one name; begin each with `- `"),
+        }
+    }
+    Ok(named)
 }
 
-/// Quoting keeps `*` from being YAML, but not from being every minion.
+/// Fails if text from the event could widen the target. Quoting keeps `*` from being read as YAML,
+/// but not from matching every minion.
 fn check_target(reaction: &Reaction, kind: &str, target: &Value) -> Result<()> {
     let words = target.as_list().unwrap_or(std::slice::from_ref(target));
     let words: HashSet<_> = words.iter().map(python::str).collect();
@@ -141,7 +148,8 @@ fn check_target(reaction: &Reaction, kind: &str, target: &Value) -> Result<()> {
     };
     ensure!(
         !reaction.inserted.iter().any(widens),
-        "event data would be read as a pattern in its target; pass it in a list, with `tgt_type: list`"
+        "event data would be read as a pattern in its target; pass it in a list, with \
+        `tgt_type: list`"
     );
     Ok(())
 }

@@ -5,10 +5,11 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use saltern_common::ipc::{Crew, Request};
+use saltern_common::ipc::{Request, ThreadGroup};
 use saltern_common::lock;
 
-/// Needs no bound of its own: the master sends only what its windows allow.
+/// The batches that wait for a thread. The queue needs no bound of its own, because the master
+/// sends only what its windows allow.
 ///
 /// A channel would spin and yield before it sleeps, which costs as much as a small request.
 #[derive(Default)]
@@ -29,14 +30,15 @@ impl Queue {
     }
 }
 
-/// The threads run for as long as the process does.
+/// Starts the threads of a group. They run for as long as the process does.
 pub(crate) fn spawn(
-    crew: Crew,
+    group: ThreadGroup,
     handle: impl Fn(Vec<Request>) + Clone + Send + 'static,
 ) -> io::Result<Arc<Queue>> {
     let queue = Arc::<Queue>::default();
-    for _ in 0..crew.threads() {
-        let (queue, handle) = (Arc::clone(&queue), handle.clone());
+    for _ in 0..group.threads() {
+        let queue = Arc::clone(&queue);
+        let handle = handle.clone();
         let work = move || loop {
             handle(queue.pop());
         };
@@ -48,25 +50,29 @@ pub(crate) fn spawn(
     Ok(queue)
 }
 
-/// Sends the responses in few parts, each after about `patience` of work.
+/// Sends the responses in few parts, each after about `batch_time` of work.
 ///
-/// `respond` is told whether others wait. If so it may decline, and is asked again when they have gone.
-pub(crate) fn work_through<Task, Response>(
+/// `respond` is told whether other tasks wait. If so it may decline, and is called again when their
+/// responses have been sent.
+pub(crate) fn respond_in_parts<Task, Response>(
     batch: &[Task],
-    patience: Duration,
+    batch_time: Duration,
     clock: impl Fn() -> Instant,
     respond: impl Fn(&Task, bool) -> Option<Response>,
     mut send: impl FnMut(Vec<Response>),
 ) {
-    let (mut part, mut declined, mut due) = (Vec::new(), Vec::new(), clock() + patience);
+    let mut part = Vec::new();
+    let mut declined = Vec::new();
+    let mut due = clock() + batch_time;
     for (done, task) in (1..).zip(batch) {
         match respond(task, batch.len() > 1) {
             Some(response) => part.push(response),
             None => declined.push(task),
         }
-        if !part.is_empty() && (done == batch.len() || clock() >= due) {
+        let is_last = done == batch.len();
+        if !part.is_empty() && (is_last || clock() >= due) {
             send(std::mem::take(&mut part));
-            due = clock() + patience;
+            due = clock() + batch_time;
         }
     }
     for task in declined {
@@ -80,17 +86,18 @@ mod tests {
 
     use super::*;
 
-    /// Each task is how many microseconds it takes. Those of a second or more can tell in advance.
+    /// Each task is the microseconds that it takes. One of a second or more declines if it can.
     fn parts(batch: &[u64]) -> Vec<Vec<u64>> {
-        let (now, mut parts) = (Cell::new(Instant::now()), Vec::new());
+        let now = Cell::new(Instant::now());
+        let mut parts = Vec::new();
         let respond = |micros: &u64, others_wait: bool| {
             (*micros < 1_000_000 || !others_wait).then(|| {
                 now.set(now.get() + Duration::from_micros(*micros));
                 *micros
             })
         };
-        let patience = Duration::from_millis(2);
-        work_through(batch, patience, || now.get(), respond, |part| parts.push(part));
+        let batch_time = Duration::from_millis(2);
+        respond_in_parts(batch, batch_time, || now.get(), respond, |part| parts.push(part));
         parts
     }
 
