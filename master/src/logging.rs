@@ -20,14 +20,20 @@ use saltern_config::settings::{LogFormat, LogTarget};
 use saltern_store::disk::{self, At};
 
 const QUEUED_LINES: usize = 4096;
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long a switch or a flush waits for the log's thread.
+const THREAD_TIMEOUT: Duration = Duration::from_secs(2);
 
 static QUEUE: OnceLock<Sender<Message>> = OnceLock::new();
 static DROPPED: AtomicU64 = AtomicU64::new(0);
 
 enum Message {
-    Line { time: Timestamp, level: Level, text: String },
+    Line {
+        time: Timestamp,
+        level: Level,
+        text: String,
+    },
     Switch(Outputs),
+    /// The log's thread answers on this channel once it has written every earlier line.
     Flush(Sender<()>),
 }
 
@@ -41,10 +47,11 @@ pub(crate) struct Outputs {
 
 enum Output {
     File(LogFile),
-    Syslog(UnixDatagram, PathBuf, u8),
+    Syslog { sender: UnixDatagram, path: PathBuf, facility: u8 },
 }
 
-/// Follows its path, because Salt's logrotate rule moves the file away and sends no signal.
+/// A file that is opened again whenever its path leads elsewhere, because Salt's logrotate rule
+/// moves the file away and sends no signal.
 struct LogFile {
     path: PathBuf,
     file: File,
@@ -71,14 +78,38 @@ impl LogFile {
     }
 }
 
+impl Output {
+    fn write(&mut self, level: Level, line: &str) -> io::Result<()> {
+        match self {
+            Self::File(file) => file.append(line),
+            Self::Syslog { sender, path, facility } => {
+                let priority = *facility * 8 + syslog_severity(level);
+                sender.send_to(format!("<{priority}>saltern: {line}").as_bytes(), path)?;
+                Ok(())
+            }
+        }
+    }
+}
+
+fn syslog_severity(level: Level) -> u8 {
+    match level {
+        Level::Error => 3,
+        Level::Warn => 4,
+        Level::Info => 6,
+        Level::Debug | Level::Trace => 7,
+    }
+}
+
 impl Outputs {
     pub(crate) fn open(config: &Config) -> disk::Result<Self> {
         let file = match &config.log_file {
             None => None,
             Some(LogTarget::File(path)) => Some(Output::File(LogFile::open(path)?)),
             Some(LogTarget::Syslog { socket, facility }) => {
-                let sender = socket.metadata().and_then(|_| UnixDatagram::unbound()).at(socket)?;
-                Some(Output::Syslog(sender, socket.clone(), *facility))
+                // A missing socket must fail here, and not silently at each line.
+                socket.metadata().at(socket)?;
+                let sender = UnixDatagram::unbound().at(socket)?;
+                Some(Output::Syslog { sender, path: socket.clone(), facility: *facility })
             }
         };
         let file_level = config.log_level_logfile.unwrap_or(config.log_level).0;
@@ -90,38 +121,37 @@ impl Outputs {
         })
     }
 
-    /// Lines that were logged before this still go where they were meant to.
+    /// Sends further lines to these outputs. Lines that are queued still go to the earlier ones.
     pub(crate) fn switch_to(self) {
         log::set_max_level(self.console_level.max(self.file_level));
-        QUEUE.get().map(|queue| queue.send_timeout(Message::Switch(self), PATIENCE));
+        if let Some(queue) = QUEUE.get() {
+            let _ = queue.send_timeout(Message::Switch(self), THREAD_TIMEOUT);
+        }
     }
 
     fn write(&mut self, time: Timestamp, level: Level, text: &str) {
         let name = if level == Level::Warn { "WARNING" } else { level.as_str() };
         let line = match self.format {
             LogFormat::Text => format!("{time:.3} [{name:<7}] {}\n", printable(text)),
-            LogFormat::Json => format!(
-                "{}\n",
-                serde_json::json!({ "time": time, "level": name.to_lowercase(), "message": printable(text) })
-            ),
+            LogFormat::Json => {
+                let record = serde_json::json!({
+                    "time": time,
+                    "level": name.to_lowercase(),
+                    "message": printable(text),
+                });
+                format!("{record}\n")
+            }
         };
+
         if level <= self.console_level {
             let _ = io::stderr().write_all(line.as_bytes());
         }
-        let written = match self.file.as_mut().filter(|_| level <= self.file_level) {
-            None => Ok(()),
-            Some(Output::File(file)) => file.append(&line),
-            Some(Output::Syslog(sender, socket, facility)) => {
-                let severity = [3, 4, 6, 7, 7][level as usize - 1];
-                sender
-                    .send_to(
-                        format!("<{}>saltern: {line}", *facility * 8 + severity).as_bytes(),
-                        socket,
-                    )
-                    .map(drop)
-            }
-        };
-        DROPPED.fetch_add(written.is_err().into(), Ordering::Relaxed);
+        if level <= self.file_level
+            && let Some(file) = &mut self.file
+            && file.write(level, &line).is_err()
+        {
+            DROPPED.fetch_add(1, Ordering::Relaxed);
+        }
     }
 }
 
@@ -153,23 +183,29 @@ struct Logger;
 
 impl log::Log for Logger {
     fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
-        // What libraries log is not ours to vouch for, and may hold a message's content.
+        // The lines of libraries are left out, because they may hold a message's content.
         metadata.target().starts_with("saltern")
     }
 
     fn log(&self, record: &log::Record<'_>) {
-        let Some(queue) = QUEUE.get().filter(|_| self.enabled(record.metadata())) else { return };
+        if !self.enabled(record.metadata()) {
+            return;
+        }
+        let Some(queue) = QUEUE.get() else { return };
+
         let mut text = record.args().to_string();
         text.truncate(text.floor_char_boundary(MAX_LINE));
-        let is_full = queue
-            .try_send(Message::Line { time: Timestamp::now(), level: record.level(), text })
-            .is_err();
-        DROPPED.fetch_add(is_full.into(), Ordering::Relaxed);
+        let line = Message::Line { time: Timestamp::now(), level: record.level(), text };
+        if queue.try_send(line).is_err() {
+            DROPPED.fetch_add(1, Ordering::Relaxed);
+        }
     }
 
     fn flush(&self) {
+        let Some(queue) = QUEUE.get() else { return };
         let (done, flushed) = crossbeam_channel::bounded(1);
-        QUEUE.get().map(|queue| queue.send_timeout(Message::Flush(done), PATIENCE));
-        let _ = flushed.recv_timeout(PATIENCE);
+        if queue.send_timeout(Message::Flush(done), THREAD_TIMEOUT).is_ok() {
+            let _ = flushed.recv_timeout(THREAD_TIMEOUT);
+        }
     }
 }

@@ -1,4 +1,6 @@
-//! One batch: whose turn it is, and when it has ended. No I/O. Times are Unix seconds, as in Salt's file.
+//! One batch, without I/O: whose turn it is, and when the batch has ended.
+//!
+//! Times are Unix seconds, as in Salt's file.
 
 use std::collections::VecDeque;
 
@@ -9,14 +11,17 @@ const DEFAULT_TIMEOUT: f64 = 60.0;
 const DEFAULT_GATHER_TIMEOUT: f64 = 10.0;
 
 pub(super) struct Batch {
-    /// Salt's state, but for the parts below.
+    /// Salt's state of the batch, apart from the parts that have a field of their own here.
     fields: Map,
+    /// The minions that have yet to be sent the job.
     pending: VecDeque<Value>,
-    /// When each minion that is at work was sent the job.
+    /// The minions that are running the job, and when each was sent it.
     active: Map,
+    /// The minions that have returned, each with its `retcode`.
     done: Map,
+    /// The minions that have timed out.
     failed: Map,
-    /// With `--batch-wait`, until when each free place stays empty.
+    /// With `--batch-wait`, the time until which each free slot stays empty.
     pauses: Vec<f64>,
 }
 
@@ -31,6 +36,7 @@ impl Batch {
         Self { fields, pending, active, done, failed, pauses }
     }
 
+    /// Returns the state as Salt stores it.
     pub(super) fn state(&self) -> Map {
         let mut state = self.fields.clone();
         state.set("pending", Value::from_iter(&self.pending));
@@ -41,7 +47,7 @@ impl Batch {
         state
     }
 
-    /// Otherwise a `salt` command that waits for its returns drives it.
+    /// Whether the master drives the batch, and not a `salt` command that waits for the returns.
     pub(super) fn is_ours_to_drive(&self) -> bool {
         self.fields.text("driver") == Some("master")
     }
@@ -71,7 +77,7 @@ impl Batch {
         self.active.keys().map(python::str).collect()
     }
 
-    /// As in Salt, nobody asks a minion whether it is still at work.
+    /// Returns the minions whose time is up. As in Salt, none is asked whether it is still working.
     pub(super) fn overdue(&self, now: f64) -> Vec<String> {
         let allowed = self.number("timeout").unwrap_or(DEFAULT_TIMEOUT)
             + self.number("gather_job_timeout").unwrap_or(DEFAULT_GATHER_TIMEOUT);
@@ -83,50 +89,55 @@ impl Batch {
             .collect()
     }
 
-    /// Whether the return counted. Only a minion whose turn it is can move the batch on, or halt it.
+    /// Takes a minion's return, and says whether it counted. Only a minion whose turn it is can
+    /// move the batch on, or halt it.
     pub(super) fn returned(&mut self, minion: &str, retcode: &Value, now: f64) -> bool {
-        if !self.free_place(minion, now) {
+        if !self.free_slot(minion, now) {
             return false;
         }
+
         // The result itself is in the job cache. Here it would be written again at every step.
-        self.done.set(minion, map! { "retcode" => worst(retcode) });
-        if self.fields.field("failhard").is_truthy() && worst(retcode) > 0 {
+        let retcode = highest_retcode(retcode);
+        self.done.set(minion, map! { "retcode" => retcode });
+        if self.fields.field("failhard").is_truthy() && retcode > 0 {
             self.halt("failhard");
         }
         true
     }
 
     pub(super) fn timed_out(&mut self, minion: &str, now: f64) {
-        if self.free_place(minion, now) {
+        if self.free_slot(minion, now) {
             self.failed.set(minion, "timeout");
         }
     }
 
-    /// The minions for which there is room. They stay pending until they have been [`Self::sent`] the job.
+    /// Returns the minions for which there is room. They stay pending until [`Self::sent`].
     pub(super) fn next_slice(&mut self, now: f64) -> Vec<Value> {
         self.pauses.retain(|until| *until > now);
-        let size = if self.is_halted() {
-            0
-        } else {
-            self.fields.field("batch_size").as_int().unwrap_or(1usize).max(1)
-        };
+        if self.is_halted() {
+            return Vec::new();
+        }
+        let size = self.fields.field("batch_size").as_int().unwrap_or(1usize).max(1);
         let room = size.saturating_sub(self.active.len() + self.pauses.len());
         self.pending.iter().take(room).cloned().collect()
     }
 
+    /// Notes that the first `count` pending minions have been sent the job.
     pub(super) fn sent(&mut self, count: usize, now: f64) {
         for minion in self.pending.drain(..count) {
             self.active.set(minion, now);
         }
     }
 
-    /// The request that publishes it to `slice`.
+    /// Returns the request that publishes the job to `slice`.
     pub(super) fn job(&self, slice: Vec<Value>) -> Map {
         let mut arguments = self.fields.field("arg").as_list().unwrap_or_default().to_vec();
-        if let Some(named) = self.fields.field("kwargs").as_map().filter(|named| !named.is_empty())
+        if let Some(keywords) = self.fields.field("kwargs").as_map()
+            && !keywords.is_empty()
         {
-            arguments.push(yaml::keywords(named.clone()));
+            arguments.push(yaml::keywords(keywords.clone()));
         }
+
         let mut job =
             map! { "cmd" => "publish", "tgt" => slice, "tgt_type" => "list", "arg" => arguments };
         job.extend(self.fields.pick(&["jid", "fun", "ret"]));
@@ -135,7 +146,7 @@ impl Batch {
     }
 
     pub(super) fn progress_event(&self) -> Map {
-        let mut event = self.event();
+        let mut event = self.common_event_data();
         event.set("total", self.total());
         event.set("active", self.active.len() as u64);
         event.set("pending", self.pending.len() as u64);
@@ -144,14 +155,15 @@ impl Batch {
         event
     }
 
-    /// The last part of its tag, and its data.
+    /// Returns the event that ends the batch, as the last part of its tag and its data.
     pub(super) fn final_event(&self, now: f64) -> (&'static str, Map) {
-        let mut event = self.event();
+        let mut event = self.common_event_data();
         event.set("duration", now - self.number("created").unwrap_or(now));
         if !self.is_halted() {
             event.set("total_minions", self.total());
             return ("complete", event);
         }
+
         let mut at_work = self.at_work();
         at_work.sort();
         event.set("reason", self.fields.field("halted_reason"));
@@ -160,19 +172,23 @@ impl Batch {
         ("halted", event)
     }
 
-    fn event(&self) -> Map {
+    /// Returns the data that every event of the batch has.
+    fn common_event_data(&self) -> Map {
         let mut event = self.fields.pick(&["jid", "fun", "tgt", "tgt_type", "user"]);
         event.set("completed", self.done.len() as u64);
         event.set("failed", self.failed.len() as u64);
         event
     }
 
-    fn free_place(&mut self, minion: &str, now: f64) -> bool {
-        let was_taken = self.active.swap_remove(minion).is_some();
-        if let Some(pause) = self.number("batch_wait").filter(|pause| was_taken && *pause > 0.0) {
+    /// Ends the minion's turn. Returns false if it had none.
+    fn free_slot(&mut self, minion: &str, now: f64) -> bool {
+        if self.active.swap_remove(minion).is_none() {
+            return false;
+        }
+        if let Some(pause) = self.number("batch_wait").filter(|pause| *pause > 0.0) {
             self.pauses.push(now + pause);
         }
-        was_taken
+        true
     }
 
     fn total(&self) -> u64 {
@@ -188,11 +204,11 @@ fn number(value: &Value) -> Option<f64> {
     python::str(value).parse().ok()
 }
 
-/// A job of several functions has a code for each.
-fn worst(retcode: &Value) -> i64 {
+/// Returns the highest code, since a job of several functions has one for each.
+fn highest_retcode(retcode: &Value) -> i64 {
     match retcode {
-        Value::Map(codes) => codes.values().map(worst).max().unwrap_or(0),
-        Value::List(codes) => codes.iter().map(worst).max().unwrap_or(0),
+        Value::Map(codes) => codes.values().map(highest_retcode).max().unwrap_or(0),
+        Value::List(codes) => codes.iter().map(highest_retcode).max().unwrap_or(0),
         code => code.as_int().unwrap_or(0),
     }
 }
@@ -203,7 +219,8 @@ mod tests {
 
     fn batch(options: &str) -> Batch {
         let state = format!(
-            "{{pending: [a, b, c, d], batch_size: 2, timeout: 5, gather_job_timeout: 10, {options}}}"
+            "{{pending: [a, b, c, d], batch_size: 2, timeout: 5, gather_job_timeout: 10, \
+            {options}}}"
         );
         Batch::new(yaml::parse(&state).unwrap().into_map().unwrap())
     }
@@ -215,7 +232,7 @@ mod tests {
     }
 
     #[test]
-    fn a_place_is_filled_after_a_return_or_a_timeout_and_the_pause_that_follows() {
+    fn a_slot_is_filled_after_a_return_or_a_timeout_and_the_pause_that_follows() {
         let mut batch = batch("batch_wait: 2.5");
         assert_eq!(send(&mut batch, 0.0), "ab");
         assert!(batch.returned("b", &1.into(), 1.0));
@@ -240,9 +257,8 @@ mod tests {
     fn failhard_halts_only_for_a_minion_whose_turn_it_is() {
         let mut batch = batch("failhard: true");
         send(&mut batch, 0.0);
-        assert!(
-            !batch.returned("d", &1.into(), 1.0) && !batch.returned("stranger", &1.into(), 1.0)
-        );
+        assert!(!batch.returned("d", &1.into(), 1.0));
+        assert!(!batch.returned("stranger", &1.into(), 1.0));
         assert!(!batch.has_ended());
         batch.returned("a", &map! { "f" => 0, "g" => 2 }.into(), 1.0);
         assert_eq!(send(&mut batch, 1.0), "");

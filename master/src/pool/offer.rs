@@ -1,23 +1,24 @@
-//! The workers' part in preparing a reload. Each compiles the candidate and holds it, while it serves on.
-//! So a generation that they cannot take is rejected, and a commit has nothing left that can fail.
+//! The workers' part in preparing a reload. Each is *offered* the candidate, and compiles and holds
+//! it while it goes on serving. So a generation that the workers cannot take is rejected, and a
+//! commit has nothing left that can fail.
 
 use std::time::{Duration, Instant};
 
-use super::{Action, Pool, WorkerId};
+use super::{Action, Pool, Worker, WorkerId};
 use crate::control::protocol::WorkerState;
 
-/// Long enough to replace a worker that has stopped.
+/// The time that the workers have for an offer. It is long enough to replace one that has stopped.
 const DEADLINE: Duration = Duration::from_secs(15);
 
 pub(super) struct Offer {
     made: Instant,
-    /// The workers that ended before they had answered.
+    /// The number of workers that died before they had answered.
     pub(super) deaths: usize,
     is_accepted: bool,
 }
 
 impl Pool {
-    /// Ends in one [`Action::Verdict`].
+    /// Offers the candidate to every worker, which leads to exactly one [`Action::Verdict`].
     pub(crate) fn offer(&mut self, now: Instant) {
         self.last_offer += 1;
         self.offer = Some(Offer { made: now, deaths: 0, is_accepted: false });
@@ -31,6 +32,7 @@ impl Pool {
         }
     }
 
+    /// Takes a worker's answer to an offer. Without a `refusal`, the worker holds the candidate.
     pub(crate) fn considered(
         &mut self,
         id: WorkerId,
@@ -39,7 +41,10 @@ impl Pool {
         now: Instant,
     ) {
         let is_open = self.offer.is_some() && offer == self.last_offer;
-        let Some(worker) = self.heard(id, now).filter(|_| is_open) else { return };
+        let Some(worker) = self.heard_from(id, now) else { return };
+        if !is_open {
+            return;
+        }
         match refusal {
             None => worker.holds_offer = true,
             Some(cause) => self.refuse_offer(cause),
@@ -54,25 +59,26 @@ impl Pool {
         }
     }
 
-    pub(super) fn judge_offer(&mut self, now: Instant) {
+    /// Gives the verdict on the open offer, once there is one.
+    pub(super) fn decide_offer(&mut self, now: Instant) {
         let serving = self.count(WorkerState::Serving);
         let Some(offer) = self.offer.as_mut().filter(|offer| !offer.is_accepted) else { return };
+
         // If the candidate is what kills workers, those that happen to survive prove too little.
         let needed = if offer.deaths == 0 { 1 } else { self.size };
-        let all_hold_it = self
-            .workers
-            .values()
-            .all(|worker| worker.holds_offer || worker.state() != WorkerState::Serving);
-        if all_hold_it && serving >= needed {
+        let is_compiling =
+            |worker: &Worker| worker.state() == WorkerState::Serving && !worker.holds_offer;
+
+        if serving >= needed && !self.workers.values().any(is_compiling) {
             offer.is_accepted = true;
             self.actions.push(Action::Verdict(Ok(())));
         } else if offer.deaths > self.size + 1 {
             let cause = format!("{} of them died as they read it", offer.deaths);
             self.refuse_offer(cause);
         } else if now >= offer.made + DEADLINE {
-            // One that is still compiling may never end.
-            for worker in self.workers.values_mut() {
-                worker.is_outdated |= worker.state() == WorkerState::Serving && !worker.holds_offer;
+            // A worker that is still compiling may never finish, so it is replaced.
+            for worker in self.workers.values_mut().filter(|worker| is_compiling(worker)) {
+                worker.is_outdated = true;
             }
             let seconds = DEADLINE.as_secs();
             let cause = format!("they had not read it in {seconds} s, with {serving} running");

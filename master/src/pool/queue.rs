@@ -1,23 +1,28 @@
 //! The requests that wait for a worker. Their number is bounded where they come from: one for each
 //! connection, the reactor's window, and the master's own few.
+//!
+//! A request that was open in a worker when that worker died may be the cause. Such a *suspect*
+//! gathers *blame* with each death, and is given up when it has too much.
 
-use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use saltern_common::MinionId;
-use saltern_common::ipc::{Crew, Lane, RequestId};
+use saltern_common::ipc::{Lane, RequestId, ThreadGroup};
 
-/// Workers often die together. A suspect waits until we can have heard of them all.
-const COOLING: Duration = Duration::from_millis(50);
+/// Workers often die together, so a suspect waits until the pool can have learnt of every death.
+const RETRY_DELAY: Duration = Duration::from_millis(50);
 /// A larger request would gain nothing from a batch, and this bounds a batch's size in bytes.
 pub(super) const LARGEST_IN_A_BATCH: usize = 64 << 10;
 
+/// What the pool knows of a request. The content stays with the hub.
 #[derive(Debug)]
 pub(crate) struct Ticket {
     pub(super) id: RequestId,
     pub(super) lane: Lane,
+    /// The size of the request, in bytes.
     size: usize,
+    /// Requests that name the same minion here go out one at a time, in the order of their arrival.
     in_order_for: Option<MinionId>,
     blame: u8,
 }
@@ -25,11 +30,11 @@ pub(crate) struct Ticket {
 #[derive(Default)]
 pub(super) struct Queue {
     lanes: [VecDeque<Ticket>; Lane::ALL.len()],
-    /// The lane to look at first, so that they take turns.
-    turn: usize,
-    /// Requests that were open in a worker when it died, and when each may go out again.
+    /// The lane to look at first, so that the lanes take turns.
+    next_lane: usize,
+    /// The suspects, and when each may go out again.
     suspects: VecDeque<(Ticket, Instant)>,
-    /// For each minion with an ordered request under way, those that came after it.
+    /// For each minion with an ordered request under way, the ones that came after it.
     held_back: HashMap<MinionId, VecDeque<Ticket>>,
 }
 
@@ -43,7 +48,7 @@ impl Ticket {
         Self { id, lane, size, in_order_for, blame: 0 }
     }
 
-    pub(super) fn travels_alone(&self) -> bool {
+    pub(super) fn goes_alone(&self) -> bool {
         self.is_suspect() || self.size > LARGEST_IN_A_BATCH
     }
 
@@ -55,52 +60,64 @@ impl Ticket {
 impl Queue {
     /// A request is given up after two crashes, four SIGKILLs or eight stalls.
     pub(super) const FATAL_BLAME: u8 = 8;
+    pub(super) const CRASH_BLAME: u8 = 4;
+    pub(super) const KILL_BLAME: u8 = 2;
+    pub(super) const STALL_BLAME: u8 = 1;
 
     pub(super) fn push(&mut self, ticket: Ticket) {
-        match ticket.in_order_for.clone().map(|minion| self.held_back.entry(minion)) {
-            Some(Entry::Occupied(mut later)) => return later.get_mut().push_back(ticket),
-            Some(Entry::Vacant(later)) => _ = later.insert(VecDeque::new()),
-            None => {}
+        if let Some(minion) = &ticket.in_order_for {
+            if let Some(held_back) = self.held_back.get_mut(minion) {
+                held_back.push_back(ticket);
+                return;
+            }
+            self.held_back.insert(minion.clone(), VecDeque::new());
         }
         self.lanes[ticket.lane as usize].push_back(ticket);
     }
 
-    /// The next request for which `place` has somewhere to go.
-    pub(super) fn pop<Place>(
+    /// Removes the next request for which `choose` finds a destination, and returns the two.
+    /// Suspects go first.
+    pub(super) fn pop<Destination>(
         &mut self,
         now: Instant,
-        place: impl Fn(&Ticket) -> Option<Place>,
-    ) -> Option<(Ticket, Place)> {
-        let mut cooled = self.suspects.iter().enumerate().filter(|(_, (_, due))| *due <= now);
-        if let Some((index, found)) =
-            cooled.find_map(|(index, (ticket, _))| Some((index, place(ticket)?)))
-        {
-            return Some((self.suspects.remove(index)?.0, found));
+        choose: impl Fn(&Ticket) -> Option<Destination>,
+    ) -> Option<(Ticket, Destination)> {
+        for (index, (ticket, due)) in self.suspects.iter().enumerate() {
+            if *due <= now
+                && let Some(destination) = choose(ticket)
+            {
+                let (ticket, _) = self.suspects.remove(index)?;
+                return Some((ticket, destination));
+            }
         }
-        let mut lanes = (0..self.lanes.len()).map(|step| (self.turn + step) % self.lanes.len());
-        let (lane, found) =
-            lanes.find_map(|lane| Some((lane, place(self.lanes[lane].front()?)?)))?;
-        let ticket = self.lanes[lane].pop_front()?;
-        // A lane with a crew of its own takes no turn from the others.
-        if ticket.lane.crew() == Crew::General {
-            self.turn = lane + 1;
+
+        for offset in 0..self.lanes.len() {
+            let lane = (self.next_lane + offset) % self.lanes.len();
+            let Some(destination) = self.lanes[lane].front().and_then(&choose) else { continue };
+            let ticket = self.lanes[lane].pop_front()?;
+            // A lane with threads of its own takes no turn from the others.
+            if ticket.lane.thread_group() == ThreadGroup::General {
+                self.next_lane = lane + 1;
+            }
+            return Some((ticket, destination));
         }
-        Some((ticket, found))
+        None
     }
 
-    /// Up to `most` more, to go with the one that was popped.
-    pub(super) fn take(&mut self, lane: Lane, most: usize) -> impl Iterator<Item = Ticket> {
+    /// Removes up to `most` further requests, to go in a batch with the one that was popped.
+    pub(super) fn pop_more(&mut self, lane: Lane, most: usize) -> impl Iterator<Item = Ticket> {
         let waiting = &mut self.lanes[lane as usize];
-        let count = waiting.iter().take(most).take_while(|ticket| !ticket.travels_alone()).count();
+        let count = waiting.iter().take(most).take_while(|ticket| !ticket.goes_alone()).count();
         waiting.drain(..count)
     }
 
     /// Whether what waits in `lane` is one batch, with room for more.
     pub(super) fn has_open_batch(&self, lane: Lane, batch_size: usize) -> bool {
         let waiting = &self.lanes[lane as usize];
-        (1..batch_size).contains(&waiting.len()) && !waiting.iter().any(Ticket::travels_alone)
+        (1..batch_size).contains(&waiting.len()) && !waiting.iter().any(Ticket::goes_alone)
     }
 
+    /// Notes that a request has ended, so that the next ordered request of its minion can go.
     pub(super) fn finish(&mut self, ticket: &Ticket) {
         let Some(minion) = &ticket.in_order_for else { return };
         match self.held_back.get_mut(minion).and_then(VecDeque::pop_front) {
@@ -109,27 +126,26 @@ impl Queue {
         }
     }
 
-    /// Queues a request again, or gives back its id if it has done too much harm.
-    pub(super) fn take_back(
+    /// Queues a request again, unless it now has too much blame. Then its id is returned.
+    pub(super) fn retry(
         &mut self,
         mut ticket: Ticket,
         blame: u8,
         now: Instant,
     ) -> Option<RequestId> {
         ticket.blame += blame;
-        match ticket.blame {
-            ..Self::FATAL_BLAME => self.suspects.push_back((ticket, now + COOLING)),
-            _ => {
-                self.finish(&ticket);
-                return Some(ticket.id);
-            }
+        if ticket.blame >= Self::FATAL_BLAME {
+            self.finish(&ticket);
+            return Some(ticket.id);
         }
+        self.suspects.push_back((ticket, now + RETRY_DELAY));
         None
     }
 
     pub(super) fn len(&self, lane: Lane) -> usize {
-        let elsewhere =
-            self.suspects.iter().map(|(ticket, _)| ticket).chain(self.held_back.values().flatten());
-        self.lanes[lane as usize].len() + elsewhere.filter(|ticket| ticket.lane == lane).count()
+        let suspects = self.suspects.iter().map(|(ticket, _)| ticket);
+        let held_back = self.held_back.values().flatten();
+        let elsewhere = suspects.chain(held_back).filter(|ticket| ticket.lane == lane).count();
+        self.lanes[lane as usize].len() + elsewhere
     }
 }

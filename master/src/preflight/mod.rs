@@ -1,5 +1,5 @@
-//! What would stop a start, or the first highstate, found without starting. Nothing here leaves a trace
-//! or disturbs a running master.
+//! Finds what would stop a start, or the first highstate, without starting. Nothing here leaves a
+//! trace or disturbs a running master.
 
 mod content;
 mod network;
@@ -13,23 +13,29 @@ use saltern_config::{Loaded, Problem, Report};
 use crate::identity;
 use crate::premises::Account;
 
-const ENTER: AccessFlags = AccessFlags::R_OK.union(AccessFlags::X_OK);
-const WRITE: AccessFlags = ENTER.union(AccessFlags::W_OK);
+/// The rights to list a directory and to reach what is in it.
+const READ_DIR: AccessFlags = AccessFlags::R_OK.union(AccessFlags::X_OK);
+/// The rights to create files in a directory as well.
+const WRITE_DIR: AccessFlags = READ_DIR.union(AccessFlags::W_OK);
 
-/// Goes through the steps of a start. Like a start, it switches this process to `user` for good, so whatever
-/// is checked afterwards is seen as the master would see it.
+/// Goes through the steps of a start. Like a start, it switches this process to `user` for good, so
+/// whatever is checked afterwards is seen as the master would see it.
 pub fn rehearse_start(loaded: &mut Loaded, config_dir: &Path) -> Report {
-    let mut early = Findings::new(loaded, config_dir);
-    let account = early.account();
-    network::inspect_addresses(&mut early);
-    places::inspect_creation(&mut early);
-    let mut report = early.report;
-    if let Some(Err(error)) = account.map(|account| account.assume(loaded)) {
+    let mut before_switch = Findings::new(loaded, config_dir);
+    let account = before_switch.account();
+    network::inspect_addresses(&mut before_switch);
+    places::inspect_creation(&mut before_switch);
+    let mut report = before_switch.report;
+
+    if let Some(account) = account
+        && let Err(error) = account.assume(loaded)
+    {
         report.errors.push(loaded.files.problem(&["user".into()], format!("{error:#}")));
     }
 
     let mut findings = Findings { report, ..Findings::new(loaded, config_dir) };
-    if places::inspect_access(&mut findings) {
+    let is_key_readable = places::inspect_access(&mut findings);
+    if is_key_readable {
         inspect_keys(&mut findings);
     }
     places::inspect_accepted_keys(&mut findings);
@@ -49,11 +55,12 @@ fn inspect_keys(findings: &mut Findings<'_>) {
     }
 }
 
+/// The problems that have been found so far, and what is needed to find more.
 struct Findings<'a> {
     loaded: &'a Loaded,
     config_dir: &'a Path,
     report: Report,
-    /// The account of this process.
+    /// The name of the account that this process runs as.
     user: String,
     /// Whether the master would have the rights of this process.
     has_masters_rights: bool,
@@ -67,6 +74,7 @@ impl<'a> Findings<'a> {
         Self { loaded, config_dir, report: Report::default(), user, has_masters_rights }
     }
 
+    /// Returns the account to switch to, if it exists and this process may switch.
     fn account(&mut self) -> Option<Account> {
         let config = &self.loaded.config;
         let exists = |name: &String| User::from_name(name).is_ok_and(|user| user.is_some());
@@ -74,11 +82,14 @@ impl<'a> Findings<'a> {
         if !self.has_masters_rights && config.user.iter().all(exists) {
             return None;
         }
-        let refuse = |error: anyhow::Error| {
-            let problem = self.loaded.files.problem(&["user".into()], format!("{error:#}"));
-            self.report.errors.push(problem);
-        };
-        Account::of(config).map_err(refuse).ok()
+        match Account::of(config) {
+            Ok(account) => Some(account),
+            Err(error) => {
+                let problem = self.loaded.files.problem(&["user".into()], format!("{error:#}"));
+                self.report.errors.push(problem);
+                None
+            }
+        }
     }
 
     fn count(&self) -> usize {
@@ -95,8 +106,8 @@ impl<'a> Findings<'a> {
         self.report.warnings.push(problem);
     }
 
-    /// An error, unless the master may have rights that this process lacks.
-    fn deny(&mut self, setting: &str, message: impl AsRef<str>) {
+    /// Records an error, or only a warning if the master may have rights that this process lacks.
+    fn fail_if_certain(&mut self, setting: &str, message: impl AsRef<str>) {
         if self.has_masters_rights {
             self.fail(setting, message);
         } else {
@@ -105,22 +116,23 @@ impl<'a> Findings<'a> {
         }
     }
 
-    /// Why this process cannot use `path` in that way.
-    fn obstacle(&self, path: &Path, rights: AccessFlags) -> Option<String> {
+    /// Says why this process lacks these rights to `path`, if it does.
+    fn access_error(&self, path: &Path, rights: AccessFlags) -> Option<String> {
         let cause = access(path, rights).err()?;
         let verb = if rights.contains(AccessFlags::W_OK) { "write to" } else { "read" };
         Some(format!(
-            "`{}` cannot {verb} {}: {}; change its owner or mode, or those of a directory above it",
+            "`{}` cannot {verb} {}: {}; change its owner or mode, or those of a directory \
+            above it",
             self.user,
             path.display(),
             cause.desc()
         ))
     }
 
-    /// Whether this process can use `path` in that way.
-    fn require(&mut self, setting: &str, path: &Path, rights: AccessFlags) -> bool {
-        let Some(obstacle) = self.obstacle(path, rights) else { return true };
-        self.deny(setting, obstacle);
+    /// Returns whether this process has these rights to `path`, and records a problem if not.
+    fn require_access(&mut self, setting: &str, path: &Path, rights: AccessFlags) -> bool {
+        let Some(error) = self.access_error(path, rights) else { return true };
+        self.fail_if_certain(setting, error);
         false
     }
 
@@ -130,7 +142,7 @@ impl<'a> Findings<'a> {
     }
 }
 
-/// What cannot be examined does not count as missing.
+/// Whether `path` certainly does not exist. A path that cannot be examined is not missing.
 fn is_missing(path: &Path) -> bool {
     path.try_exists().is_ok_and(|exists| !exists)
 }

@@ -14,38 +14,62 @@ use super::{Findings, is_installed};
 use crate::bus;
 use crate::remotes::missing;
 
+/// An address to listen on, and the settings that a problem with it is reported under.
+struct Endpoint {
+    address: SocketAddr,
+    port_setting: &'static str,
+    host_setting: &'static str,
+}
+
 pub(super) fn inspect_addresses(findings: &mut Findings<'_>) {
     let config = &findings.loaded.config;
-    let ports = [
-        ("publish_port", "interface", config.listen_address(config.publish_port)),
-        ("ret_port", "interface", config.listen_address(config.ret_port)),
-    ];
-    let metrics =
-        config.saltern.metrics.map(|address| ("saltern.metrics", "saltern.metrics", address));
-    let mut foreign_address = None;
-    for (port_setting, address_setting, address) in ports.into_iter().chain(metrics) {
+    // Endpoints share `interface`, and a wrong one is reported only once.
+    let mut last_bad_host = None;
+    for Endpoint { address, port_setting, host_setting } in endpoints(config) {
         let Err(error) = try_address(address) else { continue };
         let message = format!("cannot listen on {address}: {error}");
         match error.kind() {
             ErrorKind::AddrInUse if has_master(config) => {}
-            ErrorKind::AddrInUse => findings
-                .warn(port_setting, format!("{message}; free it, unless saltern.socket holds it")),
-            ErrorKind::PermissionDenied => findings.deny(port_setting, message),
-            _ if foreign_address.replace(address.ip()) == Some(address.ip()) => {}
-            _ => findings
-                .fail(address_setting, format!("{message}; choose an address of this machine")),
+            ErrorKind::AddrInUse => {
+                let message = format!("{message}; free it, unless saltern.socket holds it");
+                findings.warn(port_setting, message);
+            }
+            ErrorKind::PermissionDenied => findings.fail_if_certain(port_setting, message),
+            _ if last_bad_host == Some(address.ip()) => {}
+            _ => {
+                last_bad_host = Some(address.ip());
+                let message = format!("{message}; choose an address of this machine");
+                findings.fail(host_setting, message);
+            }
         }
     }
 }
 
-/// A socket that is bound in this way, and does not listen, takes no connection and is in no master's way.
+fn endpoints(config: &Config) -> Vec<Endpoint> {
+    let on_interface = |port_setting, port| Endpoint {
+        address: config.listen_address(port),
+        port_setting,
+        host_setting: "interface",
+    };
+    let mut endpoints = vec![
+        on_interface("publish_port", config.publish_port),
+        on_interface("ret_port", config.ret_port),
+    ];
+    if let Some(address) = config.saltern.metrics {
+        let setting = "saltern.metrics";
+        endpoints.push(Endpoint { address, port_setting: setting, host_setting: setting });
+    }
+    endpoints
+}
+
+/// Binds the address without listening, so that no connection is taken and no master is hindered.
 fn try_address(address: SocketAddr) -> io::Result<()> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     socket.bind(&address.into())
 }
 
-/// Ours or Salt's.
+/// Whether a master is running with this `sock_dir`, be it saltern or Salt's own.
 fn has_master(config: &Config) -> bool {
     match UnixStream::connect(config.sock_dir.join(bus::READERS)) {
         Ok(_) => true,
@@ -61,31 +85,40 @@ pub(super) fn inspect_remotes(findings: &mut Findings<'_>) {
     if let Some((setting, _)) = remotes.first()
         && !is_installed("git")
     {
-        return findings.fail(setting, "there is no `git` on PATH; install it");
+        findings.fail(setting, "there is no `git` on PATH; install it");
+        return;
     }
+
+    // The remotes are tried side by side, because each may take until its timeout.
     let preview = |remote: &Remote| Mirror::new(&config.cachedir, &remote.source)?.preview();
     let outcomes: Vec<_> = thread::scope(|scope| {
-        let tries: Vec<_> =
+        let threads: Vec<_> =
             remotes.iter().map(|(_, remote)| scope.spawn(|| preview(remote))).collect();
-        tries.into_iter().map(|attempt| attempt.join()).collect()
+        threads.into_iter().map(|thread| thread.join()).collect()
     });
+
     for ((setting, remote), outcome) in remotes.into_iter().zip(outcomes) {
-        let error = match outcome {
-            Ok(Ok(refs)) => {
+        let Ok(preview) = outcome else { continue };
+        match preview {
+            Ok(refs) => {
                 for message in missing::in_preview(findings.loaded, remote, &refs) {
                     findings.warn(setting, message);
                 }
-                continue;
             }
-            Ok(Err(error)) => error,
-            Err(_) => continue,
-        };
-        let message = format!("cannot reach {}: {error}", remote.name());
-        let refs = Mirror::new(&config.cachedir, &remote.source).and_then(|mirror| mirror.refs());
-        if refs.is_ok_and(|refs| refs.is_some()) {
-            findings.warn(setting, format!("{message}; what was last fetched would be served"));
-        } else {
-            findings.deny(setting, message);
+            Err(error) => {
+                let message = format!("cannot reach {}: {error}", remote.name());
+                if was_ever_fetched(config, remote) {
+                    let message = format!("{message}; what was last fetched would be served");
+                    findings.warn(setting, message);
+                } else {
+                    findings.fail_if_certain(setting, message);
+                }
+            }
         }
     }
+}
+
+fn was_ever_fetched(config: &Config, remote: &Remote) -> bool {
+    let refs = Mirror::new(&config.cachedir, &remote.source).and_then(|mirror| mirror.refs());
+    refs.is_ok_and(|refs| refs.is_some())
 }

@@ -16,24 +16,20 @@ use saltern_store::{disk, master_key, user_keys};
 use crate::identity;
 
 pub(super) fn make(loaded: &Loaded, generation: Generation) -> Result<Snapshot, Problem> {
-    let own =
-        User::from_uid(geteuid()).ok().flatten().map_or_else(|| "root".into(), |user| user.name);
-    // Stock commands run by root look for `.root_key` unless `user` names another.
-    let mut administrators = vec![own, loaded.config.user.clone().unwrap_or_else(|| "root".into())];
-    administrators.dedup();
-    let user_keys = keys(loaded, &administrators).map_err(|error| {
-        loaded
-            .files
-            .problem(&["publisher_acl".into()], format!("cannot write a user's key: {error}"))
-    })?;
     let config = &loaded.config;
-    if (!config.publisher_acl.is_empty() || config.plugins.has("external_auth"))
-        && let Err(error) = user_keys::make_reachable(&config.cachedir)
-    {
+    let administrators = administrators(config);
+    let user_keys = ensure_user_keys(config, &administrators).map_err(|error| {
+        let message = format!("cannot write a user's key: {error}");
+        loaded.files.problem(&["publisher_acl".into()], message)
+    })?;
+
+    let has_other_users = !config.publisher_acl.is_empty() || config.plugins.has("external_auth");
+    if has_other_users && let Err(error) = user_keys::make_reachable(&config.cachedir) {
         log::warn!(
             "other users may not reach their keys, because `cachedir` is closed to them: {error}"
         );
     }
+
     Ok(Snapshot {
         generation,
         host_generation: generation,
@@ -44,7 +40,19 @@ pub(super) fn make(loaded: &Loaded, generation: Generation) -> Result<Snapshot, 
     })
 }
 
-/// Whether the master's key could be signed, without making a key to sign it with.
+/// Returns the users whose keys allow everything.
+fn administrators(config: &Config) -> Vec<String> {
+    let own_user = User::from_uid(geteuid()).ok().flatten();
+    let own_name = own_user.map_or_else(|| "root".into(), |user| user.name);
+    // Stock commands run by root look for `.root_key` unless `user` names another.
+    let configured_name = config.user.clone().unwrap_or_else(|| "root".into());
+
+    let mut names = vec![own_name, configured_name];
+    names.dedup();
+    names
+}
+
+/// Fails if the master's key could not be signed. Unlike [`make`], it creates no signing key.
 pub(super) fn try_signatures(loaded: &Loaded) -> Result<(), Problem> {
     let config = &loaded.config;
     let exists =
@@ -60,72 +68,85 @@ fn key_signatures(loaded: &Loaded) -> Result<BTreeMap<String, String>, Problem> 
     })
 }
 
+/// Returns the signature of the master's public key under the name of each algorithm.
 fn sign_master_key(config: &Config) -> anyhow::Result<BTreeMap<String, String>> {
-    let (dir, algorithms) = (&config.pki_dir, Signing::ALL.into_iter());
     if !config.master_sign_pubkey {
         return Ok(BTreeMap::new());
     }
     if config.master_use_pubkey_signature {
         let signature = identity::stored_signature(config)?;
-        return Ok(algorithms
-            .map(|algorithm| (algorithm.name().into(), signature.trim().into()))
-            .collect());
+        let named =
+            Signing::ALL.map(|algorithm| (algorithm.name().into(), signature.trim().into()));
+        return Ok(named.into());
     }
-    let public = crypto::clean_pem(
-        &disk::read_text(&dir.join("master.pub"))?.context("master.pub is missing")?,
-    );
-    let key = master_key::load_or_create(
-        dir,
+
+    let public_key =
+        disk::read_text(&config.pki_dir.join("master.pub"))?.context("master.pub is missing")?;
+    let public_key = crypto::clean_pem(&public_key);
+    let signing_key = master_key::load_or_create(
+        &config.pki_dir,
         &config.master_sign_key_name,
         config.signing_key_pass.as_ref(),
         config.keysize.count() as u32,
     )?;
-    algorithms
-        .map(|algorithm| {
-            Ok((algorithm.name().into(), crypto::base64(&key.sign(public.as_bytes(), algorithm)?)))
-        })
-        .collect()
+
+    let mut signatures = BTreeMap::new();
+    for algorithm in Signing::ALL {
+        let signature = signing_key.sign(public_key.as_bytes(), algorithm)?;
+        signatures.insert(algorithm.name().into(), crypto::base64(&signature));
+    }
+    Ok(signatures)
 }
 
-/// A key file that was removed, or an account that was added, is a change though no setting shows it.
+/// Returns the users' keys that differ from those in force. A key file that was removed, or an
+/// account that was added, is a change though no setting shows it.
 pub(super) fn renewed_user_keys(loaded: &Loaded, running: &Snapshot) -> Vec<Change> {
-    let Ok(keys) = keys(loaded, &running.administrators) else { return Vec::new() };
-    let (old, shown) =
-        (&running.user_keys, |key: Option<&Secret>| key.map(|_| secrets::MASK).into());
-    let users: BTreeSet<_> = old.keys().chain(keys.keys()).collect();
-    let changed = users
-        .into_iter()
-        .filter(|user| old.get(*user).map(Secret::expose) != keys.get(*user).map(Secret::expose));
-    let change = |user: &String| Change {
-        setting: "publisher_acl".into(),
-        path: format!("key of {user}"),
-        old: shown(old.get(user)),
-        new: shown(keys.get(user)),
+    let old_keys = &running.user_keys;
+    let Ok(new_keys) = ensure_user_keys(&loaded.config, &running.administrators) else {
+        return Vec::new();
     };
-    changed.map(change).collect()
+    let users: BTreeSet<_> = old_keys.keys().chain(new_keys.keys()).collect();
+    let masked = |key: Option<&Secret>| key.map(|_| secrets::MASK).into();
+
+    let mut changes = Vec::new();
+    for user in users {
+        let old = old_keys.get(user);
+        let new = new_keys.get(user);
+        if old.map(Secret::expose) != new.map(Secret::expose) {
+            changes.push(Change {
+                setting: "publisher_acl".into(),
+                path: format!("key of {user}"),
+                old: masked(old),
+                new: masked(new),
+            });
+        }
+    }
+    changes
 }
 
-fn keys(
-    loaded: &Loaded,
+/// Returns the key of each user who may publish, and creates the keys that are missing.
+fn ensure_user_keys(
+    config: &Config,
     administrators: &[String],
 ) -> saltern_store::Result<BTreeMap<String, Secret>> {
-    let (config, mut keys) = (&loaded.config, BTreeMap::new());
+    let mut keys = BTreeMap::new();
     for name in administrators {
         keys.insert(name.clone(), user_keys::ensure(&config.cachedir, name, None)?);
     }
     if config.publisher_acl.is_empty() {
         return Ok(keys);
     }
+
     // A name is looked up wherever accounts are kept. A pattern can only be tried on local ones.
-    let local = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
-    let names = local
-        .lines()
-        .filter_map(|line| line.split(':').next())
-        .chain(config.publisher_acl.users().map(|user| user.as_str()));
-    for name in names.filter(|name| {
-        !administrators.iter().any(|known| known == name)
-            && !config.publisher_acl.grants(name).is_empty()
-    }) {
+    let passwd = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
+    let local_names = passwd.lines().filter_map(|line| line.split(':').next());
+    let listed_names = config.publisher_acl.users().map(|user| user.as_str());
+
+    for name in local_names.chain(listed_names) {
+        let is_administrator = administrators.iter().any(|known| known == name);
+        if is_administrator || config.publisher_acl.grants(name).is_empty() {
+            continue;
+        }
         if let Ok(Some(user)) = User::from_name(name) {
             // Only root can give a file away. Otherwise the operator has to.
             let owner = geteuid().is_root().then_some(user.uid.as_raw());
