@@ -322,6 +322,16 @@ impl Call {
         Self { name: name.into(), arguments: msgpack::encode_map(arguments).into() }
     }
 
+    /// Makes a call from arguments that are msgpack already.
+    pub fn from_packed(name: String, arguments: Bytes) -> Self {
+        Self { name, arguments }
+    }
+
+    /// Returns the arguments as msgpack.
+    pub fn packed(&self) -> &Bytes {
+        &self.arguments
+    }
+
     pub fn arguments(&self) -> Result<Map, msgpack::Error> {
         msgpack::decode_map(&self.arguments)
     }

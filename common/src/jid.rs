@@ -39,6 +39,15 @@ pub struct JidSequence {
 }
 
 impl JidSequence {
+    /// Goes on from a sequence whose [`last_microsecond`](Self::last_microsecond) this was.
+    pub fn after(last_microsecond: i64) -> Self {
+        Self { last_microsecond }
+    }
+
+    pub fn last_microsecond(&self) -> i64 {
+        self.last_microsecond
+    }
+
     /// Reserves `count` consecutive microseconds, and returns the first.
     pub fn reserve(&mut self, now: Timestamp, count: u32) -> Timestamp {
         let first = now.as_microsecond().max(self.last_microsecond + 1);

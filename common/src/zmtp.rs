@@ -81,8 +81,9 @@ pub enum Incoming {
     Alive,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum Stage {
+/// How far a connection has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
     Greeting,
     Handshake,
     Traffic,
@@ -98,6 +99,16 @@ pub struct Decoder {
     declared: usize,
 }
 
+/// What a [`Decoder`] has learnt of its peer, so that another process can go on from there.
+pub struct DecoderState {
+    pub stage: Stage,
+    pub peer_knows_ping: bool,
+    /// The whole frames of the unfinished message.
+    pub parts: Vec<Bytes>,
+    /// The size that the unfinished message has declared so far.
+    pub declared: usize,
+}
+
 impl Decoder {
     pub fn new(own_type: SocketType) -> Self {
         Self {
@@ -106,6 +117,20 @@ impl Decoder {
             peer_knows_ping: false,
             parts: Vec::new(),
             declared: 0,
+        }
+    }
+
+    pub fn resume(own_type: SocketType, state: DecoderState) -> Self {
+        let DecoderState { stage, peer_knows_ping, parts, declared } = state;
+        Self { own_type, stage, peer_knows_ping, parts, declared }
+    }
+
+    pub fn state(&self) -> DecoderState {
+        DecoderState {
+            stage: self.stage,
+            peer_knows_ping: self.peer_knows_ping,
+            parts: self.parts.clone(),
+            declared: self.declared,
         }
     }
 
