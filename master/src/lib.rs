@@ -1,57 +1,64 @@
-//! The parent process. It owns what must outlive a reload or a worker: connections, the publish key
-//! and its serial, and the event bus.
+//! The parent process. It owns what must outlive a reload or a worker: the connections, the publish
+//! key and its serial, the event bus, the members and the rollouts.
 //!
-//! One thread runs the [`hub`] and every connection, and never waits on a disk. Whatever may block
-//! has a thread of its own: signals, the reloader, the file watcher, each of the [`chores`], each call to
-//! Python, and the log. They meet in [`shared`].
+//! One thread runs the hub and every connection, and never waits for a disk. Whatever may block has
+//! its own thread: signals, the reloader, each periodic task, each call to Python, and the log.
 //!
-//! | To follow | Read |
-//! |---|---|
-//! | a start | [`startup`]; [`premises`] for directories and the account; [`identity`] for its key; [`estate`] for local sockets and locks; [`preflight`] for the rehearsal of one |
-//! | a request | [`net`], [`hub`], [`pool`]; [`plugins`] if it needs Python |
-//! | a job or an event | [`publisher`], [`members`]; [`bus`], [`reactor`], [`batches`] |
-//! | a reload | [`signals`] or [`control`], then [`reload`]; [`impact`] for the minions that it touches |
-//! | a new binary | [`upgrade`] |
-//! | a changed template | [`rollouts`] |
-//! | the publish key; git and file roots | [`keeper`] and [`keyring`]; [`remotes`] and [`root_events`] |
+//! The modules are listed from the top down, and each imports only those of the groups below it.
+//! `docs/architecture.md` says who owns what, and follows a return, a job and a reload.
 
-pub mod control;
+// The start, and its rehearsal.
 pub mod preflight;
-pub mod signals;
+mod startup;
+
+// The fronts.
+pub mod control;
+mod http;
+
+// What an operator can ask, and what runs by itself.
+mod api;
+mod duties;
+mod periodic;
+
+// The reload.
+mod reload;
+
+// The loop.
+mod hub;
+
+// The upgrade.
 pub mod upgrade;
 
+// The work that is spread over many minions.
 mod batches;
-mod bus;
-mod chores;
-mod clock;
-mod disk_threads;
-mod estate;
-mod format;
-mod health;
-mod housekeeping;
-mod hub;
-mod identity;
-mod impact;
-mod keeper;
-mod keyring;
-mod logging;
-mod members;
-mod metrics;
-mod net;
-mod os;
-mod plugins;
-mod pool;
-mod premises;
-mod publisher;
-mod reactor;
-mod reload;
-mod remotes;
 mod rollouts;
-mod root_events;
+
+// The members.
+mod members;
+
+// The way out for a job.
+mod jobs;
+
+// The event bus.
+mod events;
+
+// The keys, and the other processes.
+mod git;
+mod keys;
+mod python;
+mod workers;
+
+// The sockets, and the stored records.
+mod net;
+mod state;
+
+// The handles and the structs that many parts use.
+mod format;
+mod metrics;
 mod shared;
-mod startup;
-mod state_file;
-mod systemd;
-mod throttle;
+
+// The operating system.
+mod sys;
 
 pub use startup::{Options, run};
+pub use sys::signals;

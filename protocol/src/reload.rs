@@ -1,6 +1,5 @@
 //! The answers to a reload, to a rollback and to a request for the history.
 
-use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::impact::Impact;
 use saltern_common::ipc::Generation;
@@ -32,11 +31,6 @@ pub struct ReloadReport {
     pub warnings: Vec<Problem>,
     /// The minions that the changes would affect. Only a dry run fills this in.
     pub impact: Option<Impact>,
-    /// The settings that a dry run tried, from which the master works out `impact`. They are never
-    /// sent to a client.
-    #[serde(skip)]
-    #[doc(hidden)]
-    pub tried: Option<Bytes>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -79,7 +73,6 @@ impl ReloadReport {
             errors: Vec::new(),
             warnings: Vec::new(),
             impact: None,
-            tried: None,
         }
     }
 

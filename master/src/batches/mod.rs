@@ -1,15 +1,16 @@
-//! Salt 3008's batches. `salt --batch --async` publishes the first slice and leaves the rest to the master.
-//! Without `--async` the command drives the batch, and the master only keeps its state for the `batch` runner.
+//! Salt 3008's batches.
 //!
-//! Every step is saved in Salt's files, so the next master goes on from there, whichever it is.
+//! `salt --batch --async` publishes the first slice, and leaves the rest to the master. Without
+//! `--async` the command drives the batch, and the master only keeps its state for the `batch`
+//! runner. Every step is saved in Salt's files, so the next master goes on from there, even if it
+//! is salt-master.
 
 mod batch;
-mod inbox;
+mod events;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::io;
 use std::time::{Duration, Instant};
-use std::{io, thread};
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -17,48 +18,70 @@ use saltern_common::event::Event;
 use saltern_common::{Jid, Map, MinionId};
 use saltern_store::BatchStore;
 use tokio::runtime::{self, Runtime};
+use tokio_util::sync::CancellationToken;
 
-use crate::hub::{self, Input};
-use crate::shared::Shared;
 use batch::Batch;
-pub(crate) use inbox::Inbox;
+pub(crate) use events::BatchEvents;
+
+use crate::metrics::Metrics;
+use crate::shared::{EventSender, LiveConfig, UpgradeGate};
+use crate::sys::tasks::TaskGroup;
+use crate::workers::WorkerClient;
 
 const TICK: Duration = Duration::from_millis(500);
 /// How often the index is read, and a batch that only waits is saved.
 const INTERVAL: Duration = Duration::from_secs(5);
 /// Whoever began a batch that no master has driven for so long does not expect it to run now.
 const STALE: Duration = Duration::from_secs(3600);
-/// For a fault to pass that keeps a slice from being published.
+/// A batch is halted if its next slice cannot be published for this long.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-struct Manager {
-    shared: Arc<Shared>,
-    /// Only to wait for the hub's answers.
+/// What the thread that drives batches is given.
+pub(crate) struct Batches {
+    pub(crate) live: LiveConfig,
+    pub(crate) metrics: Metrics,
+    pub(crate) gate: UpgradeGate,
+    pub(crate) incoming: BatchEvents,
+    pub(crate) events: EventSender,
+    pub(crate) workers: WorkerClient,
+}
+
+struct Driver {
+    handles: Batches,
+    stop: CancellationToken,
+    /// This is only used to wait for a worker's answer.
     runtime: Runtime,
     driven: HashMap<Jid, Driven>,
 }
 
 struct Driven {
     batch: Batch,
-    /// Since its last step.
+    /// Whether the batch has progressed since its last step.
     has_progressed: bool,
     /// Since when its next slice could not be published.
     failing_since: Option<Instant>,
 }
 
-pub(crate) fn spawn_thread(shared: &Arc<Shared>) -> io::Result<()> {
-    let runtime = runtime::Builder::new_current_thread().build()?;
-    let manager = Manager { shared: Arc::clone(shared), runtime, driven: HashMap::new() };
-    thread::Builder::new().name("batches".into()).spawn(move || manager.run()).map(drop)
+impl Batches {
+    pub(crate) fn start(self, tasks: &TaskGroup) -> io::Result<()> {
+        let driver = Driver {
+            handles: self,
+            stop: tasks.token().clone(),
+            runtime: runtime::Builder::new_current_thread().build()?,
+            driven: HashMap::new(),
+        };
+        tasks.spawn_thread("batches", move || driver.run())?;
+        Ok(())
+    }
 }
 
-impl Manager {
+impl Driver {
     fn run(mut self) {
         let mut index_due = Instant::now();
-        while !self.shared.is_stopping() {
-            let events = self.shared.batches.take(TICK);
+        while !self.stop.is_cancelled() {
+            let events = self.handles.incoming.take(TICK);
             for event in events.bodies.iter().filter_map(|body| Event::unpack(body)) {
-                let result = self.hear(event);
+                let result = self.handle_event(event);
                 self.report(result);
             }
             if Instant::now() >= index_due {
@@ -68,9 +91,9 @@ impl Manager {
             }
             for (jid, mut driven) in std::mem::take(&mut self.driven) {
                 let result = self.step(&jid, &mut driven);
-                // One whose end is not saved stays, or it would be taken up again from an earlier state.
+                // A batch stays until its end is saved, or it would go on from an earlier state.
                 if result.is_ok() && driven.batch.has_ended() {
-                    self.shared.batches.unwatch(&jid);
+                    self.handles.incoming.unwatch(&jid);
                 } else {
                     self.driven.insert(jid, driven);
                 }
@@ -79,8 +102,8 @@ impl Manager {
         }
     }
 
-    fn hear(&mut self, Event { tag, mut data }: Event) -> Result<()> {
-        if let Some((jid, minion)) = inbox::split_return_tag(&tag) {
+    fn handle_event(&mut self, Event { tag, mut data }: Event) -> Result<()> {
+        if let Some((jid, minion)) = events::split_return_tag(&tag) {
             if let Some(driven) = Jid::parse(jid).and_then(|jid| self.driven.get_mut(&jid)) {
                 driven.has_progressed |=
                     driven.batch.returned(minion, data.field("retcode"), now());
@@ -92,8 +115,10 @@ impl Manager {
             return Ok(());
         };
         match action {
-            "stop" => self
-                .stop(jid, data.text("reason").filter(|text| !text.is_empty()).unwrap_or("stop")),
+            "stop" => {
+                let reason = data.text("reason").filter(|text| !text.is_empty());
+                self.halt(jid, reason.unwrap_or("stop"))
+            }
             "new" | "progress" | "complete" | "halted" if data.text("driver") == Some("cli") => {
                 let store = self.store();
                 let state = data.take("state").into_map();
@@ -111,7 +136,7 @@ impl Manager {
     }
 
     /// A command that drives its own batch stops when it hears that it is halted.
-    fn stop(&mut self, jid: Jid, reason: &str) -> Result<()> {
+    fn halt(&mut self, jid: Jid, reason: &str) -> Result<()> {
         if let Some(driven) = self.driven.get_mut(&jid) {
             driven.batch.halt(reason);
         } else if let Some(mut batch) = self.store().state(&jid)?.map(Batch::new)
@@ -123,7 +148,7 @@ impl Manager {
         Ok(())
     }
 
-    /// Finds those that were begun, or left, while no master listened.
+    /// Finds the batches that were begun, or left, while no master listened.
     fn read_index(&mut self) -> Result<()> {
         for jid in self.store().active()? {
             let was_driven = self.driven.contains_key(&jid);
@@ -131,7 +156,8 @@ impl Manager {
             if !was_driven && self.driven.get(&jid).is_some_and(|driven| !driven.batch.has_ended())
             {
                 log::warn!(
-                    "batch {jid} was left unfinished, and goes on; `salt-run batch.stop {jid}` halts it"
+                    "batch {jid} was left unfinished, and goes on; \
+                    `salt-run batch.stop {jid}` halts it"
                 );
             }
             self.report(result);
@@ -151,7 +177,7 @@ impl Manager {
         }
         store.set_active(&jid, true)?;
         // A return is stored before it is announced, so each is either heard or found.
-        self.shared.batches.watch(&jid);
+        self.handles.incoming.watch(&jid);
         let mut has_progressed = false;
         for minion in batch.at_work() {
             has_progressed |= count_stored_return(&store, &jid, &mut batch, &minion);
@@ -166,7 +192,7 @@ impl Manager {
 
     fn step(&self, jid: &Jid, driven: &mut Driven) -> Result<()> {
         let Driven { batch, has_progressed, failing_since } = driven;
-        let _unfinished = self.shared.unfinished();
+        let _guard = self.handles.gate.guard();
         let store = self.store();
         let overdue = if batch.is_halted() { Vec::new() } else { batch.overdue(now()) };
         for minion in overdue {
@@ -194,8 +220,8 @@ impl Manager {
         Ok(())
     }
 
-    /// Whether one was sent. That comes before it is saved: after a crash in between it is sent again,
-    /// and a minion skips a jid that it has run.
+    /// Says whether a slice was sent. The batch is saved only afterwards. After a crash in between,
+    /// the slice is sent again, and a minion skips a jid that it has run.
     fn publish_next_slice(
         &self,
         jid: &Jid,
@@ -207,7 +233,7 @@ impl Manager {
         if count == 0 {
             return false;
         }
-        let cause = match self.runtime.block_on(hub::ask_worker(&self.shared, &batch.job(slice))) {
+        let cause = match self.runtime.block_on(self.handles.workers.ask(&batch.job(slice))) {
             Ok(reply) => match reply.text("refused") {
                 Some(cause) => cause.to_owned(),
                 None => {
@@ -216,7 +242,7 @@ impl Manager {
                     return true;
                 }
             },
-            Err(_) if self.shared.is_stopping() => return false,
+            Err(_) if self.stop.is_cancelled() => return false,
             Err(error) => {
                 let since = failing_since.get_or_insert_with(|| {
                     log::warn!("batch {jid} waits, because it cannot be published: {error:#}");
@@ -234,25 +260,24 @@ impl Manager {
     }
 
     fn fire(&self, jid: &Jid, action: &str, data: Map) {
-        let _ =
-            self.shared.hub.blocking_send(Input::Fire(format!("salt/batch/{jid}/{action}"), data));
+        self.handles.events.fire(format!("salt/batch/{jid}/{action}"), data);
     }
 
     fn report(&self, result: Result<()>) {
         if let Err(error) = result
-            && self.shared.metrics.complaints.allows("batches", Instant::now())
+            && self.handles.metrics.may_log("batches")
         {
             log::error!("cannot read or save a batch: {error:#}");
         }
     }
 
     fn store(&self) -> BatchStore {
-        let running = self.shared.running();
+        let running = self.handles.live.running();
         BatchStore::new(&running.config().cachedir, running.config().hash_type)
     }
 }
 
-/// Whether the job cache has one.
+/// Counts the minion's return if the job cache has one, and says whether it did.
 fn count_stored_return(store: &BatchStore, jid: &Jid, batch: &mut Batch, minion: &str) -> bool {
     let stored = MinionId::parse(minion).ok().and_then(|id| store.jobs.return_of(jid, &id).ok());
     stored.is_some_and(|stored| {

@@ -1,5 +1,7 @@
-//! A minion resends a return that went unanswered. The disk cannot say whether its event fired,
-//! since a worker may have died between the two.
+//! Remembers the returns whose events have fired.
+//!
+//! A minion resends a return that went unanswered. The job cache cannot say whether its event
+//! fired, since a worker may have died after storing it.
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};

@@ -1,7 +1,6 @@
-//! What the master can tell about a request without doing its work.
+//! Chooses a request's lane, without doing its work.
 
-use std::collections::HashMap;
-
+use quick_cache::unsync::Cache;
 use saltern_common::crypto::{SealingKey, Secret};
 use saltern_common::ipc::Lane;
 use saltern_common::{MinionId, msgpack};
@@ -10,61 +9,82 @@ const MAX_SESSIONS: usize = 100_000;
 
 pub(super) struct Sorting {
     pub(super) lane: Lane,
-    /// Requests with the same minion here are handled one after the other.
+    /// Requests that name the same minion here are handled one after the other.
     pub(super) in_order_for: Option<MinionId>,
-    pub(super) is_sealed: bool,
+    /// Whether the request is dropped if its sender hangs up while it waits. A `salt` that gave up
+    /// tries again, and its job must not run once for each try.
+    pub(super) needs_sender: bool,
+    /// Whether the request is the master's own.
     pub(super) is_own: bool,
+    /// Whether the worker should report the minion's session key.
     pub(super) session_unknown: bool,
 }
 
 impl Sorting {
-    pub(super) fn plain(lane: Lane) -> Self {
-        Self { lane, in_order_for: None, is_sealed: true, is_own: false, session_unknown: false }
+    pub(super) fn in_lane(lane: Lane) -> Self {
+        Self {
+            lane,
+            in_order_for: None,
+            needs_sender: false,
+            is_own: false,
+            session_unknown: false,
+        }
     }
 }
 
-/// Holds the session keys that workers have told us. They only choose a queue; the worker still
-/// authenticates every request.
-#[derive(Default)]
+/// Holds the session keys that workers have reported. They are only used to choose a lane, and the
+/// worker still authenticates every request.
 pub(super) struct Triage {
-    sessions: HashMap<MinionId, SealingKey>,
+    sessions: Cache<MinionId, SealingKey>,
+}
+
+impl Default for Triage {
+    fn default() -> Self {
+        Self { sessions: Cache::new(MAX_SESSIONS) }
+    }
 }
 
 impl Triage {
     pub(super) fn learn(&mut self, minion: MinionId, key: &Secret) {
-        if self.sessions.len() >= MAX_SESSIONS {
-            self.sessions.clear();
+        if let Ok(key) = SealingKey::parse(key.expose()) {
+            self.sessions.insert(minion, key);
         }
-        self.sessions.extend(SealingKey::parse(key.expose()).ok().map(|key| (minion, key)));
     }
 
     pub(super) fn sort(&self, payload: &[u8]) -> Sorting {
-        let plain = Sorting::plain;
-        if msgpack::peek(payload, &["enc"]) != Some(b"aes") {
+        let is_sealed = msgpack::peek(payload, &["enc"]) == Some(b"aes");
+        if !is_sealed {
             let is_sign_in = msgpack::peek(payload, &["load", "cmd"]) == Some(b"_auth");
-            return Sorting {
-                is_sealed: false,
-                ..plain(if is_sign_in { Lane::SignIns } else { Lane::General })
-            };
+            let lane = if is_sign_in { Lane::SignIns } else { Lane::General };
+            return Sorting { needs_sender: true, ..Sorting::in_lane(lane) };
         }
-        let minion = msgpack::peek(payload, &["id"])
-            .and_then(|id| MinionId::parse(str::from_utf8(id).ok()?).ok());
-        let session = minion.as_ref().and_then(|minion| self.sessions.get(minion));
-        let Some(start) =
-            session.and_then(|session| session.glimpse(msgpack::peek(payload, &["load"])?))
-        else {
-            // It might be a mine update.
-            return Sorting { in_order_for: minion, session_unknown: true, ..plain(Lane::General) };
+
+        let minion = sender(payload);
+        let general = Sorting::in_lane(Lane::General);
+        let Some(start) = minion.as_ref().and_then(|minion| self.peek(minion, payload)) else {
+            // The request might be a mine update, so it keeps its order.
+            return Sorting { in_order_for: minion, session_unknown: true, ..general };
         };
-        match msgpack::peek(&start, &["cmd"]) {
-            Some(b"_return" | b"_saltern_leave") => plain(Lane::Returns),
-            Some(b"_file_hash" | b"_file_hash_and_stat" | b"_file_find") => plain(Lane::Lookups),
-            Some(b"_mine" | b"_mine_delete" | b"_mine_flush") => {
-                Sorting { in_order_for: minion, ..plain(Lane::General) }
+        match msgpack::peek(&start, &["cmd"]).unwrap_or_default() {
+            b"_return" | b"_saltern_leave" => Sorting::in_lane(Lane::Returns),
+            b"_file_hash" | b"_file_hash_and_stat" | b"_file_find" => {
+                Sorting::in_lane(Lane::Lookups)
             }
-            _ => plain(Lane::General),
+            b"_mine" | b"_mine_delete" | b"_mine_flush" => {
+                Sorting { in_order_for: minion, ..general }
+            }
+            _ => general,
         }
     }
+
+    /// Decrypts the first few bytes of a sealed request, which name its command.
+    fn peek(&self, minion: &MinionId, payload: &[u8]) -> Option<Vec<u8>> {
+        self.sessions.get(minion)?.peek_unauthenticated(msgpack::peek(payload, &["load"])?)
+    }
+}
+
+fn sender(payload: &[u8]) -> Option<MinionId> {
+    MinionId::parse(str::from_utf8(msgpack::peek(payload, &["id"])?).ok()?).ok()
 }
 
 #[cfg(test)]
@@ -75,22 +95,17 @@ mod tests {
 
     #[test]
     fn a_known_session_puts_returns_in_their_lane_and_orders_the_mine() {
-        let (mut triage, key, web) =
-            (Triage::default(), SealingKey::generate().unwrap(), MinionId::parse("web").unwrap());
+        let mut triage = Triage::default();
+        let key = SealingKey::generate().unwrap();
         let sort = |triage: &Triage, command| {
-            let load = key
-                .seal(
-                    "",
-                    &msgpack::encode_map(&map! { "cmd" => command, "tok" => vec![0_u8; 256] }),
-                )
-                .unwrap();
-            let sorting = triage.sort(&msgpack::encode_map(
-                &map! { "enc" => "aes", "load" => load, "id" => "web" },
-            ));
+            let load = msgpack::encode_map(&map! { "cmd" => command, "tok" => vec![0_u8; 256] });
+            let load = key.seal("", &load).unwrap();
+            let envelope = map! { "enc" => "aes", "load" => load, "id" => "web" };
+            let sorting = triage.sort(&msgpack::encode_map(&envelope));
             (sorting.lane, sorting.in_order_for.is_some(), sorting.session_unknown)
         };
         assert_eq!(sort(&triage, "_return"), (Lane::General, true, true));
-        triage.learn(web, &key.key_string());
+        triage.learn(MinionId::parse("web").unwrap(), &key.key_string());
         assert_eq!(sort(&triage, "_return"), (Lane::Returns, false, false));
         assert_eq!(sort(&triage, "_file_hash"), (Lane::Lookups, false, false));
         assert_eq!(sort(&triage, "_mine"), (Lane::General, true, false));

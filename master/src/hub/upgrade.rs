@@ -2,179 +2,190 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
+use bytes::Bytes;
 use nix::sys::signal::Signal;
-use tokio::task::spawn_local;
+use saltern_protocol::UpgradeReport;
+use tokio::sync::oneshot;
 
 use super::Hub;
-use crate::net::{Connection, Duty};
-use crate::upgrade::{self, Carried, HandOver, Order, Pieces};
-use crate::{clock, control, plugins, signals};
+use crate::events::Reaction;
+use crate::format::v1::{self, HandOver};
+use crate::net::{Connection, ConnectionKind, Pieces, SubscriberWatcher};
+use crate::shared::CommandError;
+use crate::sys::{clock, signals};
+use crate::upgrade::{self, Arrived, Plan};
 
-/// For a moment at which nothing is half done that cannot be done again.
-const CALM_DEADLINE: Duration = Duration::from_secs(20);
+/// An upgrade waits this long for a moment at which no guard is held.
+const WAIT_DEADLINE: Duration = Duration::from_secs(20);
+const STILL_AT_WORK: &str = "a wheel function, a peer's runner, a batch, a returner or a change \
+    of keys is still at work; try again";
+
+pub(super) struct PendingUpgrade {
+    pub(super) plan: Box<Plan>,
+    pub(super) failure: oneshot::Sender<anyhow::Error>,
+    pub(super) requested: Instant,
+}
+
+/// The upgrade cannot go ahead in this turn of the hub.
+struct NotYet;
 
 impl Hub {
-    /// Returns only if the upgrade has to wait, or has failed.
+    /// Returns only if no upgrade is pending, or if it has to wait or has failed.
     pub(super) fn try_upgrade(&mut self, now: Instant) {
-        if self.upgrade.is_none() {
-            return;
+        let Some(upgrade) = self.upgrade.take() else { return };
+        while let Some(input) = self.inbox.try_receive() {
+            self.handle(input, now);
         }
-        while let Ok(input) = self.inbox.try_recv() {
-            self.take(input, now);
-        }
-        let Some((order, since)) = self.upgrade.take() else { return };
-        match self.depart(&order) {
-            Ok(()) if now < since + CALM_DEADLINE => self.upgrade = Some((order, since)),
-            Ok(()) => {
-                _ = order.failure.send(anyhow!(
-                    "a wheel function, a peer's runner, a batch, a returner or a change of keys is still at work; try again"
-                ))
+        let error = match self.depart(&upgrade.plan) {
+            Ok(NotYet) if now < upgrade.requested + WAIT_DEADLINE => {
+                self.upgrade = Some(upgrade);
+                return;
             }
-            Err(error) => _ = order.failure.send(error),
-        }
+            Ok(NotYet) => anyhow!(STILL_AT_WORK),
+            Err(error) => error,
+        };
+        let _ = upgrade.failure.send(error);
     }
 
     /// Nothing else runs on this thread from here to the `exec`.
-    fn depart(&self, order: &Order) -> Result<()> {
+    fn depart(&self, plan: &Plan) -> Result<NotYet> {
+        let parts = &self.parts;
         let _signals = signals::hold_back();
-        anyhow::ensure!(!self.shared.is_stopping(), "the master is stopping");
-        // A waiting upgrade comes here at every turn of the hub, which must not copy the rollouts each time.
-        if !self.shared.is_calm() {
-            return Ok(());
+        if self.is_stopping() {
+            bail!(CommandError::Stopping);
         }
-        // This fires events, which a returner cannot be given once the plug-ins are held still.
-        let rollouts = self.rollouts.pack();
-        let still_plugins = plugins::hold_still(&self.shared);
-        let Some(keeper) = self
-            .shared
-            .keeper
-            .try_lock()
-            .ok()
-            .filter(|_| self.shared.is_calm() && self.inbox.is_empty())
-        else {
-            return Ok(());
+        // A waiting upgrade comes here at every turn, and must not copy the rollouts each time.
+        if !parts.gate.can_upgrade() {
+            return Ok(NotYet);
+        }
+        // Packing the rollouts fires events. That takes the returners' lock, so it must come
+        // before Python is frozen.
+        let rollouts = parts.rollouts.pack();
+        let python = parts.python.freeze();
+        let Ok(rotator) = parts.rotator.try_lock() else { return Ok(NotYet) };
+        // Another thread may have begun something before the locks were taken.
+        if !parts.gate.can_upgrade() || !self.inbox.is_empty() {
+            return Ok(NotYet);
+        }
+
+        let old_binary = File::open("/proc/self/exe").context("cannot keep the old binary open")?;
+        let paused = clock::monotonic();
+        let clock = Some(clock::now());
+        let (connections, pieces) = self.pack_connections();
+        let hand_over = HandOver {
+            settings: plan.settings.clone(),
+            paused,
+            clock,
+            requester: plan.connection.as_ref().map(AsRawFd::as_raw_fd),
+            inherited_fds: parts.fds.numbers(),
+            listeners: plan.listeners.pack(),
+            connections,
+            pieces,
+            serial: rotator.serials().latest(),
+            keys: Some(rotator.pack()),
+            rollouts,
+            members: parts.members.pack(),
+            python: python.pack(),
+            reactions: self.pack_reactions(),
+            outdated: parts.refresher.outstanding(),
         };
-        let (old_binary, mut pieces) = (
-            File::open("/proc/self/exe").context("cannot keep the old binary open")?,
-            Pieces::default(),
-        );
-        let mut hand_over = HandOver::new(order.settings.clone());
-        hand_over.keys = Some(keeper.pack());
-        hand_over.rollouts = rollouts;
-        let stamps = self.stamps();
-        let carry = |connection: &Connection| {
-            let answer = connection
-                .open_request
-                .borrow_mut()
-                .as_mut()
-                .and_then(|open| open.reply.try_recv().ok());
-            answer.into_iter().for_each(|reply| connection.answer(Some(reply)));
-            let request = connection.open_request.borrow();
-            Carried {
-                descriptor: connection.descriptor().as_raw_fd(),
-                talk: connection.talk.borrow().clone(),
-                unwritten: connection
-                    .unwritten()
-                    .into_iter()
-                    .map(|piece| pieces.place(piece))
-                    .collect(),
-                request: request.as_ref().map(|open| {
-                    (open.frames.clone(), stamps.get(&Arc::as_ptr(&open.has_left)).copied())
-                }),
-            }
-        };
-        let connections = [&self.network.connections, &self.bus.readers, &self.bus.writers]
-            .map(|fanout| fanout.all())
-            .concat();
-        hand_over.connections =
-            connections.iter().map(|connection| &**connection).map(carry).collect();
-        hand_over.pieces = pieces.all;
-        hand_over.listeners = order
-            .listeners
-            .descriptors()
-            .iter()
-            .map(|(socket, role, is_systemds)| (socket.as_raw_fd(), *role, *is_systemds))
-            .collect();
-        hand_over.estate = self
-            .estate
-            .0
-            .iter()
-            .map(|(name, descriptor)| (name.clone(), descriptor.as_raw_fd()))
-            .collect();
-        hand_over.asker = order.asker.as_ref().map(AsRawFd::as_raw_fd);
-        hand_over.serial = self.shared.serial.load(Ordering::Relaxed);
-        hand_over.members = self.members.pack();
-        hand_over.plugins = still_plugins.pack();
-        hand_over.reactions =
-            self.open_reactions().chain(self.bus.reactor.borrow().waiting()).collect();
-        hand_over.outdated = self.refresher.outstanding();
-        if !order.waiting_reloads.is_empty() {
+
+        if !plan.reload_signals.is_empty() {
             signals::raise(Signal::SIGHUP);
         }
-        if !order.waiting_upgrades.is_empty() {
+        if !plan.upgrade_signals.is_empty() || !plan.upgrade_requests.is_empty() {
             signals::raise(Signal::SIGUSR2);
         }
-        Err(anyhow!(
-            "cannot run the new binary: {}",
-            upgrade::depart(&order.binary, &old_binary, &hand_over)
-        ))
+        let error = upgrade::depart(&plan.binary, &old_binary, &hand_over);
+        bail!("cannot run the new binary: {error}")
     }
 
-    pub(crate) fn take_over(
-        &mut self,
-        (hand_over, failure, mut descriptors): (HandOver, Option<String>, HashMap<RawFd, OwnedFd>),
-    ) {
-        let mut report =
-            upgrade::report(if failure.is_some() { "fell_back" } else { "upgraded" }, failure);
+    fn pack_connections(&self) -> (Vec<v1::net::Connection>, Vec<Bytes>) {
+        // A connection and its pending request share one `has_left`, so its address links the two.
+        let mut stamps = HashMap::new();
+        for pending in self.pending.values() {
+            stamps.insert(Arc::as_ptr(&pending.requester.has_left), pending.request.stamp);
+        }
+        let stamp_of = |has_left: &Arc<AtomicBool>| stamps.get(&Arc::as_ptr(has_left)).copied();
+
+        let all = [self.parts.network.connections(), self.parts.event_sockets.connections()];
+        let mut pieces = Pieces::default();
+        let packed = all.iter().flatten().map(|connection| connection.pack(&mut pieces, stamp_of));
+        (packed.collect(), pieces.into_vec())
+    }
+
+    /// The reactions that the pool has come first, in the order in which it was given them.
+    fn pack_reactions(&self) -> Vec<v1::Reaction> {
+        let mut pending: Vec<_> =
+            self.pending.values().filter(|pending| pending.reaction_depth.is_some()).collect();
+        pending.sort_by_key(|pending| pending.request.id);
+        let in_pool = pending.into_iter().filter_map(|pending| {
+            Some(Reaction { body: pending.request.payload.clone(), depth: pending.reaction_depth? })
+        });
+        let all = in_pool.chain(self.parts.reactor.waiting());
+        all.map(|Reaction { body, depth }| v1::Reaction { body, depth }).collect()
+    }
+
+    /// Returns the report, with the control connection that waits for it if there is one.
+    pub(crate) fn take_over(&self, arrived: Arrived) -> (UpgradeReport, Option<OwnedFd>) {
+        let Arrived { hand_over, outcome, mut descriptors } = arrived;
+        let parts = &self.parts;
+        let mut report = outcome.into_report();
         report.connections = hand_over.connections.len();
+
         if let Some(time) = hand_over.clock {
             clock::resume(time, hand_over.paused);
         }
-        self.members.unpack(hand_over.members);
-        self.rollouts.unpack(hand_over.rollouts);
-        plugins::unpack(&self.shared, hand_over.plugins, &mut descriptors);
-        hand_over
-            .reactions
-            .into_iter()
-            .for_each(|trigger| self.bus.reactor.borrow_mut().readmit(trigger));
-        hand_over.outdated.into_iter().for_each(|settings| self.refresher.outdate(settings));
-        for Carried { descriptor, talk, unwritten, request } in hand_over.connections {
-            let duty = talk.duty;
-            let Some(Ok(connection)) =
-                descriptors.remove(&descriptor).map(|socket| Connection::new(socket, talk))
-            else {
-                log::error!("a connection could not be taken over");
-                if let Duty::Jobs(Some(id)) = duty {
-                    self.members.closed(id);
-                }
-                continue;
-            };
-            connection.push(
-                &unwritten.iter().map(|place| hand_over.pieces[*place].clone()).collect::<Vec<_>>(),
-            );
-            match duty {
-                Duty::Requests | Duty::Jobs(_) => self.network.serve(connection, request),
-                Duty::EventReader(_) | Duty::EventWriter => self.bus.serve(connection),
-            }
+        parts.members.unpack(hand_over.members);
+        parts.rollouts.unpack(hand_over.rollouts);
+        parts.python.unpack(hand_over.python, &mut descriptors);
+        for v1::Reaction { body, depth } in hand_over.reactions {
+            parts.reactor.readmit(Reaction { body, depth });
         }
-        report.pause_ms =
-            clock::monotonic().saturating_sub(hand_over.paused).as_secs_f64() * 1000.0;
-        let (tag, data) = upgrade::announce(&report);
-        self.bus.fire(&tag, data);
-        if let Some(asker) = hand_over.asker.and_then(|asker| descriptors.remove(&asker)) {
-            spawn_local(async move {
-                control::send(
-                    &mut std::os::unix::net::UnixStream::from(asker).try_into()?,
-                    serde_json::json!(report),
-                )
-                .await
-            });
+        for settings in hand_over.outdated {
+            parts.refresher.add_outdated(settings);
+        }
+        for connection in hand_over.connections {
+            let socket = descriptors.remove(&connection.descriptor);
+            self.resume_connection(connection, socket, &hand_over.pieces);
+        }
+
+        let pause = clock::monotonic().saturating_sub(hand_over.paused);
+        report.pause_ms = pause.as_secs_f64() * 1000.0;
+        let event = upgrade::announce(&report);
+        parts.bus.fire(&event.tag, event.data);
+        (report, hand_over.requester.and_then(|number| descriptors.remove(&number)))
+    }
+
+    fn resume_connection(
+        &self,
+        packed: v1::net::Connection,
+        socket: Option<OwnedFd>,
+        pieces: &[Bytes],
+    ) {
+        let kind = ConnectionKind::from(packed.read_state.kind);
+        let unwritten: Vec<_> = packed.unwritten.iter().map(|at| pieces[*at].clone()).collect();
+        let unpack = |socket| Connection::unpack(socket, packed.read_state, &unwritten).ok();
+        let Some(connection) = socket.and_then(unpack) else {
+            log::error!("a connection could not be taken over");
+            if let ConnectionKind::Jobs(Some(id)) = kind {
+                self.parts.members.closed(id);
+            }
+            return;
+        };
+        match kind {
+            ConnectionKind::Requests | ConnectionKind::Jobs(_) => {
+                self.parts.network.serve(connection, packed.request);
+            }
+            ConnectionKind::EventReader(_) | ConnectionKind::EventWriter => {
+                self.parts.event_sockets.serve(connection, &self.parts.bus);
+            }
         }
     }
 }

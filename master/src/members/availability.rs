@@ -2,36 +2,40 @@
 
 use saltern_common::MinionId;
 
+/// The most members that a reason names.
+const MAX_NAMED: usize = 5;
+
+/// A nodegroup of `saltern.availability`.
 pub(crate) struct Group {
     pub(crate) name: String,
     pub(crate) min_alive: usize,
-    /// Sorted.
+    /// The ids are sorted.
     pub(crate) members: Vec<MinionId>,
 }
 
-/// Why `id` must stay, if it must. One that is down already costs nothing more.
+/// Returns why `id` must stay, if it must. A member that is down already can always be spared.
 pub(crate) fn objection(
     groups: &[Group],
     id: &MinionId,
     is_up: impl Fn(&MinionId) -> bool,
 ) -> Option<String> {
-    groups.iter().filter(|group| is_up(id) && group.members.binary_search(id).is_ok()).find_map(
-        |group| {
-            let others = group.members.iter().filter(|other| *other != id);
-            let staying = others.clone().filter(|other| is_up(other)).count();
-            (staying < group.min_alive).then(|| {
-                let down: Vec<_> =
-                    others.filter(|other| !is_up(other)).take(5).map(MinionId::as_str).collect();
-                let away = if down.is_empty() {
-                    String::new()
-                } else {
-                    format!(" (down or away: {})", down.join(", "))
-                };
-                format!(
-                    "{} must keep {} alive, and would have {staying}{away}",
-                    group.name, group.min_alive
-                )
-            })
-        },
-    )
+    if !is_up(id) {
+        return None;
+    }
+    for group in groups.iter().filter(|group| group.members.binary_search(id).is_ok()) {
+        let others = group.members.iter().filter(|other| *other != id);
+        let staying = others.clone().filter(|other| is_up(other)).count();
+        if staying >= group.min_alive {
+            continue;
+        }
+        let Group { name, min_alive, .. } = group;
+        let mut reason = format!("{name} must keep {min_alive} alive, and would have {staying}");
+        let down = others.filter(|other| !is_up(other)).take(MAX_NAMED);
+        let down: Vec<_> = down.map(MinionId::as_str).collect();
+        if !down.is_empty() {
+            reason += &format!(" (down or away: {})", down.join(", "));
+        }
+        return Some(reason);
+    }
+    None
 }

@@ -1,110 +1,97 @@
 //! What an operator asks of the members.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
 use saltern_common::ipc::Notice;
-use saltern_common::{MinionId, Value, map};
+use saltern_common::{MinionId, Value};
+use saltern_protocol::{LeaveVerdict, MemberList, MemberStatus, Presence, Selection};
 
 use super::Members;
 use super::availability::{self, Group};
-use crate::control::protocol::{MemberList, MemberStatus, Presence, Selection, Verdict};
-use crate::hub;
+use crate::shared::CommandError;
 
 const MAX_TAGS: usize = 64;
 const MAX_TAG_BYTES: usize = 256;
 
+type Result<T> = std::result::Result<T, CommandError>;
+
+pub(crate) enum LeaveRequest {
+    /// Only ask whether the member could leave.
+    Check,
+    /// Take the leave, if the member's nodegroups can spare it.
+    IfAllowed(Notice),
+    Forced(Notice),
+}
+
 impl Members {
-    /// The accepted minions of each target, sorted.
-    pub(crate) async fn select(
-        &self,
-        targets: impl IntoIterator<Item = (&str, Value)>,
-    ) -> Result<Vec<Vec<MinionId>>> {
-        let targets: Vec<Value> = targets
-            .into_iter()
-            .map(|(kind, target)| map! { "kind" => kind, "target" => target }.into())
-            .collect();
-        if targets.is_empty() {
-            return Ok(Vec::new());
-        }
-        let answer =
-            hub::ask_worker(&self.shared, &map! { "cmd" => "select", "targets" => targets })
-                .await?;
-        let ids = |ids: &Value| {
-            ids.as_list()
-                .unwrap_or_default()
-                .iter()
-                .filter_map(|id| MinionId::parse(id.as_str()?).ok())
-                .collect()
-        };
-        Ok(answer.field("minions").as_list().unwrap_or_default().iter().map(ids).collect())
-    }
-
+    /// The nodegroups of `saltern.availability`, with their present members.
     pub(crate) async fn groups(&self) -> Result<Vec<Group>> {
-        let rules = self.shared.running().config().saltern.availability.0.clone();
-        let selected =
-            self.select(rules.iter().map(|(name, _)| ("nodegroup", name.into()))).await?;
-        let groups = rules.into_iter().zip(selected);
-        Ok(groups
-            .map(|((name, portion), members)| Group {
-                name,
-                min_alive: portion.at_least(members.len()),
-                members,
-            })
-            .collect())
+        let rules = self.live.running().config().saltern.availability.0.clone();
+        let targets = rules.iter().map(|(name, _)| ("nodegroup", name.into()));
+        let selected = self.workers.select(targets).await?;
+        let mut groups = Vec::new();
+        for ((name, portion), members) in rules.into_iter().zip(selected) {
+            groups.push(Group { name, min_alive: portion.at_least(members.len()), members });
+        }
+        Ok(groups)
     }
 
+    /// An empty list of `statuses` stands for all of them.
     pub(crate) async fn list(
         &self,
         selection: &Selection,
         statuses: &[Presence],
     ) -> Result<MemberList> {
-        let ids =
-            self.select([(selection.kind.as_str(), (&selection.target).into())]).await?.concat();
+        let target = (selection.kind.as_str(), (&selection.target).into());
+        let ids = self.workers.select([target]).await?.concat();
         let all = ids.iter().map(|id| self.describe(id));
-        Ok(MemberList {
-            members: all
-                .filter(|member| statuses.is_empty() || statuses.contains(&member.status))
-                .collect(),
-        })
+        let wanted = all.filter(|member| statuses.is_empty() || statuses.contains(&member.status));
+        Ok(MemberList { members: wanted.collect() })
     }
 
-    /// With a `notice`, it also takes the leave if it may. Nothing else runs between the check and that.
+    /// `taken_down` gives the members that count as down though they are connected. Nothing else
+    /// runs between its call and the start of the leave, so two leaves cannot break one budget.
     pub(crate) async fn ask_leave(
         &self,
         id: &str,
-        notice: Option<Notice>,
-        force: bool,
-    ) -> Result<Verdict> {
-        let (id, groups) = (self.accepted(id).await?, self.groups().await?);
-        let is_up = |other: &MinionId| {
-            // Just after the master's start it may well be up, though we cannot yet count on that.
-            let is_up = if *other == id {
-                self.describe(other).status == Presence::Alive
+        request: LeaveRequest,
+        taken_down: impl FnOnce() -> BTreeSet<MinionId>,
+    ) -> Result<LeaveVerdict> {
+        let id = self.accepted(id).await?;
+        let groups = self.groups().await?;
+
+        let taken_down = taken_down();
+        let is_up = |member: &MinionId| {
+            if *member == id {
+                // Just after the master's start, it may well be up though it has not connected yet.
+                self.describe(member).status == Presence::Alive
             } else {
-                self.is_up(other)
-            };
-            is_up && (*other == id || !self.in_rollout.borrow().contains(other))
+                self.is_up(member) && !taken_down.contains(member)
+            }
         };
         let objection = availability::objection(&groups, &id, is_up);
-        let allowed = force || objection.is_none();
-        if let Some(notice) = notice.filter(|_| allowed) {
+        let allowed = objection.is_none() || matches!(request, LeaveRequest::Forced(_));
+        if allowed && let LeaveRequest::IfAllowed(notice) | LeaveRequest::Forced(notice) = request {
             self.update(|table, now| table.leave(&id, notice, now));
-            self.save().await.context("the leave holds, but is not stored")?;
+            self.save().await.map_err(|error| {
+                CommandError::NotStored(error.context("the leave holds, but is not stored"))
+            })?;
         }
-        let reason = objection.unwrap_or_else(|| {
-            match groups.iter().any(|group| group.members.contains(&id)) {
-                true => "each of its nodegroups keeps enough members alive".into(),
-                false => "it is in no nodegroup of `saltern.availability`".into(),
-            }
-        });
-        Ok(Verdict { allowed, reason, member: self.describe(&id) })
+
+        let is_in_a_group = groups.iter().any(|group| group.members.contains(&id));
+        let reason = match objection {
+            Some(objection) => objection,
+            None if is_in_a_group => "each of its nodegroups keeps enough members alive".into(),
+            None => "it is in no nodegroup of `saltern.availability`".into(),
+        };
+        Ok(LeaveVerdict { allowed, reason, member: self.describe(&id) })
     }
 
     pub(crate) async fn cancel_leave(&self, id: &str) -> Result<MemberStatus> {
         let id = self.accepted(id).await?;
         self.update(|table, now| table.cancel_leave(&id, now));
-        self.save().await.map(|()| self.describe(&id))
+        self.save().await.map_err(CommandError::NotStored)?;
+        Ok(self.describe(&id))
     }
 
     /// An empty value removes its tag.
@@ -117,20 +104,23 @@ impl Members {
         let mut tags = self.describe(&id).tags;
         tags.extend(changes);
         tags.retain(|_, value| !value.is_empty());
-        ensure!(
-            tags.len() <= MAX_TAGS
-                && tags
-                    .iter()
-                    .all(|(name, value)| !name.is_empty()
-                        && name.len() + value.len() <= MAX_TAG_BYTES),
-            "a member may have {MAX_TAGS} tags, each with a name and up to {MAX_TAG_BYTES} bytes"
-        );
+
+        let is_valid = |(name, value): (&String, &String)| {
+            !name.is_empty() && name.len() + value.len() <= MAX_TAG_BYTES
+        };
+        if tags.len() > MAX_TAGS || !tags.iter().all(is_valid) {
+            return Err(CommandError::Invalid(format!(
+                "a member may have {MAX_TAGS} tags, each with a name and up to \
+                {MAX_TAG_BYTES} bytes"
+            )));
+        }
         self.update(|table, now| table.set_tags(&id, tags, now));
-        self.save().await.map(|()| self.describe(&id))
+        self.save().await.map_err(CommandError::NotStored)?;
+        Ok(self.describe(&id))
     }
 
     async fn accepted(&self, id: &str) -> Result<MinionId> {
-        let found = self.select([("list", Value::from_iter([id]))]).await?.concat().pop();
-        found.with_context(|| format!("no accepted minion has the id {id}"))
+        let found = self.workers.select([("list", Value::from_iter([id]))]).await?.concat().pop();
+        found.ok_or_else(|| CommandError::NotFound(format!("no accepted minion has the id {id}")))
     }
 }

@@ -1,249 +1,190 @@
-//! The members: their [`table`] and the [`delivery`] of their jobs, joined to the clock, the disk and
-//! the event bus. It lives on the hub's thread.
+//! The members: who is connected, who is on leave, and their tags.
+//!
+//! The [`table`] holds the facts. This file joins it to the connections, the clock and the event
+//! bus, on the hub's thread.
 
 pub(crate) mod availability;
 mod commands;
-mod delivery;
-mod rekeying;
-mod sending;
+mod storage;
 mod table;
+#[cfg(test)]
+pub(crate) mod testing;
+#[cfg(test)]
+mod tests;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::io;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use saltern_common::ipc::Notice;
-use saltern_common::{JidSequence, MinionId, Value, crypto, map};
-use serde::{Deserialize, Serialize};
+use saltern_common::ipc::{Notice, Publication};
+use saltern_common::{Map, MinionId, Value, map};
+use saltern_protocol::MemberStatus;
 use tokio::sync::Notify;
-use tokio::task::spawn_local;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
-pub(crate) use delivery::ConnectionId;
-use delivery::{Delivery, Held};
-use rekeying::Rekeying;
-use sending::PROBES_AT_ONCE;
-use table::{Leave, Link, Table};
+pub(crate) use commands::LeaveRequest;
+use table::{Leave, Table};
 
-use crate::bus::Bus;
-use crate::clock::{self, monotonic};
-use crate::control::protocol::MemberStatus;
-use crate::keeper::KeyChange;
-use crate::premises::private_dir;
-use crate::publisher::Publisher;
-use crate::shared::Shared;
-use crate::state_file::StateFile;
-use crate::throttle::Outage;
+use crate::events::Bus;
+use crate::format::v1;
+use crate::jobs::{ForAbsent, Jobs, ProbeAnswer};
+use crate::keys::NoticedKey;
+use crate::net::{ConnectionId, SubscriberWatcher};
+use crate::shared::{LiveConfig, UpgradeGate};
+use crate::state::{Store, Writer};
+use crate::sys::clock::{self, monotonic};
+use crate::workers::WorkerClient;
 
-const VERSION: u64 = 1;
 const TICK: Duration = Duration::from_millis(200);
-const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 const PRESENCE_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Members {
-    shared: Arc<Shared>,
+    live: LiveConfig,
+    gate: UpgradeGate,
     bus: Bus,
-    pub(crate) publisher: Publisher,
-    pub(crate) jids: RefCell<JidSequence>,
+    jobs: Rc<Jobs>,
+    workers: WorkerClient,
     table: RefCell<Table>,
     /// The digest of the key that each member's leave, tags and queued jobs belong to.
     keys: RefCell<BTreeMap<MinionId, String>>,
-    delivery: RefCell<Delivery>,
-    rekeying: RefCell<Rekeying>,
-    /// When queued jobs may next be taken off the disk. `None` while that is being done.
-    next_release: Cell<Option<Instant>>,
-    /// Those that a rollout has taken down.
-    pub(crate) in_rollout: RefCell<BTreeSet<MinionId>>,
-    /// What the master will say when it stops.
-    pub(crate) farewell: RefCell<Notice>,
-    file: StateFile,
+    writer: Writer<v1::members::File>,
     is_unsaved: Cell<bool>,
-    stirred: Notify,
-    /// On the monotonic clock.
+    /// When queued jobs may next be taken off the disk. It is `None` while that is being done.
+    next_release: Cell<Option<Instant>>,
+    wake: Notify,
+    /// When the master started, on the monotonic clock.
     started: Cell<Duration>,
 }
 
-/// For an upgrade.
-#[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Luggage {
-    table: Table,
-    links: Vec<Link>,
-    #[serde(default)]
-    keys: BTreeMap<MinionId, String>,
-    delivery: Delivery,
-    #[serde(default)]
-    rekeying: Rekeying,
-    jids: JidSequence,
-    started: Duration,
-}
-
-#[derive(Default, Serialize, Deserialize)]
-struct Stored {
-    #[serde(flatten)]
-    table: Table,
-    queued: Vec<Held>,
-    #[serde(default)]
-    keys: BTreeMap<MinionId, String>,
-}
-
 impl Members {
-    pub(crate) fn new(shared: &Arc<Shared>, bus: &Bus, publisher: Publisher) -> Rc<Self> {
+    pub(crate) fn new(
+        live: LiveConfig,
+        gate: UpgradeGate,
+        store: &Store,
+        bus: Bus,
+        jobs: Rc<Jobs>,
+        workers: WorkerClient,
+    ) -> Rc<Self> {
         Rc::new(Self {
-            shared: Arc::clone(shared),
-            bus: bus.clone(),
-            publisher,
-            jids: RefCell::default(),
+            live,
+            gate,
+            bus,
+            jobs,
+            workers,
             table: RefCell::default(),
             keys: RefCell::default(),
-            delivery: RefCell::default(),
-            rekeying: RefCell::default(),
-            next_release: Cell::new(Some(Instant::now())),
-            in_rollout: RefCell::default(),
-            farewell: RefCell::default(),
-            file: StateFile::new(
-                private_dir(&shared.running().config().cachedir).join("members.json"),
-                VERSION,
-            ),
+            writer: Writer::new(store.record(storage::RECORD)),
             is_unsaved: Cell::new(false),
-            stirred: Notify::new(),
+            next_release: Cell::new(Some(Instant::now())),
+            wake: Notify::new(),
             started: Cell::new(monotonic()),
         })
     }
 
-    /// `accepted` has the digest of each key that could be read.
-    pub(crate) fn load(&self, accepted: &BTreeMap<MinionId, Option<String>>) -> Result<()> {
-        let Stored { mut table, mut queued, mut keys } =
-            self.file.load("leaves, tags and queued jobs are forgotten")?.unwrap_or_default();
-        let is_same = |id: &MinionId| match (accepted.get(id), keys.get(id)) {
-            (Some(Some(now)), Some(before)) => now == before,
-            (found, _) => found.is_some(),
-        };
-        table.retain(is_same);
-        for held in &mut queued {
-            held.minions.retain(|id, _| is_same(id));
-        }
-        keys.retain(|id, _| accepted.contains_key(id));
-        keys.extend(accepted.iter().filter_map(|(id, key)| Some((id.clone(), key.clone()?))));
-        self.is_unsaved.set(!keys.is_empty());
-        self.table.replace(table);
-        self.keys.replace(keys);
-        self.delivery.replace(Delivery::with_queued(queued));
-        Ok(())
-    }
+    /// Probes new connections, and does all that the passing of time calls for.
+    pub(crate) async fn run(self: Rc<Self>, stop: CancellationToken) {
+        let mut last_tick = Instant::now();
+        let mut last_presence_list = None::<Instant>;
+        while !stop.is_cancelled() {
+            let has_more_probes = self.jobs.send_probes();
+            if has_more_probes {
+                tokio::task::yield_now().await;
+            } else {
+                let until_tick = TICK.saturating_sub(last_tick.elapsed());
+                let _ = timeout(until_tick, self.wake.notified()).await;
+            }
+            if last_tick.elapsed() < TICK {
+                continue;
+            }
+            last_tick = Instant::now();
 
-    pub(crate) fn pack(&self) -> Luggage {
-        let table = self.table.borrow().clone();
-        Luggage {
-            links: table.links(),
-            table,
-            keys: self.keys.borrow().clone(),
-            delivery: self.delivery.borrow().clone(),
-            rekeying: self.rekeying.borrow().clone(),
-            jids: self.jids.borrow().clone(),
-            started: self.started.get(),
-        }
-    }
+            let awaits_reconnects = self.awaits_reconnects();
+            self.table.borrow_mut().advance(clock::now(), awaits_reconnects);
+            self.fire_changes();
+            self.jobs.release_rekeyed(clock::now());
+            self.release_held_jobs();
+            self.jobs.expire_held();
 
-    pub(crate) fn unpack(&self, luggage: Luggage) {
-        self.table.replace(luggage.table.with_links(luggage.links));
-        self.keys.replace(luggage.keys);
-        self.delivery.replace(luggage.delivery);
-        self.rekeying.replace(luggage.rekeying);
-        self.jids.replace(luggage.jids);
-        self.started.set(luggage.started);
-        self.is_unsaved.set(true);
-    }
-
-    pub(crate) fn begin(self: &Rc<Self>) {
-        spawn_local(Rc::clone(self).tend());
-        spawn_local(Rc::clone(self).keep_saved());
-    }
-
-    pub(crate) fn opened(&self) -> std::io::Result<ConnectionId> {
-        Ok(self
-            .delivery
-            .borrow_mut()
-            .opened(crypto::nonce().map_err(std::io::Error::other)?, clock::now()))
-    }
-
-    pub(crate) fn subscribed(&self, connection: ConnectionId) {
-        self.delivery.borrow_mut().subscribed(connection, clock::now());
-        self.stirred.notify_one();
-    }
-
-    pub(crate) fn closed(&self, connection: ConnectionId) {
-        self.rekeying.borrow_mut().closed(connection, clock::now());
-        let last_of = self.delivery.borrow_mut().closed(connection);
-        for minion in last_of {
-            self.update(|table, now| table.disconnected(&minion, now));
+            let is_list_due = last_presence_list.is_none_or(|at| at.elapsed() >= PRESENCE_INTERVAL);
+            if is_list_due && self.live.running().config().presence_events {
+                last_presence_list = Some(last_tick);
+                let present: Value = self.table.borrow().present().collect();
+                self.bus.fire("salt/presence/present", map! { "present" => present });
+            }
         }
     }
 
-    pub(crate) fn signed_in(&self, minion: MinionId) {
-        self.rekeying
-            .borrow_mut()
-            .signed_in(self.delivery.borrow().connections_of(&minion), clock::now());
-        if self.probes() {
-            self.delivery.borrow_mut().signed_in(minion, clock::now());
-        } else {
-            self.update(|table, now| table.connected(&minion, now, 0, now));
+    pub(crate) fn signed_in(&self, minion: &MinionId) {
+        self.jobs.signed_in(minion);
+        // Without probes, a sign-in is the only sign of life.
+        if !self.jobs.uses_probes() {
+            self.update(|table, now| table.connected(minion, now, 0, now));
         }
     }
 
-    /// Takes the answer to a probe.
-    pub(crate) fn identify(&self, minion: &MinionId, nonce: &str, clock: i64, is_proxy: bool) {
-        if nonce == self.rekeying.borrow().nonce() {
-            let delivery = self.delivery.borrow();
-            return self
-                .rekeying
-                .borrow_mut()
-                .answered(delivery.connections_of(minion), clock::now());
-        }
-        let opened = self.delivery.borrow_mut().identify(minion, nonce, is_proxy);
-        if let Some(opened) = opened {
-            self.update(|table, now| table.connected(minion, opened, clock, now));
+    /// `minion_clock` is the time on the minion as it answered, in seconds.
+    pub(crate) fn probe_answered(&self, answer: &ProbeAnswer, minion_clock: i64) {
+        if let Some(opened) = self.jobs.identify(answer) {
+            self.update(|table, now| table.connected(&answer.minion, opened, minion_clock, now));
         }
     }
 
-    pub(crate) fn announce(&self, minion: &MinionId, notice: Notice, clock: i64) {
+    /// Takes a leave that the minion announces itself.
+    pub(crate) fn leave_announced(&self, minion: &MinionId, notice: Notice, minion_clock: i64) {
         self.update(|table, now| {
-            table.announce(minion, notice, clock, now);
-            // Nothing else would tell us that it has gone.
-            if !self.probes() {
+            table.announce(minion, notice, minion_clock, now);
+            // Without probes, nothing else would show that the minion has gone.
+            if !self.jobs.uses_probes() {
                 table.disconnected(minion, now);
             }
         });
     }
 
-    /// What was given to a key ends with it. Another key under the same id inherits nothing. Says
-    /// whether a key has gone.
-    pub(crate) fn change_key(&self, minion: &MinionId, change: KeyChange) -> Result<bool> {
-        let is_gone = match change {
-            KeyChange::Deleted => {
+    /// What was given to a key ends with that key, and another key under the same id inherits
+    /// nothing. Says whether a key has gone.
+    pub(crate) fn change_key(&self, minion: &MinionId, change: NoticedKey) -> Result<bool> {
+        match change {
+            NoticedKey::Deleted => {
                 self.keys.borrow_mut().remove(minion);
-                true
             }
-            KeyChange::Accepted(digest) => {
+            NoticedKey::Accepted(digest) => {
                 let before = self.keys.borrow_mut().insert(minion.clone(), digest.clone());
-                self.is_unsaved.set(self.is_unsaved.get() || before.is_none());
-                let is_replaced = before.is_some_and(|before| before != digest);
-                if is_replaced {
-                    log::warn!(
-                        "{minion} has another key; its tags, leave and queued jobs are dropped"
-                    );
+                if before.is_none() {
+                    self.is_unsaved.set(true);
                 }
-                is_replaced
+                if before.is_none_or(|before| before == digest) {
+                    return Ok(false);
+                }
+                log::warn!("{minion} has another key; its tags, leave and queued jobs are dropped");
             }
-        };
-        if is_gone {
-            self.delivery.borrow_mut().forget(minion, &crypto::nonce()?, clock::now());
-            self.update(|table, _| table.remove(minion));
         }
-        Ok(is_gone)
+        self.jobs.forget(minion)?;
+        self.update(|table, _| table.remove(minion));
+        Ok(true)
+    }
+
+    /// Says which of the expected minions were not sent a job, and why, if its sender wants that.
+    pub(crate) fn unsent(&self, publication: &Publication, for_absent: ForAbsent) -> Map {
+        let mut unsent = Map::new();
+        if !publication.wants_report {
+            return unsent;
+        }
+        let is_queued = for_absent == ForAbsent::Queued;
+        for id in publication.expected.iter().filter(|id| !self.jobs.is_connected(id)) {
+            let MemberStatus { status, since, reason, .. } = self.describe(id);
+            let may_have_it = status.is_present() || self.jobs.may_be_back(id, since);
+            if is_queued || !may_have_it {
+                let report =
+                    map! { "status" => status.name(), "reason" => reason, "queued" => is_queued };
+                unsent.set(id.as_str(), report);
+            }
+        }
+        unsent
     }
 
     pub(crate) fn describe(&self, id: &MinionId) -> MemberStatus {
@@ -254,26 +195,23 @@ impl Members {
         self.table.borrow().is_up(id)
     }
 
-    pub(crate) fn say_farewell(&self) {
-        let Leave { reason, expected_back, .. } = Leave::new(self.farewell.take(), clock::now());
-        let data = map! { "permanent" => expected_back.is_none(), "reason" => reason, "expected_back" => expected_back.map(|time| time.to_string()) };
+    /// Announces the master's own leave.
+    pub(crate) fn fire_master_leaving(&self, notice: Notice) {
+        let Leave { reason, expected_back, .. } = Leave::new(notice, clock::now());
+        let data = map! {
+            "permanent" => expected_back.is_none(),
+            "reason" => reason,
+            "expected_back" => expected_back.map(|time| time.to_string()),
+        };
         self.bus.fire("saltern/master/leaving", data);
     }
 
-    pub(crate) async fn save(&self) -> Result<()> {
-        let state = || {
-            self.is_unsaved.set(false);
-            Stored {
-                table: self.table.borrow().clone(),
-                queued: self.delivery.borrow().queued(),
-                keys: self.keys.borrow().clone(),
-            }
-        };
-        self.file.save(state).await.inspect_err(|_| self.is_unsaved.set(true))
-    }
-
-    fn probes(&self) -> bool {
-        self.shared.running().config().saltern.probes
+    /// Whether minions may still be on their way back after the master's start.
+    fn awaits_reconnects(&self) -> bool {
+        let uptime = monotonic().saturating_sub(self.started.get());
+        uptime < self.live.running().config().saltern.reconnect_grace
+            || !self.jobs.uses_probes()
+            || self.jobs.has_unprobed_connections()
     }
 
     fn update(&self, change: impl FnOnce(&mut Table, Timestamp)) {
@@ -284,65 +222,40 @@ impl Members {
 
     fn fire_changes(&self) {
         let changes = self.table.borrow_mut().take_changes();
-        let (mut new, mut lost) = (Vec::new(), Vec::new());
+        let mut new = Vec::new();
+        let mut lost = Vec::new();
         for (member, before) in changes {
-            let mut data =
-                Value::from_json(&serde_json::json!(member)).into_map().unwrap_or_default();
+            self.is_unsaved.set(true);
+            let data = Value::from_json(&serde_json::json!(member));
+            let mut data = data.into_map().unwrap_or_default();
             data.set("previous", before.name());
             self.bus.fire(&format!("saltern/member/{}/{}", member.id, member.status.name()), data);
-            self.is_unsaved.set(true);
-            if member.status.is_present() != before.is_present() {
-                if before.is_present() { &mut lost } else { &mut new }
-                    .push(Value::from(&member.id));
+            match (before.is_present(), member.status.is_present()) {
+                (false, true) => new.push(Value::from(&member.id)),
+                (true, false) => lost.push(Value::from(&member.id)),
+                _ => {}
             }
         }
-        if self.shared.running().config().presence_events && new.len() + lost.len() > 0 {
+        let has_presence_changed = !new.is_empty() || !lost.is_empty();
+        if has_presence_changed && self.live.running().config().presence_events {
             self.bus.fire("salt/presence/change", map! { "new" => new, "lost" => lost });
         }
     }
+}
 
-    async fn tend(self: Rc<Self>) {
-        let (mut advanced, mut listed) = (Instant::now(), None::<Instant>);
-        while !self.shared.is_stopping() {
-            if self.send_probes() < PROBES_AT_ONCE {
-                let _ =
-                    timeout(TICK.saturating_sub(advanced.elapsed()), self.stirred.notified()).await;
-            } else {
-                tokio::task::yield_now().await;
-            }
-            if advanced.elapsed() < TICK {
-                continue;
-            }
-            advanced = Instant::now();
-            let running = self.shared.running();
-            let is_patient = monotonic().saturating_sub(self.started.get())
-                < running.config().saltern.reconnect_grace
-                || !self.probes()
-                || self.delivery.borrow().has_unprobed();
-            self.table.borrow_mut().advance(clock::now(), is_patient);
-            self.fire_changes();
-            self.release_rekeyed_jobs(clock::now());
-            self.release_held_jobs();
-            self.expire_held_jobs();
-            if running.config().presence_events
-                && listed.is_none_or(|listed| listed.elapsed() >= PRESENCE_INTERVAL)
-            {
-                listed = Some(advanced);
-                let present: Value = self.table.borrow().present().collect();
-                self.bus.fire("salt/presence/present", map! { "present" => present });
-            }
-        }
+impl SubscriberWatcher for Members {
+    fn opened(&self) -> io::Result<ConnectionId> {
+        self.jobs.opened()
     }
 
-    async fn keep_saved(self: Rc<Self>) {
-        let mut outage = Outage::default();
-        loop {
-            tokio::time::sleep(SAVE_INTERVAL).await;
-            if self.is_unsaved.get()
-                && let Some(error) = outage.begins(self.save().await)
-            {
-                log::error!("cannot store the members: {error:#}; it will keep trying");
-            }
+    fn subscribed(&self, connection: ConnectionId) {
+        self.jobs.subscribed(connection);
+        self.wake.notify_one();
+    }
+
+    fn closed(&self, connection: ConnectionId) {
+        for minion in self.jobs.closed(connection) {
+            self.update(|table, now| table.disconnected(&minion, now));
         }
     }
 }

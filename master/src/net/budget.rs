@@ -8,7 +8,7 @@ use std::cell::Cell;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 const TOTAL: usize = 256 << 20;
-/// What each message may have without asking.
+/// Each message may take this much without asking.
 const FREE: usize = 64 << 10;
 
 pub(super) struct Budget {
@@ -24,6 +24,7 @@ pub(super) struct Share<'a> {
     overdraft: Option<SemaphorePermit<'a>>,
 }
 
+/// Counts as one waiter until it is dropped.
 struct Waiting<'a>(&'a Cell<usize>);
 
 impl Budget {

@@ -1,5 +1,7 @@
-//! One connection of any kind. Whenever its task is not running, all that it has read and not yet
-//! handled, and all that it has yet to write, is here as plain data. So an upgrade can take it at any moment.
+//! One connection of any kind.
+//!
+//! Whenever its task is not running, all that it has read and not handled, and all that it has yet
+//! to write, is here as plain data. So an upgrade can take the connection at any moment.
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
@@ -13,74 +15,74 @@ use std::sync::atomic::AtomicBool;
 use bytes::{Buf, Bytes, BytesMut};
 use saltern_common::Series;
 use saltern_common::zmtp::{self, Decoder, SocketType};
-use serde::{Deserialize, Serialize};
 use socket2::Socket;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{Notify, oneshot};
 
-use crate::members::ConnectionId;
+use super::ConnectionId;
+use crate::sys::os;
 
 /// What a queued piece costs besides its bytes.
 const OVERHEAD: usize = 128;
 const PIECES_AT_ONCE: usize = 256;
-const READ_SIZES: (usize, usize) = (4 << 10, 256 << 10);
+const MIN_READ: usize = 4 << 10;
+const MAX_READ: usize = 256 << 10;
 
 pub(crate) struct Connection {
     socket: AsyncFd<Socket>,
-    pub(crate) talk: RefCell<Talk>,
-    /// The queues of many connections share their bytes: a thousand stalled peers cost little more than one.
+    pub(crate) read_state: RefCell<ReadState>,
+    /// Connections share these bytes, so a thousand stalled peers cost little more than one.
     unwritten: RefCell<VecDeque<Bytes>>,
     unwritten_cost: Cell<usize>,
-    pub(crate) open_request: RefCell<Option<OpenRequest>>,
+    pub(super) open_request: RefCell<Option<OpenRequest>>,
     filled: Notify,
     overflowed: Notify,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Talk {
-    pub(crate) duty: Duty,
-    /// The event bus has no use for it.
+pub(crate) struct ReadState {
+    pub(crate) kind: ConnectionKind,
+    /// The event bus does not speak ZMTP, and leaves this unused.
     pub(crate) decoder: Decoder,
     pub(crate) unread: BytesMut,
-    /// What a subscriber has asked for. It counts only under `zmq_filtering`.
+    /// The topics that a subscriber has asked for, which count only under `zmq_filtering`.
     pub(crate) topics: Vec<Bytes>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Duty {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ConnectionKind {
     Requests,
-    /// It is numbered once it has shaken hands.
+    /// A connection to the publish port, which gets its id once it has shaken hands.
     Jobs(Option<ConnectionId>),
-    /// It keeps the framing that it began with.
+    /// A reader of the bus, which keeps the framing of the series that it began with.
     EventReader(Series),
     EventWriter,
 }
 
-pub(crate) struct OpenRequest {
+pub(super) struct OpenRequest {
     /// The peer's envelope, which goes back as it came, and then the payload.
-    pub(crate) frames: Vec<Bytes>,
-    pub(crate) has_left: Arc<AtomicBool>,
-    pub(crate) reply: oneshot::Receiver<Bytes>,
+    pub(super) frames: Vec<Bytes>,
+    pub(super) has_left: Arc<AtomicBool>,
+    pub(super) reply: oneshot::Receiver<Bytes>,
 }
 
-impl Talk {
-    pub(crate) fn new(duty: Duty) -> Self {
+impl ReadState {
+    fn new(kind: ConnectionKind) -> Self {
         Self {
-            duty,
-            decoder: Decoder::new(duty.socket_type()),
+            kind,
+            decoder: Decoder::new(kind.socket_type()),
             unread: BytesMut::new(),
             topics: Vec::new(),
         }
     }
 }
 
-impl Duty {
+impl ConnectionKind {
     pub(super) fn socket_type(self) -> SocketType {
         if self == Self::Requests { SocketType::Router } else { SocketType::Pub }
     }
 
-    /// An outbox that holds this much takes no more.
+    /// An outbox that holds this many bytes takes no more.
     pub(crate) fn backlog(self) -> usize {
         if matches!(self, Self::EventReader(_)) { 128 << 20 } else { 32 << 20 }
     }
@@ -88,10 +90,14 @@ impl Duty {
 
 impl Connection {
     /// The socket must not block.
-    pub(crate) fn new(socket: OwnedFd, talk: Talk) -> io::Result<Rc<Self>> {
+    pub(crate) fn new(socket: OwnedFd, kind: ConnectionKind) -> io::Result<Rc<Self>> {
+        Self::with_read_state(socket, ReadState::new(kind))
+    }
+
+    pub(super) fn with_read_state(socket: OwnedFd, read_state: ReadState) -> io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
-            socket: crate::os::watched(socket.into())?,
-            talk: talk.into(),
+            socket: os::watched(socket.into())?,
+            read_state: read_state.into(),
             unwritten: RefCell::default(),
             unwritten_cost: Cell::new(0),
             open_request: RefCell::default(),
@@ -104,12 +110,12 @@ impl Connection {
         self.socket.get_ref()
     }
 
-    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
 
-    pub(crate) fn duty(&self) -> Duty {
-        self.talk.borrow().duty
+    pub(crate) fn kind(&self) -> ConnectionKind {
+        self.read_state.borrow().kind
     }
 
     pub(crate) async fn readable(&self) -> io::Result<()> {
@@ -119,17 +125,17 @@ impl Connection {
     /// Adds to `unread`, with room for `wanted` more bytes.
     pub(crate) fn read_now(&self, wanted: usize) -> io::Result<usize> {
         self.socket.try_io(Interest::READABLE, |mut socket| {
-            let unread = &mut self.talk.borrow_mut().unread;
+            let unread = &mut self.read_state.borrow_mut().unread;
             let before = unread.len();
             unread.reserve(wanted);
-            unread.resize(before + wanted.clamp(READ_SIZES.0, READ_SIZES.1), 0);
+            unread.resize(before + wanted.clamp(MIN_READ, MAX_READ), 0);
             let count = socket.read(&mut unread[before..]);
             unread.truncate(before + count.as_ref().map_or(0, |count| *count));
             count
         })
     }
 
-    /// Whether there was more. It loses nothing if it is cancelled.
+    /// Reads more, and returns false at the end of the stream. Cancelling this loses nothing.
     pub(crate) async fn read(&self, wanted: usize) -> io::Result<bool> {
         loop {
             self.readable().await?;
@@ -143,29 +149,26 @@ impl Connection {
 
     /// Returns if the peer hangs up with nothing more sent, and otherwise never.
     pub(super) async fn hung_up(&self) {
-        if let Ok(1..) = self
-            .socket
-            .async_io(Interest::READABLE, |socket| socket.peek(&mut [MaybeUninit::uninit()]))
-            .await
-        {
-            std::future::pending().await
+        let peek = |socket: &Socket| socket.peek(&mut [MaybeUninit::uninit()]);
+        if let Ok(1..) = self.socket.async_io(Interest::READABLE, peek).await {
+            std::future::pending::<()>().await;
         }
     }
 
     /// Takes all the pieces or none. An outbox below its limit takes a message of any size.
     pub(crate) fn push(&self, pieces: &[Bytes]) -> bool {
-        let has_room = self.unwritten_cost.get() < self.duty().backlog();
-        if has_room {
-            self.unwritten_cost.update(|cost| {
-                cost + pieces.iter().map(|piece| piece.len() + OVERHEAD).sum::<usize>()
-            });
-            self.unwritten.borrow_mut().extend(pieces.iter().cloned());
+        if self.unwritten_cost.get() >= self.kind().backlog() {
+            self.overflowed.notify_one();
+            return false;
         }
-        if has_room { &self.filled } else { &self.overflowed }.notify_one();
-        has_room
+        let added: usize = pieces.iter().map(|piece| piece.len() + OVERHEAD).sum();
+        self.unwritten_cost.update(|cost| cost + added);
+        self.unwritten.borrow_mut().extend(pieces.iter().cloned());
+        self.filled.notify_one();
+        true
     }
 
-    pub(crate) fn unwritten(&self) -> Vec<Bytes> {
+    pub(super) fn unwritten(&self) -> Vec<Bytes> {
         self.unwritten.borrow().iter().cloned().collect()
     }
 
@@ -173,6 +176,7 @@ impl Connection {
         self.unwritten_cost.get() == 0
     }
 
+    /// Returns once the outbox has turned something away.
     pub(crate) async fn overflow(&self) {
         self.overflowed.notified().await;
     }
@@ -185,7 +189,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Ends only in an error.
+    /// Writes whatever is pushed, and returns only on an error.
     pub(crate) async fn keep_writing(&self) -> io::Result<()> {
         loop {
             self.flush().await?;
@@ -203,13 +207,16 @@ impl Connection {
             count -= piece.len();
             self.unwritten_cost.update(|cost| cost - OVERHEAD);
         }
-        unwritten.front_mut().into_iter().for_each(|piece| piece.advance(count));
+        if let Some(piece) = unwritten.front_mut() {
+            piece.advance(count);
+        }
         Ok(())
     }
 
     /// Ends the open request. `None` leaves it unanswered.
-    pub(crate) fn answer(&self, reply: Option<Bytes>) {
-        if let Some((OpenRequest { mut frames, .. }, reply)) = self.open_request.take().zip(reply) {
+    pub(super) fn answer(&self, reply: Option<Bytes>) {
+        let request = self.open_request.take();
+        if let (Some(OpenRequest { mut frames, .. }), Some(reply)) = (request, reply) {
             frames.pop();
             frames.push(reply);
             self.push(&[zmtp::message(&frames)]);

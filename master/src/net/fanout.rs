@@ -6,35 +6,37 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::{Connection, Talk};
+use super::{Connection, ReadState};
 
 #[derive(Default)]
 pub(crate) struct Fanout {
     connections: RefCell<HashMap<u64, Rc<Connection>>>,
-    joined: Cell<u64>,
+    next_id: Cell<u64>,
 }
 
-/// Leaves the fanout when dropped.
-pub(crate) struct Seat {
+/// The connection leaves the fanout when this is dropped.
+pub(crate) struct Registration {
     fanout: Rc<Fanout>,
     id: u64,
 }
 
 impl Fanout {
-    pub(crate) fn join(self: &Rc<Self>, connection: &Rc<Connection>) -> Seat {
-        self.join_as(self.joined.replace(self.joined.get() + 1), connection)
+    pub(crate) fn join(self: &Rc<Self>, connection: &Rc<Connection>) -> Registration {
+        let id = self.next_id.get();
+        self.next_id.set(id + 1);
+        self.join_as(id, connection)
     }
 
-    /// For a fanout whose peers are numbered by someone else.
-    pub(crate) fn join_as(self: &Rc<Self>, id: u64, connection: &Rc<Connection>) -> Seat {
+    /// Adds a connection under an id that was given out elsewhere.
+    pub(crate) fn join_as(self: &Rc<Self>, id: u64, connection: &Rc<Connection>) -> Registration {
         self.connections.borrow_mut().insert(id, Rc::clone(connection));
-        Seat { fanout: Rc::clone(self), id }
+        Registration { fanout: Rc::clone(self), id }
     }
 
     /// Offers each peer what `pieces` makes for it, and says how many had no room.
     pub(crate) fn send<Pieces: AsRef<[Bytes]>>(
         &self,
-        pieces: impl Fn(&Talk) -> Option<Pieces>,
+        pieces: impl Fn(&ReadState) -> Option<Pieces>,
     ) -> u64 {
         offer(self.connections.borrow().values(), pieces)
     }
@@ -42,7 +44,7 @@ impl Fanout {
     pub(crate) fn send_to<Pieces: AsRef<[Bytes]>>(
         &self,
         ids: &[u64],
-        pieces: impl Fn(&Talk) -> Option<Pieces>,
+        pieces: impl Fn(&ReadState) -> Option<Pieces>,
     ) -> u64 {
         let connections = self.connections.borrow();
         offer(ids.iter().filter_map(|id| connections.get(id)), pieces)
@@ -63,15 +65,19 @@ impl Fanout {
 
 fn offer<'a, Pieces: AsRef<[Bytes]>>(
     to: impl Iterator<Item = &'a Rc<Connection>>,
-    pieces: impl Fn(&Talk) -> Option<Pieces>,
+    pieces: impl Fn(&ReadState) -> Option<Pieces>,
 ) -> u64 {
-    let has_no_room = |connection: &&Rc<Connection>| {
-        pieces(&connection.talk.borrow()).is_some_and(|pieces| !connection.push(pieces.as_ref()))
-    };
-    to.filter(has_no_room).count() as u64
+    let mut overflowed = 0;
+    for connection in to {
+        let Some(pieces) = pieces(&connection.read_state.borrow()) else { continue };
+        if !connection.push(pieces.as_ref()) {
+            overflowed += 1;
+        }
+    }
+    overflowed
 }
 
-impl Drop for Seat {
+impl Drop for Registration {
     fn drop(&mut self) {
         self.fanout.connections.borrow_mut().remove(&self.id);
     }

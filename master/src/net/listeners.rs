@@ -1,177 +1,179 @@
-//! Listening sockets. A reload binds the ones that it needs before it commits to anything.
+//! Listening sockets. A reload binds those that it needs before it commits to anything.
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use saltern_config::{Config, Loaded, Problem};
-use serde::{Deserialize, Serialize};
 use socket2::{Domain, SockRef, Socket, Type};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Role {
+use crate::format::v1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
     Jobs,
     Requests,
     Metrics,
 }
 
-pub(crate) struct Listener {
+pub(super) struct Listener {
     pub(super) socket: TcpListener,
     address: SocketAddr,
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Listeners {
-    pub(crate) active: Vec<(Role, Arc<Listener>)>,
-    /// From systemd, which keeps them bound whether or not we use them.
+    pub(super) active: Vec<(Role, Arc<Listener>)>,
+    /// The sockets from systemd, which keeps them bound whether or not they are used.
     inherited: Vec<Arc<Listener>>,
 }
 
 impl Listeners {
     pub(crate) fn inherit(sockets: Vec<OwnedFd>) -> anyhow::Result<Self> {
-        let adopt = |socket: OwnedFd| {
+        let mut inherited = Vec::new();
+        for socket in sockets {
             let socket = TcpListener::from(socket);
             ensure!(
                 SockRef::from(&socket).is_listener()?,
                 "systemd passed a socket that is not listening; use ListenStream= with Accept=no"
             );
             socket.set_nonblocking(true)?;
-            Ok(Arc::new(Listener {
-                address: socket.local_addr().context("systemd passed a socket that is not TCP")?,
-                socket,
-            }))
-        };
-        Ok(Self {
-            active: Vec::new(),
-            inherited: sockets.into_iter().map(adopt).collect::<anyhow::Result<_>>()?,
-        })
+            let address = socket.local_addr().context("systemd passed a socket that is not TCP")?;
+            inherited.push(Arc::new(Listener { socket, address }));
+        }
+        Ok(Self { active: Vec::new(), inherited })
     }
 
-    /// Each socket, with its role if it has one, and whether it is systemd's.
-    pub(crate) fn descriptors(&self) -> Vec<(BorrowedFd<'_>, Option<Role>, bool)> {
-        let role = |listener| {
-            self.active
-                .iter()
-                .find(|(_, active)| Arc::ptr_eq(active, listener))
-                .map(|(role, _)| *role)
-        };
-        let own = self
-            .active
-            .iter()
-            .map(|(_, listener)| listener)
-            .filter(|listener| !self.is_inherited(listener));
-        self.inherited
-            .iter()
-            .chain(own)
-            .map(|listener| (listener.socket.as_fd(), role(listener), self.is_inherited(listener)))
-            .collect()
+    /// Returns the set that `loaded` calls for. It reuses sockets of this set, and changes none.
+    pub(crate) fn for_config(&self, loaded: &Loaded) -> Result<Self, Problem> {
+        let backlog = loaded.config.zmq_backlog.count() as i32;
+        let mut next = Self { active: Vec::new(), inherited: self.inherited.clone() };
+        for (role, address) in wanted(&loaded.config) {
+            let problem = |error| listen_problem(loaded, role, address, &error);
+            let listener = self.obtain(address, backlog).map_err(problem)?;
+            if next.active().any(|other| other.address.port() == address.port()) {
+                return Err(problem(io::ErrorKind::AddrInUse.into()));
+            }
+            next.active.push((role, listener));
+        }
+        Ok(next)
     }
 
-    pub(crate) fn add(
-        &mut self,
-        socket: OwnedFd,
-        role: Option<Role>,
-        is_inherited: bool,
-    ) -> io::Result<()> {
+    /// The addresses of the inherited sockets on which peers would wait in vain.
+    pub(crate) fn unused(&self) -> impl Iterator<Item = SocketAddr> {
+        let unused = self.inherited.iter().filter(|listener| self.role_of(listener).is_none());
+        unused.map(|listener| listener.address)
+    }
+
+    /// Sockets that were kept from the generation before still have its backlog.
+    pub(crate) fn apply_backlog(&self, config: &Config) {
+        for listener in self.active() {
+            let _ = SockRef::from(&listener.socket).listen(config.zmq_backlog.count() as i32);
+        }
+    }
+
+    pub(crate) fn pack(&self) -> Vec<v1::net::Listener> {
+        let pack = |listener: &Arc<Listener>| {
+            let role = self.role_of(listener).map(Into::into);
+            v1::net::Listener(listener.socket.as_raw_fd(), role, self.is_inherited(listener))
+        };
+        let own = self.active().filter(|listener| !self.is_inherited(listener));
+        self.inherited.iter().chain(own).map(pack).collect()
+    }
+
+    /// Adds a listener of the binary before this one. `socket` is a copy of its descriptor.
+    pub(crate) fn unpack(&mut self, packed: &v1::net::Listener, socket: OwnedFd) -> io::Result<()> {
+        let &v1::net::Listener(_, role, is_inherited) = packed;
         let socket = TcpListener::from(socket);
         let listener = Arc::new(Listener { address: socket.local_addr()?, socket });
-        self.active.extend(role.map(|role| (role, Arc::clone(&listener))));
-        self.inherited.extend(is_inherited.then_some(listener));
+        if let Some(role) = role {
+            self.active.push((role.into(), Arc::clone(&listener)));
+        }
+        if is_inherited {
+            self.inherited.push(listener);
+        }
         Ok(())
+    }
+
+    fn active(&self) -> impl Iterator<Item = &Arc<Listener>> {
+        self.active.iter().map(|(_, listener)| listener)
+    }
+
+    fn role_of(&self, listener: &Arc<Listener>) -> Option<Role> {
+        let (role, _) = self.active.iter().find(|(_, active)| Arc::ptr_eq(active, listener))?;
+        Some(*role)
     }
 
     fn is_inherited(&self, listener: &Arc<Listener>) -> bool {
         self.inherited.iter().any(|inherited| Arc::ptr_eq(inherited, listener))
     }
 
-    /// The set that `loaded` calls for, reusing what is in this one. This one is left as it was.
-    pub(crate) fn for_config(&self, loaded: &Loaded) -> Result<Self, Problem> {
-        let mut next = Self { active: Vec::new(), inherited: self.inherited.clone() };
-        for (role, setting, address) in wanted(&loaded.config) {
-            let listener = self.obtain(address, loaded.config.zmq_backlog.count() as i32).and_then(
-                |listener| {
-                    let is_taken =
-                        next.active.iter().any(|(_, other)| other.address.port() == address.port());
-                    if is_taken { Err(io::ErrorKind::AddrInUse.into()) } else { Ok(listener) }
-                },
-            );
-            let problem = |error: io::Error| {
-                let setting =
-                    if error.kind() == io::ErrorKind::AddrNotAvailable && role != Role::Metrics {
-                        "interface"
-                    } else {
-                        setting
-                    };
-                let path: Vec<_> = setting.split('.').map(String::from).collect();
-                loaded.files.problem(&path, format!("`{setting}`: cannot listen on {address}: {error}; free it, or choose another"))
-            };
-            next.active.push((role, listener.map_err(problem)?));
-        }
-        Ok(next)
-    }
-
-    /// The inherited sockets on which peers would wait in vain.
-    pub(crate) fn unused(&self) -> impl Iterator<Item = SocketAddr> {
-        let is_used = |inherited: &&Arc<Listener>| {
-            self.active.iter().any(|(_, active)| Arc::ptr_eq(active, inherited))
-        };
-        self.inherited
-            .iter()
-            .filter(move |inherited| !is_used(inherited))
-            .map(|listener| listener.address)
-    }
-
-    /// Sockets that were kept from the generation before still have its backlog.
-    pub(crate) fn apply_backlog(&self, config: &Config) {
-        for (_, listener) in &self.active {
-            let _ = SockRef::from(&listener.socket).listen(config.zmq_backlog.count() as i32);
-        }
-    }
-
+    /// Finds a socket that listens on `address`, or binds one.
     fn obtain(&self, address: SocketAddr, backlog: i32) -> io::Result<Arc<Listener>> {
-        let active = || self.active.iter().map(|(_, listener)| listener);
         // With no `interface` to keep to, systemd's choice of address stands.
         let suits = |inherited: &&Arc<Listener>| {
             inherited.address == address
                 || (address.ip().is_unspecified() && inherited.address.port() == address.port())
         };
-        if let Some(existing) = self
-            .inherited
-            .iter()
-            .find(suits)
-            .or_else(|| active().find(|listener| listener.address == address))
-        {
+        let inherited = self.inherited.iter().find(suits);
+        let existing = inherited.or_else(|| self.active().find(|old| old.address == address));
+        if let Some(existing) = existing {
             return Ok(Arc::clone(existing));
         }
-        // From one address to all of them, or back, the two sockets overlap for a moment.
-        let overlapping = active().find(|listener| {
-            listener.address.port() == address.port() && !self.is_inherited(listener)
-        });
-        let share_port = |share| {
-            overlapping.map_or(Ok(()), |old| SockRef::from(&old.socket).set_reuse_port(share))
+
+        // A change from one address to all of them, or back, makes two sockets overlap briefly.
+        let overlaps =
+            |old: &&Arc<Listener>| old.address.port() == address.port() && !self.is_inherited(old);
+        let socket = match self.active().find(overlaps) {
+            None => bind(address, backlog, Port::Exclusive)?,
+            Some(old) => {
+                let old = SockRef::from(&old.socket);
+                old.set_reuse_port(true)?;
+                let bound = bind(address, backlog, Port::Shared);
+                old.set_reuse_port(false)?;
+                bound?
+            }
         };
-        let bound = share_port(true).and_then(|()| bind(address, backlog, overlapping.is_some()));
-        share_port(false)?;
-        Ok(Arc::new(Listener { socket: bound?, address }))
+        Ok(Arc::new(Listener { socket, address }))
     }
 }
 
-fn wanted(config: &Config) -> Vec<(Role, &'static str, SocketAddr)> {
+fn wanted(config: &Config) -> Vec<(Role, SocketAddr)> {
     let mut wanted = vec![
-        (Role::Jobs, "publish_port", config.listen_address(config.publish_port)),
-        (Role::Requests, "ret_port", config.listen_address(config.ret_port)),
+        (Role::Jobs, config.listen_address(config.publish_port)),
+        (Role::Requests, config.listen_address(config.ret_port)),
     ];
-    wanted
-        .extend(config.saltern.metrics.map(|address| (Role::Metrics, "saltern.metrics", address)));
+    if let Some(address) = config.saltern.metrics {
+        wanted.push((Role::Metrics, address));
+    }
     wanted
 }
 
-fn bind(address: SocketAddr, backlog: i32, share_port: bool) -> io::Result<TcpListener> {
+fn listen_problem(loaded: &Loaded, role: Role, address: SocketAddr, error: &io::Error) -> Problem {
+    let setting = match role {
+        Role::Metrics => "saltern.metrics",
+        _ if error.kind() == io::ErrorKind::AddrNotAvailable => "interface",
+        Role::Jobs => "publish_port",
+        Role::Requests => "ret_port",
+    };
+    let path: Vec<_> = setting.split('.').map(String::from).collect();
+    let message =
+        format!("`{setting}`: cannot listen on {address}: {error}; free it, or choose another");
+    loaded.files.problem(&path, message)
+}
+
+#[derive(PartialEq)]
+enum Port {
+    Exclusive,
+    Shared,
+}
+
+fn bind(address: SocketAddr, backlog: i32, port: Port) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
-    socket.set_reuse_port(share_port)?;
+    socket.set_reuse_port(port == Port::Shared)?;
     socket.set_nonblocking(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;

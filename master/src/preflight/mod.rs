@@ -10,8 +10,8 @@ use std::path::Path;
 use nix::unistd::{AccessFlags, User, access, geteuid};
 use saltern_config::{Loaded, Problem, Report};
 
-use crate::identity;
-use crate::premises::Account;
+use crate::keys::identity;
+use crate::sys::account::Account;
 
 /// The rights to list a directory and to reach what is in it.
 const READ_DIR: AccessFlags = AccessFlags::R_OK.union(AccessFlags::X_OK);

@@ -7,12 +7,12 @@ use std::thread;
 
 use saltern_config::Config;
 use saltern_config::git::Remote;
+use saltern_protocol::EVENT_READER_SOCKET;
 use saltern_store::git::Mirror;
 use socket2::{Domain, Socket, Type};
 
 use super::{Findings, is_installed};
-use crate::bus;
-use crate::remotes::missing;
+use crate::git::missing;
 
 /// An address to listen on, and the settings that a problem with it is reported under.
 struct Endpoint {
@@ -71,7 +71,7 @@ fn try_address(address: SocketAddr) -> io::Result<()> {
 
 /// Whether a master is running with this `sock_dir`, be it saltern or Salt's own.
 fn has_master(config: &Config) -> bool {
-    match UnixStream::connect(config.sock_dir.join(bus::READERS)) {
+    match UnixStream::connect(config.sock_dir.join(EVENT_READER_SOCKET)) {
         Ok(_) => true,
         Err(error) => error.kind() == ErrorKind::PermissionDenied,
     }

@@ -6,17 +6,18 @@ use std::path::Path;
 
 use nix::unistd::{AccessFlags, geteuid};
 use saltern_config::settings::LogTarget;
+use saltern_protocol::EVENT_WRITER_SOCKET;
 use saltern_store::{KeyState, KeyStore, master_key};
 
 use super::{Findings, READ_DIR, WRITE_DIR, is_missing};
-use crate::bus;
-use crate::keyring::Keyring;
-use crate::premises::{self, private_dir};
+use crate::keys;
+use crate::state::Store;
+use crate::sys::dirs::{self, private_dir};
 
 /// Checks the directories that a start creates before it switches to `user`.
 pub(super) fn inspect_creation(findings: &mut Findings<'_>) {
     let config = &findings.loaded.config;
-    for (setting, dir, _) in premises::top_dirs(config) {
+    for (setting, dir, _) in dirs::top_dirs(config) {
         let Some(nearest) = dir.ancestors().find(|ancestor| ancestor.exists()) else { continue };
         if !nearest.is_dir() {
             findings.fail(setting, format!("{} is not a directory", nearest.display()));
@@ -26,7 +27,7 @@ pub(super) fn inspect_creation(findings: &mut Findings<'_>) {
     }
 
     // Of the sockets, this one has the longest name.
-    if SocketAddr::from_pathname(config.sock_dir.join(bus::WRITERS)).is_err() {
+    if SocketAddr::from_pathname(config.sock_dir.join(EVENT_WRITER_SOCKET)).is_err() {
         let dir = config.sock_dir.display();
         findings.fail("sock_dir", format!("{dir} is too long a path for a socket; shorten it"));
     }
@@ -37,7 +38,7 @@ pub(super) fn inspect_access(findings: &mut Findings<'_>) -> bool {
     let loaded = findings.loaded;
     let config = &loaded.config;
     if inspect_dir(findings, "cachedir", &config.cachedir, WRITE_DIR) {
-        for name in premises::CACHE_DIRS {
+        for name in dirs::CACHE_DIRS {
             inspect_dir(findings, "cachedir", &config.cachedir.join(name), WRITE_DIR);
         }
         require_owner(findings, "cachedir", &private_dir(&config.cachedir));
@@ -128,8 +129,8 @@ pub(super) fn inspect_accepted_keys(findings: &mut Findings<'_>) {
 
     let [private, _] = master_key::paths(&config.pki_dir, "master");
     let has_other_dirs = KeyState::ALL.iter().any(|state| keys.dir(*state).is_dir());
-    let has_run_before = (private.exists() && has_other_dirs)
-        || Keyring::has_holders(&private_dir(&config.cachedir));
+    let has_run_before =
+        (private.exists() && has_other_dirs) || keys::has_holders(&Store::new(config));
     if has_run_before {
         let message = format!(
             "there is no directory {}, though a master has run here, so no minion's key is \

@@ -1,115 +1,142 @@
 //! The generation that the master starts on.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-
 use saltern_common::ipc::Generation;
-use saltern_config::{Loaded, Problem, Report, Whereabouts};
+use saltern_config::{Loaded, Problem, Report, SalvagedPaths};
 use saltern_host::Host;
+use saltern_protocol::{Outcome, ReloadReport};
 
-use super::machine::Digest;
-use super::{History, Reading, sample_digest, snapshot};
-use crate::control::protocol::{Outcome, ReloadReport};
-use crate::shared::Running;
-use crate::upgrade::Settings;
-use crate::{Options, plugins};
+use super::queue::Digest;
+use super::reading::sample_digest;
+use super::{History, Reading, Trigger, snapshot};
+use crate::format::v1;
+use crate::python;
+use crate::shared::{ConfigSource, Running};
+use crate::sys::dirs::hosts_dir;
+use crate::upgrade::settings as carried;
 
+/// The settings of a start, before they have a generation.
 pub(crate) struct FirstReading {
     pub(crate) loaded: Loaded,
     /// The generation that stands in for the files, and what is wrong with them.
     fallback: Option<(Generation, Report)>,
-    seen: Seen,
+    seen: FilesSeen,
+}
+
+pub(crate) struct FirstGeneration {
+    pub(crate) running: Running,
+    pub(crate) report: ReloadReport,
+    pub(crate) seen: FilesSeen,
 }
 
 /// What the reloader needs to know of the files as they were at the start.
-pub(crate) struct Seen {
+pub(crate) struct FilesSeen {
     pub(super) digest: Digest,
     pub(super) paths: Vec<PathBuf>,
     pub(super) had_main: bool,
-    /// Whether an edit since then is to be applied unasked.
-    pub(super) looks_again: bool,
+    /// Whether an edit that was made since then is applied without being asked for.
+    pub(super) applies_later_edits: bool,
 }
 
 impl FirstReading {
-    pub(crate) fn take(options: &Options) -> Result<Self> {
-        let reading = Reading::settled(&options.config_dir, &options.overrides);
-        let seen = Seen {
+    /// With `last_good`, broken files give way to the last generation that was applied.
+    pub(crate) fn take(source: &ConfigSource, last_good: bool) -> Result<Self> {
+        let ConfigSource { dir, overrides } = source;
+        let reading = Reading::settled(dir, overrides);
+        let seen = FilesSeen {
             digest: reading.digest,
             paths: reading.paths(),
-            had_main: options.config_dir.join("master").exists(),
+            had_main: dir.join("master").exists(),
             // systemd swallows a reload that is asked for before READY.
-            looks_again: true,
+            applies_later_edits: true,
         };
-        let history = History::new(&Whereabouts::guess(&reading.files).cachedir);
-        let report = match saltern_host::compile(reading.files, &options.config_dir) {
+        let history = History::new(&SalvagedPaths::guess(&reading.files).cachedir);
+        let mut rejection = match saltern_host::compile(reading.files, dir) {
             Ok(loaded) => return Ok(Self { loaded, fallback: None, seen }),
-            Err(report) if options.last_good => report,
-            Err(mut report) => {
-                let hint = |generation| {
-                    Problem::new(format!(
-                        "`saltern master --last-good` would start on generation {generation}"
-                    ))
-                };
-                report.errors.extend(history.latest_from(&options.config_dir).map(hint));
-                return Err(report.into());
-            }
+            Err(rejection) => rejection,
         };
-        let generation = history.latest_from(&options.config_dir).with_context(|| {
-            format!("{report}\nand no earlier generation was found to start on")
+
+        let latest = history.latest_from(dir);
+        if !last_good {
+            if let Some(generation) = latest {
+                rejection.errors.push(Problem::new(format!(
+                    "`saltern master --last-good` would start on generation {generation}"
+                )));
+            }
+            return Err(rejection.into());
+        }
+        let generation = latest.with_context(|| {
+            format!("{rejection}\nand no earlier generation was found to start on")
         })?;
-        let loaded = saltern_host::compile(
-            history.load(generation)?.with_overrides(&options.overrides),
-            &options.config_dir,
-        )?;
-        Ok(Self { loaded, fallback: Some((generation, report)), seen })
+        let loaded =
+            saltern_host::compile(history.load(generation)?.with_overrides(overrides), dir)?;
+        Ok(Self { loaded, fallback: Some((generation, rejection)), seen })
     }
 
-    /// Gives the configuration its number, which is above that of any before it.
-    pub(crate) fn adopt(self, config_dir: &Path) -> Result<(Running, ReloadReport, Seen)> {
+    /// Records the settings as a generation, whose number is above that of any before it.
+    pub(crate) fn adopt(self, config_dir: &Path) -> Result<FirstGeneration> {
         let Self { loaded, fallback, seen } = self;
         let history = History::new(&loaded.config.cachedir);
         let previous = history.generations()?.pop();
         let before =
             previous.and_then(|previous| Loaded::compile(history.load(previous).ok()?).ok());
+        let trigger = if fallback.is_some() { Trigger::LastGood } else { Trigger::Start };
         let mut report = ReloadReport {
             result: Outcome::Applied,
             generation: previous.unwrap_or(0) + 1,
             changes: before.map(|before| loaded.changes_since(&before)).unwrap_or_default(),
             warnings: loaded.warnings.clone(),
-            ..ReloadReport::new(if fallback.is_some() { "last-good" } else { "start" }, None)
+            ..ReloadReport::new(trigger.name(), None)
         };
+
         let snapshot = snapshot::make(&loaded, report.generation)?;
-        let host = plugins::first_host(&loaded, config_dir, &mut report.warnings)?;
+        let host = python::first_host(&loaded, config_dir, &mut report.warnings)?;
         history.write(&loaded, config_dir, report.history_entry())?;
         history.settle(report.generation)?;
-        report.warnings.iter().for_each(|warning| log::warn!("{warning}"));
-        let restored_from = fallback.map(|(generation, rejection)| {
-            rejection.errors.iter().for_each(|error| log::error!("{error}"));
+        for warning in &report.warnings {
+            log::warn!("{warning}");
+        }
+
+        let mut running = Running { loaded, snapshot, host, restored_from: None };
+        if let Some((generation, rejection)) = fallback {
+            for error in &rejection.errors {
+                log::error!("{error}");
+            }
             log::error!(
                 "the files are broken; starting on the settings of generation {generation}"
             );
-            (report.result, report.errors) = (Outcome::Rejected, rejection.errors);
-            generation
-        });
-        Ok((Running { loaded, snapshot, host, restored_from }, report, seen))
+            report.result = Outcome::Rejected;
+            report.errors = rejection.errors;
+            running.restored_from = Some(generation);
+        }
+        Ok(FirstGeneration { running, report, seen })
     }
 }
 
-/// The generation that ran before an upgrade, under its own number.
-pub(crate) fn resume(settings: &Settings, options: &Options) -> Result<(Running, Seen)> {
-    let (running, reading) =
-        (settings.running()?, Reading::take(&options.config_dir, &options.overrides));
-    // Only a watcher may take up an edit that nobody has asked to apply.
-    let looks_again = running.config.saltern.watch && settings.sample_digest == sample_digest();
-    let digest = if looks_again { settings.files_digest } else { reading.digest };
-    let seen = Seen { digest, paths: reading.paths(), had_main: settings.had_main, looks_again };
-    // If they say the same, the files are better: they know their lines.
-    let same =
-        settings.compile(reading.files).ok().filter(|on_disk| on_disk.resolved == running.resolved);
-    let loaded = same.unwrap_or(running);
-    let host =
-        Host::of(&loaded, &options.config_dir, &plugins::hosts_dir(&loaded.config)).map(Into::into);
+/// Takes up the generation that ran before an upgrade, under its own number.
+pub(crate) fn resume(settings: &v1::Settings, source: &ConfigSource) -> Result<FirstGeneration> {
+    let in_force = carried::in_force(settings)?;
+    let reading = Reading::take(&source.dir, &source.overrides);
+    // Only the watcher may apply an edit that nobody has asked for, and only if it can tell one.
+    let hashes_alike = settings.sample_digest.is_none_or(|digest| digest == sample_digest());
+    let applies_later_edits = in_force.config.saltern.watch && hashes_alike;
+    let seen = FilesSeen {
+        digest: if applies_later_edits { settings.files_digest } else { reading.digest },
+        paths: reading.paths(),
+        had_main: settings.had_main,
+        applies_later_edits,
+    };
+
+    // If the files say the same, they are preferred, because they know the line of each setting.
+    let loaded = match carried::compile(settings, reading.files) {
+        Ok(on_disk) if on_disk.resolved == in_force.resolved => on_disk,
+        _ => in_force,
+    };
+    let host = Host::of(&loaded, &source.dir, &hosts_dir(&loaded.config)).map(Arc::new);
     let snapshot = snapshot::make(&loaded, settings.generation)?;
-    Ok((Running { loaded, snapshot, host, restored_from: settings.restored_from }, seen))
+    let running = Running { loaded, snapshot, host, restored_from: settings.restored_from };
+    Ok(FirstGeneration { running, report: settings.last_reload.clone(), seen })
 }

@@ -5,25 +5,17 @@ use std::{fs, io};
 
 use saltern_common::Map;
 use saltern_common::ipc::Generation;
-use saltern_config::{Loaded, Problem, Report, diff, yaml};
+use saltern_config::{Files, Loaded, Problem, Report, diff, yaml};
+use saltern_protocol::HistoryEntry;
 use saltern_store::disk::{self, At, PRIVATE_DIR};
-use serde::{Deserialize, Serialize};
 
-use crate::control::protocol::HistoryEntry;
-use crate::premises::private_dir;
+use crate::format::v1::generation::Record;
+use crate::shared::{ConfigSource, Running};
+use crate::sys::dirs::private_dir;
 
 const VERSION: u64 = 1;
 const KEPT_GENERATIONS: usize = 50;
 const RECORD_FILE: &str = "generation.json";
-
-/// The content of `generation.json`.
-#[derive(Serialize, Deserialize)]
-struct Record {
-    version: u64,
-    config_dir: PathBuf,
-    #[serde(flatten)]
-    entry: HistoryEntry,
-}
 
 pub(crate) struct History {
     root: PathBuf,
@@ -57,9 +49,24 @@ impl History {
         self.generations().ok()?.into_iter().rfind(is_ours)
     }
 
+    /// Returns the generation that a rollback goes to, and its settings.
+    pub(super) fn recall(
+        &self,
+        chosen: Option<Generation>,
+        running: &Running,
+        source: &ConfigSource,
+    ) -> Result<(Generation, Files), Report> {
+        // A second rollback goes further back, and not forward again.
+        let current = running.restored_from.unwrap_or(running.generation());
+        let generation = chosen
+            .or_else(|| self.previous(current, &running.loaded, &source.overrides))
+            .ok_or_else(|| Problem::new("there is no earlier generation to go back to"))?;
+        Ok((generation, self.load(generation)?.with_overrides(&source.overrides)))
+    }
+
     /// Returns the latest generation before `generation`. One whose settings differ from `running`
     /// is preferred, because each start makes a generation, whether or not anything has changed.
-    pub(super) fn previous(
+    fn previous(
         &self,
         generation: Generation,
         running: &Loaded,
@@ -74,14 +81,14 @@ impl History {
         earlier.iter().rfind(differs).or(earlier.last()).copied()
     }
 
-    pub(super) fn load(&self, generation: Generation) -> Result<saltern_config::Files, Report> {
+    pub(super) fn load(&self, generation: Generation) -> Result<Files, Report> {
         if self.record(generation).is_none() {
             let message = format!(
                 "generation {generation} is not kept; `saltern config history` lists those that are"
             );
             return Err(Problem::new(message).into());
         }
-        Ok(saltern_config::Files::read(&self.dir(generation)))
+        Ok(Files::read(&self.dir(generation)))
     }
 
     /// Writes a generation's directory, which appears whole or not at all.

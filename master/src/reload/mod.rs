@@ -1,369 +1,285 @@
-//! The reloader thread. It does what the [`machine`] says, and may block on a disk to do it.
+//! A reload: load, validate, prepare, commit.
+//!
+//! The first three steps do all that can fail, and change nothing that serves a request. So a
+//! rejected reload leaves the running generation as it was. The last step only swaps what was
+//! prepared, and no connection is closed and no request is held up for it.
+//!
+//! The steps run on the reloader's [`thread`], so they may wait for a disk or a git remote.
 
+mod checks;
 mod first;
 mod history;
-mod machine;
-mod prepare;
+mod process;
+mod queue;
 mod reading;
 mod report;
+mod request;
 mod snapshot;
+mod thread;
 mod watch;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
-use std::{io, thread};
 
-use crossbeam_channel::{Receiver, Sender, select};
-use jiff::Timestamp;
-use saltern_common::ipc::Generation;
+use saltern_common::ipc::{Generation, Snapshot};
+use saltern_common::msgpack;
+use saltern_config::diff::Change;
+use saltern_config::plugins::concerns_host;
 use saltern_config::{Files, Loaded, Problem, Report};
-use saltern_store::disk;
-use tokio::sync::oneshot;
+use saltern_host::Host;
+use saltern_protocol::Outcome;
 
-pub(crate) use first::{FirstReading, Seen, resume};
+pub(crate) use checks::needing_restart;
+pub(crate) use first::{FilesSeen, FirstGeneration, FirstReading, resume};
 pub(crate) use history::History;
-pub(crate) use machine::Order;
-use machine::{Finding, Machine, Step};
-use prepare::Prepared;
-pub(crate) use prepare::needing_restart;
-pub(crate) use reading::{Reading, sample_digest};
+use queue::LastRead;
+use reading::Reading;
+pub(crate) use report::{LastReload, Reporter};
+pub(crate) use request::{Findings, Kind, ReloadHandle, Trigger};
+pub(crate) use thread::ReloaderThread;
 use watch::Watch;
 
-use crate::control::protocol::{Outcome, ReloadReport};
-use crate::hub::Input;
-use crate::logging::Outputs;
+use crate::git::{Fetcher, missing};
+use crate::hub::{Commit, Confirmation, HubHandle};
 use crate::net::Listeners;
-use crate::remotes::missing;
-use crate::shared::{Running, Shared};
-use crate::signals::Signals;
-use crate::upgrade::{self, Settings};
-use crate::{bus, impact, premises, systemd};
-
-const WAITING_ORDERS: usize = 64;
-const STOPPING: &str = "the master is stopping";
-
-/// Who wants a reload.
-pub(crate) struct Asker {
-    pub(crate) trigger: &'static str,
-    pub(crate) user: Option<String>,
-    pub(crate) reply: Option<oneshot::Sender<Arc<ReloadReport>>>,
-}
+use crate::python;
+use crate::shared::{CommandError, ConfigSource, LiveConfig, Running};
+use crate::sys::logging::Outputs;
 
 pub(crate) struct Reloader {
-    shared: Arc<Shared>,
-    machine: Machine<Asker>,
+    source: ConfigSource,
+    live: LiveConfig,
+    hub: HubHandle,
+    git: Fetcher,
     listeners: Listeners,
     watch: Watch,
+    next_generation: Generation,
+    last_read: LastRead,
     /// Where the files were found when they were last read.
     paths: Vec<PathBuf>,
     /// Whether there has been a file `master`. A site may keep everything in `master.d`.
     had_main: bool,
 }
 
-/// A configuration on its way through the steps.
+/// A configuration that is valid, and not in force yet.
 struct Candidate {
     loaded: Loaded,
+    /// The generation that it is a copy of, in a rollback.
     restored_from: Option<Generation>,
 }
 
-impl Asker {
-    fn nobody(trigger: &'static str) -> Self {
-        Self { trigger, user: None, reply: None }
-    }
+/// All that a new generation needs. Dropping this releases whatever was taken for it.
+struct Prepared {
+    listeners: Listeners,
+    host: Option<Arc<Host>>,
+    log: Outputs,
+    snapshot: Snapshot,
 }
 
 impl Reloader {
-    pub(crate) fn spawn(
-        shared: &Arc<Shared>,
-        signals: Signals,
+    pub(crate) fn new(
+        source: ConfigSource,
+        live: LiveConfig,
+        hub: HubHandle,
+        git: Fetcher,
         listeners: Listeners,
-        seen: Seen,
-    ) -> io::Result<Sender<(Order, Asker)>> {
-        let mut machine = Machine::new(shared.running().generation(), seen.digest);
-        if seen.looks_again {
-            machine.ask(Order::Recheck, Asker::nobody("start"));
-        }
-        let mut reloader = Self {
-            shared: Arc::clone(shared),
-            machine,
-            listeners,
-            watch: Watch::new(),
-            paths: seen.paths,
+        seen: &FilesSeen,
+    ) -> Self {
+        Self {
+            next_generation: live.running().generation() + 1,
+            last_read: LastRead::new(seen.digest),
+            paths: seen.paths.clone(),
             had_main: seen.had_main,
-        };
-        if shared.running().config().saltern.watch {
-            reloader
-                .watch
-                .start()
-                .map_err(|error| io::Error::other(format!("`saltern.watch`: {error}")))?;
-        }
-        let (sender, orders) = crossbeam_channel::bounded(WAITING_ORDERS);
-        thread::Builder::new()
-            .name("reloader".into())
-            .spawn(move || reloader.run(&signals, &orders))?;
-        Ok(sender)
-    }
-
-    fn run(mut self, signals: &Signals, orders: &Receiver<(Order, Asker)>) {
-        log::info!("serving generation {}", self.shared.running().generation());
-        report::tell_systemd(&self.shared);
-        loop {
-            while let Some((order, askers)) = self.machine.begin() {
-                self.carry_out(order, askers);
-            }
-            if self.shared.running().config().saltern.watch {
-                self.watch.arm(&self.paths)
-            } else {
-                self.watch.stop()
-            }
-            select! {
-                recv(signals.reload) -> _ => self.machine.ask(Order::Reload, Asker::nobody("signal")),
-                recv(signals.reopen_log) -> _ => self.reopen_log(),
-                recv(signals.upgrade) -> asker => asker.into_iter().for_each(|asker| self.upgrade(asker, signals)),
-                recv(orders) -> order => match order {
-                    Ok((order, asker)) => self.machine.ask(order, asker),
-                    Err(_) => return,
-                },
-                recv(self.watch.hints) -> _ => self.watch.stir(Instant::now()),
-                recv(self.watch.due().map_or_else(crossbeam_channel::never, crossbeam_channel::at)) -> _ => {
-                    self.watch.rest();
-                    self.machine.ask(Order::Recheck, Asker::nobody("watch"));
-                }
-            }
-            orders
-                .try_iter()
-                .take(WAITING_ORDERS)
-                .for_each(|(order, asker)| self.machine.ask(order, asker));
-            signals
-                .reload
-                .try_iter()
-                .take(1)
-                .for_each(|()| self.machine.ask(Order::Reload, Asker::nobody("signal")));
+            watch: Watch::new(),
+            source,
+            live,
+            hub,
+            git,
+            listeners,
         }
     }
 
-    fn carry_out(&mut self, order: Order, askers: Vec<Asker>) {
-        let is_asked_for =
-            matches!(order, Order::Reload | Order::Rollback(_)) && !self.shared.is_stopping();
-        if is_asked_for {
-            systemd::reloading();
-            self.reopen_log();
-        }
-        let asker =
-            askers.iter().max_by_key(|asker| (asker.reply.is_some(), asker.trigger == "signal"));
-        let mut report = ReloadReport::new(
-            asker.map_or("", |asker| asker.trigger),
-            asker.and_then(|asker| asker.user.clone()),
-        );
-        let Some(outcome) = self.take_steps(order, &mut report) else { return };
+    /// Takes one reload through its steps. Each step adds what it finds to `findings`.
+    ///
+    /// Returns `None` if nobody asked for this reload and the files have nothing new.
+    fn reload(&mut self, kind: Kind, findings: &mut Findings) -> Result<Option<Outcome>, Report> {
+        let Some(files) = self.load(kind) else { return Ok(None) };
 
-        (report.result, report.generation, report.time) =
-            (outcome, self.shared.running().generation(), Timestamp::now());
-        let report = Arc::new(report);
-        if order != Order::DryRun {
-            missing::note(&self.shared);
-            report::announce(&self.shared, &report);
+        let candidate = self.validate(kind, files, findings)?;
+        if kind == Kind::DryRun {
+            self.rehearse(&candidate, findings)?;
+            return Ok(Some(Outcome::Valid));
         }
-        askers
-            .into_iter()
-            .filter_map(|asker| asker.reply)
-            .for_each(|reply| _ = reply.send(Arc::clone(&report)));
-        if outcome == Outcome::Applied {
-            self.history()
-                .settle(report.generation)
-                .unwrap_or_else(|error| log::warn!("cannot tidy the history: {error}"));
+        if findings.report.changes.is_empty() {
+            self.keep_generation(candidate, findings);
+            return Ok(Some(Outcome::Unchanged));
         }
+
+        let prepared = self.prepare(&candidate, findings)?;
+
+        self.commit(candidate, prepared, &findings.report.changes)?;
+        Ok(Some(Outcome::Applied))
     }
 
-    fn take_steps(&mut self, order: Order, report: &mut ReloadReport) -> Option<Outcome> {
-        let (mut step, mut candidate) = self.load(order, report);
-        let mut prepared = None;
-        loop {
-            step = match (step, candidate.take()) {
-                (Step::Prepare(generation), Some(next)) => {
-                    let result =
-                        self.prepare(&next, generation, report).map(|done| prepared = done);
-                    candidate = Some(next);
-                    self.machine.prepared(
-                        result.map_err(|rejection| report.errors.extend(rejection.errors)).is_ok(),
-                    )
-                }
-                (Step::Commit, Some(next)) => {
-                    let touches_minions = impact::may_touch_minions(&report.changes);
-                    let failure = self.commit(next, prepared.take()?, touches_minions).err();
-                    let succeeded = failure.is_none();
-                    report.errors.extend(failure);
-                    self.machine.committed(succeeded)
-                }
-                (
-                    Step::Report(outcome @ Outcome::Unchanged),
-                    Some(Candidate { loaded, restored_from }),
-                ) => {
-                    report.warnings.extend(missing::warnings(&loaded));
-                    // The settings are the same, but the files and lines that they come from may not be.
-                    self.shared.running.store(Arc::new(Running {
-                        loaded,
-                        snapshot: self.shared.running().snapshot.clone(),
-                        host: self.shared.running().host.clone(),
-                        restored_from,
-                    }));
-                    return Some(outcome);
-                }
-                (Step::Report(outcome), _) => return Some(outcome),
-                _ => return None,
-            };
-        }
-    }
-
-    fn load(&mut self, order: Order, report: &mut ReloadReport) -> (Step, Option<Candidate>) {
-        let (dir, overrides) = (&self.shared.config_dir, &self.shared.overrides);
-        // The watcher comes back to a file that is being written. Nobody else does.
-        let is_watching = order == Order::Recheck && self.shared.running().config().saltern.watch;
-        let must_wait = !is_watching && !matches!(order, Order::Rollback(_));
-        let reading = if must_wait {
-            Reading::settled(dir, overrides)
-        } else {
+    /// Step 1 reads each file once. Workers never read the files, so all see the same bytes.
+    fn load(&mut self, kind: Kind) -> Option<Files> {
+        let ConfigSource { dir, overrides } = &self.source;
+        // Half a file can be valid, so a file that is being written is never used. The watcher
+        // comes back to it later, and any other reload gives the writer a moment to finish.
+        let is_watching = kind == Kind::IfEdited && self.live.running().config().saltern.watch;
+        let reading = if is_watching || matches!(kind, Kind::Rollback(_)) {
             Reading::take(dir, overrides)
+        } else {
+            Reading::settled(dir, overrides)
         };
         self.paths = reading.paths();
-        let is_unsettled = !reading.being_written.is_empty()
+
+        let is_being_written = !reading.being_written.is_empty()
             || reading.unverified.iter().any(|path| self.watch.is_unclosed(path));
-        let digest = reading.digest;
-        if is_watching && is_unsettled {
-            // The writer may close the file where we do not see it.
-            self.watch.stir(Instant::now());
-            return (self.machine.loaded(digest, Finding::Unsettled), None);
+        if is_watching && is_being_written {
+            // The writer may close the file where no event shows it.
+            self.watch.note_hint(Instant::now());
+            return None;
         }
-        if self.machine.skips(digest) {
-            // Compiling them may ask a secret store.
-            return (Step::Skip, None);
-        }
-        let (finding, candidate) = match self.candidate(order, reading.files) {
-            Ok(candidate) => {
-                report.warnings = candidate.loaded.warnings.clone();
-                report.changes = candidate.loaded.changes_since(&self.shared.running().loaded);
-                report.errors = prepare::needing_restart(&candidate.loaded, &report.changes);
-                if report.changes.is_empty() && order == Order::Reload {
-                    report.changes = snapshot::renewed_user_keys(
-                        &candidate.loaded,
-                        &self.shared.running().snapshot,
-                    );
-                }
-                let finding =
-                    if report.changes.is_empty() { Finding::Same } else { Finding::Different };
-                (if report.errors.is_empty() { finding } else { Finding::Invalid }, Some(candidate))
-            }
-            Err(rejection) => {
-                (report.errors, report.warnings) = (rejection.errors, rejection.warnings);
-                (Finding::Invalid, None)
-            }
+        self.last_read.is_worth_reloading(kind, reading.digest).then_some(reading.files)
+    }
+
+    /// Step 2 compiles the settings, and compares them with those in force.
+    fn validate(
+        &mut self,
+        kind: Kind,
+        files: Files,
+        Findings { report, .. }: &mut Findings,
+    ) -> Result<Candidate, Report> {
+        let running = self.live.running();
+        let (files, restored_from) = if let Kind::Rollback(chosen) = kind {
+            let (generation, files) = self.history().recall(chosen, &running, &self.source)?;
+            (files, Some(generation))
+        } else {
+            self.had_main |= checks::has_main_file(&files, &self.source.dir);
+            checks::nothing_has_vanished(&files, &running, &self.source.dir, self.had_main)?;
+            (files, None)
         };
-        (self.machine.loaded(digest, finding), candidate)
+        let loaded = saltern_host::compile(files, &self.source.dir)?;
+
+        report.warnings = loaded.warnings.clone();
+        report.changes = loaded.changes_since(&running.loaded);
+        let errors = needing_restart(&loaded, &report.changes);
+        if !errors.is_empty() {
+            return Err(Report { errors, ..Report::default() });
+        }
+        if report.changes.is_empty() && kind == Kind::Reload {
+            report.changes = snapshot::renewed_user_keys(&loaded, &running.snapshot);
+        }
+        Ok(Candidate { loaded, restored_from })
     }
 
-    fn candidate(&mut self, order: Order, files: Files) -> Result<Candidate, Report> {
-        let running = self.shared.running();
-        if let Order::Rollback(chosen) = order {
-            // A second rollback goes further back, not forward again.
-            let before = running.restored_from.unwrap_or(running.generation());
-            let generation = chosen
-                .or_else(|| {
-                    self.history().previous(before, &running.loaded, &self.shared.overrides)
-                })
-                .ok_or_else(|| Problem::new("there is no earlier generation to go back to"))?;
-            let loaded = saltern_host::compile(
-                self.history().load(generation)?.with_overrides(&self.shared.overrides),
-                &self.shared.config_dir,
-            )?;
-            return Ok(Candidate { loaded, restored_from: Some(generation) });
+    /// Step 3 gets all that the generation needs, while the one in force serves on.
+    fn prepare(
+        &mut self,
+        Candidate { loaded, restored_from }: &Candidate,
+        findings: &mut Findings,
+    ) -> Result<Prepared, Report> {
+        let (listeners, host) = self.acquire(loaded, findings)?;
+        let report = &mut findings.report;
+        if let Some(generation) = restored_from {
+            report.warnings.push(checks::rollback_warning(*generation, &loaded.config));
         }
-        let main = self.shared.config_dir.join("master");
-        if files.sources.iter().any(|source| source.path == main) {
-            self.had_main = true;
-        } else if files.errors.is_empty() && self.had_main {
-            return Err(Problem::at(
-                &main,
-                None,
-                "the file is gone; restore it, or create an empty one if that is meant",
-            )
-            .into());
+        if loaded.config.saltern.watch {
+            self.watch.start().map_err(|error| checks::watch_problem(loaded, &error))?;
         }
-        if let Some(dir) = vanished_dir(&running.loaded.files, &files) {
-            let remedy =
-                "the directory is gone; restore it, or create an empty one if that is meant";
-            return Err(Problem::at(dir, None, remedy).into());
+        let log = checks::open_log(loaded)?;
+
+        let mut snapshot = snapshot::make(loaded, self.next_generation)?;
+        if keeps_host(&report.changes) {
+            snapshot.host_generation = self.live.running().snapshot.host_generation;
         }
-        Ok(Candidate {
-            loaded: saltern_host::compile(files, &self.shared.config_dir)?,
-            restored_from: None,
-        })
+        // Each worker compiles the snapshot now and holds it, so that its swap cannot fail.
+        self.hub.offer(snapshot.clone()).map_err(stopping)?.map_err(|cause| {
+            Problem::new(format!("the workers cannot take this generation: {cause}"))
+        })?;
+
+        // The generation is recorded before it serves, so that its number is never used again.
+        report.generation = self.next_generation;
+        if let Err(error) = self.history().write(loaded, &self.source.dir, report.history_entry()) {
+            self.hub.withdraw_offer();
+            return Err(Problem::new(format!("cannot record the generation: {error}")).into());
+        }
+        Ok(Prepared { listeners, host, log, snapshot })
     }
 
-    /// Returns when every worker has the new generation.
+    /// Step 4 swaps the generation, and returns when every worker has confirmed it.
     fn commit(
         &mut self,
-        candidate: Candidate,
-        prepared: Prepared,
-        touches_minions: bool,
+        Candidate { loaded, restored_from }: Candidate,
+        Prepared { listeners, host, log, snapshot }: Prepared,
+        changes: &[Change],
     ) -> Result<(), Problem> {
-        let before = self.shared.running();
-        let running = Arc::new(Running {
-            loaded: candidate.loaded,
-            snapshot: prepared.snapshot,
-            host: prepared.host,
-            restored_from: candidate.restored_from,
-        });
-        let config = running.config();
-        prepared.log.switch_to();
-        prepared.listeners.apply_backlog(config);
-        self.listeners = prepared.listeners;
-        premises::raise_descriptor_limit(config);
-        let mut chores = bus::update_mode(config);
-        if config.pidfile != before.config().pidfile {
-            chores = chores.and(
-                premises::write_pid_file(&config.pidfile)
-                    .and_then(|()| disk::remove(&before.config().pidfile).map(drop)),
-            );
-        }
-        chores.unwrap_or_else(|error| log::warn!("{error}"));
+        self.next_generation += 1;
+        log.switch_to();
+        listeners.apply_backlog(&loaded.config);
+        self.listeners = listeners.clone();
+        process::adjust(self.live.running().config(), &loaded.config);
 
-        let (confirmed, confirmation) = oneshot::channel();
-        let commit = Input::Commit {
-            running,
-            listeners: self.listeners.clone(),
-            confirmed,
-            touches_minions,
-        };
-        let _ = self.shared.hub.blocking_send(commit);
-        match confirmation.blocking_recv() {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(Problem::new(
-                "the new settings are in force, but every worker has died and none starts; the log says why",
+        let running = Arc::new(Running { loaded, snapshot, host, restored_from });
+        let touches_pillar = changes.iter().any(Change::touches_pillar);
+        match self.hub.commit(Commit { running, listeners, touches_pillar }).map_err(stopping)? {
+            Confirmation::Served => Ok(()),
+            Confirmation::NoWorkers => Err(Problem::new(
+                "the new settings are in force, but every worker has died and none starts; \
+                the log says why",
             )),
-            Err(_) => Err(Problem::new(STOPPING)),
         }
     }
 
-    /// On this thread, so that no reload is under way.
-    fn upgrade(&self, asker: upgrade::Asker, signals: &Signals) {
-        let settings = Settings::of(&self.shared, self.machine.last_read(), self.had_main);
-        upgrade::attempt(&self.shared, settings, &self.listeners, asker, signals);
+    /// Binds new ports, fetches new git remotes, and warms a plug-in host if one is called for.
+    fn acquire(
+        &self,
+        loaded: &Loaded,
+        Findings { report, .. }: &mut Findings,
+    ) -> Result<(Listeners, Option<Arc<Host>>), Report> {
+        let running = self.live.running();
+        let listeners = self.listeners.for_config(loaded)?;
+        self.git.remotes.prepare(loaded, running.config())?;
+        report.warnings.extend(missing::warnings(loaded));
+        let host = if keeps_host(&report.changes) {
+            running.host.clone()
+        } else {
+            python::next_host(loaded, &running, &self.source.dir, &mut report.warnings)?
+        };
+        Ok((listeners, host))
     }
 
-    fn reopen_log(&self) {
-        prepare::open_log(&self.shared.running().loaded)
-            .map_or_else(|problem| log::error!("{problem}"), Outputs::switch_to);
+    /// A dry run takes the place of step 3. It leaves no trace but the mirror of a new remote.
+    fn rehearse(&self, candidate: &Candidate, findings: &mut Findings) -> Result<(), Report> {
+        let loaded = &candidate.loaded;
+        self.acquire(loaded, findings)?;
+        checks::could_open_log(loaded)?;
+        snapshot::try_signatures(loaded)?;
+        findings.rehearsed_settings = Some(msgpack::encode_map(&loaded.resolved).into());
+        Ok(())
+    }
+
+    /// The settings are the same, but the files and lines that they come from may not be.
+    fn keep_generation(&self, candidate: Candidate, findings: &mut Findings) {
+        let Candidate { loaded, restored_from } = candidate;
+        findings.report.warnings.extend(missing::warnings(&loaded));
+        let running = self.live.running();
+        let snapshot = running.snapshot.clone();
+        let host = running.host.clone();
+        self.live.swap(Arc::new(Running { loaded, snapshot, host, restored_from }));
     }
 
     fn history(&self) -> History {
-        History::new(&self.shared.running().config().cachedir)
+        History::new(&self.live.running().config().cachedir)
     }
 }
 
-/// A directory that the running settings came from, that is still included, and that is not there.
-fn vanished_dir<'a>(running: &'a Files, now: &Files) -> Option<&'a Path> {
-    let is_included = |dir: &Path| now.patterns.iter().any(|pattern| pattern.parent() == Some(dir));
-    let mut dirs = running.sources.iter().filter_map(|source| source.path.parent());
-    dirs.find(|dir| is_included(dir) && !dir.is_dir())
+fn keeps_host(changes: &[Change]) -> bool {
+    !changes.iter().any(concerns_host)
+}
+
+fn stopping(error: CommandError) -> Problem {
+    Problem::new(error.to_string())
 }

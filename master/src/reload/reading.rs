@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use saltern_common::Map;
 use saltern_config::{Files, Problem, read_plainly};
 
-use super::machine::Digest;
-use crate::os::{self, Lease};
+use super::queue::Digest;
+use crate::sys::os::{self, Lease};
 
 /// How long a reload waits for a program to finish writing a file.
 const WRITER_TIMEOUT: Duration = Duration::from_secs(1);

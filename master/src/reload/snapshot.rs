@@ -13,7 +13,7 @@ use saltern_config::diff::Change;
 use saltern_config::{Config, Loaded, Problem, secrets};
 use saltern_store::{disk, master_key, user_keys};
 
-use crate::identity;
+use crate::keys::identity;
 
 pub(super) fn make(loaded: &Loaded, generation: Generation) -> Result<Snapshot, Problem> {
     let config = &loaded.config;

@@ -95,7 +95,7 @@ impl Watch {
     }
 
     /// Notes a hint, which makes the files due to be read.
-    pub(super) fn stir(&mut self, now: Instant) {
+    pub(super) fn note_hint(&mut self, now: Instant) {
         if self.watcher.is_some() {
             let first = self.burst.map_or(now, |burst| burst.first);
             self.burst = Some(Burst { first, latest: now });
@@ -103,12 +103,12 @@ impl Watch {
     }
 
     /// Returns when the files should be read, if there has been a hint.
-    pub(super) fn due(&self) -> Option<Instant> {
+    pub(super) fn read_time(&self) -> Option<Instant> {
         self.burst.map(|burst| (burst.latest + QUIET).min(burst.first + LONGEST_WAIT))
     }
 
     /// Forgets the hints so far, because the files are about to be read.
-    pub(super) fn rest(&mut self) {
+    pub(super) fn clear_hints(&mut self) {
         self.burst = None;
     }
 

@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
 use saltern_common::{Map, MinionId, Value};
 use saltern_config::services::{JOB_PREFIX, Policy, check_health};
 use saltern_config::settings::Setting;
 use saltern_protocol::RolloutState;
+use saltern_protocol::{RolloutJob, RolloutList, RolloutStatus};
 use serde_json::json;
 use tokio::time::timeout;
 
@@ -15,10 +15,13 @@ use super::Rollouts;
 use super::machine::Rollout;
 use super::state::Job;
 use super::status::{Summary, no_such_rollout};
-use crate::control::protocol::{RolloutJob, RolloutList, RolloutStatus};
+
+use crate::shared::CommandError;
 
 const SCAN_DEADLINE: Duration = Duration::from_secs(10);
 const MAX_JOBS: usize = 20;
+
+type Result<T> = std::result::Result<T, CommandError>;
 
 /// Whether an answer takes in every edit, reload and fetch that came before the command.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,7 +35,7 @@ impl Rollouts {
     pub(crate) async fn list(&self) -> Result<RolloutList> {
         let freshness = self.scan_for_command().await;
 
-        let running = self.shared.running();
+        let running = self.live.running();
         let services = running.config().saltern.services.0.iter();
         let mut names: BTreeSet<_> = services.map(|service| service.name.clone()).collect();
         names.extend(self.state.borrow().rollouts.keys().cloned());
@@ -72,21 +75,28 @@ impl Rollouts {
     /// Checks every member now, without telling the rollout, and lists them in the order of turns.
     pub(crate) async fn preview(&self, name: &str) -> Result<RolloutStatus> {
         let summary = self.scan_and_summarize(name).await?;
-        ensure!(!is_job(name), "only a service has a dry run");
+        if is_job(name) {
+            return Err(CommandError::Invalid("only a service has a dry run".into()));
+        }
         Ok(self.dry_run(summary).await.into())
     }
 
     /// Starts the rollout of a job.
-    pub(crate) async fn run(&self, request: RolloutJob) -> Result<RolloutStatus> {
-        let job = parse_job(&request)?;
+    pub(crate) async fn run_job(&self, request: RolloutJob) -> Result<RolloutStatus> {
+        let job =
+            parse_job(&request).map_err(|error| CommandError::Invalid(format!("{error:#}")))?;
         let function = &request.function;
-        let is_barred =
-            self.shared.running().config().publisher_acl_blacklist.has_function(function);
-        ensure!(!is_barred, "`publisher_acl_blacklist` does not allow {function}");
+        let is_barred = self.live.running().config().publisher_acl_blacklist.has_function(function);
+        if is_barred {
+            let reason = format!("`publisher_acl_blacklist` does not allow {function}");
+            return Err(CommandError::Denied(reason));
+        }
 
         let target = (request.selection.kind.as_str(), (&request.selection.target).into());
-        let ids = self.members.select([target]).await?.concat();
-        ensure!(!ids.is_empty(), "no accepted minion matches the target");
+        let ids = self.workers.select([target]).await?.concat();
+        if ids.is_empty() {
+            return Err(CommandError::NotFound("no accepted minion matches the target".into()));
+        }
         let groups = self.members.groups().await?;
         self.groups.replace(groups);
 
@@ -94,7 +104,8 @@ impl Rollouts {
         // An operator who is told of a failure will try again, so the job must not also run later.
         if let Err(error) = self.save().await {
             self.state.borrow_mut().remove_job(&name);
-            return Err(error.context("the job cannot be stored, and will not run"));
+            let error = error.context("the job cannot be stored, and will not run");
+            return Err(CommandError::NotStored(error));
         }
         self.wake.notify_one();
         Ok(self.summarize(&name)?.into())
@@ -106,10 +117,10 @@ impl Rollouts {
         if state.jobs.len() >= MAX_JOBS {
             let finished = state.jobs.keys().filter(|name| state.is_finished_job(name));
             // The names end in a number, so a shorter name is an older one.
-            let oldest = finished
-                .min_by_key(|name| (name.len(), *name))
-                .cloned()
-                .with_context(|| format!("{MAX_JOBS} jobs are being rolled out; abort one"))?;
+            let Some(oldest) = finished.min_by_key(|name| (name.len(), *name)).cloned() else {
+                let reason = format!("{MAX_JOBS} jobs are being rolled out; abort one");
+                return Err(CommandError::Busy(reason));
+            };
             state.remove_job(&oldest);
         }
 
@@ -128,12 +139,16 @@ impl Rollouts {
         self.add_if_service(name);
         {
             let mut state = self.state.borrow_mut();
-            ensure!(!state.is_finished_job(name), "{name} is over");
-            change(state.rollouts.get_mut(name).with_context(|| no_such_rollout(name))?);
+            if state.is_finished_job(name) {
+                return Err(CommandError::Refused(format!("{name} is over")));
+            }
+            change(state.rollouts.get_mut(name).ok_or_else(|| no_such_rollout(name))?);
         }
         self.wake.notify_one();
 
-        self.save().await.context("it holds, but is not stored")?;
+        if let Err(error) = self.save().await {
+            return Err(CommandError::NotStored(error.context("it holds, but is not stored")));
+        }
         Ok(self.summarize(name)?.into())
     }
 
@@ -164,7 +179,7 @@ impl Rollouts {
 
     /// Makes a rollout for a service that a reload has added, and that no scan has seen yet.
     fn add_if_service(&self, name: &str) {
-        if self.shared.running().config().saltern.services.named(name).is_some() {
+        if self.live.running().config().saltern.services.named(name).is_some() {
             self.state.borrow_mut().rollouts.entry(name.into()).or_default();
         }
     }
@@ -174,7 +189,7 @@ fn is_job(name: &str) -> bool {
     name.starts_with(JOB_PREFIX)
 }
 
-fn parse_job(request: &RolloutJob) -> Result<Job> {
+fn parse_job(request: &RolloutJob) -> anyhow::Result<Job> {
     let policy = Policy::parse(&Value::from_json(&request.update))
         .map_err(|invalid| invalid.inside("update"))?;
 

@@ -3,16 +3,15 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use jiff::Timestamp;
 use saltern_common::ipc::ROLLOUT_USER;
-use saltern_common::{Jid, Map, MinionId, Value, map, msgpack};
+use saltern_common::{Map, MinionId, Value, map, msgpack};
 use saltern_config::services::{Policy, Service};
 use saltern_config::yaml;
 
 use super::Rollouts;
 use super::machine::{Instruction, Report};
 use super::returns::{job_return, lacks_function, parse_report};
-use crate::clock;
+use crate::sys::clock;
 
 /// A minion is told to sync its modules at most this often.
 const SYNC_INTERVAL: Duration = Duration::from_secs(300);
@@ -56,7 +55,7 @@ impl Rollouts {
 
         // An older extension would ignore `check` and `check_cmd`. It has no `_v2` functions, so it
         // fails instead, and is synced.
-        let running = self.shared.running();
+        let running = self.live.running();
         let service = running.config().saltern.services.named(name);
         let suffix = if service.is_some_and(Service::has_checks) { "_v2" } else { "" };
 
@@ -129,7 +128,7 @@ impl Rollouts {
 
     /// Returns the definition and the policy of the service or the job with this name.
     fn definition(&self, name: &str) -> Option<(Value, Policy)> {
-        if let Some(service) = self.shared.running().config().saltern.services.named(name) {
+        if let Some(service) = self.live.running().config().saltern.services.named(name) {
             return Some((service.definition.clone().into(), service.policy));
         }
         let state = self.state.borrow();
@@ -138,7 +137,7 @@ impl Rollouts {
     }
 
     fn send_job(&self, minion: &MinionId, function: &str, arguments: Map, metadata: Map) {
-        let jid = Jid::at(self.members.jids.borrow_mut().reserve(Timestamp::now(), 1));
+        let jid = self.jobs.next_jid();
         let job = map! {
             "fun" => function,
             "arg" => vec![yaml::keywords(arguments)],
@@ -149,7 +148,7 @@ impl Rollouts {
             "user" => ROLLOUT_USER,
             "metadata" => metadata,
         };
-        self.members.send_privately(minion, &job);
+        self.jobs.send_privately(minion, &job);
     }
 
     /// Has the minion sync its modules, and then run the instruction again. Returns false if the

@@ -20,16 +20,16 @@ mod status;
 mod stored;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
-use std::sync::Arc;
 
 use anyhow::Result;
 use saltern_common::{MinionId, map};
+use saltern_protocol::Presence;
 use tokio::sync::{Mutex, Notify};
-use tokio::task::spawn_local;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use dry_run::DryRun;
 use machine::{Conditions, Instruction, InstructionKind, Rollout, RolloutEvent};
@@ -38,22 +38,30 @@ use scan::{SCAN_INTERVAL, Scan};
 use sources::Sources;
 use state::State;
 
-use crate::bus::Bus;
-use crate::clock;
-use crate::control::protocol::Presence;
+use crate::events::Bus;
 use crate::format::v1::rollouts as v1;
+use crate::jobs::Jobs;
 use crate::members::Members;
 use crate::members::availability::Group;
-use crate::premises::private_dir;
-use crate::shared::Shared;
-use crate::state_file::StateFile;
-use crate::throttle::Outage;
+use crate::metrics::Metrics;
+use crate::shared::LiveConfig;
+use crate::state::{RecordKind, Store, Writer};
+use crate::sys::clock;
+use crate::sys::throttle::Outage;
+use crate::workers::WorkerClient;
 
-const FORMAT_VERSION: u64 = 1;
+const RECORD: RecordKind = RecordKind {
+    name: "rollouts",
+    version: 1,
+    if_lost: "pauses are forgotten; members still know what they are owed",
+};
 
 pub(crate) struct Rollouts {
-    shared: Arc<Shared>,
+    live: LiveConfig,
+    metrics: Metrics,
     bus: Bus,
+    jobs: Rc<Jobs>,
+    workers: WorkerClient,
     members: Rc<Members>,
     state: RefCell<State>,
     /// What the scans have found of each service, by its name.
@@ -67,7 +75,7 @@ pub(crate) struct Rollouts {
     dry_runs: RefCell<HashMap<u64, DryRun>>,
     /// The minions that were lately told to sync the extension.
     syncs: RefCell<HashMap<MinionId, ExtensionSync>>,
-    file: StateFile,
+    writer: Writer<v1::State>,
     is_unsaved: Cell<bool>,
     /// Why the last save failed, if it did.
     save_error: RefCell<Option<String>>,
@@ -75,23 +83,27 @@ pub(crate) struct Rollouts {
     wake: Notify,
 }
 
-/// What an upgrade carries over: the state, and whether it has yet to be saved.
-pub(crate) type Luggage = (v1::State, bool);
-
 fn random() -> u64 {
     RandomState::new().hash_one(())
 }
 
 impl Rollouts {
-    pub(crate) fn new(shared: &Arc<Shared>, bus: &Bus, members: &Rc<Members>) -> Rc<Self> {
-        let file = StateFile::new(
-            private_dir(&shared.running().config().cachedir).join("rollouts.json"),
-            FORMAT_VERSION,
-        );
+    pub(crate) fn new(
+        live: LiveConfig,
+        metrics: Metrics,
+        store: &Store,
+        bus: Bus,
+        jobs: Rc<Jobs>,
+        workers: WorkerClient,
+        members: Rc<Members>,
+    ) -> Rc<Self> {
         Rc::new(Self {
-            shared: Arc::clone(shared),
-            bus: bus.clone(),
-            members: Rc::clone(members),
+            live,
+            metrics,
+            bus,
+            jobs,
+            workers,
+            members,
             state: RefCell::default(),
             sources: RefCell::default(),
             groups: RefCell::default(),
@@ -99,7 +111,7 @@ impl Rollouts {
             scan_lock: Mutex::default(),
             dry_runs: RefCell::default(),
             syncs: RefCell::default(),
-            file,
+            writer: Writer::new(store.record(RECORD)),
             is_unsaved: Cell::new(false),
             save_error: RefCell::default(),
             wake: Notify::new(),
@@ -107,25 +119,40 @@ impl Rollouts {
     }
 
     pub(crate) fn load(&self) -> Result<()> {
-        let stored =
-            self.file.load("pauses are forgotten; members still know what they are owed")?;
-        self.restore(stored.unwrap_or_default());
+        self.state.replace(self.writer.load()?.unwrap_or_default().into());
         Ok(())
     }
 
-    pub(crate) fn pack(&self) -> Luggage {
+    /// Returns the state for an upgrade, and whether it has yet to be saved.
+    pub(crate) fn pack(&self) -> (v1::State, bool) {
         // Events are not carried over, so they are fired before the upgrade.
         self.fire_events();
         (self.to_stored(), self.is_unsaved.get())
     }
 
-    pub(crate) fn unpack(&self, (stored, is_unsaved): Luggage) {
-        self.restore(stored);
+    pub(crate) fn unpack(&self, (stored, is_unsaved): (v1::State, bool)) {
+        self.state.replace(stored.into());
         self.is_unsaved.set(is_unsaved);
     }
 
-    pub(crate) fn begin(self: &Rc<Self>) {
-        spawn_local(Rc::clone(self).run_until_stopped());
+    /// Scans and advances the rollouts until `stop` is cancelled. A pass that has begun is
+    /// finished, so no turn is stored without being sent.
+    pub(crate) async fn run(self: Rc<Self>, stop: CancellationToken) {
+        let mut outage = Outage::default();
+        while !stop.is_cancelled() {
+            if self.is_scan_due() {
+                self.scan().await;
+            }
+            if let Some(error) = outage.begins(self.advance().await) {
+                log::error!("cannot store the rollouts, so their turns wait: {error:#}");
+            }
+            stop.run_until_cancelled(timeout(SCAN_INTERVAL, self.wake.notified())).await;
+        }
+    }
+
+    /// The members that the rollouts have down, and that a leave therefore cannot count on.
+    pub(crate) fn members_down(&self) -> BTreeSet<MinionId> {
+        self.state.borrow().down_members(None).map(|(id, _)| id.clone()).collect()
     }
 
     pub(crate) fn pillar_changed(&self, minion: &MinionId) {
@@ -152,15 +179,10 @@ impl Rollouts {
         v1::State::from(&*self.state.borrow())
     }
 
-    fn restore(&self, stored: v1::State) {
-        self.state.replace(stored.into());
-        self.share_down_members();
-    }
-
     /// Only `advance` clears `is_unsaved`. If a command did, a turn could be sent while the
     /// command's save is still under way, and that save could then fail.
     async fn save(&self) -> Result<()> {
-        let saved = self.file.save(|| self.to_stored()).await;
+        let saved = self.writer.save(|| self.to_stored()).await;
         if saved.is_err() {
             self.is_unsaved.set(true);
         }
@@ -168,25 +190,11 @@ impl Rollouts {
         saved
     }
 
-    async fn run_until_stopped(self: Rc<Self>) {
-        let mut outage = Outage::default();
-        while !self.shared.is_stopping() {
-            if self.is_scan_due() {
-                self.scan().await;
-            }
-            if let Some(error) = outage.begins(self.advance().await) {
-                log::error!("cannot store the rollouts, so their turns wait: {error:#}");
-            }
-            let _ = timeout(SCAN_INTERVAL, self.wake.notified()).await;
-        }
-    }
-
     /// Advances every rollout, saves the state, and sends the instructions, in that order. A turn
     /// is on the disk before its member is told of it, so that a crash cannot free its slot.
     async fn advance(&self) -> Result<()> {
         let names: Vec<_> = self.state.borrow().rollouts.keys().cloned().collect();
         let to_send: Vec<_> = names.iter().map(|name| (name, self.advance_one(name))).collect();
-        self.share_down_members();
         self.fire_events();
 
         let saved = if self.is_unsaved.take() { self.save().await } else { Ok(()) };
@@ -235,7 +243,7 @@ impl Rollouts {
     }
 
     fn with_conditions<T>(&self, name: &str, action: impl FnOnce(&Conditions<'_>) -> T) -> T {
-        let running = self.shared.running();
+        let running = self.live.running();
         let settings = &running.config().saltern;
         let state = self.state.borrow();
         let service = settings.services.named(name);
@@ -266,12 +274,6 @@ impl Rollouts {
         })
     }
 
-    /// Tells `Members` whom the rollouts have down, so that a leave does not count on them.
-    fn share_down_members(&self) {
-        let down = self.state.borrow().down_members(None).map(|(id, _)| id.clone()).collect();
-        self.members.in_rollout.replace(down);
-    }
-
     /// Logs, fires and counts each step that the rollouts have taken since the last call.
     fn fire_events(&self) {
         for (service, rollout) in &mut self.state.borrow_mut().rollouts {
@@ -287,7 +289,7 @@ impl Rollouts {
                     "reason" => reason,
                 };
                 self.bus.fire(&format!("saltern/rollout/{service}/{}", step.name()), data);
-                self.shared.metrics.rollout_step(step.name());
+                self.metrics.rollout_step(step.name());
                 self.is_unsaved.set(true);
             }
         }

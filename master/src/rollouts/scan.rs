@@ -6,7 +6,6 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
 use saltern_common::ipc::Generation;
 use saltern_common::{Map, Value, map, python};
 use saltern_config::services::{Service, Services};
@@ -14,8 +13,8 @@ use saltern_config::services::{Service, Services};
 use super::Rollouts;
 use super::machine::Rollout;
 use super::state::State;
-use crate::shared::Running;
-use crate::{clock, hub};
+use crate::shared::{CommandError, Running};
+use crate::sys::clock;
 
 pub(super) const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -30,7 +29,7 @@ pub(super) struct Scan {
 impl Rollouts {
     pub(super) fn is_scan_due(&self) -> bool {
         self.last_scan.borrow().as_ref().is_none_or(|last| {
-            last.generation != self.shared.running().generation()
+            last.generation != self.live.running().generation()
                 || last.began.elapsed() >= SCAN_INTERVAL
         })
     }
@@ -50,24 +49,25 @@ impl Rollouts {
         }
 
         let began = Instant::now();
-        let running = self.shared.running();
+        let running = self.live.running();
         let error = self.scan_services(&running, began).await.err();
+        let is_stopping = matches!(error, Some(CommandError::Stopping));
         let error = error.map(|error| format!("cannot tell who the members are: {error:#}"));
 
         let was_failing = self.last_scan.borrow().as_ref().is_some_and(|last| last.error.is_some());
         if let Some(error) = &error
             && !was_failing
-            && !self.shared.is_stopping()
+            && !is_stopping
         {
             log::error!("rollouts wait: {error}");
         }
         self.last_scan.replace(Some(Scan { began, generation: running.generation(), error }));
     }
 
-    async fn scan_services(&self, running: &Running, began: Instant) -> Result<()> {
+    async fn scan_services(&self, running: &Running, began: Instant) -> Result<(), CommandError> {
         let services = &running.config().saltern.services;
         let targets = services.0.iter().map(|service| ("compound", (&service.target).into()));
-        let matches = self.members.select(targets).await?;
+        let matches = self.workers.select(targets).await?;
         let has_open_job = self.state.borrow().jobs.values().any(|job| !job.is_over);
         if !services.0.is_empty() || has_open_job {
             let groups = self.members.groups().await?;
@@ -82,8 +82,8 @@ impl Rollouts {
             let rollout = state.rollouts.entry(name.clone()).or_default();
             let sources = all_sources.entry(name.clone()).or_default();
 
-            let target =
-                running.config().nodegroups.expand("compound", &(&service.target).into())?;
+            let target = running.config().nodegroups.expand("compound", &(&service.target).into());
+            let target = target.map_err(CommandError::failed)?;
             if sources.target.as_ref().is_some_and(|before| *before != target) {
                 rollout.retarget(&ids);
             } else {
@@ -105,7 +105,7 @@ impl Rollouts {
             };
             if let Some(error) = &error
                 && sources.error.is_none()
-                && !self.shared.is_stopping()
+                && !matches!(fingerprints, Err(CommandError::Stopping))
             {
                 log::error!("rollout of {name} waits: {error}");
             }
@@ -118,7 +118,7 @@ impl Rollouts {
     }
 
     /// Asks a worker for the digests of each service's files, and whether its roots can be listed.
-    async fn fingerprints(&self, services: &Services) -> Result<Map> {
+    async fn fingerprints(&self, services: &Services) -> Result<Map, CommandError> {
         if services.0.is_empty() {
             return Ok(Map::new());
         }
@@ -126,8 +126,7 @@ impl Rollouts {
         for (name, sources) in self.sources.borrow().iter() {
             reported.set(name, Value::from_iter(sources.reported_files()));
         }
-        hub::ask_worker(&self.shared, &map! { "cmd" => "fingerprints", "sources" => reported })
-            .await
+        self.workers.ask(&map! { "cmd" => "fingerprints", "sources" => reported }).await
     }
 
     /// Remembers the roots that have been seen, and returns an error if one of them has gone.
@@ -159,7 +158,7 @@ impl Rollouts {
     fn drop_removed_services(&self, state: &mut State) {
         // The latest settings count here, because a reload may have added a service since the scan
         // began, and a command may have paused that service.
-        let latest = self.shared.running();
+        let latest = self.live.running();
         let services = &latest.config().saltern.services;
         state.rollouts.retain(|name, rollout| {
             if services.named(name).is_some() || state.jobs.contains_key(name) {

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
 use saltern_common::MinionId;
 use saltern_protocol::{MemberState, RolloutState};
+use saltern_protocol::{Presence, RolloutMember, RolloutStatus};
 
 use super::Rollouts;
 use super::machine::{Conditions, Hold, Phase, Progress, Rollout};
 use super::sources::Sources;
 use super::state::Job;
-use crate::control::protocol::{Presence, RolloutMember, RolloutStatus};
+use crate::shared::CommandError;
 
 /// A [`RolloutStatus`] whose states are still enums.
 pub(super) struct Summary {
@@ -49,14 +49,14 @@ impl From<Summary> for RolloutStatus {
     }
 }
 
-pub(super) fn no_such_rollout(name: &str) -> String {
-    format!("there is no service or job `{name}`")
+pub(super) fn no_such_rollout(name: &str) -> CommandError {
+    CommandError::NotFound(format!("there is no service or job `{name}`"))
 }
 
 impl Rollouts {
-    pub(super) fn summarize(&self, name: &str) -> Result<Summary> {
+    pub(super) fn summarize(&self, name: &str) -> Result<Summary, CommandError> {
         let state = self.state.borrow();
-        let rollout = state.rollouts.get(name).with_context(|| no_such_rollout(name))?;
+        let rollout = state.rollouts.get(name).ok_or_else(|| no_such_rollout(name))?;
         let job = state.jobs.get(name);
 
         self.with_conditions(name, |conditions| {

@@ -1,179 +1,89 @@
-//! A new binary under the same pid. It first proves itself in a [`trial`]; then the hub packs a
-//! [`hand_over`] and runs it by `exec`; and on its [`arrival`] it can still go back.
+//! A new binary under the same pid.
+//!
+//! The new binary first passes a trial in a process of its own. Then the hub packs a hand-over, and
+//! runs the binary by `exec`. On its arrival, the new binary can still go back to the old one.
 
 mod arrival;
-mod hand_over;
+mod exec;
+pub(crate) mod hand_over;
+pub(crate) mod settings;
+#[cfg(test)]
+mod tests;
 mod trial;
 
-use std::env;
-use std::ffi::{CString, OsString};
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::os::fd::OwnedFd;
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use saltern_common::{Map, Value};
+use crossbeam_channel::Receiver;
+use saltern_common::Value;
+use saltern_protocol::UpgradeReport;
 use tokio::sync::oneshot;
 
-pub(crate) use arrival::Arrival;
+pub(crate) use arrival::{Arrival, Arrived};
+pub(crate) use exec::{binary_path, depart};
 pub use hand_over::check_hand_over;
-pub(crate) use hand_over::{Carried, HandOver, Pieces, Settings};
 pub use trial::stand_trial;
+pub(crate) use trial::try_binary;
 
-use crate::control::protocol::UpgradeReport;
-use crate::hub::Input;
+use crate::format::v1;
 use crate::net::Listeners;
-use crate::os::Exec;
-use crate::shared::Shared;
-use crate::signals::Signals;
+use crate::shared::NewEvent;
 
-/// `PID:DESCRIPTOR:DESCRIPTOR`, of the hand-over and of the old binary. The pid is there because
-/// plug-ins inherit the environment.
-const HAND_OVER: &str = "SALTERN_HAND_OVER";
-/// Why the binary that was tried has given way to the old one.
-const FAILURE: &str = "SALTERN_UPGRADE_FAILURE";
-
-/// Nobody, for a signal.
-#[derive(Default)]
-pub(crate) struct Asker {
+/// A command that asks for an upgrade.
+pub(crate) struct UpgradeRequest {
+    /// If the upgrade goes ahead, the next binary answers on this control connection.
     pub(crate) connection: Option<OwnedFd>,
-    pub(crate) refusal: Option<oneshot::Sender<UpgradeReport>>,
+    /// If it does not, this binary answers here.
+    pub(crate) refusal: oneshot::Sender<UpgradeReport>,
 }
 
-/// What the reloader, which is at rest until this is over, gives the hub.
-pub(crate) struct Order {
+/// What the hub needs from the reloader, which does nothing else until the upgrade is over.
+pub(crate) struct Plan {
+    /// The very file that passed the trial.
     pub(crate) binary: File,
-    pub(crate) settings: Settings,
+    pub(crate) settings: v1::Settings,
     pub(crate) listeners: Listeners,
-    pub(crate) asker: Option<OwnedFd>,
-    pub(crate) waiting_reloads: crossbeam_channel::Receiver<()>,
-    pub(crate) waiting_upgrades: crossbeam_channel::Receiver<Asker>,
-    pub(crate) failure: oneshot::Sender<anyhow::Error>,
+    pub(crate) connection: Option<OwnedFd>,
+    /// What waits in these three is passed on to the next binary, as a signal.
+    pub(crate) reload_signals: Receiver<()>,
+    pub(crate) upgrade_signals: Receiver<()>,
+    pub(crate) upgrade_requests: Receiver<UpgradeRequest>,
 }
 
-/// Returns only if the old binary serves on.
-pub(crate) fn attempt(
-    shared: &Shared,
-    settings: Settings,
-    listeners: &Listeners,
-    asker: Asker,
-    signals: &Signals,
-) {
-    let error = match trial::try_binary(shared, &settings) {
-        Err(error) => error,
-        Ok(binary) => {
-            let (failure, failed) = oneshot::channel();
-            let order = Order {
-                binary,
-                settings,
-                listeners: listeners.clone(),
-                asker: asker.connection,
-                waiting_reloads: signals.reload.clone(),
-                waiting_upgrades: signals.upgrade.clone(),
-                failure,
-            };
-            let _ = shared.hub.blocking_send(Input::Upgrade(order.into()));
-            failed.blocking_recv().unwrap_or_else(|_| anyhow::anyhow!("the master is stopping"))
+pub(crate) enum UpgradeOutcome {
+    Upgraded,
+    /// The new binary was never run in this process, for this reason.
+    Refused(String),
+    /// The new binary could not take over for this reason, and the old one runs again.
+    FellBack(String),
+}
+
+impl UpgradeOutcome {
+    pub(crate) fn into_report(self) -> UpgradeReport {
+        let (result, reason) = match self {
+            Self::Upgraded => ("upgraded", None),
+            Self::Refused(reason) => ("refused", Some(reason)),
+            Self::FellBack(reason) => ("fell_back", Some(reason)),
+        };
+        UpgradeReport {
+            result: result.into(),
+            release: env!("CARGO_PKG_VERSION").into(),
+            reason,
+            connections: 0,
+            pause_ms: 0.0,
         }
-    };
-    let report = report("refused", Some(format!("{error:#}")));
-    let (tag, data) = announce(&report);
-    let _ = shared.hub.blocking_send(Input::Fire(tag, data));
-    asker.refusal.map(|refusal| refusal.send(report));
-}
-
-pub(crate) fn report(result: &str, reason: Option<String>) -> UpgradeReport {
-    UpgradeReport {
-        result: result.into(),
-        release: env!("CARGO_PKG_VERSION").into(),
-        reason,
-        connections: 0,
-        pause_ms: 0.0,
     }
 }
 
 /// Logs the report, and returns its event.
-pub(crate) fn announce(report: &UpgradeReport) -> (String, Map) {
+pub(crate) fn announce(report: &UpgradeReport) -> NewEvent {
+    let UpgradeReport { result, release, connections, .. } = report;
     match &report.reason {
-        Some(reason) => log::error!(
-            "upgrade {}, and saltern {} serves on: {reason}",
-            report.result,
-            report.release
-        ),
-        None => log::info!(
-            "upgraded to saltern {}, with {} connections",
-            report.release,
-            report.connections
-        ),
+        Some(reason) => log::error!("upgrade {result}, and saltern {release} serves on: {reason}"),
+        None => log::info!("upgraded to saltern {release}, with {connections} connections"),
     }
-    (
-        format!("saltern/upgrade/{}", report.result),
-        Value::from_json(&serde_json::json!(report)).into_map().unwrap_or_default(),
-    )
-}
-
-/// By the name that the master was started under, so that a link which is moved counts.
-pub(crate) fn binary_path() -> io::Result<PathBuf> {
-    let name = PathBuf::from(env::args_os().next().unwrap_or_default());
-    let on_path = || {
-        env::split_paths(&env::var_os("PATH")?)
-            .map(|dir| dir.join(&name))
-            .find(|path| path.is_file())
-    };
-    let found = if name.components().count() > 1 { Some(name.clone()) } else { on_path() };
-    found.map_or_else(env::current_exe, std::path::absolute)
-}
-
-fn in_memory(content: &[u8]) -> io::Result<File> {
-    let mut file = File::from(memfd_create(c"saltern-hand-over", MFdFlags::MFD_CLOEXEC)?);
-    file.write_all(content).map(|()| file)
-}
-
-fn path_of(descriptor: RawFd) -> String {
-    format!("/proc/self/fd/{descriptor}")
-}
-
-/// This command line again, with `binary` as the program.
-fn exec(
-    binary: RawFd,
-    [hand_over, old_binary]: [RawFd; 2],
-    mut descriptors: Vec<RawFd>,
-    failure: Option<&str>,
-) -> io::Result<Exec> {
-    let text = |text: OsString| CString::new(text.into_vec());
-    let own = [
-        (HAND_OVER, Some(format!("{}:{hand_over}:{old_binary}", std::process::id()))),
-        (FAILURE, failure.map(|cause| cause.replace('\0', " "))),
-    ];
-    let inherited = env::vars_os().filter(|(name, _)| name != HAND_OVER && name != FAILURE);
-    let variables = inherited
-        .chain(own.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into()))));
-    let environment = variables
-        .map(|(name, value)| text([name, value].join("=".as_ref())))
-        .collect::<Result<_, _>>()?;
-    descriptors.extend([hand_over, old_binary]);
-    Ok(Exec::new(
-        CString::new(path_of(binary))?,
-        env::args_os().map(text).collect::<Result<_, _>>()?,
-        environment,
-        descriptors,
-    ))
-}
-
-/// Returns only if it failed.
-pub(crate) fn depart(binary: &File, old_binary: &File, hand_over: &HandOver) -> io::Error {
-    let attempt = || {
-        let packed = in_memory(&hand_over.encode().map_err(io::Error::other)?)?;
-        let exec = exec(
-            binary.as_raw_fd(),
-            [packed.as_raw_fd(), old_binary.as_raw_fd()],
-            hand_over.descriptors().collect(),
-            None,
-        )?;
-        log::logger().flush();
-        Ok(exec.run())
-    };
-    attempt().unwrap_or_else(|error| error)
+    NewEvent {
+        tag: format!("saltern/upgrade/{result}"),
+        data: Value::from_json(&serde_json::json!(report)).into_map().unwrap_or_default(),
+    }
 }

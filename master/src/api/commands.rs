@@ -1,0 +1,219 @@
+//! What each command does.
+
+use std::os::fd::OwnedFd;
+use std::rc::Rc;
+use std::thread;
+use std::time::Duration;
+
+use bytes::Bytes;
+use nix::sys::signal::Signal;
+use saltern_common::impact::{Impact, ImpactQuery};
+use saltern_common::ipc::Notice;
+use saltern_config::diff::Change;
+use saltern_config::{AnnotatedSettings, Problem};
+use saltern_protocol::{ClientSettings, Command, Generations, ReloadReport, Remotes, Workers};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::{Answer, Principal};
+use crate::git::Fetcher;
+use crate::hub::HubHandle;
+use crate::members::{LeaveRequest, Members};
+use crate::metrics::Metrics;
+use crate::python::Python;
+use crate::reload::{Findings, History, Kind, LastReload, ReloadHandle, Trigger};
+use crate::rollouts::Rollouts;
+use crate::shared::{CommandError, ConfigSource, LiveConfig};
+use crate::state::Store;
+use crate::sys::disk_threads::DiskThreads;
+use crate::sys::signals;
+use crate::workers::impact;
+
+const DISK_DEADLINE: Duration = Duration::from_secs(10);
+const RESTART_DEADLINE: Duration = Duration::from_secs(300);
+
+pub(super) type Result<T> = std::result::Result<T, CommandError>;
+
+/// The parts that commands act on.
+pub(crate) struct Backend {
+    pub(crate) source: ConfigSource,
+    pub(crate) live: LiveConfig,
+    pub(crate) metrics: Metrics,
+    pub(crate) store: Store,
+    pub(crate) git: Fetcher,
+    pub(crate) python: Python,
+    pub(crate) members: Rc<Members>,
+    pub(crate) rollouts: Rc<Rollouts>,
+    pub(crate) hub: HubHandle,
+    pub(crate) reloader: ReloadHandle,
+    pub(crate) last_reload: LastReload,
+    pub(crate) threads: Threads,
+}
+
+/// Work that may block has threads by what it may hang on, so that one hang stops no other command.
+pub(crate) struct Threads {
+    pub(super) config_files: DiskThreads,
+    pub(super) cache: DiskThreads,
+    lookups: DiskThreads,
+}
+
+impl Default for Threads {
+    fn default() -> Self {
+        Self {
+            config_files: DiskThreads::new(2),
+            cache: DiskThreads::new(2),
+            lookups: DiskThreads::new(2),
+        }
+    }
+}
+
+impl Backend {
+    pub(super) async fn run(
+        &self,
+        principal: Principal,
+        command: Command,
+        connection: Option<OwnedFd>,
+    ) -> Result<Answer> {
+        let Self { members, rollouts, .. } = self;
+        match command {
+            Command::Status {} => Ok(Answer::Status(self.status().await?.into())),
+            Command::Site {} => {
+                Ok(Answer::ClientSettings(ClientSettings::of(self.live.running().config())))
+            }
+            Command::WorkersRestart {} => self.restart_workers().await,
+            Command::GitUpdate {} => self.update_git().await,
+            Command::Upgrade {} => self.reloader.upgrade(connection).await.map(Answer::Upgrade),
+            Command::Stop { notice } => Ok(self.stop(notice).await),
+
+            Command::Reload { dry_run } => {
+                let kind = if dry_run { Kind::DryRun } else { Kind::Reload };
+                self.reload(kind, Trigger::Command, principal).await
+            }
+            Command::ConfigRollback { generation } => {
+                self.reload(Kind::Rollback(generation), Trigger::Rollback, principal).await
+            }
+            Command::ConfigShow { all } => self.show_settings(all).await,
+            Command::ConfigHistory {} => self.show_history().await,
+
+            Command::Members { selection, status } => {
+                members.list(&selection, &status).await.map(Answer::Members)
+            }
+            Command::MemberCanLeave { id } => self.ask_leave(&id, LeaveRequest::Check).await,
+            Command::MemberLeave { id, notice, force: false } => {
+                self.ask_leave(&id, LeaveRequest::IfAllowed(notice)).await
+            }
+            Command::MemberLeave { id, notice, force: true } => {
+                self.ask_leave(&id, LeaveRequest::Forced(notice)).await
+            }
+            Command::MemberReturn { id } => members.cancel_leave(&id).await.map(Answer::Member),
+            Command::MemberTag { id, tags } => members.tag(&id, tags).await.map(Answer::Member),
+
+            Command::RolloutList {} => rollouts.list().await.map(Answer::Rollouts),
+            Command::RolloutStatus { service } => {
+                rollouts.status(&service).await.map(Answer::Rollout)
+            }
+            Command::RolloutStart { service, dry_run: true } => {
+                rollouts.preview(&service).await.map(Answer::Rollout)
+            }
+            Command::RolloutStart { service, .. } | Command::RolloutResume { service } => {
+                rollouts.resume(&service).await.map(Answer::Rollout)
+            }
+            Command::RolloutPause { service } => {
+                rollouts.pause(&service).await.map(Answer::Rollout)
+            }
+            Command::RolloutAbort { service } => {
+                rollouts.abort(&service).await.map(Answer::Rollout)
+            }
+            Command::RolloutRun { job } => rollouts.run_job(job).await.map(Answer::Rollout),
+        }
+    }
+
+    async fn reload(&self, kind: Kind, trigger: Trigger, principal: Principal) -> Result<Answer> {
+        let user = run_blocking(&self.threads.lookups, move || principal.name()).await?;
+        let Findings { mut report, rehearsed_settings } =
+            self.reloader.reload(kind, trigger, user).await?;
+        if let Some(settings) = rehearsed_settings {
+            self.add_impact(&mut report, settings).await;
+        }
+        Ok(Answer::Reload(report.into()))
+    }
+
+    /// Says in the report of a dry run which minions the settings `after` would touch.
+    async fn add_impact(&self, report: &mut ReloadReport, after: Bytes) {
+        if !report.changes.iter().any(Change::touches_pillar) {
+            report.impact = Some(Impact::default());
+            return;
+        }
+        let before = vec![self.live.running().snapshot.settings.clone()];
+        match impact::assess(&ImpactQuery { before, after }).await {
+            Ok(impact) => report.impact = Some(impact),
+            Err(error) => {
+                let message = format!("cannot tell which minions this touches: {error:#}");
+                report.warnings.push(Problem::new(message));
+            }
+        }
+    }
+
+    async fn show_settings(&self, with_defaults: bool) -> Result<Answer> {
+        let running = self.live.running();
+        let generation = running.generation();
+        let annotate = move || {
+            let loaded = &running.loaded;
+            if with_defaults {
+                AnnotatedSettings::of(&loaded.files, &loaded.resolved_for_show())
+            } else {
+                AnnotatedSettings::of(&loaded.files, &loaded.files.settings)
+            }
+        };
+        let settings = run_blocking(&self.threads.lookups, annotate).await?;
+        Ok(Answer::Settings { settings, generation })
+    }
+
+    async fn show_history(&self) -> Result<Answer> {
+        let history = History::new(&self.live.running().config().cachedir);
+        let entries = run_blocking(&self.threads.cache, move || history.entries()).await?;
+        Ok(Answer::Generations(Generations { generations: entries.map_err(CommandError::failed)? }))
+    }
+
+    async fn restart_workers(&self) -> Result<Answer> {
+        let Ok(restarted) = timeout(RESTART_DEADLINE, self.hub.restart_workers()).await else {
+            return Err(CommandError::TimedOut(
+                "the workers are still being replaced; `saltern status` shows how far".into(),
+            ));
+        };
+        restarted?;
+        Ok(Answer::Workers(Workers { workers: self.hub.status().await?.workers }))
+    }
+
+    async fn update_git(&self) -> Result<Answer> {
+        let git = self.git.clone();
+        let (sender, fetched) = oneshot::channel();
+        let fetch = move || sender.send(git.fetch_all());
+        thread::Builder::new().name("git".into()).spawn(fetch).map_err(CommandError::failed)?;
+        Ok(Answer::Remotes(Remotes { remotes: fetched.await.map_err(CommandError::failed)? }))
+    }
+
+    async fn ask_leave(&self, id: &str, request: LeaveRequest) -> Result<Answer> {
+        let taken_down = || self.rollouts.members_down();
+        self.members.ask_leave(id, request, taken_down).await.map(Answer::Leave)
+    }
+
+    async fn stop(&self, notice: Notice) -> Answer {
+        // This fails only if the master has all but stopped already.
+        let _ = self.hub.set_leave_notice(notice).await;
+        signals::raise(Signal::SIGTERM);
+        Answer::Stopping { pid: std::process::id() }
+    }
+}
+
+/// Runs work that may block on one of `threads`, and waits a limited time for it.
+pub(super) async fn run_blocking<T: Send + 'static>(
+    threads: &DiskThreads,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T> {
+    let done = async { threads.reserve().await?.run(work).await };
+    match timeout(DISK_DEADLINE, done).await {
+        Ok(result) => result.map_err(CommandError::Failed),
+        Err(_) => Err(CommandError::TimedOut("the disk does not answer".into())),
+    }
+}

@@ -1,0 +1,57 @@
+//! Renders the counters, and the gauges that are read off the master at each scrape.
+
+use std::sync::atomic::AtomicU64;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::registry::Registry;
+use saltern_protocol::{Outcome, WorkerState};
+
+use super::commands::{Backend, Result};
+use crate::hub::HubStatus;
+use crate::metrics::Label;
+use crate::shared::CommandError;
+use crate::sys::logging;
+
+impl Backend {
+    pub(super) async fn render_metrics(&self) -> Result<String> {
+        let hub = self.hub.status().await?;
+        let mut registry = Registry::with_prefix("saltern");
+        self.register_gauges(&mut registry, &hub);
+        self.metrics.register(&mut registry);
+        let dropped_lines = ConstCounter::new(logging::dropped_lines());
+        registry.register(
+            "dropped_log_lines",
+            "Log lines that could not be written",
+            dropped_lines,
+        );
+
+        let mut text = String::new();
+        encode(&mut text, &registry).map_err(CommandError::failed)?;
+        Ok(text)
+    }
+
+    fn register_gauges(&self, registry: &mut Registry, hub: &HubStatus) {
+        let mut gauge = |name, help, value: i64| {
+            registry.register(name, help, ConstGauge::new(value));
+        };
+        let last = self.last_reload.get();
+        let was_successful = last.result != Outcome::Rejected;
+        let serving = hub.workers.iter().filter(|worker| worker.state == WorkerState::Serving);
+        gauge("generation", "The generation in force", self.live.running().generation() as i64);
+        gauge("last_reload_successful", "0 if the last reload was rejected", was_successful.into());
+        gauge("last_reload_timestamp_seconds", "When the last reload ended", last.time.as_second());
+        gauge("workers", "Workers that are serving", serving.count() as i64);
+        gauge("minions_connected", "Connections to the publish port", hub.minions_connected as i64);
+        gauge("requests_in_flight", "Requests that workers hold", hub.requests_in_flight as i64);
+        gauge("event_readers", "Readers of the event bus", hub.event_readers as i64);
+
+        let depth = Family::<Label, Gauge<u64, AtomicU64>>::default();
+        for (lane, waiting) in &hub.queued {
+            depth.get_or_create(&[("lane", lane.clone())]).set(*waiting as u64);
+        }
+        registry.register("queue_depth", "Requests that wait for a worker", depth);
+    }
+}

@@ -1,0 +1,73 @@
+//! Gathers the answer to `status` from every part.
+
+use saltern_config::{Files, Loaded, Problem};
+use saltern_protocol::{ReloadReport, Status};
+use saltern_store::KeyStore;
+
+use super::commands::{Backend, Result, run_blocking};
+use crate::reload::needing_restart;
+
+impl Backend {
+    pub(super) async fn status(&self) -> Result<Status> {
+        let on_disk = self.compile_files().await;
+        let hub = self.hub.status().await?;
+        let running = self.live.running();
+        let (changes, file_errors) = match on_disk {
+            Ok(loaded) => {
+                let changes = loaded.changes_since(&running.loaded);
+                let errors = needing_restart(&loaded, &changes);
+                (changes, errors)
+            }
+            Err(errors) => (Vec::new(), errors),
+        };
+        let store = self.store.clone();
+        Ok(Status {
+            pid: std::process::id(),
+            release: env!("CARGO_PKG_VERSION").into(),
+            generation: running.generation(),
+            restored_from: running.restored_from,
+            files_differ: !changes.is_empty() || !file_errors.is_empty(),
+            pending_changes: changes.into_iter().map(|change| change.path).collect(),
+            file_errors,
+            last_reload: ReloadReport::clone(&self.last_reload.get()),
+            workers: hub.workers,
+            crash_loop: hub.crash_loop,
+            reaction_loop: hub.reaction_loop,
+            remotes: self.git.remotes.status(running.config()),
+            python: self.python.status(&running),
+            storage_error: hub.storage_error,
+            keys_error: self.keys_error().await,
+            set_aside: run_blocking(&self.threads.cache, move || store.set_aside())
+                .await
+                .unwrap_or_default(),
+            events_dropped: self.metrics.dropped("event").get(),
+            minions_connected: hub.minions_connected,
+            event_readers: hub.event_readers,
+            requests_in_flight: hub.requests_in_flight,
+            queued: hub.queued,
+        })
+    }
+
+    /// Compiles the files as they are now, with the `sdb://` values that are in use.
+    async fn compile_files(&self) -> std::result::Result<Loaded, Vec<Problem>> {
+        let source = self.source.clone();
+        let live = self.live.clone();
+        let compile = move || {
+            let mut files = Files::read(&source.dir).with_overrides(&source.overrides);
+            files.looked_up = live.running().loaded.files.looked_up.clone();
+            saltern_host::compile(files, &source.dir)
+        };
+        match run_blocking(&self.threads.config_files, compile).await {
+            Ok(compiled) => compiled.map_err(|rejection| rejection.errors),
+            Err(error) => Err(vec![Problem::new(error.to_string())]),
+        }
+    }
+
+    /// Says why the accepted keys cannot be read, if they cannot.
+    async fn keys_error(&self) -> Option<String> {
+        let pki_dir = self.live.running().config().pki_dir.clone();
+        let look = move || KeyStore::new(&pki_dir).accepted_dir().err();
+        let error = run_blocking(&self.threads.config_files, look).await.ok()??;
+        Some(error.to_string())
+    }
+}

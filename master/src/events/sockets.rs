@@ -1,0 +1,165 @@
+//! The bus's two Unix sockets. Programs write events to one, and read every event from the other.
+
+use std::future::pending;
+use std::path::Path;
+use std::rc::Rc;
+
+use anyhow::Result;
+use saltern_common::event;
+use saltern_config::Config;
+use saltern_protocol::{EVENT_READER_SOCKET, EVENT_WRITER_SOCKET};
+use saltern_store::disk::{self, Draft, PRIVATE_FILE};
+use tokio::net::UnixStream;
+use tokio::task::spawn_local;
+
+use super::{Bus, BusEvent, Origin, Subscriber};
+use crate::metrics::Metrics;
+use crate::net::{self, Connection, ConnectionKind, Fanout};
+use crate::shared::LiveConfig;
+use crate::sys::dirs::set_mode;
+use crate::sys::inherited_fds::InheritedFds;
+
+/// Stock `salt` and `salt-api` take the presence of these files to mean that a master runs.
+const MARKER_FILES: [&str; 2] = ["publish_pull.ipc", "workers.ipc"];
+const READ_SIZE: usize = 64 << 10;
+
+pub(crate) struct EventSockets {
+    live: LiveConfig,
+    metrics: Metrics,
+    readers: Rc<Fanout>,
+    writers: Rc<Fanout>,
+}
+
+pub(crate) fn bind(fds: &mut InheritedFds, config: &Config) -> Result<()> {
+    let dir = &config.sock_dir;
+    fds.listen(EVENT_READER_SOCKET, &dir.join(EVENT_READER_SOCKET), reader_mode(config))?;
+    fds.listen(EVENT_WRITER_SOCKET, &dir.join(EVENT_WRITER_SOCKET), PRIVATE_FILE)?;
+    for name in MARKER_FILES {
+        Draft::new(&dir.join(name), b"", PRIVATE_FILE)?.replace()?;
+    }
+    Ok(())
+}
+
+pub(crate) fn update_mode(config: &Config) -> disk::Result<()> {
+    set_mode(&config.sock_dir.join(EVENT_READER_SOCKET), reader_mode(config))
+}
+
+pub(crate) fn remove(sock_dir: &Path) {
+    for name in [EVENT_READER_SOCKET, EVENT_WRITER_SOCKET].into_iter().chain(MARKER_FILES) {
+        let _ = disk::remove(&sock_dir.join(name));
+    }
+}
+
+/// Users other than root read their results from the bus, through the master's group.
+fn reader_mode(config: &Config) -> u32 {
+    let has_users = !config.publisher_acl.is_empty() || config.plugins.has("external_auth");
+    if has_users { 0o660 } else { PRIVATE_FILE }
+}
+
+impl EventSockets {
+    pub(crate) fn new(live: LiveConfig, metrics: Metrics) -> Rc<Self> {
+        Rc::new(Self { live, metrics, readers: Rc::default(), writers: Rc::default() })
+    }
+
+    pub(crate) fn accept(self: &Rc<Self>, fds: &InheritedFds, bus: &Bus) -> Result<()> {
+        for name in [EVENT_READER_SOCKET, EVENT_WRITER_SOCKET] {
+            let sockets = Rc::clone(self);
+            let bus = bus.clone();
+            let admit = move |stream| sockets.admit(name, stream, &bus);
+            spawn_local(net::accept_local(fds.listener(name)?, admit));
+        }
+        Ok(())
+    }
+
+    fn admit(&self, socket_name: &str, stream: UnixStream, bus: &Bus) {
+        let kind = if socket_name == EVENT_READER_SOCKET {
+            ConnectionKind::EventReader(self.live.running().config().saltern.salt_version)
+        } else {
+            ConnectionKind::EventWriter
+        };
+        if let Ok(stream) = stream.into_std()
+            && let Ok(connection) = Connection::new(stream.into(), kind)
+        {
+            self.serve(connection, bus);
+        }
+    }
+
+    pub(crate) fn serve(&self, connection: Rc<Connection>, bus: &Bus) {
+        if connection.kind() == ConnectionKind::EventWriter {
+            let registration = self.writers.join(&connection);
+            let bus = bus.clone();
+            spawn_local(async move {
+                serve_writer(&connection, &bus).await;
+                drop(registration);
+            });
+        } else {
+            let registration = self.readers.join(&connection);
+            spawn_local(async move {
+                serve_reader(&connection).await;
+                drop(registration);
+            });
+        }
+    }
+
+    pub(crate) fn connections(&self) -> Vec<Rc<Connection>> {
+        [self.readers.all(), self.writers.all()].concat()
+    }
+
+    pub(crate) fn reader_count(&self) -> usize {
+        self.readers.len()
+    }
+
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.readers.is_flushed()
+    }
+}
+
+impl Subscriber for EventSockets {
+    fn receive(&self, event: &BusEvent<'_>, _: &Bus) {
+        let overflowed = self.readers.send(|reader| match reader.kind {
+            ConnectionKind::EventReader(series) => {
+                Some([event::frame_for_reader(&event.frame, series)])
+            }
+            _ => None,
+        });
+        if overflowed > 0 {
+            self.metrics.dropped("event").inc_by(overflowed);
+        }
+    }
+}
+
+async fn serve_writer(connection: &Connection, bus: &Bus) {
+    loop {
+        let body = event::take_body(&mut connection.read_state.borrow_mut().unread);
+        match body {
+            Ok(Some(body)) => bus.relay(&body, Origin::Socket),
+            Ok(None) => {
+                if !connection.read(READ_SIZE).await.unwrap_or(false) {
+                    return;
+                }
+            }
+            Err(error) => return log::warn!("dropped an event writer that sent {error}"),
+        }
+    }
+}
+
+async fn serve_reader(connection: &Connection) {
+    let warn_once_if_behind = async {
+        connection.overflow().await;
+        log::warn!(
+            "an event reader is {} MiB behind, and misses events until it catches up",
+            connection.kind().backlog() >> 20
+        );
+        pending::<()>().await;
+    };
+    let until_closed = async {
+        while connection.read(0).await.unwrap_or(false) {
+            connection.read_state.borrow_mut().unread.clear();
+        }
+    };
+    tokio::select! {
+        _ = connection.keep_writing() => {}
+        () = until_closed => {}
+        () = warn_once_if_behind => {}
+    }
+}

@@ -1,0 +1,176 @@
+//! Applies the effects of a worker's response, and sends its reply once they hold.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use saltern_common::ipc::{Call, Effect, Publication};
+use saltern_common::{Jid, Map, msgpack};
+use tokio::sync::oneshot;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, timeout_at};
+
+use super::Hub;
+use crate::events::Origin;
+use crate::jobs::{ForAbsent, ProbeAnswer};
+use crate::keys::NoticedKey;
+use crate::net::Requester;
+use crate::python::{Caller, Content, Task};
+
+/// Stock `salt` looks its job up in `master_job_cache` as soon as it has the reply. So the reply
+/// waits for the record, but no longer than this.
+const RECORD_DEADLINE: Duration = Duration::from_secs(4);
+
+/// A worker's reply, with what the effects have added to it.
+#[derive(Default)]
+pub(super) struct Reply {
+    /// Without these, the request is left unanswered.
+    bytes: Option<Bytes>,
+    /// The minions that were not sent the request's job, and why.
+    unsent: Map,
+    /// The job, if it was queued and so must be stored before the reply says so.
+    queued_job: Option<Bytes>,
+    /// The records that should be in an external job cache before the reply is sent.
+    records: Vec<oneshot::Receiver<()>>,
+}
+
+impl Reply {
+    fn send(self, requester: Requester) {
+        let Some(mut bytes) = self.bytes else { return };
+        if !self.unsent.is_empty()
+            && let Ok(mut fields) = msgpack::decode_map(&bytes)
+        {
+            fields.set("unsent", self.unsent);
+            bytes = msgpack::encode_map(&fields).into();
+        }
+        let _ = requester.reply.send(bytes);
+    }
+}
+
+impl Hub {
+    /// If an effect fails, the rest are skipped, and the error takes the place of the reply.
+    pub(super) fn apply_effects(
+        &mut self,
+        effects: Vec<Effect>,
+        bytes: Option<Bytes>,
+        reaction_depth: Option<u32>,
+    ) -> Reply {
+        let origin = reaction_depth.map_or(Origin::Request, |depth| Origin::Reaction { depth });
+        let mut reply = Reply { bytes, ..Reply::default() };
+        for effect in effects {
+            if let Err(error) = self.apply(effect, origin, &mut reply) {
+                log::error!("{error:#}");
+                reply.bytes = Some(msgpack::encode(&format!("{error:#}").into()).into());
+                break;
+            }
+        }
+        reply
+    }
+
+    pub(super) fn send_when_stored(&self, mut reply: Reply, requester: Requester) {
+        if reply.records.is_empty() && reply.queued_job.is_none() {
+            return reply.send(requester);
+        }
+        let members = Rc::clone(&self.parts.members);
+        // The effects have been applied, so an upgrade must not carry the request over.
+        let guard = self.parts.gate.guard();
+        spawn_local(async move {
+            let deadline = Instant::now() + RECORD_DEADLINE;
+            if let Some(job) = &reply.queued_job {
+                members.store_queued(job, &mut reply.unsent).await;
+            }
+            for stored in reply.records.drain(..) {
+                let _ = timeout_at(deadline, stored).await;
+            }
+            reply.send(requester);
+            drop(guard);
+        });
+    }
+
+    fn apply(&mut self, effect: Effect, origin: Origin, reply: &mut Reply) -> Result<()> {
+        let parts = &self.parts;
+        match effect {
+            Effect::Fire(event) => parts.bus.relay(&event, origin),
+            Effect::FireReturn { jid, minion, events, record } => {
+                if self.seen_returns.is_first(&jid, &minion) {
+                    self.announce_return(&events, record);
+                }
+            }
+            Effect::Stored(error) => self.storage_error = error,
+
+            Effect::Record(job) => self.record_job(job, reply),
+            Effect::Publish(publication) => self.publish(publication, origin, reply)?,
+            Effect::Run { jid, call } => self.start_runner(jid, call, origin),
+
+            Effect::LearnSession { minion, key } => self.triage.learn(minion, &key),
+            Effect::SignedIn(minion) => parts.members.signed_in(&minion),
+            Effect::KeySeen { minion, digest } => {
+                self.change_key(&minion, NoticedKey::Accepted(digest))?;
+            }
+            Effect::Identify { minion, nonce, clock } => {
+                let answer = ProbeAnswer { minion, nonce, is_proxy: false };
+                parts.members.probe_answered(&answer, clock);
+            }
+            Effect::IdentifyProxy { minion, nonce, clock } => {
+                let answer = ProbeAnswer { minion, nonce, is_proxy: true };
+                parts.members.probe_answered(&answer, clock);
+            }
+            Effect::Leave { minion, notice, clock } => {
+                parts.members.leave_announced(&minion, notice, clock);
+            }
+
+            Effect::PillarChanged(minion) => parts.rollouts.pillar_changed(&minion),
+            Effect::Report { minion, load } => parts.rollouts.hear(&minion, &load),
+        }
+        Ok(())
+    }
+
+    fn announce_return(&self, events: &[Bytes], record: Option<Bytes>) {
+        for event in events {
+            self.parts.bus.relay(event, Origin::Request);
+        }
+        if let Some(record) = record
+            && let Some(cache) = &self.parts.live.running().config().plugins.master_job_cache
+        {
+            self.parts.python.returners.push(cache, Content::Jobs, record);
+        }
+    }
+
+    /// Puts a new job in the external job caches.
+    fn record_job(&self, job: Bytes, reply: &mut Reply) {
+        let running = self.parts.live.running();
+        let plugins = &running.config().plugins;
+        let returners = &self.parts.python.returners;
+        if let Some(cache) = &plugins.ext_job_cache
+            && plugins.ext_job_cache != plugins.master_job_cache
+        {
+            returners.push(cache, Content::Jobs, job.clone());
+        }
+        if let Some(cache) = &plugins.master_job_cache {
+            reply.records.push(returners.push_urgent(cache, Content::Jobs, job));
+        }
+    }
+
+    fn publish(&self, publication: Publication, origin: Origin, reply: &mut Reply) -> Result<()> {
+        if let Origin::Reaction { depth } = origin
+            && let Some(jid) = msgpack::peek(&publication.job, &["jid"])
+        {
+            self.parts.reactor.started(jid, depth);
+        }
+        let for_absent = self.parts.jobs.publish(&publication).context("cannot publish the job")?;
+        reply.unsent = self.parts.members.unsent(&publication, for_absent);
+        reply.queued_job = (for_absent == ForAbsent::Queued).then_some(publication.job);
+        Ok(())
+    }
+
+    fn start_runner(&self, jid: Jid, call: Call, origin: Origin) {
+        let caller = if let Origin::Reaction { depth } = origin {
+            self.parts.reactor.started(jid.as_str().as_bytes(), depth);
+            Caller::Reactor
+        } else {
+            Caller::Client(jid)
+        };
+        self.parts.python.calls.submit(Task::Run(call, caller));
+    }
+}

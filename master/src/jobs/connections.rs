@@ -1,0 +1,106 @@
+//! Finds out whose each connection to the publish port is.
+//!
+//! A subscriber never says who it is. So each is sent a probe, a job with a nonce that only it
+//! receives, and the authenticated return of that job names the minion.
+
+use std::io;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use saltern_common::{MinionId, crypto, msgpack, probe};
+
+use super::rekeying::Outgoing;
+use super::{Jobs, log_failure};
+use crate::net::ConnectionId;
+use crate::sys::clock;
+
+/// Each probe is signed on the hub's thread, which does other work between two lots.
+const PROBES_AT_ONCE: usize = 16;
+
+/// A minion's answer to a probe.
+pub(crate) struct ProbeAnswer {
+    pub(crate) minion: MinionId,
+    pub(crate) nonce: String,
+    /// A proxy minion may share its connection with others.
+    pub(crate) is_proxy: bool,
+}
+
+impl Jobs {
+    pub(crate) fn opened(&self) -> io::Result<ConnectionId> {
+        let secret = crypto::nonce().map_err(io::Error::other)?;
+        Ok(self.delivery.borrow_mut().opened(secret, clock::now()))
+    }
+
+    pub(crate) fn subscribed(&self, connection: ConnectionId) {
+        self.delivery.borrow_mut().subscribed(connection, clock::now());
+    }
+
+    /// Returns the minions whose last connection this was.
+    pub(crate) fn closed(&self, connection: ConnectionId) -> Vec<MinionId> {
+        self.rekeying.borrow_mut().closed(connection, clock::now());
+        self.delivery.borrow_mut().closed(connection)
+    }
+
+    pub(crate) fn signed_in(&self, minion: &MinionId) {
+        let mut delivery = self.delivery.borrow_mut();
+        self.rekeying.borrow_mut().signed_in(delivery.connections_of(minion), clock::now());
+        if self.uses_probes() {
+            delivery.signed_in(minion.clone(), clock::now());
+        }
+    }
+
+    /// Returns the time at which the connection was opened, if the answer identifies one.
+    pub(crate) fn identify(&self, answer: &ProbeAnswer) -> Option<Timestamp> {
+        let mut delivery = self.delivery.borrow_mut();
+        let mut rekeying = self.rekeying.borrow_mut();
+        if answer.nonce == rekeying.nonce() {
+            rekeying.answered(delivery.connections_of(&answer.minion), clock::now());
+            return None;
+        }
+        delivery.identify(&answer.minion, &answer.nonce, answer.is_proxy)
+    }
+
+    /// The minion's key is gone. The next holder of its id inherits no connection and no job.
+    pub(crate) fn forget(&self, minion: &MinionId) -> Result<()> {
+        self.delivery.borrow_mut().forget(minion, &crypto::nonce()?, clock::now());
+        Ok(())
+    }
+
+    pub(crate) fn is_connected(&self, minion: &MinionId) -> bool {
+        self.delivery.borrow().is_connected(minion)
+    }
+
+    /// Whether a minion that went away at `since` may be behind a connection that is unidentified.
+    pub(crate) fn may_be_back(&self, minion: &MinionId, since: Option<Timestamp>) -> bool {
+        !self.uses_probes() || self.delivery.borrow().may_be_back(minion, since)
+    }
+
+    pub(crate) fn has_unprobed_connections(&self) -> bool {
+        self.delivery.borrow().has_unprobed()
+    }
+
+    /// Sends one lot of the probes that are due, and says whether more may be due.
+    pub(crate) fn send_probes(&self) -> bool {
+        if !self.uses_probes() {
+            return false;
+        }
+        let probes = self.delivery.borrow_mut().probes(clock::now(), PROBES_AT_ONCE);
+        for (connection, nonce) in &probes {
+            self.probe(nonce, vec![*connection]);
+        }
+        probes.len() == PROBES_AT_ONCE
+    }
+
+    /// Sends a probe that minions can only answer once they have fetched the new publish key.
+    pub(super) fn probe_for_key(&self, connections: Vec<ConnectionId>) {
+        if !connections.is_empty() {
+            self.probe(&self.rekeying.borrow().nonce(), connections);
+        }
+    }
+
+    fn probe(&self, nonce: &str, connections: Vec<ConnectionId>) {
+        let job = msgpack::encode_map(&probe::job(&self.next_jid(), nonce)).into();
+        let topics = self.broadcast_topic();
+        log_failure(self.publisher.write(&Outgoing { job, topics, connections }));
+    }
+}

@@ -1,0 +1,89 @@
+//! Turns a [`Delivery`] into the structs that are stored or handed over, and back.
+
+use std::collections::BTreeSet;
+
+use super::{Arrival, Delivery, HeldJob, Proxy, Unidentified};
+use crate::format::v1::jobs as wire;
+
+impl Delivery {
+    pub(in crate::jobs) fn with_queued(queued: Vec<wire::HeldJob>) -> Self {
+        Self { held: queued.into_iter().map(unpack_job).collect(), ..Self::default() }
+    }
+
+    /// The queued jobs as they are to be stored, without the minions that are about to get them.
+    pub(in crate::jobs) fn queued(&self) -> Vec<wire::HeldJob> {
+        let mut queued = Vec::new();
+        for held in self.held.iter().filter(|held| held.is_queued) {
+            let mut stored = pack_job(held);
+            stored.minions.retain(|minion, _| !held.releasing.contains(minion));
+            // No connection outlives a restart.
+            stored.proxies.clear();
+            if !stored.minions.is_empty() {
+                queued.push(stored);
+            }
+        }
+        queued
+    }
+
+    pub(in crate::jobs) fn pack(&self) -> wire::Delivery {
+        let mut packed = wire::Delivery {
+            next_id: self.next_id,
+            identified: self.identified.clone(),
+            by_minion: self.by_minion.clone(),
+            held: self.held.iter().map(pack_job).collect(),
+            ..wire::Delivery::default()
+        };
+        for (id, connection) in &self.unidentified {
+            let connection = wire::Unidentified {
+                opened: connection.opened,
+                secret: connection.secret.clone(),
+                next_probe: connection.next_probe,
+                probes_sent: connection.probes_sent,
+            };
+            packed.unidentified.insert(*id, connection);
+        }
+        for (id, Proxy { secret, minions }) in &self.proxies {
+            let proxy = wire::Proxy { secret: secret.clone(), minions: minions.clone() };
+            packed.proxies.insert(*id, proxy);
+        }
+        for (minion, arrival) in &self.arriving {
+            packed.arriving.insert(minion.clone(), (arrival.signed_in, arrival.first_connection));
+        }
+        packed
+    }
+
+    pub(in crate::jobs) fn unpack(packed: wire::Delivery) -> Self {
+        let mut delivery = Self {
+            next_id: packed.next_id,
+            identified: packed.identified,
+            by_minion: packed.by_minion,
+            ..Self::with_queued(packed.held)
+        };
+        for (id, connection) in packed.unidentified {
+            let wire::Unidentified { opened, secret, next_probe, probes_sent } = connection;
+            let connection = Unidentified { opened, secret, next_probe, probes_sent };
+            delivery.unidentified.insert(id, connection);
+        }
+        for (id, wire::Proxy { secret, minions }) in packed.proxies {
+            delivery.proxies.insert(id, Proxy { secret, minions });
+        }
+        for (minion, (signed_in, first_connection)) in packed.arriving {
+            delivery.arriving.insert(minion, Arrival { signed_in, first_connection });
+        }
+        delivery
+    }
+}
+
+fn pack_job(held: &HeldJob) -> wire::HeldJob {
+    wire::HeldJob {
+        job: held.job.clone(),
+        until: held.until,
+        is_queued: held.is_queued,
+        minions: held.minions.clone(),
+        proxies: held.proxies.clone(),
+    }
+}
+
+fn unpack_job(wire::HeldJob { job, until, is_queued, minions, proxies }: wire::HeldJob) -> HeldJob {
+    HeldJob { job, until, is_queued, minions, proxies, releasing: BTreeSet::new() }
+}

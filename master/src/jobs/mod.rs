@@ -1,0 +1,191 @@
+//! The one way out for a job, whoever starts it.
+//!
+//! | Step | File |
+//! |---|---|
+//! | Find out whose each connection is | [`connections`] |
+//! | Choose a job's connections, and hold it for minions that are away | [`delivery`], [`queue`] |
+//! | Hold it back from minions that have yet to fetch a new publish key | [`rekeying`] |
+//! | Give it its serial, seal it and write it | [`publisher`] |
+//!
+//! The master's own jobs for whole targets begin in [`own`] and [`pillar_refresh`].
+
+mod connections;
+mod delivery;
+pub(crate) mod own;
+mod pillar_refresh;
+mod publisher;
+mod queue;
+mod rekeying;
+#[cfg(test)]
+pub(crate) mod testing;
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use jiff::Timestamp;
+use saltern_common::ipc::{Keys, Publication};
+use saltern_common::{Jid, JidSequence, Map, MinionId, msgpack, topic};
+
+pub(crate) use connections::ProbeAnswer;
+use delivery::Delivery;
+pub(crate) use pillar_refresh::PillarRefresher;
+pub(crate) use publisher::Publisher;
+use rekeying::{Outgoing, Rekeying};
+
+use crate::events::Bus;
+use crate::format::v1::jobs as wire;
+use crate::metrics::Metrics;
+use crate::shared::LiveConfig;
+use crate::sys::clock;
+
+pub(crate) struct Jobs {
+    live: LiveConfig,
+    metrics: Metrics,
+    bus: Bus,
+    publisher: Publisher,
+    jids: RefCell<JidSequence>,
+    delivery: RefCell<Delivery>,
+    rekeying: RefCell<Rekeying>,
+    /// Whether a job was queued, or has expired, since this was last taken.
+    has_queue_changed: Cell<bool>,
+}
+
+/// What [`Jobs::publish`] did for the expected minions that are not connected.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ForAbsent {
+    Queued,
+    NotQueued,
+}
+
+impl Jobs {
+    pub(crate) fn new(
+        live: LiveConfig,
+        metrics: Metrics,
+        bus: Bus,
+        publisher: Publisher,
+    ) -> Rc<Self> {
+        Rc::new(Self {
+            live,
+            metrics,
+            bus,
+            publisher,
+            jids: RefCell::default(),
+            delivery: RefCell::default(),
+            rekeying: RefCell::default(),
+            has_queue_changed: Cell::new(false),
+        })
+    }
+
+    /// Reserves `count` jids, a microsecond apart, and returns the time of the first.
+    pub(crate) fn reserve_jids(&self, count: u32) -> Timestamp {
+        self.jids.borrow_mut().reserve(Timestamp::now(), count)
+    }
+
+    pub(crate) fn next_jid(&self) -> Jid {
+        Jid::at(self.reserve_jids(1))
+    }
+
+    /// Sends a job that a worker has checked and recorded.
+    pub(crate) fn publish(&self, publication: &Publication) -> Result<ForAbsent> {
+        let route = self.delivery.borrow_mut().route(publication, clock::now());
+        let route = route.context("too many jobs are queued")?;
+        if route.is_queued {
+            self.has_queue_changed.set(true);
+        }
+        self.send(Outgoing {
+            job: publication.job.clone(),
+            topics: publication.topics.clone(),
+            connections: route.connections,
+        })?;
+        self.metrics.jobs.inc();
+        Ok(if route.is_queued { ForAbsent::Queued } else { ForAbsent::NotQueued })
+    }
+
+    /// Sends a job that no other minion may read. It goes down no unidentified connection, unless
+    /// probes are off, since then no connection is ever identified.
+    pub(crate) fn send_privately(&self, minion: &MinionId, job: &Map) {
+        let job = msgpack::encode_map(job).into();
+        let topics = self.broadcast_topic();
+        if self.uses_probes() {
+            let connections = self.delivery.borrow().connections_of(minion).to_vec();
+            log_failure(self.send(Outgoing { job, topics, connections }));
+            self.metrics.jobs.inc();
+            return;
+        }
+        log_failure(self.publish(&Publication {
+            job,
+            topics,
+            expected: vec![minion.clone()],
+            possible: Vec::new(),
+            queue: None,
+            wants_report: false,
+        }));
+    }
+
+    /// Seals every later job with the new publish key.
+    pub(crate) fn rotate(&self, keys: &Keys) -> Result<()> {
+        self.publisher.rotate(keys)?;
+        let first_new = self.delivery.borrow().next_id();
+        let unanswered = self.rekeying.borrow_mut().rotated(first_new, clock::now());
+        self.probe_for_key(unanswered);
+        Ok(())
+    }
+
+    /// Sends the jobs that have waited for a new publish key, and are due by `time`.
+    pub(crate) fn release_rekeyed(&self, time: Timestamp) {
+        let released = self.rekeying.borrow_mut().release(time);
+        for outgoing in released {
+            log_failure(self.publisher.write(&outgoing));
+        }
+    }
+
+    pub(crate) fn uses_probes(&self) -> bool {
+        self.live.running().config().saltern.probes
+    }
+
+    pub(crate) fn connection_count(&self) -> usize {
+        self.publisher.subscribers.len()
+    }
+
+    pub(crate) fn is_flushed(&self) -> bool {
+        self.publisher.subscribers.is_flushed()
+    }
+
+    fn send(&self, mut outgoing: Outgoing) -> Result<()> {
+        if self.uses_probes() {
+            let delivery = self.delivery.borrow();
+            let is_identified = |connection| delivery.is_identified(connection);
+            let to_probe =
+                self.rekeying.borrow_mut().hold_back(&mut outgoing, is_identified, clock::now());
+            self.probe_for_key(to_probe);
+        }
+        self.publisher.write(&outgoing)
+    }
+
+    fn broadcast_topic(&self) -> Option<Vec<String>> {
+        self.live.running().config().zmq_filtering.then(topic::broadcast)
+    }
+
+    pub(crate) fn pack(&self) -> (wire::Delivery, wire::Rekeying, wire::Jids) {
+        let jids = wire::Jids { last_microsecond: self.jids.borrow().last_microsecond() };
+        (self.delivery.borrow().pack(), self.rekeying.borrow().pack(), jids)
+    }
+
+    pub(crate) fn unpack(
+        &self,
+        delivery: wire::Delivery,
+        rekeying: wire::Rekeying,
+        jids: &wire::Jids,
+    ) {
+        self.delivery.replace(Delivery::unpack(delivery));
+        self.rekeying.replace(Rekeying::unpack(rekeying));
+        self.jids.replace(JidSequence::after(jids.last_microsecond));
+    }
+}
+
+fn log_failure<T>(sent: Result<T>) {
+    if let Err(error) = sent {
+        log::error!("cannot publish a job: {error:#}");
+    }
+}

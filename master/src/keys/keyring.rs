@@ -1,0 +1,121 @@
+//! The publish key, the session secret and the serial. They are stored, so that not even a crash
+//! makes the fleet sign in again.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
+
+use anyhow::Result;
+use jiff::Timestamp;
+use saltern_common::MinionId;
+use saltern_common::crypto::{SealingKey, Secret};
+use saltern_common::ipc::Keys;
+
+use crate::format::v1::keyring as wire;
+use crate::state::{RecordKind, Store};
+
+pub(super) const RECORD: RecordKind =
+    RecordKind { name: "keyring", version: 1, if_lost: "minions will sign in again" };
+
+#[derive(Clone)]
+pub(super) struct Keyring {
+    publish_key: Secret,
+    session_secret: Secret,
+    epoch: u64,
+    pub(super) rotated_at: Timestamp,
+    /// No job has had a higher serial.
+    pub(super) serials_reserved: u64,
+    /// The minions that may know the publish key. When one of them goes, the key must go too.
+    pub(super) holders: BTreeSet<MinionId>,
+    /// The digest of each holder's own key, so that another key under the same id is noticed.
+    pub(super) digests: BTreeMap<MinionId, String>,
+    /// The directory in which the holders' keys were found.
+    pub(super) directory: Option<DirectoryId>,
+    /// When each minion went missing whose key was in an earlier directory, and may be restored.
+    pub(super) missing: BTreeMap<MinionId, Timestamp>,
+    pub(super) rotation_owed: bool,
+}
+
+/// Tells a directory from another that has taken its name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct DirectoryId {
+    pub(super) inode: u64,
+    pub(super) created: Option<SystemTime>,
+}
+
+/// Whether the stored keyring can be read, and knows of a minion. This changes nothing.
+pub(crate) fn has_holders(store: &Store) -> bool {
+    store.record::<wire::Keyring>(RECORD).peek().is_some_and(|ring| !ring.holders.is_empty())
+}
+
+impl Keyring {
+    pub(super) fn generate() -> Result<Self> {
+        Ok(Self {
+            publish_key: SealingKey::generate()?.key_string(),
+            session_secret: SealingKey::generate()?.key_string(),
+            epoch: 1,
+            rotated_at: Timestamp::now(),
+            serials_reserved: 0,
+            holders: BTreeSet::new(),
+            digests: BTreeMap::new(),
+            directory: None,
+            missing: BTreeMap::new(),
+            rotation_owed: false,
+        })
+    }
+
+    /// Returns a copy with a new publish key.
+    pub(super) fn rotated(&self) -> Result<Self> {
+        Ok(Self {
+            publish_key: SealingKey::generate()?.key_string(),
+            epoch: self.epoch + 1,
+            rotated_at: Timestamp::now(),
+            rotation_owed: false,
+            ..self.clone()
+        })
+    }
+
+    pub(super) fn keys(&self, master_pem: Secret) -> Keys {
+        Keys {
+            master_pem,
+            publish_key: self.publish_key.clone(),
+            session_secret: self.session_secret.clone(),
+            epoch: self.epoch,
+        }
+    }
+}
+
+impl From<Keyring> for wire::Keyring {
+    fn from(ring: Keyring) -> Self {
+        let directory = |DirectoryId { inode, created }| wire::Directory { inode, created };
+        Self {
+            publish_key: ring.publish_key,
+            session_secret: ring.session_secret,
+            epoch: ring.epoch,
+            rotated_at: ring.rotated_at,
+            serials_reserved: ring.serials_reserved,
+            holders: ring.holders,
+            digests: ring.digests,
+            directory: ring.directory.map(directory),
+            missing: ring.missing,
+            rotation_owed: ring.rotation_owed,
+        }
+    }
+}
+
+impl From<wire::Keyring> for Keyring {
+    fn from(ring: wire::Keyring) -> Self {
+        let directory = |wire::Directory { inode, created }| DirectoryId { inode, created };
+        Self {
+            publish_key: ring.publish_key,
+            session_secret: ring.session_secret,
+            epoch: ring.epoch,
+            rotated_at: ring.rotated_at,
+            serials_reserved: ring.serials_reserved,
+            holders: ring.holders,
+            digests: ring.digests,
+            directory: ring.directory.map(directory),
+            missing: ring.missing,
+            rotation_owed: ring.rotation_owed,
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! The master's own key, the publish key, and the minions that may know it.
+
+mod accepted;
+pub(crate) mod identity;
+mod keyring;
+mod rotator;
+mod serials;
+
+pub(crate) use keyring::has_holders;
+pub(crate) use rotator::{KeyRotator, KeyUpdate, NoticedKey};
+pub(crate) use serials::Serials;

@@ -1,0 +1,71 @@
+//! Turns the [`Table`] into the structs that are stored or handed over, and back.
+
+use std::collections::BTreeMap;
+
+use saltern_common::MinionId;
+
+use super::{Entry, Leave, LinkState, Table};
+use crate::format::v1::members as wire;
+
+impl Table {
+    pub(in crate::members) fn pack(&self) -> BTreeMap<MinionId, wire::Member> {
+        self.members.iter().map(|(id, entry)| (id.clone(), entry.pack())).collect()
+    }
+
+    /// The states of the connections are not stored, because they outlive only an upgrade.
+    pub(in crate::members) fn pack_links(&self) -> Vec<wire::Link> {
+        let pack = |entry: &Entry| match entry.link {
+            LinkState::Up => wire::Link::Up,
+            LinkState::Closed(at) => wire::Link::Closed(at),
+            LinkState::Down => wire::Link::Down,
+            LinkState::Awaited => wire::Link::Awaited,
+        };
+        self.members.values().map(pack).collect()
+    }
+
+    /// After a restart there are no `links`, and every member is awaited.
+    pub(in crate::members) fn unpack(
+        members: BTreeMap<MinionId, wire::Member>,
+        links: Vec<wire::Link>,
+    ) -> Self {
+        let mut table = Self::default();
+        let mut links = links.into_iter();
+        for (id, member) in members {
+            let link = match links.next() {
+                Some(wire::Link::Up) => LinkState::Up,
+                Some(wire::Link::Closed(at)) => LinkState::Closed(at),
+                Some(wire::Link::Down) => LinkState::Down,
+                Some(wire::Link::Awaited) | None => LinkState::Awaited,
+            };
+            table.members.insert(id, Entry::unpack(member, link));
+        }
+        table
+    }
+}
+
+impl Entry {
+    fn pack(&self) -> wire::Member {
+        let pack_leave =
+            |Leave { taken, reason, expected_back }| wire::Leave { taken, reason, expected_back };
+        wire::Member {
+            status: self.status,
+            since: self.since,
+            leave: self.leave.clone().map(pack_leave),
+            tags: self.tags.clone(),
+            returned: self.returned_at,
+        }
+    }
+
+    fn unpack(member: wire::Member, link: LinkState) -> Self {
+        let unpack_leave =
+            |wire::Leave { taken, reason, expected_back }| Leave { taken, reason, expected_back };
+        Self {
+            status: member.status,
+            since: member.since,
+            leave: member.leave.map(unpack_leave),
+            tags: member.tags,
+            returned_at: member.returned,
+            link,
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Who asks for a reload, and for what kind.
+
+use std::os::fd::OwnedFd;
+
+use bytes::Bytes;
+use crossbeam_channel::Sender;
+use saltern_common::ipc::Generation;
+use saltern_protocol::{ReloadReport, UpgradeReport};
+use tokio::sync::oneshot;
+
+use crate::shared::CommandError;
+use crate::upgrade::UpgradeRequest;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Reload,
+    /// A reload only if the files have been edited since they were last read. So a rollback holds,
+    /// and a broken file is rejected once.
+    IfEdited,
+    DryRun,
+    /// A reload of an earlier generation: the chosen one, or else the one before.
+    Rollback(Option<Generation>),
+}
+
+/// What set a reload off, or made the first generation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Trigger {
+    Start,
+    LastGood,
+    Signal,
+    Watch,
+    Command,
+    Rollback,
+}
+
+pub(super) struct Requester {
+    pub(super) trigger: Trigger,
+    pub(super) user: Option<String>,
+    pub(super) reply: Option<oneshot::Sender<Findings>>,
+}
+
+/// What a reload has found.
+#[derive(Clone)]
+pub(crate) struct Findings {
+    pub(crate) report: ReloadReport,
+    /// The settings that a dry run found valid, as msgpack.
+    pub(crate) rehearsed_settings: Option<Bytes>,
+}
+
+/// Lets the API ask things of the reloader's thread.
+#[derive(Clone)]
+pub(crate) struct ReloadHandle {
+    pub(super) reloads: Sender<(Kind, Requester)>,
+    pub(super) upgrades: Sender<UpgradeRequest>,
+}
+
+impl Trigger {
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Start => "start",
+            Self::LastGood => "last-good",
+            Self::Signal => "signal",
+            Self::Watch => "watch",
+            Self::Command => "command",
+            Self::Rollback => "rollback",
+        }
+    }
+}
+
+impl Requester {
+    /// A requester that is no user, and waits for no reply.
+    pub(super) fn anonymous(trigger: Trigger) -> Self {
+        Self { trigger, user: None, reply: None }
+    }
+}
+
+impl ReloadHandle {
+    pub(crate) async fn reload(
+        &self,
+        kind: Kind,
+        trigger: Trigger,
+        user: String,
+    ) -> Result<Findings, CommandError> {
+        let (sender, reply) = oneshot::channel();
+        let requester = Requester { trigger, user: Some(user), reply: Some(sender) };
+        if self.reloads.try_send((kind, requester)).is_err() {
+            return Err(CommandError::Busy("too many reloads are waiting; try again".into()));
+        }
+        reply.await.map_err(|_| CommandError::Stopping)
+    }
+
+    /// Returns only if the upgrade is refused. Otherwise the next binary answers on `connection`.
+    pub(crate) async fn upgrade(
+        &self,
+        connection: Option<OwnedFd>,
+    ) -> Result<UpgradeReport, CommandError> {
+        let (refusal, report) = oneshot::channel();
+        if self.upgrades.try_send(UpgradeRequest { connection, refusal }).is_err() {
+            return Err(CommandError::Busy("another upgrade is waiting".into()));
+        }
+        report.await.map_err(|_| CommandError::Stopping)
+    }
+}

@@ -1,0 +1,277 @@
+//! Builds each part of the master with the handles that it uses, and starts their tasks.
+//!
+//! This is the only file that knows every part.
+
+use std::io;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
+use saltern_common::lock;
+use tokio::net::TcpStream;
+use tokio::sync::mpsc;
+use tokio::task::spawn_local;
+use tokio_util::sync::CancellationToken;
+
+use super::resources::Resources;
+use crate::api::{Api, Backend, Threads};
+use crate::batches::{BatchEvents, Batches};
+use crate::duties::Duties;
+use crate::events::{Bus, EventReturners, EventSockets, Reactor, Subscriber};
+use crate::git::Fetcher;
+use crate::hub::{self, Hub, Parts, Senders};
+use crate::jobs::{Jobs, PillarRefresher, Publisher};
+use crate::members::Members;
+use crate::metrics::Metrics;
+use crate::net::{Fanout, Listeners, Network, Outlets};
+use crate::periodic::{Heartbeat, Housekeeping, JobExpiry, RootEvents};
+use crate::python::{
+    Calls, EngineKind, Engines, HostKeepAlive, PluginWatch, Python, ReturnerQueues,
+};
+use crate::reload::{FilesSeen, LastReload, Reloader, ReloaderThread, Reporter};
+use crate::rollouts::Rollouts;
+use crate::shared::{ConfigSource, LiveConfig, Running, UpgradeGate};
+use crate::state::Store;
+use crate::sys::dirs::private_dir;
+use crate::sys::signals::Signals;
+use crate::sys::tasks::TaskGroup;
+use crate::workers::Processes;
+use crate::{control, http};
+
+/// A master whose parts are built, and which serves nobody yet.
+pub(super) struct Master {
+    pub(super) source: ConfigSource,
+    pub(super) hub: Hub,
+    pub(super) parts: Rc<Parts>,
+    senders: Senders,
+    store: Store,
+    git: Fetcher,
+    batch_events: BatchEvents,
+    listeners: Listeners,
+    http_connections: mpsc::Receiver<TcpStream>,
+    /// These tasks run for as long as the master does.
+    tasks: TaskGroup,
+}
+
+impl Master {
+    pub(super) async fn assemble(
+        source: ConfigSource,
+        live: LiveConfig,
+        stop: CancellationToken,
+        Resources { listeners, fds, store, rotator, remotes }: Resources,
+    ) -> Result<Self> {
+        let (senders, inbox) = hub::channels();
+        let metrics = Metrics::new();
+        let gate = UpgradeGate::default();
+        let git = Fetcher::new(remotes, live.clone(), senders.events.clone());
+        let python = python(&live, &metrics, &gate, &senders);
+
+        let event_sockets = EventSockets::new(live.clone(), metrics.clone());
+        let batch_events = BatchEvents::new(metrics.clone(), gate.clone());
+        let reactor = Reactor::new(live.clone(), metrics.clone());
+        let bus_subscribers: Vec<Rc<dyn Subscriber>> = vec![
+            event_sockets.clone(),
+            Rc::new(batch_events.clone()),
+            Rc::new(EventReturners { live: live.clone(), queues: python.returners.clone() }),
+            reactor.clone(),
+        ];
+        let bus = Bus::new(live.clone(), bus_subscribers);
+
+        let keys = rotator.keys();
+        let subscribers = Rc::<Fanout>::default();
+        let serials = rotator.serials().clone();
+        let publisher =
+            Publisher::new(live.clone(), metrics.clone(), &keys, serials, subscribers.clone())?;
+        let jobs = Jobs::new(live.clone(), metrics.clone(), bus.clone(), publisher);
+        let refresher = PillarRefresher::new(live.clone(), senders.requests.clone());
+
+        let workers = senders.workers.clone();
+        let members =
+            Members::new(live.clone(), gate.clone(), &store, bus.clone(), jobs.clone(), workers);
+        let workers = senders.workers.clone();
+        let rollouts = Rollouts::new(
+            live.clone(),
+            metrics.clone(),
+            &store,
+            bus.clone(),
+            jobs.clone(),
+            workers,
+            members.clone(),
+        );
+
+        let (http, http_connections) = http::channel();
+        let requests = senders.requests.clone();
+        let outlets = Outlets { requests, subscribers, watcher: members.clone(), http };
+        let network = Network::new(live.clone(), metrics.clone(), stop.clone(), outlets);
+
+        let socket_dir = private_dir(&live.running().config().sock_dir);
+        let processes = Processes::listen(&socket_dir, senders.worker_events.clone()).await?;
+        let tasks = TaskGroup::new(&stop);
+        let parts = Rc::new(Parts {
+            live,
+            stop,
+            metrics,
+            gate,
+            fds,
+            network,
+            rotator: Arc::new(Mutex::new(rotator)),
+            python,
+            bus,
+            event_sockets,
+            reactor,
+            jobs,
+            refresher,
+            members,
+            rollouts,
+        });
+        let hub = Hub::new(parts.clone(), inbox, processes, keys);
+        Ok(Self {
+            source,
+            hub,
+            parts,
+            senders,
+            store,
+            git,
+            batch_events,
+            listeners,
+            http_connections,
+            tasks,
+        })
+    }
+
+    /// Reads what the master before this one has stored.
+    pub(super) fn load_records(&self) -> Result<()> {
+        self.parts.members.load(&lock(&self.parts.rotator).accepted())?;
+        self.parts.rollouts.load()
+    }
+
+    pub(super) fn start_tasks(&self) -> Result<()> {
+        let Parts { stop, members, refresher, reactor, .. } = &*self.parts;
+        spawn_local(members.clone().run(stop.clone()));
+        spawn_local(members.clone().keep_saved());
+        spawn_local(refresher.clone().run(stop.clone()));
+        spawn_local(reactor.clone().follow_map_file());
+        self.parts.event_sockets.accept(&self.parts.fds, &self.parts.bus)?;
+        Ok(self.start_periodic_threads()?)
+    }
+
+    fn start_periodic_threads(&self) -> io::Result<()> {
+        let Parts { stop, gate, python, .. } = &*self.parts;
+
+        let mut heartbeat = Heartbeat::new(self.senders.hub.clone(), stop.clone());
+        self.repeat("health", move |running| heartbeat.run(running.config()))?;
+        let mut housekeeping = Housekeeping::default();
+        self.repeat("housekeeping", move |running| housekeeping.run(running.config()))?;
+        let mut expiry = JobExpiry::new();
+        self.repeat("expiry", move |running| expiry.run(running.config()))?;
+        let mut root_events = RootEvents::new(gate.clone(), self.senders.events.clone());
+        self.repeat("root events", move |running| root_events.run(running.config()))?;
+
+        let rotator = self.parts.rotator.clone();
+        let key_updates = self.senders.keys.clone();
+        self.repeat("keys", move |running| lock(&rotator).watch(running.config(), &key_updates))?;
+
+        let git = self.git.clone();
+        self.tasks.repeat("remotes", move || git.fetch_due())?;
+        let git = self.git.clone();
+        self.tasks.repeat("git copies", move || git.mend_salts_copies())?;
+
+        let mut plugin_watch = PluginWatch::new();
+        self.repeat("plug-in watch", move |running| plugin_watch.run(running))?;
+        let python = python.clone();
+        let tasks = self.tasks.clone();
+        let mut keep_alive = HostKeepAlive::new();
+        self.repeat("plug-ins", move |running| {
+            python.calls.start_waiting();
+            python.engines.reconcile(&tasks)?;
+            keep_alive.run(running)
+        })
+    }
+
+    /// Repeats `step` on a thread of its own, each time with the generation that is then in force.
+    fn repeat(
+        &self,
+        name: &'static str,
+        mut step: impl FnMut(&Running) -> Result<()> + Send + 'static,
+    ) -> io::Result<()> {
+        let live = self.parts.live.clone();
+        self.tasks.repeat(name, move || step(&live.running()))
+    }
+
+    pub(super) fn duties(&self) -> Duties {
+        Duties {
+            live: self.parts.live.clone(),
+            rollouts: self.parts.rollouts.clone(),
+            scheduler: self.parts.python.scheduler.clone(),
+            rotator: self.parts.rotator.clone(),
+            key_updates: self.senders.keys.clone(),
+        }
+    }
+
+    /// Opens the master to minions, signals and commands, and returns the hub that serves them.
+    pub(super) fn open(
+        self,
+        signals: Signals,
+        binary: PathBuf,
+        last_reload: LastReload,
+        seen: &FilesSeen,
+    ) -> Result<Hub> {
+        let Self { source, parts, senders, git, .. } = self;
+        let Parts { live, stop, metrics, gate, .. } = &*parts;
+        parts.network.listen(&self.listeners);
+
+        // A reload that was asked for before now has been waiting in its channel.
+        let hub = senders.hub.clone();
+        let reloader =
+            Reloader::new(source.clone(), live.clone(), hub, git.clone(), self.listeners, seen);
+        let reporter = Reporter {
+            live: live.clone(),
+            stop: stop.clone(),
+            metrics: metrics.clone(),
+            events: senders.events.clone(),
+            last_reload: last_reload.clone(),
+        };
+        let reloader = ReloaderThread::spawn(reloader, reporter, signals, binary, seen)?;
+
+        let api = Api::start(Backend {
+            source,
+            live: live.clone(),
+            metrics: metrics.clone(),
+            store: self.store,
+            git,
+            python: parts.python.clone(),
+            members: parts.members.clone(),
+            rollouts: parts.rollouts.clone(),
+            hub: senders.hub,
+            reloader,
+            last_reload,
+            threads: Threads::default(),
+        });
+        control::serve(&parts.fds, &api)?;
+        spawn_local(http::serve(self.http_connections, api));
+
+        let batches = Batches {
+            live: live.clone(),
+            metrics: metrics.clone(),
+            gate: gate.clone(),
+            incoming: self.batch_events,
+            events: senders.events,
+            workers: senders.workers,
+        };
+        batches.start(&self.tasks)?;
+        Ok(self.hub)
+    }
+}
+
+fn python(live: &LiveConfig, metrics: &Metrics, gate: &UpgradeGate, senders: &Senders) -> Python {
+    let events = senders.events.clone();
+    let replies = senders.python.clone();
+    let calls = Calls::new(live.clone(), metrics.clone(), gate.clone(), events, replies);
+    Python {
+        returners: ReturnerQueues::new(live.clone(), metrics.clone(), gate.clone()),
+        engines: Engines::new(EngineKind::Configured, live.clone(), calls.clone()),
+        scheduler: Engines::new(EngineKind::Scheduler, live.clone(), calls.clone()),
+        calls,
+    }
+}

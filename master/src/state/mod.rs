@@ -1,0 +1,154 @@
+//! The records that the master keeps across restarts.
+//!
+//! A [`Record`] has a [`Revision`], and a write names the revision that it replaces. So a writer
+//! that has fallen behind cannot undo the work of another. Each record is one file of [`file`].
+
+mod file;
+mod writer;
+
+use std::collections::HashMap;
+use std::marker::PhantomData;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use saltern_common::lock;
+use saltern_config::Config;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(crate) use writer::Writer;
+
+use crate::sys::dirs::private_dir;
+
+/// The records of one master.
+#[derive(Clone)]
+pub(crate) struct Store {
+    dir: PathBuf,
+    revisions: Arc<Mutex<HashMap<&'static str, SharedRevision>>>,
+}
+
+/// Describes one record.
+#[derive(Clone, Copy)]
+pub(crate) struct RecordKind {
+    pub(crate) name: &'static str,
+    /// The version of its format.
+    pub(crate) version: u64,
+    /// What the operator is told to expect if the record is found damaged.
+    pub(crate) if_lost: &'static str,
+}
+
+/// Counts the writes to a record. The lock on `cachedir` keeps other processes from writing, so
+/// the count lives in memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Revision(u64);
+
+/// Every handle on a record shares this, and holds the lock while it reads or writes.
+type SharedRevision = Arc<Mutex<Revision>>;
+
+/// A handle on one record. Its methods wait for the disk, so the hub uses a [`Writer`].
+pub(crate) struct Record<T> {
+    kind: RecordKind,
+    path: PathBuf,
+    revision: SharedRevision,
+    value: PhantomData<fn(T) -> T>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum PutError {
+    #[error("{0} was changed by another writer")]
+    Conflict(&'static str),
+    #[error("{0:#}")]
+    Disk(anyhow::Error),
+}
+
+impl Store {
+    pub(crate) fn new(config: &Config) -> Self {
+        Self { dir: private_dir(&config.cachedir), revisions: Arc::default() }
+    }
+
+    pub(crate) fn record<T>(&self, kind: RecordKind) -> Record<T> {
+        Record {
+            kind,
+            path: self.dir.join(kind.name).with_extension("json"),
+            revision: Arc::clone(lock(&self.revisions).entry(kind.name).or_default()),
+            value: PhantomData,
+        }
+    }
+
+    /// The files that were found damaged, and that nobody has removed yet.
+    pub(crate) fn set_aside(&self) -> Vec<PathBuf> {
+        file::set_aside(&self.dir)
+    }
+}
+
+impl<T: Serialize + DeserializeOwned> Record<T> {
+    pub(crate) fn revision(&self) -> Revision {
+        *lock(&self.revision)
+    }
+
+    /// A record that is damaged is set aside, and then counts as missing.
+    pub(crate) fn get(&self) -> anyhow::Result<(Option<T>, Revision)> {
+        let revision = lock(&self.revision);
+        Ok((file::read(&self.path, self.kind)?, *revision))
+    }
+
+    /// Returns the value if it can be read, and changes nothing if it cannot.
+    pub(crate) fn peek(&self) -> Option<T> {
+        serde_json::from_slice(&std::fs::read(&self.path).ok()?).ok()
+    }
+
+    /// Stores `value` if the record is still at `expected`. Once this returns the new revision,
+    /// the value would survive a power loss.
+    pub(crate) fn put_if(&self, expected: Revision, value: &T) -> Result<Revision, PutError> {
+        let mut revision = lock(&self.revision);
+        if *revision != expected {
+            return Err(PutError::Conflict(self.kind.name));
+        }
+        file::write(&self.path, self.kind.version, value).map_err(PutError::Disk)?;
+        revision.0 += 1;
+        Ok(*revision)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+    use crate::shared::testing::live_config;
+
+    type Counts = BTreeMap<String, u64>;
+
+    const COUNTS: RecordKind = RecordKind { name: "counts", version: 1, if_lost: "" };
+
+    fn counts(count: u64) -> Counts {
+        [("count".into(), count)].into()
+    }
+
+    #[test]
+    fn a_writer_that_has_fallen_behind_changes_nothing() {
+        let (live, _root) = live_config("");
+        let store = Store::new(live.running().config());
+        let first = store.record::<Counts>(COUNTS);
+        let second = store.record::<Counts>(COUNTS);
+        let (missing, start) = first.get().unwrap();
+        assert_eq!(missing, None);
+
+        let next = second.put_if(start, &counts(1)).unwrap();
+        assert!(matches!(first.put_if(start, &counts(2)), Err(PutError::Conflict("counts"))));
+        let (stored, revision) = first.get().unwrap();
+        assert_eq!((stored.unwrap()["count"], revision), (1, next));
+    }
+
+    #[test]
+    fn a_failed_write_can_be_tried_again_at_the_same_revision() {
+        let (live, _root) = live_config("");
+        let record = Store::new(live.running().config()).record::<Counts>(COUNTS);
+        let start = record.revision();
+        std::fs::create_dir(&record.path).unwrap();
+        assert!(matches!(record.put_if(start, &counts(1)), Err(PutError::Disk(_))));
+
+        std::fs::remove_dir(&record.path).unwrap();
+        assert_ne!(record.put_if(start, &counts(1)).unwrap(), start);
+    }
+}

@@ -1,0 +1,41 @@
+//! Where the master keeps its own files.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use saltern_config::Config;
+use saltern_config::settings::LogTarget;
+use saltern_store::disk::{self, At, PRIVATE_DIR, SHARED_DIR};
+
+/// The directories under `cachedir` that Salt's commands expect to find.
+pub(crate) const CACHE_DIRS: [&str; 4] = ["jobs", "proc", "syndics", "tokens"];
+
+/// The directory of saltern's own files, under `cachedir` or under `sock_dir`.
+pub(crate) fn private_dir(parent: &Path) -> PathBuf {
+    parent.join("saltern")
+}
+
+/// The directory in which each plug-in host has its code and settings.
+pub(crate) fn hosts_dir(config: &Config) -> PathBuf {
+    private_dir(&config.cachedir).join("hosts")
+}
+
+/// The directories that are created before the switch to `user`, each with its setting and mode.
+pub(crate) fn top_dirs(config: &Config) -> Vec<(&'static str, &Path, u32)> {
+    let mut dirs = vec![
+        ("pki_dir", &*config.pki_dir, PRIVATE_DIR),
+        ("cachedir", &config.cachedir, SHARED_DIR),
+        ("sock_dir", &config.sock_dir, SHARED_DIR),
+    ];
+    if let Some(LogTarget::File(path)) = &config.log_file
+        && let Some(dir) = path.parent()
+    {
+        dirs.push(("log_file", dir, SHARED_DIR));
+    }
+    dirs
+}
+
+pub(crate) fn set_mode(path: &Path, mode: u32) -> disk::Result<()> {
+    fs::set_permissions(path, fs::Permissions::from_mode(mode)).at(path)
+}

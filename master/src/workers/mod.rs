@@ -1,0 +1,10 @@
+//! The worker processes: which of them gets each request, and how the master asks them things.
+
+mod client;
+pub(crate) mod impact;
+mod pool;
+mod processes;
+
+pub(crate) use client::WorkerClient;
+pub(crate) use pool::{Action, Death, Pool, Ticket, WorkerId};
+pub(crate) use processes::{Processes, WorkerEvent};
