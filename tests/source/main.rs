@@ -1,5 +1,6 @@
 //! Rules for the Rust source that rustfmt and clippy cannot check.
 
+mod layers;
 mod style;
 
 use std::path::{Path, PathBuf};
