@@ -1,3 +1,5 @@
+//! Render errors. Each says whether Salt would fail too.
+
 use std::fmt;
 
 /// Why a file did not render. The cause never quotes a value, which might be secret.
@@ -6,32 +8,41 @@ pub struct Error {
     pub file: Option<String>,
     pub line: Option<usize>,
     pub cause: String,
-    /// Salt might render this, and we cannot say to what. Otherwise Salt fails here too.
+    /// Whether the file is outside the subset that saltern renders, so that Salt might render it.
+    /// If this is false, Salt fails here too.
     pub outside: bool,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    /// Makes an error for something that fails in Salt too.
     pub(crate) fn new(cause: impl Into<String>) -> Self {
         Self { file: None, line: None, cause: cause.into(), outside: false }
     }
 
-    pub(crate) fn outside(what: impl fmt::Display) -> Self {
+    /// Makes an error for something that only Salt can render.
+    pub(crate) fn unsupported(what: impl fmt::Display) -> Self {
         Self { outside: true, ..Self::new(format!("saltern cannot render {what}")) }
     }
 
-    /// Keeps the place that is known already, which is the more exact one.
+    /// Adds the file and the line, unless the error has a place already, which is more exact.
     pub(crate) fn at(mut self, file: &str, line: Option<usize>) -> Self {
         if self.file.is_none() {
-            (self.file, self.line) = (Some(file.into()), line);
+            self.file = Some(file.into());
+            self.line = line;
         }
         self
     }
+
+    /// Leaves the file to Salt, for a failure that Salt might not have.
+    pub(crate) fn into_unsupported(self) -> Self {
+        Self { outside: true, ..self }
+    }
 }
 
-pub(crate) fn outside<T>(what: impl fmt::Display) -> Result<T> {
-    Err(Error::outside(what))
+pub(crate) fn unsupported<T>(what: impl fmt::Display) -> Result<T> {
+    Err(Error::unsupported(what))
 }
 
 impl fmt::Display for Error {

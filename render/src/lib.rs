@@ -1,7 +1,7 @@
 //! Pillar without Python: top files, SLS files, and a strict subset of Jinja.
 //!
-//! The rule throughout is Salt's result or none. Whatever is not known to behave exactly as in
-//! Salt fails as [`Error::outside`] the subset.
+//! This crate gives Salt's result or none. Whatever is not known to behave exactly as in Salt is
+//! *refused*: it fails with an error that has [`Error::outside`] set, and only Salt can render it.
 
 mod error;
 mod jinja;
@@ -18,16 +18,18 @@ pub use reaction::{Rendered, refusable_prints, render_reaction, vet_reaction};
 pub use sls::first_use_of_python;
 pub use syntax::{Syntax, jinja_syntax_error};
 
-/// The stack that [`compile`] needs at its nesting limits. Only the pages it touches take memory.
+/// The stack that [`compile`] needs at its nesting limits. Only the pages that are touched take
+/// memory.
 pub const STACK_SIZE: usize = 64 << 20;
 
 /// Where templates come from. Paths are relative to an environment's root.
 pub trait FileSource {
-    /// In order, each with whether it has any directory.
+    /// Returns the environments in order, each with whether it has any directory.
     fn environments(&self) -> Vec<(&str, bool)>;
 
-    /// `None` if there is no such file.
+    /// Returns the content of a file, or `None` if there is no such file.
     fn read(&self, environment: &str, path: &str) -> io::Result<Option<Vec<u8>>>;
 
+    /// Returns the path of every file in an environment.
     fn list(&self, environment: &str) -> io::Result<Vec<String>>;
 }

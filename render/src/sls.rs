@@ -1,15 +1,16 @@
-//! One SLS file through its renderers.
+//! Runs one SLS file through its renderers.
 
-use saltern_common::{Map, Value, map, text};
+use saltern_common::{Map, Value, map, python, text};
 use saltern_config::Config;
 use saltern_config::yaml::{self, Shared};
 
 use crate::FileSource;
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 use crate::jinja::{self, Budget, Whitespace};
 
-/// Salt's renderers read these, and ours do not.
-const OF_SALTS_RENDERERS: [&str; 3] = ["allow_undefined", "disable_renders", "use_yamlloader_old"];
+/// Salt's renderers read these settings, and ours do not.
+const UNSUPPORTED_SETTINGS: [&str; 3] =
+    ["allow_undefined", "disable_renders", "use_yamlloader_old"];
 
 /// What stays the same for all the files rendered for one minion, or for one event.
 pub(crate) struct Renderer<'a> {
@@ -17,16 +18,27 @@ pub(crate) struct Renderer<'a> {
     pub(crate) source: &'a dyn FileSource,
     pub(crate) salt: jinja::Salt<'a>,
     pub(crate) budget: Budget,
-    /// For a reaction.
+    /// Only a reaction has a guard.
     pub(crate) guard: Option<jinja::Guard>,
 }
 
 pub(crate) struct File {
     pub(crate) environment: String,
     pub(crate) path: String,
-    /// Empty for a top file.
+    /// The dotted SLS name, which is empty for a top file.
     pub(crate) sls: String,
     pub(crate) content: Vec<u8>,
+}
+
+/// A chain of renderers that saltern has.
+struct Pipeline {
+    has_jinja: bool,
+    format: Format,
+}
+
+enum Format {
+    Yaml,
+    Json,
 }
 
 impl Renderer<'_> {
@@ -40,7 +52,7 @@ impl Renderer<'_> {
         }))
     }
 
-    /// `a.b` is `a/b.sls`, or else `a/b/init.sls`.
+    /// Looks for the SLS `a.b` in `a/b.sls`, and then in `a/b/init.sls`.
     pub(crate) fn find(&self, environment: &str, sls: &str) -> Result<Option<File>> {
         let stem = sls.replace('.', "/");
         match self.read(environment, &format!("{stem}.sls"), sls)? {
@@ -53,6 +65,7 @@ impl Renderer<'_> {
         self.render_shared(file, variables).map(|document| document.value)
     }
 
+    /// Renders a file, and also says which of its maps are shared through YAML aliases.
     pub(crate) fn render_shared(&self, file: &File, variables: &Map) -> Result<Shared> {
         self.run_renderers(file, variables).map_err(|error| error.at(&file.path, None))
     }
@@ -63,8 +76,9 @@ impl Renderer<'_> {
         if source.trim().is_empty() {
             return Ok(empty());
         }
-        let (with_jinja, format) = self.pipeline(&source)?;
-        let rendered = if with_jinja {
+
+        let pipeline = self.pipeline(&source)?;
+        let rendered = if pipeline.has_jinja {
             let mut globals = file.variables();
             globals.extend(variables.clone());
             let template = jinja::Template {
@@ -76,33 +90,32 @@ impl Renderer<'_> {
         } else {
             source.clone()
         };
-        let parsed = match format {
-            "json" => parse_json(
-                rendered
-                    .strip_prefix("#!")
-                    .map_or(&*rendered, |rest| rest.split_once('\n').map_or("", |(_, rest)| rest)),
-            )
-            .map(Shared::from),
-            _ => yaml::parse_shared(&rendered).map_err(of_yaml),
+
+        let parsed = match pipeline.format {
+            Format::Json => parse_json(without_shebang(&rendered)).map(Shared::from),
+            Format::Yaml => yaml::parse_shared(&rendered).map_err(from_yaml_error),
         };
         let note = if rendered == source { "" } else { " (the line is that of the rendered text)" };
         let document = parsed.map_err(|error| {
             Error { cause: error.cause + note, ..error }.at(&file.path, error.line)
         })?;
+
         if let Some(guard) = &self.guard {
             guard.keep_model(rendered);
         }
         Ok(if document.value.is_truthy() { document } else { empty() })
     }
 
-    fn pipeline(&self, source: &str) -> Result<(bool, &'static str)> {
+    fn pipeline(&self, source: &str) -> Result<Pipeline> {
         let names = renderer_names(self.config, source);
         let settings = self.salt.settings;
-        if let Some(name) = OF_SALTS_RENDERERS.iter().find(|name| settings.field(name).is_truthy())
+        if let Some(name) =
+            UNSUPPORTED_SETTINGS.iter().find(|name| settings.field(name).is_truthy())
         {
-            return outside(format!("with `{name}`"));
+            return unsupported(format!("with `{name}`"));
         }
-        // Salt takes no pattern in this list, only the very names.
+
+        // Salt takes only exact names in this list, and no patterns.
         let allowed = settings.field("renderer_whitelist");
         let is_allowed = |name: &str| {
             !allowed.is_truthy()
@@ -114,16 +127,17 @@ impl Renderer<'_> {
                 || self.config.renderer_blacklist.iter().any(|rule| rule.may_match(name))
         };
         if let Some(name) = names.iter().find(|name| is_barred(name)) {
-            return outside(format!(
+            return unsupported(format!(
                 "with `{name}`, which `renderer_whitelist` or `renderer_blacklist` bars"
             ));
         }
+
         match names[..] {
-            ["jinja", "yaml"] => Ok((true, "yaml")),
-            ["jinja", "json"] => Ok((true, "json")),
-            ["yaml"] => Ok((false, "yaml")),
-            ["json"] => Ok((false, "json")),
-            _ => outside(format!("with `{}`", names.join("|"))),
+            ["jinja", "yaml"] => Ok(Pipeline { has_jinja: true, format: Format::Yaml }),
+            ["jinja", "json"] => Ok(Pipeline { has_jinja: true, format: Format::Json }),
+            ["yaml"] => Ok(Pipeline { has_jinja: false, format: Format::Yaml }),
+            ["json"] => Ok(Pipeline { has_jinja: false, format: Format::Json }),
+            _ => unsupported(format!("with `{}`", names.join("|"))),
         }
     }
 
@@ -133,15 +147,11 @@ impl Renderer<'_> {
         } else {
             &self.config.jinja_sls_env.0
         };
-        if let Some(other) = options
-            .keys()
-            .find(|key| !matches!(key.as_str(), Some("trim_blocks" | "lstrip_blocks")))
-        {
-            return outside(format!(
-                "with the Jinja option {}",
-                saltern_common::python::repr(other)
-            ));
+        let is_known = |key: &Value| matches!(key.as_str(), Some("trim_blocks" | "lstrip_blocks"));
+        if let Some(other) = options.keys().find(|key| !is_known(key)) {
+            return unsupported(format!("with the Jinja option {}", python::repr(other)));
         }
+
         Ok(Whitespace {
             trim_blocks: self.config.jinja_trim_blocks || options.field("trim_blocks").is_truthy(),
             lstrip_blocks: self.config.jinja_lstrip_blocks
@@ -151,6 +161,7 @@ impl Renderer<'_> {
 }
 
 impl File {
+    /// Returns the variables by which Salt tells a template where it is.
     fn variables(&self) -> Map {
         let path = if self.sls.is_empty() {
             self.path.rsplit('/').next().unwrap_or_default()
@@ -158,6 +169,7 @@ impl File {
             &self.path
         };
         let dir = path.rsplit_once('/').map_or("", |(dir, _)| dir);
+
         let mut variables = jinja::location(path, dir);
         variables.extend(map! {
             "saltenv" => &self.environment,
@@ -171,7 +183,7 @@ impl File {
     }
 }
 
-/// Those that the first line names, or else the default ones.
+/// Returns the renderers that the first line names, or else the default ones.
 pub(crate) fn renderer_names<'a>(config: &'a Config, source: &'a str) -> Vec<&'a str> {
     let shebang = source
         .lines()
@@ -185,13 +197,20 @@ pub(crate) fn renderer_names<'a>(config: &'a Config, source: &'a str) -> Vec<&'a
     }
 }
 
+fn without_shebang(text: &str) -> &str {
+    if !text.starts_with("#!") {
+        return text;
+    }
+    text.split_once('\n').map_or("", |(_, rest)| rest)
+}
+
 pub(crate) fn read(
     source: &dyn FileSource,
     environment: &str,
     path: &str,
 ) -> Result<Option<Vec<u8>>> {
     source.read(environment, path).map_err(|error| {
-        Error::outside(format!("a file that it cannot read: {error}")).at(path, None)
+        Error::unsupported(format!("a file that it cannot read: {error}")).at(path, None)
     })
 }
 
@@ -201,10 +220,10 @@ pub(crate) fn decode(content: &[u8], path: &str) -> Result<String> {
 }
 
 pub(crate) fn parse_yaml(text: &str) -> Result<Value> {
-    yaml::parse(text).map_err(of_yaml)
+    yaml::parse(text).map_err(from_yaml_error)
 }
 
-fn of_yaml(error: yaml::Error) -> Error {
+fn from_yaml_error(error: yaml::Error) -> Error {
     Error { file: None, line: Some(error.line), cause: error.message, outside: error.unsupported }
 }
 
@@ -212,39 +231,47 @@ pub(crate) fn parse_json(text: &str) -> Result<Value> {
     if text.trim().is_empty() {
         return Ok(Value::Nil);
     }
+
     // Python also reads `NaN` and numbers of any size.
     let is_long_number = |run: &str| run.len() > 18;
     if text.contains("NaN")
         || text.contains("Infinity")
         || text.split(|c: char| !c.is_ascii_digit()).any(is_long_number)
     {
-        return outside("JSON that may hold a number beyond 64 bits, or one that is not finite");
+        return unsupported(
+            "JSON that may hold a number beyond 64 bits, or one that is not finite",
+        );
     }
+
     let json = serde_json::from_str(text).map_err(|error| Error {
         line: Some(error.line()),
         ..Error::new(format!("not valid JSON: {error}"))
-    });
-    Ok(Value::from_json(&json?))
+    })?;
+    Ok(Value::from_json(&json))
 }
 
-/// The first line that plainly needs Python, and what on it does. This only looks at the text, so
-/// it cannot find everything, nor tell whether that line is ever reached.
+/// Returns the first line that plainly needs Python, and the renderer or function that needs it.
+///
+/// This only looks at the text, so it cannot find every use, nor tell whether a line is reached.
 pub fn first_use_of_python(content: &str) -> Option<(usize, String)> {
+    let mut lines = content.trim_start_matches('\u{feff}').lines().enumerate();
+    lines.find_map(|(index, line)| Some((index + 1, use_of_python(index, line)?)))
+}
+
+fn use_of_python(index: usize, line: &str) -> Option<String> {
     const NATIVE_RENDERERS: [&str; 5] = ["jinja", "yaml", "json", "yaml_jinja", "json_jinja"];
     const NATIVE_FUNCTIONS: [&str; 4] =
         ["grains.get", "grains.item", "grains.filter_by", "pillar.get"];
-    let on_line = |index: usize, line: &str| {
-        if let Some(pipe) =
-            line.strip_prefix("#!").filter(|rest| index == 0 && !rest.starts_with('/'))
-        {
-            let foreign =
-                pipe.split('|').map(str::trim).find(|name| !NATIVE_RENDERERS.contains(name));
-            return foreign.map(|name| format!("the renderer `{name}`"));
-        }
-        let mut names =
-            line.split("salt[").skip(1).filter_map(|rest| rest.split(['\'', '"']).nth(1));
-        names.find(|name| !NATIVE_FUNCTIONS.contains(name)).map(|name| format!("`salt['{name}']`"))
-    };
-    let mut lines = content.trim_start_matches('\u{feff}').lines().enumerate();
-    lines.find_map(|(index, line)| Some((index + 1, on_line(index, line)?)))
+
+    if index == 0
+        && let Some(pipe) = line.strip_prefix("#!")
+        && !pipe.starts_with('/')
+    {
+        let name = pipe.split('|').map(str::trim).find(|name| !NATIVE_RENDERERS.contains(name))?;
+        return Some(format!("the renderer `{name}`"));
+    }
+
+    let mut names = line.split("salt[").skip(1).filter_map(|rest| rest.split(['\'', '"']).nth(1));
+    let name = names.find(|name| !NATIVE_FUNCTIONS.contains(name))?;
+    Some(format!("`salt['{name}']`"))
 }

@@ -1,4 +1,4 @@
-//! What can be told of a file without rendering it.
+//! What is known about a file's syntax without rendering it.
 
 use minijinja::machinery::{parse, tokenize};
 use minijinja::syntax::SyntaxConfig;
@@ -8,9 +8,9 @@ use saltern_config::Config;
 use crate::{jinja, sls};
 
 /// Salt has these tags in forms that our parser does not know.
-const SALTS_TAGS: [&str; 4] = ["profile", "import_yaml", "import_json", "import_text"];
+const SALT_TAGS: [&str; 4] = ["profile", "import_yaml", "import_json", "import_text"];
 
-/// Which parser first has a say about a file.
+/// The first parser that could reject a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Syntax {
     /// The text reaches the YAML parser as it is.
@@ -21,12 +21,14 @@ pub enum Syntax {
 }
 
 impl Syntax {
+    /// Finds the syntax of `source` from its renderers and the settings.
     pub fn of(config: &Config, settings: &Map, source: &str) -> Self {
         let mut options = config.jinja_env.0.keys().chain(config.jinja_sls_env.0.keys());
         let is_usual_jinja = !source.contains("#jinja2:")
             && options.all(|key| matches!(key.as_str(), Some("trim_blocks" | "lstrip_blocks")));
         let has_tags = ["{{", "{%", "{#"].iter().any(|mark| source.contains(mark));
         let is_usual_yaml = !settings.field("use_yamlloader_old").is_truthy();
+
         match sls::renderer_names(config, source)[..] {
             ["jinja", ..] if !is_usual_jinja => Self::Other,
             ["jinja", ..] if has_tags => Self::Jinja,
@@ -36,16 +38,18 @@ impl Syntax {
     }
 }
 
-/// The line at which saltern's Jinja parser gives up, and why. Salt's reads a little more.
+/// Returns the line at which saltern's Jinja parser gives up, and why. Salt's parser accepts a
+/// little more.
 pub fn jinja_syntax_error(source: &str) -> Option<(Option<usize>, String)> {
     let syntax = SyntaxConfig::builder().build().ok()?;
     let error = match jinja::standardize(source, "", &syntax) {
         Ok(standard) => parse(&standard, "", syntax).err()?,
-        // It also refuses some Jinja that is sound.
+        // `standardize` also refuses some valid Jinja, so only the tokenizer's errors count.
         Err(_) => tokenize(source, false, syntax).find_map(Result::err)?,
     };
+
     let cause = error.detail().unwrap_or("unexpected input");
     let unknown_tag = cause.strip_prefix("unknown statement ");
-    let is_salts = unknown_tag.is_some_and(|tag| SALTS_TAGS.contains(&tag));
-    (!is_salts).then(|| (error.line(), cause.into()))
+    let is_salt_tag = unknown_tag.is_some_and(|tag| SALT_TAGS.contains(&tag));
+    (!is_salt_tag).then(|| (error.line(), cause.into()))
 }

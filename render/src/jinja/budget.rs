@@ -3,14 +3,15 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use crate::error::{Result, outside};
+use crate::error::{Result, unsupported};
 
 pub(crate) const MAX_DEPTH: usize = 200;
 const MAX_TIME: Duration = Duration::from_secs(10);
-/// For all the text and all the collections that are made, kept or not.
-const MAX_BYTES: usize = 256 << 20;
-/// For one text or one collection, the output among them.
-const MAX_PIECE: usize = 16 << 20;
+/// The limit for all the texts and collections that are made, whether or not they are kept.
+const MAX_TOTAL_BYTES: usize = 256 << 20;
+/// The limit for one text or one collection. The output counts as one text.
+const MAX_VALUE_BYTES: usize = 16 << 20;
+/// The size at which one item of a collection is counted.
 pub(crate) const ITEM_BYTES: usize = 32;
 
 pub(crate) struct Budget {
@@ -24,10 +25,11 @@ impl Budget {
         Self { deadline: Instant::now() + MAX_TIME, bytes: Cell::new(0), steps: Cell::new(0) }
     }
 
+    /// Counts one step of work, and fails if the time is up. The clock is read only now and then.
     pub(crate) fn step(&self) -> Result<()> {
         self.steps.set(self.steps.get() + 1);
         if self.steps.get().is_multiple_of(64) && Instant::now() > self.deadline {
-            return outside(format!(
+            return unsupported(format!(
                 "a pillar that takes more than {} seconds",
                 MAX_TIME.as_secs()
             ));
@@ -35,21 +37,26 @@ impl Budget {
         Ok(())
     }
 
+    /// Counts `bytes` of new data, and fails if there is too much.
     pub(crate) fn spend(&self, bytes: usize) -> Result<()> {
         check_size(bytes)?;
         self.bytes.set(self.bytes.get() + bytes);
-        if self.bytes.get() > MAX_BYTES {
-            outside(format!("a pillar that takes more than {} MiB to make", MAX_BYTES >> 20))
+        if self.bytes.get() > MAX_TOTAL_BYTES {
+            unsupported(format!(
+                "a pillar that takes more than {} MiB to make",
+                MAX_TOTAL_BYTES >> 20
+            ))
         } else {
             Ok(())
         }
     }
 }
 
-/// To be asked before making anything whose size a template controls.
+/// Refuses a value that is too large. Call this before making anything whose size a template
+/// controls.
 pub(super) fn check_size(bytes: usize) -> Result<()> {
-    if bytes > MAX_PIECE {
-        outside(format!("a text or list of more than {} MiB", MAX_PIECE >> 20))
+    if bytes > MAX_VALUE_BYTES {
+        unsupported(format!("a text or list of more than {} MiB", MAX_VALUE_BYTES >> 20))
     } else {
         Ok(())
     }

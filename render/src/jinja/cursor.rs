@@ -1,18 +1,18 @@
-//! Python's iterators, which read each item only when it is asked for. So they see what a
-//! template has changed in the meantime.
+//! Python's iterators. They read each item only when it is asked for, so they see what a template
+//! has changed in the meantime.
 
 use std::vec;
 
 use saltern_common::Value;
 
 use super::budget::{ITEM_BYTES, MAX_DEPTH, check_size};
+use super::collections::Stage;
 use super::object::{Dict, List, Object};
-use super::sequences::Stage;
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 
 #[derive(Clone)]
 pub(super) enum Cursor {
-    /// Over something that cannot change.
+    /// The items of something that cannot change.
     Fixed(vec::IntoIter<Object>),
     Forward {
         items: List,
@@ -25,12 +25,13 @@ pub(super) enum Cursor {
     Entries {
         entries: Dict,
         view: fn(&Value, &Object) -> Object,
-        /// The size of the dict at the start, and the keys to come with their places in it.
+        /// The size of the dict at the start.
         size: usize,
+        /// The keys to come, each with its index in the dict.
         keys: vec::IntoIter<(usize, Value)>,
     },
-    /// `map`, `select` or one of their kin.
-    Through(Box<Cursor>, Stage),
+    /// A lazy filter, such as `map` or `select`, over another cursor.
+    Staged(Box<Cursor>, Stage),
 }
 
 impl Cursor {
@@ -48,9 +49,9 @@ impl Cursor {
             Object::List(items) => Self::Forward { items: items.clone(), next: 0 },
             Object::Dict(entries) => of_dict(entries, |key, _| key.into()),
             Object::View(entries, view) => of_dict(entries, *view),
-            Object::Stream(stream) => stream
+            Object::Generator(generator) => generator
                 .take()
-                .ok_or_else(|| Error::outside("a second use of an iterator (add `| list`)"))?,
+                .ok_or_else(|| Error::unsupported("a second use of an iterator (add `| list`)"))?,
             _ => Self::Fixed(collection.items()?.into_iter()),
         })
     }
@@ -66,23 +67,24 @@ impl Cursor {
         })
     }
 
-    pub(super) fn through(self, stage: Stage) -> Result<Self> {
+    pub(super) fn with_stage(self, stage: Stage) -> Result<Self> {
         let sources = std::iter::successors(Some(&self), |cursor| match cursor {
-            Self::Through(source, _) => Some(source),
+            Self::Staged(source, _) => Some(source),
             _ => None,
         });
         if sources.count() > MAX_DEPTH {
-            return outside(format!("a chain of more than {MAX_DEPTH} iterators"));
+            return unsupported(format!("a chain of more than {MAX_DEPTH} iterators"));
         }
-        Ok(Self::Through(Box::new(self), stage))
+        Ok(Self::Staged(Box::new(self), stage))
     }
 
     pub(super) fn advance(&mut self) -> Result<Option<Object>> {
         match self {
             Self::Fixed(items) => Ok(items.next()),
             Self::Forward { items, next } => {
+                let item = items.borrow().get(*next).cloned();
                 *next += 1;
-                Ok(items.borrow().get(*next - 1).cloned())
+                Ok(item)
             }
             Self::Backward { remaining: 0, .. } => Ok(None),
             Self::Backward { items, remaining } => {
@@ -91,7 +93,7 @@ impl Cursor {
             }
             Self::Entries { entries, view, size, keys } => {
                 let entries = entries.borrow();
-                let refusal = || outside("a loop over a dict whose keys have changed");
+                let refusal = || unsupported("a loop over a dict whose keys have changed");
                 if entries.len() != *size {
                     return refusal();
                 }
@@ -101,7 +103,7 @@ impl Cursor {
                     _ => refusal(),
                 }
             }
-            Self::Through(source, stage) => {
+            Self::Staged(source, stage) => {
                 while let Some(item) = source.advance()? {
                     if let Some(output) = stage.apply(item)? {
                         return Ok(Some(output));
@@ -112,22 +114,25 @@ impl Cursor {
         }
     }
 
-    /// All the items that are left.
+    /// Returns all the items that are left.
     pub(super) fn drain(mut self) -> Result<Vec<Object>> {
-        let is_new = self.makes_items();
+        let makes_items = self.makes_items();
         let mut items = Vec::new();
         let mut size = 0;
         while let Some(item) = self.advance()? {
-            size += if is_new { item.shallow_size().max(ITEM_BYTES) } else { 0 };
-            check_size(size)?;
+            if makes_items {
+                size += item.shallow_size().max(ITEM_BYTES);
+                check_size(size)?;
+            }
             items.push(item);
         }
         Ok(items)
     }
 
+    /// Whether the items are new values, which take memory of their own.
     fn makes_items(&self) -> bool {
         match self {
-            Self::Through(source, stage) => {
+            Self::Staged(source, stage) => {
                 matches!(stage, Stage::Filter(_)) || source.makes_items()
             }
             _ => false,

@@ -2,19 +2,24 @@
 
 use std::rc::Rc;
 
-use minijinja::machinery::ast::{BinOpKind, Call, CallArg, CompareOpKind, Expr, UnaryOpKind};
+use minijinja::machinery::ast::{
+    BinOp, BinOpKind, Call, CallArg, Compare, CompareOpKind, Expr, UnaryOpKind,
+};
 use minijinja::value::ValueKind;
 use saltern_common::python;
 
-use super::arguments::{Arguments, given};
+use super::arguments::Arguments;
 use super::object::Object;
 use super::{Evaluator, Scope, filters, methods, operators, predicates, sequences};
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 
 const FUNCTIONS: [&str; 4] = ["range", "dict", "namespace", "raise"];
-/// Defined in Salt, so not to be taken for undefined.
-const OTHER_GLOBALS: &str = "lipsum cycler joiner show_full_context proxy tplpath tplroot tmplpath renderers context \
-    grains pillar odict loop caller varargs kwargs self super _pillar_rend argline fileclient";
+/// Salt defines these names, so they must not be taken for undefined.
+const OTHER_GLOBALS: &str = "lipsum cycler joiner show_full_context proxy tplpath tplroot tmplpath \
+    renderers context grains pillar odict loop caller varargs kwargs self super _pillar_rend \
+    argline fileclient";
+/// Jinja's sandbox has this limit.
+const MAX_RANGE: usize = 100_000;
 
 impl<'a> Evaluator<'a, '_> {
     pub(super) fn evaluate(&mut self, expression: &'a Expr<'a>) -> Result<Object> {
@@ -24,26 +29,28 @@ impl<'a> Evaluator<'a, '_> {
                 expression,
                 Expr::Var(_) | Expr::GetAttr(_) | Expr::GetItem(_) | Expr::IfExpr(_)
             );
-            this.renderer.budget.spend(if is_new { value.shallow_size() } else { 0 })?;
+            let new_bytes = if is_new { value.shallow_size() } else { 0 };
+            this.renderer.budget.spend(new_bytes)?;
             Ok(value)
         });
-        value.map_err(|error| self.place(error, expression))
+        value.map_err(|error| self.at_line_of(error, expression))
     }
 
-    pub(super) fn holds(&mut self, condition: &'a Expr<'a>) -> Result<bool> {
-        self.evaluate(condition)?.truth().map_err(|error| self.place(error, condition))
+    pub(super) fn is_true(&mut self, condition: &'a Expr<'a>) -> Result<bool> {
+        self.evaluate(condition)?.truth().map_err(|error| self.at_line_of(error, condition))
     }
 
     fn expression(&mut self, expression: &'a Expr<'a>) -> Result<Object> {
         match expression {
             Expr::Var(variable) => self.variable(variable.id),
             Expr::Const(constant) => literal(&constant.value),
-            Expr::List(list) => Ok(Object::list(self.each(&list.items)?)),
-            Expr::Tuple(tuple) => Ok(Object::Tuple(self.each(&tuple.items)?.into())),
+            Expr::List(list) => Ok(Object::list(self.evaluate_all(&list.items)?)),
+            Expr::Tuple(tuple) => Ok(Object::Tuple(self.evaluate_all(&tuple.items)?.into())),
             Expr::Map(map) => {
-                let keys =
-                    self.each(&map.keys)?.iter().map(Object::as_key).collect::<Result<Vec<_>>>()?;
-                Ok(Object::dict(keys.into_iter().zip(self.each(&map.values)?)))
+                let keys = self.evaluate_all(&map.keys)?;
+                let keys = keys.iter().map(Object::as_key).collect::<Result<Vec<_>>>()?;
+                let values = self.evaluate_all(&map.values)?;
+                Ok(Object::dict(keys.into_iter().zip(values)))
             }
             Expr::UnaryOp(unary) => match (&unary.op, self.evaluate(&unary.expr)?) {
                 (UnaryOpKind::Not, operand) => Ok((!operand.truth()?).into()),
@@ -52,75 +59,77 @@ impl<'a> Evaluator<'a, '_> {
                     operators::binary(&BinOpKind::Sub, &Object::Int(0), &operand)
                 }
             },
-            Expr::BinOp(binary) => match (&binary.op, self.evaluate(&binary.left)?) {
-                (BinOpKind::ScAnd, left) => {
-                    if left.truth()? {
-                        self.evaluate(&binary.right)
-                    } else {
-                        Ok(left)
-                    }
+            Expr::BinOp(binary) => self.binary(binary),
+            Expr::Compare(chain) => self.comparison_chain(chain).map(Into::into),
+            Expr::IfExpr(choice) => {
+                if self.is_true(&choice.test_expr)? {
+                    self.evaluate(&choice.true_expr)
+                } else if let Some(otherwise) = &choice.false_expr {
+                    self.evaluate(otherwise)
+                } else {
+                    Ok(Object::Blank)
                 }
-                (BinOpKind::ScOr, left) => {
-                    if left.truth()? {
-                        Ok(left)
-                    } else {
-                        self.evaluate(&binary.right)
-                    }
-                }
-                (operator, left) => {
-                    operators::binary(operator, &left, &self.evaluate(&binary.right)?)
-                }
-            },
-            Expr::Compare(chain) => {
-                let mut left = self.evaluate(&chain.expr)?;
-                for link in &chain.ops {
-                    let right = self.evaluate(&link.expr)?;
-                    let (operator, expected) = comparison(&link.op);
-                    if operators::binary(&operator, &left, &right)?.truth()? != expected {
-                        return Ok(false.into());
-                    }
-                    left = right;
-                }
-                Ok(true.into())
             }
-            Expr::IfExpr(choice) if self.holds(&choice.test_expr)? => {
-                self.evaluate(&choice.true_expr)
-            }
-            Expr::IfExpr(choice) => choice
-                .false_expr
-                .as_ref()
-                .map_or(Ok(Object::Blank), |otherwise| self.evaluate(otherwise)),
             Expr::Filter(_) => self.filter_chain(expression, Object::Blank),
             Expr::Test(test) => {
                 let subject = self.evaluate(&test.expr)?;
-                predicates::apply(&subject, self.arguments(test.name, &test.args)?).map(Into::into)
+                let arguments = self.arguments(test.name, &test.args)?;
+                predicates::apply(&subject, arguments).map(Into::into)
             }
             Expr::GetAttr(lookup) => {
-                self.evaluate(&lookup.expr).and_then(|holder| self.attribute(&holder, lookup.name))
+                let holder = self.evaluate(&lookup.expr)?;
+                self.attribute(&holder, lookup.name)
             }
             Expr::GetItem(lookup) => {
-                match (self.evaluate(&lookup.expr)?, self.evaluate(&lookup.subscript_expr)?) {
-                    (holder @ (Object::Salt(_) | Object::Opts | Object::Module(_)), key) => {
+                let holder = self.evaluate(&lookup.expr)?;
+                let key = self.evaluate(&lookup.subscript_expr)?;
+                match holder {
+                    Object::Salt(_) | Object::Opts | Object::Module(_) => {
                         self.attribute(&holder, key.as_text()?)
                     }
-                    (holder, key) => sequences::item(&holder, &key),
+                    _ => sequences::item(&holder, &key),
                 }
             }
             Expr::Slice(slice) => {
                 let subject = self.evaluate(&slice.expr)?;
-                let mut bound = |bound: &'a Option<Expr<'a>>| {
-                    given(bound.as_ref().map(|bound| self.evaluate(bound)).transpose()?)
-                        .map(|bound| bound.as_int())
-                        .transpose()
-                };
-                sequences::slice(
-                    &subject,
-                    bound(&slice.start)?,
-                    bound(&slice.stop)?,
-                    bound(&slice.step)?.unwrap_or(1),
-                )
+                let start = self.slice_bound(slice.start.as_ref())?;
+                let stop = self.slice_bound(slice.stop.as_ref())?;
+                let step = self.slice_bound(slice.step.as_ref())?.unwrap_or(1);
+                sequences::slice(&subject, start, stop, step)
             }
             Expr::Call(call) => self.call(call),
+        }
+    }
+
+    fn binary(&mut self, binary: &'a BinOp<'a>) -> Result<Object> {
+        let left = self.evaluate(&binary.left)?;
+        match &binary.op {
+            // As in Python, `and` and `or` give the operand that decides the result.
+            BinOpKind::ScAnd if !left.truth()? => Ok(left),
+            BinOpKind::ScOr if left.truth()? => Ok(left),
+            BinOpKind::ScAnd | BinOpKind::ScOr => self.evaluate(&binary.right),
+            operator => operators::binary(operator, &left, &self.evaluate(&binary.right)?),
+        }
+    }
+
+    /// Evaluates a chain such as `a < b < c`, up to the first comparison that is false.
+    fn comparison_chain(&mut self, chain: &'a Compare<'a>) -> Result<bool> {
+        let mut left = self.evaluate(&chain.expr)?;
+        for link in &chain.ops {
+            let right = self.evaluate(&link.expr)?;
+            if !compare(&link.op, &left, &right)? {
+                return Ok(false);
+            }
+            left = right;
+        }
+        Ok(true)
+    }
+
+    fn slice_bound(&mut self, bound: Option<&'a Expr<'a>>) -> Result<Option<i128>> {
+        let Some(bound) = bound else { return Ok(None) };
+        match self.evaluate(bound)? {
+            Object::None => Ok(None),
+            value => value.as_int().map(Some),
         }
     }
 
@@ -132,7 +141,7 @@ impl<'a> Evaluator<'a, '_> {
             None => block,
         };
         let arguments = self.arguments(filter.name, &filter.args)?;
-        self.filter(&input, arguments).map_err(|error| self.place(error, chain))
+        self.filter(&input, arguments).map_err(|error| self.at_line_of(error, chain))
     }
 
     fn filter(&mut self, input: &Object, arguments: Arguments) -> Result<Object> {
@@ -143,8 +152,10 @@ impl<'a> Evaluator<'a, '_> {
         if applied != "yaml" {
             return filters::apply(input, arguments);
         }
+
         self.inherited.check_dump(input)?;
-        filters::apply(self.block_text(input).as_ref().unwrap_or(input), arguments)
+        let plain_text = self.block_text(input);
+        filters::apply(plain_text.as_ref().unwrap_or(input), arguments)
     }
 
     pub(super) fn call(&mut self, call: &'a Call<'a>) -> Result<Object> {
@@ -157,27 +168,17 @@ impl<'a> Evaluator<'a, '_> {
                 holder @ (Object::Salt(_) | Object::Module(_)) => {
                     self.attribute(&holder, method.name)?
                 }
-                holder => {
-                    let before = holder.shallow_size();
-                    if methods::may_change(&holder, method.name) {
-                        self.inherited.check_change(&holder)?;
-                        self.changes += 1;
-                    }
-                    let result = methods::call(&holder, self.arguments(method.name, &call.args)?)?;
-                    return self
-                        .renderer
-                        .budget
-                        .spend(holder.shallow_size().saturating_sub(before))
-                        .map(|()| result);
-                }
+                holder => return self.call_method(&holder, method.name, &call.args),
             },
             other => self.evaluate(other)?,
         };
+
         match &callee {
-            Object::Macro(index) => self
-                .arguments(self.macros[*index].definition.name, &call.args)
-                .and_then(|arguments| self.call_macro(*index, arguments)),
-            Object::Function(name) => function(self.arguments(name, &call.args)?),
+            Object::Macro(index) => {
+                let arguments = self.arguments(self.macros[*index].definition.name, &call.args)?;
+                self.call_macro(*index, arguments)
+            }
+            Object::Function(name) => call_function(self.arguments(name, &call.args)?),
             Object::Salt(name) => {
                 let arguments = self.arguments(name, &call.args)?;
                 self.call_salt(arguments)
@@ -186,7 +187,25 @@ impl<'a> Evaluator<'a, '_> {
         }
     }
 
-    /// Innermost first.
+    fn call_method(
+        &mut self,
+        holder: &Object,
+        name: &str,
+        written: &'a [CallArg<'a>],
+    ) -> Result<Object> {
+        let size_before = holder.shallow_size();
+        if methods::may_change(holder, name) {
+            self.inherited.check_change(holder)?;
+            self.changes += 1;
+        }
+
+        let result = methods::call(holder, self.arguments(name, written)?)?;
+        let growth = holder.shallow_size().saturating_sub(size_before);
+        self.renderer.budget.spend(growth)?;
+        Ok(result)
+    }
+
+    /// Returns the current scope and its parents, with the innermost first.
     pub(super) fn visible_scopes(&self) -> impl Iterator<Item = &Scope> {
         std::iter::successors(Some(&self.scopes[self.scope]), |scope| {
             Some(&self.scopes[scope.parent?])
@@ -198,29 +217,32 @@ impl<'a> Evaluator<'a, '_> {
             return Ok(value.clone());
         }
         if OTHER_GLOBALS.split(' ').any(|global| global == name) {
-            return outside(format!("`{name}`"));
+            return unsupported(format!("`{name}`"));
         }
-        let function = FUNCTIONS.into_iter().find(|function| *function == name);
-        Ok(function.map_or_else(|| Object::Undefined(format!("`{name}`").into()), Object::Function))
+        match FUNCTIONS.into_iter().find(|function| *function == name) {
+            Some(function) => Ok(Object::Function(function)),
+            None => Ok(Object::Undefined(format!("`{name}`").into())),
+        }
     }
 
     fn attribute(&mut self, holder: &Object, name: &str) -> Result<Object> {
         match holder {
             Object::Salt(start) if start.is_empty() => Ok(Object::Salt(name.into())),
             Object::Salt(start) => Ok(Object::Salt(format!("{start}.{name}").into())),
-            Object::Opts => Ok(self
-                .opt(name)?
-                .unwrap_or_else(|| Object::Undefined(format!("the option `{name}`").into()))),
+            Object::Opts => match self.opt(name)? {
+                Some(value) => Ok(value),
+                None => Ok(Object::Undefined(format!("the option `{name}`").into())),
+            },
             Object::Module(module) => self.export(*module, name),
             // After a dot, a method wins over a key of the same name.
             _ if methods::exists(holder, name) => {
-                outside(format!("the attribute `{name}`, other than to call it"))
+                unsupported(format!("the attribute `{name}`, other than to call it"))
             }
             _ => sequences::item(holder, &name.into()),
         }
     }
 
-    fn each(&mut self, expressions: &'a [Expr<'a>]) -> Result<Vec<Object>> {
+    fn evaluate_all(&mut self, expressions: &'a [Expr<'a>]) -> Result<Vec<Object>> {
         expressions.iter().map(|expression| self.evaluate(expression)).collect()
     }
 
@@ -230,16 +252,16 @@ impl<'a> Evaluator<'a, '_> {
             match argument {
                 CallArg::Pos(value) => arguments.positional.push(self.evaluate(value)?),
                 CallArg::Kwarg(name, value) => {
-                    arguments.named.push(((*name).into(), self.evaluate(value)?))
+                    arguments.named.push(((*name).into(), self.evaluate(value)?));
                 }
                 CallArg::PosSplat(values) => {
-                    arguments.positional.extend(self.evaluate(values)?.items()?)
+                    arguments.positional.extend(self.evaluate(values)?.items()?);
                 }
                 CallArg::KwargSplat(values) => {
                     let entries = self.evaluate(values)?.as_dict()?.borrow().clone();
-                    arguments.named.extend(
-                        entries.into_iter().map(|(name, value)| (python::str(&name), value)),
-                    );
+                    for (name, value) in entries {
+                        arguments.named.push((python::str(&name), value));
+                    }
                 }
             }
         }
@@ -248,59 +270,62 @@ impl<'a> Evaluator<'a, '_> {
 }
 
 fn literal(value: &minijinja::Value) -> Result<Object> {
-    let number = || match value.is_integer() {
-        true => i128::try_from(value.clone()).map(Object::Int),
-        false => f64::try_from(value.clone()).map(Object::Float),
-    };
-    match value.kind() {
+    let object = match value.kind() {
         ValueKind::None => Ok(Object::None),
         ValueKind::Bool => Ok(value.is_true().into()),
         ValueKind::String => Ok(value.as_str().unwrap_or_default().into()),
-        _ => number().or_else(|_| outside("this literal")),
-    }
+        _ if value.is_integer() => i128::try_from(value.clone()).map(Object::Int),
+        _ => f64::try_from(value.clone()).map(Object::Float),
+    };
+    object.or_else(|_| unsupported("this literal"))
 }
 
-fn comparison(kind: &CompareOpKind) -> (BinOpKind, bool) {
-    match kind {
-        CompareOpKind::Eq => (BinOpKind::Eq, true),
-        CompareOpKind::Ne => (BinOpKind::Ne, true),
-        CompareOpKind::Lt => (BinOpKind::Lt, true),
-        CompareOpKind::Lte => (BinOpKind::Lte, true),
-        CompareOpKind::Gt => (BinOpKind::Gt, true),
-        CompareOpKind::Gte => (BinOpKind::Gte, true),
-        CompareOpKind::In => (BinOpKind::In, true),
-        CompareOpKind::NotIn => (BinOpKind::In, false),
-    }
+fn compare(kind: &CompareOpKind, left: &Object, right: &Object) -> Result<bool> {
+    let operator = match kind {
+        CompareOpKind::Eq => BinOpKind::Eq,
+        CompareOpKind::Ne => BinOpKind::Ne,
+        CompareOpKind::Lt => BinOpKind::Lt,
+        CompareOpKind::Lte => BinOpKind::Lte,
+        CompareOpKind::Gt => BinOpKind::Gt,
+        CompareOpKind::Gte => BinOpKind::Gte,
+        CompareOpKind::In => BinOpKind::In,
+        CompareOpKind::NotIn => return Ok(!operators::contains(right, left)?),
+    };
+    operators::binary(&operator, left, right)?.truth()
 }
 
-fn function(arguments: Arguments) -> Result<Object> {
+/// Calls one of [`FUNCTIONS`].
+fn call_function(arguments: Arguments) -> Result<Object> {
     match arguments.callee.as_str() {
-        "range" => {
-            let numbers = arguments.positional.iter().map(|number| {
-                i64::try_from(number.as_int()?).or_else(|_| outside("a range this large"))
-            });
-            let (start, stop, step) = match numbers.collect::<Result<Vec<_>>>()?[..] {
-                [stop] => (0, stop, 1),
-                [start, stop] => (start, stop, 1),
-                [start, stop, step] if step != 0 => (start, stop, step),
-                _ => return outside("`range` with these arguments"),
-            };
-            let numbers: Vec<_> = sequences::stride(start.into(), stop.into(), step.into())
-                .take(100_001)
-                .map(Object::Int)
-                .collect();
-            // Jinja's sandbox has this limit.
-            if numbers.len() > 100_000 {
-                Err(Error::new("a range may have at most 100000 numbers"))
-            } else {
-                Ok(Object::Range(numbers.into()))
-            }
-        }
+        "range" => range(&arguments.positional),
         "raise" => Err(Error::new("the template called `raise`")),
-        name => {
-            let (is_namespace, dict) = (name == "namespace", Object::dict([]));
-            methods::call(&dict, Arguments { callee: "update".into(), ..arguments })?;
-            Ok(if is_namespace { Object::Namespace(Rc::clone(dict.as_dict()?)) } else { dict })
-        }
+        "namespace" => Ok(Object::Namespace(Rc::clone(dict(arguments)?.as_dict()?))),
+        _ => dict(arguments),
     }
+}
+
+fn dict(arguments: Arguments) -> Result<Object> {
+    let dict = Object::dict([]);
+    methods::call(&dict, Arguments { callee: "update".into(), ..arguments })?;
+    Ok(dict)
+}
+
+fn range(arguments: &[Object]) -> Result<Object> {
+    let bound = |number: &Object| {
+        i64::try_from(number.as_int()?).or_else(|_| unsupported("a range this large"))
+    };
+    let bounds = arguments.iter().map(bound).collect::<Result<Vec<_>>>()?;
+    let (start, stop, step) = match bounds[..] {
+        [stop] => (0, stop, 1),
+        [start, stop] => (start, stop, 1),
+        [start, stop, step] if step != 0 => (start, stop, step),
+        _ => return unsupported("`range` with these arguments"),
+    };
+
+    let numbers = sequences::range_numbers(start.into(), stop.into(), step.into());
+    let numbers: Vec<_> = numbers.take(MAX_RANGE + 1).map(Object::Int).collect();
+    if numbers.len() > MAX_RANGE {
+        return Err(Error::new(format!("a range may have at most {MAX_RANGE} numbers")));
+    }
+    Ok(Object::Range(numbers.into()))
 }

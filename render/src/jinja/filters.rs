@@ -1,162 +1,111 @@
-//! Jinja's and Salt's filters on single values. Those on collections are in `sequences`.
+//! Jinja's and Salt's filters on single values. Those on collections are in `collections`.
 
 use saltern_common::crypto::{self, HashType};
-use saltern_common::regex::Regex;
 
 use super::arguments::{Arguments, flag, given, text_or};
 use super::budget::check_size;
+use super::format::{self, JsonOptions};
 use super::object::Object;
-use super::{format, methods, operators, salt, sequences, yaml};
-use crate::error::{Error, Result, outside};
+use super::regexes::{self, Anchor};
+use super::{collections, methods, operators, salt, text, yaml};
+use crate::error::{Error, Result, unsupported};
 use crate::sls;
 
 pub(super) fn apply(input: &Object, arguments: Arguments) -> Result<Object> {
     let name = arguments.callee.clone();
-    let text = || input.to_text().map(Object::Text);
+    let text_method = |arguments| methods::call(&Object::Text(input.to_text()?), arguments);
+
     Ok(match name.as_str() {
         "default" | "d" => {
             let [default, also_if_false] = arguments.optional(["default_value", "boolean"])?;
             let is_missing = !input.is_defined() || (flag(also_if_false)? && !input.truth()?);
             if is_missing { default.unwrap_or_else(|| "".into()) } else { input.clone() }
         }
-        "lower" | "upper" | "capitalize" => {
-            same_kind(input, methods::call(&text()?, arguments)?.as_text()?)
+        "lower" | "upper" | "capitalize" => same_kind(input, text_method(arguments)?.as_text()?),
+        "replace" => text_method(arguments)?,
+        "trim" => {
+            let stripped = text_method(Arguments { callee: "strip".into(), ..arguments })?;
+            same_kind(input, stripped.as_text()?)
         }
-        "replace" => methods::call(&text()?, arguments)?,
-        "trim" => same_kind(
-            input,
-            methods::call(&text()?, Arguments { callee: "strip".into(), ..arguments })?
-                .as_text()?,
-        ),
         "indent" => same_kind(input, &indent(input, arguments)?),
         "format" if arguments.named.is_empty() => {
             format::percent(input.as_text()?, &Object::Tuple(arguments.positional.into()))?.into()
         }
-        "int" | "float" => number(input, &name)?
-            .or(arguments.optional(["default"])?[0].take())
-            .unwrap_or(if name == "int" { Object::Int(0) } else { Object::Float(0.0) }),
+        "int" | "float" => {
+            let number = number(input, &name)?;
+            let [default] = arguments.optional(["default"])?;
+            let zero = if name == "int" { Object::Int(0) } else { Object::Float(0.0) };
+            number.or(default).unwrap_or(zero)
+        }
         "round" => round(input, arguments)?,
         "json" => {
             let [sort_keys] = arguments.optional(["sort_keys"])?;
-            Object::Markup(
-                format::json(
-                    &input.to_value()?,
-                    sort_keys.map_or(Ok(true), |sort| sort.truth())?,
-                    false,
-                )?
-                .into(),
-            )
+            let value = input.to_value()?;
+            let sort_keys = sort_keys.map_or(Ok(true), |sort| sort.truth())?;
+            let json = format::json(&value, JsonOptions { sort_keys, ensure_ascii: false })?;
+            Object::Markup(json.into())
         }
         "yaml" => {
             let [flow_style] = arguments.optional(["flow_style"])?;
-            Object::Markup(
-                yaml::dump(input, flow_style.map_or(Ok(true), |flow| flow.truth())?)?.into(),
-            )
+            let is_flow = flow_style.map_or(Ok(true), |flow| flow.truth())?;
+            let style = if is_flow { yaml::Style::Flow } else { yaml::Style::Block };
+            Object::Markup(yaml::dump(input, style)?.into())
         }
         "traverse" => {
             let ([key], [default, delimiter]) =
                 arguments.bind(["key"], ["default", "delimiter"])?;
-            salt::traverse(input, key.as_text()?, &text_or(delimiter, ":")?)?
-                .or(default)
-                .unwrap_or(Object::None)
+            let found = salt::traverse(input, key.as_text()?, &text_or(delimiter, ":")?)?;
+            found.or(default).unwrap_or(Object::None)
         }
-        "regex_replace" => {
-            let (regex, [_, replacement]) = regex(arguments, ["rgx", "val"], false)?;
-            substitute(&regex, input.as_text()?, replacement.as_text()?)?.into()
-        }
-        "regex_search" | "regex_match" => {
-            let (regex, _) = regex(arguments, ["rgx"], name == "regex_match")?;
-            let Some(found) = regex
-                .engine()
-                .captures(input.as_text()?)
-                .or_else(|_| outside("a regex this slow"))?
-            else {
-                return Ok(Object::None);
-            };
-            if found.len() == 1 {
-                return outside(format!(
-                    "`{name}` without a group, on which Salt's series differ (add one, or use `is match`)"
-                ));
+        "regex_replace" => regexes::replace(input, arguments)?,
+        "regex_search" => regexes::groups(input, arguments, Anchor::Anywhere)?,
+        "regex_match" => regexes::groups(input, arguments, Anchor::Start)?,
+        _ => match apply_without_arguments(input, &name)? {
+            Some(output) => {
+                arguments.none()?;
+                output
             }
-            Object::Tuple(
-                found
-                    .iter()
-                    .skip(1)
-                    .map(|group| group.map_or(Object::None, |group| group.as_str().into()))
-                    .collect(),
-            )
-        }
-        _ => match plain(input, &name)? {
-            Some(output) => arguments.none().map(|()| output)?,
-            None => sequences::filter(input, arguments)?,
+            None => collections::filter(input, arguments)?,
         },
     })
 }
 
-/// The filters that take no arguments.
-fn plain(input: &Object, name: &str) -> Result<Option<Object>> {
-    let hash = |hash: HashType| {
-        hash.hex(input.as_text()?.as_bytes())
-            .map(Object::from)
-            .or_else(|_| outside(format!("`{name}` on this system")))
+/// Returns `None` unless `name` is a filter that takes no arguments and is supported for `input`.
+fn apply_without_arguments(input: &Object, name: &str) -> Result<Option<Object>> {
+    use Object::{Bool, Dict, Float, Int, List, Markup, Text, Tuple};
+    let hash = |hash: HashType| match hash.hex(input.as_text()?.as_bytes()) {
+        Ok(digest) => Ok(Object::from(digest)),
+        Err(_) => unsupported(format!("`{name}` on this system")),
     };
+
     Ok(Some(match (name, input) {
         ("string", _) => same_kind(input, &input.to_text()?),
-        ("title", Object::Text(text)) if text.is_ascii() => {
-            let word = |word: &str| word[..1].to_uppercase() + &word[1..].to_lowercase();
-            text.split_inclusive(|c: char| c.is_whitespace() || "-({[<".contains(c))
-                .map(word)
-                .collect::<String>()
-                .into()
+        ("title", Text(text)) if text.is_ascii() => title(text).into(),
+        ("safe", _) => Markup(input.to_text()?),
+        ("abs", Float(float)) => Float(float.abs()),
+        ("abs", _) => Int(input.as_int()?.saturating_abs()),
+        ("tojson", _) => html_safe_json(input)?.into(),
+        ("load_text", Text(_) | Markup(_)) => input.clone(),
+        ("load_yaml", Text(text) | Markup(text)) => load("yaml", text)?,
+        ("load_json", Text(text) | Markup(text)) => load("json", text)?,
+        ("yaml_dquote" | "yaml_encode", Text(text)) => yaml::double_quoted(text).into(),
+        ("yaml_encode", Object::None | Bool(_) | Int(_)) => {
+            format::json(&input.to_value()?, JsonOptions::default())?.into()
         }
-        ("safe", _) => Object::Markup(input.to_text()?),
-        ("abs", Object::Float(float)) => Object::Float(float.abs()),
-        ("abs", _) => Object::Int(input.as_int()?.saturating_abs()),
-        ("tojson", _) => {
-            let json = format::json(&input.to_value()?, false, true)?;
-            Object::Text(
-                ['<', '>', '&', '\'']
-                    .iter()
-                    .fold(json, |json, c| json.replace(*c, &format!("\\u{:04x}", u32::from(*c))))
-                    .into(),
-            )
+        ("yaml_squote", Text(text)) if yaml::is_printable_ascii(text) => {
+            yaml::single_quoted(text).into()
         }
-        ("load_text", Object::Text(_) | Object::Markup(_)) => input.clone(),
-        ("load_yaml" | "load_json", Object::Text(text) | Object::Markup(text)) => {
-            load(&name["load_".len()..], text)?
-        }
-        ("yaml_dquote" | "yaml_encode", Object::Text(text)) => {
-            super::yaml::double_quoted(text).into()
-        }
-        ("yaml_encode", Object::None | Object::Bool(_) | Object::Int(_)) => {
-            format::json(&input.to_value()?, false, true)?.into()
-        }
-        ("yaml_squote", Object::Text(text))
-            if text.bytes().all(|byte| matches!(byte, b' '..=b'~')) =>
-        {
-            format!("'{}'", text.replace('\'', "''")).into()
-        }
-        ("to_bool", Object::Text(text)) => {
+        ("to_bool", Text(text)) => {
             ["yes", "1", "true"].contains(&text.to_lowercase().as_str()).into()
         }
-        ("to_bool", Object::Int(int)) => (*int > 0).into(),
-        ("to_bool", Object::None | Object::Bool(_) | Object::List(_) | Object::Dict(_)) => {
-            input.truth()?.into()
+        ("to_bool", Int(int)) => (*int > 0).into(),
+        ("to_bool", Object::None | Bool(_) | List(_) | Dict(_)) => input.truth()?.into(),
+        ("is_list", List(_)) => true.into(),
+        ("is_list", Object::None | Bool(_) | Int(_) | Text(_) | Dict(_)) => false.into(),
+        ("sequence", List(_) | Tuple(_) | Dict(_)) => input.clone(),
+        ("sequence", Object::None | Bool(_) | Int(_) | Float(_) | Text(_)) => {
+            Object::list([input.clone()])
         }
-        (
-            "is_list",
-            Object::None
-            | Object::Bool(_)
-            | Object::Int(_)
-            | Object::Text(_)
-            | Object::List(_)
-            | Object::Dict(_),
-        ) => matches!(input, Object::List(_)).into(),
-        ("sequence", Object::List(_) | Object::Tuple(_) | Object::Dict(_)) => input.clone(),
-        (
-            "sequence",
-            Object::None | Object::Bool(_) | Object::Int(_) | Object::Float(_) | Object::Text(_),
-        ) => Object::list([input.clone()]),
         ("base64_encode", _) => crypto::base64(input.as_text()?.as_bytes()).into(),
         ("md5", _) => hash(HashType::Md5)?,
         ("sha1", _) => hash(HashType::Sha1)?,
@@ -166,6 +115,22 @@ fn plain(input: &Object, name: &str) -> Result<Option<Object>> {
     }))
 }
 
+/// Capitalizes each word of an ASCII text, with Jinja's idea of where a word starts.
+fn title(text: &str) -> String {
+    let words = text.split_inclusive(|c: char| c.is_whitespace() || "-({[<".contains(c));
+    words.map(|word| word[..1].to_uppercase() + &word[1..].to_lowercase()).collect()
+}
+
+/// `tojson` escapes the characters that mean something in HTML.
+fn html_safe_json(input: &Object) -> Result<String> {
+    let mut json = format::json(&input.to_value()?, JsonOptions::default())?;
+    for character in ['<', '>', '&', '\''] {
+        json = json.replace(character, &format!("\\u{:04x}", u32::from(character)));
+    }
+    Ok(json)
+}
+
+/// Reads `text` as `yaml`, `json` or `text`, for the `load_*` filters and the `import_*` tags.
 pub(super) fn load(format: &str, text: &str) -> Result<Object> {
     match format {
         "yaml" => Ok((&sls::parse_yaml(text)?).into()),
@@ -175,69 +140,7 @@ pub(super) fn load(format: &str, text: &str) -> Result<Object> {
     }
 }
 
-/// Compiles the first of the `required` arguments, with Salt's two switches.
-pub(super) fn regex<const N: usize>(
-    arguments: Arguments,
-    required: [&str; N],
-    at_start: bool,
-) -> Result<(Regex, [Object; N])> {
-    let (required, [ignore_case, multiline]) =
-        arguments.bind(required, ["ignorecase", "multiline"])?;
-    let flags = format!(
-        "{}{}",
-        if flag(ignore_case)? { "i" } else { "" },
-        if flag(multiline)? { "m" } else { "" }
-    );
-    let pattern = if flags.is_empty() {
-        required[0].as_text()?.into()
-    } else {
-        format!("(?{flags}){}", required[0].as_text()?)
-    };
-    let regex = if at_start { Regex::prefix(&pattern) } else { Regex::search(&pattern) };
-    Ok((regex.or_else(|_| outside("this regular expression"))?, required))
-}
-
-fn substitute(regex: &Regex, text: &str, replacement: &str) -> Result<String> {
-    let (mut out, mut copied) = (String::new(), 0);
-    // Python also finds an empty match directly after another, which this engine skips.
-    let can_be_empty = regex.matches("");
-    let refusal = || outside("`regex_replace` with a pattern that can match nothing");
-    if can_be_empty && !regex.engine().as_str().starts_with('^') {
-        return refusal();
-    }
-    for found in regex.engine().captures_iter(text) {
-        let found = found.or_else(|_| outside("a regex this slow"))?;
-        let Some(whole) = found.get(0) else { continue };
-        out.push_str(&text[copied..whole.start()]);
-        copied = whole.end();
-        if can_be_empty && !replacement.is_empty() && whole.start() < copied {
-            let next = regex.engine().find_from_pos(text, copied).ok().flatten();
-            if next.is_some_and(|next| next.end() == copied) {
-                return refusal();
-            }
-        }
-        let mut characters = replacement.chars().peekable();
-        while let Some(character) = characters.next() {
-            match (character, characters.next_if(|_| character == '\\')) {
-                ('\\', Some('\\')) => out.push('\\'),
-                ('\\', Some('n')) => out.push('\n'),
-                ('\\', Some(digit @ '1'..='9'))
-                    if (digit as usize - '0' as usize) < found.len()
-                        && !characters.peek().is_some_and(char::is_ascii_digit) =>
-                {
-                    out.push_str(
-                        found.get(digit as usize - '0' as usize).map_or("", |group| group.as_str()),
-                    );
-                }
-                ('\\', _) => return outside("this escape in a replacement"),
-                _ => out.push(character),
-            }
-            check_size(out.len())?;
-        }
-    }
-    Ok(out + &text[copied..])
-}
-
+/// Returns `text` as markup if `input` is markup, and otherwise as plain text.
 fn same_kind(input: &Object, text: &str) -> Object {
     if matches!(input, Object::Markup(_)) { Object::Markup(text.into()) } else { text.into() }
 }
@@ -248,16 +151,22 @@ fn indent(input: &Object, arguments: Arguments) -> Result<String> {
     };
     let [width, first, blank] = arguments.optional(["width", "first", "blank"])?;
     let width = usize::try_from(width.map_or(Ok(4), |width| width.as_int())?).unwrap_or(0);
-    let (first, blank, text) = (flag(first)?, flag(blank)?, format!("{text}\n"));
+    let indents_first = flag(first)?;
+    let indents_blank = flag(blank)?;
+
+    // Jinja adds a newline before it splits, so that a final newline is kept.
+    let text = format!("{text}\n");
     check_size(width.saturating_mul(text.lines().count()))?;
     let indented = |(index, line): (usize, &str)| {
-        let gets_indent = if index == 0 { first } else { blank || !line.is_empty() };
+        let gets_indent =
+            if index == 0 { indents_first } else { indents_blank || !line.is_empty() };
         " ".repeat(if gets_indent { width } else { 0 }) + line
     };
-    Ok(methods::lines(&text)?.enumerate().map(indented).collect::<Vec<_>>().join("\n"))
+    Ok(text::lines(&text)?.enumerate().map(indented).collect::<Vec<_>>().join("\n"))
 }
 
-/// `None` where Jinja falls back on the default.
+/// Converts `input` to the `kind` of number, `int` or `float`. Returns `None` where Jinja falls
+/// back on the default.
 fn number(input: &Object, kind: &str) -> Result<Option<Object>> {
     let float = match input {
         Object::Bool(_) | Object::Int(_) if kind == "int" => {
@@ -265,7 +174,7 @@ fn number(input: &Object, kind: &str) -> Result<Option<Object>> {
         }
         Object::None | Object::List(_) | Object::Dict(_) => return Ok(None),
         Object::Text(text) if !text.is_ascii() || text.contains('_') => {
-            return outside("a number with underscores, or beyond ASCII");
+            return unsupported("a number with underscores, or beyond ASCII");
         }
         Object::Text(text) => match (text.trim().parse(), text.trim().parse()) {
             (Ok(int), _) if kind == "int" => return Ok(Some(Object::Int(int))),
@@ -277,19 +186,21 @@ fn number(input: &Object, kind: &str) -> Result<Option<Object>> {
     match kind {
         "int" if float.abs() < 1e30 => Ok(Some(Object::Int(float as i128))),
         "float" if float.is_finite() => Ok(Some(Object::Float(float))),
-        _ => outside("a number this large"),
+        _ => unsupported("a number this large"),
     }
 }
 
 fn round(input: &Object, arguments: Arguments) -> Result<Object> {
     let [places, method] = arguments.optional(["precision", "method"])?;
     let places = given(places).map_or(Ok(0), |places| places.as_int())?;
-    let places = u8::try_from(places)
-        .ok()
-        .filter(|places| *places < 16)
-        .ok_or_else(|| Error::outside("`round` to this precision"))?;
-    let (value, scale) = (operators::as_float(input)?, 10f64.powi(places.into()));
-    // Python rounds up or down through a whole number, which has no negative zero.
+    let Ok(places @ ..16) = u8::try_from(places) else {
+        return unsupported("`round` to this precision");
+    };
+    let value = operators::as_float(input)?;
+    let scale = 10f64.powi(places.into());
+
+    // Python rounds up or down through a whole number, which has no negative zero. Adding 0.0
+    // clears that sign.
     Ok(match (text_or(method, "common")?.as_str(), input) {
         ("common", Object::Int(_)) => input.clone(),
         ("common", Object::Float(_)) => {
@@ -297,6 +208,6 @@ fn round(input: &Object, arguments: Arguments) -> Result<Object> {
         }
         ("ceil", _) => Object::Float((value * scale).ceil() / scale + 0.0),
         ("floor", _) => Object::Float((value * scale).floor() / scale + 0.0),
-        _ => return outside("this kind of `round`"),
+        _ => return unsupported("this kind of `round`"),
     })
 }

@@ -6,53 +6,78 @@ use super::arguments::Arguments;
 use super::budget::check_size;
 use super::object::Object;
 use super::{operators, sequences};
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 
-/// Takes `%s`, `%d`, `%x` and `%f`, with a name, `-` or `0`, a width and a precision.
+/// Where a value goes in a field that is wider than it.
+#[derive(Clone, Copy)]
+pub(super) enum Align {
+    Left,
+    Right,
+    /// The padding goes between the sign and the digits.
+    AfterSign,
+}
+
+/// Formats as Python's `%` does. It takes `%s`, `%d`, `%x` and `%f`, with a name, `-` or `0`, a
+/// width and a precision.
 pub(super) fn percent(template: &str, values: &Object) -> Result<String> {
-    let mut unused =
-        if let Object::Tuple(values) = values { values.to_vec() } else { vec![values.clone()] }
-            .into_iter();
-    let (mut out, mut rest) = (String::new(), template);
+    let mut unused = match values {
+        Object::Tuple(values) => values.iter(),
+        value => std::slice::from_ref(value).iter(),
+    };
+    let mut out = String::new();
+    let mut rest = template;
+
     while let Some((before, after)) = rest.split_once('%') {
         out.push_str(before);
-        if let Some(after) = after.strip_prefix('%') {
+        rest = after;
+        if let Some(after) = rest.strip_prefix('%') {
             out.push('%');
             rest = after;
             continue;
         }
-        let (value, after) = match after.strip_prefix('(').and_then(|named| named.split_once(')')) {
+
+        let value = match rest.strip_prefix('(').and_then(|named| named.split_once(')')) {
             Some((name, after)) => {
-                (values.as_dict().and_then(|_| sequences::item(values, &name.into()))?, after)
+                rest = after;
+                values.as_dict()?;
+                sequences::item(values, &name.into())?
             }
-            None => {
-                (unused.next().ok_or_else(|| Error::new("too few values for the format"))?, after)
-            }
+            None => match unused.next() {
+                Some(value) => value.clone(),
+                None => return Err(Error::new("too few values for the format")),
+            },
         };
-        let end = after
-            .find(|c: char| c.is_ascii_alphabetic())
-            .ok_or_else(|| Error::outside("this format"))?;
-        let (align, spec) = after[..=end]
-            .strip_prefix('-')
-            .map_or(('>', &after[..=end]), |spec| ('<', spec.trim_start_matches('0')));
-        out.push_str(&field(
-            &value,
-            if spec.ends_with('s') { spec.trim_start_matches('0') } else { spec },
-            align,
-        )?);
+        let Some(end) = rest.find(|c: char| c.is_ascii_alphabetic()) else {
+            return unsupported("this format");
+        };
+        out.push_str(&percent_field(&value, &rest[..=end])?);
         check_size(out.len())?;
-        rest = &after[end + 1..];
+        rest = &rest[end + 1..];
     }
-    match (unused.next(), values) {
-        (None, _) | (_, Object::Dict(_)) => Ok(out + rest),
-        _ => outside("a format with values left over"),
+
+    if unused.next().is_some() && !matches!(values, Object::Dict(_)) {
+        return unsupported("a format with values left over");
+    }
+    Ok(out + rest)
+}
+
+/// Python ignores the flag `0` after `-`, and for text.
+fn percent_field(value: &Object, spec: &str) -> Result<String> {
+    match spec.strip_prefix('-') {
+        Some(spec) => field(value, spec.trim_start_matches('0'), Align::Left),
+        None if spec.ends_with('s') => field(value, spec.trim_start_matches('0'), Align::Right),
+        None => field(value, spec, Align::Right),
     }
 }
 
-/// Takes `{}`, `{0}` and `{name}`, with a width, a precision and `d`, `x` or `f`.
+/// Formats as Python's `str.format` does. It takes `{}`, `{0}` and `{name}`, with a width, a
+/// precision and `d`, `x` or `f`.
 pub(super) fn braces(template: &str, arguments: &Arguments) -> Result<String> {
-    let (mut out, mut rest) = (String::new(), template);
-    let (mut next, mut numbered) = (0, false);
+    let mut out = String::new();
+    let mut rest = template;
+    let mut next_index = 0;
+    let mut has_numbered_field = false;
+
     while let Some(at) = rest.find(['{', '}']) {
         let (brace, after) = rest[at..].split_at(1);
         out.push_str(&rest[..at]);
@@ -61,103 +86,138 @@ pub(super) fn braces(template: &str, arguments: &Arguments) -> Result<String> {
             rest = after;
             continue;
         }
-        let (inside, after) = after
-            .split_once('}')
-            .filter(|_| brace == "{")
-            .ok_or_else(|| Error::new("a lone brace in a format"))?;
-        let (name, spec) = inside.split_once(':').unwrap_or((inside, ""));
-        let value = match name.parse::<usize>() {
-            Ok(index) => arguments.positional.get(index).inspect(|_| numbered = true),
-            Err(_) if name.is_empty() => arguments.positional.get(next).inspect(|_| next += 1),
-            Err(_) => {
-                arguments.named.iter().find(|(known, _)| known == name).map(|(_, value)| value)
-            }
+
+        let ("{", Some((inside, after))) = (brace, after.split_once('}')) else {
+            return Err(Error::new("a lone brace in a format"));
         };
-        out.push_str(&match value.filter(|_| !(numbered && next > 0)) {
-            Some(value) if spec.is_empty() => value.to_text()?.to_string(),
-            Some(value @ Object::Int(_)) if spec.ends_with(['d', 'x', 'f']) => {
-                field(value, spec, '>')?
-            }
-            Some(value @ Object::Int(_)) => field(value, &format!("{spec}d"), '>')?,
-            Some(value @ Object::Float(_)) if spec.ends_with('f') => field(value, spec, '>')?,
-            _ => return outside("this format"),
-        });
+        let (name, spec) = inside.split_once(':').unwrap_or((inside, ""));
+        let value = if let Ok(index) = name.parse::<usize>() {
+            has_numbered_field = true;
+            arguments.positional.get(index)
+        } else if name.is_empty() {
+            next_index += 1;
+            arguments.positional.get(next_index - 1)
+        } else {
+            arguments.named.iter().find(|(known, _)| known == name).map(|(_, value)| value)
+        };
+
+        // Python does not allow `{}` and `{0}` in one format.
+        let mixes_numbering = has_numbered_field && next_index > 0;
+        match value {
+            Some(value) if !mixes_numbering => out.push_str(&brace_field(value, spec)?),
+            _ => return unsupported("this format"),
+        }
         check_size(out.len())?;
         rest = after;
     }
     Ok(out + rest)
 }
 
-/// `spec` is `[0][width][.precision]type`.
-fn field(value: &Object, spec: &str, align: char) -> Result<String> {
+fn brace_field(value: &Object, spec: &str) -> Result<String> {
+    match value {
+        _ if spec.is_empty() => Ok(value.to_text()?.to_string()),
+        Object::Int(_) if spec.ends_with(['d', 'x', 'f']) => field(value, spec, Align::Right),
+        Object::Int(_) => field(value, &format!("{spec}d"), Align::Right),
+        Object::Float(_) if spec.ends_with('f') => field(value, spec, Align::Right),
+        _ => unsupported("this format"),
+    }
+}
+
+/// Formats one value by `spec`, which is `[0][width][.precision]type`.
+fn field(value: &Object, spec: &str, align: Align) -> Result<String> {
     let (numbers, kind) = spec.split_at(spec.len() - 1);
-    let (width, precision) = numbers
-        .split_once('.')
-        .map_or((numbers, None), |(width, precision)| (width, Some(precision)));
+    let (width, precision) = match numbers.split_once('.') {
+        Some((width, precision)) => (width, Some(precision)),
+        None => (numbers, None),
+    };
     let number = |digits: &str| match digits.parse::<u16>() {
         _ if digits.is_empty() => Ok(0),
         Ok(number) if !digits.starts_with('+') => Ok(usize::from(number)),
-        _ => outside("this format"),
+        _ => unsupported("this format"),
     };
+
     let text = match (kind, precision) {
         ("s", None) => value.to_text()?.to_string(),
         ("d" | "i", None) => value.as_int()?.to_string(),
         ("x", None) if value.as_int()? >= 0 => format!("{:x}", value.as_int()?),
         ("f", _) if operators::as_float(value)?.is_finite() => {
-            format!("{:.*}", precision.map_or(Ok(6), number)?, operators::as_float(value)?)
+            let precision = precision.map_or(Ok(6), number)?;
+            format!("{:.precision$}", operators::as_float(value)?)
         }
-        _ => return outside("this format"),
+        _ => return unsupported("this format"),
     };
+
     if width.starts_with('0') {
-        pad(&text, '0', '=', number(width)?)
+        pad(&text, '0', Align::AfterSign, number(width)?)
     } else {
         pad(&text, ' ', align, number(width)?)
     }
 }
 
-/// `align` is Python's: `<`, `>`, or `=` to pad after a sign.
-pub(super) fn pad(text: &str, fill: char, align: char, width: usize) -> Result<String> {
+pub(super) fn pad(text: &str, fill: char, align: Align, width: usize) -> Result<String> {
     check_size(width)?;
     let padding = fill.to_string().repeat(width.saturating_sub(text.chars().count()));
-    let (before, after) = text.split_at(match align {
-        '<' => text.len(),
-        '=' => usize::from(text.starts_with(['+', '-'])),
-        _ => 0,
-    });
+    let padding_at = match align {
+        Align::Left => text.len(),
+        Align::AfterSign if text.starts_with(['+', '-']) => 1,
+        Align::AfterSign | Align::Right => 0,
+    };
+    let (before, after) = text.split_at(padding_at);
     Ok([before, &padding, after].concat())
 }
 
-/// As `json.dumps` writes it on one line.
-pub(super) fn json(value: &Value, sort_keys: bool, ascii_only: bool) -> Result<String> {
-    let nested = |value| json(value, sort_keys, ascii_only);
+/// The options of `json.dumps`. The default is Python's own.
+#[derive(Clone, Copy)]
+pub(super) struct JsonOptions {
+    pub(super) sort_keys: bool,
+    pub(super) ensure_ascii: bool,
+}
+
+impl Default for JsonOptions {
+    fn default() -> Self {
+        Self { sort_keys: false, ensure_ascii: true }
+    }
+}
+
+/// Writes `value` on one line, as `json.dumps` does.
+pub(super) fn json(value: &Value, options: JsonOptions) -> Result<String> {
+    let nested = |value| json(value, options);
     Ok(match value {
-        Value::Nil | Value::Bool(_) => value.to_json().to_string(),
         Value::Int(int) => int.to_string(),
         Value::Float(float) if float.is_finite() => python::float(*float),
-        Value::Text(_) => {
-            let escape = |c: char| match ascii_only && c > '~' {
-                true => c
-                    .encode_utf16(&mut [0; 2])
-                    .iter()
-                    .map(|unit| format!("\\u{unit:04x}"))
-                    .collect(),
-                false => c.to_string(),
-            };
-            value.to_json().to_string().chars().map(escape).collect()
-        }
+        Value::Text(_) if options.ensure_ascii => escape_beyond_ascii(&value.to_json().to_string()),
+        Value::Nil | Value::Bool(_) | Value::Text(_) => value.to_json().to_string(),
         Value::List(items) => {
-            format!("[{}]", items.iter().map(nested).collect::<Result<Vec<_>>>()?.join(", "))
+            let items = items.iter().map(nested).collect::<Result<Vec<_>>>()?;
+            format!("[{}]", items.join(", "))
         }
         Value::Map(map) if map.keys().all(|key| key.as_str().is_some()) => {
             let mut entries: Vec<_> = map.iter().collect();
-            entries.sort_by_key(|(key, _)| key.as_str().filter(|_| sort_keys));
-            let entries = entries
-                .into_iter()
-                .map(|(key, value)| Ok(format!("{}: {}", nested(key)?, nested(value)?)));
-            format!("{{{}}}", entries.collect::<Result<Vec<_>>>()?.join(", "))
+            if options.sort_keys {
+                entries.sort_by_key(|(key, _)| key.as_str());
+            }
+            let entry = |(key, value)| Ok(format!("{}: {}", nested(key)?, nested(value)?));
+            let entries = entries.into_iter().map(entry).collect::<Result<Vec<_>>>()?;
+            format!("{{{}}}", entries.join(", "))
         }
         _ => {
-            return outside("JSON with binary data, an infinite number, or a key that is not text");
+            return unsupported(
+                "JSON with binary data, an infinite number, or a key that is not text",
+            );
         }
     })
+}
+
+fn escape_beyond_ascii(json: &str) -> String {
+    let mut out = String::with_capacity(json.len());
+    for character in json.chars() {
+        if character <= '~' {
+            out.push(character);
+            continue;
+        }
+        for unit in character.encode_utf16(&mut [0; 2]) {
+            out.push_str(&format!("\\u{unit:04x}"));
+        }
+    }
+    out
 }

@@ -1,7 +1,7 @@
 //! The lists and dicts that a template is given, and that in Salt outlive it.
 //!
-//! Each template here gets a copy of them. In Salt a change to one shows in later files, in ways
-//! that differ between its series, so a template that makes one is refused.
+//! Here each template gets its own copy of them. In Salt a change to one of them shows in later
+//! files, in ways that differ between Salt's series, so a template that changes one is refused.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -9,7 +9,7 @@ use std::fmt;
 use saltern_common::Value;
 
 use super::object::Object;
-use crate::error::{Result, outside};
+use crate::error::{Result, unsupported};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Origin {
@@ -32,9 +32,11 @@ impl fmt::Display for Origin {
 
 #[derive(Default)]
 pub(super) struct Inherited {
-    /// They are held here, so that no other value can come to have one of their addresses.
+    /// The inherited values. They are held here, so that no other value can reuse one of their
+    /// addresses.
     values: Vec<(Origin, Object)>,
-    /// The lists and dicts inside the first `indexed` values. Most templates never need this.
+    /// The origin of each list and dict inside the first `indexed` values. It is filled on demand,
+    /// because most templates never need it.
     origins: HashMap<*const (), Origin>,
     indexed: usize,
     opts: HashMap<String, Object>,
@@ -66,32 +68,36 @@ impl Inherited {
 
     pub(super) fn check_change(&mut self, holder: &Object) -> Result<()> {
         match self.origin(holder) {
-            Some(origin) => outside(format!("a change to {origin} (work on a `.copy()`)")),
+            Some(origin) => unsupported(format!("a change to {origin} (work on a `.copy()`)")),
             None => Ok(()),
         }
     }
 
-    /// Two equal parts of `defaults` may be one value in Salt, through an alias, and so in its copy.
+    /// Refuses a copy whose sharing is unknown. Two equal parts of `defaults` may be one value in
+    /// Salt, through an alias, and are then one value in the copy too.
     pub(super) fn check_copy(&mut self, value: &Object) -> Result<()> {
         let mut seen = HashSet::new();
         for part in self.defaults_in(value)? {
             if !seen.insert(part) {
-                return outside("a copy of `defaults` that hold one list or dict twice");
+                return unsupported("a copy of `defaults` that hold one list or dict twice");
             }
         }
         Ok(())
     }
 
-    /// The `yaml` filter sorts the keys of every dict but those from `defaults`.
+    /// Refuses a dump whose order is unknown. In Salt the `yaml` filter sorts the keys of every
+    /// dict but those from `defaults`.
     pub(super) fn check_dump(&mut self, value: &Object) -> Result<()> {
         let has_defaults = self.values.iter().any(|(origin, _)| *origin == Origin::Defaults);
         let is_unsorted = |part: &Value| {
             part.as_map().is_some_and(|map| !map.keys().map(Value::as_str).is_sorted())
         };
-        if (has_defaults && matches!(value, Object::Stream(_)))
-            || self.defaults_in(value)?.iter().any(is_unsorted)
-        {
-            return outside("`yaml` of a dict from the `defaults` of an include (use `| json`)");
+        // A generator cannot be looked into without using it up.
+        let may_hide_defaults = has_defaults && matches!(value, Object::Generator(_));
+        if may_hide_defaults || self.defaults_in(value)?.iter().any(is_unsorted) {
+            return unsupported(
+                "`yaml` of a dict from the `defaults` of an include (use `| json`)",
+            );
         }
         self.check_copy(value)
     }
@@ -104,6 +110,7 @@ impl Inherited {
 
     fn origin(&mut self, value: &Object) -> Option<Origin> {
         let address = value.address()?;
+
         let mut waiting = self.values[self.indexed..].to_vec();
         self.indexed = self.values.len();
         while let Some((origin, part)) = waiting.pop() {

@@ -1,5 +1,8 @@
 //! `{% for %}`. Jinja takes each item, and tests it, only when its turn comes.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use minijinja::machinery::ast::{ForLoop, Spanned};
 use saltern_common::Value;
 
@@ -7,140 +10,155 @@ use super::Evaluator;
 use super::cursor::Cursor;
 use super::object::Object;
 use super::statements::Flow;
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 
-const DOUBTFUL: &str = "`loop` in a loop that changes what is to come";
+const CHANGED_AHEAD: &str = "`loop` in a loop that changes what is to come";
 
-/// The variable `loop` must know what is to come, so for its sake all items are tested first.
-struct Forecast {
+/// The items of a loop, read and tested before its first iteration, because the variable `loop`
+/// must know what is to come.
+struct Lookahead {
     items: Vec<Object>,
-    verdicts: Vec<bool>,
-    admitted: Vec<Object>,
-    /// [`Evaluator::changes`] when it was made.
+    /// For each item, whether it passes the loop's `if`.
+    passes: Vec<bool>,
+    /// The items that pass.
+    selected: Vec<Object>,
+    /// The value of [`Evaluator::changes`] when the items were read.
     changes: usize,
 }
 
 impl<'a> Evaluator<'a, '_> {
-    pub(super) fn repeat(
+    pub(super) fn run_loop(
         &mut self,
-        each: &'a Spanned<ForLoop<'a>>,
+        for_loop: &'a Spanned<ForLoop<'a>>,
         out: &mut String,
     ) -> Result<()> {
-        if each.recursive {
-            return outside("a recursive loop");
+        if for_loop.recursive {
+            return unsupported("a recursive loop");
         }
-        let mut cursor = Cursor::over(&self.evaluate(&each.iter)?)?;
-        let forecast =
-            self.names_loop(each).then(|| self.forecast(each, cursor.clone())).transpose()?;
-        let mut turn = 0;
+        let mut cursor = Cursor::over(&self.evaluate(&for_loop.iter)?)?;
+        let lookahead = if self.uses_loop_variable(for_loop) {
+            Some(self.look_ahead(for_loop, cursor.clone())?)
+        } else {
+            None
+        };
+
+        let mut iterations = 0;
         for index in 0.. {
             let Some(item) = cursor.advance()? else {
-                if forecast.is_some_and(|forecast| forecast.items.len() != index) {
-                    return outside(DOUBTFUL);
+                if lookahead.is_some_and(|lookahead| lookahead.items.len() != index) {
+                    return unsupported(CHANGED_AHEAD);
                 }
                 break;
             };
-            let is_admitted = match &forecast {
-                Some(forecast) => self.confirm(each, forecast, index, &item)?,
-                None => self.admits(each, &item)?,
+            let passes = match &lookahead {
+                Some(lookahead) => self.confirm(for_loop, lookahead, index, &item)?,
+                None => self.passes_condition(for_loop, &item)?,
             };
-            if is_admitted {
-                let flow = self.scoped(self.scope, |this| {
-                    if let Some(forecast) = &forecast {
-                        this.define("loop", loop_variable(&forecast.admitted, turn));
-                    }
-                    this.assign(&each.target, item)?;
-                    this.block(&each.body, out)
-                })?;
-                turn += 1;
-                match flow {
-                    // Jinja runs the `else` unless some turn reached the end of the body.
-                    Flow::Break | Flow::Continue if !each.else_body.is_empty() => {
-                        return outside("`break` or `continue` in a loop with `else`");
-                    }
-                    Flow::Break => {
-                        if let Some(forecast) = &forecast {
-                            self.confirm_rest(each, forecast, index + 1, cursor)?;
-                        }
-                        break;
-                    }
-                    _ => {}
+            if !passes {
+                continue;
+            }
+
+            let flow = self.scoped(self.scope, |this| {
+                if let Some(lookahead) = &lookahead {
+                    this.define("loop", loop_variable(&lookahead.selected, iterations));
                 }
+                this.assign(&for_loop.target, item)?;
+                this.block(&for_loop.body, out)
+            })?;
+            iterations += 1;
+
+            // Jinja runs the `else` unless some iteration reached the end of the body.
+            if flow != Flow::Normal && !for_loop.else_body.is_empty() {
+                return unsupported("`break` or `continue` in a loop with `else`");
+            }
+            if flow == Flow::Break {
+                if let Some(lookahead) = &lookahead {
+                    self.confirm_rest(for_loop, lookahead, index + 1, cursor)?;
+                }
+                break;
             }
         }
-        if turn == 0 {
-            self.scoped(self.scope, |this| this.block(&each.else_body, out))?;
+
+        if iterations == 0 {
+            self.scoped(self.scope, |this| this.block(&for_loop.else_body, out))?;
         }
         Ok(())
     }
 
-    /// As in Jinja, only then does a loop make that variable.
-    fn names_loop(&self, each: &Spanned<ForLoop<'_>>) -> bool {
-        let span = each.span().start_offset as usize..each.span().end_offset as usize;
-        let text = self.unit.source.get(span).unwrap_or(self.unit.source);
+    /// As in Jinja, a loop makes the variable `loop` only if its text mentions it.
+    fn uses_loop_variable(&self, for_loop: &Spanned<ForLoop<'_>>) -> bool {
+        let span = for_loop.span().start_offset as usize..for_loop.span().end_offset as usize;
+        let text = self.source.text.get(span).unwrap_or(self.source.text);
         text.contains("loop")
             && text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == "loop")
     }
 
-    fn forecast(&mut self, each: &'a ForLoop<'a>, cursor: Cursor) -> Result<Forecast> {
-        // Jinja might never get as far as an item that fails.
-        let doubt = |error| Error { outside: true, ..error };
+    fn look_ahead(&mut self, for_loop: &'a ForLoop<'a>, cursor: Cursor) -> Result<Lookahead> {
         let changes = self.changes;
-        let items = cursor.drain().map_err(doubt)?;
-        let mut verdicts = Vec::new();
-        let mut admitted = Vec::new();
+        // Jinja might never get as far as an item that fails, so a failure here is a refusal.
+        let items = cursor.drain().map_err(Error::into_unsupported)?;
+
+        let mut passes = Vec::new();
+        let mut selected = Vec::new();
         for item in &items {
-            let is_admitted = self.admits(each, item).map_err(doubt)?;
-            verdicts.push(is_admitted);
-            admitted.extend(is_admitted.then(|| item.clone()));
+            let is_selected =
+                self.passes_condition(for_loop, item).map_err(Error::into_unsupported)?;
+            passes.push(is_selected);
+            if is_selected {
+                selected.push(item.clone());
+            }
         }
+
         if self.changes != changes {
-            return outside(DOUBTFUL);
+            return unsupported(CHANGED_AHEAD);
         }
-        Ok(Forecast { items, verdicts, admitted, changes })
+        Ok(Lookahead { items, passes, selected, changes })
     }
 
-    /// The forecast's verdict, unless the body has made that doubtful: Jinja reads ahead only as far as it must.
+    /// Returns whether the item passes the loop's `if`. If the body has changed the item or that
+    /// answer, the loop is refused, because Jinja reads ahead only as far as it must.
     fn confirm(
         &mut self,
-        each: &'a ForLoop<'a>,
-        forecast: &Forecast,
+        for_loop: &'a ForLoop<'a>,
+        lookahead: &Lookahead,
         index: usize,
         item: &Object,
     ) -> Result<bool> {
-        let Some(expected) = forecast.items.get(index) else { return outside(DOUBTFUL) };
-        let verdict = forecast.verdicts[index];
-        let holds = self.changes == forecast.changes
-            || (is_same(item, expected) && self.admits(each, item)? == verdict);
-        if holds { Ok(verdict) } else { outside(DOUBTFUL) }
+        let Some(expected) = lookahead.items.get(index) else { return unsupported(CHANGED_AHEAD) };
+        let passed = lookahead.passes[index];
+        let is_unchanged = self.changes == lookahead.changes
+            || (is_same(item, expected) && self.passes_condition(for_loop, item)? == passed);
+        if is_unchanged { Ok(passed) } else { unsupported(CHANGED_AHEAD) }
     }
 
-    /// The turn that breaks may have changed the items from `start` on, and then have asked `loop` about them.
+    /// Checks the items from `start` on after a `break`. The last iteration may have changed them,
+    /// and then have asked `loop` about them.
     fn confirm_rest(
         &mut self,
-        each: &'a ForLoop<'a>,
-        forecast: &Forecast,
+        for_loop: &'a ForLoop<'a>,
+        lookahead: &Lookahead,
         start: usize,
         cursor: Cursor,
     ) -> Result<()> {
-        if self.changes == forecast.changes {
+        if self.changes == lookahead.changes {
             return Ok(());
         }
-        let rest = self.forecast(each, cursor)?;
-        let holds = rest.verdicts == forecast.verdicts[start..]
-            && rest.items.iter().zip(&forecast.items[start..]).all(|(a, b)| is_same(a, b));
-        if holds { Ok(()) } else { outside(DOUBTFUL) }
+        let rest = self.look_ahead(for_loop, cursor)?;
+        let is_unchanged = rest.passes == lookahead.passes[start..]
+            && rest.items.iter().zip(&lookahead.items[start..]).all(|(a, b)| is_same(a, b));
+        if is_unchanged { Ok(()) } else { unsupported(CHANGED_AHEAD) }
     }
 
-    fn admits(&mut self, each: &'a ForLoop<'a>, item: &Object) -> Result<bool> {
-        let Some(condition) = &each.filter_expr else { return Ok(true) };
+    fn passes_condition(&mut self, for_loop: &'a ForLoop<'a>, item: &Object) -> Result<bool> {
+        let Some(condition) = &for_loop.filter_expr else { return Ok(true) };
         self.scoped(self.scope, |this| {
-            this.assign(&each.target, item.clone()).and_then(|()| this.holds(condition))
+            this.assign(&for_loop.target, item.clone())?;
+            this.is_true(condition)
         })
     }
 }
 
-/// Lists and dicts by identity, and the rest by value.
+/// Compares lists and dicts by identity, and other objects by value.
 fn is_same(a: &Object, b: &Object) -> bool {
     match (a, b) {
         (Object::Tuple(a), Object::Tuple(b)) => {
@@ -152,11 +170,9 @@ fn is_same(a: &Object, b: &Object) -> bool {
 }
 
 fn loop_variable(items: &[Object], index: usize) -> Object {
-    let neighbour = |index: Option<usize>| {
-        index
-            .and_then(|index| items.get(index))
-            .cloned()
-            .unwrap_or(Object::Undefined("the item".into()))
+    let neighbour = |index: Option<usize>| match index.and_then(|index| items.get(index)) {
+        Some(item) => item.clone(),
+        None => Object::Undefined("the item".into()),
     };
     let fields = [
         ("index", (index + 1).into()),
@@ -171,11 +187,6 @@ fn loop_variable(items: &[Object], index: usize) -> Object {
         ("previtem", neighbour(index.checked_sub(1))),
         ("nextitem", neighbour(Some(index + 1))),
     ];
-    Object::Namespace(std::rc::Rc::new(
-        fields
-            .into_iter()
-            .map(|(name, value)| (Value::from(name), value))
-            .collect::<indexmap::IndexMap<_, _>>()
-            .into(),
-    ))
+    let entries = fields.into_iter().map(|(name, value)| (Value::from(name), value)).collect();
+    Object::Namespace(Rc::new(RefCell::new(entries)))
 }

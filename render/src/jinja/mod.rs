@@ -1,10 +1,12 @@
 //! Jinja with Python's semantics, over minijinja's parser.
 //!
-//! minijinja's own evaluator is close to Jinja, and close gives wrong pillars. This one lists the
-//! operations whose result it is sure of, and refuses all others.
+//! minijinja's own evaluator is only close to Jinja, and a small difference gives a wrong pillar.
+//! This evaluator lists the operations whose result is known to be the same, and refuses all
+//! others.
 
 mod arguments;
 mod budget;
+mod collections;
 mod cursor;
 mod expressions;
 mod filters;
@@ -17,10 +19,12 @@ mod modules;
 mod object;
 mod operators;
 mod predicates;
+mod regexes;
 mod salt;
 mod sequences;
 mod statements;
 mod tags;
+mod text;
 mod yaml;
 
 use std::collections::HashMap;
@@ -60,27 +64,23 @@ pub(crate) fn render(
     if !["{{", "{%", "{#", "#jinja2:"].iter().any(|mark| template.source.contains(mark)) {
         return Ok(template.source.into());
     }
-    let (texts, trees) = (Arena::new(), Arena::new());
-    // A variable is copied in only if it can be reached: by its name, or from another template.
-    let loads_others = ["import", "include"].iter().any(|tag| template.source.contains(tag));
-    let is_reachable = |name: &str| loads_others || template.source.contains(name);
-    let mut variables: HashMap<String, Object> = globals
-        .iter()
-        .filter_map(|(name, value)| {
-            Some((name.as_str().filter(|name| is_reachable(name))?.into(), value.into()))
-        })
-        .collect();
-    variables.extend(renderer.salt.globals(is_reachable));
+
+    let variables = reachable_variables(renderer, template, globals);
     let mut inherited = Inherited::default();
     // A reaction has no grains, and its variables are its own.
-    for (name, value) in variables.iter().filter(|_| renderer.salt.grains.is_some()) {
-        let origin = match name.as_str() {
-            "grains" => Origin::Grains,
-            "pillar" => Origin::Pillar,
-            _ => Origin::Defaults,
-        };
-        inherited.add(origin, value);
+    if renderer.salt.grains.is_some() {
+        for (name, value) in &variables {
+            let origin = match name.as_str() {
+                "grains" => Origin::Grains,
+                "pillar" => Origin::Pillar,
+                _ => Origin::Defaults,
+            };
+            inherited.add(origin, value);
+        }
     }
+
+    let texts = Arena::new();
+    let trees = Arena::new();
     let mut evaluator = Evaluator {
         renderer,
         environment: template.environment,
@@ -95,67 +95,107 @@ pub(crate) fn render(
         modules: HashMap::new(),
         inherited,
         location: globals.pick(&["tplfile", "tpldir", "tpldot"]),
-        unit: Unit { path: "", source: "" },
+        source: TemplateSource { path: "", text: "" },
         depth: 0,
         changes: 0,
     };
-    let mut output = evaluator.run(template.path, template.source, GLOBALS)?.0;
+    let mut output = evaluator.run(template.path, template.source, GLOBALS)?.output;
+
     // Jinja drops the last newline, and Salt puts it back.
-    output.extend(template.source.ends_with('\n').then_some('\n'));
+    if template.source.ends_with('\n') {
+        output.push('\n');
+    }
     Ok(output)
 }
 
-/// The variables that tell a template where it is.
-pub(crate) fn location(path: &str, dir: &str) -> Map {
-    map! { "tplfile" => path, "tpldir" => if dir.is_empty() { "." } else { dir }, "tpldot" => dir.replace('/', ".") }
+/// Copies only the variables that the template can reach: by name, or through another template.
+fn reachable_variables(
+    renderer: &Renderer<'_>,
+    template: &Template<'_>,
+    globals: &Map,
+) -> HashMap<String, Object> {
+    let loads_others = ["import", "include"].iter().any(|tag| template.source.contains(tag));
+    let is_reachable = |name: &str| loads_others || template.source.contains(name);
+
+    let mut variables = HashMap::new();
+    for (name, value) in globals.iter() {
+        if let Some(name) = name.as_str()
+            && is_reachable(name)
+        {
+            variables.insert(name.into(), value.into());
+        }
+    }
+    renderer.salt.add_globals(&mut variables, is_reachable);
+    variables
 }
 
-/// An index into [`Evaluator::scopes`]. A macro and its scope refer to each other, and indices
-/// cannot leak.
+/// Returns the variables that tell a template where it is.
+pub(crate) fn location(path: &str, dir: &str) -> Map {
+    map! {
+        "tplfile" => path,
+        "tpldir" => if dir.is_empty() { "." } else { dir },
+        "tpldot" => dir.replace('/', "."),
+    }
+}
+
+/// An index into [`Evaluator::scopes`]. A macro and its scope refer to each other, so counted
+/// references would leak.
 type ScopeId = usize;
 const GLOBALS: ScopeId = 0;
 
 #[derive(Default)]
 struct Scope {
     variables: HashMap<String, Object>,
-    /// What a module has only imported, it does not export.
+    /// The names that a module has only imported, and therefore does not export.
     imported: Vec<String>,
     parent: Option<ScopeId>,
 }
 
 /// The template that a piece of syntax is from.
 #[derive(Clone, Copy)]
-struct Unit<'a> {
+struct TemplateSource<'a> {
     path: &'a str,
-    source: &'a str,
+    text: &'a str,
 }
 
 #[derive(Clone, Copy)]
 struct Macro<'a> {
     definition: &'a ast::Macro<'a>,
     scope: ScopeId,
-    unit: Unit<'a>,
+    source: TemplateSource<'a>,
 }
 
+/// A template that has run.
+#[derive(Clone)]
+struct Module {
+    output: String,
+    /// The scope that holds the template's variables and macros.
+    scope: ScopeId,
+}
+
+/// The state of rendering one file, with all that it imports and includes.
 struct Evaluator<'a, 'text> {
     renderer: &'a Renderer<'a>,
     environment: &'a str,
     whitespace: Whitespace,
+    /// The paths and sources of the loaded templates, from which their syntax trees borrow.
     texts: &'text Arena<String>,
     trees: &'a Arena<ast::Stmt<'text>>,
     scopes: Vec<Scope>,
     scope: ScopeId,
-    /// So many scopes must stay, because a macro or a module holds the last of them.
+    /// How many scopes must stay, because a macro or a module holds the last of them.
     pinned_scopes: usize,
     macros: Vec<Macro<'a>>,
-    /// The path of each template that has been loaded, by the name that it was first asked for with.
+    /// The path of each loaded template, by the name under which it was first asked for.
     templates: HashMap<String, String>,
-    /// The output and the values of each template that has run without context.
-    modules: HashMap<String, (String, ScopeId)>,
+    /// Each template that has run without context, by name.
+    modules: HashMap<String, Module>,
     inherited: Inherited,
-    /// Salt's loader changes these for all templates as it loads each one.
+    /// `tplfile`, `tpldir` and `tpldot`. Salt's loader changes these for all templates as it loads
+    /// each one.
     location: Map,
-    unit: Unit<'a>,
+    /// The template that is running.
+    source: TemplateSource<'a>,
     depth: usize,
     /// How often a list, a dict or a namespace may have been changed.
     changes: usize,

@@ -7,51 +7,55 @@ use saltern_common::python;
 
 use super::arguments::Arguments;
 use super::object::Object;
-use super::{Evaluator, GLOBALS, ScopeId, Unit, filters, location, tags};
-use crate::error::{Error, Result, outside};
+use super::{Evaluator, GLOBALS, Module, ScopeId, TemplateSource, filters, location, tags};
+use crate::error::{Error, Result, unsupported};
 use crate::sls;
 
+/// The estimated size of a syntax tree, for each byte of its source.
+const PARSED_BYTES_PER_BYTE: usize = 8;
+
+/// Whether a loaded template sees the variables of the template that loads it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Context {
+    With,
+    Without,
+}
+
 impl<'a> Evaluator<'a, '_> {
-    /// Renders a template in a scope of its own, which is kept for whoever imports from it.
-    pub(super) fn run(
-        &mut self,
-        path: &str,
-        source: &str,
-        parent: ScopeId,
-    ) -> Result<(String, ScopeId)> {
+    /// Renders a template in a scope of its own, which is kept for the templates that import it.
+    pub(super) fn run(&mut self, path: &str, source: &str, parent: ScopeId) -> Result<Module> {
         let mut syntax = SyntaxConfig::builder();
-        syntax
-            .trim_blocks(self.whitespace.trim_blocks)
-            .lstrip_blocks(self.whitespace.lstrip_blocks);
-        let syntax = syntax.build().map_err(|error| tags::unparsed(&error, path))?;
-        self.renderer.budget.spend(source.len() * 8)?;
+        syntax.trim_blocks(self.whitespace.trim_blocks);
+        syntax.lstrip_blocks(self.whitespace.lstrip_blocks);
+        let syntax = syntax.build().map_err(|error| tags::parse_error(&error, path))?;
+
+        self.renderer.budget.spend(source.len() * PARSED_BYTES_PER_BYTE)?;
         let path = self.texts.alloc(path.into()).as_str();
         let source = self.texts.alloc(tags::standardize(source, path, &syntax)?).as_str();
-        let tree = &*self
-            .trees
-            .alloc(parse(source, path, syntax).map_err(|error| tags::unparsed(&error, path))?);
-        let outer = std::mem::replace(&mut self.unit, Unit { path, source });
+        let tree = parse(source, path, syntax).map_err(|error| tags::parse_error(&error, path))?;
+        let tree = &*self.trees.alloc(tree);
+
+        let outer = std::mem::replace(&mut self.source, TemplateSource { path, text: source });
         let rendered = self.scoped(parent, |this| {
             this.pinned_scopes = this.scopes.len();
-            let mut out = String::new();
-            this.block(std::slice::from_ref(tree), &mut out)?;
-            Ok((out, this.scope))
+            let mut output = String::new();
+            this.block(std::slice::from_ref(tree), &mut output)?;
+            Ok(Module { output, scope: this.scope })
         });
-        self.unit = outer;
+        self.source = outer;
         rendered.map_err(|error| error.at(path, None))
     }
 
     pub(super) fn import(&mut self, import: &'a Spanned<Import<'a>>) -> Result<()> {
-        let Expr::Var(name) = &import.name else { return outside("this import") };
-        let with_context = self.context_clause(import.span()) == Some(true);
+        let Expr::Var(name) = &import.name else { return unsupported("this import") };
+        let context = self.context_clause(import.span()).unwrap_or(Context::Without);
         match self.marked_format(&import.expr)? {
             Some((format, path)) => {
-                let (text, _) =
-                    self.run_file(&path, with_context)?.ok_or_else(|| not_found(&path))?;
-                self.define(name.id, filters::load(format, &text)?);
+                let module = self.run_file(&path, context)?.ok_or_else(|| not_found(&path))?;
+                self.define(name.id, filters::load(format, &module.output)?);
             }
             None => {
-                let module = self.module(&import.expr, with_context)?;
+                let module = self.module(&import.expr, context)?;
                 self.define_imported(name.id, Object::Module(module));
             }
         }
@@ -59,10 +63,11 @@ impl<'a> Evaluator<'a, '_> {
     }
 
     pub(super) fn import_names(&mut self, import: &'a Spanned<FromImport<'a>>) -> Result<()> {
-        let module = self.module(&import.expr, self.context_clause(import.span()) == Some(true))?;
+        let context = self.context_clause(import.span()).unwrap_or(Context::Without);
+        let module = self.module(&import.expr, context)?;
         for (name, alias) in &import.names {
             let (Expr::Var(name), Expr::Var(alias)) = (name, alias.as_ref().unwrap_or(name)) else {
-                return outside("this import");
+                return unsupported("this import");
             };
             self.define_imported(alias.id, self.export(module, name.id)?);
         }
@@ -75,21 +80,26 @@ impl<'a> Evaluator<'a, '_> {
         out: &mut String,
     ) -> Result<()> {
         let path = self.evaluate(&include.name)?;
-        match self.run_file(path.as_text()?, self.context_clause(include.span()) != Some(false))? {
-            Some((text, _)) => self.emit(&text, out),
+        let path = path.as_text()?;
+        let context = self.context_clause(include.span()).unwrap_or(Context::With);
+        match self.run_file(path, context)? {
+            Some(module) => self.emit(&module.output, out),
             None if include.ignore_missing => Ok(()),
-            None => Err(not_found(path.as_text()?)),
+            None => Err(not_found(path)),
         }
     }
 
+    /// Returns the variable or macro `name` of a module.
     pub(super) fn export(&self, module: ScopeId, name: &str) -> Result<Object> {
+        if name.starts_with('_') {
+            return unsupported("a module's private name");
+        }
+
         let module = &self.scopes[module];
-        match module.variables.get(name).filter(|_| !module.imported.iter().any(|own| own == name))
-        {
-            _ if name.starts_with('_') => outside("a module's private name"),
-            found => Ok(found
-                .cloned()
-                .unwrap_or_else(|| Object::Undefined(format!("the import `{name}`").into()))),
+        let is_imported = module.imported.iter().any(|imported| imported == name);
+        match module.variables.get(name) {
+            Some(value) if !is_imported => Ok(value.clone()),
+            _ => Ok(Object::Undefined(format!("the import `{name}`").into())),
         }
     }
 
@@ -103,7 +113,8 @@ impl<'a> Evaluator<'a, '_> {
             .collect();
         let arguments = arguments.bind_all(&parameters)?;
         let first_default = parameters.len().saturating_sub(definition.defaults.len());
-        let outer = std::mem::replace(&mut self.unit, callee.unit);
+
+        let outer = std::mem::replace(&mut self.source, callee.source);
         let result = self.scoped(callee.scope, |this| {
             for (index, (name, argument)) in parameters.iter().zip(arguments).enumerate() {
                 let value = match (argument, index.checked_sub(first_default)) {
@@ -115,7 +126,7 @@ impl<'a> Evaluator<'a, '_> {
             }
             this.capture(&definition.body)
         });
-        self.unit = outer;
+        self.source = outer;
         result
     }
 
@@ -124,35 +135,42 @@ impl<'a> Evaluator<'a, '_> {
         self.scopes[self.scope].imported.push(name.into());
     }
 
-    fn module(&mut self, path: &'a Expr<'a>, with_context: bool) -> Result<ScopeId> {
+    fn module(&mut self, path: &'a Expr<'a>, context: Context) -> Result<ScopeId> {
         let path = self.evaluate(path)?;
         let path = path.as_text()?;
-        let (_, module) = self.run_file(path, with_context)?.ok_or_else(|| not_found(path))?;
-        Ok(module)
+        let module = self.run_file(path, context)?.ok_or_else(|| not_found(path))?;
+        Ok(module.scope)
     }
 
-    /// Without context a template runs once, and all who load it share its output and its values.
-    fn run_file(&mut self, name: &str, with_context: bool) -> Result<Option<(String, ScopeId)>> {
-        if let Some(module) = self.modules.get(name).filter(|_| !with_context) {
+    /// Runs the template `name`, or returns `None` if there is none. Without context a template
+    /// runs once, and every load shares its output and its values.
+    fn run_file(&mut self, name: &str, context: Context) -> Result<Option<Module>> {
+        if context == Context::Without
+            && let Some(module) = self.modules.get(name)
+        {
             return Ok(Some(module.clone()));
         }
+
         let Some(path) = self.locate(name)? else { return Ok(None) };
         let Some(content) = sls::read(self.renderer.source, self.environment, &path)? else {
             return Ok(None);
         };
         self.templates.insert(name.into(), path.clone());
-        let module = self.run_source(&path, &sls::decode(&content, &path)?, with_context)?;
-        if !with_context {
+
+        let module = self.run_source(&path, &sls::decode(&content, &path)?, context)?;
+        if context == Context::Without {
             self.modules.insert(name.into(), module.clone());
         }
         Ok(Some(module))
     }
 
-    /// Jinja remembers a template by its name, even a relative one, and does not ask Salt's loader again.
+    /// Returns the path of the template `name`. Jinja remembers a template by its name, even a
+    /// relative one, and does not ask Salt's loader again.
     fn locate(&mut self, name: &str) -> Result<Option<String>> {
         if let Some(path) = self.templates.get(name) {
             return Ok(Some(path.clone()));
         }
+
         let current_dir = self.location.text("tpldir").unwrap_or(".").to_owned();
         let is_relative = name.starts_with("./") || name.starts_with("../");
         let path = if is_relative {
@@ -162,8 +180,9 @@ impl<'a> Evaluator<'a, '_> {
         };
         let Some(path) = path else { return Ok(None) };
         if path.starts_with('/') || path.contains("..") || path.contains("://") {
-            return outside("a template path that leaves the pillar tree");
+            return unsupported("a template path that leaves the pillar tree");
         }
+
         let dir = if is_relative {
             &*current_dir
         } else {
@@ -173,31 +192,33 @@ impl<'a> Evaluator<'a, '_> {
         Ok(Some(path))
     }
 
-    fn run_source(
-        &mut self,
-        path: &str,
-        source: &str,
-        with_context: bool,
-    ) -> Result<(String, ScopeId)> {
-        // A context is a copy: the template does not see what is set after it was loaded.
-        let variables: Vec<_> = if with_context {
-            let scopes: Vec<_> = self.visible_scopes().collect();
-            scopes
-                .into_iter()
-                .rev()
-                .flat_map(|scope| scope.variables.clone())
-                .filter(|(name, _)| name != "loop")
-                .collect()
-        } else {
-            self.location.iter().map(|(name, value)| (python::str(name), value.into())).collect()
+    fn run_source(&mut self, path: &str, source: &str, context: Context) -> Result<Module> {
+        let variables = match context {
+            Context::With => self.copy_context(),
+            Context::Without => {
+                let location = self.location.iter();
+                location.map(|(name, value)| (python::str(name), value.into())).collect()
+            }
         };
+
         self.scoped(GLOBALS, |this| {
-            variables.into_iter().for_each(|(name, value)| this.define(&name, value));
+            for (name, value) in variables {
+                this.define(&name, value);
+            }
             this.run(path, source, this.scope)
         })
     }
 
-    /// Undoes what [`tags::standardize`] made of `import_yaml` and its kin.
+    /// Returns the visible variables, with the outermost first. They are copied, because a template
+    /// does not see what is set after it was loaded.
+    fn copy_context(&self) -> Vec<(String, Object)> {
+        let scopes: Vec<_> = self.visible_scopes().collect();
+        let variables = scopes.into_iter().rev().flat_map(|scope| scope.variables.clone());
+        variables.filter(|(name, _)| name != "loop").collect()
+    }
+
+    /// Returns the format and the path, if [`tags::standardize`] made this import from
+    /// `import_yaml`, `import_json` or `import_text`.
     fn marked_format(&mut self, expression: &'a Expr<'a>) -> Result<Option<(&'a str, String)>> {
         let Expr::BinOp(joined) = expression else { return Ok(None) };
         let start = match &joined.left {
@@ -208,21 +229,23 @@ impl<'a> Evaluator<'a, '_> {
         };
         let Some((format, start)) = start else { return Ok(None) };
         if !matches!(joined.op, BinOpKind::Concat | BinOpKind::Add) {
-            return outside("this way of naming a file to import");
+            return unsupported("this way of naming a file to import");
         }
         Ok(Some((format, start + &self.evaluate(&joined.right)?.to_text()?)))
     }
 
     /// The parser drops `with context` and `without context`, so they are read from the source.
-    fn context_clause(&self, statement: Span) -> Option<bool> {
-        let tag = self.unit.source.get(statement.start_offset as usize..)?.split("%}").next()?;
-        let mut words = tag.trim_end_matches(['-', '+']).split_whitespace().rev();
-        words.next().filter(|word| *word == "context").and(words.next()).and_then(|word| match word
-        {
-            "with" => Some(true),
-            "without" => Some(false),
+    fn context_clause(&self, statement: Span) -> Option<Context> {
+        let tag = self.source.text.get(statement.start_offset as usize..)?.split("%}").next()?;
+        let mut words = tag.trim_end_matches(['-', '+']).split_whitespace();
+        if words.next_back()? != "context" {
+            return None;
+        }
+        match words.next_back()? {
+            "with" => Some(Context::With),
+            "without" => Some(Context::Without),
             _ => None,
-        })
+        }
     }
 }
 
@@ -230,7 +253,7 @@ fn not_found(path: &str) -> Error {
     Error::new(format!("there is no template `{path}`"))
 }
 
-/// `None` if the path climbs out of the tree.
+/// Resolves `.` and `..`. Returns `None` if the path climbs out of the tree.
 fn normalize(path: &str) -> Option<String> {
     let mut steps = Vec::new();
     for step in path.split('/').filter(|step| !matches!(*step, "" | ".")) {

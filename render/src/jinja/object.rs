@@ -10,23 +10,24 @@ use saltern_common::{Value, python};
 use super::ScopeId;
 use super::budget::{self, ITEM_BYTES, MAX_DEPTH};
 use super::cursor::Cursor;
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 
 pub(super) type List = Rc<RefCell<Vec<Object>>>;
 pub(super) type Dict = Rc<RefCell<IndexMap<Value, Object>>>;
 
 #[derive(Clone)]
 pub(super) enum Object {
-    /// Fails, with this name, on any use but a test or `default`.
+    /// An undefined value, with its description. Any use but a test or `default` fails.
     Undefined(Rc<str>),
-    /// What `a if false` gives: undefined, but it prints as nothing.
+    /// The value of `a if false`. It is undefined, but prints as nothing.
     Blank,
     None,
     Bool(bool),
     Int(i128),
     Float(f64),
     Text(Rc<str>),
-    /// Text from a serializing filter, which Python would HTML-escape other text to join.
+    /// The output of a serializing filter. Python would HTML-escape any other text that is joined
+    /// to it.
     Markup(Rc<str>),
     List(List),
     Tuple(Rc<[Object]>),
@@ -35,17 +36,27 @@ pub(super) enum Object {
     /// A dict's keys, values or items, as they are when they are read.
     View(Dict, fn(&Value, &Object) -> Object),
     /// A generator, which can be read once.
-    Stream(Rc<Cell<Option<Cursor>>>),
+    Generator(Rc<Cell<Option<Cursor>>>),
     /// `namespace()` or `loop`.
     Namespace(Dict),
     /// Bytes and the like, which can only be passed along.
     Opaque(Rc<Value>),
+    /// An index into the evaluator's macros.
     Macro(usize),
     Module(ScopeId),
+    /// One of Jinja's global functions, such as `range`.
     Function(&'static str),
     /// `salt`, or the part of a function's name that has been looked up in it.
     Salt(Rc<str>),
+    /// `opts`, whose settings are looked up one at a time.
     Opts,
+}
+
+/// What [`Object::repr`] does with a dict.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Dicts {
+    Print,
+    Refuse,
 }
 
 impl Object {
@@ -56,14 +67,17 @@ impl Object {
     pub(super) fn dict(entries: impl IntoIterator<Item = (Value, Object)>) -> Self {
         let entries = entries.into_iter();
         let mut dict = IndexMap::with_capacity(entries.size_hint().0);
-        entries.for_each(|(key, value)| set_entry(&mut dict, key, value));
+        for (key, value) in entries {
+            set_entry(&mut dict, key, value);
+        }
         Self::Dict(Rc::new(RefCell::new(dict)))
     }
 
-    pub(super) fn stream(cursor: Cursor) -> Self {
-        Self::Stream(Rc::new(Cell::new(Some(cursor))))
+    pub(super) fn generator(cursor: Cursor) -> Self {
+        Self::Generator(Rc::new(Cell::new(Some(cursor))))
     }
 
+    /// Makes the tuple that `dict.items()` gives for one entry.
     pub(super) fn pair(key: &Value, value: &Object) -> Self {
         Self::Tuple([key.into(), value.clone()].into())
     }
@@ -72,7 +86,7 @@ impl Object {
         !matches!(self, Self::Undefined(_) | Self::Blank)
     }
 
-    /// The error for using this value to do `what`.
+    /// Returns the error for using this value to do `what`.
     pub(super) fn refuse<T>(&self, what: &str) -> Result<T> {
         let kind = match self {
             Self::Undefined(name) => return Err(Error::new(format!("{name} is undefined"))),
@@ -84,14 +98,15 @@ impl Object {
             Self::Markup(_) => "the output of a serializing filter",
             Self::List(_) | Self::Tuple(_) => "a list",
             Self::Dict(_) => "a dict",
-            Self::Range(_) | Self::View(..) | Self::Stream(_) => "an iterator (add `| list`)",
+            Self::Range(_) | Self::View(..) | Self::Generator(_) => "an iterator (add `| list`)",
             Self::Opaque(_) => "binary data",
             Self::Namespace(_) | Self::Module(_) | Self::Opts | Self::Salt(_) => "an object",
             Self::Macro(_) | Self::Function(_) => "a function",
         };
-        outside(format!("{what} with {kind}"))
+        unsupported(format!("{what} with {kind}"))
     }
 
+    /// Returns Python's `bool()` of this value.
     pub(super) fn truth(&self) -> Result<bool> {
         match self {
             Self::Blank | Self::None => Ok(false),
@@ -99,7 +114,7 @@ impl Object {
             Self::Int(int) => Ok(*int != 0),
             Self::Float(float) => Ok(*float != 0.0),
             Self::Text(text) | Self::Markup(text) => Ok(!text.is_empty()),
-            Self::Stream(_) | Self::Namespace(_) | Self::Macro(_) | Self::Module(_) => Ok(true),
+            Self::Generator(_) | Self::Namespace(_) | Self::Macro(_) | Self::Module(_) => Ok(true),
             _ => Ok(self.len()? > 0),
         }
     }
@@ -114,37 +129,31 @@ impl Object {
         }
     }
 
-    /// The memory that this takes, without what its items refer to.
+    /// Returns the memory that this value takes, without what its items refer to.
     pub(super) fn shallow_size(&self) -> usize {
-        if let Self::Text(text) | Self::Markup(text) = self {
-            text.len()
-        } else {
-            self.len_or_zero() * ITEM_BYTES
+        match self {
+            Self::Text(text) | Self::Markup(text) => text.len(),
+            Self::List(_) | Self::Tuple(_) | Self::Range(_) | Self::View(..) | Self::Dict(_) => {
+                self.len().unwrap_or(0) * ITEM_BYTES
+            }
+            _ => 0,
         }
     }
 
-    fn len_or_zero(&self) -> usize {
-        if matches!(
-            self,
-            Self::List(_) | Self::Tuple(_) | Self::Range(_) | Self::View(..) | Self::Dict(_)
-        ) {
-            self.len().unwrap_or(0)
-        } else {
-            0
-        }
-    }
-
+    /// Returns what a loop over this value would give.
     pub(super) fn items(&self) -> Result<Vec<Object>> {
         match self {
-            Self::Text(text) => budget::check_size(text.len() * ITEM_BYTES)
-                .map(|()| text.chars().map(|c| c.to_string().into()).collect()),
+            Self::Text(text) => {
+                budget::check_size(text.len() * ITEM_BYTES)?;
+                Ok(text.chars().map(|c| c.to_string().into()).collect())
+            }
             Self::List(items) => Ok(items.borrow().clone()),
             Self::Tuple(items) | Self::Range(items) => Ok(items.to_vec()),
             Self::View(entries, entry) => {
                 Ok(entries.borrow().iter().map(|(key, value)| entry(key, value)).collect())
             }
             Self::Dict(entries) => Ok(entries.borrow().keys().map(Into::into).collect()),
-            Self::Stream(_) => Cursor::over(self)?.drain(),
+            Self::Generator(_) => Cursor::over(self)?.drain(),
             _ => self.refuse("a loop"),
         }
     }
@@ -169,7 +178,8 @@ impl Object {
         }
     }
 
-    /// Python would take `1.0` as the key `1`. That is not needed, so it is not guessed at.
+    /// Returns this value as a dict key. Python would take `1.0` as the key `1`, but floats are
+    /// refused.
     pub(super) fn as_key(&self) -> Result<Value> {
         match self {
             Self::Text(_) | Self::Markup(_) | Self::Int(_) | Self::None | Self::Bool(_) => {
@@ -179,70 +189,72 @@ impl Object {
         }
     }
 
-    /// Python's `str()`. That of a dict depends on which class of dict Salt happened to use.
+    /// Returns Python's `str()`. A dict is refused, because its text depends on which class of dict
+    /// Salt happened to use.
     pub(super) fn to_text(&self) -> Result<Rc<str>> {
         match self {
             Self::Text(text) | Self::Markup(text) => Ok(text.clone()),
             Self::Blank => Ok("".into()),
-            _ => self.represent(false).map(Into::into),
+            _ => self.repr(Dicts::Refuse).map(Into::into),
         }
     }
 
-    /// What `{{ }}` prints.
+    /// Returns what `{{ }}` prints.
     pub(super) fn printed(&self) -> Result<Rc<str>> {
         if matches!(self, Self::List(_) | Self::Tuple(_) | Self::Dict(_)) {
-            self.represent(true).map(Into::into)
+            self.repr(Dicts::Print).map(Into::into)
         } else {
             self.to_text()
         }
     }
 
-    fn represent(&self, with_dicts: bool) -> Result<String> {
-        self.measure(None)?;
-        self.represent_measured(with_dicts)
+    /// Returns Python's `repr()`.
+    fn repr(&self, dicts: Dicts) -> Result<String> {
+        self.check_limits()?;
+        self.repr_unchecked(dicts)
     }
 
-    fn represent_measured(&self, with_dicts: bool) -> Result<String> {
-        let join = |items: &[Object]| {
-            Ok(items
-                .iter()
-                .map(|item| item.represent_measured(with_dicts))
-                .collect::<Result<Vec<_>>>()?
-                .join(", "))
+    fn repr_unchecked(&self, dicts: Dicts) -> Result<String> {
+        let join = |items: &[Object]| -> Result<String> {
+            let items = items.iter().map(|item| item.repr_unchecked(dicts));
+            Ok(items.collect::<Result<Vec<_>>>()?.join(", "))
         };
-        let entry = |(key, value): (&Value, &Object)| match value.represent_measured(true)? {
-            shown if matches!(value, Self::Text(_)) && shown.contains('\\') => {
-                outside("the printing of a dict whose text needs escapes (add `| json`)")
+        let entry = |(key, value): (&Value, &Object)| {
+            let shown = value.repr_unchecked(dicts)?;
+            if matches!(value, Self::Text(_)) && shown.contains('\\') {
+                return unsupported(
+                    "the printing of a dict whose text needs escapes (add `| json`)",
+                );
             }
-            shown => Ok(format!("{}: {shown}", python::repr(key))),
+            Ok(format!("{}: {shown}", python::repr(key)))
         };
+
         match self {
             Self::None | Self::Bool(_) | Self::Int(_) | Self::Float(_) | Self::Text(_) => {
-                Ok(python::repr(&self.convert()?))
+                Ok(python::repr(&self.to_value_unchecked()?))
             }
             Self::List(items) => Ok(format!("[{}]", join(&items.borrow())?)),
-            Self::Tuple(items) => {
-                Ok(format!("({}{})", join(items)?, if items.len() == 1 { "," } else { "" }))
+            Self::Tuple(items) if items.len() == 1 => Ok(format!("({},)", join(items)?)),
+            Self::Tuple(items) => Ok(format!("({})", join(items)?)),
+            Self::Dict(entries) if dicts == Dicts::Print => {
+                let entries = entries.borrow().iter().map(entry).collect::<Result<Vec<_>>>()?;
+                Ok(format!("{{{}}}", entries.join(", ")))
             }
-            Self::Dict(entries) if with_dicts => Ok(format!(
-                "{{{}}}",
-                entries.borrow().iter().map(entry).collect::<Result<Vec<_>>>()?.join(", ")
-            )),
-            Self::Undefined(_) if with_dicts => {
-                outside("the printing of a list or dict that holds something undefined")
+            Self::Undefined(_) if dicts == Dicts::Print => {
+                unsupported("the printing of a list or dict that holds something undefined")
             }
             _ => self.refuse("printing"),
         }
     }
 
     pub(super) fn to_value(&self) -> Result<Value> {
-        self.measure(None)?;
-        self.convert()
+        self.check_limits()?;
+        self.to_value_unchecked()
     }
 
-    fn convert(&self) -> Result<Value> {
+    fn to_value_unchecked(&self) -> Result<Value> {
         let list = |items: &[Object]| {
-            items.iter().map(Self::convert).collect::<Result<_>>().map(Value::List)
+            items.iter().map(Self::to_value_unchecked).collect::<Result<_>>().map(Value::List)
         };
         match self {
             Self::None => Ok(Value::Nil),
@@ -256,40 +268,58 @@ impl Object {
             Self::Dict(entries) => entries
                 .borrow()
                 .iter()
-                .map(|(key, value)| Ok((key.clone(), value.convert()?)))
+                .map(|(key, value)| Ok((key.clone(), value.to_value_unchecked()?)))
                 .collect::<Result<_>>()
                 .map(Value::Map),
             _ => self.refuse("making plain data"),
         }
     }
 
-    /// Refuses a value too deep or too large to walk, and one that holds `container`: storing it
-    /// there would make a cycle.
-    pub(super) fn measure(&self, container: Option<&Object>) -> Result<()> {
-        self.walk(container.and_then(Self::address), 0, &mut 0)
+    /// Refuses a value that is too deep or too large to walk. The `_unchecked` functions recurse
+    /// with no limit of their own, so they rely on this check.
+    pub(super) fn check_limits(&self) -> Result<()> {
+        self.walk(None, 0, &mut 0)
+    }
+
+    /// Checks the limits, and refuses a value that holds `container`: storing it there would make a
+    /// cycle.
+    pub(super) fn check_storable_in(&self, container: &Object) -> Result<()> {
+        self.walk(container.address(), 0, &mut 0)
     }
 
     fn walk(&self, container: Option<*const ()>, depth: usize, bytes: &mut usize) -> Result<()> {
         *bytes += self.shallow_size();
         budget::check_size(*bytes)?;
-        if depth > MAX_DEPTH || (container.is_some() && container == self.address()) {
-            return outside(format!(
+        let is_cycle = container.is_some() && container == self.address();
+        if depth > MAX_DEPTH || is_cycle {
+            return unsupported(format!(
                 "a value that holds itself, or nests deeper than {MAX_DEPTH} levels"
             ));
         }
-        let visit = |item: &Object| item.walk(container, depth + 1, bytes);
+
         match self {
-            Self::List(items) => items.borrow().iter().try_for_each(visit),
-            Self::Tuple(items) => items.iter().try_for_each(visit),
-            Self::Dict(entries) | Self::Namespace(entries) | Self::View(entries, _) => {
-                entries.borrow().values().try_for_each(visit)
+            Self::List(items) => {
+                for item in items.borrow().iter() {
+                    item.walk(container, depth + 1, bytes)?;
+                }
             }
-            Self::Stream(_) if container.is_some() => self.refuse("storing"),
-            _ => Ok(()),
+            Self::Tuple(items) => {
+                for item in items.iter() {
+                    item.walk(container, depth + 1, bytes)?;
+                }
+            }
+            Self::Dict(entries) | Self::Namespace(entries) | Self::View(entries, _) => {
+                for item in entries.borrow().values() {
+                    item.walk(container, depth + 1, bytes)?;
+                }
+            }
+            Self::Generator(_) if container.is_some() => return self.refuse("storing"),
+            _ => {}
         }
+        Ok(())
     }
 
-    /// The values directly inside a list, a tuple or a dict.
+    /// Returns the values directly inside a list, a tuple or a dict.
     pub(super) fn children(&self) -> Vec<Object> {
         match self {
             Self::List(items) => items.borrow().clone(),
@@ -299,9 +329,9 @@ impl Object {
         }
     }
 
-    /// This value and all that are inside it, each as often as it occurs.
+    /// Returns this value and all values inside it, each as often as it occurs.
     pub(super) fn descendants(&self) -> Result<Vec<Object>> {
-        self.measure(None)?;
+        self.check_limits()?;
         let mut found = Vec::new();
         let mut waiting = vec![self.clone()];
         while let Some(value) = waiting.pop() {
@@ -311,32 +341,39 @@ impl Object {
         Ok(found)
     }
 
-    /// Python's `deepcopy`: what occurs twice in this value is one value in the copy too.
+    /// Copies as Python's `deepcopy` does: what occurs twice in this value is one value in the copy
+    /// too.
     pub(super) fn deep_copy(&self) -> Result<Object> {
-        self.measure(None)?;
-        self.copy_measured(&mut HashMap::new())
+        self.check_limits()?;
+        self.deep_copy_unchecked(&mut HashMap::new())
     }
 
-    fn copy_measured(&self, copies: &mut HashMap<*const (), Object>) -> Result<Object> {
+    fn deep_copy_unchecked(&self, copies: &mut HashMap<*const (), Object>) -> Result<Object> {
         match self {
             Self::List(_) | Self::Tuple(_) | Self::Dict(_) => {}
-            Self::View(..) | Self::Stream(_) | Self::Namespace(_) => return self.refuse("a copy"),
+            Self::View(..) | Self::Generator(_) | Self::Namespace(_) => {
+                return self.refuse("a copy");
+            }
             _ => return Ok(self.clone()),
         }
         if let Some(copy) = self.address().and_then(|address| copies.get(&address)) {
             return Ok(copy.clone());
         }
-        let children = self.children().into_iter().map(|child| child.copy_measured(copies));
+
+        let children = self.children().into_iter().map(|child| child.deep_copy_unchecked(copies));
         let children = children.collect::<Result<Vec<_>>>()?;
         let copy = match self {
             Self::Dict(entries) => Self::dict(entries.borrow().keys().cloned().zip(children)),
             Self::Tuple(_) => Self::Tuple(children.into()),
             _ => Self::list(children),
         };
-        copies.extend(self.address().map(|address| (address, copy.clone())));
+        if let Some(address) = self.address() {
+            copies.insert(address, copy.clone());
+        }
         Ok(copy)
     }
 
+    /// Returns the identity of a value that can be changed, as Python's `id()` does.
     pub(super) fn address(&self) -> Option<*const ()> {
         match self {
             Self::List(items) => Some(Rc::as_ptr(items).cast()),
@@ -348,7 +385,7 @@ impl Object {
     }
 }
 
-/// `key` as `entries` spell it: to Python, `True` and `1` are one key.
+/// Returns `key` as `entries` spell it: to Python, `True` and `1` are one key.
 pub(super) fn key_in(entries: &IndexMap<Value, Object>, key: Value) -> Value {
     let twin = match key {
         Value::Bool(flag) => Value::Int(flag.into()),

@@ -2,13 +2,15 @@
 
 use std::cmp::Ordering;
 
+use indexmap::IndexMap;
 use minijinja::machinery::ast::BinOpKind as Operator;
+use saltern_common::Value;
 
 use super::budget::check_size;
 use super::cursor::Cursor;
 use super::format;
 use super::object::{Object, key_in};
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 
 pub(super) fn binary(operator: &Operator, left: &Object, right: &Object) -> Result<Object> {
     use Object::{Float, Int, List, Text, Tuple};
@@ -37,28 +39,35 @@ pub(super) fn binary(operator: &Operator, left: &Object, right: &Object) -> Resu
         }
         (Operator::Rem, Text(template), _) => format::percent(template, right)?.into(),
         (Operator::Div, ..) | (_, Float(_), _) | (_, _, Float(_)) => {
-            Float(fractional(operator, as_float(left)?, as_float(right)?)?)
+            Float(float_arithmetic(operator, as_float(left)?, as_float(right)?)?)
         }
-        _ => Int(whole(operator, left.as_int()?, right.as_int()?)?),
+        _ => Int(int_arithmetic(operator, left.as_int()?, right.as_int()?)?),
     })
 }
 
-fn whole(operator: &Operator, a: i128, b: i128) -> Result<i128> {
-    // Python rounds a quotient down, where Rust rounds it towards zero.
-    let floor = || Some(a.checked_div(b)? - i128::from(a % b != 0 && (a < 0) != (b < 0)));
+fn int_arithmetic(operator: &Operator, a: i128, b: i128) -> Result<i128> {
     let result = match operator {
         Operator::FloorDiv | Operator::Rem if b == 0 => return Err(Error::new("division by zero")),
         Operator::Add => a.checked_add(b),
         Operator::Sub => a.checked_sub(b),
         Operator::Mul => a.checked_mul(b),
-        Operator::FloorDiv => floor(),
-        Operator::Rem => floor().and_then(|quotient| a.checked_sub(quotient.checked_mul(b)?)),
+        Operator::FloorDiv => floor_div(a, b),
+        Operator::Rem => {
+            floor_div(a, b).and_then(|quotient| a.checked_sub(quotient.checked_mul(b)?))
+        }
         _ => u32::try_from(b).ok().and_then(|exponent| a.checked_pow(exponent)),
     };
-    result.ok_or_else(|| Error::outside("a negative power, or a number beyond 127 bits"))
+    result.ok_or_else(|| Error::unsupported("a negative power, or a number beyond 127 bits"))
 }
 
-fn fractional(operator: &Operator, a: f64, b: f64) -> Result<f64> {
+/// Python rounds a quotient down, where Rust rounds it towards zero.
+fn floor_div(a: i128, b: i128) -> Option<i128> {
+    let quotient = a.checked_div(b)?;
+    let was_rounded_up = a % b != 0 && (a < 0) != (b < 0);
+    Some(if was_rounded_up { quotient - 1 } else { quotient })
+}
+
+fn float_arithmetic(operator: &Operator, a: f64, b: f64) -> Result<f64> {
     let result = match operator {
         Operator::Div | Operator::FloorDiv | Operator::Rem if b == 0.0 => {
             return Err(Error::new("division by zero"));
@@ -72,31 +81,26 @@ fn fractional(operator: &Operator, a: f64, b: f64) -> Result<f64> {
         Operator::Pow if a > 0.0 => a.powf(b),
         _ => f64::NAN,
     };
-    if result.is_finite() { Ok(result) } else { outside("this arithmetic on fractions") }
+    if result.is_finite() { Ok(result) } else { unsupported("this arithmetic on fractions") }
 }
 
 pub(super) fn as_float(number: &Object) -> Result<f64> {
     match number {
         Object::Float(float) => Ok(*float),
         _ if number.as_int()?.unsigned_abs() > 1 << 53 => {
-            outside("a fraction made from a number beyond 53 bits")
+            unsupported("a fraction made from a number beyond 53 bits")
         }
         _ => Ok(number.as_int()? as f64),
     }
 }
 
 pub(super) fn equal(left: &Object, right: &Object) -> Result<bool> {
-    left.measure(None)?;
-    equal_measured(left, right)
+    left.check_limits()?;
+    equal_unchecked(left, right)
 }
 
-fn equal_measured(left: &Object, right: &Object) -> Result<bool> {
+fn equal_unchecked(left: &Object, right: &Object) -> Result<bool> {
     use Object::{Bool, Dict, Float, Int, List, Markup, None, Text, Tuple};
-    let all_equal = |a: &[Object], b: &[Object]| {
-        a.iter()
-            .zip(b)
-            .try_fold(a.len() == b.len(), |same, (a, b)| Ok(same && equal_measured(a, b)?))
-    };
     let is_data = |object: &Object| {
         matches!(
             object,
@@ -110,20 +114,38 @@ fn equal_measured(left: &Object, right: &Object) -> Result<bool> {
         (Bool(_) | Int(_) | Float(_), Bool(_) | Int(_) | Float(_)) => {
             Ok(as_float(left)? == as_float(right)?)
         }
-        (List(a), List(b)) => all_equal(&a.borrow(), &b.borrow()),
-        (Tuple(a), Tuple(b)) => all_equal(a, b),
-        (Dict(a), Dict(b)) => {
-            let (a, b) = (a.borrow(), b.borrow());
-            a.iter().try_fold(a.len() == b.len(), |same, (key, a)| {
-                Ok(same
-                    && b.get(&key_in(&b, key.clone()))
-                        .map_or(Ok(false), |b| equal_measured(a, b))?)
-            })
-        }
+        (List(a), List(b)) => items_equal(&a.borrow(), &b.borrow()),
+        (Tuple(a), Tuple(b)) => items_equal(a, b),
+        (Dict(a), Dict(b)) => dicts_equal(&a.borrow(), &b.borrow()),
         _ if !is_data(left) => left.refuse("a comparison"),
         _ if !is_data(right) => right.refuse("a comparison"),
         _ => Ok(false),
     }
+}
+
+fn items_equal(left: &[Object], right: &[Object]) -> Result<bool> {
+    if left.len() != right.len() {
+        return Ok(false);
+    }
+    for (a, b) in left.iter().zip(right) {
+        if !equal_unchecked(a, b)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn dicts_equal(left: &IndexMap<Value, Object>, right: &IndexMap<Value, Object>) -> Result<bool> {
+    if left.len() != right.len() {
+        return Ok(false);
+    }
+    for (key, a) in left {
+        let Some(b) = right.get(&key_in(right, key.clone())) else { return Ok(false) };
+        if !equal_unchecked(a, b)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 pub(super) fn compare(left: &Object, right: &Object) -> Result<Ordering> {
@@ -132,7 +154,8 @@ pub(super) fn compare(left: &Object, right: &Object) -> Result<Ordering> {
         (Text(a), Text(b)) => Ok(a.cmp(b)),
         (Bool(_) | Int(_), Bool(_) | Int(_)) => Ok(left.as_int()?.cmp(&right.as_int()?)),
         (List(_), List(_)) | (Tuple(_), Tuple(_)) => {
-            let (a, b) = (left.items()?, right.items()?);
+            let a = left.items()?;
+            let b = right.items()?;
             for (a, b) in a.iter().zip(&b) {
                 if !equal(a, b)? {
                     return compare(a, b);
@@ -142,7 +165,7 @@ pub(super) fn compare(left: &Object, right: &Object) -> Result<Ordering> {
         }
         _ => as_float(left)?
             .partial_cmp(&as_float(right)?)
-            .ok_or_else(|| Error::outside("the order of NaN")),
+            .ok_or_else(|| Error::unsupported("the order of NaN")),
     }
 }
 

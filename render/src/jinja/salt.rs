@@ -1,5 +1,7 @@
 //! What Salt adds to a template: `grains`, `pillar`, `opts`, and a few of the `salt` functions.
 
+use std::collections::HashMap;
+
 use indexmap::IndexMap;
 use saltern_common::{Map, Value, glob, python, target};
 use saltern_config::{Support, sdb, support};
@@ -7,14 +9,20 @@ use saltern_config::{Support, sdb, support};
 use super::arguments::{Arguments, flag, given, text_or};
 use super::object::{Object, key_in, set_entry};
 use super::{Evaluator, GLOBALS};
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 
-/// Settings that we hold in the same form as Salt's `opts`.
+/// The settings that saltern holds in the same form as Salt's `opts`.
 const SHARED_OPTS: [&str; 7] =
     ["cachedir", "pki_dir", "root_dir", "interface", "publish_port", "ret_port", "file_roots"];
 
+/// These look like free-form settings, but in Salt they are methods of `opts` or are filled in.
+const COMPUTED_OPTS: [&str; 7] =
+    ["pillar", "environment", "get", "items", "keys", "values", "token_dir"];
+
+/// The data behind Salt's own template variables.
 pub(crate) struct Salt<'a> {
-    /// A reaction has none: in Salt it gets the master's, which only Python can gather.
+    /// The minion's grains. A reaction has none: in Salt it gets the master's, which only Python
+    /// can gather.
     pub(crate) grains: Option<&'a Value>,
     pub(crate) settings: &'a Map,
     /// The options that Salt sets for this minion's pillar.
@@ -22,38 +30,39 @@ pub(crate) struct Salt<'a> {
 }
 
 impl Salt<'_> {
-    /// A pillar file sees no pillar: that is still being made.
-    pub(super) fn globals(
+    pub(super) fn add_globals(
         &self,
+        variables: &mut HashMap<String, Object>,
         is_reachable: impl Fn(&str) -> bool,
-    ) -> impl Iterator<Item = (String, Object)> {
-        let grains = self.grains.filter(|_| is_reachable("grains") || is_reachable("salt"));
-        let pillar = self.grains.map(|_| ("pillar", Object::dict([])));
-        grains
-            .map(|grains| ("grains", grains.into()))
-            .into_iter()
-            .chain(pillar)
-            .chain([("opts", Object::Opts), ("salt", Object::Salt("".into()))])
-            .map(|(name, value)| (name.into(), value))
+    ) {
+        if let Some(grains) = self.grains {
+            if is_reachable("grains") || is_reachable("salt") {
+                variables.insert("grains".into(), grains.into());
+            }
+            // A pillar file sees an empty pillar, because the pillar is still being made.
+            variables.insert("pillar".into(), Object::dict([]));
+        }
+        variables.insert("opts".into(), Object::Opts);
+        variables.insert("salt".into(), Object::Salt("".into()));
     }
 
     fn opt(&self, name: &str) -> Result<Option<Object>> {
-        let is_ours = SHARED_OPTS.contains(&name)
-            || (support(name) == Support::FreeForm && !name.starts_with('_'));
-        match self.own_opts.get(name) {
-            Some(value) => Ok(Some(value.into())),
-            None if is_ours
-                && sdb::references(self.settings.field(name)).is_empty()
-                && !["pillar", "environment", "get", "items", "keys", "values", "token_dir"]
-                    .contains(&name) =>
-            {
-                Ok(self.settings.get(name).map(Into::into))
-            }
-            None => outside(format!("`opts['{name}']`")),
+        if let Some(value) = self.own_opts.get(name) {
+            return Ok(Some(value.into()));
         }
+
+        let is_free_form = support(name) == Support::FreeForm && !name.starts_with('_');
+        let is_same_as_in_salt = (SHARED_OPTS.contains(&name) || is_free_form)
+            && sdb::references(self.settings.field(name)).is_empty()
+            && !COMPUTED_OPTS.contains(&name);
+        if !is_same_as_in_salt {
+            return unsupported(format!("`opts['{name}']`"));
+        }
+        Ok(self.settings.get(name).map(Into::into))
     }
 
-    /// The setting by which Salt's loader leaves out this function's module, or takes another for it.
+    /// Returns the setting that makes Salt's loader leave out this function's module, or take
+    /// another module for it.
     fn setting_that_replaces(&self, function: &str) -> Option<&'static str> {
         let module = function.split('.').next().unwrap_or_default();
         let lists_module = |value: &Value| match value {
@@ -78,7 +87,7 @@ impl Evaluator<'_, '_> {
 
     pub(super) fn opts_method(&mut self, arguments: Arguments) -> Result<Object> {
         if arguments.callee != "get" {
-            return outside(format!("`opts.{}`", arguments.callee));
+            return unsupported(format!("`opts.{}`", arguments.callee));
         }
         let ([name], [default]) = arguments.bind([""], [""])?;
         Ok(self.opt(name.as_text()?)?.or(default).unwrap_or(Object::None))
@@ -88,33 +97,31 @@ impl Evaluator<'_, '_> {
         let salt = &self.renderer.salt;
         let grains = self.scopes[GLOBALS].variables.get("grains");
         let Some((grains, original)) = grains.zip(salt.grains) else {
-            return outside(format!("`salt['{}']` in a reaction", arguments.callee));
+            return unsupported(format!("`salt['{}']` in a reaction", arguments.callee));
         };
         if let Some(setting) = salt.setting_that_replaces(&arguments.callee) {
-            return outside(format!("`salt['{}']` under `{setting}`", arguments.callee));
+            return unsupported(format!("`salt['{}']` under `{setting}`", arguments.callee));
         }
+
         match arguments.callee.as_str() {
             "grains.get" => {
                 let ([key], [default, delimiter]) =
                     arguments.bind(["key"], ["default", "delimiter"])?;
-                Ok(traverse(grains, key.as_text()?, &text_or(delimiter, ":")?)?
-                    .or(default)
-                    .unwrap_or_else(|| "".into()))
+                let found = traverse(grains, key.as_text()?, &text_or(delimiter, ":")?)?;
+                Ok(found.or(default).unwrap_or_else(|| "".into()))
             }
             "grains.item" if arguments.named.is_empty() => {
-                let entry = |key: &Object| {
-                    Ok((
-                        key.as_key()?,
-                        traverse(grains, key.as_text()?, ":")?.unwrap_or_else(|| "".into()),
-                    ))
-                };
-                Ok(Object::dict(
-                    arguments.positional.iter().map(entry).collect::<Result<Vec<_>>>()?,
-                ))
+                let mut entries = Vec::new();
+                for path in &arguments.positional {
+                    let key = path.as_key()?;
+                    let found = traverse(grains, path.as_text()?, ":")?;
+                    entries.push((key, found.unwrap_or_else(|| "".into())));
+                }
+                Ok(Object::dict(entries))
             }
             "grains.filter_by" => self.filter_by(original, arguments),
             "pillar.get" => self.pillar_get(arguments),
-            name => outside(format!("`salt['{name}']`")),
+            name => unsupported(format!("`salt['{name}']`")),
         }
     }
 
@@ -122,10 +129,12 @@ impl Evaluator<'_, '_> {
     fn pillar_get(&mut self, arguments: Arguments) -> Result<Object> {
         let ([key], [default, merge, _, delimiter]) =
             arguments.bind(["key"], ["default", "merge", "merge_nested_lists", "delimiter"])?;
+        // The lookup finds nothing, but it rejects the same arguments as in Salt.
         traverse(&Object::dict([]), key.as_text()?, &text_or(delimiter, ":")?)?;
         match default {
             None if self.renderer.config.pillar_raise_on_missing => Err(Error::new(
-                "`pillar.get` has no default, and `pillar_raise_on_missing` is set; a pillar file sees an empty pillar",
+                "`pillar.get` has no default, and `pillar_raise_on_missing` is set; a pillar file \
+                 sees an empty pillar",
             )),
             None => Ok("".into()),
             Some(default @ Object::Undefined(_)) => default.refuse("`pillar.get`"),
@@ -134,17 +143,24 @@ impl Evaluator<'_, '_> {
         }
     }
 
-    /// As in Salt, the result is the table's own row, and `merge` changes it there, unless `base` made a copy.
+    /// As in Salt, the result is the table's own row, and `merge` changes the row in the table,
+    /// unless `base` has made a copy.
     fn filter_by(&mut self, grains: &Value, arguments: Arguments) -> Result<Object> {
         let ([table], [grain, merge, default, base]) =
             arguments.bind(["lookup_dict"], ["grain", "merge", "default", "base"])?;
-        table.measure(None)?;
+        table.check_limits()?;
         let table = table.as_dict()?.borrow().clone();
         let row_named = |name: &Object| Ok(table.get(&key_in(&table, name.as_key()?)).cloned());
+
         let grain = target::traverse(grains, &text_or(grain, "os_family")?, ":");
         let fallback = row_named(&default.unwrap_or_else(|| "default".into()))?;
         let mut chosen = matching_row(&table, grain)?.or(given(fallback));
-        if let Some(base) = given(given(base).as_ref().map_or(Ok(None), row_named)?) {
+
+        let base_row = match given(base) {
+            Some(name) => row_named(&name)?,
+            None => None,
+        };
+        if let Some(base) = given(base_row) {
             chosen = Some(match chosen {
                 Some(row) => {
                     let copy = self.deep_copy(&base)?;
@@ -154,6 +170,7 @@ impl Evaluator<'_, '_> {
                 None => base,
             });
         }
+
         if let Some(merge) = merge
             && merge.truth()?
         {
@@ -165,10 +182,10 @@ impl Evaluator<'_, '_> {
         Ok(chosen.unwrap_or(Object::None))
     }
 
-    /// Changes `under` in place, at every depth.
+    /// Merges `over` into `under` in place, at every depth.
     fn overlay(&mut self, under: &Object, over: &Object) -> Result<()> {
         let (Object::Dict(ours), Object::Dict(theirs)) = (under, over) else {
-            return outside("`grains.filter_by` merging anything but dicts");
+            return unsupported("`grains.filter_by` merging anything but dicts");
         };
         let keys: Vec<_> = theirs.borrow().keys().cloned().collect();
         for key in keys {
@@ -179,7 +196,7 @@ impl Evaluator<'_, '_> {
                 continue;
             }
             self.inherited.check_change(under)?;
-            incoming.measure(Some(under))?;
+            incoming.check_storable_in(under)?;
             self.changes += 1;
             set_entry(&mut ours.borrow_mut(), key, incoming);
         }
@@ -192,10 +209,10 @@ impl Evaluator<'_, '_> {
     }
 }
 
-/// The first row whose key is a glob for the grain, or for one of its items.
+/// Returns the first row whose key is a glob that matches the grain, or one of the grain's items.
 fn matching_row(table: &IndexMap<Value, Object>, grain: Option<&Value>) -> Result<Option<Object>> {
-    let candidates =
-        grain.map_or(&[][..], |grain| grain.as_list().unwrap_or(std::slice::from_ref(grain)));
+    let Some(grain) = grain else { return Ok(None) };
+    let candidates = grain.as_list().unwrap_or(std::slice::from_ref(grain));
     for candidate in candidates.iter().map(python::str) {
         for (key, row) in table {
             let key = python::str(key);
@@ -203,8 +220,9 @@ fn matching_row(table: &IndexMap<Value, Object>, grain: Option<&Value>) -> Resul
                 (true, Object::None) => break,
                 (true, _) => return Ok(Some(row.clone())),
                 (false, _) if key == candidate => {
-                    return outside(
-                        "`grains.filter_by` with brackets in a grain, on which Salt's series differ",
+                    return unsupported(
+                        "`grains.filter_by` with brackets in a grain, on which Salt's series \
+                         differ",
                     );
                 }
                 (false, _) => {}
@@ -214,23 +232,28 @@ fn matching_row(table: &IndexMap<Value, Object>, grain: Option<&Value>) -> Resul
     Ok(None)
 }
 
+/// Looks up a path such as `a:b:0`, as Salt's `traverse_dict_and_list` does.
 pub(super) fn traverse(data: &Object, path: &str, delimiter: &str) -> Result<Option<Object>> {
     if delimiter.is_empty() {
         return Err(Error::new("the delimiter is empty"));
     }
+
+    // Most paths lead through dicts alone, and need no copy of the data.
     let direct = path
         .split(delimiter)
         .try_fold(data.clone(), |here, step| here.as_dict().ok()?.borrow().get(step).cloned());
     if direct.is_some() {
         return Ok(direct);
     }
+
     let copy = data.to_value()?;
-    Ok(target::traverse(&copy, path, delimiter).and_then(|part| original(data, &copy, part)))
+    Ok(target::traverse(&copy, path, delimiter).and_then(|part| find_original(data, &copy, part)))
 }
 
-/// What `part`, which is inside `copy`, was copied from. As in Python, a change to it must show in `whole`.
-fn original(whole: &Object, copy: &Value, part: &Value) -> Option<Object> {
-    let inside = |(item, copy): (&Object, &Value)| original(item, copy, part);
+/// Finds the value inside `whole` from which `part` of `copy` was made. As in Python, a change to
+/// the result must show in `whole`.
+fn find_original(whole: &Object, copy: &Value, part: &Value) -> Option<Object> {
+    let inside = |(item, copy): (&Object, &Value)| find_original(item, copy, part);
     match (whole, copy) {
         _ if std::ptr::eq(copy, part) => Some(whole.clone()),
         (Object::Dict(entries), Value::Map(map)) => {

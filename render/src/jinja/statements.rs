@@ -1,15 +1,16 @@
 //! `{% %}` tags, and the scopes that they open.
 
-use minijinja::machinery::ast::{Expr, Stmt};
+use minijinja::machinery::ast::{Expr, Stmt, WithBlock};
 
 use super::budget::{self, MAX_DEPTH};
 use super::object::Object;
 use super::{Evaluator, Macro, Scope, ScopeId};
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 
+/// How a statement has ended, for the loop around it.
 #[derive(PartialEq, Eq)]
 pub(super) enum Flow {
-    Onward,
+    Normal,
     Continue,
     Break,
 }
@@ -18,90 +19,100 @@ impl<'a> Evaluator<'a, '_> {
     pub(super) fn block(&mut self, body: &'a [Stmt<'a>], out: &mut String) -> Result<Flow> {
         for statement in body {
             let flow = self.nested(|this| this.statement(statement, out))?;
-            if flow != Flow::Onward {
+            if flow != Flow::Normal {
                 return Ok(flow);
             }
         }
-        Ok(Flow::Onward)
+        Ok(Flow::Normal)
     }
 
     fn statement(&mut self, statement: &'a Stmt<'a>, out: &mut String) -> Result<Flow> {
         match statement {
             Stmt::Template(template) => return self.block(&template.children, out),
             Stmt::EmitRaw(raw) => self.emit(raw.raw, out)?,
-            Stmt::EmitExpr(emit) => {
-                let value = self.evaluate(&emit.expr)?;
-                let text = value
-                    .printed()
-                    .and_then(|text| self.guarded(&emit.expr, &value, text, out))
-                    .map_err(|error| self.place(error, &emit.expr))?;
-                self.emit(&text, out)?;
-            }
+            Stmt::EmitExpr(emit) => self.print(&emit.expr, out)?,
             Stmt::IfCond(branch) => {
-                let body =
-                    if self.holds(&branch.expr)? { &branch.true_body } else { &branch.false_body };
+                let body = if self.is_true(&branch.expr)? {
+                    &branch.true_body
+                } else {
+                    &branch.false_body
+                };
                 return self.block(body, out);
             }
-            Stmt::ForLoop(each) => {
-                self.repeat(each, out).map_err(|error| self.place(error, &each.iter))?
+            Stmt::ForLoop(for_loop) => {
+                self.run_loop(for_loop, out)
+                    .map_err(|error| self.at_line_of(error, &for_loop.iter))?;
             }
             Stmt::Continue(_) => return Ok(Flow::Continue),
             Stmt::Break(_) => return Ok(Flow::Break),
             Stmt::Set(set) => {
-                self.evaluate(&set.expr).and_then(|value| self.assign(&set.target, value))?
+                let value = self.evaluate(&set.expr)?;
+                self.assign(&set.target, value)?;
             }
             Stmt::SetBlock(set) => {
-                let text = self.capture(&set.body)?;
-                let value = set
-                    .filter
-                    .as_ref()
-                    .map_or(Ok(text.clone()), |filter| self.filter_chain(filter, text))?;
+                let mut value = self.capture(&set.body)?;
+                if let Some(filter) = &set.filter {
+                    value = self.filter_chain(filter, value)?;
+                }
                 self.assign(&set.target, value)?;
             }
             Stmt::FilterBlock(block) => {
-                let text = self
-                    .capture(&block.body)
-                    .and_then(|text| self.filter_chain(&block.filter, text))?;
-                let text = self.guarded(&block.filter, &text, text.to_text()?, out)?;
+                let input = self.capture(&block.body)?;
+                let value = self.filter_chain(&block.filter, input)?;
+                let text = self.guarded(&block.filter, &value, value.to_text()?, out)?;
                 self.emit(&text, out)?;
             }
-            Stmt::WithBlock(with) => {
-                let values: Vec<_> = with
-                    .assignments
-                    .iter()
-                    .map(|(_, value)| self.evaluate(value))
-                    .collect::<Result<_>>()?;
-                return self.scoped(self.scope, |this| {
-                    with.assignments
-                        .iter()
-                        .zip(values)
-                        .try_for_each(|((target, _), value)| this.assign(target, value))?;
-                    this.block(&with.body, out)
-                });
-            }
+            Stmt::WithBlock(with) => return self.with_block(with, out),
             Stmt::Do(statement) => {
                 let line = statement.span().start_line as usize;
-                self.call(&statement.call).map_err(|error| error.at(self.unit.path, Some(line)))?;
+                self.call(&statement.call)
+                    .map_err(|error| error.at(self.source.path, Some(line)))?;
             }
             Stmt::Macro(definition) => {
                 self.pinned_scopes = self.scopes.len();
-                self.macros.push(Macro { definition, scope: self.scope, unit: self.unit });
+                self.macros.push(Macro { definition, scope: self.scope, source: self.source });
                 self.define(definition.name, Object::Macro(self.macros.len() - 1));
             }
             Stmt::Import(import) => {
-                self.import(import).map_err(|error| self.place(error, &import.name))?
+                self.import(import).map_err(|error| self.at_line_of(error, &import.name))?;
             }
             Stmt::FromImport(import) => {
-                self.import_names(import).map_err(|error| self.place(error, &import.expr))?
+                self.import_names(import).map_err(|error| self.at_line_of(error, &import.expr))?;
             }
             Stmt::Include(include) => {
-                self.include(include, out).map_err(|error| self.place(error, &include.name))?
+                self.include(include, out)
+                    .map_err(|error| self.at_line_of(error, &include.name))?;
             }
             Stmt::AutoEscape(_) | Stmt::Block(_) | Stmt::Extends(_) | Stmt::CallBlock(_) => {
-                return outside("the tags `autoescape`, `block`, `extends` and `call`");
+                return unsupported("the tags `autoescape`, `block`, `extends` and `call`");
             }
         }
-        Ok(Flow::Onward)
+        Ok(Flow::Normal)
+    }
+
+    /// Runs one `{{ }}`.
+    fn print(&mut self, expression: &'a Expr<'a>, out: &mut String) -> Result<()> {
+        let value = self.evaluate(expression)?;
+        let text = value
+            .printed()
+            .and_then(|text| self.guarded(expression, &value, text, out))
+            .map_err(|error| self.at_line_of(error, expression))?;
+        self.emit(&text, out)
+    }
+
+    fn with_block(&mut self, with: &'a WithBlock<'a>, out: &mut String) -> Result<Flow> {
+        // All values are evaluated in the outer scope, so none of them sees another.
+        let mut values = Vec::new();
+        for (_, expression) in &with.assignments {
+            values.push(self.evaluate(expression)?);
+        }
+
+        self.scoped(self.scope, |this| {
+            for ((target, _), value) in with.assignments.iter().zip(values) {
+                this.assign(target, value)?;
+            }
+            this.block(&with.body, out)
+        })
     }
 
     pub(super) fn assign(&mut self, target: &'a Expr<'a>, value: Object) -> Result<()> {
@@ -115,15 +126,16 @@ impl<'a> Evaluator<'a, '_> {
                 let Object::Namespace(entries) = &holder else {
                     return holder.refuse("setting an attribute");
                 };
-                value.measure(Some(&holder))?;
+                value.check_storable_in(&holder)?;
                 self.changes += 1;
                 entries.borrow_mut().insert(attribute.name.into(), value);
                 return Ok(());
             }
             Expr::List(list) => &list.items,
             Expr::Tuple(tuple) => &tuple.items,
-            _ => return outside("this assignment"),
+            _ => return unsupported("this assignment"),
         };
+
         let values = value.items()?;
         if values.len() != targets.len() {
             return Err(Error::new(format!(
@@ -132,7 +144,10 @@ impl<'a> Evaluator<'a, '_> {
                 targets.len()
             )));
         }
-        targets.iter().zip(values).try_for_each(|(target, value)| self.assign(target, value))
+        for (target, value) in targets.iter().zip(values) {
+            self.assign(target, value)?;
+        }
+        Ok(())
     }
 
     pub(super) fn define(&mut self, name: &str, value: Object) {
@@ -141,11 +156,12 @@ impl<'a> Evaluator<'a, '_> {
         scope.variables.insert(name.into(), value);
     }
 
+    /// Runs `body` in a scope of its own, and returns its output as a value.
     pub(super) fn capture(&mut self, body: &'a [Stmt<'a>]) -> Result<Object> {
         let mut text = String::new();
         match self.scoped(self.scope, |this| this.block(body, &mut text))? {
-            Flow::Onward => Ok(self.block_value(text)),
-            _ => outside("`break` or `continue` inside a captured block"),
+            Flow::Normal => Ok(self.block_value(text)),
+            _ => unsupported("`break` or `continue` inside a captured block"),
         }
     }
 
@@ -155,13 +171,15 @@ impl<'a> Evaluator<'a, '_> {
         self.renderer.budget.spend(text.len())
     }
 
+    /// Runs `inside` in a new scope under `parent`.
     pub(super) fn scoped<T>(
         &mut self,
         parent: ScopeId,
         inside: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         self.renderer.budget.step()?;
-        let (outer, inner) = (self.scope, self.scopes.len());
+        let outer = self.scope;
+        let inner = self.scopes.len();
         self.scopes.push(Scope { parent: Some(parent), ..Scope::default() });
         self.scope = inner;
         let result = inside(self);
@@ -170,20 +188,23 @@ impl<'a> Evaluator<'a, '_> {
         result
     }
 
+    /// Runs `inside` one level deeper, within the limits on depth and time.
     pub(super) fn nested<T>(&mut self, inside: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         self.renderer.budget.step()?;
         if self.depth == MAX_DEPTH {
-            return outside(format!(
+            return unsupported(format!(
                 "calls, includes or expressions that nest deeper than {MAX_DEPTH} levels"
             ));
         }
+
         self.depth += 1;
         let result = inside(self);
         self.depth -= 1;
         result
     }
 
-    pub(super) fn place(&self, error: Error, expression: &Expr<'_>) -> Error {
-        error.at(self.unit.path, Some(expression.span().start_line as usize))
+    /// Adds the file and the line of `expression` to an error.
+    pub(super) fn at_line_of(&self, error: Error, expression: &Expr<'_>) -> Error {
+        error.at(self.source.path, Some(expression.span().start_line as usize))
     }
 }

@@ -1,19 +1,21 @@
 //! Data in which one map stands in several places, as YAML's aliases leave it in Python.
 //!
-//! Salt merges into a map in place, so a change that is made under one name shows under all of them.
+//! Salt merges into a map in place, so a change that is made under one name shows under all of
+//! them.
 
 use std::ops::Range;
 
 use indexmap::IndexMap;
 use saltern_common::{Map, Value, python};
 
-use crate::error::{Result, outside};
+use crate::error::{Result, unsupported};
 use crate::jinja::{Budget, ITEM_BYTES, MAX_DEPTH};
 
 /// An index into [`Graph::maps`].
 type MapId = usize;
 
-/// A clone shares nothing with the original, and within itself all that the original does.
+/// The maps of a document, which refer to each other by index. A clone has the same sharing inside
+/// it as the original, and shares nothing with the original.
 #[derive(Clone)]
 pub(super) struct Graph {
     maps: Vec<IndexMap<Value, Node>>,
@@ -29,7 +31,7 @@ enum Node {
 }
 
 impl Graph {
-    /// `identities` are those of [`saltern_config::yaml::Shared`].
+    /// Makes the graph of `data`. `identities` are those of [`saltern_config::yaml::Shared`].
     pub(super) fn new(data: Map, identities: &[usize]) -> Self {
         let mut graph = Self { maps: Vec::new(), root: 0 };
         graph.add(data.into(), &mut identities.iter().copied());
@@ -80,19 +82,21 @@ impl Graph {
             }
             self.maps.push(map);
         }
+
         let root = self.root;
         let incoming = offset..self.maps.len();
-        Merge { graph: self, incoming, join_lists, budget }.update(root, other.root + offset, 0)
+        let mut merge = Merge { graph: self, incoming, join_lists, budget };
+        merge.update(root, other.root + offset, 0)
     }
 
-    /// With a copy of each shared map in each of its places.
+    /// Returns the data as a tree, with a copy of each shared map in each of its places.
     pub(super) fn expand(&self, budget: &Budget) -> Result<Map> {
         self.expand_map(self.root, 0, budget)
     }
 
     fn expand_map(&self, id: MapId, depth: usize, budget: &Budget) -> Result<Map> {
         let entry = |(key, node): (&Value, &Node)| {
-            budget.spend(weight(key))?;
+            budget.spend(size_of_copy(key))?;
             Ok((key.clone(), self.expand_node(node, depth + 1, budget)?))
         };
         self.maps[id].iter().map(entry).collect()
@@ -102,7 +106,10 @@ impl Graph {
         check_depth(depth)?;
         budget.spend(ITEM_BYTES)?;
         match node {
-            Node::Fixed(value) => budget.spend(weight(value)).map(|()| value.clone()),
+            Node::Fixed(value) => {
+                budget.spend(size_of_copy(value))?;
+                Ok(value.clone())
+            }
             Node::List(items) => {
                 items.iter().map(|item| self.expand_node(item, depth + 1, budget)).collect()
             }
@@ -134,6 +141,7 @@ struct Merge<'a> {
 }
 
 impl Merge<'_> {
+    /// Merges the map `theirs` into the map `ours`, in place.
     fn update(&mut self, ours: MapId, theirs: MapId, depth: usize) -> Result<()> {
         check_depth(depth)?;
         for (key, new) in self.graph.maps[theirs].clone() {
@@ -148,9 +156,12 @@ impl Merge<'_> {
                 }
                 (_, new) => new,
             };
+
             // In Salt this would also change the file's data for whoever includes it later.
             if self.incoming.contains(&ours) && self.graph.maps[ours].get(&key) != Some(&new) {
-                return outside("two different maps that are added to one map through its aliases");
+                return unsupported(
+                    "two different maps that are added to one map through its aliases",
+                );
             }
             self.graph.maps[ours].insert(key, new);
         }
@@ -164,6 +175,7 @@ impl Merge<'_> {
             _ => self.graph.expand_node(node, 0, self.budget),
         };
         let known = known.iter().map(copy).collect::<Result<Vec<_>>>()?;
+
         let mut added = Vec::new();
         for node in new {
             let value = copy(&node)?;
@@ -175,20 +187,21 @@ impl Merge<'_> {
     }
 }
 
-/// The memory that a copy takes.
-fn weight(value: &Value) -> usize {
+/// Returns the memory that a copy of `value` takes.
+fn size_of_copy(value: &Value) -> usize {
     match value {
-        Value::List(items) => items.iter().map(|item| ITEM_BYTES + weight(item)).sum(),
-        Value::Map(map) => {
-            map.iter().map(|(key, inner)| 2 * ITEM_BYTES + weight(key) + weight(inner)).sum()
-        }
+        Value::List(items) => items.iter().map(|item| ITEM_BYTES + size_of_copy(item)).sum(),
+        Value::Map(map) => map
+            .iter()
+            .map(|(key, inner)| 2 * ITEM_BYTES + size_of_copy(key) + size_of_copy(inner))
+            .sum(),
         _ => value.as_bytes().map_or(0, <[u8]>::len),
     }
 }
 
 fn check_depth(depth: usize) -> Result<()> {
     if depth > MAX_DEPTH {
-        return outside(format!("a pillar whose aliases nest deeper than {MAX_DEPTH} levels"));
+        return unsupported(format!("a pillar whose aliases nest deeper than {MAX_DEPTH} levels"));
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use super::graph::Graph;
 use crate::error::Result;
 use crate::jinja::Budget;
 
-/// It stays a tree, which merges fastest, until it takes in a map that stands in two places.
+/// A layer stays a tree, which merges fastest, until it takes in a map that YAML aliases share.
 #[derive(Clone)]
 pub(super) enum Layer {
     Tree(Map),
@@ -22,9 +22,9 @@ impl Default for Layer {
 }
 
 impl Layer {
-    /// `identities` are those of [`saltern_config::yaml::Shared`].
+    /// Makes a layer from one file. `identities` are those of [`saltern_config::yaml::Shared`].
     pub(super) fn new(config: &Config, data: Map, identities: &[usize]) -> Self {
-        // That strategy replaces whole top-level keys, so it never changes a shared map.
+        // The `overwrite` strategy replaces whole top-level keys, so it never changes a shared map.
         if identities.is_empty() || overwrites(config) {
             Self::Tree(data)
         } else {
@@ -93,9 +93,13 @@ impl Layer {
     }
 }
 
-/// By `pillar_source_merging_strategy`.
+/// Merges `data` into `pillar`, by `pillar_source_merging_strategy`.
 pub fn merge(config: &Config, pillar: &mut Map, data: Map) {
-    if overwrites(config) { pillar.extend(data) } else { pillar.merge(data, joins_lists(config)) }
+    if overwrites(config) {
+        pillar.extend(data);
+    } else {
+        pillar.merge(data, joins_lists(config));
+    }
 }
 
 pub(super) fn overwrites(config: &Config) -> bool {

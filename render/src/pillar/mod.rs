@@ -1,10 +1,10 @@
 //! A minion's pillar: the files that the top files assign to it, merged.
 
+mod cache;
 mod graph;
+mod includes;
 mod layer;
-mod rendered;
 mod top;
-mod tree;
 
 use saltern_common::{Map, MinionId, Value, map};
 use saltern_config::Config;
@@ -12,21 +12,23 @@ use saltern_config::Config;
 use self::layer::Layer;
 pub use self::layer::merge;
 use crate::FileSource;
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 use crate::jinja::{Budget, Salt};
 use crate::sls::Renderer;
 
+/// The minion whose pillar is wanted, and the options that it sent.
 pub struct Request<'a> {
     pub minion: &'a MinionId,
     pub grains: &'a Value,
     pub saltenv: Option<&'a str>,
     pub pillarenv: Option<&'a str>,
-    /// From `pillar=` on the command line. It wins over the files.
+    /// The data of `pillar=` on the command line, which wins over the files.
     pub overrides: &'a Map,
 }
 
 impl<'a> Request<'a> {
-    /// `saltenv` and `pillarenv`, with the master's settings for what the minion leaves out.
+    /// Returns `saltenv` and `pillarenv`, with the master's settings for what the minion leaves
+    /// out.
     pub fn environments(&self, config: &'a Config) -> (Option<&'a str>, Option<&'a str>) {
         let by_default =
             if config.pillarenv_from_saltenv { self.saltenv } else { config.pillarenv.as_deref() };
@@ -34,25 +36,28 @@ impl<'a> Request<'a> {
     }
 }
 
+/// A compiled pillar, and what went wrong on the way.
 #[derive(Debug, Default)]
 pub struct Compiled {
-    /// With `_errors` if anything failed, which makes a minion refuse to run states.
+    /// The pillar. It has `_errors` if anything failed, which makes a minion refuse to run states.
     pub pillar: Map,
     /// The reasons in full, for the operator.
     pub failures: Vec<Error>,
 }
 
 impl Compiled {
+    /// Makes the result for a pillar that only Salt can compile.
     pub fn refused(cause: String) -> Self {
-        Error { outside: true, ..Error::new(cause) }.into()
+        Error::new(cause).into_unsupported().into()
     }
 
+    /// Whether only Salt can compile this pillar.
     pub fn is_refused(&self) -> bool {
         self.failures.iter().any(|failure| failure.outside)
     }
 }
 
-/// The rest of a pillar may depend on what is missing, so none of it can be vouched for.
+/// The rest of a pillar may depend on the part that failed, so the result holds only the error.
 impl From<Error> for Compiled {
     fn from(error: Error) -> Self {
         Self {
@@ -62,7 +67,7 @@ impl From<Error> for Compiled {
     }
 }
 
-/// `settings` is what templates see as `opts`.
+/// Compiles a minion's pillar from `source`. Templates see `settings` as `opts`.
 pub fn compile(
     config: &Config,
     settings: &Map,
@@ -72,8 +77,8 @@ pub fn compile(
     compile_with_git(config, settings, source, &[], request)
 }
 
-/// From `local`, and then from `git`, which has the trees of each `git` entry in `ext_pillar`.
-/// Such a tree has one environment.
+/// Compiles a minion's pillar from `local`, and then from `git`. That has the trees of each `git`
+/// entry in `ext_pillar`, and each tree has one environment.
 pub fn compile_with_git(
     config: &Config,
     settings: &Map,
@@ -91,7 +96,7 @@ pub fn compile_with_git(
 struct Compiler<'a> {
     renderer: Renderer<'a>,
     request: &'a Request<'a>,
-    /// `base` first.
+    /// The names of all environments, with `base` first.
     environments: Vec<String>,
     pillarenv: Option<&'a str>,
     /// What the minion is told, in `_errors`.
@@ -107,8 +112,14 @@ impl<'a> Compiler<'a> {
         request: &'a Request<'a>,
     ) -> Self {
         let (saltenv, pillarenv) = request.environments(config);
-        let own_opts = map! { "id" => request.minion, "minion_id" => request.minion, "saltenv" => saltenv, "pillarenv" => pillarenv };
+        let own_opts = map! {
+            "id" => request.minion,
+            "minion_id" => request.minion,
+            "saltenv" => saltenv,
+            "pillarenv" => pillarenv,
+        };
         let salt = Salt { grains: Some(request.grains), settings, own_opts };
+
         let others = source.environments().into_iter().map(|(name, _)| name);
         let environments = ["base"].into_iter().chain(others.filter(|name| *name != "base"));
         Self {
@@ -125,6 +136,7 @@ impl<'a> Compiler<'a> {
         self.check_strategy()?;
         let mut pillar = self.render_files()?;
         pillar = self.merged(pillar, self.overrides())?;
+
         for trees in git {
             let mut from_git = Layer::default();
             for tree in trees {
@@ -133,6 +145,7 @@ impl<'a> Compiler<'a> {
             }
             pillar = self.merged(pillar, from_git)?;
         }
+
         self.add_messages(&mut pillar);
         self.merged(pillar, self.overrides())?.into_map(&self.renderer.budget)
     }
@@ -142,7 +155,7 @@ impl<'a> Compiler<'a> {
         let renderer = &self.renderer.config.renderer;
         let strategy = self.renderer.salt.settings.text("pillar_source_merging_strategy");
         if strategy == Some("smart") && renderer.contains("yamlex") {
-            return outside("the merging of `yamlex`");
+            return unsupported("the merging of `yamlex`");
         }
         Ok(())
     }
@@ -156,6 +169,7 @@ impl<'a> Compiler<'a> {
         };
         let settings = self.renderer.salt.settings;
         let mut compiler = Compiler::new(self.renderer.config, settings, tree, &request);
+
         let mut part = compiler.render_files()?;
         compiler.add_messages(&mut part);
         self.failures.append(&mut compiler.failures);
@@ -166,8 +180,9 @@ impl<'a> Compiler<'a> {
         let config = self.renderer.config;
         let mut assigned = self.assignments()?;
         let top_messages = std::mem::take(&mut self.messages);
-        assigned.sort_by_key(|each| {
-            config.env_order.iter().position(|name| *name == each.environment).unwrap_or(usize::MAX)
+        assigned.sort_by_key(|assignment| {
+            let place = config.env_order.iter().position(|name| *name == assignment.environment);
+            place.unwrap_or(usize::MAX)
         });
         let mut pillar = self.overrides();
         for assignment in &assigned {
@@ -197,8 +212,9 @@ impl<'a> Compiler<'a> {
         self.renderer.source.environments().contains(&(environment, true))
     }
 
-    /// Notes a failure that Salt would have too, and goes on as Salt does.
-    fn fail(&mut self, message: String, error: Error) -> Result<()> {
+    /// Records a failure that Salt would have too, and goes on as Salt does. A refusal ends the
+    /// compilation.
+    fn record_failure(&mut self, message: String, error: Error) -> Result<()> {
         if error.outside {
             return Err(error);
         }
@@ -207,7 +223,8 @@ impl<'a> Compiler<'a> {
         Ok(())
     }
 
-    fn complain(&mut self, message: String) {
+    /// Records a failure for which the minion and the operator get the same message.
+    fn record_message(&mut self, message: String) {
         self.failures.push(Error::new(&message));
         self.messages.push(message);
     }

@@ -1,26 +1,26 @@
 //! Top files: which SLS files a minion gets.
 
-use std::collections::VecDeque;
-
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use saltern_common::target::{Dialect, Subject, Target};
 use saltern_common::{Map, Series, Value, python};
 use saltern_config::settings::MergeStrategy;
 
 use super::Compiler;
-use crate::error::{Error, Result, outside};
+use crate::error::{Error, Result, unsupported};
 use crate::sls::File;
 
 /// The SLS names, or globs of them, that a minion gets from one environment.
 pub(super) struct Assignment {
     pub(super) environment: String,
     pub(super) names: Vec<String>,
+    /// The names that `ignore_missing` covers.
     pub(super) may_be_missing: Vec<String>,
 }
 
+/// What the top files say about one environment.
 #[derive(Default)]
 struct Section {
-    /// By target. A later top file replaces an earlier one's rule for the same target.
+    /// The rules by target. A later top file replaces an earlier one's rule for the same target.
     rules: IndexMap<String, Rule>,
     may_be_missing: Vec<String>,
 }
@@ -39,10 +39,11 @@ impl Compiler<'_> {
             add_rules(&mut sections, &path, top).map_err(|error| error.at(&path, None))?;
         }
         sections.retain(|environment, _| self.pillarenv.is_none_or(|only| only == environment));
+
         let mut assignments = Vec::new();
         for (environment, Section { mut rules, may_be_missing }) in sections {
             rules.sort_by(|_, a, _, b| a.order.cmp(&b.order));
-            let mut names = indexmap::IndexSet::new();
+            let mut names = IndexSet::new();
             for (target, rule) in rules {
                 if self.selects(&target, &rule)? {
                     names.extend(rule.names);
@@ -68,65 +69,82 @@ impl Compiler<'_> {
                 Ok(false)
             }
             Err(error) => {
-                Err(Error::outside(format!("the target `{target}`: {error}")).at(&rule.file, None))
+                Err(Error::unsupported(format!("the target `{target}`: {error}"))
+                    .at(&rule.file, None))
             }
         }
     }
 
+    /// Returns the path and the data of each top file, in the order in which Salt reads them.
     fn top_files(&mut self) -> Result<Vec<(String, Map)>> {
         let config = self.renderer.config;
         let reads_one = config.pillar_source_merging_strategy == MergeStrategy::None;
         let only = self.pillarenv.or(reads_one.then(|| self.request.saltenv.unwrap_or("base")));
         let path = config.state_top.trim_start_matches("salt://").trim_start_matches('/');
+
         let mut tops = Vec::new();
         for environment in self.environments.clone() {
             if only.is_some_and(|only| only != environment) || !self.has_roots(&environment) {
                 continue;
             }
-            let mut waiting = VecDeque::from_iter(self.renderer.read(&environment, path, "")?);
-            let mut is_primary = true;
-            while let Some(file) = waiting.pop_front() {
-                let mut top = match self.renderer.render(&file, &Map::new()) {
-                    Ok(top) => top.into_map().ok_or_else(|| {
-                        Error::outside("a top file that is not a map").at(&file.path, None)
-                    })?,
-                    Err(error) if is_primary => {
-                        // Salt reads no further top file after this.
-                        self.fail(
-                            format!("Rendering Primary Top file failed, render error:\n{error}"),
-                            error,
-                        )?;
-                        return Ok(tops);
-                    }
-                    Err(error) => return Err(Error { outside: true, ..error }),
-                };
-                // Only the primary top file can include others.
-                let included = top.take("include");
-                for name in included.as_list().filter(|_| is_primary).unwrap_or_default() {
-                    let found = self.renderer.find(&environment, &python::str(name))?;
-                    waiting.extend(found.map(|file| File { sls: String::new(), ..file }));
+            let Some(primary) = self.renderer.read(&environment, path, "")? else { continue };
+            let mut top = match self.renderer.render(&primary, &Map::new()) {
+                Ok(top) => top_as_map(top, &primary)?,
+                Err(error) => {
+                    let message =
+                        format!("Rendering Primary Top file failed, render error:\n{error}");
+                    self.record_failure(message, error)?;
+                    // Salt reads no further top file after this failure.
+                    break;
                 }
-                tops.push((file.path, top));
-                is_primary = false;
+            };
+
+            let includes = top.take("include");
+            tops.push((primary.path, top));
+            tops.extend(self.included_top_files(&environment, &includes)?);
+        }
+        Ok(tops)
+    }
+
+    fn included_top_files(&self, environment: &str, names: &Value) -> Result<Vec<(String, Map)>> {
+        let mut files = Vec::new();
+        for name in names.as_list().unwrap_or_default() {
+            if let Some(file) = self.renderer.find(environment, &python::str(name))? {
+                files.push(File { sls: String::new(), ..file });
             }
+        }
+
+        let mut tops = Vec::new();
+        for file in files {
+            let top = self.renderer.render(&file, &Map::new()).map_err(Error::into_unsupported)?;
+            let mut top = top_as_map(top, &file)?;
+            // Only the primary top file can include others.
+            top.take("include");
+            tops.push((file.path, top));
         }
         Ok(tops)
     }
 }
 
+fn top_as_map(top: Value, file: &File) -> Result<Map> {
+    top.into_map()
+        .ok_or_else(|| Error::unsupported("a top file that is not a map").at(&file.path, None))
+}
+
 fn add_rules(sections: &mut IndexMap<String, Section>, file: &str, top: Map) -> Result<()> {
     for (environment, targets) in top {
         let (Value::Text(environment), Value::Map(targets)) = (environment, targets) else {
-            return outside(
+            return unsupported(
                 "a top file in which an environment is not a name with a map of targets",
             );
         };
         for (target, items) in targets {
             let (Value::Text(target), Value::List(items)) = (target, items) else {
-                return outside(
+                return unsupported(
                     "a top file in which a target is not text with a list of SLS names",
                 );
             };
+
             let option = |name| items.iter().rev().find_map(|item| item.as_map()?.get(name));
             let rule = Rule {
                 file: file.into(),
@@ -136,6 +154,7 @@ fn add_rules(sections: &mut IndexMap<String, Section>, file: &str, top: Map) -> 
                     .unwrap_or(0),
                 names: items.iter().filter_map(Value::as_str).map(Into::into).collect(),
             };
+
             let section = sections.entry(environment.clone()).or_default();
             if items.iter().any(|item| item.field("ignore_missing").is_truthy()) {
                 section.may_be_missing.extend(rule.names.clone());
@@ -155,7 +174,7 @@ impl Subject for Compiler<'_> {
         self.request.grains
     }
 
-    /// There is none yet. 3006 matches against the setting `ext_pillar` in its place.
+    /// A minion has no pillar yet. Salt 3006 matches against the setting `ext_pillar` in its place.
     fn pillar(&self) -> &Value {
         match self.renderer.config.saltern.salt_version {
             Series::V3006 => self.renderer.salt.settings.field("ext_pillar"),

@@ -10,13 +10,16 @@ use crate::sls::{File, Renderer};
 use crate::{Error, FileSource};
 pub use scan::refusable_prints;
 
+/// A reaction file that has been rendered, and checked against injection by the event.
 pub struct Rendered {
     pub reactions: Map,
-    /// Each printed text that may be in a target, with those of its characters that the event has.
+    /// Each printed text that may be in a target, paired with those of its characters that also
+    /// occur in the event.
     pub inserted: Vec<(String, String)>,
 }
 
-/// `source` is the file server, from whose `base` the file can import.
+/// Renders `file`, which is a path and its content. `source` is the file server, from whose `base`
+/// environment the file can import.
 pub fn render_reaction(
     config: &Config,
     settings: &Map,
@@ -34,15 +37,21 @@ pub fn render_reaction(
         budget: Budget::new(),
         guard,
     };
+
+    // The guarded rendering gives the model. If that needed no placeholder, it is the document.
     let guarded = renderer(Some(Guard::new(tag, data, &content)));
     let file = File { environment: "base".into(), path: path.into(), sls: String::new(), content };
     let model = guarded.render(&file, &variables);
-    let document = match guarded.guard.as_ref().filter(|guard| guard.has_stand_ins()) {
+    let document = match guarded.guard.as_ref().filter(|guard| guard.has_placeholders()) {
         None => model?,
         Some(guard) => match (renderer(None).render(&file, &variables), model) {
-            (Ok(document), Ok(model)) => guard.check(&document, &model).map(|()| document)?,
+            (Ok(document), Ok(model)) => {
+                guard.check(&document, &model)?;
+                document
+            }
             (Err(error), model) if error.outside || model.is_err() => return Err(error),
             (_, Err(error)) if error.outside => return Err(error),
+            // Only one of the two renderings failed, so the event has changed the structure.
             _ => return Err(guard.refusal()),
         },
     };
@@ -52,7 +61,8 @@ pub fn render_reaction(
     })
 }
 
-/// Holds what Salt rendered to the same rules. `answer` is that of the host's `render_reaction`.
+/// Checks a reaction that Salt has rendered by the same rules as [`render_reaction`]. `answer` is
+/// the result of the plug-in host's `render_reaction` call.
 pub fn vet_reaction(
     file: (&str, &[u8]),
     tag: &str,
@@ -63,15 +73,17 @@ pub fn vet_reaction(
     let reactions = answer.field("reactions");
     let loaded = answer.field("loaded").as_list().unwrap_or_default();
     let loaded = loaded.iter().map(|block| (block.field("value"), block.field("parts")));
+
     let mut inserted = Vec::new();
     for (document, parts) in loaded.chain([(reactions, answer.field("parts"))]) {
         let guard = Guard::new(tag, data, content);
-        let parts = parts.as_list().ok_or_else(|| Error::new("Python did not say what it printed"));
-        parts
-            .and_then(|parts| guard.check_parts(document, parts))
-            .map_err(|error| error.at(path, None))?;
+        let Some(parts) = parts.as_list() else {
+            return Err(Error::new("Python did not say what it printed").at(path, None));
+        };
+        guard.check_parts(document, parts).map_err(|error| error.at(path, None))?;
         inserted.extend(guard.into_inserted());
     }
+
     let reactions = reactions.as_map().cloned().ok_or_else(|| not_a_map(path))?;
     Ok(Rendered { reactions, inserted })
 }

@@ -7,7 +7,8 @@ use minijinja::syntax::SyntaxConfig;
 
 use crate::jinja::Guard;
 
-/// Whatever they are given, these give no syntax, or take the blame for it.
+/// The output of these filters holds no YAML syntax, except for `safe`, by which the author vouches
+/// for it.
 const HARMLESS_FILTERS: [&str; 13] = [
     "safe",
     "int",
@@ -24,10 +25,14 @@ const HARMLESS_FILTERS: [&str; 13] = [
     "sha512",
 ];
 
-const UNQUOTED: &str = "event data is printed here as it is, so an event whose text would change the YAML gets no reaction; write `{{ ... | json }}`, with no quotes around it";
-const QUOTED_TWICE: &str = "this filter's quotes are inside other text, so an event whose text would change the YAML gets no reaction; make `{{ ... | json }}` the whole value";
-const IN_TARGET: &str = "event data is printed into this target, so an event whose text would act as a pattern gets no reaction; write `tgt: {{ [...] | json }}` with `tgt_type: list`";
-const IN_MATCH: &str = "event data is printed into this `match`, so an event whose text would act as a pattern gets no reaction; use the function's `_dict` form";
+const UNQUOTED: &str = "event data is printed here as it is, so an event whose text would change \
+    the YAML gets no reaction; write `{{ ... | json }}`, with no quotes around it";
+const QUOTED_TWICE: &str = "this filter's quotes are inside other text, so an event whose text \
+    would change the YAML gets no reaction; make `{{ ... | json }}` the whole value";
+const IN_TARGET: &str = "event data is printed into this target, so an event whose text would act \
+    as a pattern gets no reaction; write `tgt: {{ [...] | json }}` with `tgt_type: list`";
+const IN_MATCH: &str = "event data is printed into this `match`, so an event whose text would act \
+    as a pattern gets no reaction; use the function's `_dict` form";
 
 /// The variables that may hold event data.
 struct Variables<'a> {
@@ -35,6 +40,7 @@ struct Variables<'a> {
     quoted: HashSet<&'a str>,
 }
 
+/// The form in which an expression may hold event data.
 #[derive(PartialEq, Eq)]
 enum Content {
     Harmless,
@@ -42,12 +48,13 @@ enum Content {
     Raw,
 }
 
-/// Each line that prints event data which could be refused, and what to do about it. This follows
-/// variables through one file, and not into those that it imports.
+/// Returns each line that prints event data which could be refused, with advice for the author.
+/// Variables are followed through one file, and not into the files that it imports.
 pub fn refusable_prints(source: &str) -> Vec<(usize, &'static str)> {
     let (tokens, spans): (Vec<_>, Vec<_>) =
         tokenize(source, false, SyntaxConfig::default()).map_while(Result::ok).unzip();
     let mut variables = Variables { raw: ["data", "tag"].into(), quoted: HashSet::new() };
+
     let mut found = Vec::new();
     for (index, (token, span)) in tokens.iter().zip(&spans).enumerate() {
         let is_end = |token: &Token<'_>| matches!(token, Token::VariableEnd | Token::BlockEnd);
@@ -57,8 +64,9 @@ pub fn refusable_prints(source: &str) -> Vec<(usize, &'static str)> {
             Token::VariableStart => {
                 let before = source.get(..span.start_offset as usize).unwrap_or_default();
                 let line = before.rsplit('\n').next().unwrap_or_default();
-                let advice = advice(variables.content(inside()), line, inside());
-                found.extend(advice.map(|advice| (span.start_line as usize, advice)));
+                if let Some(advice) = advice(variables.content(inside()), line, inside()) {
+                    found.push((span.start_line as usize, advice));
+                }
             }
             _ => {}
         }
@@ -67,7 +75,8 @@ pub fn refusable_prints(source: &str) -> Vec<(usize, &'static str)> {
     found
 }
 
-/// `line` is what stands before the `expression` on its line.
+/// Returns the advice for printing `expression`, if it needs any. `line` is the text before the
+/// expression on its line.
 fn advice(content: Content, line: &str, expression: &[Token<'_>]) -> Option<&'static str> {
     let line = line.trim_end();
     let is_under = |key: &str| line.rsplit_once(key).is_some_and(|(_, rest)| !rest.contains(','));
@@ -84,14 +93,15 @@ fn advice(content: Content, line: &str, expression: &[Token<'_>]) -> Option<&'st
 }
 
 impl<'a> Variables<'a> {
+    /// Records the variables into which `statement` may put event data.
     fn follow(&mut self, statement: &[Token<'a>]) {
         let Some((Token::Ident(keyword), rest)) = statement.split_first() else { return };
         let is_divider = |token: &Token<'_>| matches!(token, Token::Assign | Token::Ident("in"));
         let (targets, content) = match (*keyword, rest.iter().position(is_divider)) {
-            // Whoever calls it may pass anything.
+            // The caller of a macro may pass anything.
             ("macro", _) => (rest.get(1..).unwrap_or_default(), Content::Raw),
             ("set" | "with" | "for", Some(at)) => (&rest[..at], self.content(&rest[at + 1..])),
-            // As in `do names.append(data.id)`.
+            // A method may store its argument, as in `do names.append(data.id)`.
             ("do", _) if rest.iter().any(|token| matches!(token, Token::Dot)) => {
                 (&rest[..1], self.content(rest))
             }
@@ -113,6 +123,7 @@ impl<'a> Variables<'a> {
         let is_among = |filters: &[&str]| last_filter.is_some_and(|name| filters.contains(&name));
         let uses =
             |variables: &HashSet<&str>| names(expression).any(|name| variables.contains(name));
+
         if is_among(&HARMLESS_FILTERS) || !(uses(&self.raw) || uses(&self.quoted)) {
             Content::Harmless
         } else if is_among(&Guard::QUOTING_FILTERS) || !uses(&self.raw) {
@@ -123,7 +134,7 @@ impl<'a> Variables<'a> {
     }
 }
 
-/// The variables among `tokens`, as opposed to attributes and filters.
+/// Returns the variables among `tokens`, without the names of attributes and filters.
 fn names<'a>(tokens: &[Token<'a>]) -> impl Iterator<Item = &'a str> {
     tokens.iter().enumerate().filter_map(|(index, token)| match (tokens[..index].last(), token) {
         (Some(Token::Dot | Token::Pipe), _) => None,

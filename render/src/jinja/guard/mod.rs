@@ -1,10 +1,11 @@
 //! Keeps event data from changing the structure of a reaction.
 //!
-//! Jinja pastes text into YAML, and a minion chooses what is in its events. Text is suspect if it has
-//! a special character that the event has too. A template is rendered with [`StandIns`] for all such
-//! text, and what it really gives is compared with that.
+//! Jinja pastes text into YAML, and a minion chooses what is in its events. A printed text is
+//! *suspect* if it has a special character that the event has too. The template is rendered once
+//! with [`Placeholders`] for all suspect text, which gives the *model*. The real document is then
+//! compared with the model.
 
-mod stand_ins;
+mod placeholders;
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -17,24 +18,33 @@ use saltern_config::yaml;
 use super::Evaluator;
 use super::object::Object;
 use crate::error::{Error, Result};
-use stand_ins::{Form, InTarget, Print, StandIns, without_whitespace};
+use placeholders::{Form, InTarget, Placeholders, Print, without_whitespace};
 
 const YAML_SYNTAX: &str = "\"'\\[]{},#&*!|<>%@`?";
 
+const QUOTED_REFUSAL: &str = "event data would be read as YAML in spite of its filter; \
+    `{{ ... | json }}` must be a whole value, with no quotes around it";
+const UNQUOTED_REFUSAL: &str = "event data that is printed here would be read as YAML; write it \
+    as `{{ ... | json }}`, with no quotes around it";
+
+/// Watches what a reaction prints for one event.
 pub(crate) struct Guard {
-    /// Every character of the event, or `None` if it can stand for any.
+    /// Every character of the event, or `None` if the template could decode any character from the
+    /// event.
     characters: Option<HashSet<char>>,
+    /// Whether some text of the event is empty or only white space.
     has_blank_text: bool,
-    stand_ins: RefCell<StandIns>,
+    placeholders: RefCell<Placeholders>,
     /// See [`crate::Rendered::inserted`].
     inserted: RefCell<Vec<(String, String)>>,
-    /// What macros and `set` blocks gave, without the whitespace that `indent` and `trim` change.
+    /// The output of macros and `set` blocks, without the white space that `indent` and `trim`
+    /// change.
     blocks: RefCell<HashSet<String>>,
     model_text: RefCell<String>,
 }
 
 impl Evaluator<'_, '_> {
-    /// What goes after `out` for an `expression` whose `value` prints as `text`.
+    /// Returns the text to append to `out`, for an `expression` whose `value` prints as `text`.
     pub(super) fn guarded(
         &self,
         expression: &Expr<'_>,
@@ -47,8 +57,9 @@ impl Evaluator<'_, '_> {
         if is_constant(expression) || filter == Some("safe") || !value.is_defined() {
             return Ok(text);
         }
+
         let form = match value {
-            // What is in a block was guarded as it was printed there.
+            // The content of a block was guarded when it was printed in the block.
             Object::Markup(_) if guard.is_block(&text) => return Ok(text),
             Object::Markup(_) => Form::Quoted,
             _ if filter.is_some_and(|name| Guard::QUOTING_FILTERS.contains(&name)) => Form::Quoted,
@@ -57,19 +68,22 @@ impl Evaluator<'_, '_> {
                 _ => Form::Text,
             },
         };
+
         self.renderer.budget.spend(text.len())?;
-        let place = Some((self.unit.path.into(), expression.span().start_line as usize));
-        Ok(guard.in_model(Print { text: text.as_ref().into(), form, place }, out).into())
+        let place = Some((self.source.path.into(), expression.span().start_line as usize));
+        let print = Print { text: text.as_ref().into(), form, place };
+        Ok(guard.text_for_model(print, out).into())
     }
 
-    /// The value of a macro or a `set` block that has given `text`.
+    /// Returns the value of a macro or a `set` block whose output is `text`.
     pub(super) fn block_value(&self, text: String) -> Object {
         let Some(guard) = &self.renderer.guard else { return text.into() };
         guard.blocks.borrow_mut().insert(without_whitespace(&text));
         Object::Markup(text.into())
     }
 
-    /// The plain text that Salt would have, if `value` is from [`block_value`](Self::block_value).
+    /// Returns the plain text that Salt would have, if `value` is from
+    /// [`block_value`](Self::block_value).
     pub(super) fn block_text(&self, value: &Object) -> Option<Object> {
         let guard = self.renderer.guard.as_ref()?;
         match value {
@@ -87,21 +101,23 @@ impl Guard {
         let mut characters: HashSet<_> = tag.chars().collect();
         let mut has_blank_text = false;
         let mut data = data.clone();
-        // The master writes this one.
+        // The master writes the stamp, so the minion has no say in it.
         data.take("_stamp");
         for_each_text(&data.into(), &mut |text| {
             characters.extend(text.chars());
             has_blank_text |= text.trim().is_empty();
         });
+
         let template = String::from_utf8_lossy(template);
         let mentions = |words: &[&str]| words.iter().any(|word| template.contains(word));
-        // Through `load_json` a backslash can stand for any character, and through `base64_decode` a letter.
+        // Through `load_json` a backslash can stand for any character, and through `base64_decode`
+        // a letter can.
         let may_decode = mentions(&["decode"])
             || (characters.contains(&'\\') && mentions(&["load_", "import", "include"]));
         Self {
             characters: (!may_decode).then_some(characters),
             has_blank_text,
-            stand_ins: RefCell::new(StandIns::new()),
+            placeholders: RefCell::new(Placeholders::new()),
             inserted: RefCell::default(),
             blocks: RefCell::default(),
             model_text: RefCell::default(),
@@ -112,14 +128,14 @@ impl Guard {
         self.inserted.into_inner()
     }
 
-    /// If not, the model is the real document.
-    pub(crate) fn has_stand_ins(&self) -> bool {
-        !self.stand_ins.borrow().is_empty()
+    /// Whether any printed text was suspect. If none was, the model is the real document.
+    pub(crate) fn has_placeholders(&self) -> bool {
+        !self.placeholders.borrow().is_empty()
     }
 
-    /// What the model has for `print`, after the text `before`.
-    fn in_model(&self, print: Print, before: &str) -> String {
-        // What a filter has quoted is judged by what it will be read back as.
+    /// Returns what the model has for `print`, which follows the text `before`.
+    fn text_for_model(&self, print: Print, before: &str) -> String {
+        // The output of a quoting filter is judged by the value that YAML will read from it.
         let content = match &print.form {
             Form::Text => None,
             Form::Quoted => yaml::parse(&print.text).ok(),
@@ -130,24 +146,27 @@ impl Guard {
             Some(content) => {
                 let is_collection = matches!(content, Value::List(_) | Value::Map(_));
                 let mut is_suspect = is_collection
-                    && (!opens_value(before) || leaves_its_place(&print.text, before));
+                    && (!opens_value(before) || is_under_indented(&print.text, before));
                 for_each_text(content, &mut |text| is_suspect |= self.may_be_syntax(text));
                 is_suspect
             }
         };
+
         if is_suspect {
-            return self.stand_ins.borrow_mut().add(print);
+            return self.placeholders.borrow_mut().add(print);
         }
         self.note_inserted(&content.unwrap_or_else(|| print.text.as_str().into()));
         print.text
     }
 
-    /// For a [`refusal`](Self::refusal) to find the line.
+    /// Keeps the text of the model, in which [`refusal`](Self::refusal) looks for the line to
+    /// blame.
     pub(crate) fn keep_model(&self, text: String) {
         self.model_text.replace(text);
     }
 
-    /// `parts` are the pieces of a text that Salt read as `document`: the template's own, and what it printed.
+    /// Checks a `document` that Salt has rendered. `parts` are the pieces of its text: the
+    /// template's own, and those that it printed.
     pub(crate) fn check_parts(&self, document: &Value, parts: &[Value]) -> Result<()> {
         let mut text = String::new();
         for part in parts {
@@ -161,12 +180,13 @@ impl Guard {
                 data => Form::Data(data.clone()),
             };
             let printed = part.field("text").as_str().unwrap_or_default().into();
-            let piece = self.in_model(Print { text: printed, form, place: None }, &text);
+            let piece = self.text_for_model(Print { text: printed, form, place: None }, &text);
             text.push_str(&piece);
         }
-        if !self.has_stand_ins() {
+        if !self.has_placeholders() {
             return Ok(());
         }
+
         let model = yaml::parse(&text);
         self.keep_model(text);
         match model.map_err(|_| self.refusal())? {
@@ -176,8 +196,9 @@ impl Guard {
         }
     }
 
+    /// Fails unless `document` has the structure of `model`.
     pub(crate) fn check(&self, document: &Value, model: &Value) -> Result<()> {
-        let found = self.stand_ins.borrow().compare(document, model);
+        let found = self.placeholders.borrow().compare(document, model);
         for in_target in found.ok_or_else(|| self.refusal())? {
             match in_target {
                 InTarget::Whole(value) => self.note_inserted(&value),
@@ -190,16 +211,10 @@ impl Guard {
     }
 
     pub(crate) fn refusal(&self) -> Error {
-        let stand_ins = self.stand_ins.borrow();
-        let culprit = stand_ins.culprit(&self.model_text.borrow());
-        let error = Error::new(match culprit.map(|print| &print.form) {
-            Some(Form::Quoted) => {
-                "event data would be read as YAML in spite of its filter; `{{ ... | json }}` must be a whole value, with no quotes around it"
-            }
-            _ => {
-                "event data that is printed here would be read as YAML; write it as `{{ ... | json }}`, with no quotes around it"
-            }
-        });
+        let placeholders = self.placeholders.borrow();
+        let culprit = placeholders.culprit(&self.model_text.borrow());
+        let is_quoted = culprit.is_some_and(|print| matches!(print.form, Form::Quoted));
+        let error = Error::new(if is_quoted { QUOTED_REFUSAL } else { UNQUOTED_REFUSAL });
         match culprit.and_then(|print| print.place.as_ref()) {
             Some((path, line)) => error.at(path, Some(*line)),
             None => error,
@@ -235,7 +250,7 @@ impl Guard {
     }
 }
 
-/// The characters of `text` that mean something to YAML in some place.
+/// Returns the characters of `text` that can mean something to YAML.
 fn syntax_in(text: &str) -> impl Iterator<Item = char> {
     let following = text.chars().skip(1).map(Some).chain([None]);
     let is_syntax = |(character, next): &(char, Option<char>)| match character {
@@ -249,6 +264,7 @@ fn syntax_in(text: &str) -> impl Iterator<Item = char> {
     text.chars().zip(following).filter(is_syntax).map(|(character, _)| character)
 }
 
+/// Whether a YAML value can start right after the text `before`.
 fn opens_value(before: &str) -> bool {
     match before.trim_end_matches(' ').chars().next_back() {
         // JSON needs no space after a key.
@@ -257,8 +273,9 @@ fn opens_value(before: &str) -> bool {
     }
 }
 
-/// Whether a later line of block YAML starts to the left of its first, and so belongs to an outer value.
-fn leaves_its_place(text: &str, before: &str) -> bool {
+/// Whether a later line of block YAML starts to the left of the first line, and so belongs to an
+/// outer value.
+fn is_under_indented(text: &str, before: &str) -> bool {
     let column = || before.chars().rev().take_while(|c| *c != '\n').count();
     let later_lines = text.lines().skip(1).filter(|line| !line.trim().is_empty());
     let least = later_lines.map(|line| line.len() - line.trim_start().len()).min();
@@ -275,7 +292,7 @@ fn is_constant(expression: &Expr<'_>) -> bool {
     }
 }
 
-/// Looks past the filters that only lay text out.
+/// Returns the last filter of an expression, apart from those that only lay text out.
 fn last_filter<'a>(expression: &Expr<'a>) -> Option<&'a str> {
     let Expr::Filter(filter) = expression else { return None };
     if matches!(filter.name, "indent" | "trim") {
@@ -288,7 +305,7 @@ fn last_filter<'a>(expression: &Expr<'a>) -> Option<&'a str> {
 fn for_each_text(value: &Value, visit: &mut impl FnMut(&str)) {
     match value {
         Value::Text(text) => visit(text),
-        // Python prints these with quotes and escapes.
+        // Python prints bytes with quotes and escapes.
         Value::Bytes(bytes) => visit(&format!("'\"\\{}", String::from_utf8_lossy(bytes))),
         Value::List(items) => {
             for item in items {

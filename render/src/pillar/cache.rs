@@ -1,5 +1,5 @@
-//! The files of one environment that have been rendered. Salt renders a file for its first
-//! include, and hands that same data to all later ones.
+//! The files of one environment that have been rendered. Salt renders a file for its first include,
+//! and hands that same data to all later includes.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -7,32 +7,33 @@ use std::rc::Rc;
 use saltern_config::Config;
 
 use super::layer::{Layer, overwrites};
-use crate::error::{Result, outside};
+use crate::error::{Result, unsupported};
 use crate::jinja::Budget;
 
 #[derive(Default)]
-pub(super) struct Rendered {
-    files: Vec<Own>,
+pub(super) struct RenderCache {
+    files: Vec<CachedFile>,
     by_name: HashMap<String, usize>,
 }
 
 /// A file's own data, without what it includes.
-struct Own {
+struct CachedFile {
     data: Rc<Layer>,
-    /// It has been included under a `key`, so in Salt other data may hold it.
+    /// Whether the file has been included under a `key`, so that in Salt other data may hold it.
     is_nested: bool,
 }
 
+/// The data of a file: its own, or the result of merging its includes.
 pub(super) enum Data {
-    /// An index into [`Rendered::files`]. The data may still change before it is merged.
+    /// An index into [`RenderCache::files`]. The data may still change before it is merged.
     Own(usize),
     Merged(Layer),
 }
 
-/// One of the things that a file with includes is merged from.
+/// One input to the merge of a file and its includes.
 pub(super) struct Part {
     pub(super) data: Data,
-    /// Nests the data under this path.
+    /// The path under which the data is nested.
     pub(super) key: Option<String>,
 }
 
@@ -42,10 +43,10 @@ impl From<Data> for Part {
     }
 }
 
-impl Rendered {
+impl RenderCache {
     pub(super) fn add(&mut self, name: &str, data: Layer) -> Data {
         let index = self.files.len();
-        self.files.push(Own { data: Rc::new(data), is_nested: false });
+        self.files.push(CachedFile { data: Rc::new(data), is_nested: false });
         self.by_name.insert(name.into(), index);
         Data::Own(index)
     }
@@ -61,7 +62,7 @@ impl Rendered {
         }
     }
 
-    /// The data as it is at this moment.
+    /// Returns the data as it is at this moment.
     pub(super) fn snapshot(&self, data: Data) -> Rc<Layer> {
         match data {
             Data::Own(index) => Rc::clone(&self.files[index].data),
@@ -86,7 +87,7 @@ impl Rendered {
     }
 
     fn copy(&mut self, part: Part) -> Layer {
-        let layer = match part.data {
+        let mut layer = match part.data {
             Data::Own(index) => {
                 let own = &mut self.files[index];
                 own.is_nested |= part.key.is_some();
@@ -94,12 +95,19 @@ impl Rendered {
             }
             Data::Merged(layer) => layer,
         };
-        part.key.iter().flat_map(|key| key.rsplit(':')).fold(layer, Layer::nested_under)
+
+        if let Some(path) = &part.key {
+            for key in path.rsplit(':') {
+                layer = layer.nested_under(key);
+            }
+        }
+        layer
     }
 }
 
-impl Own {
-    /// Salt's `overwrite` replaces the keys of the earlier data in place, and later includes see that.
+impl CachedFile {
+    /// Salt's `overwrite` replaces the keys of the earlier data in place, and later includes see
+    /// the change.
     fn overwrite(&mut self, over: &Layer) -> Result<()> {
         let (Layer::Tree(own), Layer::Tree(over)) = (Rc::make_mut(&mut self.data), over) else {
             return Ok(());
@@ -107,7 +115,9 @@ impl Own {
         for (key, new) in over.iter() {
             match own.get_mut(key) {
                 Some(known) if self.is_nested && known != new => {
-                    return outside("`overwrite` of a file that is also included under a `key`");
+                    return unsupported(
+                        "`overwrite` of a file that is also included under a `key`",
+                    );
                 }
                 Some(known) => known.clone_from(new),
                 None => {}
