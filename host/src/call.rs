@@ -1,4 +1,5 @@
-//! One call, in a process of its own that the kernel kills when this end is dropped.
+//! One call to the plug-in host. It runs in a process of its own, which the kernel kills when this
+//! end is dropped.
 
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
@@ -17,87 +18,97 @@ use tempfile::TempDir;
 
 use crate::process::Process;
 
-/// For the fork, and for the rest of a message that has begun.
-const STALL: Duration = Duration::from_secs(10);
+/// The longest wait for the fork, and for the rest of a message that has begun.
+const STALL_LIMIT: Duration = Duration::from_secs(10);
 const MAX_MESSAGE: usize = 64 << 20;
 
+/// A call that has begun. Dropping it kills the call's process.
 pub struct OpenCall {
+    /// The call's process, or zero for a call that is inherited.
     pub pid: u32,
     connection: UnixStream,
+    /// Keeps the host's files on disk while the call runs.
     _dir: Option<Arc<TempDir>>,
 }
 
-pub enum Heard {
+/// What a call has sent during one wait.
+pub enum CallUpdate {
+    /// The wait has ended without a message.
     Nothing,
+    /// The call has sent an interim message, and goes on.
     Note(Value),
+    /// The call has returned this value.
     Result(Value),
 }
 
 impl OpenCall {
     pub(crate) fn begin(process: &Process, dir: &Arc<TempDir>, call: &Call) -> Result<Self> {
         let mut connection = process.connect()?;
-        connection.set_read_timeout(Some(STALL))?;
-        connection.set_write_timeout(Some(STALL))?;
+        connection.set_read_timeout(Some(STALL_LIMIT))?;
+        connection.set_write_timeout(Some(STALL_LIMIT))?;
+
         let packed = msgpack::encode_map(&map! {
             "name" => &call.name,
             "arguments" => call.arguments()?,
             "log_level" => log::max_level().as_str(),
         });
-        connection.write_all(&[&(packed.len() as u32).to_be_bytes()[..], &packed].concat())?;
-        let pid = receive(&mut connection)?.and_then(|greeting| greeting.field("pid").as_int());
-        Ok(Self {
-            pid: pid.context("it did not take a call")?,
-            connection,
-            _dir: Some(Arc::clone(dir)),
-        })
+        let length = (packed.len() as u32).to_be_bytes();
+        connection.write_all(&[&length[..], &packed].concat())?;
+
+        let greeting = receive(&mut connection)?;
+        let pid = greeting.and_then(|greeting| greeting.field("pid").as_int());
+        let pid = pid.context("it did not take a call")?;
+        Ok(Self { pid, connection, _dir: Some(Arc::clone(dir)) })
     }
 
-    /// One that the binary before an upgrade began.
-    pub fn carried_over(connection: OwnedFd) -> Self {
+    /// Takes over a call that the previous binary began before an upgrade.
+    pub fn inherited(connection: OwnedFd) -> Self {
         Self { pid: 0, connection: connection.into(), _dir: None }
     }
 
+    /// Returns the socket of the call, for an upgrade to hand over.
     pub fn descriptor(&self) -> RawFd {
         self.connection.as_raw_fd()
     }
 
-    /// An error ends the call.
-    pub fn listen(&mut self, limit: Duration) -> Result<Heard> {
+    /// Waits up to `limit` for the next message. After an error the call is over.
+    pub fn listen(&mut self, limit: Duration) -> Result<CallUpdate> {
         self.connection.set_read_timeout(Some(limit.max(Duration::from_millis(1))))?;
-        if let Err(Errno::EAGAIN | Errno::EINTR) =
-            recv(self.descriptor(), &mut [0], MsgFlags::MSG_PEEK)
-        {
-            return Ok(Heard::Nothing);
+        let peeked = recv(self.descriptor(), &mut [0], MsgFlags::MSG_PEEK);
+        if matches!(peeked, Err(Errno::EAGAIN | Errno::EINTR)) {
+            return Ok(CallUpdate::Nothing);
         }
-        self.connection.set_read_timeout(Some(STALL))?;
+        self.connection.set_read_timeout(Some(STALL_LIMIT))?;
         let mut message = receive(&mut self.connection)?.context("its process died")?;
         if let Some(error) = message.get("error") {
             bail!("{}", python::str(error));
         }
         Ok(if message.contains_key("note") {
-            Heard::Note(message.take("note"))
+            CallUpdate::Note(message.take("note"))
         } else {
-            Heard::Result(message.take("result"))
+            CallUpdate::Result(message.take("result"))
         })
     }
 
+    /// Waits up to `limit` for the result, and ignores any notes.
     pub fn finish(&mut self, limit: Duration) -> Result<Value> {
         self.follow(limit, drop)
     }
 
+    /// Waits up to `limit` for the result, and passes each note to `on_note`.
     pub fn follow(&mut self, limit: Duration, mut on_note: impl FnMut(Value)) -> Result<Value> {
         let began = Instant::now();
         while let Some(left) = limit.checked_sub(began.elapsed()) {
             match self.listen(left)? {
-                Heard::Nothing => {}
-                Heard::Note(note) => on_note(note),
-                Heard::Result(result) => return Ok(result),
+                CallUpdate::Nothing => {}
+                CallUpdate::Note(note) => on_note(note),
+                CallUpdate::Result(result) => return Ok(result),
             }
         }
         bail!("it took more than {} s, and was killed", limit.as_secs_f64())
     }
 
-    /// Asks it to end, and kills it after `grace`.
+    /// Asks the call to end, and kills it after `grace`.
     pub fn stop(mut self, grace: Duration) {
         if self.pid != 0 {
             let _ = killpg(Pid::from_raw(self.pid as i32), Signal::SIGTERM);
@@ -106,7 +117,7 @@ impl OpenCall {
     }
 }
 
-/// `None` if the other end has closed.
+/// Reads one message, or returns `None` if the other end has closed.
 pub(crate) fn receive(stream: &mut UnixStream) -> Result<Option<Map>> {
     let mut length = [0; 4];
     match stream.read_exact(&mut length) {
@@ -117,9 +128,18 @@ pub(crate) fn receive(stream: &mut UnixStream) -> Result<Option<Map>> {
         }
         read => read.context("it does not answer")?,
     }
+
     let length = u32::from_be_bytes(length) as usize;
     ensure!(length <= MAX_MESSAGE, "its answer is larger than {} MiB", MAX_MESSAGE >> 20);
     let mut packed = vec![0; length];
     stream.read_exact(&mut packed).context("its answer broke off")?;
     Ok(Some(msgpack::decode_map(&packed)?))
+}
+
+// The old name stays for programs that use it.
+impl OpenCall {
+    #[doc(hidden)]
+    pub fn carried_over(connection: OwnedFd) -> Self {
+        Self::inherited(connection)
+    }
 }

@@ -11,9 +11,9 @@ use crate::{Host, secrets};
 
 pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
 
-/// What came of loading the plug-ins.
+/// The result of trying to load each plug-in that the settings name.
 #[derive(Clone, Debug, Default)]
-pub struct Survey {
+pub struct PluginCheck {
     pub faults: Vec<Fault>,
     /// Where a sync puts the site's own plug-ins.
     pub extension_modules: Option<PathBuf>,
@@ -22,14 +22,16 @@ pub struct Survey {
 /// A plug-in that does not load.
 #[derive(Clone, Debug)]
 pub struct Fault {
+    /// The setting that names the plug-in.
     pub setting: String,
     pub function: String,
     pub cause: String,
 }
 
-struct Wanted {
+/// A plug-in function that the settings need.
+struct RequiredPlugin {
     setting: String,
-    /// Which of Salt's loaders has it.
+    /// The kind of Salt loader that has the function.
     kind: &'static str,
     function: String,
 }
@@ -39,6 +41,7 @@ impl Fault {
         self.setting == other.setting && self.function == other.function
     }
 
+    /// Returns this fault as a problem at the file and line of its setting.
     pub fn problem(&self, loaded: &Loaded) -> Problem {
         let Self { setting, function, cause } = self;
         loaded.files.problem(
@@ -49,66 +52,73 @@ impl Fault {
 }
 
 impl Host {
-    /// Whether the settings call for a host. If not, it starts when a file first needs it.
+    /// Whether the settings call for a host. If they do not, the host starts when a file first
+    /// needs it.
     pub fn is_needed(loaded: &Loaded) -> bool {
-        !loaded.config.plugins.needed_by.is_empty() || !wanted(loaded).is_empty()
+        !loaded.config.plugins.needed_by.is_empty() || !required_plugins(loaded).is_empty()
     }
 
     /// Starts the process, and fails unless each plug-in that the settings name loads.
     pub fn warm(&self, loaded: &Loaded) -> Result<(), Report> {
-        let faults = self.survey(loaded)?.faults;
+        let faults = self.check_plugins(loaded)?.faults;
         let errors: Vec<_> = faults.iter().map(|fault| fault.problem(loaded)).collect();
         if errors.is_empty() { Ok(()) } else { Err(Report { errors, warnings: Vec::new() }) }
     }
 
-    /// Starts the process, and tries each plug-in that the settings name. Fails only if Salt itself does.
-    pub fn survey(&self, loaded: &Loaded) -> Result<Survey, Problem> {
-        let wanted = wanted(loaded);
+    /// Starts the process, and tries each plug-in that the settings name. This fails only if Salt
+    /// itself cannot run.
+    pub fn check_plugins(&self, loaded: &Loaded) -> Result<PluginCheck, Problem> {
+        let required = required_plugins(loaded);
         let salt_fails = |error: anyhow::Error| {
             let message = format!("{error:#}; `saltern.python` must be a Python that has Salt");
             loaded.files.problem(&["saltern".into(), "python".into()], message)
         };
-        // For each plug-in so far, why it does not load.
-        let mut verdicts: Vec<Option<String>> = Vec::new();
+
+        // Each plug-in that has been tried has an entry, with the cause if it does not load.
+        let mut outcomes: Vec<Option<String>> = Vec::new();
         let directory = loop {
-            let untried = wanted.iter().skip(verdicts.len());
+            let untried = required.iter().skip(outcomes.len());
             let pairs = untried.map(|plugin| Value::from_iter([plugin.kind, &plugin.function]));
             let call = Call::new("load_plugins", &map! { "wanted" => pairs.collect::<Value>() });
             let mut open = self.open(&call).map_err(salt_fails)?;
-            let keep = |verdict: Value| verdicts.push(verdict.as_str().map(Into::into));
+            let keep = |outcome: Value| outcomes.push(outcome.as_str().map(Into::into));
             match open.follow(DEADLINE, keep) {
                 Ok(directory) => break directory,
                 // This plug-in ended the process, so the others are tried in a new one.
-                Err(error) if verdicts.len() < wanted.len() => {
-                    verdicts.push(Some(format!("{error:#}")))
+                Err(error) if outcomes.len() < required.len() => {
+                    outcomes.push(Some(format!("{error:#}")));
                 }
                 Err(error) => return Err(salt_fails(error)),
             }
         };
-        let faults = wanted.into_iter().zip(verdicts).filter_map(|(plugin, verdict)| {
-            Some(Fault { setting: plugin.setting, function: plugin.function, cause: verdict? })
+
+        let faults = required.into_iter().zip(outcomes).filter_map(|(plugin, outcome)| {
+            Some(Fault { setting: plugin.setting, function: plugin.function, cause: outcome? })
         });
-        let survey = Survey {
+        let check = PluginCheck {
             faults: faults.collect(),
             extension_modules: directory.as_str().map(Into::into),
         };
-        *lock(&self.last_survey) = Some(survey.clone());
-        Ok(survey)
+        *lock(&self.last_check) = Some(check.clone());
+        Ok(check)
     }
 
-    pub fn last_survey(&self) -> Option<Survey> {
-        lock(&self.last_survey).clone()
+    /// Returns the result of the latest [`check_plugins`](Self::check_plugins).
+    pub fn last_check(&self) -> Option<PluginCheck> {
+        lock(&self.last_check).clone()
     }
 }
 
-/// The plug-ins that the settings name, and the drivers of the `sdb://` values that were not found.
-fn wanted(loaded: &Loaded) -> Vec<Wanted> {
-    let named = loaded.config.plugins.named.iter().map(|plugin| Wanted {
+/// Returns the plug-ins that the settings name, and the drivers of the `sdb://` values that were
+/// not found.
+fn required_plugins(loaded: &Loaded) -> Vec<RequiredPlugin> {
+    let named = loaded.config.plugins.named.iter().map(|plugin| RequiredPlugin {
         setting: plugin.setting.into(),
         kind: plugin.kind,
         function: plugin.function.clone(),
     });
-    let mut wanted: Vec<_> = named.collect();
+    let mut required: Vec<_> = named.collect();
+
     for (setting, value) in loaded.resolved.iter() {
         let references = sdb::references(value);
         let mut drivers: Vec<_> = (references.iter())
@@ -117,8 +127,21 @@ fn wanted(loaded: &Loaded) -> Vec<Wanted> {
         drivers.sort();
         drivers.dedup();
         for function in drivers {
-            wanted.push(Wanted { setting: python::str(setting), kind: "sdb", function });
+            required.push(RequiredPlugin { setting: python::str(setting), kind: "sdb", function });
         }
     }
-    wanted
+    required
+}
+
+// The old names stay for programs that use them.
+impl Host {
+    #[doc(hidden)]
+    pub fn survey(&self, loaded: &Loaded) -> Result<PluginCheck, Problem> {
+        self.check_plugins(loaded)
+    }
+
+    #[doc(hidden)]
+    pub fn last_survey(&self) -> Option<PluginCheck> {
+        self.last_check()
+    }
 }

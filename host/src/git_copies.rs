@@ -1,5 +1,5 @@
-//! Has Salt make its own, empty, copies of the git remotes. Only Salt knows which of its libraries will
-//! read them, and whether one can.
+//! Has Salt make its own empty copies of the git remotes. Only Salt knows which of its git
+//! libraries will read them, and whether any can.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -14,7 +14,7 @@ use crate::Host;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// All that Salt's copies depend on.
+/// Returns all the settings on which Salt's copies depend.
 pub fn settings(loaded: &Loaded) -> Map {
     let matters = |key: &str| {
         key.starts_with("gitfs_")
@@ -29,8 +29,8 @@ pub fn settings(loaded: &Loaded) -> Map {
     settings
 }
 
-/// Gives the reasons for which Salt cannot read a remote. It runs in a process of its own, under
-/// `parent_dir`, so that a site that needs no Python otherwise keeps none running.
+/// Makes the copies, and returns the reasons for which Salt cannot read a remote. It uses a host of
+/// its own, under `parent_dir`, so that a site that otherwise needs no Python keeps none running.
 pub fn make(loaded: &Loaded, parent_dir: &Path) -> Vec<Problem> {
     ask_salt(loaded, settings(loaded), parent_dir)
 }
@@ -57,18 +57,23 @@ fn ask_salt(loaded: &Loaded, mut settings: Map, parent_dir: &Path) -> Vec<Proble
     };
     let problem = |setting: &str, cause: &Value| {
         let message = format!(
-            "`{setting}`: minions are served, but `salt-run` and orchestrations cannot read git: {}",
+            "`{setting}`: minions are served, but `salt-run` and orchestrations cannot read \
+             git: {}",
             python::str(&mask_url(cause))
         );
         loaded.files.problem(&[setting.into()], message)
     };
-    // Salt would otherwise look its name up.
+
+    // Without an id, Salt would look up the machine's name.
     settings.set("id", "master");
     let host = Host::new(python.clone(), settings, parent_dir, parent_dir);
     match host.call(&Call::new("make_git_copies", &map! {}), DEADLINE) {
-        Ok(faults) => (faults.as_list().unwrap_or_default().iter())
-            .map(|fault| problem(&python::str(fault.field("setting")), fault.field("cause")))
-            .collect(),
+        Ok(faults) => {
+            let faults = faults.as_list().unwrap_or_default().iter();
+            faults
+                .map(|fault| problem(&python::str(fault.field("setting")), fault.field("cause")))
+                .collect()
+        }
         Err(error) => vec![problem(first.setting(), &format!("{error:#}").into())],
     }
 }

@@ -1,5 +1,5 @@
-//! The plug-in host: a Python process that has loaded Salt with one generation's settings, and forks
-//! for each call. Everything here blocks.
+//! The plug-in host: a Python process that has loaded Salt with one generation's settings, and
+//! forks for each call. Every function of this crate blocks.
 
 pub mod git_copies;
 
@@ -21,17 +21,19 @@ use saltern_common::{Map, Value, lock};
 use saltern_config::{Loaded, yaml};
 use tempfile::TempDir;
 
-pub use call::{Heard, OpenCall};
-pub use checks::{Fault, Survey};
+pub use call::{CallUpdate, OpenCall};
+pub use checks::{Fault, PluginCheck};
 use process::Process;
 pub use secrets::compile;
 
 /// After a start has failed, calls fail at once for this long.
-const RETRY: Duration = Duration::from_secs(5);
+const RETRY_DELAY: Duration = Duration::from_secs(5);
 
 macro_rules! sources {
     ($($path:literal),*) => { &[$(($path, include_str!(concat!("../../python/", $path)))),*] };
 }
+
+/// The path and the text of each Python file. The first is the script that starts the host.
 const SOURCES: &[(&str, &str)] = sources![
     "salt_plugin_host.py",
     "saltern_host/__init__.py",
@@ -48,45 +50,50 @@ const SOURCES: &[(&str, &str)] = sources![
     "saltern_host/site.py"
 ];
 
-/// Its process starts with the first call, and again after it has died. When this is dropped, the
-/// process stays only until its open calls have ended.
+/// A handle on the plug-in host. The process starts with the first call, and again after it has
+/// died. When the handle is dropped, the process stays only until its open calls have ended.
 pub struct Host {
     python: PathBuf,
     settings: Map,
     parent_dir: PathBuf,
     state: Mutex<State>,
-    /// Zero while no process runs.
+    /// The id of the process, or zero while none runs.
     pid: Arc<AtomicU32>,
-    last_survey: Mutex<Option<Survey>>,
+    last_check: Mutex<Option<PluginCheck>>,
 }
 
 enum State {
     Idle,
     /// Salt reads `conf_file` again whenever it likes, so each call keeps the directory too.
     Running(Process, Arc<TempDir>),
-    Failed(Instant, String),
+    Failed {
+        at: Instant,
+        cause: String,
+    },
 }
 
 impl Host {
-    /// `None` if there is no Python. Its own directory will be made in `parent_dir`.
+    /// Returns the host for these settings, or `None` if there is no Python. The host will make its
+    /// own directory in `parent_dir`.
     pub fn of(loaded: &Loaded, config_dir: &Path, parent_dir: &Path) -> Option<Self> {
         let python = loaded.config.saltern.python.clone()?;
         Some(Self::new(python, loaded.pinned.clone(), config_dir, parent_dir))
     }
 
     fn new(python: PathBuf, mut settings: Map, config_dir: &Path, parent_dir: &Path) -> Self {
+        // The host has its own copy of the settings, which takes the place of this file.
         settings.take("conf_file");
-        // GPG keys, rosters and cloud profiles are looked for there.
-        settings
-            .entry("config_dir".into())
-            .or_insert_with(|| (&*config_dir.to_string_lossy()).into());
+        // Salt looks for GPG keys, rosters and cloud profiles in `config_dir`.
+        if !settings.contains_key("config_dir") {
+            settings.set("config_dir", &*config_dir.to_string_lossy());
+        }
         Self {
             python,
             settings,
             parent_dir: parent_dir.into(),
             state: Mutex::new(State::Idle),
             pid: Arc::default(),
-            last_survey: Mutex::default(),
+            last_check: Mutex::default(),
         }
     }
 
@@ -94,29 +101,32 @@ impl Host {
         Some(self.pid.load(Ordering::Relaxed)).filter(|pid| *pid != 0)
     }
 
+    /// Makes a call, and waits up to `limit` for its result.
     pub fn call(&self, call: &Call, limit: Duration) -> Result<Value> {
         self.open(call)?.finish(limit)
     }
 
-    /// Returns once the call has its own process.
+    /// Begins a call, and returns once the call has its own process.
     pub fn open(&self, call: &Call) -> Result<OpenCall> {
         let mut state = lock(&self.state);
         if let State::Running(process, dir) = &*state {
             match OpenCall::begin(process, dir, call) {
                 Ok(open) => return Ok(open),
-                // A call does nothing until it has said that it began, so this repeats nothing.
+                // A call does nothing before its greeting, so trying again repeats nothing.
                 Err(error) => log::error!("plug-in host {} is replaced: {error:#}", process.pid),
             }
             process.kill();
         }
-        if let State::Failed(at, cause) = &*state
-            && at.elapsed() < RETRY
+
+        if let State::Failed { at, cause } = &*state
+            && at.elapsed() < RETRY_DELAY
         {
             return Err(anyhow!("{cause}"));
         }
+
         let (process, dir) = self.start().map_err(|error| {
             let cause = format!("cannot start Salt with {}: {error:#}", self.python.display());
-            *state = State::Failed(Instant::now(), cause.clone());
+            *state = State::Failed { at: Instant::now(), cause: cause.clone() };
             anyhow!(cause)
         })?;
         let open = OpenCall::begin(&process, &dir, call);
@@ -130,14 +140,19 @@ impl Host {
             .prefix("saltern-host-")
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir_in(&self.parent_dir)?;
+
         fs::create_dir(dir.path().join("saltern_host"))?;
         let settings = yaml::emit(&self.settings.clone().into());
         for (path, text) in SOURCES.iter().copied().chain([("master", settings.as_str())]) {
             fs::write(dir.path().join(path), text).context("cannot write its files")?;
         }
-        Ok((
-            Process::start(&self.python, &dir.path().join(SOURCES[0].0), &self.pid)?,
-            Arc::new(dir),
-        ))
+
+        let (script, _) = SOURCES[0];
+        let process = Process::start(&self.python, &dir.path().join(script), &self.pid)?;
+        Ok((process, Arc::new(dir)))
     }
 }
+
+// The old name stays for programs that use it.
+#[doc(hidden)]
+pub use call::CallUpdate as Heard;

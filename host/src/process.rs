@@ -1,4 +1,4 @@
-//! The process that forks.
+//! The host's main process, which forks for each call.
 
 use std::io::{BufRead, BufReader, IoSlice, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -24,12 +24,16 @@ const START_DEADLINE: Duration = Duration::from_secs(60);
 pub(crate) struct Process {
     pub(crate) pid: u32,
     control: UnixStream,
-    /// Holds `pid` until the process has ended.
-    living: Arc<AtomicU32>,
+    /// The value is `pid` until the process has ended, and then zero or the id of its replacement.
+    running_pid: Arc<AtomicU32>,
 }
 
 impl Process {
-    pub(crate) fn start(python: &Path, script: &Path, living: &Arc<AtomicU32>) -> Result<Self> {
+    pub(crate) fn start(
+        python: &Path,
+        script: &Path,
+        running_pid: &Arc<AtomicU32>,
+    ) -> Result<Self> {
         let (mut control, theirs) = UnixStream::pair()?;
         let mut child = Command::new(python)
             .arg(script)
@@ -39,22 +43,27 @@ impl Process {
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
             .spawn()?;
-        let (pid, until_ended, lines) = (child.id(), Arc::clone(living), child.stderr.take());
-        living.store(pid, Ordering::SeqCst);
-        let named = || thread::Builder::new().name("plug-in host".into());
-        let relay = named().spawn(move || lines.map(relay_log).unwrap_or_default())?;
-        named().spawn(move || {
+        let pid = child.id();
+        running_pid.store(pid, Ordering::SeqCst);
+
+        let new_thread = || thread::Builder::new().name("plug-in host".into());
+        let stderr = child.stderr.take();
+        let relay = new_thread().spawn(move || stderr.map(relay_log).unwrap_or_default())?;
+        let pid_to_clear = Arc::clone(running_pid);
+        new_thread().spawn(move || {
             let _ = child.wait();
-            let _ = until_ended.compare_exchange(pid, 0, Ordering::SeqCst, Ordering::SeqCst);
+            let _ = pid_to_clear.compare_exchange(pid, 0, Ordering::SeqCst, Ordering::SeqCst);
         })?;
+
         control.set_read_timeout(Some(START_DEADLINE))?;
         let greeting = receive(&mut control);
-        let process = Self { pid, control, living: Arc::clone(living) };
+        let process = Self { pid, control, running_pid: Arc::clone(running_pid) };
         match greeting {
-            Ok(Some(greeting)) => {
-                greeting.text("error").map_or(Ok(process), |error| Err(anyhow!("{error}")))
-            }
-            // Its last words say why, such as that there is no module `salt`.
+            Ok(Some(greeting)) => match greeting.text("error") {
+                Some(error) => Err(anyhow!("{error}")),
+                None => Ok(process),
+            },
+            // The last line of its log gives the cause, such as that there is no module `salt`.
             Ok(None) => Err(anyhow!("it ended: {}", relay.join().unwrap_or_default())),
             Err(error) => {
                 process.kill();
@@ -63,27 +72,30 @@ impl Process {
         }
     }
 
-    /// A connection for which the process will fork.
+    /// Opens a connection, for which the process will fork.
     pub(crate) fn connect(&self) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
-        let (descriptors, flags) =
-            ([theirs.as_raw_fd()], MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT);
+        let descriptors = [theirs.as_raw_fd()];
+        let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
         let rights = [ControlMessage::ScmRights(&descriptors)];
         sendmsg::<()>(self.control.as_raw_fd(), &[IoSlice::new(b"c")], &rights, flags, None)?;
         Ok(ours)
     }
 
-    /// Its open calls go on.
+    /// Kills the main process. Its open calls go on.
     pub(crate) fn kill(&self) {
-        if self.living.load(Ordering::SeqCst) == self.pid {
+        if self.running_pid.load(Ordering::SeqCst) == self.pid {
             let _ = kill(Pid::from_raw(self.pid as i32), Signal::SIGKILL);
         }
     }
 }
 
-/// Gives the last line. One with no level in front is something that a plug-in printed.
+/// Copies the host's log into ours until it ends, and returns its last line. A line with no level
+/// in front is something that a plug-in printed.
 fn relay_log(stream: ChildStderr) -> String {
-    let (mut stream, mut line, mut last) = (BufReader::new(stream), Vec::new(), String::new());
+    let mut stream = BufReader::new(stream);
+    let mut line = Vec::new();
+    let mut last = String::new();
     let mut child = ChildLog::default();
     while let Ok(1..) = (&mut stream).take(MAX_LINE as u64).read_until(b'\n', &mut line) {
         if let Some((level, message)) = child.read(&line, log::Level::Info) {
