@@ -19,12 +19,13 @@ MAX_OUTPUT = 1 << 20
 
 
 def run(label: str, command: str, timeout: float, path: str | None = None) -> None:
-    """Raise the command's own words if it fails. They are whole, and may hold secrets.
+    """Run a command. If it fails, raise an error with its output, which is not masked and may hold secrets.
 
-    With a `path` it runs as the `check_cmd` of `file.managed` does: in no shell, with that as its last argument.
+    With a `path`, the command runs as the `check_cmd` of `file.managed` does: without a shell, and with the path as
+    its last argument.
     """
     arguments = ["/bin/sh", "-c", command] if path is None else [*shlex.split(command), path]
-    # A daemon that it starts would hold a pipe open.
+    # The output goes to a file, because a daemon that the command starts would hold a pipe open.
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         try:
@@ -38,6 +39,7 @@ def run(label: str, command: str, timeout: float, path: str | None = None) -> No
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             raise CommandExecutionError(f"{label} did not end in time") from None
+
         if code != 0:
             output.seek(0)
             lines = [line.strip() for line in output.read(MAX_OUTPUT).splitlines()]

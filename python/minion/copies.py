@@ -15,16 +15,18 @@ JOURNAL_VERSION = 1
 
 
 def copy(source: str, destination: str) -> None:
-    """Copy a file or a link, with its owner and mode. It lands by rename, so it works for a running program."""
+    """Copy a file or a link, with its owner and mode. A rename puts it in place, even over a running program."""
     draft = f"{destination}.saltern-draft"
-    found = os.lstat(source)
+    stat = os.lstat(source)
     _remove(draft)
     if not os.path.islink(source):
+        # The draft is private until it has the mode of its source.
         os.close(os.open(draft, os.O_CREAT, 0o600))
     shutil.copy2(source, draft, follow_symlinks=False)
-    os.lchown(draft, found.st_uid, found.st_gid)
+    os.lchown(draft, stat.st_uid, stat.st_gid)
     if not os.path.islink(source):
         _sync(draft)
+
     os.replace(draft, destination)
     _sync(os.path.dirname(destination))
 
@@ -38,17 +40,17 @@ def provisional(directory: str, paths: list[str]) -> Iterator[None]:
     """
     undo(directory)
     _write_journal(directory, paths)
-    lifeline = None
+    guard_pipe = None
     try:
-        lifeline = _start_guard(directory)
+        guard_pipe = _start_guard(directory)
         yield
         _remove_journal(directory)
     finally:
         try:
             undo(directory)
         finally:
-            if lifeline is not None:
-                os.close(lifeline)
+            if guard_pipe is not None:
+                os.close(guard_pipe)
 
 
 def undo(directory: str) -> None:
@@ -67,7 +69,7 @@ def undo(directory: str) -> None:
 
 
 def _write_journal(directory: str, paths: list[str]) -> None:
-    """The journal lands last, so it names only whole copies."""
+    """Copy the files, and write the journal last, so that it names only whole copies."""
     os.mkdir(directory, 0o700)
     earlier: dict[str, str | None] = {}
     # Salt writes through a link.
@@ -77,6 +79,7 @@ def _write_journal(directory: str, paths: list[str]) -> None:
             earlier[path] = str(number)
         elif not os.path.exists(path):
             earlier[path] = None
+
     draft = os.path.join(directory, "draft")
     with open(draft, "w") as file:
         json.dump({"version": JOURNAL_VERSION, "files": earlier}, file)
@@ -93,29 +96,29 @@ def _remove_journal(directory: str) -> None:
 
 def _start_guard(directory: str) -> int:
     """Start a process that calls `undo` when the returned descriptor is closed. It shares the caller's lock."""
-    watched, lifeline = os.pipe()
+    read_end, guard_pipe = os.pipe()
     child = os.fork()
     if child == 0:
         try:
             # Salt and systemd end a job by signalling its process group, its children or its whole unit.
             signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, signal.SIGINT, signal.SIGTERM})
             os.setsid()
-            os.close(lifeline)
+            os.close(guard_pipe)
             if os.fork() == 0:
-                os.read(watched, 1)
+                os.read(read_end, 1)
                 undo(directory)
         finally:
             os._exit(0)
-    os.close(watched)
+    os.close(read_end)
     with contextlib.suppress(ChildProcessError):
         os.waitpid(child, 0)
-    return lifeline
+    return guard_pipe
 
 
 def _is_same(first: str, second: str) -> bool:
     if not os.path.isfile(second):
         return False
-    attributes = {(found.st_mode, found.st_uid, found.st_gid) for found in map(os.stat, (first, second))}
+    attributes = {(stat.st_mode, stat.st_uid, stat.st_gid) for stat in map(os.stat, (first, second))}
     filecmp.clear_cache()
     return len(attributes) == 1 and filecmp.cmp(first, second, shallow=False)
 

@@ -16,37 +16,44 @@ SECRET_NAME = re.compile(r"pass|secret|token|credential|private|key(?![a-z])", r
 URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 SECRET_ASSIGNMENT = re.compile(r"((?:pass(?:word|wd|phrase)?|secret|token|key)[\"']?=)[^\s&]+", re.IGNORECASE)
 WORD = re.compile(r"[^\s\"';,=]+")
-# A shorter secret is masked only where it stands alone, and a shorter part of one is not masked.
+# A secret shorter than this is masked only where it stands alone. A word of a secret that is
+# shorter than this is not masked.
 MIN_WORD = 4
 
 
 def masked(old: str, new: str, once_secret: list[str]) -> str:
-    """Compare two files. `once_secret` is what `secret_lines` said of the old one."""
-    known, shown = _secrets(dict(__pillar__), False), []
+    """Return a masked diff of two files. `once_secret` is what `secret_lines` returned for the old file."""
+    known = _secrets(dict(__pillar__))
+    # The first two lines would only name the files.
     diff = [*difflib.unified_diff(_lines(old), _lines(new), lineterm="")][2:]
-    # The lines that a secret replaces most likely hold the one before it.
+    # If a secret is added, the removed lines most likely hold the secret that it replaces.
     adds_secret = any(secret in line for line in diff if line.startswith("+") for secret in known)
+
+    shown = []
     for line in diff:
-        name = SECRET_NAME.search(line)
         was_secret = _digest(line[1:]) in once_secret or (adds_secret and line.startswith("-"))
         if was_secret or any(secret in line for secret in known):
             shown.append(line[0] + MASK)
-        else:
-            shown.append(URL_CREDENTIALS.sub(MASK, f"{line[: name.end()]} {MASK}" if name else line))
+            continue
+        name = SECRET_NAME.search(line)
+        if name:
+            line = f"{line[: name.end()]} {MASK}"
+        shown.append(URL_CREDENTIALS.sub(MASK, line))
     return "\n".join(shown)[:MAX_DIFF]
 
 
 def masked_words(text: str, templates: list[dict[str, Any]], staged: dict[str, str]) -> str:
-    """Mask a program's complaint about these templates, which may quote any line or word of them.
+    """Mask a program's error message about these templates, which may quote any line or word of them.
 
-    A complaint often holds words such as "key" and "token", so it is not masked by names as a diff is.
+    Such a message often holds words such as "key" and "token", so it is not masked by names as a diff is.
     """
-    secrets = _secrets(dict(__pillar__), False)
+    secrets = _secrets(dict(__pillar__))
     for template in templates:
-        secrets += _secrets(template.get("context"), False)
+        secrets += _secrets(template.get("context"))
         for path in (template["destination"], staged[template["destination"]]):
             lines = [line.strip() for line in _lines(path)]
             secrets += lines if template.get("show_changes") is False else map(_secret_value, lines)
+
     words = [word for secret in secrets for word in WORD.findall(secret) if len(word) >= MIN_WORD]
     found = {secret for secret in (*secrets, *words) if WORD.search(secret) and secret in text}
     patterns = [
@@ -59,13 +66,13 @@ def masked_words(text: str, templates: list[dict[str, Any]], staged: dict[str, s
 
 
 def secret_lines(paths: list[str]) -> list[str]:
-    """Digests of the lines that hold a secret of the pillar, which may be gone from it by the next diff."""
-    known = _secrets(dict(__pillar__), False)
+    """Return digests of the lines that hold a pillar secret, since the pillar may have lost it by the next diff."""
+    known = _secrets(dict(__pillar__))
     return [_digest(line) for path in paths for line in _lines(path) if any(secret in line for secret in known)]
 
 
 def _secret_value(line: str) -> str:
-    """What follows a name that looks secret. A comment is prose, whose words would mask most of a complaint."""
+    """Return what follows a name that looks secret. Comments are skipped, or their words would mask most messages."""
     name = SECRET_NAME.search(line)
     if not name or line.startswith(("#", "//", ";")):
         return ""
@@ -82,10 +89,15 @@ def _lines(path: str) -> list[str]:
     return []
 
 
-def _secrets(value: Any, is_secret: bool) -> list[str]:
+def _secrets(value: Any, is_secret: bool = False) -> list[str]:
+    """Return each line of each value that is under a key that looks secret, at any depth."""
     if isinstance(value, dict):
-        named = ((inner, is_secret or bool(SECRET_NAME.search(str(key)))) for key, inner in value.items())
-        return [found for pair in named for found in _secrets(*pair)]
+        found = []
+        for key, inner in value.items():
+            found += _secrets(inner, is_secret or bool(SECRET_NAME.search(str(key))))
+        return found
     if isinstance(value, list):
-        return [found for item in value for found in _secrets(item, is_secret)]
-    return [line.strip() for line in str(value).splitlines() if line.strip()] if is_secret else []
+        return [secret for item in value for secret in _secrets(item, is_secret)]
+    if not is_secret:
+        return []
+    return [line.strip() for line in str(value).splitlines() if line.strip()]

@@ -19,11 +19,13 @@ __salt__: dict[str, Any]
 
 KNOWN_SERIES = (3006, 3008)
 # A machine that is shutting down must not wait long for a master.
-IN_A_HURRY = {"auth_timeout": 5, "auth_tries": 1, "master_tries": 1, "retry_dns": 0, "file_client": "remote"}
+SHORT_TIMEOUTS = {"auth_timeout": 5, "auth_tries": 1, "master_tries": 1, "retry_dns": 0, "file_client": "remote"}
 
 
 def __virtual__() -> bool | tuple[bool, str]:
-    return salt.version.__saltstack_version__.major in KNOWN_SERIES or (False, "saltern does not know this Salt")
+    if salt.version.__saltstack_version__.major in KNOWN_SERIES:
+        return True
+    return False, "saltern does not know this Salt"
 
 
 def reload(timeout: float = 60) -> dict[str, Any]:
@@ -41,11 +43,13 @@ def reload(timeout: float = 60) -> dict[str, Any]:
         reply = is_sent and bus.get_event(tag=f"saltern/reloaded/{request['id']}", wait=timeout)
     if not reply:
         raise CommandExecutionError("The minion does not answer. Is it running, and has `saltutil.sync_all` been run?")
+
     report: dict[str, Any] = reply["report"]
     if report["result"] == "rejected":
         __context__["retcode"] = 1
     elif request["caller_updates_mine"] and any(key.startswith("mine_") for key in report["changed"]):
-        # Done here so that whatever comes next can count on the mine.
+        # The mine is updated here, before this function returns, so that whatever comes next can
+        # count on it.
         settings = salt.config.minion_config(__opts__["conf_file"], minion_id=__opts__["id"])
         functions = {**(settings.get("mine_functions") or {}), **__salt__["pillar.get"]("mine_functions", {})}
         if functions and settings["mine_enabled"]:
@@ -64,9 +68,10 @@ def leave(duration: str | int | None = None, reason: str = "", permanent: bool =
     """
     announcement = {"for": duration, "reason": str(reason), "permanent": permanent, "announced": time.time()}
     masters = __opts__["master"] if isinstance(__opts__["master"], list) else [__opts__["master"]]
+
     refusals = []
     for master in masters:
-        opts = {**__opts__, **IN_A_HURRY, "master": master}
+        opts = {**__opts__, **SHORT_TIMEOUTS, "master": master}
         try:
             opts.update(salt.minion.prep_ip_port(opts))
             opts.update(salt.minion.resolve_dns(opts))
@@ -76,6 +81,7 @@ def leave(duration: str | int | None = None, reason: str = "", permanent: bool =
             reply = str(error)
         if reply is not True:
             refusals.append(f"{master}: {reply or 'it is not saltern'}")
+
     if len(refusals) == len(masters):
         raise CommandExecutionError("No master took the announcement. " + "; ".join(refusals))
     return True

@@ -14,17 +14,17 @@ from salt.exceptions import CommandExecutionError
 __context__: dict[str, Any]
 __salt__: dict[str, Any]
 
-# These may end the minion before they return, and mean to.
+# These functions may end the minion before they return, so an interruption is no failure.
 RESTARTING_FUNCTIONS = ("system.reboot", "system.shutdown", "minion.restart", "service.restart")
 
 
 def run(
     job: dict[str, Any], token: str, record: dict[str, Any], save: Callable[..., None], deadline: float
 ) -> dict[str, Any] | None:
-    """Give the turn's answer if the job has failed, and None once only the member's health is left to see to.
+    """Return the turn's answer if the job has failed, or None if only the member's health is left to check.
 
-    `job` is as if it had been published, since some functions, such as `cmd.run`, then behave differently. `save`
-    changes `record`, and stores it.
+    `job` has the fields of a publication, because some functions, such as `cmd.run`, behave differently without
+    them. `save` changes `record`, and stores it.
     """
     function = job["fun"]
     if record.get("began") != token:
@@ -38,10 +38,12 @@ def run(
         save(result=json.loads(json.dumps(result, default=str)), failure=failure, unfinished_in=None)
     elif record["unfinished_in"] == _boot_id() and function not in RESTARTING_FUNCTIONS:
         raise CommandExecutionError(f"{function} was interrupted, and its result is unknown")
+
     if record.get("failure"):
         return {"outcome": "failed", "reason": record["failure"], "return": record["result"]}
     if function == "system.reboot" and record.get("began_in") == _system_start():
-        # It returns while the machine is still up and healthy. The reboot ends this wait, and the master asks again.
+        # The function returns while the machine is still up and healthy. The reboot ends this wait,
+        # and the master then asks again.
         time.sleep(max(deadline - time.monotonic(), 0))
         raise CommandExecutionError("the machine has not rebooted by its deadline")
     return None
@@ -51,7 +53,8 @@ def _failure(function: str, result: Any) -> str | None:
     fields = result if isinstance(result, dict) else {}
     if fields.get("__no_return__"):
         return f"{function} was only queued behind another state run"
-    if __context__["retcode"] or result is False or not all(fields.get(key, True) for key in ("result", "success")):
+    reports_failure = result is False or not all(fields.get(key, True) for key in ("result", "success"))
+    if __context__["retcode"] or reports_failure:
         return f"{function} failed"
     return None
 
@@ -62,7 +65,12 @@ def _boot_id() -> str:
 
 
 def _system_start() -> str:
-    """A container that reboots may keep its host's boot id, but its first process has a new start time."""
+    """Identify this start of the system.
+
+    A container that reboots may keep its host's boot id, but its first process has a new start time.
+    """
     with contextlib.suppress(OSError), open("/proc/1/stat") as file:
-        return _boot_id() + file.read().rpartition(")")[2].split()[19]
+        fields_after_name = file.read().rpartition(")")[2].split()
+        start_time = fields_after_name[19]
+        return _boot_id() + start_time
     return _boot_id()

@@ -34,10 +34,12 @@ REQUEST = "saltern/reload"
 MINE_JOB = "__mine_interval"
 MINE_SETTINGS = {"mine_enabled", "mine_functions", "mine_interval", "mine_return_job"}
 LOG_SETTINGS = {"log_level": ("-l", "--log-level"), "log_level_logfile": ("--log-file-level",)}
-# Settings that Salt does not know are live too: they belong to returners and other modules.
+# These settings take effect without a restart. So do those that Salt does not know, which belong to
+# returners and other modules.
 LIVE = {"beacons", "return", *MINE_SETTINGS, *LOG_SETTINGS}
-HANDLED_APART = {"grains", "schedule", "include", "default_include", "conf_file"}
-# Stands for a key that is not there, since a null is a value too. It stays the same when Salt loads this file anew.
+NOT_COMPARED = {"grains", "schedule", "include", "default_include", "conf_file"}
+# This stands for a missing key, because None is a value too. Unlike a new object, `...` stays the
+# same when Salt loads this file again.
 ABSENT: Any = ...
 TYPES: dict[str, Any] = {
     "beacons": dict,
@@ -59,25 +61,30 @@ def __virtual__() -> tuple[bool, str]:
 
 
 class RejectedError(Exception):
-    pass
+    """The files cannot be used, so the old settings stay."""
 
 
 class Memory:
-    """Outlives this module, which Salt loads anew at each refresh."""
+    """The state that outlives this module, which Salt loads again at each refresh.
+
+    After a sync, the instance may be from an earlier release of this file, so its attributes keep their names.
+    """
 
     def __init__(self, opts: Any) -> None:
         self.opts = {key: opts[key] for key in opts if key not in ("grains", "pillar")}
+        # These two are Salt's own functions, which the hooks wrap.
         self.handle_event = salt.minion.Minion.handle_event
         self.read_file = salt.config._read_conf_file
+        # This has the content of each file at the last reading that succeeded.
         self.last_good: dict[str, Any] = {}
         self.keys_written: set[str] = set()
         self.schedule: dict[str, Any] = {}
         self.applied: dict[str, Any] = {}
-        # Each connection to a master takes the same request.
+        # The id and the plan of the latest request are kept, because the connection to each master gets the request.
         self.latest: tuple[str, dict[str, Any]] = ("", {})
 
 
-def is_the_minion_itself() -> bool:
+def is_minion_process() -> bool:
     return multiprocessing.current_process().name in ("MainProcess", "MinionKeepAlive")
 
 
@@ -88,8 +95,9 @@ def fire(opts: Any, tag: str, data: dict[str, Any]) -> None:
 
 def install(opts: Any) -> None:
     memory = getattr(salt.minion.Minion, "saltern_memory", None)
-    if not is_the_minion_itself():
-        # A highstate has synced this, and refilled the grains cache before the minion could look.
+    if not is_minion_process():
+        # A highstate has synced this file, and has refilled the grains cache before the minion
+        # could load it.
         if memory is None and opts.get("grains_cache"):
             fire(opts, "module_refresh", {"force_refresh": True})
         return
@@ -102,11 +110,11 @@ def install(opts: Any) -> None:
 
     def handle_event(minion: Any, package: bytes) -> Any:
         if package.startswith(f"{REQUEST}\n\n".encode()):
-            return answer(minion, memory, salt.utils.event.SaltEvent.unpack(package)[1])
+            return handle_reload(minion, memory, salt.utils.event.SaltEvent.unpack(package)[1])
         return memory.handle_event(minion, package)
 
     def read_file(path: str) -> Any:
-        """Salt reads the files again at each refresh, and ends if one is broken."""
+        """Fall back on the last good content, because Salt reads the files at each refresh and ends on an error."""
         try:
             return memory.read_file(path)
         except Exception:
@@ -115,37 +123,44 @@ def install(opts: Any) -> None:
             return copy.deepcopy(memory.last_good[path])
 
     def on_hangup(*_: Any) -> None:
-        if is_the_minion_itself():
+        if is_minion_process():
             _thread.start_new_thread(fire, (memory.opts, REQUEST, {"id": os.urandom(8).hex()}))
 
     salt.minion.Minion.handle_event = handle_event
     salt.minion.MinionManager.reload = on_hangup
     salt.config._read_conf_file = read_file
-    # With --disable-keepalive, nothing calls that method.
+    # With --disable-keepalive, nothing calls `MinionManager.reload`, so the signal needs a handler.
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) in (signal.SIG_DFL, signal.SIG_IGN):
         signal.signal(signal.SIGHUP, on_hangup)
 
 
 def check_file(path: str) -> None:
-    """Says where and why, but quotes nothing: the line may hold a password."""
+    """Reject a bad file. The error says where and why, but quotes nothing, because the line may hold a password."""
     try:
         with open(path, encoding="utf-8") as file:
             settings = salt.utils.yaml.safe_load(file) or {}
     except salt.utils.yaml.YAMLError as error:
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "this is not YAML")
-        raise RejectedError(f"{path}:{mark.line + 1 if mark else 1}: {problem}") from None
+        mark = getattr(error, "problem_mark", None)
+        line = mark.line + 1 if mark else 1
+        problem = getattr(error, "problem", "this is not YAML")
+        raise RejectedError(f"{path}:{line}: {problem}") from None
     except (OSError, UnicodeError) as error:
         raise RejectedError(f"{path}: {getattr(error, 'strerror', 'it is not UTF-8; save it as that')}") from None
+
     if not isinstance(settings, dict):
         raise RejectedError(f"{path}: it must be a map of settings")
     for key, value in settings.items():
-        is_level = key not in LOG_SETTINGS or str(value).lower() in salt._logging.impl.LOG_LEVELS
-        if value is not None and not (isinstance(value, TYPES.get(key, object)) and is_level):
+        has_wrong_type = not isinstance(value, TYPES.get(key, object))
+        is_unknown_level = key in LOG_SETTINGS and str(value).lower() not in salt._logging.impl.LOG_LEVELS
+        if value is not None and (has_wrong_type or is_unknown_level):
             raise RejectedError(f"{path}: `{key}` cannot have this value; see Salt's documentation of it")
 
 
 def read_settings(memory: Memory) -> tuple[dict[str, Any], set[str]]:
-    """What a start would give, and the keys that are or have been written. Salt would skip a broken file."""
+    """Return the settings that a start would give, and every key that the files have ever set.
+
+    Salt would skip a broken file, so each file is checked first.
+    """
     files: dict[str, Any] = {}
 
     def read_strictly(path: str) -> Any:
@@ -159,7 +174,8 @@ def read_settings(memory: Memory) -> tuple[dict[str, Any], set[str]]:
     main = memory.opts["conf_file"]
     if main in memory.last_good:
         check_file(main)
-    usual, salt.config._read_conf_file = salt.config._read_conf_file, read_strictly
+    usual_reader = salt.config._read_conf_file
+    salt.config._read_conf_file = read_strictly
     try:
         settings = salt.config.minion_config(main, minion_id=memory.opts["id"])
     except RejectedError:
@@ -167,14 +183,15 @@ def read_settings(memory: Memory) -> tuple[dict[str, Any], set[str]]:
     except (Exception, SystemExit) as error:
         raise RejectedError(f"{main}: Salt cannot use these settings ({type(error).__name__})") from None
     finally:
-        salt.config._read_conf_file = usual
+        salt.config._read_conf_file = usual_reader
+
     settings["schedule"] = settings.get("schedule") or {}
     memory.last_good = files
     memory.keys_written.update(key for written in files.values() for key in written)
     return settings, memory.keys_written
 
 
-async def answer(minion: Any, memory: Memory, request: dict[str, Any]) -> None:
+async def handle_reload(minion: Any, memory: Memory, request: dict[str, Any]) -> None:
     try:
         if memory.latest[0] != request["id"]:
             memory.latest = (request["id"], plan(memory))
@@ -182,19 +199,25 @@ async def answer(minion: Any, memory: Memory, request: dict[str, Any]) -> None:
     except RejectedError as error:
         log.error("The reload is rejected, and the old settings stay: %s", error)
         report = {"result": "rejected", "changed": [], "needs_restart": [], "errors": [str(error)]}
-    fire(minion.opts, f"{REQUEST}ed/{request['id']}", {"report": report})
+
+    fire(minion.opts, f"saltern/reloaded/{request['id']}", {"report": report})
     if minion.connected:
         await minion._fire_master_main(report, f"salt/minion/{minion.opts['id']}/reload")
 
 
 def plan(memory: Memory) -> dict[str, Any]:
+    """Read the files, and work out which changes can be applied and which need a restart."""
     settings, written = read_settings(memory)
     manager = next(found for found in gc.get_objects() if type(found) is salt.minion.MinionManager)
-    flagged = {key for key, flags in LOG_SETTINGS.items() if any(word.startswith(flags) for word in sys.argv)}
-    before = {key: memory.applied.get(key, manager.opts.get(key, ABSENT)) for key in written - HANDLED_APART - flagged}
+
+    # A level from the command line wins over the files.
+    on_command_line = {key for key, flags in LOG_SETTINGS.items() if any(word.startswith(flags) for word in sys.argv)}
+    compared = written - NOT_COMPARED - on_command_line
+    before = {key: memory.applied.get(key, manager.opts.get(key, ABSENT)) for key in compared}
     different = {key for key, value in before.items() if not is_same(settings.get(key, ABSENT), value)}
     known = {*salt.config.VALID_OPTS, *salt.config.DEFAULT_MINION_OPTS}
     live = {key: settings.get(key, ABSENT) for key in different if key in LIVE or key not in known}
+
     schedules = memory.schedule, settings["schedule"]
     memory.applied.update(live)
     memory.schedule = settings["schedule"]
@@ -202,54 +225,67 @@ def plan(memory: Memory) -> dict[str, Any]:
 
 
 async def apply(minion: Any, planned: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
-    opts, live = minion.opts, planned["live"]
-    mined, grains = set(minion.functions["config.merge"]("mine_functions", {}) or ()), plain(opts["grains"])
+    opts = minion.opts
+    live = planned["live"]
+    mined_before = mine_functions(minion)
+    grains_before = comparable_grains(opts["grains"])
+
     for key, value in live.items():
         if value is ABSENT:
             opts.pop(key, None)
+        elif value is None and key == "beacons":
+            opts[key] = {}
         else:
-            opts[key] = {} if value is None and key == "beacons" else copy.deepcopy(value)
-    changed = [*live, *(f"schedule.{name}" for name in apply_schedule(minion.schedule, *planned["schedules"]))]
+            opts[key] = copy.deepcopy(value)
+    changed_jobs = apply_schedule(minion.schedule, *planned["schedules"])
+    changed = [*live, *(f"schedule.{name}" for name in changed_jobs)]
     if LOG_SETTINGS.keys() & live.keys():
         apply_log_levels(opts)
 
     minion.module_refresh(force_refresh=True)
-    fresh = plain(opts["grains"])
-    differing = {name for name in {*grains, *fresh} if grains.get(name) != fresh.get(name)}
+    grains = comparable_grains(opts["grains"])
+    differing = {name for name in {*grains_before, *grains} if grains_before.get(name) != grains.get(name)}
     changed += [f"grains.{name}" for name in differing]
     if differing:
-        # This is how the master learns them.
+        # The master learns the new grains from a pillar request.
         await minion.pillar_refresh(clean_cache=True)
+
     if MINE_SETTINGS & live.keys():
-        apply_mine(minion, mined, run_now=not request.get("caller_updates_mine"))
+        apply_mine(minion, mined_before, run_now=not request.get("caller_updates_mine"))
     result = "applied" if changed else "unchanged"
     return {"result": result, "changed": sorted(changed), "needs_restart": planned["needs_restart"], "errors": []}
 
 
-def plain(grains: Any) -> dict[str, str]:
-    """The grains cache turns tuples into lists, and has the `pid` of whichever process filled it."""
-    return {name: spelled(value) for name, value in grains.items() if name != "pid"}
+def mine_functions(minion: Any) -> set[str]:
+    return set(minion.functions["config.merge"]("mine_functions", {}) or ())
+
+
+def comparable_grains(grains: Any) -> dict[str, str]:
+    """Hide what the grains cache changes: it turns tuples into lists, and has the `pid` of whoever filled it."""
+    return {name: canonical(value) for name, value in grains.items() if name != "pid"}
 
 
 def is_same(first: Any, second: Any) -> bool:
     """Python's own comparison takes 0 for false and 1 for true, at any depth."""
-    return spelled(first) == spelled(second)
+    return canonical(first) == canonical(second)
 
 
-def spelled(value: Any) -> str:
+def canonical(value: Any) -> str:
+    """Return a text that is equal for equal data, whatever its order of keys and its kinds of sequence."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(sorted(f"{key!r}: {spelled(inner)}" for key, inner in value.items())) + "}"
+        return "{" + ", ".join(sorted(f"{key!r}: {canonical(inner)}" for key, inner in value.items())) + "}"
     if isinstance(value, (list, tuple)):
-        return "[" + ", ".join(map(spelled, value)) + "]"
+        return "[" + ", ".join(map(canonical, value)) + "]"
     return repr(value)
 
 
 def apply_schedule(schedule: Any, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """The jobs that it changed. The others keep their timers, and those added at run time stay."""
+    """Return the names of the jobs that changed. The others keep their timers, and those added at run time stay."""
     running = schedule.opts["schedule"]
 
     def runs_as_written(name: str) -> bool:
-        job, current = new[name], running.get(name, ABSENT)
+        job = new[name]
+        current = running.get(name, ABSENT)
         if isinstance(job, dict) and isinstance(current, dict):
             return is_same(old.get(name), job) and all(is_same(current.get(key), job[key]) for key in job)
         return is_same(current, job)
@@ -266,7 +302,7 @@ def apply_schedule(schedule: Any, old: dict[str, Any], new: dict[str, Any]) -> l
 
 def apply_mine(minion: Any, mined_before: set[str], run_now: bool) -> None:
     opts = minion.opts
-    for function in mined_before - set(minion.functions["config.merge"]("mine_functions", {}) or ()):
+    for function in mined_before - mine_functions(minion):
         fire(opts, "_minion_mine", {"cmd": "_mine_delete", "id": opts["id"], "fun": function})
     if not opts["mine_enabled"]:
         minion.schedule.delete_job(MINE_JOB)
@@ -281,7 +317,8 @@ def apply_log_levels(opts: Any) -> None:
     for handler, level in zip((logs.get_console_handler(), logs.get_logfile_handler()), levels.values()):
         if handler is not None:
             handler.setLevel(logs.get_logging_level_from_string(level))
-    # Each job sets its logging up again from these.
+
+    # Each job sets up its logging again from these options.
     for_jobs = {**logs.get_logging_options_dict(), **levels}
     logs.set_logging_options_dict.__options_dict__ = salt.utils.immutabletypes.ImmutableDict(for_jobs)
     logs.set_lowest_log_level_by_opts(for_jobs)

@@ -14,39 +14,40 @@ from salt.exceptions import CommandExecutionError
 
 __salt__: dict[str, Any]
 
-# A program that replaces itself at a reload has this long to do so.
+# A program that replaces itself at a reload has this many seconds to do so.
 RE_EXEC_TIME = 5
 
 
 def files(unit: str) -> list[str]:
-    """The unit's file and its drop-ins."""
+    """Return the paths of the unit's file and its drop-ins."""
     named = re.findall(r"^# (/.+)$", _systemctl("cat", "--", unit), re.MULTILINE)
     return [path for path in named if os.path.isfile(path)]
 
 
 def digest(unit: str) -> str:
-    """Stands for the unit's file and its drop-ins."""
+    """Return a digest of the unit's file and its drop-ins."""
     return hashlib.sha256(_systemctl("cat", "--", unit).encode()).hexdigest()
 
 
 def started_after(unit: str, paths: list[str], not_before: float = 0) -> bool:
-    """Whether the unit is active, and started after that time and after these files were last written."""
+    """Whether the unit is active, and started after `not_before` and after the last change to each of `paths`."""
     shown = _properties(unit)
     if shown.get("ActiveState") != "active" or shown.get("NeedDaemonReload") != "no":
         return False
-    started = time.time() - time.monotonic() + int(shown.get("ExecMainStartTimestampMonotonic", 0)) / 1e6
+    booted = time.time() - time.monotonic()
+    started = booted + int(shown.get("ExecMainStartTimestampMonotonic", 0)) / 1e6
     return started > max([not_before, *(os.stat(path).st_ctime for path in paths)])
 
 
 def crashes(unit: str) -> str:
-    """How often systemd has started the unit again by itself. Raise an error unless it is running."""
+    """Return how often systemd has restarted the unit by itself. Raise an error unless the unit is running."""
     if not __salt__["service.status"](unit):
         raise CommandExecutionError(f"{unit} is not running")
     return _properties(unit).get("NRestarts", "")
 
 
 def enable(unit: str) -> None:
-    """Have the unit start with the machine, if it can and does not."""
+    """Enable the unit if it is disabled, so that it starts with the machine."""
     if _systemctl("is-enabled", "--", unit).strip() == "disabled" and not __salt__["service.enable"](unit):
         raise CommandExecutionError(f"cannot enable {unit}")
 
@@ -58,9 +59,9 @@ def restart(unit: str) -> None:
 
 
 def reload(unit: str, signal: str | None, watched: list[str]) -> bool:
-    """Reload the unit, or send its main process a signal. False if that cannot bring it up to date.
+    """Reload the unit, or send its main process a signal. Return False if only a restart can bring it up to date.
 
-    It cannot if the unit is stopped, or if its program is one of `watched`, has been replaced, and runs on.
+    That is so if the unit is stopped, or if its program is one of `watched` and keeps running after it was replaced.
     """
     if not __salt__["service.status"](unit):
         return False
@@ -69,6 +70,8 @@ def reload(unit: str, signal: str | None, watched: list[str]) -> bool:
             raise CommandExecutionError(f"{unit} did not reload")
     elif __salt__["cmd.retcode"](["systemctl", "kill", "--kill-who=main", f"--signal={signal}", "--", unit]):
         raise CommandExecutionError(f"cannot send {signal} to {unit}")
+
+    # The kernel adds this suffix to the name of a running program whose file is gone.
     replaced = {f"{os.path.realpath(path)} (deleted)" for path in watched}
     deadline = time.monotonic() + RE_EXEC_TIME
     while _program(unit) in replaced:
@@ -86,7 +89,8 @@ def _program(unit: str) -> str | None:
 
 
 def _properties(unit: str) -> dict[str, str]:
-    return dict(line.partition("=")[::2] for line in _systemctl("show", "--", unit).splitlines())
+    lines = (line.partition("=") for line in _systemctl("show", "--", unit).splitlines())
+    return {name: value for name, _, value in lines}
 
 
 def _systemctl(*arguments: str) -> str:

@@ -25,19 +25,22 @@ Data = Dict[str, Any]
 
 
 def render(definition: Data, staging: str, sources: dict[str, Any]) -> Wanted:
-    """Also note in `sources` each file that Salt fetches and each directory that it lists, for the master to watch."""
+    """Render a service for this minion.
+
+    Each file that Salt fetches and each directory that it lists is recorded in `sources`, for the master to watch.
+    """
     client_class: Any = salt.fileclient.RemoteClient
     hash_file = client_class.hash_file
     file_list = client_class.file_list
 
-    def noting_file(client: Any, path: str, saltenv: str = "base") -> Any:
+    def recording_hash_file(client: Any, path: str, saltenv: str = "base") -> Any:
         found = hash_file(client, path, saltenv)
         if path.startswith("salt://"):
             name = path if "?saltenv=" in path else f"{path}?saltenv={saltenv}"
             sources[name] = found["hsum"] if found else None
         return found
 
-    def noting_directory(client: Any, saltenv: str = "base", prefix: str = "") -> Any:
+    def recording_file_list(client: Any, saltenv: str = "base", prefix: str = "") -> Any:
         found = file_list(client, saltenv, prefix)
         directory = prefix.strip("/") + "/"
         # Salt lists the whole environment for every state run, which says nothing of this service.
@@ -46,8 +49,8 @@ def render(definition: Data, staging: str, sources: dict[str, Any]) -> Wanted:
             sources[f"salt://{directory}?saltenv={saltenv}"] = hashlib.sha256(names.encode()).hexdigest()
         return found
 
-    client_class.hash_file = noting_file
-    client_class.file_list = noting_directory
+    client_class.hash_file = recording_hash_file
+    client_class.file_list = recording_file_list
     try:
         return Wanted(definition, staging, sources)
     finally:
@@ -64,6 +67,7 @@ def _file_digest(path: str) -> str | None:
 
 
 def _succeeded(results: Any) -> list[Data]:
+    """Return the results of a state run, or raise its first failure."""
     if not isinstance(results, dict):
         raise CommandExecutionError("\n".join(map(str, results)) if isinstance(results, list) else str(results))
     for key, result in results.items():
@@ -85,32 +89,48 @@ class Wanted:
             raise CommandExecutionError(f"its pillar does not render: {self.pillar['_errors'][0]}")
         __pillar__.clear()
         __pillar__.update(self.pillar)
+
         self.saltenv = definition.get("saltenv") or "base"
         self.definition = self._render(definition)
         self.unit: str | None = self.definition.get("unit")
         self.templates: list[Data] = self.definition.get("templates") or []
-        self.staged = {each["destination"]: os.path.join(staging, str(n)) for n, each in enumerate(self.templates)}
-        for each in self.templates:
-            options = {"source": each["source"], "template": "jinja", "context": each.get("context")}
-            self._manage(each["source"], self.staged[each["destination"]], options)
 
-        sources_before, self.pending_states = set(sources), []
+        # This maps the destination of each template to its rendered file.
+        self.staged = {
+            template["destination"]: os.path.join(staging, str(index)) for index, template in enumerate(self.templates)
+        }
+        for template in self.templates:
+            options = {"source": template["source"], "template": "jinja", "context": template.get("context")}
+            self._manage(template["source"], self.staged[template["destination"]], options)
+
+        sources_before_state = set(sources)
+        self.pending_states = []
         if self.definition.get("state"):
-            self.pending_states = [each["name"] for each in self.run_state(test=True) if each["result"] is None]
+            self.pending_states = [state["name"] for state in self.run_state(test=True) if state["result"] is None]
+        self.revision = self._revision(sources, sources_before_state)
+
+    def _revision(self, sources: dict[str, Any], sources_before_state: set[str]) -> str:
+        """Return two digests joined by `-`: one of the definition and its files, and one of the pillar.
+
+        A pillar may differ each time that it is fetched, so a turn compares only the first digest.
+        """
         # A directory counts by the files that were fetched from it.
-        fetched = {path: found for path, found in sources.items() if "/?saltenv=" not in path}
-        of_state = sorted((path, found) for path, found in fetched.items() if path not in sources_before)
-        fixed = _digest([self.definition, [_file_digest(path) for path in self.staged.values()], of_state])
-        # A pillar may differ each time that it is fetched, so a turn is not held to that part.
-        self.revision = f"{fixed}-{_digest(self.pillar) if self.definition.get('state') else ''}"
+        files = {path: digest for path, digest in sources.items() if "/?saltenv=" not in path}
+        state_files = sorted((path, digest) for path, digest in files.items() if path not in sources_before_state)
+        template_digests = [_file_digest(path) for path in self.staged.values()]
+        files_digest = _digest([self.definition, template_digests, state_files])
+        pillar_digest = _digest(self.pillar) if self.definition.get("state") else ""
+        return f"{files_digest}-{pillar_digest}"
 
     def _render(self, value: Any) -> Any:
+        """Render the Jinja in each text of a definition, except in its `job`."""
         if isinstance(value, dict):
             return {key: inner if key == "job" else self._render(inner) for key, inner in value.items()}
         if isinstance(value, list):
             return [self._render(item) for item in value]
         if not isinstance(value, str) or "{" not in value:
             return value
+
         names = {"grains": __grains__, "pillar": __pillar__, "salt": __salt__, "opts": __opts__}
         done = salt.utils.templates.JINJA(value, from_str=True, to_str=True, saltenv=self.saltenv, **names)
         if not done["result"]:
@@ -118,9 +138,11 @@ class Wanted:
         return done["data"]
 
     def _manage(self, label: str, path: str, options: Data) -> None:
+        """Run `file.managed` for `path`. A failure is reported under `label`."""
         options = {"name": path, "makedirs": True, "show_changes": False, **options}
         arguments = [{key: value} for key, value in options.items() if value is not None]
         high = {label: {"file": ["managed", *arguments], "__env__": self.saltenv, "__sls__": "saltern"}}
+
         opts = {**salt.utils.state.get_sls_opts(__opts__), "test": False}
         state = salt.state.State(opts, initial_pillar=self.pillar)
         try:
@@ -136,17 +158,18 @@ class Wanted:
         options = {key: template.get(key) for key in ("user", "group", "mode")}
         self._manage(template["destination"], path, {"source": self.staged[template["destination"]], **options})
 
-    def checks(self) -> str | None:
-        """Stands for `check` and each `check_cmd`. None if there is none."""
-        commands = [self.definition.get("check"), *(each.get("check_cmd") for each in self.templates)]
+    def checks_digest(self) -> str | None:
+        """Return a digest of `check` and each `check_cmd`, or None if there is no such command."""
+        commands = [self.definition.get("check"), *(template.get("check_cmd") for template in self.templates)]
         return _digest(commands) if any(commands) else None
 
     def trial_path(self, template: Data) -> str:
-        """Where a template is put for its `check_cmd`."""
+        """Return a new path at which a template can be written for its `check_cmd`."""
         directory = template.get("tmp_dir") or tempfile.gettempdir()
         return os.path.join(directory, f".saltern-{os.urandom(8).hex()}{template.get('tmp_ext') or ''}")
 
     def has_wrong_attributes(self, template: Data) -> bool:
+        """Whether the file on disk has another user, group or mode than the template asks for."""
         stats = __salt__["file.stats"](template["destination"])
         for key, number in (("user", "uid"), ("group", "gid"), ("mode", "mode")):
             spellings = {str(stats[name]).lstrip("0") for name in (key, number)}
@@ -155,38 +178,43 @@ class Wanted:
         return False
 
     def paths(self) -> list[str]:
-        """All that the service reads as it starts, as far as we are told."""
+        """Return every file that the service reads as it starts, as far as the definition and systemd tell."""
         paths = [*self.staged]
         for pattern in self.definition.get("watch") or []:
             for found in glob.glob(pattern):
-                inside = (os.path.join(root, name) for root, _, names in os.walk(found) for name in names)
-                paths += inside if os.path.isdir(found) else [found]
+                if os.path.isdir(found):
+                    paths += [os.path.join(root, name) for root, _, names in os.walk(found) for name in names]
+                else:
+                    paths.append(found)
         if self.unit:
             paths += __salt__["saltern_unit.files"](self.unit)
         return sorted(set(paths))
 
     def inputs(self) -> dict[str, str | None]:
+        """Return the digest that each of `paths` will have once the templates are written."""
         return {path: _file_digest(self.staged.get(path, path)) for path in self.paths()}
 
     def on_disk(self) -> dict[str, str | None]:
+        """Return the digest that each of `paths` has at this moment."""
         return {path: _file_digest(path) for path in self.paths()}
 
     def copy_name(self, path: str) -> str:
-        """Stands for a path and what it holds."""
+        """Return the name for a kept copy of `path`, which is a digest of the path and its content."""
         return _digest([path, _file_digest(path)])
 
     def written_at(self, path: str) -> str:
-        """Salt writes a template through a link. A watched link is a file of its own."""
+        """Return the file behind `path`. Salt writes a template through a link; a watched link is its own file."""
         return os.path.realpath(path) if path in self.staged else path
 
     def unit_digest(self) -> str:
         return str(__salt__["saltern_unit.digest"](self.unit)) if self.unit else ""
 
     def unwritten(self) -> list[str]:
+        """Return the destinations whose content differs from the rendered template."""
         return [path for path, staged in self.staged.items() if _file_digest(path) != _file_digest(staged)]
 
     def diffs(self, once_secret: list[str]) -> dict[str, str]:
-        hidden = {each["destination"] for each in self.templates if each.get("show_changes") is False}
+        hidden = {template["destination"] for template in self.templates if template.get("show_changes") is False}
         masked = __salt__["saltern_diff.masked"]
         return {
             path: "(not shown)" if path in hidden else masked(path, self.staged[path], once_secret)

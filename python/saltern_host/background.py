@@ -1,4 +1,4 @@
-"""What runs by itself: engines, the schedule, and housekeeping."""
+"""The calls that no request starts: engines, the schedule, and housekeeping."""
 
 import time
 from typing import Any, NoReturn
@@ -13,14 +13,19 @@ from .site import Data, Site
 
 
 def engine(site: Site, module: str, position: int) -> None:
-    """Its options are taken from Salt's own reading, in which `sdb://` values have been looked up."""
+    """Runs one engine. Its options come from Salt's `opts`, in which `sdb://` values have been looked up."""
     entries = site.opts["engines"]
-    entry = [{name: own} for name, own in entries.items()][position] if isinstance(entries, dict) else entries[position]
+    if isinstance(entries, dict):
+        entries = [{name: options} for name, options in entries.items()]
+    entry = entries[position]
     options = dict(next(iter(entry.values())) or {}) if isinstance(entry, dict) else {}
     options.pop("engine_module", None)
+
     utils = salt.loader.utils(site.opts)
-    functions, runners = salt.loader.minion_mods(site.opts, utils=utils), salt.loader.runner(site.opts, utils=utils)
-    salt.loader.engines(site.opts, functions, runners, utils)[f"{module}.start"](**options)
+    functions = salt.loader.minion_mods(site.opts, utils=utils)
+    runners = salt.loader.runner(site.opts, utils=utils)
+    engines = salt.loader.engines(site.opts, functions, runners, utils)
+    engines[f"{module}.start"](**options)
 
 
 def new_schedule(site: Site) -> Any:
@@ -29,7 +34,7 @@ def new_schedule(site: Site) -> Any:
 
 
 def scheduler(site: Site) -> NoReturn:
-    """Only keeps the time. The master runs each job, so that it gets the settings of that moment."""
+    """Tells the master when a job is due. The master runs it, so that it gets the settings of that moment."""
 
     def report(function: str, data: Data, jid: str | None = None) -> None:
         if not data.get("dry_run"):
@@ -44,10 +49,12 @@ def scheduler(site: Site) -> NoReturn:
 
 
 def scheduled(site: Site, function: str, job: bytes, jid: str | None) -> None:
+    """Runs one job that `scheduler` has reported."""
     new_schedule(site).handle_func(False, function, salt.payload.loads(job, encoding="utf-8"), jid)
 
 
 def tidy(site: Site) -> None:
+    """Removes expired tokens, and old jobs from an external job cache."""
     if site.opts["external_auth"]:
         salt.daemons.masterapi.clean_expired_tokens(site.opts)
     if site.opts["master_job_cache"] != "local_cache":

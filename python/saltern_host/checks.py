@@ -1,4 +1,4 @@
-"""Whether plug-ins load. Salt goes on without one that does not, which must not pass for success."""
+"""Checks that plug-ins load. Salt goes on without a plug-in that does not, and that must not pass for success."""
 
 from typing import Any
 
@@ -15,44 +15,46 @@ class Loaders:
         self.opts = opts
         self.built: dict[str, Any] = {}
 
-    def of(self, kind: str) -> Any:
+    def get(self, kind: str) -> Any:
         if kind not in self.built:
             self.built[kind] = self.build(kind)
         return self.built[kind]
 
     def build(self, kind: str) -> Any:
-        opts, of = self.opts, self.of
+        opts = self.opts
+        get = self.get
         return {
             "auth": lambda: salt.loader.auth(opts),
-            "engine": lambda: salt.loader.engines(opts, of("module"), of("runner"), of("utils")),
-            "module": lambda: salt.loader.minion_mods(opts, utils=of("utils")),
-            "pillar": lambda: salt.loader.pillars(opts, of("module")),
-            "returner": lambda: salt.loader.returners(opts, of("module")),
-            "runner": lambda: salt.loader.runner(opts, utils=of("utils")),
-            "sdb": lambda: salt.loader.sdb(opts, utils=of("utils")),
+            "engine": lambda: salt.loader.engines(opts, get("module"), get("runner"), get("utils")),
+            "module": lambda: salt.loader.minion_mods(opts, utils=get("utils")),
+            "pillar": lambda: salt.loader.pillars(opts, get("module")),
+            "returner": lambda: salt.loader.returners(opts, get("module")),
+            "runner": lambda: salt.loader.runner(opts, utils=get("utils")),
+            "sdb": lambda: salt.loader.sdb(opts, utils=get("utils")),
             "top": lambda: salt.loader.tops(opts),
             "utils": lambda: salt.loader.utils(opts),
         }[kind]()
 
     def fault(self, kind: str, name: str) -> str | None:
-        """Why this function cannot be loaded."""
-        loader = self.of(kind)
+        """Returns why this function cannot be loaded, or None if it can."""
+        loader = self.get(kind)
         if name in loader:
             return None
+
         # Pillars and tops come in a wrapper around their loader.
         modules = loader._dict if kind in ("pillar", "top") else loader
         reason = modules.missing_modules.get(name.partition(".")[0])
-        lacking = (
+        usual_reason = (
             f"neither Salt nor {self.opts['extension_modules']} has it, or it lacks a library; "
             "`salt-run saltutil.sync_all` fetches those on the file server"
         )
-        return str(reason or lacking)
+        return str(reason or usual_reason)
 
 
 def load_plugins(site: Site, wanted: list[tuple[str, str]]) -> str:
-    """Gives the directory of the site's own plug-ins.
+    """Tries to load each plug-in, and returns the directory of the site's own plug-ins.
 
-    The verdict on each is a note, so that the master can name a plug-in that ends this process.
+    Each outcome is sent at once as a note, so that the master can name a plug-in that ends this process.
     """
     loaders = Loaders(site.opts)
     for kind, name in wanted:
@@ -61,19 +63,21 @@ def load_plugins(site: Site, wanted: list[tuple[str, str]]) -> str:
 
 
 def look_up(site: Site, references: list[str], drivers: list[str | None]) -> Data:
-    """Gives the `values` of the references, and the `faults` of those whose driver does not load."""
+    """Returns the `values` of `sdb://` references, and the `faults` of those whose driver does not load."""
     loaders = Loaders(site.opts)
     found: Data = {"values": {}, "faults": {}}
     for reference, driver in zip(references, drivers, strict=True):
         fault = driver and loaders.fault("sdb", driver)
-        found["values"][reference] = None if fault else salt.utils.sdb.sdb_get(reference, site.opts)
         if fault:
+            found["values"][reference] = None
             found["faults"][reference] = f"cannot load `{driver}`: {fault}"
+        else:
+            found["values"][reference] = salt.utils.sdb.sdb_get(reference, site.opts)
     return found
 
 
-def compile_whole(compiler: Any) -> Any:
-    """A pillar that lacks one of its sources gets `_errors`, so that no state runs on it."""
+def compile_or_flag_missing(compiler: Any) -> Any:
+    """Compiles a pillar. If an external pillar does not load, the result gets `_errors`, so that no state runs."""
     pillar = compiler.compile_pillar()
     excluded = compiler.opts.get("exclude_ext_pillar") or []
     for entry in compiler.opts.get("ext_pillar") or []:
@@ -85,7 +89,8 @@ def compile_whole(compiler: Any) -> Any:
 
 def require_login_plugins(auth: Any, credentials: Data) -> None:
     """Without the plug-in that gives or narrows an access list, Salt would fall back on the one in the settings."""
-    system = (auth.get_tok(credentials["token"]) if "token" in credentials else credentials).get("eauth")
+    login = auth.get_tok(credentials["token"]) if "token" in credentials else credentials
+    system = login.get("eauth")
     needed = [f"{system}.auth"] if system in auth.opts["external_auth"] else []
     if auth.opts["eauth_acl_module"]:
         needed.append(f"{auth.opts['eauth_acl_module']}.acl")

@@ -9,7 +9,7 @@ from .site import Data, Site
 
 
 def authenticate(site: Site, credentials: Data) -> Data | None:
-    """Who this is, and their access list."""
+    """Returns the user and their access list, or None if the credentials are wrong."""
     auth = salt.auth.LoadAuth(site.opts)
     require_login_plugins(auth, credentials)
     verdict = auth.check_authentication(credentials, "token" if "token" in credentials else "eauth")

@@ -10,16 +10,17 @@ import sys
 import threading
 import traceback
 
-# The master's names for the levels, from the most severe.
+# These are the master's names for the levels, with the most severe first.
 LEVELS = {"ERROR": logging.ERROR, "WARN": logging.WARNING, "INFO": logging.INFO, "DEBUG": logging.DEBUG, "TRACE": 5}
-# The master cuts a long line at its end, which is where the cause is.
+# Each part of a line is cut to this length, because the master would cut off the end, where the
+# cause is.
 MAX_PART = 1000
-# The last frame of a traceback, and the line that follows it, which names the exception.
+# This matches the last frame of a traceback, and the following line, which names the exception.
 LAST_FRAME = re.compile(r'^  File "(.*)", line (\d+).*\n(?:(?: {4}|  \[).*\n)*(?! )(.*)', re.MULTILINE)
 
 
 def headline(text: str) -> str:
-    """The first line, and the second too if the first only announces it."""
+    """Returns the first line, and the second too if the first only announces it."""
     first, _, rest = text.partition("\n")
     second = rest.partition("\n")[0]
     if first.rstrip().endswith(":") and not second.startswith(("Traceback", "  File")):
@@ -28,29 +29,36 @@ def headline(text: str) -> str:
 
 
 def causes(text: str) -> list[str]:
-    """What each traceback in `text` ends with, and where. The one that was raised last comes first."""
+    """Returns the exception and the place of each traceback in `text`, with the latest first."""
     found = [f"{error[:MAX_PART]} at {file}:{line}".strip() for file, line, error in LAST_FRAME.findall(text)]
     return found[::-1]
 
 
 def describe(error: BaseException) -> str:
-    """The exception, where it was raised, and those that led to it."""
+    """Names the exception, where it was raised, and the exceptions that led to it."""
     chain = causes("".join(traceback.format_exception(error)))
     return ", after ".join(chain) or f"{type(error).__name__}: {headline(str(error))}"
 
 
 def one_line(record: logging.LogRecord) -> str:
     message = record.getMessage()
-    # Salt's debug lines announce whole files with a colon.
+    # Salt's debug lines announce whole files with a colon, so they never keep their second line.
     line = headline(message) if record.levelno >= logging.WARNING else message.partition("\n")[0][:MAX_PART]
+
     found = causes(message)
-    # Salt sometimes logs the frames of the exception that it is handling, without the exception.
-    error = record.exc_info[1] if record.exc_info else sys.exc_info()[1] if found else None
+    error = None
+    if record.exc_info:
+        error = record.exc_info[1]
+    elif found:
+        # Salt sometimes logs the frames of the exception that it is handling, without the exception.
+        error = sys.exc_info()[1]
     cause = describe(error) if error else ", after ".join(found)
     return f"{line} ({cause})" if cause else line
 
 
-class Labelled(logging.Formatter):
+class LineFormatter(logging.Formatter):
+    """Writes one line for a record, with the master's name for its level in front."""
+
     def format(self, record: logging.LogRecord) -> str:
         label = next((name for name, level in LEVELS.items() if record.levelno >= level), "TRACE")
         return f"{label} {one_line(record)}"
@@ -62,7 +70,7 @@ def log_uncaught(failure: threading.ExceptHookArgs) -> None:
 
 def send_to_master() -> None:
     to_master = logging.StreamHandler()
-    to_master.setFormatter(Labelled())
+    to_master.setFormatter(LineFormatter())
     logging.basicConfig(handlers=[to_master], level=logging.WARNING, force=True)
     threading.excepthook = log_uncaught
 

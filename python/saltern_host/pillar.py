@@ -15,15 +15,15 @@ import salt.utils.cache
 import salt.utils.dictupdate
 import salt.version
 
-from .checks import compile_whole
+from .checks import compile_or_flag_missing
 from .site import Data, Site, logged_errors
 
 log = logging.getLogger(__name__)
 
 
 def pillar(site: Site, minion: str, grains: Data, options: Data, git: list[list[Data]], cache: str) -> Data:
-    """`cache` is `use`, `renew` or `avoid`."""
-    # This keeps 3008's own kind of dict, which decides what the parts of a pillar share.
+    """Compiles one minion's pillar. `cache` is `use`, `renew` or `avoid`."""
+    # A deep copy keeps 3008's own kind of dict, which decides what the parts of a pillar share.
     opts = copy.deepcopy(site.opts)
     # Otherwise Salt would fetch every gitfs remote for each pillar.
     opts["__fs_update"] = True
@@ -31,23 +31,25 @@ def pillar(site: Site, minion: str, grains: Data, options: Data, git: list[list[
     def compile_afresh() -> Any:
         with tempfile.TemporaryDirectory() as scratch:
             use_checkouts(opts, git, scratch)
-            return compile_whole(salt.pillar.Pillar(opts, grains, minion, **options))
+            return compile_or_flag_missing(salt.pillar.Pillar(opts, grains, minion, **options))
 
-    def compile_or_recall() -> Any:
+    def compile_or_reuse() -> Any:
         if cache == "avoid" or not opts["pillar_cache"] or opts["pillar_cache_backend"] != "disk":
             return compile_afresh()
-        kept = open_cache(opts, minion, renew=cache == "renew")
+
+        disk_cache = open_cache(opts, minion, renew=cache == "renew")
         environment = options["pillarenv"]
-        pillars = kept[minion] if minion in kept else {}  # noqa: SIM401 - only `in` looks at the age
+        pillars = disk_cache[minion] if minion in disk_cache else {}  # noqa: SIM401 - only `in` looks at the age
         if environment not in pillars or was_cleared(opts, minion, options):
             pillars[environment] = compile_afresh()
             if "_errors" not in pillars[environment]:
-                kept[minion] = pillars
+                disk_cache[minion] = pillars
         return pillars[environment]
 
     gpg = GpgWatch()
     with logged_errors() as errors:
-        return {"pillar": compile_or_recall(), "errors": errors, "undecrypted": gpg.has_failed}
+        compiled = compile_or_reuse()
+    return {"pillar": compiled, "errors": errors, "undecrypted": gpg.has_failed}
 
 
 class GpgWatch(logging.Filter):
@@ -61,28 +63,30 @@ class GpgWatch(logging.Filter):
         logger.addFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
-        self.has_failed |= str(record.msg).startswith("Could not decrypt")
+        if str(record.msg).startswith("Could not decrypt"):
+            self.has_failed = True
         return logging.getLogger().isEnabledFor(record.levelno)
 
 
 def open_cache(opts: Data, minion: str, renew: bool) -> Any:
-    """In 3006's layout on both series: 3008 shares its file with the data for targeting, which saltern writes."""
+    """Uses 3006's layout on both series, because 3008 shares its file with the targeting data that saltern writes."""
     directory = os.path.join(opts["cachedir"], "pillar_cache")
     os.makedirs(directory, mode=0o700, exist_ok=True)
     path = os.path.join(directory, minion)
-    kept = salt.utils.cache.CacheFactory.factory("disk", opts["pillar_cache_ttl"], minion_cache_path=path)
+    disk_cache = salt.utils.cache.CacheFactory.factory("disk", opts["pillar_cache_ttl"], minion_cache_path=path)
     if renew:
-        kept.clear()
-    return kept
+        disk_cache.clear()
+    return disk_cache
 
 
 def was_cleared(opts: Data, minion: str, options: Data) -> bool:
-    """The `pillar.clear_pillar_cache` runner of 3008 removes the shared file of one environment."""
+    """Whether 3008's runner `pillar.clear_pillar_cache` has removed the shared file of this environment."""
     if salt.version.__saltstack_version__.major == 3006 or not opts["minion_data_cache"]:
         return False
     by_default = options["saltenv"] if opts.get("pillarenv_from_saltenv") else opts.get("pillarenv")
     pillarenv = options["pillarenv"] or by_default
-    return not salt.cache.factory(opts).contains("pillar", f"{minion}:{pillarenv}" if pillarenv else minion)
+    key = f"{minion}:{pillarenv}" if pillarenv else minion
+    return not salt.cache.factory(opts).contains("pillar", key)
 
 
 def use_checkouts(opts: Data, git: list[list[Data]], scratch: str) -> None:
@@ -103,22 +107,24 @@ def use_checkouts(opts: Data, git: list[list[Data]], scratch: str) -> None:
         merged: Data = {}
         for tree in next(entries):
             roots = {tree["environment"]: [mounted(*root) for root in tree["roots"]]}
-            own = {**opts, "pillar_roots": roots, "pillarenv": tree["pillarenv"], "__git_pillar": True}
-            part = salt.pillar.Pillar(own, grains, minion, tree["environment"]).compile_pillar(ext=False)
+            tree_opts = {**opts, "pillar_roots": roots, "pillarenv": tree["pillarenv"], "__git_pillar": True}
+            part = salt.pillar.Pillar(tree_opts, grains, minion, tree["environment"]).compile_pillar(ext=False)
             strategy = opts["pillar_source_merging_strategy"]
             merged = salt.utils.dictupdate.merge(merged, part, strategy, merge_lists=opts["pillar_merge_lists"])
         return merged
 
-    def pillars(given: Data, *arguments: Any, **named: Any) -> Any:
-        # With the grains that Salt gives external pillars: only 3008 lets a template's change show in them.
-        own = {"git": functools.partial(from_checkouts, given["grains"])}
-        return collections.ChainMap(own, load_pillars(given, *arguments, **named))
+    def pillars(pillar_opts: Data, *arguments: Any, **named: Any) -> Any:
+        # These are the grains that Salt gives external pillars. Only 3008 lets a template's change
+        # show in them.
+        replaced = {"git": functools.partial(from_checkouts, pillar_opts["grains"])}
+        return collections.ChainMap(replaced, load_pillars(pillar_opts, *arguments, **named))
 
     if git:
         salt.loader.pillars = pillars
 
 
 def tops(site: Site, minion_opts: Data) -> Data:
+    """Merges what each of `master_tops` assigns to a minion."""
     loaded = salt.loader.tops(site.opts)
     merged: Data = {}
     for name in site.opts["master_tops"]:

@@ -15,7 +15,7 @@ import markupsafe
 import salt.template
 import salt.utils.reactor
 
-from .runners import identity, wheel_opts
+from .runners import job_identity, wheel_opts
 from .site import Data, Site, logged_errors
 
 QUOTING_FILTERS = ("json", "tojson", "yaml", "yaml_dquote", "yaml_encode", "yaml_squote")
@@ -23,13 +23,15 @@ ESCAPING_FILTERS = ("e", "escape", "forceescape")
 LOADING_FILTERS = ("load_json", "load_yaml")
 PRINT_FILTER = "saltern_print"
 
-# A text in pieces: the template's own as strings, and what it printed as maps.
+# A rendered text in pieces. The template's own text is in strings, and each thing that it printed
+# is a dict.
 Parts = list[Any]
 
 
 def render_reaction(site: Site, path: str, tag: str, data: Data) -> Data:
-    """Also says which parts of the text Jinja printed, for the master to judge."""
-    opts, renderers = site.opts, site.minion.rend
+    """Renders a reaction, and records which parts of its text Jinja printed, for the master to check."""
+    opts = site.opts
+    renderers = site.minion.rend
     recorder = Recorder()
     recorder.install()
     reactions = salt.template.compile_template(
@@ -51,7 +53,7 @@ class Escaped(markupsafe.Markup):  # type: ignore[misc]
     """Text that is safe in HTML, which does not make it safe in YAML."""
 
 
-class Generator(jinja2.compiler.CodeGenerator):  # type: ignore[misc]
+class CodeGenerator(jinja2.compiler.CodeGenerator):  # type: ignore[misc]
     """Jinja does not finalize what a `filter` block gives, so each gets one more filter that does."""
 
     def visit_Template(self, node: Any, frame: Any = None) -> None:
@@ -61,14 +63,18 @@ class Generator(jinja2.compiler.CodeGenerator):  # type: ignore[misc]
 
 
 class Recorder:
+    """Hooks into Jinja, to tell a template's own text from what it prints."""
+
     def __init__(self) -> None:
         self.parts: Parts = []
-        # Each block that the template read as YAML or JSON, and what came of it.
+        # This has each block that the template loaded as YAML or JSON, with the value that it gave.
         self.loaded: list[Data] = []
-        # The output of macros and `set` blocks, by identity. Each is held, so that no other takes its address.
+        # This has the output of macros and `set` blocks, by `id`. Each text is held, so that no
+        # other can reuse its `id`.
         self.blocks: dict[int, tuple[str, Parts]] = {}
 
     def install(self) -> None:
+        """Watches every template from here on. The patch ends with this call's process."""
         environment_class: Any = jinja2.sandbox.SandboxedEnvironment
         from_string = environment_class.from_string
 
@@ -91,7 +97,8 @@ class Recorder:
         finalize = environment.finalize or (lambda value: value)
         environment.finalize = lambda value: self.printed(finalize(value))
         environment.concat = self.join
-        environment.code_generator_class = Generator
+        environment.code_generator_class = CodeGenerator
+
         filters = environment.filters
         filters[PRINT_FILTER] = self.printed
         filters.update({name: marking(filters[name], markupsafe.Markup) for name in QUOTING_FILTERS})
@@ -101,6 +108,7 @@ class Recorder:
     def printed(self, value: Any) -> Printed:
         text = Printed(value)
         is_quoted = isinstance(value, markupsafe.Markup) and not isinstance(value, Escaped)
+        # The slice is a plain `str`, which msgpack can pack.
         part: Data = {"text": text[:], "quoted": is_quoted}
         if isinstance(value, (dict, list)):
             # With a key that JSON cannot hold, the whole is judged as text.
@@ -129,6 +137,8 @@ class Recorder:
         return parts
 
     def recording(self, load: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Wraps a `load_*` filter, so that a block with printed text in it is recorded."""
+
         def load_and_record(source: Any) -> Any:
             is_module = isinstance(source, jinja2.environment.TemplateModule)
             chunks = source._body_stream if is_module else [source]
@@ -142,19 +152,25 @@ class Recorder:
 
 
 def marking(quote: Callable[..., Any], kind: type[str]) -> Callable[..., Any]:
+    """Wraps a filter, so that its output has the type `kind`."""
     return functools.wraps(quote)(lambda *arguments, **named: kind(quote(*arguments, **named)))
 
 
 def react(site: Site, low: Data, jid: str) -> None:
+    """Runs a runner or wheel reaction."""
+
     class InThisProcess:
-        # From then on, a failure is reported in the function's own event.
+        """Takes the place of the reactor's thread pool, so that the function ends before this process does."""
+
+        # Once the function has run, its failure is reported in its own event.
         has_run = False
 
         @staticmethod
         def fire_async(run: Callable[..., Any], args: tuple[str, Data]) -> None:
-            (function, options), InThisProcess.has_run = args, True
+            function, options = args
+            InThisProcess.has_run = True
             kind = "run" if low["state"] == "runner" else "wheel"
-            run(function, {**options, **identity(kind, jid, "Reactor")}, print_event=False)
+            run(function, {**options, **job_identity(kind, jid, "Reactor")}, print_event=False)
 
     wrapper = salt.utils.reactor.ReactWrap({**wheel_opts(site, low["fun"]), "reactor_worker_threads": 1})
     wrapper.pool = InThisProcess

@@ -15,17 +15,20 @@ SLICE_SECONDS = 1
 
 
 def failure_of(action: Callable[[], Any]) -> str | None:
+    """Runs `action`, and returns the first error that it logs or raises."""
     with logged_errors() as errors:
         try:
             action()
         except Exception as error:
-            errors.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
+            first_line = str(error).partition("\n")[0]
+            errors.append(f"{type(error).__name__}: {first_line}")
     return errors[0] if errors else None
 
 
 def store(site: Site, returner: str, events: list[bytes], jobs: list[bytes]) -> Data:
-    """Says how many are `done`, how many of those were `refused`, and the `error` if the store is down."""
-    functions, began = site.minion.returners, time.monotonic()
+    """Returns how many records are `done`, how many of those were `refused`, and the `error` if the store is down."""
+    functions = site.minion.returners
+    began = time.monotonic()
 
     def call(name: str, *arguments: Any, **named: Any) -> Any:
         return functions[f"{returner}.{name}"](*arguments, **named)
@@ -39,9 +42,11 @@ def store(site: Site, returner: str, events: list[bytes], jobs: list[bytes]) -> 
         load = record["load"]
         if f"{returner}.prep_jid" in functions:
             call("prep_jid", nocache=False, passed_jid=load["jid"])
+        # A publication has its minions, and a return does not.
         if "minions" in record:
             call("save_load", load["jid"], load, minions=record["minions"])
             return
+
         if not call("get_load", load["jid"]):
             call("save_load", load["jid"], load)
         call("returner", load)
@@ -53,14 +58,19 @@ def store(site: Site, returner: str, events: list[bytes], jobs: list[bytes]) -> 
 
     if events and failure_of(lambda: save_events(events)) is None:
         return {"done": len(events), "refused": 0}
+
+    # Records go one at a time from here, so that a bad one can be told from the others.
     steps = [functools.partial(save_events, [body]) for body in events]
-    done = refused = 0
-    for step in steps + [functools.partial(save_job, packed) for packed in jobs]:
+    steps += [functools.partial(save_job, packed) for packed in jobs]
+    done = 0
+    refused = 0
+    for step in steps:
         if failure_of(step):
             if error := failure_of(probe):
                 return {"done": done, "refused": refused, "error": error}
             # The store is up. A record that it will not take must not hold back the rest.
-            refused += failure_of(step) is not None
+            if failure_of(step) is not None:
+                refused += 1
         done += 1
         if time.monotonic() - began > SLICE_SECONDS:
             break

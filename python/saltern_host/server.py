@@ -20,6 +20,7 @@ import salt.payload
 from . import background, checks, git, logins, logs, pillar, reactions, returners, runners
 from .site import Site
 
+# The master calls each handler by its name, and passes arguments by their names.
 HANDLERS: dict[str, Callable[..., Any]] = {
     handler.__name__: handler
     for handler in (
@@ -45,7 +46,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
     )
 }
 LENGTH = struct.Struct(">I")
-# These work even while the settings lack their `sdb://` values.
+# These handlers work even while the settings lack their `sdb://` values.
 CHECKS = (checks.load_plugins, checks.look_up, checks.master_id)
 
 
@@ -61,40 +62,47 @@ def receive(connection: socket.socket) -> Any:
 
 
 def die_with(connection: socket.socket) -> None:
-    """Has the kernel kill this process group when the other end closes, which no stuck plug-in can prevent."""
+    """Has the kernel kill this process group when the other end closes. No stuck plug-in can prevent that."""
     os.setpgid(0, 0)
     fcntl.fcntl(connection, fcntl.F_SETOWN, -os.getpid())
     fcntl.fcntl(connection, fcntl.F_SETSIG, signal.SIGKILL)
     fcntl.fcntl(connection, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def perform(site: Site, connection: socket.socket, call: dict[str, Any]) -> Any:
+def run_handler(site: Site, connection: socket.socket, call: dict[str, Any]) -> Any:
     logs.set_level(call["log_level"])
     # A sync may have brought modules to a directory that was not there when Salt was loaded.
     importlib.invalidate_caches()
+
     handler = HANDLERS[call["name"]]
-    if site.lacks_secrets and handler not in CHECKS:
+    if site.sdb_error and handler not in CHECKS:
         site = Site(site.directory)
-        if site.lacks_secrets:
-            raise LookupError(f"the `sdb://` values cannot be looked up: {site.lacks_secrets}")
+        if site.sdb_error:
+            raise LookupError(f"the `sdb://` values cannot be looked up: {site.sdb_error}")
+
     site.note = lambda note: send(connection, {"note": note})
     return handler(site, **call["arguments"])
 
 
-def answer(site: Site, connection: socket.socket) -> NoReturn:
+def serve_call(site: Site, connection: socket.socket) -> NoReturn:
+    """Serves one call in a forked process, and then ends the process."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         connection.set_inheritable(False)
         os.register_at_fork(after_in_child=connection.close)
+
         call = receive(connection)
         die_with(connection)
         send(connection, {"pid": os.getpid()})
         try:
-            outcome = {"result": perform(site, connection, call)}
+            outcome = {"result": run_handler(site, connection, call)}
+            # A result that cannot be packed is reported as an error.
             salt.payload.dumps(outcome, use_bin_type=True)
         except BaseException as error:
             outcome = {"error": logs.describe(error)}
+
+        # This undoes `die_with`, so that no signal can cut the answer short.
         fcntl.fcntl(connection, fcntl.F_SETFL, 0)
         send(connection, outcome)
     finally:
@@ -102,6 +110,8 @@ def answer(site: Site, connection: socket.socket) -> NoReturn:
 
 
 def serve(directory: str) -> None:
+    """Loads Salt, and forks for each socket that the master sends, until the master closes its end."""
+    # The master's blocked signals are inherited, and plug-ins expect none.
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     logs.send_to_master()
     control = socket.socket(fileno=sys.stdin.fileno())
@@ -117,7 +127,8 @@ def serve(directory: str) -> None:
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
-                answer(site, connection)
-    # With SIGCHLD ignored, this fails once the last call has ended.
+                serve_call(site, connection)
+
+    # With SIGCHLD ignored, `wait` blocks until the last call has ended, and then fails.
     with contextlib.suppress(ChildProcessError):
         os.wait()

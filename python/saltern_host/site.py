@@ -15,32 +15,41 @@ from . import logs
 
 Data = dict[str, Any]
 
-# Imported before the first fork, so that no call pays for them.
+# These modules are imported before the first fork, so that no call pays for them.
 SHARED_MODULES = ("salt.auth", "salt.pillar", "salt.runner", "salt.utils.reactor", "salt.utils.templates", "salt.wheel")
-# A git hook that runs `saltern check` has these. They would turn Salt's git commands on the hook's repository.
+# A git hook that runs `saltern check` has these variables. They would point Salt's git commands at
+# the hook's repository.
 HOOK_VARIABLES = ("GIT_COMMON_DIR", "GIT_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_WORK_TREE")
 
 
 class Site:
+    """Salt's `opts`, and what every call shares."""
+
     def __init__(self, directory: str) -> None:
         for variable in ("SALT_MASTER_CONFIG", "SALT_CONFIG_DIR", *HOOK_VARIABLES):
             os.environ.pop(variable, None)
+
         self.directory = directory
-        # Why the `sdb://` values in `opts` are still as they were written, if they are.
-        self.lacks_secrets: str | None = None
+        # If the `sdb://` values in `opts` could not be looked up, this says why.
+        self.sdb_error: str | None = None
         try:
             self.opts: Data = salt.config.master_config(os.path.join(directory, "master"))
         except KeyError as error:
-            self.lacks_secrets = f"cannot load {error}"
+            self.sdb_error = f"cannot load {error}"
             self.opts = read_without_secrets(os.path.join(directory, "master"))
+
         # Salt 3006 has neither the setting nor the module.
         if self.opts.get("use_os_truststore") and importlib.util.find_spec("salt.utils.ostruststore"):
             importlib.import_module("salt.utils.ostruststore").apply_if_enabled(self.opts)
-        # Tells the master something before a call has ended.
+        # A handler calls this to send the master an interim message.
         self.note: Callable[[Any], None] = lambda _: None
+
         for module in SHARED_MODULES:
             importlib.import_module(module)
-        if self.opts["event_return"] or self.opts["ext_job_cache"] or self.opts["master_job_cache"] != "local_cache":
+        opts = self.opts
+        has_returners = opts["event_return"] or opts["ext_job_cache"] or opts["master_job_cache"] != "local_cache"
+        if has_returners:
+            # Returners are called often, so their loader is built before the first fork.
             _ = self.minion
 
     @functools.cached_property
@@ -60,7 +69,7 @@ def read_without_secrets(path: str) -> Any:
 
 @contextlib.contextmanager
 def logged_errors() -> Iterator[list[str]]:
-    """Many plug-ins log a failure and return as if all were well."""
+    """Collects the errors that are logged, because many plug-ins log a failure and return as if all were well."""
     messages: list[str] = []
 
     class Collector(logging.Handler):
