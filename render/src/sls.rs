@@ -2,7 +2,7 @@
 
 use saltern_common::{Map, Value, map, python, text};
 use saltern_config::Config;
-use saltern_config::yaml::{self, Shared};
+use saltern_config::yaml::{self, SharedDocument};
 
 use crate::FileSource;
 use crate::error::{Error, Result, unsupported};
@@ -66,11 +66,11 @@ impl Renderer<'_> {
     }
 
     /// Renders a file, and also says which of its maps are shared through YAML aliases.
-    pub(crate) fn render_shared(&self, file: &File, variables: &Map) -> Result<Shared> {
+    pub(crate) fn render_shared(&self, file: &File, variables: &Map) -> Result<SharedDocument> {
         self.run_renderers(file, variables).map_err(|error| error.at(&file.path, None))
     }
 
-    fn run_renderers(&self, file: &File, variables: &Map) -> Result<Shared> {
+    fn run_renderers(&self, file: &File, variables: &Map) -> Result<SharedDocument> {
         let empty = || Value::from(Map::new()).into();
         let source = decode(&file.content, &file.path)?;
         if source.trim().is_empty() {
@@ -92,7 +92,7 @@ impl Renderer<'_> {
         };
 
         let parsed = match pipeline.format {
-            Format::Json => parse_json(without_shebang(&rendered)).map(Shared::from),
+            Format::Json => parse_json(without_shebang(&rendered)).map(SharedDocument::from),
             Format::Yaml => yaml::parse_shared(&rendered).map_err(from_yaml_error),
         };
         let note = if rendered == source { "" } else { " (the line is that of the rendered text)" };

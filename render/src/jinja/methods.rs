@@ -1,11 +1,11 @@
 //! Method calls, and the methods of Python's lists and dicts. Those of text are in `text`.
 
-use saltern_common::Value;
+use saltern_common::{Value, python};
 
 use super::arguments::Arguments;
 use super::budget::{ITEM_BYTES, check_size};
 use super::cursor::Cursor;
-use super::object::{Dict, List, Object, key_in, set_entry};
+use super::object::{Dict, List, Object, set_entry};
 use super::sequences::{self, Case, Direction};
 use super::{operators, text};
 use crate::error::{Error, Result, unsupported};
@@ -63,7 +63,7 @@ fn dict_method(holder: &Object, entries: &Dict, arguments: Arguments) -> Result<
         "copy" => arguments.none().map(|()| Object::dict(entries.borrow().clone())),
         "get" | "pop" | "setdefault" => {
             let ([key], [default]) = arguments.bind([""], [""])?;
-            let key = key_in(&entries.borrow(), key.as_key()?);
+            let key = python::dict_key(&entries.borrow(), key.as_key()?);
             let mut entries = entries.borrow_mut();
             match name.as_str() {
                 "get" => Ok(entries.get(&key).cloned().or(default).unwrap_or(Object::None)),

@@ -385,18 +385,10 @@ impl Object {
     }
 }
 
-/// Returns `key` as `entries` spell it: to Python, `True` and `1` are one key.
-pub(super) fn key_in(entries: &IndexMap<Value, Object>, key: Value) -> Value {
-    let twin = match key {
-        Value::Bool(flag) => Value::Int(flag.into()),
-        Value::Int(int @ (0 | 1)) => Value::Bool(int == 1),
-        _ => return key,
-    };
-    if entries.contains_key(&twin) { twin } else { key }
-}
-
+/// Stores `value` under `key`, or under a key that Python takes to be equal, such as `1` for
+/// `True`.
 pub(super) fn set_entry(entries: &mut IndexMap<Value, Object>, key: Value, value: Object) {
-    entries.insert(key_in(entries, key), value);
+    entries.insert(python::dict_key(entries, key), value);
 }
 
 impl From<&Value> for Object {

@@ -4,12 +4,12 @@ use std::cmp::Ordering;
 
 use indexmap::IndexMap;
 use minijinja::machinery::ast::BinOpKind as Operator;
-use saltern_common::Value;
+use saltern_common::{Value, python};
 
 use super::budget::check_size;
 use super::cursor::Cursor;
 use super::format;
-use super::object::{Object, key_in};
+use super::object::Object;
 use crate::error::{Error, Result, unsupported};
 
 pub(super) fn binary(operator: &Operator, left: &Object, right: &Object) -> Result<Object> {
@@ -140,7 +140,7 @@ fn dicts_equal(left: &IndexMap<Value, Object>, right: &IndexMap<Value, Object>) 
         return Ok(false);
     }
     for (key, a) in left {
-        let Some(b) = right.get(&key_in(right, key.clone())) else { return Ok(false) };
+        let Some(b) = python::dict_get(right, key) else { return Ok(false) };
         if !equal_unchecked(a, b)? {
             return Ok(false);
         }
@@ -174,7 +174,7 @@ pub(super) fn contains(container: &Object, wanted: &Object) -> Result<bool> {
         Object::Text(text) => Ok(text.contains(wanted.as_text()?)),
         Object::Dict(entries) => {
             let entries = entries.borrow();
-            Ok(entries.contains_key(&key_in(&entries, wanted.as_key()?)))
+            Ok(python::dict_get(&entries, &wanted.as_key()?).is_some())
         }
         _ => {
             let mut cursor = Cursor::over(container)?;

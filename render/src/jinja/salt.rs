@@ -7,7 +7,7 @@ use saltern_common::{Map, Value, glob, python, target};
 use saltern_config::{Support, sdb, support};
 
 use super::arguments::{Arguments, flag, given, text_or};
-use super::object::{Object, key_in, set_entry};
+use super::object::{Object, set_entry};
 use super::{Evaluator, GLOBALS};
 use crate::error::{Error, Result, unsupported};
 
@@ -150,7 +150,7 @@ impl Evaluator<'_, '_> {
             arguments.bind(["lookup_dict"], ["grain", "merge", "default", "base"])?;
         table.check_limits()?;
         let table = table.as_dict()?.borrow().clone();
-        let row_named = |name: &Object| Ok(table.get(&key_in(&table, name.as_key()?)).cloned());
+        let row_named = |name: &Object| Ok(python::dict_get(&table, &name.as_key()?).cloned());
 
         let grain = target::traverse(grains, &text_or(grain, "os_family")?, ":");
         let fallback = row_named(&default.unwrap_or_else(|| "default".into()))?;
@@ -189,7 +189,7 @@ impl Evaluator<'_, '_> {
         };
         let keys: Vec<_> = theirs.borrow().keys().cloned().collect();
         for key in keys {
-            let present = ours.borrow().get(&key).cloned();
+            let present = python::dict_get(&ours.borrow(), &key).cloned();
             let incoming = theirs.borrow()[&key].clone();
             if let (Some(inner @ Object::Dict(_)), Object::Dict(_)) = (&present, &incoming) {
                 self.nested(|this| this.overlay(inner, &incoming))?;

@@ -2,9 +2,11 @@
 
 use std::cmp::Ordering;
 
+use saltern_common::python;
+
 use super::arguments::flag;
 use super::budget::check_size;
-use super::object::{Object, key_in};
+use super::object::Object;
 use super::{methods, operators};
 use crate::error::{Result, unsupported};
 
@@ -29,8 +31,7 @@ pub(super) fn item(holder: &Object, key: &Object) -> Result<Object> {
     let at = |index: i128, len: usize| usize::try_from(from_start(index, len)).ok();
     let found = match (holder, key) {
         (Object::Dict(entries) | Object::Namespace(entries), _) => {
-            let entries = entries.borrow();
-            entries.get(&key_in(&entries, key.as_key()?)).cloned()
+            python::dict_get(&entries.borrow(), &key.as_key()?).cloned()
         }
         (Object::List(items), Object::Int(index)) => {
             at(*index, holder.len()?).and_then(|index| items.borrow().get(index).cloned())

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use saltern_common::python;
 use saltern_config::Config;
 
 use super::layer::{Layer, overwrites};
@@ -113,7 +114,8 @@ impl CachedFile {
             return Ok(());
         };
         for (key, new) in over.iter() {
-            match own.get_mut(key) {
+            let key = python::dict_key(own, key.clone());
+            match own.get_mut(&key) {
                 Some(known) if self.is_nested && known != new => {
                     return unsupported(
                         "`overwrite` of a file that is also included under a `key`",

@@ -31,7 +31,8 @@ enum Node {
 }
 
 impl Graph {
-    /// Makes the graph of `data`. `identities` are those of [`saltern_config::yaml::Shared`].
+    /// Makes the graph of `data`. `identities` are those of
+    /// [`saltern_config::yaml::SharedDocument`].
     pub(super) fn new(data: Map, identities: &[usize]) -> Self {
         let mut graph = Self { maps: Vec::new(), root: 0 };
         graph.add(data.into(), &mut identities.iter().copied());
@@ -146,6 +147,7 @@ impl Merge<'_> {
         check_depth(depth)?;
         for (key, new) in self.graph.maps[theirs].clone() {
             self.budget.step()?;
+            let key = python::dict_key(&self.graph.maps[ours], key);
             let new = match (self.graph.maps[ours].get(&key), new) {
                 (Some(&Node::Map(known)), Node::Map(new)) => {
                     self.update(known, new, depth + 1)?;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use saltern_common::{Map, Value, glob, python};
-use saltern_config::yaml::Shared;
+use saltern_config::yaml::SharedDocument;
 
 use super::Compiler;
 use super::cache::{Data, Part, RenderCache};
@@ -128,7 +128,9 @@ impl Compiler<'_> {
     fn own_data(&mut self, file: &File, defaults: &Map) -> Result<(Map, Vec<usize>)> {
         let name = &file.sls;
         match self.renderer.render_shared(file, defaults) {
-            Ok(Shared { value: Value::Map(data), identities }) => return Ok((data, identities)),
+            Ok(SharedDocument { value: Value::Map(data), identities }) => {
+                return Ok((data, identities));
+            }
             Ok(_) => self.record_message(format!("SLS '{name}' does not render to a dictionary")),
             Err(error) => {
                 let message = if self.renderer.config.pillar_safe_render_error {

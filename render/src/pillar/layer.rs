@@ -1,6 +1,6 @@
 //! The data of one file, or of several that have been merged.
 
-use saltern_common::{Map, Value, map};
+use saltern_common::{Map, Value, map, python};
 use saltern_config::Config;
 use saltern_config::settings::MergeStrategy;
 
@@ -22,7 +22,8 @@ impl Default for Layer {
 }
 
 impl Layer {
-    /// Makes a layer from one file. `identities` are those of [`saltern_config::yaml::Shared`].
+    /// Makes a layer from one file. `identities` are those of
+    /// [`saltern_config::yaml::SharedDocument`].
     pub(super) fn new(config: &Config, data: Map, identities: &[usize]) -> Self {
         // The `overwrite` strategy replaces whole top-level keys, so it never changes a shared map.
         if identities.is_empty() || overwrites(config) {
@@ -96,7 +97,10 @@ impl Layer {
 /// Merges `data` into `pillar`, by `pillar_source_merging_strategy`.
 pub fn merge(config: &Config, pillar: &mut Map, data: Map) {
     if overwrites(config) {
-        pillar.extend(data);
+        for (key, value) in data {
+            let key = python::dict_key(pillar, key);
+            pillar.insert(key, value);
+        }
     } else {
         pillar.merge(data, joins_lists(config));
     }

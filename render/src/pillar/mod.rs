@@ -4,6 +4,8 @@ mod cache;
 mod graph;
 mod includes;
 mod layer;
+#[cfg(test)]
+mod tests;
 mod top;
 
 use saltern_common::{Map, MinionId, Value, map};

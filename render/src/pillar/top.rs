@@ -1,7 +1,7 @@
 //! Top files: which SLS files a minion gets.
 
 use indexmap::{IndexMap, IndexSet};
-use saltern_common::target::{Dialect, Subject, Target};
+use saltern_common::target::{MinionView, ParseOptions, Target};
 use saltern_common::{Map, Series, Value, python};
 use saltern_config::settings::MergeStrategy;
 
@@ -59,8 +59,8 @@ impl Compiler<'_> {
     }
 
     fn selects(&self, target: &str, rule: &Rule) -> Result<bool> {
-        let dialect = Dialect::new(&self.renderer.config.nodegroups);
-        match Target::parse(&rule.matcher, &target.into(), dialect) {
+        let options = ParseOptions::new(&self.renderer.config.nodegroups);
+        match Target::parse(&rule.matcher, &target.into(), options) {
             Ok(parsed) => Ok(parsed.matches(self)),
             Err(saltern_common::target::Error::UnknownNodegroup(name))
                 if rule.matcher == "nodegroup" || target == format!("N@{name}") =>
@@ -165,7 +165,7 @@ fn add_rules(sections: &mut IndexMap<String, Section>, file: &str, top: Map) -> 
     Ok(())
 }
 
-impl Subject for Compiler<'_> {
+impl MinionView for Compiler<'_> {
     fn id(&self) -> &str {
         self.request.minion.as_str()
     }
