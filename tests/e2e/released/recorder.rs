@@ -16,7 +16,7 @@ use saltern_tests::{
 };
 use serde_json::{Value as Json, json};
 
-use super::{RETURNER, clear_envelope, document, on_the_wire, saltern};
+use super::support::{RETURNER, clear_envelope, document, on_the_wire, saltern};
 
 /// The longest time that a leave or a queued job may be given.
 const A_YEAR: &str = "365d";
