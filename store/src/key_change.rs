@@ -111,7 +111,8 @@ fn apply_one<'a>(keys: KeyStore<'_>, change: Change<'a>, report: &mut Report<'a>
             keys.transfer(id, from, KeyState::Accepted)?
         }
         Action::Reject { from } => {
-            moved_pem = keys.read(from, id)?;
+            // Only the event needs the key, so one that cannot be read is rejected too.
+            moved_pem = keys.read(from, id).unwrap_or_default();
             keys.transfer(id, from, KeyState::Rejected)?
         }
         Action::Delete { from } => keys.remove(from, id)?,
@@ -138,13 +139,16 @@ fn clean_up_after(settings: Settings<'_>, revoked: &[MinionId]) -> Result<()> {
     if revoked.is_empty() {
         return Ok(());
     }
+    // Each step is taken even if the other fails.
+    let forgotten = if settings.preserve_minion_cache {
+        Ok(())
+    } else {
+        MinionData::new(settings.cachedir, settings.salt_version).forget_all(revoked)
+    };
     if settings.rotate_aes_key {
         KeyStore::request_rotation(settings.cachedir)?;
     }
-    if !settings.preserve_minion_cache {
-        MinionData::new(settings.cachedir, settings.salt_version).forget_all(revoked)?;
-    }
-    Ok(())
+    forgotten
 }
 
 impl Action<'_> {
@@ -283,6 +287,16 @@ mod tests {
         assert_eq!(report.applied.len(), 1);
         assert!(report.result.unwrap_err().path.ends_with(ROTATION_REQUEST));
         assert_eq!(master.keys(), []);
+        assert!(!master.has_cached_data());
+    }
+
+    #[test]
+    fn a_key_that_cannot_be_read_can_be_rejected() {
+        let master = Master::with_keys(&[]);
+        fs::create_dir_all(master.store().dir(Pending)).unwrap();
+        std::os::unix::fs::symlink("web", master.store().dir(Pending).join("web")).unwrap();
+        assert!(master.store().read(Pending, &master.web).is_err());
+        assert_eq!(master.apply(Action::Reject { from: Pending }).applied.len(), 1);
     }
 
     #[test]

@@ -52,12 +52,14 @@ fn ensure_no_root_is_away(
     let (_, pillarenv) = request.environments(local.config);
     let now = Instant::now();
     for (environment, roots) in &local.environments {
-        // With a `pillarenv`, no other environment is read.
-        if pillarenv.is_some_and(|only| only != environment) {
-            continue;
-        }
+        // With a `pillarenv` no other environment is read. The roots of the others are checked
+        // all the same, because that keeps their marks true for the requests that do read them.
+        let is_read = pillarenv.is_none_or(|only| only == environment);
         for root in roots {
-            guard.check(local.config, &root.dir, now)?;
+            let checked = guard.check(local.config, &root.dir, now);
+            if is_read {
+                checked?;
+            }
         }
     }
     Ok(())
