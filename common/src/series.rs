@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 /// The Salt series whose commands share this machine. They differ in bus framing and cache layout.
+///
+/// Its serialized form is frozen, as part of the control protocol and of the hand-over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Series {
     #[serde(rename = "3006")]

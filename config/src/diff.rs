@@ -7,6 +7,8 @@ use crate::secrets;
 use crate::settings::{self, Applies, Config, SalternSettings};
 
 /// One value that differs. Secrets are masked already, and `null` stands for "not set".
+///
+/// Its serialized form is frozen, as part of the control protocol and of the hand-over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Change {
     /// The top-level key.

@@ -7,6 +7,8 @@ use saltern_common::text::printable;
 use serde::{Deserialize, Serialize};
 
 /// An error or a warning, and where to mend it.
+///
+/// Its serialized form is frozen, as part of the control protocol and of the hand-over.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Problem {
     pub file: Option<String>,

@@ -96,7 +96,7 @@ settings! {
         /// A file of minion ids, globs or regexes. A new key is accepted if its id matches one.
         autosign_file: Option<PathBuf> = "null", Live;
         /// A file of minion ids, globs or regexes. A new key is rejected if its id matches one,
-        /// even if another setting would accept it.
+        /// even if another setting would accept it. Only `open_mode` overrides this.
         autoreject_file: Option<PathBuf> = "null", Live;
         /// A directory of files that are named after grains. A new key is accepted if the minion's
         /// value for a grain is listed in that grain's file.
@@ -104,7 +104,7 @@ settings! {
         /// The number of minutes for which a file in `minions_autosign` gets a key accepted. 0
         /// means for ever.
         autosign_timeout: Bounded<0, 100_000_000> = "120", Live;
-        /// Trust an autosign file even if its group can write to it.
+        /// Trust an autosign file that its group can write to, if the master is in that group.
         permissive_pki_access: bool = "false", Live;
         /// Fire a `salt/auth` event each time a minion authenticates.
         auth_events: bool = "true", Live;
