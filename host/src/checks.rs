@@ -132,16 +132,3 @@ fn required_plugins(loaded: &Loaded) -> Vec<RequiredPlugin> {
     }
     required
 }
-
-// The old names stay for programs that use them.
-impl Host {
-    #[doc(hidden)]
-    pub fn survey(&self, loaded: &Loaded) -> Result<PluginCheck, Problem> {
-        self.check_plugins(loaded)
-    }
-
-    #[doc(hidden)]
-    pub fn last_survey(&self) -> Option<PluginCheck> {
-        self.last_check()
-    }
-}

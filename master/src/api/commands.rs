@@ -6,7 +6,6 @@ use std::thread;
 use std::time::Duration;
 
 use bytes::Bytes;
-use nix::sys::signal::Signal;
 use saltern_common::impact::{Impact, ImpactQuery};
 use saltern_common::ipc::Notice;
 use saltern_config::diff::Change;
@@ -21,12 +20,11 @@ use crate::hub::HubHandle;
 use crate::members::{LeaveRequest, Members};
 use crate::metrics::Metrics;
 use crate::python::Python;
-use crate::reload::{Findings, History, Kind, LastReload, ReloadHandle, Trigger};
+use crate::reload::{Findings, History, LastReload, ReloadHandle, ReloadKind, Trigger};
 use crate::rollouts::Rollouts;
 use crate::shared::{CommandError, ConfigSource, LiveConfig};
 use crate::state::Store;
 use crate::sys::disk_threads::DiskThreads;
-use crate::sys::signals;
 use crate::workers::impact;
 
 const DISK_DEADLINE: Duration = Duration::from_secs(10);
@@ -35,7 +33,7 @@ const RESTART_DEADLINE: Duration = Duration::from_secs(300);
 pub(super) type Result<T> = std::result::Result<T, CommandError>;
 
 /// The parts that commands act on.
-pub(crate) struct Backend {
+pub(crate) struct Handlers {
     pub(crate) source: ConfigSource,
     pub(crate) live: LiveConfig,
     pub(crate) metrics: Metrics,
@@ -67,7 +65,7 @@ impl Default for Threads {
     }
 }
 
-impl Backend {
+impl Handlers {
     pub(super) async fn run(
         &self,
         principal: Principal,
@@ -86,11 +84,11 @@ impl Backend {
             Command::Stop { notice } => Ok(self.stop(notice).await),
 
             Command::Reload { dry_run } => {
-                let kind = if dry_run { Kind::DryRun } else { Kind::Reload };
+                let kind = if dry_run { ReloadKind::DryRun } else { ReloadKind::Reload };
                 self.reload(kind, Trigger::Command, principal).await
             }
             Command::ConfigRollback { generation } => {
-                self.reload(Kind::Rollback(generation), Trigger::Rollback, principal).await
+                self.reload(ReloadKind::Rollback(generation), Trigger::Rollback, principal).await
             }
             Command::ConfigShow { all } => self.show_settings(all).await,
             Command::ConfigHistory {} => self.show_history().await,
@@ -128,7 +126,12 @@ impl Backend {
         }
     }
 
-    async fn reload(&self, kind: Kind, trigger: Trigger, principal: Principal) -> Result<Answer> {
+    async fn reload(
+        &self,
+        kind: ReloadKind,
+        trigger: Trigger,
+        principal: Principal,
+    ) -> Result<Answer> {
         let user = run_blocking(&self.threads.lookups, move || principal.name()).await?;
         let Findings { mut report, rehearsed_settings } =
             self.reloader.reload(kind, trigger, user).await?;
@@ -200,8 +203,7 @@ impl Backend {
 
     async fn stop(&self, notice: Notice) -> Answer {
         // This fails only if the master has all but stopped already.
-        let _ = self.hub.set_leave_notice(notice).await;
-        signals::raise(Signal::SIGTERM);
+        let _ = self.hub.stop(notice).await;
         Answer::Stopping { pid: std::process::id() }
     }
 }

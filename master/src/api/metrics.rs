@@ -9,13 +9,13 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use saltern_protocol::{Outcome, WorkerState};
 
-use super::commands::{Backend, Result};
+use super::commands::{Handlers, Result};
 use crate::hub::HubStatus;
 use crate::metrics::Label;
 use crate::shared::CommandError;
 use crate::sys::logging;
 
-impl Backend {
+impl Handlers {
     pub(super) async fn render_metrics(&self) -> Result<String> {
         let hub = self.hub.status().await?;
         let mut registry = Registry::with_prefix("saltern");

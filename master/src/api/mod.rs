@@ -21,17 +21,20 @@ use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 
-pub(crate) use commands::{Backend, Threads};
+pub(crate) use commands::{Handlers, Threads};
 pub(crate) use principal::Principal;
 
-use crate::shared::CommandError;
+use crate::shared::{CommandError, UpgradeGate};
 
 /// A front waits while this many calls have yet to be started.
 const MAX_WAITING_CALLS: usize = 64;
 
 /// A handle that any thread may use. The commands themselves run on the hub's thread.
 #[derive(Clone)]
-pub(crate) struct Api(mpsc::Sender<Call>);
+pub(crate) struct Api {
+    calls: mpsc::Sender<ApiCall>,
+    gate: UpgradeGate,
+}
 
 /// As JSON, each variant is the object that `docs/control.md` describes.
 #[derive(Serialize)]
@@ -59,7 +62,7 @@ pub(crate) enum Answer {
     ClientSettings(ClientSettings),
 }
 
-enum Call {
+enum ApiCall {
     Command {
         principal: Principal,
         command: Box<Command>,
@@ -71,15 +74,15 @@ enum Call {
 
 impl Api {
     /// This must be called on the hub's thread.
-    pub(crate) fn start(backend: Backend) -> Self {
+    pub(crate) fn start(handlers: Handlers, gate: UpgradeGate) -> Self {
         let (sender, mut calls) = mpsc::channel(MAX_WAITING_CALLS);
-        let backend = Rc::new(backend);
+        let handlers = Rc::new(handlers);
         spawn_local(async move {
             while let Some(call) = calls.recv().await {
-                spawn_local(answer(Rc::clone(&backend), call));
+                spawn_local(answer(Rc::clone(&handlers), call));
             }
         });
-        Self(sender)
+        Self { calls: sender, gate }
     }
 
     /// An upgrade that goes ahead never returns here. The next binary writes its report to
@@ -91,32 +94,34 @@ impl Api {
         connection: Option<OwnedFd>,
     ) -> Result<Answer, CommandError> {
         principal.authorize()?;
+        // An upgrade drops the commands that are under way, and a stop must not be lost like that.
+        let _guard = matches!(command, Command::Stop { .. }).then(|| self.gate.guard());
         let command = Box::new(command);
-        self.send(|reply| Call::Command { principal, command, connection, reply }).await
+        self.send(|reply| ApiCall::Command { principal, command, connection, reply }).await
     }
 
     /// Returns the metrics as OpenMetrics text. They hold no secret, so they need no principal.
     pub(crate) async fn metrics(&self) -> Result<String, CommandError> {
-        self.send(Call::Metrics).await
+        self.send(ApiCall::Metrics).await
     }
 
     async fn send<T>(
         &self,
-        call: impl FnOnce(oneshot::Sender<Result<T, CommandError>>) -> Call,
+        call: impl FnOnce(oneshot::Sender<Result<T, CommandError>>) -> ApiCall,
     ) -> Result<T, CommandError> {
         let (sender, reply) = oneshot::channel();
-        self.0.send(call(sender)).await.map_err(|_| CommandError::Stopping)?;
+        self.calls.send(call(sender)).await.map_err(|_| CommandError::Stopping)?;
         reply.await.map_err(|_| CommandError::Stopping)?
     }
 }
 
-async fn answer(backend: Rc<Backend>, call: Call) {
+async fn answer(handlers: Rc<Handlers>, call: ApiCall) {
     match call {
-        Call::Command { principal, command, connection, reply } => {
-            let _ = reply.send(backend.run(principal, *command, connection).await);
+        ApiCall::Command { principal, command, connection, reply } => {
+            let _ = reply.send(handlers.run(principal, *command, connection).await);
         }
-        Call::Metrics(reply) => {
-            let _ = reply.send(backend.render_metrics().await);
+        ApiCall::Metrics(reply) => {
+            let _ = reply.send(handlers.render_metrics().await);
         }
     }
 }
@@ -124,6 +129,7 @@ async fn answer(backend: Rc<Backend>, call: Call) {
 #[cfg(test)]
 mod tests {
     use nix::unistd::geteuid;
+    use saltern_common::ipc::Notice;
 
     use super::*;
     use crate::shared::testing::on_hub_thread;
@@ -132,7 +138,7 @@ mod tests {
     fn a_stranger_is_denied_before_the_command_is_passed_on() {
         on_hub_thread(async {
             let (sender, calls) = mpsc::channel(1);
-            let api = Api(sender);
+            let api = Api { calls: sender, gate: UpgradeGate::default() };
             let stranger = Principal::Local { uid: geteuid().as_raw() + 1, pid: None };
             let denied = api.call(stranger, Command::Status {}, None).await;
             assert!(matches!(denied, Err(CommandError::Denied(_))));
@@ -142,6 +148,24 @@ mod tests {
             let root = Principal::Local { uid: 0, pid: None };
             let too_late = api.call(root, Command::Status {}, None).await;
             assert!(matches!(too_late, Err(CommandError::Stopping)));
+        });
+    }
+
+    #[test]
+    fn no_upgrade_overtakes_a_stop_that_is_on_its_way_to_the_hub() {
+        on_hub_thread(async {
+            let (sender, mut calls) = mpsc::channel(1);
+            let gate = UpgradeGate::default();
+            let api = Api { calls: sender, gate: gate.clone() };
+            let root = Principal::Local { uid: 0, pid: None };
+            let stop = Command::Stop { notice: Notice::default() };
+            let caller = spawn_local(async move { api.call(root, stop, None).await });
+
+            let call = calls.recv().await;
+            assert!(!gate.can_upgrade());
+            drop(call);
+            assert!(caller.await.unwrap().is_err());
+            assert!(gate.can_upgrade());
         });
     }
 }

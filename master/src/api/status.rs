@@ -4,10 +4,10 @@ use saltern_config::{Files, Loaded, Problem};
 use saltern_protocol::{ReloadReport, Status};
 use saltern_store::KeyStore;
 
-use super::commands::{Backend, Result, run_blocking};
+use super::commands::{Handlers, Result, run_blocking};
 use crate::reload::needing_restart;
 
-impl Backend {
+impl Handlers {
     pub(super) async fn status(&self) -> Result<Status> {
         let on_disk = self.compile_files().await;
         let hub = self.hub.status().await?;

@@ -26,6 +26,7 @@ struct Contents {
     /// The jids whose returns are wanted.
     watched: HashSet<String>,
     events: Events,
+    is_closed: bool,
 }
 
 #[derive(Default)]
@@ -66,10 +67,17 @@ impl BatchEvents {
 
     /// Takes all that has come, and waits up to `patience` if nothing has.
     pub(super) fn take(&self, patience: Duration) -> Events {
-        let is_empty = |contents: &mut Contents| contents.events.bodies.is_empty();
-        let waited = self.filled.wait_timeout_while(lock(&self.contents), patience, is_empty);
+        let must_wait =
+            |contents: &mut Contents| contents.events.bodies.is_empty() && !contents.is_closed;
+        let waited = self.filled.wait_timeout_while(lock(&self.contents), patience, must_wait);
         let (mut contents, _) = waited.unwrap_or_else(PoisonError::into_inner);
         std::mem::take(&mut contents.events)
+    }
+
+    /// Ends the wait in [`take`](Self::take), now and from now on.
+    pub(super) fn close(&self) {
+        lock(&self.contents).is_closed = true;
+        self.filled.notify_one();
     }
 
     pub(super) fn watch(&self, jid: &Jid) {

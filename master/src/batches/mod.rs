@@ -64,6 +64,12 @@ struct Driven {
 
 impl Batches {
     pub(crate) fn start(self, tasks: &TaskGroup) -> io::Result<()> {
+        let incoming = self.incoming.clone();
+        let stop = tasks.token().clone();
+        tasks.spawn_local(async move {
+            stop.cancelled().await;
+            incoming.close();
+        });
         let driver = Driver {
             handles: self,
             stop: tasks.token().clone(),

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Hub;
 use crate::events::Origin;
-use crate::jobs::{ForAbsent, ProbeAnswer};
+use crate::jobs::{ProbeAnswer, Published};
 use crate::keys::NoticedKey;
 use crate::net::Requester;
 use crate::python::{Caller, Content, Task};
@@ -97,7 +97,7 @@ impl Hub {
                     self.announce_return(&events, record);
                 }
             }
-            Effect::Stored(error) => self.storage_error = error,
+            Effect::Stored(failure) => self.storage_error = failure,
 
             Effect::Record(job) => self.record_job(job, reply),
             Effect::Publish(publication) => self.publish(publication, origin, reply)?,
@@ -121,7 +121,7 @@ impl Hub {
             }
 
             Effect::PillarChanged(minion) => parts.rollouts.pillar_changed(&minion),
-            Effect::Report { minion, load } => parts.rollouts.hear(&minion, &load),
+            Effect::Report { minion, load } => parts.rollouts.handle_return(&minion, &load),
         }
         Ok(())
     }
@@ -158,9 +158,9 @@ impl Hub {
         {
             self.parts.reactor.started(jid, depth);
         }
-        let for_absent = self.parts.jobs.publish(&publication).context("cannot publish the job")?;
-        reply.unsent = self.parts.members.unsent(&publication, for_absent);
-        reply.queued_job = (for_absent == ForAbsent::Queued).then_some(publication.job);
+        let published = self.parts.jobs.publish(&publication).context("cannot publish the job")?;
+        reply.unsent = self.parts.members.unsent(&publication, published);
+        reply.queued_job = (published == Published::SentAndQueued).then_some(publication.job);
         Ok(())
     }
 

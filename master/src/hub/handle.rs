@@ -12,9 +12,9 @@ use crate::shared::{CommandError, Running};
 use crate::upgrade::Plan;
 
 #[derive(Clone)]
-pub(crate) struct HubHandle(pub(super) mpsc::Sender<Command>);
+pub(crate) struct HubHandle(pub(super) mpsc::Sender<HubCommand>);
 
-pub(super) enum Command {
+pub(super) enum HubCommand {
     Offer(Snapshot, oneshot::Sender<Result<(), String>>),
     WithdrawOffer,
     Commit(Commit, oneshot::Sender<Confirmation>),
@@ -22,7 +22,7 @@ pub(super) enum Command {
     Upgrade(Box<Plan>, oneshot::Sender<anyhow::Error>),
     Status(oneshot::Sender<HubStatus>),
     RestartWorkers(oneshot::Sender<()>),
-    SetLeaveNotice(Notice, oneshot::Sender<()>),
+    Stop(Notice, oneshot::Sender<()>),
 }
 
 /// A generation that is to come into force.
@@ -55,47 +55,51 @@ pub(crate) struct HubStatus {
 
 /// The methods that are not `async` block, so the hub's own thread must not call them.
 impl HubHandle {
-    /// Has every worker compile the snapshot and hold it. The inner error says why one could not.
-    pub(crate) fn offer(&self, snapshot: Snapshot) -> Result<Result<(), String>, CommandError> {
-        self.ask_blocking(|reply| Command::Offer(snapshot, reply))
+    /// Has every worker compile the snapshot and hold it.
+    pub(crate) fn offer(&self, snapshot: Snapshot) -> Result<(), CommandError> {
+        let verdict = self.ask_blocking(|reply| HubCommand::Offer(snapshot, reply))?;
+        verdict.map_err(|cause| {
+            CommandError::Refused(format!("the workers cannot take this generation: {cause}"))
+        })
     }
 
     pub(crate) fn withdraw_offer(&self) {
-        let _ = self.0.blocking_send(Command::WithdrawOffer);
+        let _ = self.0.blocking_send(HubCommand::WithdrawOffer);
     }
 
     /// Swaps the generation in the master, and waits until each worker has swapped or is replaced.
     pub(crate) fn commit(&self, commit: Commit) -> Result<Confirmation, CommandError> {
-        self.ask_blocking(|reply| Command::Commit(commit, reply))
+        self.ask_blocking(|reply| HubCommand::Commit(commit, reply))
     }
 
     /// Returns only if this binary serves on, and then says why.
     pub(crate) fn upgrade(&self, plan: Plan) -> anyhow::Error {
-        self.ask_blocking(|reply| Command::Upgrade(plan.into(), reply)).unwrap_or_else(Into::into)
+        self.ask_blocking(|reply| HubCommand::Upgrade(plan.into(), reply))
+            .unwrap_or_else(Into::into)
     }
 
     /// Blocks until the hub has taken a turn, and returns false if it has stopped.
     pub(crate) fn is_alive(&self) -> bool {
-        self.ask_blocking(Command::Status).is_ok()
+        self.ask_blocking(HubCommand::Status).is_ok()
     }
 
     pub(crate) async fn status(&self) -> Result<HubStatus, CommandError> {
-        self.ask(Command::Status).await
+        self.ask(HubCommand::Status).await
     }
 
     /// Returns once every worker has been replaced.
     pub(crate) async fn restart_workers(&self) -> Result<(), CommandError> {
-        self.ask(Command::RestartWorkers).await
+        self.ask(HubCommand::RestartWorkers).await
     }
 
-    /// Sets what the master will announce when it stops.
-    pub(crate) async fn set_leave_notice(&self, notice: Notice) -> Result<(), CommandError> {
-        self.ask(|reply| Command::SetLeaveNotice(notice, reply)).await
+    /// Returns once the stop has begun. The master announces its leave with `notice`.
+    pub(crate) async fn stop(&self, notice: Notice) -> Result<(), CommandError> {
+        self.ask(|reply| HubCommand::Stop(notice, reply)).await
     }
 
     async fn ask<T>(
         &self,
-        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+        command: impl FnOnce(oneshot::Sender<T>) -> HubCommand,
     ) -> Result<T, CommandError> {
         let (sender, reply) = oneshot::channel();
         self.0.send(command(sender)).await.map_err(|_| CommandError::Stopping)?;
@@ -104,7 +108,7 @@ impl HubHandle {
 
     fn ask_blocking<T>(
         &self,
-        command: impl FnOnce(oneshot::Sender<T>) -> Command,
+        command: impl FnOnce(oneshot::Sender<T>) -> HubCommand,
     ) -> Result<T, CommandError> {
         let (sender, reply) = oneshot::channel();
         self.0.blocking_send(command(sender)).map_err(|_| CommandError::Stopping)?;

@@ -5,9 +5,9 @@ use std::task::{Context, Poll};
 
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
-use super::handle::{Command, HubHandle};
+use super::handle::{HubCommand, HubHandle};
 use crate::keys::KeyUpdate;
-use crate::net::Request;
+use crate::net::RawRequest;
 use crate::python;
 use crate::shared::{EventSender, NewEvent};
 use crate::workers::{WorkerClient, WorkerEvent};
@@ -19,34 +19,34 @@ const PER_TURN: usize = 64;
 
 pub(super) enum Input {
     Worker(WorkerEvent),
-    Python(python::Reply),
+    Python(python::AskOutcome),
     Keys(KeyUpdate),
     Event(NewEvent),
-    Command(Command),
+    Command(HubCommand),
     /// A request of the master's own, which a worker trusts without a key.
-    OwnRequest(Request),
-    Request(Request),
+    TrustedRequest(RawRequest),
+    Request(RawRequest),
 }
 
 pub(crate) struct Inbox {
     pub(super) workers: Receiver<WorkerEvent>,
-    python: Receiver<python::Reply>,
+    python: Receiver<python::AskOutcome>,
     keys: Receiver<KeyUpdate>,
     events: Receiver<NewEvent>,
-    commands: Receiver<Command>,
-    own_requests: Receiver<Request>,
-    requests: Receiver<Request>,
+    commands: Receiver<HubCommand>,
+    trusted_requests: Receiver<RawRequest>,
+    requests: Receiver<RawRequest>,
 }
 
 /// The other ends of the [`Inbox`], to be dealt out to the parts.
 pub(crate) struct Senders {
     pub(crate) worker_events: Sender<WorkerEvent>,
-    pub(crate) python: Sender<python::Reply>,
+    pub(crate) python: Sender<python::AskOutcome>,
     pub(crate) keys: Sender<KeyUpdate>,
     pub(crate) events: EventSender,
     pub(crate) hub: HubHandle,
     pub(crate) workers: WorkerClient,
-    pub(crate) requests: Sender<Request>,
+    pub(crate) requests: Sender<RawRequest>,
 }
 
 pub(crate) fn channels() -> (Senders, Inbox) {
@@ -55,7 +55,7 @@ pub(crate) fn channels() -> (Senders, Inbox) {
     let keys = mpsc::channel(CAPACITY);
     let events = mpsc::channel(CAPACITY);
     let commands = mpsc::channel(CAPACITY);
-    let own_requests = mpsc::channel(CAPACITY);
+    let trusted_requests = mpsc::channel(CAPACITY);
     let requests = mpsc::channel(CAPACITY);
     let senders = Senders {
         worker_events: workers.0,
@@ -63,7 +63,7 @@ pub(crate) fn channels() -> (Senders, Inbox) {
         keys: keys.0,
         events: EventSender::new(events.0),
         hub: HubHandle(commands.0),
-        workers: WorkerClient::new(own_requests.0),
+        workers: WorkerClient::new(trusted_requests.0),
         requests: requests.0,
     };
     let inbox = Inbox {
@@ -72,7 +72,7 @@ pub(crate) fn channels() -> (Senders, Inbox) {
         keys: keys.1,
         events: events.1,
         commands: commands.1,
-        own_requests: own_requests.1,
+        trusted_requests: trusted_requests.1,
         requests: requests.1,
     };
     (senders, inbox)
@@ -81,8 +81,8 @@ pub(crate) fn channels() -> (Senders, Inbox) {
 impl Inbox {
     /// Waits until there is something to add to `inputs`. Cancelling this loses nothing.
     ///
-    /// Requests come last, so that a request never overtakes a change of keys or an event that was
-    /// sent before it.
+    /// Each channel keeps its order. There is none between channels, so a sender that needs one
+    /// waits for a reply.
     pub(super) async fn receive(&mut self, inputs: &mut Vec<Input>) {
         poll_fn(|context| {
             poll(&mut self.workers, context, inputs, Input::Worker);
@@ -90,7 +90,7 @@ impl Inbox {
             poll(&mut self.keys, context, inputs, Input::Keys);
             poll(&mut self.events, context, inputs, Input::Event);
             poll(&mut self.commands, context, inputs, Input::Command);
-            poll(&mut self.own_requests, context, inputs, Input::OwnRequest);
+            poll(&mut self.trusted_requests, context, inputs, Input::TrustedRequest);
             poll(&mut self.requests, context, inputs, Input::Request);
             if inputs.is_empty() { Poll::Pending } else { Poll::Ready(()) }
         })
@@ -103,7 +103,7 @@ impl Inbox {
             .or_else(|_| self.keys.try_recv().map(Input::Keys))
             .or_else(|_| self.events.try_recv().map(Input::Event))
             .or_else(|_| self.commands.try_recv().map(Input::Command))
-            .or_else(|_| self.own_requests.try_recv().map(Input::OwnRequest))
+            .or_else(|_| self.trusted_requests.try_recv().map(Input::TrustedRequest))
             .or_else(|_| self.requests.try_recv().map(Input::Request))
             .ok()
     }
@@ -114,7 +114,7 @@ impl Inbox {
             && self.keys.is_empty()
             && self.events.is_empty()
             && self.commands.is_empty()
-            && self.own_requests.is_empty()
+            && self.trusted_requests.is_empty()
             && self.requests.is_empty()
     }
 }

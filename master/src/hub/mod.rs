@@ -1,4 +1,4 @@
-//! The master's one loop. Every request, reply, commit and rotation passes through here, in order.
+//! The master's one loop. Every request, reply, commit and rotation passes through here.
 //!
 //! | File | Job |
 //! |---|---|
@@ -31,7 +31,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Interval, MissedTickBehavior};
 use tokio_util::sync::CancellationToken;
 
-use handle::Command;
+use handle::HubCommand;
 pub(crate) use handle::{Commit, Confirmation, HubHandle, HubStatus};
 use inbox::Input;
 pub(crate) use inbox::{Inbox, Senders, channels};
@@ -160,9 +160,9 @@ impl Hub {
     fn handle(&mut self, input: Input, now: Instant) {
         match input {
             Input::Request(request) => self.enqueue(request, now),
-            Input::OwnRequest(request) => self.enqueue_own(request, now),
+            Input::TrustedRequest(request) => self.enqueue_trusted(request, now),
             Input::Worker(event) => self.handle_worker_event(event, now),
-            Input::Python(reply) => self.handle_python_reply(reply),
+            Input::Python(outcome) => self.handle_ask_outcome(outcome),
             Input::Event(event) => self.parts.bus.fire(&event.tag, event.data),
             Input::Command(command) => self.handle_command(command, now),
             Input::Keys(KeyUpdate::Rotated(keys)) => self.rotate(keys, now),
@@ -176,20 +176,21 @@ impl Hub {
         }
     }
 
-    fn handle_command(&mut self, command: Command, now: Instant) {
+    fn handle_command(&mut self, command: HubCommand, now: Instant) {
         match command {
-            Command::Offer(snapshot, reply) => self.offer(snapshot, reply, now),
-            Command::WithdrawOffer => self.withdraw_offer(),
-            Command::Commit(commit, reply) => self.commit(commit, reply, now),
-            Command::RestartWorkers(reply) => self.restart_workers(reply),
-            Command::Upgrade(plan, failure) => {
+            HubCommand::Offer(snapshot, reply) => self.offer(snapshot, reply, now),
+            HubCommand::WithdrawOffer => self.withdraw_offer(),
+            HubCommand::Commit(commit, reply) => self.commit(commit, reply, now),
+            HubCommand::RestartWorkers(reply) => self.restart_workers(reply),
+            HubCommand::Upgrade(plan, failure) => {
                 self.upgrade = Some(PendingUpgrade { plan, failure, requested: now });
             }
-            Command::Status(reply) => {
+            HubCommand::Status(reply) => {
                 let _ = reply.send(self.status(now));
             }
-            Command::SetLeaveNotice(notice, reply) => {
+            HubCommand::Stop(notice, reply) => {
                 self.leave_notice = notice;
+                self.parts.stop.cancel();
                 let _ = reply.send(());
             }
         }

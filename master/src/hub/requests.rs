@@ -13,7 +13,7 @@ use saltern_common::msgpack;
 
 use super::Hub;
 use super::triage::Sorting;
-use crate::net::{Request, Requester};
+use crate::net::{RawRequest, Requester};
 use crate::python::{self, Task};
 use crate::shared::UpgradeGuard;
 use crate::workers::{Ticket, WorkerId};
@@ -26,43 +26,43 @@ pub(super) struct Pending {
     pub(super) reaction_depth: Option<u32>,
     arrived: Instant,
     /// Whether the request is dropped if its sender hangs up while it waits.
-    needs_sender: bool,
+    drop_if_abandoned: bool,
     /// This is set once the request has started something that must not be done twice.
     _guard: Option<UpgradeGuard>,
 }
 
 impl Pending {
     fn is_abandoned(&self) -> bool {
-        self.needs_sender && self.requester.has_left.load(Ordering::Relaxed)
+        self.drop_if_abandoned && self.requester.has_left.load(Ordering::Relaxed)
     }
 }
 
 impl Hub {
-    pub(super) fn enqueue(&mut self, request: Request, now: Instant) {
+    pub(super) fn enqueue(&mut self, request: RawRequest, now: Instant) {
         let sorting = self.triage.sort(&request.payload);
         self.submit(request, sorting, None, now);
     }
 
-    pub(super) fn enqueue_own(&mut self, request: Request, now: Instant) {
+    pub(super) fn enqueue_trusted(&mut self, request: RawRequest, now: Instant) {
         let sorting = Sorting { is_own: true, ..Sorting::in_lane(Lane::General) };
         self.submit(request, sorting, None, now);
     }
 
     pub(super) fn enqueue_reactions(&mut self, now: Instant) {
         while let Some(reaction) = self.parts.reactor.next(now) {
-            let request = Request { payload: reaction.body, requester: Requester::nobody() };
+            let request = RawRequest { payload: reaction.body, requester: Requester::nobody() };
             self.submit(request, Sorting::in_lane(Lane::Reactions), Some(reaction.depth), now);
         }
     }
 
     fn submit(
         &mut self,
-        Request { payload, requester }: Request,
+        RawRequest { payload, requester }: RawRequest,
         sorting: Sorting,
         reaction_depth: Option<u32>,
         now: Instant,
     ) {
-        let Sorting { lane, in_order_for, needs_sender, is_own, session_unknown } = sorting;
+        let Sorting { lane, in_order_for, drop_if_abandoned, is_own, session_unknown } = sorting;
         self.last_request += 1;
         let id = self.last_request;
         // The jid is fixed here, so that a request which is handled twice starts the same job.
@@ -77,7 +77,7 @@ impl Hub {
             requester,
             reaction_depth,
             arrived: now,
-            needs_sender,
+            drop_if_abandoned,
             _guard: None,
         };
         self.pending.insert(id, pending);
@@ -120,23 +120,24 @@ impl Hub {
 
     fn ask_python(&mut self, request: RequestId, question: Question) {
         let Some(pending) = self.pending.get_mut(&request) else { return };
-        if question.errand == CallKind::Run {
+        let Question { errand: kind, .. } = question;
+        if kind == CallKind::Run {
             pending._guard = Some(self.parts.gate.guard());
         }
         let requester_has_left = Arc::clone(&pending.requester.has_left);
         self.parts.python.calls.submit(Task::Ask { request, question, requester_has_left });
     }
 
-    pub(super) fn handle_python_reply(&mut self, reply: python::Reply) {
-        match reply {
-            python::Reply::Answered { request, topic, answer } => {
+    pub(super) fn handle_ask_outcome(&mut self, outcome: python::AskOutcome) {
+        match outcome {
+            python::AskOutcome::Answered { request, topic, answer } => {
                 if let Some(pending) = self.pending.get_mut(&request) {
                     pending.request.answers.insert(topic, answer);
                 }
                 self.resubmit(request);
             }
-            python::Reply::Outdated(request) => self.resubmit(request),
-            python::Reply::Abandoned(request) => {
+            python::AskOutcome::Outdated(request) => self.resubmit(request),
+            python::AskOutcome::Abandoned(request) => {
                 self.remove_pending(request);
             }
         }

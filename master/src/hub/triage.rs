@@ -13,7 +13,7 @@ pub(super) struct Sorting {
     pub(super) in_order_for: Option<MinionId>,
     /// Whether the request is dropped if its sender hangs up while it waits. A `salt` that gave up
     /// tries again, and its job must not run once for each try.
-    pub(super) needs_sender: bool,
+    pub(super) drop_if_abandoned: bool,
     /// Whether the request is the master's own.
     pub(super) is_own: bool,
     /// Whether the worker should report the minion's session key.
@@ -25,7 +25,7 @@ impl Sorting {
         Self {
             lane,
             in_order_for: None,
-            needs_sender: false,
+            drop_if_abandoned: false,
             is_own: false,
             session_unknown: false,
         }
@@ -56,7 +56,7 @@ impl Triage {
         if !is_sealed {
             let is_sign_in = msgpack::peek(payload, &["load", "cmd"]) == Some(b"_auth");
             let lane = if is_sign_in { Lane::SignIns } else { Lane::General };
-            return Sorting { needs_sender: true, ..Sorting::in_lane(lane) };
+            return Sorting { drop_if_abandoned: true, ..Sorting::in_lane(lane) };
         }
 
         let minion = sender(payload);

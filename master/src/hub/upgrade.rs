@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use super::Hub;
 use crate::events::Reaction;
 use crate::format::v1::{self, HandOver};
-use crate::net::{Connection, ConnectionKind, Pieces, SubscriberWatcher};
+use crate::net::{Connection, ConnectionKind, Pieces, PublishPortWatcher};
 use crate::shared::CommandError;
 use crate::sys::{clock, signals};
 use crate::upgrade::{self, Arrived, Plan};

@@ -33,6 +33,7 @@ impl Jobs {
 
     pub(crate) fn subscribed(&self, connection: ConnectionId) {
         self.delivery.borrow_mut().subscribed(connection, clock::now());
+        self.wake.notify_one();
     }
 
     /// Returns the minions whose last connection this was.
@@ -80,7 +81,7 @@ impl Jobs {
     }
 
     /// Sends one lot of the probes that are due, and says whether more may be due.
-    pub(crate) fn send_probes(&self) -> bool {
+    pub(super) fn send_probes(&self) -> bool {
         if !self.uses_probes() {
             return false;
         }

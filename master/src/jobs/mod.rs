@@ -21,11 +21,14 @@ pub(crate) mod testing;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use saltern_common::ipc::{Keys, Publication};
 use saltern_common::{Jid, JidSequence, Map, MinionId, msgpack, topic};
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
 pub(crate) use connections::ProbeAnswer;
 use delivery::Delivery;
@@ -36,45 +39,80 @@ use rekeying::{Outgoing, Rekeying};
 use crate::events::Bus;
 use crate::format::v1::jobs as wire;
 use crate::metrics::Metrics;
-use crate::shared::LiveConfig;
+use crate::shared::{LiveConfig, UpgradeGate};
 use crate::sys::clock;
+
+const TICK: Duration = Duration::from_millis(200);
 
 pub(crate) struct Jobs {
     live: LiveConfig,
     metrics: Metrics,
+    gate: UpgradeGate,
     bus: Bus,
     publisher: Publisher,
     jids: RefCell<JidSequence>,
     delivery: RefCell<Delivery>,
     rekeying: RefCell<Rekeying>,
-    /// Whether a job was queued, or has expired, since this was last taken.
+    /// Whether the queue has changed since it was last stored.
     has_queue_changed: Cell<bool>,
+    /// When queued jobs may next be taken off the disk. It is `None` while that is being done.
+    next_release: Cell<Option<Instant>>,
+    /// This is notified when a connection is ready for its probe.
+    wake: Notify,
 }
 
-/// What [`Jobs::publish`] did for the expected minions that are not connected.
+/// What [`Jobs::publish`] did with a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ForAbsent {
-    Queued,
-    NotQueued,
+pub(crate) enum Published {
+    /// It was sent to the minions that are connected.
+    Sent,
+    /// It was also queued for at least one minion that is not.
+    SentAndQueued,
 }
 
 impl Jobs {
     pub(crate) fn new(
         live: LiveConfig,
         metrics: Metrics,
+        gate: UpgradeGate,
         bus: Bus,
         publisher: Publisher,
     ) -> Rc<Self> {
         Rc::new(Self {
             live,
             metrics,
+            gate,
             bus,
             publisher,
             jids: RefCell::default(),
             delivery: RefCell::default(),
             rekeying: RefCell::default(),
             has_queue_changed: Cell::new(false),
+            next_release: Cell::new(Some(Instant::now())),
+            wake: Notify::new(),
         })
+    }
+
+    /// Probes new connections, and sends or drops the jobs that wait. This never returns.
+    ///
+    /// `save_queue` stores [`queued`](Self::queued), and says whether it could.
+    pub(crate) async fn run(self: Rc<Self>, save_queue: impl AsyncFn() -> bool + Clone + 'static) {
+        let mut last_tick = Instant::now();
+        loop {
+            let has_more_probes = self.send_probes();
+            if has_more_probes {
+                tokio::task::yield_now().await;
+            } else {
+                let until_tick = TICK.saturating_sub(last_tick.elapsed());
+                let _ = timeout(until_tick, self.wake.notified()).await;
+            }
+            if last_tick.elapsed() >= TICK {
+                last_tick = Instant::now();
+                self.release_rekeyed(clock::now());
+                self.release_held(&save_queue);
+                self.expire_held();
+            }
+        }
     }
 
     /// Reserves `count` jids, a microsecond apart, and returns the time of the first.
@@ -87,7 +125,7 @@ impl Jobs {
     }
 
     /// Sends a job that a worker has checked and recorded.
-    pub(crate) fn publish(&self, publication: &Publication) -> Result<ForAbsent> {
+    pub(crate) fn publish(&self, publication: &Publication) -> Result<Published> {
         let route = self.delivery.borrow_mut().route(publication, clock::now());
         let route = route.context("too many jobs are queued")?;
         if route.is_queued {
@@ -99,7 +137,7 @@ impl Jobs {
             connections: route.connections,
         })?;
         self.metrics.jobs.inc();
-        Ok(if route.is_queued { ForAbsent::Queued } else { ForAbsent::NotQueued })
+        Ok(if route.is_queued { Published::SentAndQueued } else { Published::Sent })
     }
 
     /// Sends a job that no other minion may read. It goes down no unidentified connection, unless
@@ -145,11 +183,11 @@ impl Jobs {
     }
 
     pub(crate) fn connection_count(&self) -> usize {
-        self.publisher.subscribers.len()
+        self.publisher.publish_port.len()
     }
 
     pub(crate) fn is_flushed(&self) -> bool {
-        self.publisher.subscribers.is_flushed()
+        self.publisher.publish_port.is_flushed()
     }
 
     fn send(&self, mut outgoing: Outgoing) -> Result<()> {

@@ -4,13 +4,13 @@
 use saltern_common::ipc::Snapshot;
 use saltern_common::{Value, map, msgpack};
 
-use crate::net::{Request, Requester};
+use crate::net::{RawRequest, Requester};
 
-pub(crate) fn ping_all(snapshot: &Snapshot) -> Option<Request> {
+pub(crate) fn ping_all(snapshot: &Snapshot) -> Option<RawRequest> {
     publish_request(snapshot, "glob", "*".into(), "test.ping")
 }
 
-pub(super) fn refresh_pillar(snapshot: &Snapshot, minions: Value) -> Option<Request> {
+pub(super) fn refresh_pillar(snapshot: &Snapshot, minions: Value) -> Option<RawRequest> {
     publish_request(snapshot, "list", minions, "saltutil.refresh_pillar")
 }
 
@@ -20,7 +20,7 @@ fn publish_request(
     target_type: &str,
     target: Value,
     function: &str,
-) -> Option<Request> {
+) -> Option<RawRequest> {
     let mut administrators = snapshot.administrators.iter();
     let (user, key) = administrators.find_map(|user| snapshot.user_keys.get_key_value(user))?;
     let load = map! {
@@ -33,5 +33,5 @@ fn publish_request(
         "key" => key.expose(),
     };
     let payload = msgpack::encode_map(&map! { "enc" => "clear", "version" => 3, "load" => load });
-    Some(Request { payload: payload.into(), requester: Requester::nobody() })
+    Some(RawRequest { payload: payload.into(), requester: Requester::nobody() })
 }

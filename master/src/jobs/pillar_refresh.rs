@@ -10,10 +10,9 @@ use saltern_common::Value;
 use saltern_common::impact::ImpactQuery;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
 
 use super::own;
-use crate::net::Request;
+use crate::net::RawRequest;
 use crate::shared::{CommandError, LiveConfig};
 use crate::workers::impact;
 
@@ -24,7 +23,7 @@ const SETTLING: Duration = Duration::from_millis(500);
 
 pub(crate) struct PillarRefresher {
     live: LiveConfig,
-    requests: mpsc::Sender<Request>,
+    requests: mpsc::Sender<RawRequest>,
     /// The settings that minions may still have their pillar from, each as msgpack.
     outdated: RefCell<Vec<Bytes>>,
     /// The outdated settings that the refresh which is under way began with.
@@ -33,7 +32,7 @@ pub(crate) struct PillarRefresher {
 }
 
 impl PillarRefresher {
-    pub(crate) fn new(live: LiveConfig, requests: mpsc::Sender<Request>) -> Rc<Self> {
+    pub(crate) fn new(live: LiveConfig, requests: mpsc::Sender<RawRequest>) -> Rc<Self> {
         Rc::new(Self {
             live,
             requests,
@@ -59,8 +58,10 @@ impl PillarRefresher {
         [self.in_progress.borrow().clone(), self.outdated.borrow().clone()].concat()
     }
 
-    pub(crate) async fn run(self: Rc<Self>, stop: CancellationToken) {
-        while stop.run_until_cancelled(self.wake.notified()).await.is_some() {
+    /// This never returns.
+    pub(crate) async fn run(self: Rc<Self>) {
+        loop {
+            self.wake.notified().await;
             sleep(SETTLING).await;
             if let Err(error) = self.refresh().await {
                 log::error!("no pillar was refreshed after the reload: {error:#}");

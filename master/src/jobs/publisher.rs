@@ -23,7 +23,7 @@ pub(crate) struct Publisher {
     serials: Serials,
     master_key: PrivateKey,
     publish_key: RefCell<SealingKey>,
-    pub(super) subscribers: Rc<Fanout>,
+    pub(super) publish_port: Rc<Fanout>,
 }
 
 impl Publisher {
@@ -32,11 +32,11 @@ impl Publisher {
         metrics: Metrics,
         keys: &Keys,
         serials: Serials,
-        subscribers: Rc<Fanout>,
+        publish_port: Rc<Fanout>,
     ) -> Result<Self> {
         let master_key = PrivateKey::parse(keys.master_pem.expose().as_bytes(), None)?;
         let publish_key = SealingKey::parse(keys.publish_key.expose())?.into();
-        Ok(Self { live, metrics, serials, master_key, publish_key, subscribers })
+        Ok(Self { live, metrics, serials, master_key, publish_key, publish_port })
     }
 
     pub(super) fn rotate(&self, keys: &Keys) -> Result<()> {
@@ -50,10 +50,10 @@ impl Publisher {
         }
         let frame = self.seal(job)?;
         let overflowed = match topics {
-            None => self.subscribers.send_to(connections, |_| Some([frame.clone()])),
+            None => self.publish_port.send_to(connections, |_| Some([frame.clone()])),
             Some(topics) => {
                 let topics = topics.iter().map(String::as_bytes).collect();
-                self.subscribers.send_to(connections, |subscriber| {
+                self.publish_port.send_to(connections, |subscriber| {
                     let topic = first_wanted(&subscriber.topics, &topics)?;
                     Some([zmtp::leading_frame(topic), frame.clone()])
                 })

@@ -3,14 +3,20 @@
 //! A job is held briefly for a minion that is just connecting, and for as long as `--queue` says
 //! for any other. Only the latter are called queued, and are stored with the members.
 
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
 use bytes::Bytes;
 use saltern_common::{MinionId, Value, map, msgpack};
+use tokio::task::spawn_local;
 
 use super::delivery::{Delivery, ReleasedJob};
 use super::rekeying::Outgoing;
 use super::{Jobs, log_failure};
 use crate::format::v1::jobs as wire;
 use crate::sys::clock;
+
+const SAVE_RETRY: Duration = Duration::from_secs(1);
 
 impl Jobs {
     /// The queued jobs, as they are to be stored.
@@ -32,26 +38,41 @@ impl Jobs {
         self.delivery.borrow_mut().withdraw(job)
     }
 
-    /// Sends the held jobs that can go now and were never stored.
-    pub(crate) fn release_unqueued(&self) {
+    /// Sends the held jobs whose minions are back. A queued job goes off the disk first, because
+    /// after a crash a job that may have been sent must not go again.
+    pub(super) fn release_held(
+        self: &Rc<Self>,
+        save_queue: &(impl AsyncFn() -> bool + Clone + 'static),
+    ) {
+        let may_save = self.next_release.get().is_some_and(|next| Instant::now() >= next);
+        let needs_save = may_save && self.delivery.borrow_mut().begin_release();
+        if !needs_save {
+            return self.release_unqueued();
+        }
+        self.next_release.set(None);
+        let jobs = Rc::clone(self);
+        let save_queue = save_queue.clone();
+        let guard = self.gate.guard();
+        spawn_local(async move {
+            let is_saved = save_queue().await;
+            let released = jobs.delivery.borrow_mut().finish_release(is_saved);
+            jobs.send_released(released);
+            jobs.release_unqueued();
+            // A job that was not sent after all must go back on the disk.
+            jobs.has_queue_changed.set(true);
+            let pause = if is_saved { Duration::ZERO } else { SAVE_RETRY };
+            jobs.next_release.set(Some(Instant::now() + pause));
+            drop(guard);
+        });
+    }
+
+    fn release_unqueued(&self) {
         let released = self.delivery.borrow_mut().release_unqueued();
         self.send_released(released);
     }
 
-    /// Leaves the minions that are back out of [`queued`](Self::queued), and says if there are any.
-    /// If so, the caller stores the queue and then calls [`finish_release`](Self::finish_release).
-    pub(crate) fn begin_release(&self) -> bool {
-        self.delivery.borrow_mut().begin_release()
-    }
-
-    /// Sends their jobs to those minions, but only if the queue `is_saved` without them.
-    pub(crate) fn finish_release(&self, is_saved: bool) {
-        let released = self.delivery.borrow_mut().finish_release(is_saved);
-        self.send_released(released);
-    }
-
     /// Drops the held jobs whose time is up.
-    pub(crate) fn expire_held(&self) {
+    pub(super) fn expire_held(&self) {
         let expired = self.delivery.borrow_mut().expire(clock::now());
         for held in expired.iter().filter(|held| held.is_queued) {
             let jid = msgpack::peek(&held.job, &["jid"]).unwrap_or_default();

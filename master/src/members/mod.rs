@@ -23,19 +23,17 @@ use jiff::Timestamp;
 use saltern_common::ipc::{Notice, Publication};
 use saltern_common::{Map, MinionId, Value, map};
 use saltern_protocol::MemberStatus;
-use tokio::sync::Notify;
-use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
+use tokio::time::sleep;
 
 pub(crate) use commands::LeaveRequest;
 use table::{Leave, Table};
 
 use crate::events::Bus;
 use crate::format::v1;
-use crate::jobs::{ForAbsent, Jobs, ProbeAnswer};
+use crate::jobs::{Jobs, ProbeAnswer, Published};
 use crate::keys::NoticedKey;
-use crate::net::{ConnectionId, SubscriberWatcher};
-use crate::shared::{LiveConfig, UpgradeGate};
+use crate::net::{ConnectionId, PublishPortWatcher};
+use crate::shared::LiveConfig;
 use crate::state::{Store, Writer};
 use crate::sys::clock::{self, monotonic};
 use crate::workers::WorkerClient;
@@ -45,7 +43,6 @@ const PRESENCE_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Members {
     live: LiveConfig,
-    gate: UpgradeGate,
     bus: Bus,
     jobs: Rc<Jobs>,
     workers: WorkerClient,
@@ -54,9 +51,6 @@ pub(crate) struct Members {
     keys: RefCell<BTreeMap<MinionId, String>>,
     writer: Writer<v1::members::File>,
     is_unsaved: Cell<bool>,
-    /// When queued jobs may next be taken off the disk. It is `None` while that is being done.
-    next_release: Cell<Option<Instant>>,
-    wake: Notify,
     /// When the master started, on the monotonic clock.
     started: Cell<Duration>,
 }
@@ -64,7 +58,6 @@ pub(crate) struct Members {
 impl Members {
     pub(crate) fn new(
         live: LiveConfig,
-        gate: UpgradeGate,
         store: &Store,
         bus: Bus,
         jobs: Rc<Jobs>,
@@ -72,7 +65,6 @@ impl Members {
     ) -> Rc<Self> {
         Rc::new(Self {
             live,
-            gate,
             bus,
             jobs,
             workers,
@@ -80,39 +72,22 @@ impl Members {
             keys: RefCell::default(),
             writer: Writer::new(store.record(storage::RECORD)),
             is_unsaved: Cell::new(false),
-            next_release: Cell::new(Some(Instant::now())),
-            wake: Notify::new(),
             started: Cell::new(monotonic()),
         })
     }
 
-    /// Probes new connections, and does all that the passing of time calls for.
-    pub(crate) async fn run(self: Rc<Self>, stop: CancellationToken) {
-        let mut last_tick = Instant::now();
+    /// Changes the statuses that the passing of time changes. This never returns.
+    pub(crate) async fn run(self: Rc<Self>) {
         let mut last_presence_list = None::<Instant>;
-        while !stop.is_cancelled() {
-            let has_more_probes = self.jobs.send_probes();
-            if has_more_probes {
-                tokio::task::yield_now().await;
-            } else {
-                let until_tick = TICK.saturating_sub(last_tick.elapsed());
-                let _ = timeout(until_tick, self.wake.notified()).await;
-            }
-            if last_tick.elapsed() < TICK {
-                continue;
-            }
-            last_tick = Instant::now();
-
+        loop {
+            sleep(TICK).await;
             let awaits_reconnects = self.awaits_reconnects();
             self.table.borrow_mut().advance(clock::now(), awaits_reconnects);
             self.fire_changes();
-            self.jobs.release_rekeyed(clock::now());
-            self.release_held_jobs();
-            self.jobs.expire_held();
 
             let is_list_due = last_presence_list.is_none_or(|at| at.elapsed() >= PRESENCE_INTERVAL);
             if is_list_due && self.live.running().config().presence_events {
-                last_presence_list = Some(last_tick);
+                last_presence_list = Some(Instant::now());
                 let present: Value = self.table.borrow().present().collect();
                 self.bus.fire("salt/presence/present", map! { "present" => present });
             }
@@ -169,12 +144,12 @@ impl Members {
     }
 
     /// Says which of the expected minions were not sent a job, and why, if its sender wants that.
-    pub(crate) fn unsent(&self, publication: &Publication, for_absent: ForAbsent) -> Map {
+    pub(crate) fn unsent(&self, publication: &Publication, published: Published) -> Map {
         let mut unsent = Map::new();
         if !publication.wants_report {
             return unsent;
         }
-        let is_queued = for_absent == ForAbsent::Queued;
+        let is_queued = published == Published::SentAndQueued;
         for id in publication.expected.iter().filter(|id| !self.jobs.is_connected(id)) {
             let MemberStatus { status, since, reason, .. } = self.describe(id);
             let may_have_it = status.is_present() || self.jobs.may_be_back(id, since);
@@ -243,14 +218,15 @@ impl Members {
     }
 }
 
-impl SubscriberWatcher for Members {
+/// The jobs keep track of connections. The members stand between, because a connection that closes
+/// changes the status of its minion.
+impl PublishPortWatcher for Members {
     fn opened(&self) -> io::Result<ConnectionId> {
         self.jobs.opened()
     }
 
     fn subscribed(&self, connection: ConnectionId) {
         self.jobs.subscribed(connection);
-        self.wake.notify_one();
     }
 
     fn closed(&self, connection: ConnectionId) {

@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
 use saltern_common::{Map, MinionId, Value, map};
-use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
 use super::{Members, Table};
@@ -95,28 +94,6 @@ impl Members {
                 report.extend(map! { "queued" => false, "error" => &cause });
             }
         }
-    }
-
-    /// Sends the held jobs whose minions are back. A queued job goes off the disk first, because
-    /// after a crash a job that may have been sent must not go again.
-    pub(super) fn release_held_jobs(self: &Rc<Self>) {
-        let may_save = self.next_release.get().is_some_and(|next| Instant::now() >= next);
-        if !may_save || !self.jobs.begin_release() {
-            return self.jobs.release_unqueued();
-        }
-        self.next_release.set(None);
-        let members = Rc::clone(self);
-        let guard = self.gate.guard();
-        spawn_local(async move {
-            let is_saved = members.save().await.is_ok();
-            members.jobs.finish_release(is_saved);
-            members.jobs.release_unqueued();
-            // A job that was not sent after all must go back on the disk.
-            members.is_unsaved.set(true);
-            let pause = if is_saved { Duration::ZERO } else { SAVE_INTERVAL };
-            members.next_release.set(Some(Instant::now() + pause));
-            drop(guard);
-        });
     }
 
     pub(crate) fn pack(&self) -> wire::HandOver {

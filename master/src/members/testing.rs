@@ -9,8 +9,8 @@ use tokio::task::spawn_local;
 use super::Members;
 use crate::events::Bus;
 use crate::jobs::Jobs;
-use crate::net::Request;
-use crate::shared::{LiveConfig, UpgradeGate};
+use crate::net::RawRequest;
+use crate::shared::LiveConfig;
 use crate::state::Store;
 use crate::workers::WorkerClient;
 
@@ -21,19 +21,19 @@ pub(crate) fn members(
     workers: WorkerClient,
 ) -> Rc<Members> {
     let store = Store::new(live.running().config());
-    Members::new(live.clone(), UpgradeGate::default(), &store, bus.clone(), jobs.clone(), workers)
+    Members::new(live.clone(), &store, bus.clone(), jobs.clone(), workers)
 }
 
 /// Answers only `select`. A list matches those of `fleet` that it names, and any other target all.
 pub(crate) fn workers_of(fleet: &'static [&'static str]) -> WorkerClient {
-    let (sender, mut requests) = mpsc::channel::<Request>(1);
+    let (sender, mut requests) = mpsc::channel::<RawRequest>(1);
     let matches = |target: &Value| -> Value {
         let list = target.field("target").as_list();
         let is_named = |id: &&str| list.is_none_or(|list| list.contains(&Value::from(*id)));
         fleet.iter().copied().filter(is_named).collect()
     };
     spawn_local(async move {
-        while let Some(Request { payload, requester }) = requests.recv().await {
+        while let Some(RawRequest { payload, requester }) = requests.recv().await {
             let request = msgpack::decode_map(&payload).unwrap();
             let targets = request.field("targets").as_list().unwrap();
             let minions: Value = targets.iter().map(matches).collect();

@@ -1,7 +1,7 @@
-//! The public ports. This module knows sockets and ZMTP, and nothing of Salt.
+//! The public ports. This module knows sockets and framing, and never looks inside a message.
 //!
-//! It reports each [`Request`] on a channel, and tells a [`SubscriberWatcher`] when a connection to
-//! the publish port is opened, subscribes or is closed.
+//! It reports each [`RawRequest`] on a channel, and tells a [`PublishPortWatcher`] when a
+//! connection to the publish port is opened, subscribes or is closed.
 
 mod accept;
 mod budget;
@@ -9,9 +9,11 @@ mod connection;
 mod fanout;
 mod hand_over;
 mod listeners;
+mod publish_port;
 mod reader;
-mod requests;
-mod subscribers;
+mod request_port;
+#[cfg(test)]
+mod tests;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -31,9 +33,9 @@ pub(crate) use connection::{Connection, ConnectionKind, ReadState};
 pub(crate) use fanout::Fanout;
 pub(crate) use hand_over::Pieces;
 pub(crate) use listeners::Listeners;
+pub(crate) use publish_port::{ConnectionId, PublishPortWatcher};
 use reader::Fault;
-pub(crate) use requests::{Request, Requester};
-pub(crate) use subscribers::{ConnectionId, SubscriberWatcher};
+pub(crate) use request_port::{RawRequest, Requester};
 
 use crate::format::v1;
 use crate::metrics::Metrics;
@@ -53,10 +55,10 @@ pub(crate) struct Network {
 
 /// Where the network delivers what arrives.
 pub(crate) struct Outlets {
-    pub(crate) requests: mpsc::Sender<Request>,
+    pub(crate) requests: mpsc::Sender<RawRequest>,
     /// Each connection to the publish port joins this set once it has an id.
-    pub(crate) subscribers: Rc<Fanout>,
-    pub(crate) watcher: Rc<dyn SubscriberWatcher>,
+    pub(crate) publish_port: Rc<Fanout>,
+    pub(crate) watcher: Rc<dyn PublishPortWatcher>,
     /// The connections to the metrics port.
     pub(crate) http: mpsc::Sender<TcpStream>,
 }
@@ -106,18 +108,18 @@ impl Network {
         if connection.kind() == ConnectionKind::Requests {
             self.request_connections.update(|count| count + 1);
             let request = carried.map(|v1::net::OpenRequest(frames, stamp)| {
-                requests::open(&connection, frames, stamp)
+                request_port::open(&connection, frames, stamp)
             });
             spawn_local(async move {
-                let result = requests::serve(&network, &connection, request).await;
+                let result = request_port::serve(&network, &connection, request).await;
                 drop(registration);
                 network.request_connections.update(|count| count - 1);
                 network.connection_ended(peer, result);
             });
         } else {
-            let subscription = subscribers::resume(self, &connection);
+            let subscription = publish_port::resume(self, &connection);
             spawn_local(async move {
-                let result = subscribers::serve(&network, &connection, subscription).await;
+                let result = publish_port::serve(&network, &connection, subscription).await;
                 drop(registration);
                 network.connection_ended(peer, result);
             });

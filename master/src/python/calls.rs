@@ -28,7 +28,7 @@ pub(crate) enum Task {
 }
 
 /// What became of a [`Task::Ask`].
-pub(crate) enum Reply {
+pub(crate) enum AskOutcome {
     Answered {
         request: RequestId,
         topic: String,
@@ -58,7 +58,7 @@ pub(crate) struct Calls {
     metrics: Metrics,
     gate: UpgradeGate,
     events: EventSender,
-    replies: mpsc::Sender<Reply>,
+    replies: mpsc::Sender<AskOutcome>,
     queues: Arc<[Mutex<CallQueue>; KINDS.len()]>,
 }
 
@@ -100,7 +100,7 @@ impl Calls {
         metrics: Metrics,
         gate: UpgradeGate,
         events: EventSender,
-        replies: mpsc::Sender<Reply>,
+        replies: mpsc::Sender<AskOutcome>,
     ) -> Self {
         Self { live, metrics, gate, events, replies, queues: Arc::default() }
     }
@@ -219,21 +219,21 @@ impl Calls {
         }
     }
 
-    fn ask(&self, request: RequestId, question: Question, has_left: &AtomicBool) -> Reply {
+    fn ask(&self, request: RequestId, question: Question, has_left: &AtomicBool) -> AskOutcome {
         let Question { topic, call, errand: kind, host_generation } = question;
         let running = self.live.running();
         if has_left.load(Ordering::Relaxed) {
-            return Reply::Abandoned(request);
+            return AskOutcome::Abandoned(request);
         }
         if host_generation != running.snapshot.host_generation {
-            return Reply::Outdated(request);
+            return AskOutcome::Outdated(request);
         }
         let timeout = self.timeout(kind);
         let result = match super::open(running, &call).and_then(|mut open| open.finish(timeout)) {
             Ok(value) => Ok(msgpack::encode(&value).into()),
             Err(error) => Err(format!("{error:#}")),
         };
-        Reply::Answered { request, topic, answer: Answer { host_generation, result } }
+        AskOutcome::Answered { request, topic, answer: Answer { host_generation, result } }
     }
 
     fn run(&self, call: &Call, caller: Caller, guard: UpgradeGuard) {

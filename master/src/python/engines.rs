@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use saltern_common::ipc::Call;
 use saltern_common::{Map, Value, lock, map};
-use saltern_host::Heard;
+use saltern_host::CallUpdate;
 use saltern_protocol::ServiceStatus;
 use tokio_util::sync::CancellationToken;
 
@@ -166,12 +166,12 @@ impl Supervisor {
         let mut copies_by_job = HashMap::<Value, Arc<()>>::new();
         while !self.stop.is_cancelled() {
             match open.listen(POLL)? {
-                Heard::Nothing => {}
-                Heard::Note(job) => {
+                CallUpdate::Nothing => {}
+                CallUpdate::Note(job) => {
                     let copies = copies_by_job.entry(job.field("name").clone()).or_default();
                     self.run_scheduled(&job, copies);
                 }
-                Heard::Result(_) => bail!("it returned"),
+                CallUpdate::Result(_) => bail!("it returned"),
             }
         }
         open.stop(STOP_GRACE);

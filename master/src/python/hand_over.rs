@@ -8,14 +8,14 @@ use saltern_common::ipc::{Call, CallKind};
 use saltern_host::OpenCall;
 
 use super::calls::CallQueue;
-use super::returners::Queues;
+use super::returners::Backlogs;
 use super::{Caller, Content, Python, Task};
 use crate::format::v1::python as wire;
 
 /// While this is held, no run and no returner's batch begins or ends.
 pub(crate) struct Frozen<'a> {
     runs: MutexGuard<'a, CallQueue>,
-    returners: MutexGuard<'a, Queues>,
+    returners: MutexGuard<'a, Backlogs>,
 }
 
 impl Python {
@@ -24,12 +24,12 @@ impl Python {
     }
 
     pub(crate) fn unpack(&self, packed: wire::HandOver, descriptors: &mut HashMap<RawFd, OwnedFd>) {
-        // The first release did not say who started a runner, except by its jid.
+        // The list of callers is optional in the format.
         let mut callers = packed.callers.into_iter().map(Caller::from);
         for descriptor in packed.running {
             let caller = callers.next().unwrap_or_else(Caller::detached);
             if let Some(connection) = descriptors.remove(&descriptor) {
-                self.calls.adopt(OpenCall::carried_over(connection), caller);
+                self.calls.adopt(OpenCall::inherited(connection), caller);
             }
         }
         for (wire::Call { name, arguments }, jid) in packed.waiting {

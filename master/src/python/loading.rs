@@ -47,7 +47,7 @@ pub(crate) fn next_host(
     let (host, faults) = new_host(loaded, config_dir, is_in_use)?;
     let before = match &running.host {
         Some(old) if !faults.is_empty() && Host::is_needed(&running.loaded) => {
-            old.survey(&running.loaded).unwrap_or_default().faults
+            old.check_plugins(&running.loaded).unwrap_or_default().faults
         }
         _ => Vec::new(),
     };
@@ -68,7 +68,7 @@ fn new_host(
 ) -> Result<(Option<Arc<Host>>, Vec<Fault>), Problem> {
     let host = Host::of(loaded, config_dir, &hosts_dir(&loaded.config));
     let faults = match &host {
-        Some(host) if is_in_use || Host::is_needed(loaded) => host.survey(loaded)?.faults,
+        Some(host) if is_in_use || Host::is_needed(loaded) => host.check_plugins(loaded)?.faults,
         _ => Vec::new(),
     };
     Ok((host.map(Arc::new), faults))
@@ -76,8 +76,8 @@ fn new_host(
 
 /// The plug-ins that did not load at the latest try.
 pub(super) fn not_loaded(running: &Running) -> Vec<Problem> {
-    let survey = running.host.as_ref().and_then(|host| host.last_survey()).unwrap_or_default();
-    survey.faults.iter().map(|fault| fault.problem(&running.loaded)).collect()
+    let check = running.host.as_ref().and_then(|host| host.last_check()).unwrap_or_default();
+    check.faults.iter().map(|fault| fault.problem(&running.loaded)).collect()
 }
 
 /// Tries the plug-ins again when their files change, so that `status` and the log stay true.
@@ -100,10 +100,10 @@ impl PluginWatch {
         let Some(host) = running.host.as_ref().filter(|_| Host::is_needed(&running.loaded)) else {
             return Ok(());
         };
-        // After an upgrade there has been no survey yet.
-        let before = match host.last_survey() {
-            Some(survey) => survey,
-            None => host.survey(&running.loaded)?,
+        // After an upgrade there has been no check yet.
+        let before = match host.last_check() {
+            Some(check) => check,
+            None => host.check_plugins(&running.loaded)?,
         };
         let files = before.extension_modules.as_deref().map(modification_times).unwrap_or_default();
         let has_changed = match &self.files {
@@ -115,7 +115,11 @@ impl PluginWatch {
         let is_retry_due = !before.faults.is_empty() && self.tried.elapsed() >= RETRY_INTERVAL;
         if has_changed || is_retry_due {
             self.tried = Instant::now();
-            log_changes(&running.loaded, &before.faults, &host.survey(&running.loaded)?.faults);
+            log_changes(
+                &running.loaded,
+                &before.faults,
+                &host.check_plugins(&running.loaded)?.faults,
+            );
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use saltern_config::NO_PYTHON;
 use saltern_host::OpenCall;
 use saltern_protocol::PythonStatus;
 
-pub(crate) use calls::{Caller, Calls, Reply, Task};
+pub(crate) use calls::{AskOutcome, Caller, Calls, Task};
 pub(crate) use engines::{EngineKind, Engines};
 pub(crate) use loading::{HostKeepAlive, PluginWatch, first_host, next_host};
 pub(crate) use returners::{Content, ReturnerQueues};

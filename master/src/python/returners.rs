@@ -27,10 +27,10 @@ pub(crate) struct ReturnerQueues {
     live: LiveConfig,
     metrics: Metrics,
     gate: UpgradeGate,
-    queues: Arc<Mutex<Queues>>,
+    queues: Arc<Mutex<Backlogs>>,
 }
 
-pub(super) type Queues = BTreeMap<Destination, Queue>;
+pub(super) type Backlogs = BTreeMap<Destination, Backlog>;
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Destination {
@@ -44,8 +44,8 @@ pub(crate) enum Content {
     Jobs,
 }
 
-pub(super) struct Queue {
-    records: VecDeque<Record>,
+pub(super) struct Backlog {
+    records: VecDeque<Entry>,
     /// The count and the bytes include the batch that is being stored.
     count: usize,
     bytes: usize,
@@ -55,7 +55,7 @@ pub(super) struct Queue {
     thread: Thread,
 }
 
-struct Record {
+struct Entry {
     body: Bytes,
     /// This is dropped when the record is stored, or is known to have to wait.
     _waiter: Option<oneshot::Sender<()>>,
@@ -108,7 +108,7 @@ impl ReturnerQueues {
     }
 
     pub(super) fn status(&self) -> Vec<ReturnerStatus> {
-        let describe = |(destination, queue): (&Destination, &Queue)| ReturnerStatus {
+        let describe = |(destination, queue): (&Destination, &Backlog)| ReturnerStatus {
             name: destination.returner.clone(),
             content: destination.content.name().into(),
             waiting: queue.count,
@@ -118,7 +118,7 @@ impl ReturnerQueues {
         self.lock().iter().map(describe).collect()
     }
 
-    pub(super) fn lock(&self) -> MutexGuard<'_, Queues> {
+    pub(super) fn lock(&self) -> MutexGuard<'_, Backlogs> {
         lock(&self.queues)
     }
 
@@ -149,12 +149,12 @@ impl ReturnerQueues {
         }
     }
 
-    fn start_queue(&self, destination: &Destination) -> Option<Queue> {
+    fn start_queue(&self, destination: &Destination) -> Option<Backlog> {
         let returners = self.clone();
         let destination = destination.clone();
         let deliver = move || while returners.deliver_batch(&destination).is_some() {};
         let handle = thread::Builder::new().name("returner".into()).spawn(deliver).ok()?;
-        Some(Queue {
+        Some(Backlog {
             records: VecDeque::new(),
             count: 0,
             bytes: 0,
@@ -197,7 +197,7 @@ impl ReturnerQueues {
         Some(())
     }
 
-    fn store(&self, destination: &Destination, batch: &[Record]) -> BatchResult {
+    fn store(&self, destination: &Destination, batch: &[Entry]) -> BatchResult {
         if batch.is_empty() {
             return BatchResult::default();
         }
@@ -232,7 +232,7 @@ impl ReturnerQueues {
     }
 }
 
-impl Queue {
+impl Backlog {
     pub(super) fn bodies(&self) -> Vec<Bytes> {
         self.records.iter().map(|record| record.body.clone()).collect()
     }
@@ -242,14 +242,14 @@ impl Queue {
         self.bytes += body.len();
         // Nobody is kept waiting for a returner that is down.
         if waiter.is_some() && self.error.is_none() {
-            self.records.push_front(Record { body, _waiter: waiter });
+            self.records.push_front(Entry { body, _waiter: waiter });
             self.thread.unpark();
         } else {
-            self.records.push_back(Record { body, _waiter: None });
+            self.records.push_back(Entry { body, _waiter: None });
         }
     }
 
-    fn take_batch(&mut self) -> Vec<Record> {
+    fn take_batch(&mut self) -> Vec<Entry> {
         let mut batch = Vec::new();
         let mut bytes = 0;
         while batch.len() < BATCH_RECORDS
@@ -263,12 +263,12 @@ impl Queue {
     }
 
     /// Forgets the records that are done, and puts the rest back in front.
-    fn finish_batch(&mut self, mut batch: Vec<Record>, result: BatchResult) {
+    fn finish_batch(&mut self, mut batch: Vec<Entry>, result: BatchResult) {
         let undone = batch.split_off(result.done.min(batch.len()));
         self.count -= batch.len();
         self.bytes -= batch.iter().map(|record| record.body.len()).sum::<usize>();
-        for Record { body, .. } in undone.into_iter().rev() {
-            self.records.push_front(Record { body, _waiter: None });
+        for Entry { body, .. } in undone.into_iter().rev() {
+            self.records.push_front(Entry { body, _waiter: None });
         }
         self.dropped += result.refused;
         self.error = result.error;
@@ -290,7 +290,7 @@ mod tests {
         let returners = ReturnerQueues::new(live, metrics.clone(), UpgradeGate::default());
         // The queue is put in by hand, so that no thread empties it.
         let destination = Destination { returner: "db".into(), content: Content::Jobs };
-        let queue = Queue {
+        let queue = Backlog {
             records: VecDeque::new(),
             count: 0,
             bytes: 0,

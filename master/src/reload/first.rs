@@ -9,12 +9,15 @@ use saltern_config::{Loaded, Problem, Report, SalvagedPaths};
 use saltern_host::Host;
 use saltern_protocol::{Outcome, ReloadReport};
 
-use super::queue::Digest;
+use super::queue::{Digest, LastRead};
 use super::reading::sample_digest;
-use super::{History, Reading, Trigger, snapshot};
+use super::{History, Reading, Reloader, Trigger, Watch, snapshot};
 use crate::format::v1;
+use crate::git::Fetcher;
+use crate::hub::HubHandle;
+use crate::net::Listeners;
 use crate::python;
-use crate::shared::{ConfigSource, Running};
+use crate::shared::{ConfigSource, LiveConfig, Running};
 use crate::sys::dirs::hosts_dir;
 use crate::upgrade::settings as carried;
 
@@ -39,6 +42,31 @@ pub(crate) struct FilesSeen {
     pub(super) had_main: bool,
     /// Whether an edit that was made since then is applied without being asked for.
     pub(super) applies_later_edits: bool,
+}
+
+impl Reloader {
+    /// Makes the reloader that goes on from the first generation.
+    pub(crate) fn new(
+        source: ConfigSource,
+        live: LiveConfig,
+        hub: HubHandle,
+        git: Fetcher,
+        listeners: Listeners,
+        seen: &FilesSeen,
+    ) -> Self {
+        Self {
+            next_generation: live.running().generation() + 1,
+            last_read: LastRead::new(seen.digest),
+            paths: seen.paths.clone(),
+            had_main: seen.had_main,
+            watch: Watch::new(),
+            source,
+            live,
+            hub,
+            git,
+            listeners,
+        }
+    }
 }
 
 impl FirstReading {

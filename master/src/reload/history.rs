@@ -9,7 +9,7 @@ use saltern_config::{Files, Loaded, Problem, Report, diff, yaml};
 use saltern_protocol::HistoryEntry;
 use saltern_store::disk::{self, At, PRIVATE_DIR};
 
-use crate::format::v1::generation::Record;
+use crate::format::v1::generation::GenerationFile;
 use crate::shared::{ConfigSource, Running};
 use crate::sys::dirs::private_dir;
 
@@ -100,7 +100,7 @@ impl History {
     ) -> disk::Result<()> {
         let draft = self.root.join(".draft");
         let dir = self.dir(entry.generation);
-        let record = Record { version: VERSION, config_dir: config_dir.into(), entry };
+        let record = GenerationFile { version: VERSION, config_dir: config_dir.into(), entry };
 
         disk::create_dir(&draft, PRIVATE_DIR)?;
         fs::write(draft.join("master"), yaml::emit(&loaded.pinned.clone().into())).at(&draft)?;
@@ -124,9 +124,9 @@ impl History {
         Ok(())
     }
 
-    fn record(&self, generation: Generation) -> Option<Record> {
+    fn record(&self, generation: Generation) -> Option<GenerationFile> {
         let json = fs::read(self.dir(generation).join(RECORD_FILE)).ok()?;
-        let record: Record = serde_json::from_slice(&json).ok()?;
+        let record: GenerationFile = serde_json::from_slice(&json).ok()?;
         (record.version == VERSION).then_some(record)
     }
 

@@ -1,8 +1,8 @@
 //! A reload: load, validate, prepare, commit.
 //!
-//! The first three steps do all that can fail, and change nothing that serves a request. So a
-//! rejected reload leaves the running generation as it was. The last step only swaps what was
-//! prepared, and no connection is closed and no request is held up for it.
+//! The first three steps change nothing that serves a request, so a failure in any of them leaves
+//! the running generation as it was. The last step only swaps what was prepared. It closes no
+//! connection and holds up no request, and fails only if no worker is left or the master stops.
 //!
 //! The steps run on the reloader's [`thread`], so they may wait for a disk or a git remote.
 
@@ -15,6 +15,8 @@ mod reading;
 mod report;
 mod request;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 mod thread;
 mod watch;
 
@@ -22,11 +24,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
+use jiff::Timestamp;
 use saltern_common::ipc::{Generation, Snapshot};
 use saltern_common::msgpack;
 use saltern_config::diff::Change;
 use saltern_config::plugins::concerns_host;
-use saltern_config::{Files, Loaded, Problem, Report};
+use saltern_config::{Files, Loaded, Problem, Report as Rejection};
 use saltern_host::Host;
 use saltern_protocol::Outcome;
 
@@ -36,7 +39,7 @@ pub(crate) use history::History;
 use queue::LastRead;
 use reading::Reading;
 pub(crate) use report::{LastReload, Reporter};
-pub(crate) use request::{Findings, Kind, ReloadHandle, Trigger};
+pub(crate) use request::{Findings, ReloadHandle, ReloadKind, Trigger};
 pub(crate) use thread::ReloaderThread;
 use watch::Watch;
 
@@ -78,57 +81,54 @@ struct Prepared {
 }
 
 impl Reloader {
-    pub(crate) fn new(
-        source: ConfigSource,
-        live: LiveConfig,
-        hub: HubHandle,
-        git: Fetcher,
-        listeners: Listeners,
-        seen: &FilesSeen,
-    ) -> Self {
-        Self {
-            next_generation: live.running().generation() + 1,
-            last_read: LastRead::new(seen.digest),
-            paths: seen.paths.clone(),
-            had_main: seen.had_main,
-            watch: Watch::new(),
-            source,
-            live,
-            hub,
-            git,
-            listeners,
-        }
-    }
-
-    /// Takes one reload through its steps. Each step adds what it finds to `findings`.
+    /// Carries out one reload, and fills in its report.
     ///
     /// Returns `None` if nobody asked for this reload and the files have nothing new.
-    fn reload(&mut self, kind: Kind, findings: &mut Findings) -> Result<Option<Outcome>, Report> {
-        let Some(files) = self.load(kind) else { return Ok(None) };
+    fn reload(&mut self, kind: ReloadKind, mut findings: Findings) -> Option<Findings> {
+        let files = self.load(kind)?;
+        findings.report.result = match self.apply(kind, files, &mut findings) {
+            Ok(outcome) => outcome,
+            Err(Rejection { errors, warnings }) => {
+                findings.report.errors.extend(errors);
+                findings.report.warnings.extend(warnings);
+                Outcome::Rejected
+            }
+        };
+        findings.report.generation = self.live.running().generation();
+        findings.report.time = Timestamp::now();
+        Some(findings)
+    }
 
+    fn apply(
+        &mut self,
+        kind: ReloadKind,
+        files: Files,
+        findings: &mut Findings,
+    ) -> Result<Outcome, Rejection> {
         let candidate = self.validate(kind, files, findings)?;
-        if kind == Kind::DryRun {
+        if kind == ReloadKind::DryRun {
             self.rehearse(&candidate, findings)?;
-            return Ok(Some(Outcome::Valid));
+            return Ok(Outcome::Valid);
         }
         if findings.report.changes.is_empty() {
             self.keep_generation(candidate, findings);
-            return Ok(Some(Outcome::Unchanged));
+            return Ok(Outcome::Unchanged);
         }
-
         let prepared = self.prepare(&candidate, findings)?;
-
         self.commit(candidate, prepared, &findings.report.changes)?;
-        Ok(Some(Outcome::Applied))
+        Ok(Outcome::Applied)
     }
 
     /// Step 1 reads each file once. Workers never read the files, so all see the same bytes.
-    fn load(&mut self, kind: Kind) -> Option<Files> {
+    ///
+    /// A rollback reads them too, so that the watcher does not take them for an edit and undo it.
+    fn load(&mut self, kind: ReloadKind) -> Option<Files> {
         let ConfigSource { dir, overrides } = &self.source;
         // Half a file can be valid, so a file that is being written is never used. The watcher
         // comes back to it later, and any other reload gives the writer a moment to finish.
-        let is_watching = kind == Kind::IfEdited && self.live.running().config().saltern.watch;
-        let reading = if is_watching || matches!(kind, Kind::Rollback(_)) {
+        let is_watching =
+            kind == ReloadKind::IfEdited && self.live.running().config().saltern.watch;
+        let reading = if is_watching || matches!(kind, ReloadKind::Rollback(_)) {
             Reading::take(dir, overrides)
         } else {
             Reading::settled(dir, overrides)
@@ -142,18 +142,18 @@ impl Reloader {
             self.watch.note_hint(Instant::now());
             return None;
         }
-        self.last_read.is_worth_reloading(kind, reading.digest).then_some(reading.files)
+        self.last_read.note_and_decide(kind, reading.digest).then_some(reading.files)
     }
 
     /// Step 2 compiles the settings, and compares them with those in force.
     fn validate(
         &mut self,
-        kind: Kind,
+        kind: ReloadKind,
         files: Files,
         Findings { report, .. }: &mut Findings,
-    ) -> Result<Candidate, Report> {
+    ) -> Result<Candidate, Rejection> {
         let running = self.live.running();
-        let (files, restored_from) = if let Kind::Rollback(chosen) = kind {
+        let (files, restored_from) = if let ReloadKind::Rollback(chosen) = kind {
             let (generation, files) = self.history().recall(chosen, &running, &self.source)?;
             (files, Some(generation))
         } else {
@@ -167,12 +167,32 @@ impl Reloader {
         report.changes = loaded.changes_since(&running.loaded);
         let errors = needing_restart(&loaded, &report.changes);
         if !errors.is_empty() {
-            return Err(Report { errors, ..Report::default() });
+            return Err(Rejection { errors, ..Rejection::default() });
         }
-        if report.changes.is_empty() && kind == Kind::Reload {
+        if report.changes.is_empty() && kind == ReloadKind::Reload {
             report.changes = snapshot::renewed_user_keys(&loaded, &running.snapshot);
         }
         Ok(Candidate { loaded, restored_from })
+    }
+
+    /// Ends a reload that changes nothing. The files and lines of the settings may still be new.
+    fn keep_generation(&self, candidate: Candidate, findings: &mut Findings) {
+        let Candidate { loaded, restored_from } = candidate;
+        findings.report.warnings.extend(missing::warnings(&loaded));
+        let running = self.live.running();
+        let snapshot = running.snapshot.clone();
+        let host = running.host.clone();
+        self.live.swap(Arc::new(Running { loaded, snapshot, host, restored_from }));
+    }
+
+    /// A dry run takes the place of step 3. It leaves no trace but the mirror of a new remote.
+    fn rehearse(&self, candidate: &Candidate, findings: &mut Findings) -> Result<(), Rejection> {
+        let loaded = &candidate.loaded;
+        self.acquire(loaded, findings)?;
+        checks::could_open_log(loaded)?;
+        snapshot::try_signatures(loaded)?;
+        findings.rehearsed_settings = Some(msgpack::encode_map(&loaded.resolved).into());
+        Ok(())
     }
 
     /// Step 3 gets all that the generation needs, while the one in force serves on.
@@ -180,7 +200,7 @@ impl Reloader {
         &mut self,
         Candidate { loaded, restored_from }: &Candidate,
         findings: &mut Findings,
-    ) -> Result<Prepared, Report> {
+    ) -> Result<Prepared, Rejection> {
         let (listeners, host) = self.acquire(loaded, findings)?;
         let report = &mut findings.report;
         if let Some(generation) = restored_from {
@@ -196,9 +216,7 @@ impl Reloader {
             snapshot.host_generation = self.live.running().snapshot.host_generation;
         }
         // Each worker compiles the snapshot now and holds it, so that its swap cannot fail.
-        self.hub.offer(snapshot.clone()).map_err(stopping)?.map_err(|cause| {
-            Problem::new(format!("the workers cannot take this generation: {cause}"))
-        })?;
+        self.hub.offer(snapshot.clone()).map_err(as_problem)?;
 
         // The generation is recorded before it serves, so that its number is never used again.
         report.generation = self.next_generation;
@@ -207,6 +225,24 @@ impl Reloader {
             return Err(Problem::new(format!("cannot record the generation: {error}")).into());
         }
         Ok(Prepared { listeners, host, log, snapshot })
+    }
+
+    /// Binds new ports, fetches new git remotes, and warms a plug-in host if one is called for.
+    fn acquire(
+        &self,
+        loaded: &Loaded,
+        Findings { report, .. }: &mut Findings,
+    ) -> Result<(Listeners, Option<Arc<Host>>), Rejection> {
+        let running = self.live.running();
+        let listeners = self.listeners.for_config(loaded)?;
+        self.git.remotes.prepare(loaded, running.config())?;
+        report.warnings.extend(missing::warnings(loaded));
+        let host = if keeps_host(&report.changes) {
+            running.host.clone()
+        } else {
+            python::next_host(loaded, &running, &self.source.dir, &mut report.warnings)?
+        };
+        Ok((listeners, host))
     }
 
     /// Step 4 swaps the generation, and returns when every worker has confirmed it.
@@ -224,51 +260,13 @@ impl Reloader {
 
         let running = Arc::new(Running { loaded, snapshot, host, restored_from });
         let touches_pillar = changes.iter().any(Change::touches_pillar);
-        match self.hub.commit(Commit { running, listeners, touches_pillar }).map_err(stopping)? {
+        match self.hub.commit(Commit { running, listeners, touches_pillar }).map_err(as_problem)? {
             Confirmation::Served => Ok(()),
             Confirmation::NoWorkers => Err(Problem::new(
                 "the new settings are in force, but every worker has died and none starts; \
                 the log says why",
             )),
         }
-    }
-
-    /// Binds new ports, fetches new git remotes, and warms a plug-in host if one is called for.
-    fn acquire(
-        &self,
-        loaded: &Loaded,
-        Findings { report, .. }: &mut Findings,
-    ) -> Result<(Listeners, Option<Arc<Host>>), Report> {
-        let running = self.live.running();
-        let listeners = self.listeners.for_config(loaded)?;
-        self.git.remotes.prepare(loaded, running.config())?;
-        report.warnings.extend(missing::warnings(loaded));
-        let host = if keeps_host(&report.changes) {
-            running.host.clone()
-        } else {
-            python::next_host(loaded, &running, &self.source.dir, &mut report.warnings)?
-        };
-        Ok((listeners, host))
-    }
-
-    /// A dry run takes the place of step 3. It leaves no trace but the mirror of a new remote.
-    fn rehearse(&self, candidate: &Candidate, findings: &mut Findings) -> Result<(), Report> {
-        let loaded = &candidate.loaded;
-        self.acquire(loaded, findings)?;
-        checks::could_open_log(loaded)?;
-        snapshot::try_signatures(loaded)?;
-        findings.rehearsed_settings = Some(msgpack::encode_map(&loaded.resolved).into());
-        Ok(())
-    }
-
-    /// The settings are the same, but the files and lines that they come from may not be.
-    fn keep_generation(&self, candidate: Candidate, findings: &mut Findings) {
-        let Candidate { loaded, restored_from } = candidate;
-        findings.report.warnings.extend(missing::warnings(&loaded));
-        let running = self.live.running();
-        let snapshot = running.snapshot.clone();
-        let host = running.host.clone();
-        self.live.swap(Arc::new(Running { loaded, snapshot, host, restored_from }));
     }
 
     fn history(&self) -> History {
@@ -280,6 +278,6 @@ fn keeps_host(changes: &[Change]) -> bool {
     !changes.iter().any(concerns_host)
 }
 
-fn stopping(error: CommandError) -> Problem {
+fn as_problem(error: CommandError) -> Problem {
     Problem::new(error.to_string())
 }

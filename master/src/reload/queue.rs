@@ -2,36 +2,36 @@
 
 use std::collections::VecDeque;
 
-use super::Kind;
+use super::ReloadKind;
 
 /// A digest of the files' bytes, whether or not they are valid.
 pub(super) type Digest = u64;
 
 /// The reloads that wait, each with whoever is to hear its outcome.
-pub(super) struct Queue<Requester>(VecDeque<(Kind, Requester)>);
+pub(super) struct ReloadQueue<T>(VecDeque<(ReloadKind, T)>);
 
 /// The files, as the latest reload read them.
 pub(super) struct LastRead(Digest);
 
-impl<Requester> Queue<Requester> {
+impl<T> ReloadQueue<T> {
     pub(super) fn new() -> Self {
         Self(VecDeque::new())
     }
 
-    pub(super) fn push(&mut self, kind: Kind, requester: Requester) {
+    pub(super) fn push(&mut self, kind: ReloadKind, requester: T) {
         self.0.push_back((kind, requester));
     }
 
     /// Takes the next reload. Plain reloads in a row are served by one that begins after them.
-    pub(super) fn pop(&mut self) -> Option<(Kind, Vec<Requester>)> {
-        let is_plain = |kind: Kind| matches!(kind, Kind::Reload | Kind::IfEdited);
+    pub(super) fn pop(&mut self) -> Option<(ReloadKind, Vec<T>)> {
+        let is_plain = |kind: ReloadKind| matches!(kind, ReloadKind::Reload | ReloadKind::IfEdited);
         let (mut kind, first) = self.0.pop_front()?;
         let mut requesters = vec![first];
         while is_plain(kind)
             && let Some((next, requester)) = self.0.pop_front_if(|(next, _)| is_plain(*next))
         {
-            if next == Kind::Reload {
-                kind = Kind::Reload;
+            if next == ReloadKind::Reload {
+                kind = ReloadKind::Reload;
             }
             requesters.push(requester);
         }
@@ -49,13 +49,13 @@ impl LastRead {
     }
 
     /// Notes that the files were read, and says whether the reload is to go on.
-    pub(super) fn is_worth_reloading(&mut self, kind: Kind, digest: Digest) -> bool {
+    pub(super) fn note_and_decide(&mut self, kind: ReloadKind, digest: Digest) -> bool {
         let is_edited = digest != self.0;
         // A dry run must not hide an edit from the watcher.
-        if kind != Kind::DryRun {
+        if kind != ReloadKind::DryRun {
             self.0 = digest;
         }
-        is_edited || kind != Kind::IfEdited
+        is_edited || kind != ReloadKind::IfEdited
     }
 }
 
@@ -66,11 +66,12 @@ mod tests {
 
     use super::*;
 
-    const KINDS: [Kind; 4] = [Kind::Reload, Kind::IfEdited, Kind::DryRun, Kind::Rollback(None)];
+    const KINDS: [ReloadKind; 4] =
+        [ReloadKind::Reload, ReloadKind::IfEdited, ReloadKind::DryRun, ReloadKind::Rollback(None)];
 
     /// The files are a number, and multiples of five are broken. A rollback goes back to 1.
     struct Site {
-        queue: Queue<usize>,
+        queue: ReloadQueue<usize>,
         last_read: LastRead,
         files: Digest,
         running: Digest,
@@ -80,15 +81,21 @@ mod tests {
     impl Site {
         fn new() -> Self {
             let last_read = LastRead::new(1);
-            Self { queue: Queue::new(), last_read, files: 1, running: 1, answered: Vec::new() }
+            Self {
+                queue: ReloadQueue::new(),
+                last_read,
+                files: 1,
+                running: 1,
+                answered: Vec::new(),
+            }
         }
 
         /// Returns false if no reload was waiting.
         fn run_one(&mut self) -> bool {
             let Some((kind, requesters)) = self.queue.pop() else { return false };
-            let candidate = if matches!(kind, Kind::Rollback(_)) { 1 } else { self.files };
-            let goes_on = self.last_read.is_worth_reloading(kind, self.files);
-            if goes_on && kind != Kind::DryRun && !candidate.is_multiple_of(5) {
+            let candidate = if matches!(kind, ReloadKind::Rollback(_)) { 1 } else { self.files };
+            let goes_on = self.last_read.note_and_decide(kind, self.files);
+            if goes_on && kind != ReloadKind::DryRun && !candidate.is_multiple_of(5) {
                 self.running = candidate;
             }
             self.answered.extend(requesters);
@@ -98,12 +105,12 @@ mod tests {
 
     #[test]
     fn triggers_during_a_reload_cause_exactly_one_more() {
-        let mut queue = Queue::new();
-        queue.push(Kind::IfEdited, 0);
+        let mut queue = ReloadQueue::new();
+        queue.push(ReloadKind::IfEdited, 0);
         for requester in 1..50 {
-            queue.push(Kind::Reload, requester);
+            queue.push(ReloadKind::Reload, requester);
         }
-        assert_eq!(queue.pop(), Some((Kind::Reload, (0..50).collect())));
+        assert_eq!(queue.pop(), Some((ReloadKind::Reload, (0..50).collect())));
         assert_eq!(queue.pop(), None);
     }
 
@@ -111,13 +118,13 @@ mod tests {
     fn a_rollback_holds_until_a_reload_or_an_edit() {
         let mut site = Site::new();
         for (kind, files, running) in [
-            (Kind::Reload, 2, 2),
-            (Kind::Rollback(None), 2, 1),
-            (Kind::IfEdited, 2, 1),
-            (Kind::Reload, 2, 2),
-            (Kind::Rollback(None), 2, 1),
-            (Kind::DryRun, 3, 1),
-            (Kind::IfEdited, 3, 3),
+            (ReloadKind::Reload, 2, 2),
+            (ReloadKind::Rollback(None), 2, 1),
+            (ReloadKind::IfEdited, 2, 1),
+            (ReloadKind::Reload, 2, 2),
+            (ReloadKind::Rollback(None), 2, 1),
+            (ReloadKind::DryRun, 3, 1),
+            (ReloadKind::IfEdited, 3, 3),
         ] {
             site.files = files;
             site.queue.push(kind, 0);

@@ -12,7 +12,7 @@ use crate::shared::CommandError;
 use crate::upgrade::UpgradeRequest;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum ReloadKind {
     Reload,
     /// A reload only if the files have been edited since they were last read. So a rollback holds,
     /// and a broken file is rejected once.
@@ -33,7 +33,7 @@ pub(crate) enum Trigger {
     Rollback,
 }
 
-pub(super) struct Requester {
+pub(super) struct ReloadRequester {
     pub(super) trigger: Trigger,
     pub(super) user: Option<String>,
     pub(super) reply: Option<oneshot::Sender<Findings>>,
@@ -50,7 +50,7 @@ pub(crate) struct Findings {
 /// Lets the API ask things of the reloader's thread.
 #[derive(Clone)]
 pub(crate) struct ReloadHandle {
-    pub(super) reloads: Sender<(Kind, Requester)>,
+    pub(super) reloads: Sender<(ReloadKind, ReloadRequester)>,
     pub(super) upgrades: Sender<UpgradeRequest>,
 }
 
@@ -67,7 +67,7 @@ impl Trigger {
     }
 }
 
-impl Requester {
+impl ReloadRequester {
     /// A requester that is no user, and waits for no reply.
     pub(super) fn anonymous(trigger: Trigger) -> Self {
         Self { trigger, user: None, reply: None }
@@ -77,12 +77,12 @@ impl Requester {
 impl ReloadHandle {
     pub(crate) async fn reload(
         &self,
-        kind: Kind,
+        kind: ReloadKind,
         trigger: Trigger,
         user: String,
     ) -> Result<Findings, CommandError> {
         let (sender, reply) = oneshot::channel();
-        let requester = Requester { trigger, user: Some(user), reply: Some(sender) };
+        let requester = ReloadRequester { trigger, user: Some(user), reply: Some(sender) };
         if self.reloads.try_send((kind, requester)).is_err() {
             return Err(CommandError::Busy("too many reloads are waiting; try again".into()));
         }

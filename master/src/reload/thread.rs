@@ -5,14 +5,13 @@ use std::time::Instant;
 use std::{io, thread};
 
 use crossbeam_channel::{Receiver, select};
-use jiff::Timestamp;
 use saltern_common::msgpack;
 use saltern_protocol::{Outcome, ReloadReport};
 
-use super::queue::Queue;
+use super::queue::ReloadQueue;
 use super::reading::sample_digest;
-use super::request::Requester;
-use super::{FilesSeen, Findings, Kind, ReloadHandle, Reloader, Reporter, Trigger, checks};
+use super::request::ReloadRequester;
+use super::{FilesSeen, Findings, ReloadHandle, ReloadKind, Reloader, Reporter, Trigger, checks};
 use crate::format::v1;
 use crate::sys::signals::Signals;
 use crate::sys::systemd;
@@ -26,9 +25,9 @@ pub(crate) struct ReloaderThread {
     signals: Signals,
     /// The path of the binary that an upgrade runs.
     binary: PathBuf,
-    reloads: Receiver<(Kind, Requester)>,
+    reloads: Receiver<(ReloadKind, ReloadRequester)>,
     upgrades: Receiver<UpgradeRequest>,
-    queue: Queue<Requester>,
+    queue: ReloadQueue<ReloadRequester>,
 }
 
 impl ReloaderThread {
@@ -44,9 +43,9 @@ impl ReloaderThread {
             let started = reloader.watch.start();
             started.map_err(|error| io::Error::other(format!("`saltern.watch`: {error}")))?;
         }
-        let mut queue = Queue::new();
+        let mut queue = ReloadQueue::new();
         if seen.applies_later_edits {
-            queue.push(Kind::IfEdited, Requester::anonymous(Trigger::Start));
+            queue.push(ReloadKind::IfEdited, ReloadRequester::anonymous(Trigger::Start));
         }
         let (ask_reload, reloads) = crossbeam_channel::bounded(MAX_WAITING_RELOADS);
         let (ask_upgrade, upgrades) = crossbeam_channel::bounded(1);
@@ -70,7 +69,7 @@ impl ReloaderThread {
                 self.queue.push(kind, requester);
             }
             if self.signals.reload.try_recv().is_ok() {
-                self.queue.push(Kind::Reload, Requester::anonymous(Trigger::Signal));
+                self.queue.push(ReloadKind::Reload, ReloadRequester::anonymous(Trigger::Signal));
             }
         }
     }
@@ -87,7 +86,7 @@ impl ReloaderThread {
             watch.read_time().map_or_else(crossbeam_channel::never, crossbeam_channel::at);
         select! {
             recv(self.signals.reload) -> _ => {
-                self.queue.push(Kind::Reload, Requester::anonymous(Trigger::Signal));
+                self.queue.push(ReloadKind::Reload, ReloadRequester::anonymous(Trigger::Signal));
             }
             recv(self.reloads) -> request => {
                 let (kind, requester) = request?;
@@ -96,7 +95,7 @@ impl ReloaderThread {
             recv(self.reloader.watch.hints) -> _ => self.reloader.watch.note_hint(Instant::now()),
             recv(files_are_still) -> _ => {
                 self.reloader.watch.clear_hints();
-                self.queue.push(Kind::IfEdited, Requester::anonymous(Trigger::Watch));
+                self.queue.push(ReloadKind::IfEdited, ReloadRequester::anonymous(Trigger::Watch));
             }
             recv(self.signals.reopen_log) -> _ => self.reopen_log(),
             recv(self.signals.upgrade) -> _ => self.upgrade(None),
@@ -105,31 +104,21 @@ impl ReloaderThread {
         Ok(())
     }
 
-    fn reload(&mut self, kind: Kind, requesters: Vec<Requester>) {
-        let is_asked_for = matches!(kind, Kind::Reload | Kind::Rollback(_));
+    fn reload(&mut self, kind: ReloadKind, requesters: Vec<ReloadRequester>) {
+        let is_asked_for = matches!(kind, ReloadKind::Reload | ReloadKind::Rollback(_));
         if is_asked_for && !self.signals.stop.is_cancelled() {
             systemd::reloading();
             self.reopen_log();
         }
         // The report names a command before a signal, and a signal before the watcher.
-        let rank = |each: &&Requester| (each.reply.is_some(), each.trigger == Trigger::Signal);
+        let rank =
+            |each: &&ReloadRequester| (each.reply.is_some(), each.trigger == Trigger::Signal);
         let Some(named) = requesters.iter().max_by_key(rank) else { return };
         let report = ReloadReport::new(named.trigger.name(), named.user.clone());
-        let mut findings = Findings { report, rehearsed_settings: None };
+        let findings = Findings { report, rehearsed_settings: None };
+        let Some(findings) = self.reloader.reload(kind, findings) else { return };
 
-        findings.report.result = match self.reloader.reload(kind, &mut findings) {
-            Ok(None) => return,
-            Ok(Some(outcome)) => outcome,
-            Err(rejection) => {
-                findings.report.errors.extend(rejection.errors);
-                findings.report.warnings.extend(rejection.warnings);
-                Outcome::Rejected
-            }
-        };
-        findings.report.generation = self.reloader.live.running().generation();
-        findings.report.time = Timestamp::now();
-
-        if kind != Kind::DryRun {
+        if kind != ReloadKind::DryRun {
             self.reloader.git.note_missing_revisions();
             self.reporter.announce(&findings.report);
         }
@@ -145,6 +134,9 @@ impl ReloaderThread {
 
     /// An upgrade begins on this thread, so no reload is under way. This returns only on a refusal.
     fn upgrade(&self, request: Option<UpgradeRequest>) {
+        // A signal and a command that have waited together are served by one upgrade.
+        let _ = self.signals.upgrade.try_recv();
+        let request = request.or_else(|| self.upgrades.try_recv().ok());
         let (connection, refusal) = match request {
             Some(request) => (request.connection, Some(request.refusal)),
             None => (None, None),

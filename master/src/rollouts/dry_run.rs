@@ -8,7 +8,7 @@ use saltern_protocol::{MemberState, RolloutState};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::machine::{InstructionKind, Report};
+use super::machine::{InstructionKind, MemberReport};
 use super::returns::parse_report;
 use super::status::{MemberSummary, Summary};
 use super::{Rollouts, random};
@@ -89,9 +89,9 @@ impl Rollouts {
 fn show_answer(member: &mut MemberSummary, answer: &Value) {
     let report = if answer.is_nil() { None } else { parse_report(answer, InstructionKind::Check) };
     let (state, reason) = match report {
-        Some(Report::Current { .. }) => (MemberState::Current, String::new()),
-        Some(Report::Owed { reason, .. }) => (MemberState::Owed, reason),
-        Some(Report::Broken(reason)) => (MemberState::Broken, reason),
+        Some(MemberReport::Current { .. }) => (MemberState::Current, String::new()),
+        Some(MemberReport::Owed { reason, .. }) => (MemberState::Owed, reason),
+        Some(MemberReport::Broken(reason)) => (MemberState::Broken, reason),
         _ => (MemberState::Skipped, "it is away, or does not answer".into()),
     };
     member.state = state;

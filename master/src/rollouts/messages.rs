@@ -9,7 +9,7 @@ use saltern_config::services::{Policy, Service};
 use saltern_config::yaml;
 
 use super::Rollouts;
-use super::machine::{Instruction, Report};
+use super::machine::{Instruction, MemberReport};
 use super::returns::{job_return, lacks_function, parse_report};
 use crate::sys::clock;
 
@@ -39,6 +39,8 @@ impl Rollouts {
                 arguments.set("diff", self.dry_runs.borrow().contains_key(&ticket));
                 "saltern_service.check"
             }
+            // The turn stays open, and is sent when the rollouts run again.
+            Instruction::Turn { .. } if !self.is_running.get() => return,
             Instruction::Turn { revision, delay, .. } => {
                 let timing = map! {
                     "delay" => delay.as_secs_f64(),
@@ -64,7 +66,7 @@ impl Rollouts {
     }
 
     /// Takes in the return of a rollout's job. Any accepted minion can send one, with any metadata.
-    pub(crate) fn hear(&self, minion: &MinionId, load: &[u8]) {
+    pub(crate) fn handle_return(&self, minion: &MinionId, load: &[u8]) {
         let load = msgpack::decode(load).unwrap_or_default();
         let metadata = load.field("metadata");
         let answer = load.field("return");
@@ -96,7 +98,7 @@ impl Rollouts {
         name: &str,
         minion: &MinionId,
         ticket: u64,
-        report: Report,
+        report: MemberReport,
         answer: &Value,
     ) {
         let state = &mut *self.state.borrow_mut();

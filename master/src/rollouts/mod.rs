@@ -79,6 +79,8 @@ pub(crate) struct Rollouts {
     is_unsaved: Cell<bool>,
     /// Why the last save failed, if it did.
     save_error: RefCell<Option<String>>,
+    /// No member is sent a turn unless [`run`](Self::run) is at work.
+    is_running: Cell<bool>,
     /// Makes the rollouts advance before the next scan is due.
     wake: Notify,
 }
@@ -114,6 +116,7 @@ impl Rollouts {
             writer: Writer::new(store.record(RECORD)),
             is_unsaved: Cell::new(false),
             save_error: RefCell::default(),
+            is_running: Cell::new(false),
             wake: Notify::new(),
         })
     }
@@ -135,19 +138,21 @@ impl Rollouts {
         self.is_unsaved.set(is_unsaved);
     }
 
-    /// Scans and advances the rollouts until `stop` is cancelled. A pass that has begun is
+    /// Scans and advances the rollouts until `stop` is cancelled. An advance that has begun is
     /// finished, so no turn is stored without being sent.
     pub(crate) async fn run(self: Rc<Self>, stop: CancellationToken) {
         let mut outage = Outage::default();
+        self.is_running.set(true);
         while !stop.is_cancelled() {
-            if self.is_scan_due() {
-                self.scan().await;
+            if self.is_scan_due() && stop.run_until_cancelled(self.scan()).await.is_none() {
+                break;
             }
             if let Some(error) = outage.begins(self.advance().await) {
                 log::error!("cannot store the rollouts, so their turns wait: {error:#}");
             }
             stop.run_until_cancelled(timeout(SCAN_INTERVAL, self.wake.notified())).await;
         }
+        self.is_running.set(false);
     }
 
     /// The members that the rollouts have down, and that a leave therefore cannot count on.

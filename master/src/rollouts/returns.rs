@@ -4,7 +4,7 @@ use saltern_common::event::TRIMMED;
 use saltern_common::text::printable;
 use saltern_common::{Value, msgpack, python};
 
-use super::machine::{InstructionKind, Report};
+use super::machine::{InstructionKind, MemberReport};
 
 const MAX_LINE_CHARS: usize = 1000;
 const MAX_JOB_RETURN_BYTES: usize = 64 << 10;
@@ -37,7 +37,7 @@ impl Outcome {
 }
 
 /// Returns `None` if the member is still busy with its turn.
-pub(super) fn parse_report(answer: &Value, kind: InstructionKind) -> Option<Report> {
+pub(super) fn parse_report(answer: &Value, kind: InstructionKind) -> Option<MemberReport> {
     let Some(outcome) = answer.field("outcome").as_str().map(Outcome::parse) else {
         return Some(parse_refusal(answer, kind));
     };
@@ -46,11 +46,11 @@ pub(super) fn parse_report(answer: &Value, kind: InstructionKind) -> Option<Repo
 
     match outcome {
         Outcome::Busy => None,
-        Outcome::Current => Some(Report::Current { revision }),
-        Outcome::Owed => Some(Report::Owed { revision, reason }),
-        Outcome::Broken => Some(Report::Broken(reason)),
-        Outcome::Healthy => Some(Report::Healthy(reason)),
-        Outcome::Stale => Some(Report::Stale),
+        Outcome::Current => Some(MemberReport::Current { revision }),
+        Outcome::Owed => Some(MemberReport::Owed { revision, reason }),
+        Outcome::Broken => Some(MemberReport::Broken(reason)),
+        Outcome::Healthy => Some(MemberReport::Healthy(reason)),
+        Outcome::Stale => Some(MemberReport::Stale),
         Outcome::Failed => Some(parse_failure(answer, reason)),
     }
 }
@@ -70,30 +70,30 @@ pub(super) fn job_return(answer: &Value) -> serde_json::Value {
     }
 }
 
-fn parse_failure(answer: &Value, reason: String) -> Report {
+fn parse_failure(answer: &Value, reason: String) -> MemberReport {
     let revert_error = answer.field("revert_error");
     if answer.field("reverted").is_truthy() {
         let reason = format!("{reason}; it runs on its earlier files again");
-        Report::Failed { reason, is_down: false }
+        MemberReport::Failed { reason, is_down: false }
     } else if revert_error.is_truthy() {
         let reason = format!("{reason}; its earlier files failed too: {}", safe_line(revert_error));
-        Report::Failed { reason, is_down: true }
+        MemberReport::Failed { reason, is_down: true }
     } else if answer.field("untouched").is_truthy() {
-        Report::Refused(reason)
+        MemberReport::Refused(reason)
     } else {
-        Report::Failed { reason, is_down: true }
+        MemberReport::Failed { reason, is_down: true }
     }
 }
 
 /// Reads the answer that Salt gives when it does not run the function, as in a blackout.
-fn parse_refusal(answer: &Value, kind: InstructionKind) -> Report {
+fn parse_refusal(answer: &Value, kind: InstructionKind) -> MemberReport {
     let mut reason = safe_line(answer);
     if lacks_function(answer) {
         reason = format!("its extension is missing or too old, even after a sync: {reason}");
     }
     match kind {
-        InstructionKind::Check => Report::Broken(reason),
-        InstructionKind::Turn => Report::Refused(reason),
+        InstructionKind::Check => MemberReport::Broken(reason),
+        InstructionKind::Turn => MemberReport::Refused(reason),
     }
 }
 

@@ -1,7 +1,7 @@
 //! From `main` to serving, and back. The order of the steps is the point of this file.
 
-mod parts;
 mod resources;
+mod wiring;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
@@ -14,8 +14,8 @@ use saltern_store::disk;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::timeout;
 
-use parts::Master;
 use resources::Resources;
+use wiring::Master;
 
 use crate::events::sockets;
 use crate::keys::identity;
@@ -28,8 +28,8 @@ use crate::sys::{logging, os};
 use crate::upgrade::{self, Arrival};
 use crate::{control, reload};
 
-/// A stop waits this long for a duty that is in the middle of a step.
-const DUTIES_DEADLINE: Duration = Duration::from_secs(1);
+/// A stop waits this long for the tasks and threads that are in the middle of a step.
+const TASKS_DEADLINE: Duration = Duration::from_secs(1);
 
 /// What the command line says.
 pub struct Options {
@@ -123,10 +123,15 @@ async fn serve(
     if !is_upgrade {
         master.hub.wait_for_engines().await;
     }
+    let tasks = master.tasks.clone();
     let mut hub = master.open(signals, binary, last_reload, seen)?;
 
     hub.serve().await;
-    let _ = tokio::join!(hub.stop(), timeout(DUTIES_DEADLINE, duties.stop()));
+    let _ = tokio::join!(
+        hub.stop(),
+        timeout(TASKS_DEADLINE, duties.stop()),
+        timeout(TASKS_DEADLINE, tasks.stop()),
+    );
     Ok(())
 }
 

@@ -14,7 +14,6 @@ use super::throttle::Outage;
 /// The pause between two runs of a repeated step.
 const TICK: Duration = Duration::from_millis(500);
 
-/// Nothing in a group is aborted. Each task watches the token, and ends where it safely can.
 #[derive(Clone)]
 pub(crate) struct TaskGroup {
     stop: CancellationToken,
@@ -33,6 +32,12 @@ impl TaskGroup {
         &self.stop
     }
 
+    /// Spawns a task that may be dropped wherever it waits.
+    pub(crate) fn spawn_until_stopped(&self, task: impl Future<Output = ()> + 'static) {
+        self.tracker.spawn_local(self.stop.clone().run_until_cancelled_owned(task));
+    }
+
+    /// Spawns a task that watches the token itself, and ends where it safely can.
     pub(crate) fn spawn_local(&self, task: impl Future<Output = ()> + 'static) {
         self.tracker.spawn_local(task);
     }

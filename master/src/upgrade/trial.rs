@@ -90,7 +90,7 @@ pub fn stand_trial() -> Result<()> {
         && let Some(host) = Host::of(&loaded, &settings.config_dir, &std::env::temp_dir())
     {
         // The host must start, but a plug-in that does not load is no worse off under this binary.
-        host.survey(&loaded)?;
+        host.check_plugins(&loaded)?;
     }
     eprintln!("{PASSED}");
     Ok(())

@@ -4,15 +4,15 @@ use anyhow::anyhow;
 use saltern_common::{Map, MinionId, Value, map, msgpack};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::net::{Request, Requester};
+use crate::net::{RawRequest, Requester};
 use crate::shared::CommandError;
 
 /// Workers trust these requests without a key, so they reach the hub on a channel of their own.
 #[derive(Clone)]
-pub(crate) struct WorkerClient(mpsc::Sender<Request>);
+pub(crate) struct WorkerClient(mpsc::Sender<RawRequest>);
 
 impl WorkerClient {
-    pub(crate) fn new(hub: mpsc::Sender<Request>) -> Self {
+    pub(crate) fn new(hub: mpsc::Sender<RawRequest>) -> Self {
         Self(hub)
     }
 
@@ -20,7 +20,7 @@ impl WorkerClient {
         let (sender, reply) = oneshot::channel();
         let payload = msgpack::encode_map(request).into();
         // If this fails, the sender of the reply is dropped with it.
-        let _ = self.0.send(Request { payload, requester: Requester::new(sender) }).await;
+        let _ = self.0.send(RawRequest { payload, requester: Requester::new(sender) }).await;
         let reply = reply.await.map_err(|_| CommandError::Stopping)?;
         let reply = msgpack::decode_map(&reply).map_err(|error| {
             CommandError::Failed(anyhow!(error).context("no worker could answer"))

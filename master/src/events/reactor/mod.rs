@@ -11,7 +11,7 @@ use saltern_common::map;
 
 use map_file::MapFile;
 pub(crate) use queue::Reaction;
-use queue::{Admission, Queue};
+use queue::{Admission, ReactionQueue};
 
 use super::{Bus, BusEvent, Origin, Subscriber};
 use crate::metrics::Metrics;
@@ -21,7 +21,7 @@ pub(crate) struct Reactor {
     live: LiveConfig,
     metrics: Metrics,
     map_file: MapFile,
-    queue: RefCell<Queue>,
+    queue: RefCell<ReactionQueue>,
 }
 
 impl Reactor {

@@ -34,7 +34,7 @@ pub(super) enum Admission {
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(super) struct ReactionQueue {
     ready: VecDeque<Reaction>,
     looping: VecDeque<Reaction>,
     /// An event counts as open from its admission until a worker is done with it.
@@ -48,7 +48,7 @@ pub(super) struct Queue {
     last_loop: Option<(Instant, String)>,
 }
 
-impl Queue {
+impl ReactionQueue {
     /// `cause` is the depth of the event whose reaction fired this one directly, if one did.
     pub(super) fn admit(
         &mut self,
@@ -138,7 +138,7 @@ mod tests {
 
     #[test]
     fn a_storm_passes_at_once_up_to_the_limit() {
-        let mut queue = Queue::default();
+        let mut queue = ReactionQueue::default();
         let now = Instant::now();
         for _ in 0..LIMIT {
             assert_eq!(queue.admit("start", Bytes::new(), None, LIMIT, now), Admission::Queued);
@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_loop_is_reported_once_and_paced() {
-        let mut queue = Queue::default();
+        let mut queue = ReactionQueue::default();
         let start = Instant::now();
         let mut reports = 0;
         let mut turns = 0;

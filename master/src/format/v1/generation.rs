@@ -6,7 +6,7 @@ use saltern_protocol::HistoryEntry;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Record {
+pub(crate) struct GenerationFile {
     pub(crate) version: u64,
     pub(crate) config_dir: PathBuf,
     #[serde(flatten)]

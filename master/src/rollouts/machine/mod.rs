@@ -21,5 +21,5 @@ mod turns;
 pub(super) use conditions::{Conditions, DownFor};
 pub(super) use events::RolloutEvent;
 pub(super) use progress::{Check, Instruction, InstructionKind, Phase, Progress, Turn};
-pub(super) use reports::Report;
+pub(super) use reports::MemberReport;
 pub(super) use rollout::{Hold, Rollout};

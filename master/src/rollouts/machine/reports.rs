@@ -13,7 +13,7 @@ use super::rollout::Rollout;
 const MAX_STALE_TURNS: u8 = 3;
 
 #[derive(Clone, Debug)]
-pub(crate) enum Report {
+pub(crate) enum MemberReport {
     /// The check found that the service runs on the files that it should have.
     Current { revision: String },
     /// The check found that the member needs a turn.
@@ -36,7 +36,7 @@ impl Rollout {
         &mut self,
         id: &MinionId,
         ticket: u64,
-        report: Report,
+        report: MemberReport,
         now: Timestamp,
     ) -> bool {
         match self.members.get(id).and_then(|member| member.open_instruction(ticket)) {
@@ -46,18 +46,18 @@ impl Rollout {
         }
     }
 
-    fn apply_check_report(&mut self, id: &MinionId, report: Report, now: Timestamp) -> bool {
+    fn apply_check_report(&mut self, id: &MinionId, report: MemberReport, now: Timestamp) -> bool {
         let is_idle = !self.is_under_way && self.hold.is_none();
         let Some(member) = self.members.get_mut(id) else { return false };
         let is_failed = member.phase == Phase::Failed;
 
         let mut is_newer_change = false;
         match report {
-            Report::Current { .. } if is_failed => {
+            MemberReport::Current { .. } if is_failed => {
                 member.is_reverted = true;
                 member.is_down = false;
             }
-            Report::Current { revision } => {
+            MemberReport::Current { revision } => {
                 let reason = match member.phase {
                     Phase::Current => mem::take(&mut member.reason),
                     _ => String::new(),
@@ -69,7 +69,7 @@ impl Rollout {
                     ..Progress::default()
                 };
             }
-            Report::Owed { revision, reason } => {
+            MemberReport::Owed { revision, reason } => {
                 let has_changed = member.is_reverted || revision != member.revision;
                 // A member that has only just joined reports the change that the others know of.
                 let has_just_joined = member.revision.is_empty();
@@ -83,15 +83,18 @@ impl Rollout {
                 }
             }
             // The failure must outlast a broken render, or the same files would be tried again.
-            Report::Broken(_) if is_failed => {}
-            Report::Broken(reason) => {
+            MemberReport::Broken(_) if is_failed => {}
+            MemberReport::Broken(reason) => {
                 if member.phase != Phase::Broken || member.reason != reason {
                     member.phase = Phase::Broken;
                     member.reason = reason;
                     self.events.push(RolloutEvent::of_member(RolloutStep::Broken, id, member));
                 }
             }
-            Report::Healthy(_) | Report::Failed { .. } | Report::Refused(_) | Report::Stale => {
+            MemberReport::Healthy(_)
+            | MemberReport::Failed { .. }
+            | MemberReport::Refused(_)
+            | MemberReport::Stale => {
                 return false;
             }
         }
@@ -103,13 +106,13 @@ impl Rollout {
         true
     }
 
-    fn apply_turn_report(&mut self, id: &MinionId, report: Report) -> bool {
+    fn apply_turn_report(&mut self, id: &MinionId, report: MemberReport) -> bool {
         let Some(member) = self.members.get_mut(id) else { return false };
         let is_for_present_change = self.is_under_way
             && member.turn().is_some_and(|turn| turn.rollout_number == self.number);
 
         let step = match report {
-            Report::Healthy(reason) => {
+            MemberReport::Healthy(reason) => {
                 member.phase = Phase::Current;
                 member.reason = reason;
                 member.is_down = false;
@@ -120,32 +123,34 @@ impl Rollout {
                 }
                 RolloutStep::Healthy
             }
-            Report::Failed { reason, is_down } => {
+            MemberReport::Failed { reason, is_down } => {
                 member.phase = Phase::Failed;
                 member.reason = reason;
                 member.is_down = is_down;
                 member.has_failed = true;
                 RolloutStep::Failed
             }
-            Report::Refused(reason) => {
+            MemberReport::Refused(reason) => {
                 member.phase = Phase::Failed;
                 member.reason = reason;
                 member.has_failed = true;
                 RolloutStep::Failed
             }
-            Report::Stale if member.stale_turns >= MAX_STALE_TURNS => {
+            MemberReport::Stale if member.stale_turns >= MAX_STALE_TURNS => {
                 member.phase = Phase::Broken;
                 member.reason = "its files render differently each time".into();
                 member.stale_turns = 0;
                 RolloutStep::Broken
             }
-            Report::Stale => {
+            MemberReport::Stale => {
                 member.phase = Phase::Owed;
                 member.stale_turns += 1;
                 member.check = Check::Due;
                 return true;
             }
-            Report::Current { .. } | Report::Owed { .. } | Report::Broken(_) => return false,
+            MemberReport::Current { .. } | MemberReport::Owed { .. } | MemberReport::Broken(_) => {
+                return false;
+            }
         };
         self.events.push(RolloutEvent::of_member(step, id, member));
         true

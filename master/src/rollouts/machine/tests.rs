@@ -13,7 +13,7 @@ use saltern_config::services::Policy;
 
 use super::events::RolloutStep;
 use super::targeting::GRACE_PERIOD;
-use super::{Conditions, DownFor, Instruction, Report, Rollout};
+use super::{Conditions, DownFor, Instruction, MemberReport, Rollout};
 use crate::format::v1::rollouts as v1;
 use crate::members::availability::Group;
 
@@ -28,7 +28,7 @@ struct Instance {
     /// The ticket and the revision of the turn that is under way.
     working: Option<(u64, u32)>,
     /// The ticket and the report of the last turn, to be repeated if that turn is sent again.
-    answered: Option<(u64, Report)>,
+    answered: Option<(u64, MemberReport)>,
     is_crashed: bool,
     /// The number of restarts on each revision.
     restarts: BTreeMap<u32, u32>,
@@ -39,7 +39,7 @@ struct Message {
     service: usize,
     member: usize,
     ticket: u64,
-    report: Report,
+    report: MemberReport,
 }
 
 enum Edit {
@@ -145,12 +145,14 @@ impl Fleet {
         let is_current = instance.started_with == wanted && !instance.is_crashed;
 
         let report = match (instruction, &instance.answered) {
-            (Instruction::Check { .. }, _) if is_current => Report::Current { revision },
-            (Instruction::Check { .. }, _) => Report::Owed { revision, reason: String::new() },
+            (Instruction::Check { .. }, _) if is_current => MemberReport::Current { revision },
+            (Instruction::Check { .. }, _) => {
+                MemberReport::Owed { revision, reason: String::new() }
+            }
             _ if instance.working.is_some() => return,
             (_, Some((answered, report))) if *answered == ticket => report.clone(),
             (Instruction::Turn { revision: checked, .. }, _) if checked != revision => {
-                Report::Stale
+                MemberReport::Stale
             }
             (Instruction::Turn { .. }, _) => return self.start_turn(service, member, ticket),
         };
@@ -174,11 +176,11 @@ impl Fleet {
         instance.is_crashed = is_bad(revision) && !self.policy.auto_revert;
 
         let report = if is_bad(revision) {
-            Report::Failed { reason: String::new(), is_down: instance.is_crashed }
+            MemberReport::Failed { reason: String::new(), is_down: instance.is_crashed }
         } else {
             assert_ne!(instance.started_with, revision, "it restarted twice");
             instance.started_with = revision;
-            Report::Healthy(String::new())
+            MemberReport::Healthy(String::new())
         };
         instance.answered = Some((ticket, report.clone()));
         self.in_flight.push(Message { service, member, ticket, report });
@@ -322,7 +324,7 @@ fn a_member_that_had_seen_older_files_does_not_undo_an_abort() {
     fleet.is_up[2] = true;
     fleet.tick();
     let late = fleet.in_flight.iter_mut().find(|sent| sent.service == 0 && sent.member == 2);
-    late.unwrap().report = Report::Current { revision: "older".into() };
+    late.unwrap().report = MemberReport::Current { revision: "older".into() };
     fleet.run_rounds(1);
     fleet.rollouts[0].recheck_outdated(&fleet.ids[2]);
     fleet.run_rounds(3);
@@ -334,7 +336,7 @@ fn a_broken_member_that_goes_away_is_skipped() {
     let mut fleet = Fleet::new(Policy::default());
     fleet.edit(0, Edit::Good);
     fleet.tick();
-    fleet.in_flight[2].report = Report::Broken("no".into());
+    fleet.in_flight[2].report = MemberReport::Broken("no".into());
     fleet.run_rounds(3);
     assert_eq!(fleet.restarts(), [0; 4]);
     fleet.is_up[2] = false;
@@ -393,7 +395,7 @@ fn a_turn_that_touched_nothing_leaves_a_member_as_down_as_it_was() {
     fleet.tick();
 
     let ticket = fleet.instances[0][0].working.unwrap().0;
-    let refusal = Report::Refused("no".into());
+    let refusal = MemberReport::Refused("no".into());
     assert!(fleet.rollouts[0].apply_report(&fleet.ids[0], ticket, refusal, fleet.now));
     let down: Vec<_> = fleet.rollouts[0].down_members().collect();
     assert_eq!(down, [(&fleet.ids[0], DownFor::Failure)]);

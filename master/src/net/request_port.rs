@@ -18,7 +18,7 @@ use super::connection::OpenRequest;
 use super::reader::{Fault, Reader, TRANSFER_DEADLINE};
 use super::{Connection, Network};
 
-pub(crate) struct Request {
+pub(crate) struct RawRequest {
     pub(crate) payload: Bytes,
     pub(crate) requester: Requester,
 }
@@ -29,7 +29,7 @@ pub(crate) struct Requester {
     pub(crate) reply: oneshot::Sender<Bytes>,
     /// This is set when the peer hangs up.
     pub(crate) has_left: Arc<AtomicBool>,
-    /// The stamp that the request was given before an upgrade.
+    /// The time in the request's jid, if the request was given one before an upgrade.
     pub(crate) stamp: Option<Timestamp>,
 }
 
@@ -48,7 +48,7 @@ impl Requester {
 pub(super) async fn serve(
     network: &Network,
     connection: &Connection,
-    mut request: Option<Request>,
+    mut request: Option<RawRequest>,
 ) -> Result<(), Fault> {
     let mut reader = Reader::open(connection, &network.budget).await?;
     let mut stopping = pin!(network.stop.cancelled());
@@ -91,17 +91,17 @@ pub(super) fn open(
     connection: &Connection,
     frames: Vec<Bytes>,
     stamp: Option<Timestamp>,
-) -> Request {
+) -> RawRequest {
     let payload = frames.last().cloned().unwrap_or_default();
     let (sender, reply) = oneshot::channel();
     let requester = Requester { stamp, ..Requester::new(sender) };
     let has_left = Arc::clone(&requester.has_left);
     connection.open_request.replace(Some(OpenRequest { frames, has_left, reply }));
-    Request { payload, requester }
+    RawRequest { payload, requester }
 }
 
 /// Waits for the reply even if the peer has gone, because its request still takes memory.
-async fn submit(network: &Network, connection: &Connection, request: Request) {
+async fn submit(network: &Network, connection: &Connection, request: RawRequest) {
     let has_left = Arc::clone(&request.requester.has_left);
     let _ = network.outlets.requests.send(request).await;
     let replied = poll_fn(|context| match &mut *connection.open_request.borrow_mut() {

@@ -15,7 +15,7 @@ use tokio::task::spawn_local;
 use tokio_util::sync::CancellationToken;
 
 use super::resources::Resources;
-use crate::api::{Api, Backend, Threads};
+use crate::api::{Api, Handlers, Threads};
 use crate::batches::{BatchEvents, Batches};
 use crate::duties::Duties;
 use crate::events::{Bus, EventReturners, EventSockets, Reactor, Subscriber};
@@ -50,8 +50,8 @@ pub(super) struct Master {
     batch_events: BatchEvents,
     listeners: Listeners,
     http_connections: mpsc::Receiver<TcpStream>,
-    /// These tasks run for as long as the master does.
-    tasks: TaskGroup,
+    /// These tasks run until the master is told to stop.
+    pub(super) tasks: TaskGroup,
 }
 
 impl Master {
@@ -70,25 +70,24 @@ impl Master {
         let event_sockets = EventSockets::new(live.clone(), metrics.clone());
         let batch_events = BatchEvents::new(metrics.clone(), gate.clone());
         let reactor = Reactor::new(live.clone(), metrics.clone());
-        let bus_subscribers: Vec<Rc<dyn Subscriber>> = vec![
+        let subscribers: Vec<Rc<dyn Subscriber>> = vec![
             event_sockets.clone(),
             Rc::new(batch_events.clone()),
             Rc::new(EventReturners { live: live.clone(), queues: python.returners.clone() }),
             reactor.clone(),
         ];
-        let bus = Bus::new(live.clone(), bus_subscribers);
+        let bus = Bus::new(live.clone(), subscribers);
 
         let keys = rotator.keys();
-        let subscribers = Rc::<Fanout>::default();
+        let publish_port = Rc::<Fanout>::default();
         let serials = rotator.serials().clone();
         let publisher =
-            Publisher::new(live.clone(), metrics.clone(), &keys, serials, subscribers.clone())?;
-        let jobs = Jobs::new(live.clone(), metrics.clone(), bus.clone(), publisher);
+            Publisher::new(live.clone(), metrics.clone(), &keys, serials, publish_port.clone())?;
+        let jobs = Jobs::new(live.clone(), metrics.clone(), gate.clone(), bus.clone(), publisher);
         let refresher = PillarRefresher::new(live.clone(), senders.requests.clone());
 
         let workers = senders.workers.clone();
-        let members =
-            Members::new(live.clone(), gate.clone(), &store, bus.clone(), jobs.clone(), workers);
+        let members = Members::new(live.clone(), &store, bus.clone(), jobs.clone(), workers);
         let workers = senders.workers.clone();
         let rollouts = Rollouts::new(
             live.clone(),
@@ -102,7 +101,7 @@ impl Master {
 
         let (http, http_connections) = http::channel();
         let requests = senders.requests.clone();
-        let outlets = Outlets { requests, subscribers, watcher: members.clone(), http };
+        let outlets = Outlets { requests, publish_port, watcher: members.clone(), http };
         let network = Network::new(live.clone(), metrics.clone(), stop.clone(), outlets);
 
         let socket_dir = private_dir(&live.running().config().sock_dir);
@@ -147,10 +146,16 @@ impl Master {
     }
 
     pub(super) fn start_tasks(&self) -> Result<()> {
-        let Parts { stop, members, refresher, reactor, .. } = &*self.parts;
-        spawn_local(members.clone().run(stop.clone()));
+        let Parts { jobs, members, refresher, reactor, .. } = &*self.parts;
+        // The queued jobs are stored in the members' record.
+        let owner = members.clone();
+        let save_queue = async move || owner.save().await.is_ok();
+        self.tasks.spawn_until_stopped(jobs.clone().run(save_queue));
+        self.tasks.spawn_until_stopped(members.clone().run());
+        self.tasks.spawn_until_stopped(refresher.clone().run());
+
+        // These go on during a stop, while the last requests are answered.
         spawn_local(members.clone().keep_saved());
-        spawn_local(refresher.clone().run(stop.clone()));
         spawn_local(reactor.clone().follow_map_file());
         self.parts.event_sockets.accept(&self.parts.fds, &self.parts.bus)?;
         Ok(self.start_periodic_threads()?)
@@ -234,7 +239,7 @@ impl Master {
         };
         let reloader = ReloaderThread::spawn(reloader, reporter, signals, binary, seen)?;
 
-        let api = Api::start(Backend {
+        let handlers = Handlers {
             source,
             live: live.clone(),
             metrics: metrics.clone(),
@@ -247,7 +252,8 @@ impl Master {
             reloader,
             last_reload,
             threads: Threads::default(),
-        });
+        };
+        let api = Api::start(handlers, gate.clone());
         control::serve(&parts.fds, &api)?;
         spawn_local(http::serve(self.http_connections, api));
 

@@ -27,7 +27,7 @@ pub(crate) type ConnectionId = u64;
 ///
 /// These are calls and not messages, because no job may be routed between an event on a socket and
 /// the watcher's knowledge of it.
-pub(crate) trait SubscriberWatcher {
+pub(crate) trait PublishPortWatcher {
     /// A peer has shaken hands. The watcher gives the connection its id, or refuses it.
     fn opened(&self) -> io::Result<ConnectionId>;
     /// The peer has subscribed to a topic, so it now receives what is sent to it.
@@ -48,7 +48,7 @@ pub(super) fn resume(network: &Network, connection: &Rc<Connection>) -> Option<S
 }
 
 fn register(network: &Network, connection: &Rc<Connection>, id: ConnectionId) -> Subscription {
-    Subscription { id, _registration: network.outlets.subscribers.join_as(id, connection) }
+    Subscription { id, _registration: network.outlets.publish_port.join_as(id, connection) }
 }
 
 pub(super) async fn serve(
