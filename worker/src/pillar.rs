@@ -263,7 +263,8 @@ mod tests {
             ensure_no_root_is_away(&guard, &local, &request).is_ok()
         };
 
-        assert!(is_served(None));
+        // This request alone marks `dev` as a root that has been served.
+        assert!(is_served(Some("base")));
         fs::remove_dir(dir.path().join("dev")).unwrap();
         assert!(is_served(Some("base")));
         assert!(!is_served(Some("dev")));

@@ -281,6 +281,8 @@ impl<'a> Loader<'a> {
         for (key, value) in
             inherited.into_iter().flatten().filter(|(key, _)| !own.contains_key(key))
         {
+            // Salt hides a key only behind one that is spelt alike, so `true` collides with `1`.
+            self.check_unique(&own, &key)?;
             self.check_unique(&map, &key)?;
             map.insert(key, value);
         }
@@ -407,6 +409,7 @@ mod tests {
             (3, "the key `a` is set twice in one map; keep one".into())
         );
         assert!(error("{true: a, 1.0: b}").1.contains("set twice"));
+        assert!(error("{<<: {1: a}, true: b}").1.contains("set twice"));
         assert_eq!(error("a: 1\nreactor: [\n").0, 2);
         assert_eq!(error("a: 1\n---\nb: 2\n").0, 2);
         assert!(error("a: {{ x }}").1.contains("cannot be a key"));
