@@ -1,6 +1,7 @@
 //! A master that runs a released binary gives way to this build, and loses nothing.
 
 mod fleet;
+mod public_paths;
 mod recorder;
 mod support;
 
