@@ -210,7 +210,7 @@ class _Service:
         return "" if self.record.get("is_confirmed") else "its health is not confirmed"
 
     def has_new_checks(self, wanted: Wanted) -> bool:
-        return wanted.checks_digest() not in (None, self.record.get("passed"))
+        return wanted.checks() not in (None, self.record.get("passed"))
 
     def take_turn(self, definition: Data, token: str, revision: str, timing: Data) -> Data:
         with self.rendered(definition) as wanted:
@@ -249,7 +249,7 @@ class _Service:
         if wanted.unwritten():
             # The service may have been started on whatever is on disk, so the record cannot be trusted.
             self.save(started_with=None)
-        if wanted.checks_digest():
+        if wanted.checks():
             self.write_checked(wanted)
         else:
             for template in wanted.templates:
@@ -266,7 +266,7 @@ class _Service:
             done = self.apply_change_mode(wanted)
 
         passed_files = {path: inputs[path] for path in wanted.staged}
-        self.save(started_with=inputs, is_confirmed=False, passed=wanted.checks_digest(), passed_files=passed_files)
+        self.save(started_with=inputs, is_confirmed=False, passed=wanted.checks(), passed_files=passed_files)
         return done
 
     def write_checked(self, wanted: Wanted) -> None:

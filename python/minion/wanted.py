@@ -77,7 +77,10 @@ def _succeeded(results: Any) -> list[Data]:
 
 
 class Wanted:
-    """A definition as it is for this minion, with its templates rendered into `staging`."""
+    """A definition as it is for this minion, with its templates rendered into `staging`.
+
+    During a sync, the module that uses this class may be from another release, so its public names never change.
+    """
 
     def __init__(self, definition: Data, staging: str, sources: dict[str, Any]) -> None:
         opts = __opts__
@@ -158,7 +161,7 @@ class Wanted:
         options = {key: template.get(key) for key in ("user", "group", "mode")}
         self._manage(template["destination"], path, {"source": self.staged[template["destination"]], **options})
 
-    def checks_digest(self) -> str | None:
+    def checks(self) -> str | None:
         """Return a digest of `check` and each `check_cmd`, or None if there is no such command."""
         commands = [self.definition.get("check"), *(template.get("check_cmd") for template in self.templates)]
         return _digest(commands) if any(commands) else None

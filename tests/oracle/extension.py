@@ -95,6 +95,12 @@ def commands():
     assert "cannot start /no/such" in complaint(run, "check_cmd", "/no/such -t", 60, "/a file")
 
 
+def names_that_other_releases_call():
+    names = "checks copy_name diffs has_wrong_attributes inputs on_disk paths run_state trial_path unit_digest"
+    wanted = load("wanted.py").Wanted
+    assert [name for name in [*names.split(), "unwritten", "write", "written_at"] if not hasattr(wanted, name)] == []
+
+
 with tempfile.TemporaryDirectory() as scratch:
     jobs()
     crash_loop(scratch)
@@ -102,4 +108,5 @@ with tempfile.TemporaryDirectory() as scratch:
     half_synced(scratch)
     masks(scratch)
     commands()
+    names_that_other_releases_call()
 print("all hold")
