@@ -156,9 +156,9 @@ impl Evaluator<'_, '_> {
         let fallback = row_named(&default.unwrap_or_else(|| "default".into()))?;
         let mut chosen = matching_row(&table, grain)?.or(given(fallback));
 
-        let base_row = match given(base) {
-            Some(name) => row_named(&name)?,
-            None => None,
+        let base_row = match base {
+            Some(name) if name.truth()? => row_named(&name)?,
+            _ => None,
         };
         if let Some(base) = given(base_row) {
             chosen = Some(match chosen {

@@ -64,6 +64,13 @@ fn filter_by_merges_equal_keys() {
 }
 
 #[test]
+fn filter_by_takes_no_base_that_is_false() {
+    let template = "{% set table = {0: {'a': 1}, 'default': {'b': 2} } %}
+        key: {{ salt['grains.filter_by'](table, base=0) | json }}";
+    assert_pillar("recurse", [template, ""], "key: {b: 2}");
+}
+
+#[test]
 fn equal_keys_merge_in_a_map_that_aliases_share() {
     let files = ["x: &shared {1: {a: 1}}\ny: *shared", "x: {true: {b: 2}}"];
     assert_pillar("recurse", files, "x: {1: {a: 1, b: 2}}\ny: {1: {a: 1, b: 2}}");
