@@ -193,7 +193,7 @@ class _Service:
         started_with = self.record.get("started_with")
         inputs = wanted.inputs()
         if started_with is None:
-            return "it is not known to run on its files"
+            return "there is no record of which files the service started with"
 
         differing = {path for path in {*inputs, *started_with} if inputs.get(path) != started_with.get(path)}
         differing.update(wanted.unwritten())

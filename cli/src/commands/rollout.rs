@@ -9,7 +9,9 @@ use anstyle::Style;
 use anyhow::Result;
 use saltern_client::control::Control;
 use saltern_common::Value;
-use saltern_protocol::{Command, RolloutJob, RolloutList, RolloutMember, RolloutStatus};
+use saltern_protocol::{
+    Command, MemberState, RolloutJob, RolloutList, RolloutMember, RolloutState, RolloutStatus,
+};
 use serde_json::Value as Json;
 
 use super::run::{note_unknown, parse_arguments};
@@ -47,13 +49,13 @@ pub(super) fn run(dir: &Path, action: RolloutCommand, output: &Output) -> Result
     }
     output.document(&status);
 
-    let is_done = status.state == "done";
-    let has_member = |state: &str| status.members.iter().any(|member| member.state == state);
+    let is_done = status.state == RolloutState::Done.name();
+    let has_member = |state| count_members(&status, state) > 0;
     Ok(match command {
-        Command::RolloutRun { .. } => is_done && !has_member("skipped"),
-        Command::RolloutStart { dry_run: true, .. } => !has_member("broken"),
+        Command::RolloutRun { .. } => is_done && !has_member(MemberState::Skipped),
+        Command::RolloutStart { dry_run: true, .. } => !has_member(MemberState::Broken),
         // A change that has reached no member is not a success.
-        _ if should_watch => is_done && has_member("current"),
+        _ if should_watch => is_done && has_member(MemberState::Current),
         _ => true,
     })
 }
@@ -65,7 +67,10 @@ fn watch(
     output: &Output,
 ) -> Result<RolloutStatus> {
     let command = Command::RolloutStatus { service: shown.service.clone() };
-    while matches!(shown.state.as_str(), "checking" | "running") {
+    while matches!(
+        RolloutState::parse(&shown.state),
+        Some(RolloutState::Checking | RolloutState::Running)
+    ) {
         sleep(POLL_INTERVAL);
         let latest: RolloutStatus = control.ask(&command)?;
         print_changes(&shown, &latest, output);
@@ -137,15 +142,19 @@ fn object_of<const N: usize>(flags: [(&str, Option<String>); N]) -> Json {
     flags.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
+fn count_members(status: &RolloutStatus, state: MemberState) -> usize {
+    status.members.iter().filter(|member| member.state == state.name()).count()
+}
+
 fn headline(status: &RolloutStatus) -> String {
-    let current = status.members.iter().filter(|member| member.state == "current").count();
+    let current = count_members(status, MemberState::Current);
     let progress = format!("({current} of {} current) {}", status.members.len(), status.reason);
-    let state = paint(style_of(&status.state), &status.state);
+    let state = paint(rollout_style(status), &status.state);
     format!("{}: {state} {}", paint(NAME, &status.service), paint(DIM, progress.trim_end()))
 }
 
 fn print_member(member: &RolloutMember, output: &Output) {
-    let state = paint(style_of(&member.state), format!("{:STATE_WIDTH$}", member.state));
+    let state = paint(member_style(member), format!("{:STATE_WIDTH$}", member.state));
     output.line(format!("  {state} {}  {}", paint(NAME, &member.id), paint(DIM, &member.reason)));
     if let Some(result) = &member.result {
         output.line(indented(&Value::from_json(result)));
@@ -155,11 +164,18 @@ fn print_member(member: &RolloutMember, output: &Output) {
     }
 }
 
-/// Returns the style for the state of a rollout or of a member.
-fn style_of(state: &str) -> Style {
-    match state {
-        "current" | "done" => GOOD,
-        "failed" | "overdue" | "broken" | "paused" => BAD,
+fn rollout_style(status: &RolloutStatus) -> Style {
+    match RolloutState::parse(&status.state) {
+        Some(RolloutState::Done) => GOOD,
+        Some(RolloutState::Paused) => BAD,
+        _ => NOTABLE,
+    }
+}
+
+fn member_style(member: &RolloutMember) -> Style {
+    match MemberState::parse(&member.state) {
+        Some(MemberState::Current) => GOOD,
+        Some(MemberState::Failed | MemberState::Overdue | MemberState::Broken) => BAD,
         _ => NOTABLE,
     }
 }

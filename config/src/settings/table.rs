@@ -417,7 +417,7 @@ settings! {
         /// announce a leave and to take part in rollouts.
         minion_extension: bool = "true", Live;
         /// Send one `test.echo` down each new connection, to learn which minion it belongs to. If
-        /// this is off, no minion is ever reported as failed, and no job can be queued.
+        /// this is off, only an overdue leave makes a member failed, and no job can be queued.
         probes: bool = "true", Live;
         /// The seconds of silence after which a minion's connection is pinged. The minion then has
         /// the same time to answer, but at least 3 seconds and at most 30.

@@ -111,7 +111,7 @@ impl Handlers {
                 rollouts.status(&service).await.map(Answer::Rollout)
             }
             Command::RolloutStart { service, dry_run: true } => {
-                rollouts.preview(&service).await.map(Answer::Rollout)
+                rollouts.start_dry_run(&service).await.map(Answer::Rollout)
             }
             Command::RolloutStart { service, .. } | Command::RolloutResume { service } => {
                 rollouts.resume(&service).await.map(Answer::Rollout)

@@ -73,7 +73,7 @@ impl Batch {
         self.fields.set("halted_reason", reason);
     }
 
-    pub(super) fn at_work(&self) -> Vec<String> {
+    pub(super) fn active_minions(&self) -> Vec<String> {
         self.active.keys().map(python::str).collect()
     }
 
@@ -164,10 +164,10 @@ impl Batch {
             return ("complete", event);
         }
 
-        let mut at_work = self.at_work();
-        at_work.sort();
+        let mut active_minions = self.active_minions();
+        active_minions.sort();
         event.set("reason", self.fields.field("halted_reason"));
-        event.set("abandoned_active", Value::from_iter(at_work));
+        event.set("abandoned_active", Value::from_iter(active_minions));
         event.set("abandoned_pending", Value::from_iter(&self.pending));
         ("halted", event)
     }

@@ -185,7 +185,7 @@ impl Driver {
         // A return is stored before it is announced, so each is either heard or found.
         self.handles.incoming.watch(&jid);
         let mut has_progressed = false;
-        for minion in batch.at_work() {
+        for minion in batch.active_minions() {
             has_progressed |= count_stored_return(&store, &jid, &mut batch, &minion);
         }
         if !batch.has_ended() && batch.idle_time(now()) > STALE.as_secs_f64() {

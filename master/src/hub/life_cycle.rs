@@ -34,7 +34,7 @@ impl Hub {
     pub(crate) async fn start_first_worker(&mut self) -> Result<()> {
         let is_done = |hub: &Self| {
             let is_any_ready =
-                hub.pool.workers().any(|(_, state, _)| state == WorkerState::Serving);
+                hub.pool.workers().any(|worker| worker.state == WorkerState::Serving);
             is_any_ready || !hub.pool.is_replacing() || hub.is_stopping()
         };
         ensure!(self.run_until(Some(UPGRADE_DEADLINE), is_done).await, NO_WORKERS);

@@ -52,7 +52,7 @@ use crate::rollouts::Rollouts;
 use crate::shared::{LiveConfig, UpgradeGate};
 use crate::sys::inherited_fds::InheritedFds;
 use crate::sys::systemd::Watchdog;
-use crate::workers::{Pool, Processes};
+use crate::workers::{Pool, Processes, WorkerSummary};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -223,10 +223,10 @@ impl Hub {
     }
 
     fn status(&self, now: Instant) -> HubStatus {
-        let describe = |(id, state, generation)| WorkerStatus {
-            pid: self.processes.pid(id),
-            generation,
-            state,
+        let describe = |worker: WorkerSummary| WorkerStatus {
+            pid: self.processes.pid(worker.id),
+            generation: worker.generation,
+            state: worker.state,
         };
         HubStatus {
             workers: self.pool.workers().map(describe).collect(),

@@ -78,7 +78,9 @@ impl Hub {
     fn handle_worker_message(&mut self, id: WorkerId, message: ToMaster, now: Instant) {
         match message {
             ToMaster::Hello => self.pool.greeted(id, now),
-            ToMaster::Considered(offer, refusal) => self.pool.considered(id, offer, refusal, now),
+            ToMaster::Considered(offer, refusal) => {
+                self.pool.offer_answered(id, offer, refusal, now);
+            }
             ToMaster::Confirmed(generation) => self.pool.confirmed(id, generation, now),
             ToMaster::Pong => self.pool.ponged(id, now),
             ToMaster::Retiring if self.is_stopping() => {}

@@ -57,3 +57,17 @@ fn each_refusal_has_its_kind() {
         assert!(matches!(members.tag("web1", tag("rack")).await, Err(CommandError::NotStored(_))));
     });
 }
+
+#[test]
+fn a_leave_of_more_seconds_than_a_duration_holds_is_the_longest_leave() {
+    on_hub_thread(async {
+        let (live, _root) = live_config(SETTINGS);
+        let (bus, _) = recorded_bus(&live);
+        let members = members(&live, &bus, &jobs(&live, &bus), workers_of(FLEET));
+
+        let notice = Notice { seconds: Some(1e300), ..Notice::default() };
+        let verdict = members.ask_leave("web1", LeaveRequest::Forced(notice), BTreeSet::new).await;
+        let back = verdict.unwrap().member.expected_back.unwrap();
+        assert_eq!(back.duration_since(jiff::Timestamp::now()).as_hours() / 24, 365);
+    });
+}

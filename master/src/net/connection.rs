@@ -96,7 +96,7 @@ impl Connection {
 
     pub(super) fn with_read_state(socket: OwnedFd, read_state: ReadState) -> io::Result<Rc<Self>> {
         Ok(Rc::new(Self {
-            socket: os::watched(socket.into())?,
+            socket: os::register_socket(socket.into())?,
             read_state: read_state.into(),
             unwritten: RefCell::default(),
             unwritten_cost: Cell::new(0),

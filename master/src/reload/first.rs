@@ -71,9 +71,9 @@ impl Reloader {
 
 impl FirstReading {
     /// With `last_good`, broken files give way to the last generation that was applied.
-    pub(crate) fn take(source: &ConfigSource, last_good: bool) -> Result<Self> {
+    pub(crate) fn read(source: &ConfigSource, last_good: bool) -> Result<Self> {
         let ConfigSource { dir, overrides } = source;
-        let reading = Reading::settled(dir, overrides);
+        let reading = Reading::read_when_closed(dir, overrides);
         let seen = FilesSeen {
             digest: reading.digest,
             paths: reading.paths(),
@@ -123,7 +123,7 @@ impl FirstReading {
         let snapshot = snapshot::make(&loaded, report.generation)?;
         let host = python::first_host(&loaded, config_dir, &mut report.warnings)?;
         history.write(&loaded, config_dir, report.history_entry())?;
-        history.settle(report.generation)?;
+        history.sync_and_prune(report.generation)?;
         for warning in &report.warnings {
             log::warn!("{warning}");
         }
@@ -147,7 +147,7 @@ impl FirstReading {
 /// Takes up the generation that ran before an upgrade, under its own number.
 pub(crate) fn resume(settings: &v1::Settings, source: &ConfigSource) -> Result<FirstGeneration> {
     let in_force = carried::in_force(settings)?;
-    let reading = Reading::take(&source.dir, &source.overrides);
+    let reading = Reading::read(&source.dir, &source.overrides);
     // Only the watcher may apply an edit that nobody has asked for, and only if it can tell one.
     let hashes_alike = settings.sample_digest.is_none_or(|digest| digest == sample_digest());
     let applies_later_edits = in_force.config.saltern.watch && hashes_alike;

@@ -111,7 +111,7 @@ impl History {
 
     /// Syncs a generation to the disk, and removes the oldest ones. This is the slow part of
     /// writing, which can wait until the generation serves.
-    pub(super) fn settle(&self, generation: Generation) -> disk::Result<()> {
+    pub(super) fn sync_and_prune(&self, generation: Generation) -> disk::Result<()> {
         let dir = self.dir(generation);
         for path in [&dir.join("master"), &dir.join(RECORD_FILE), &dir, &self.root] {
             disk::sync(path)?;

@@ -129,9 +129,9 @@ impl Reloader {
         let is_watching =
             kind == ReloadKind::IfEdited && self.live.running().config().saltern.watch;
         let reading = if is_watching || matches!(kind, ReloadKind::Rollback(_)) {
-            Reading::take(dir, overrides)
+            Reading::read(dir, overrides)
         } else {
-            Reading::settled(dir, overrides)
+            Reading::read_when_closed(dir, overrides)
         };
         self.paths = reading.paths();
 

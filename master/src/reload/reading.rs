@@ -35,7 +35,7 @@ struct Notes {
 }
 
 impl Reading {
-    pub(crate) fn take(dir: &Path, overrides: &Map) -> Self {
+    pub(crate) fn read(dir: &Path, overrides: &Map) -> Self {
         let notes = RefCell::new(Notes::default());
         let files = Files::read_with(dir, &|path, file, limit| {
             // While the lease is held no writer can begin, so what is read is a finished file.
@@ -66,12 +66,12 @@ impl Reading {
 
     /// Reads the files once their writers have had a moment to finish. Half a file can be valid, so
     /// a file that is still open for writing is an error.
-    pub(super) fn settled(dir: &Path, overrides: &Map) -> Self {
+    pub(super) fn read_when_closed(dir: &Path, overrides: &Map) -> Self {
         let deadline = Instant::now() + WRITER_TIMEOUT;
-        let mut reading = Self::take(dir, overrides);
+        let mut reading = Self::read(dir, overrides);
         while !reading.being_written.is_empty() && Instant::now() < deadline {
             thread::sleep(RETRY_INTERVAL);
-            reading = Self::take(dir, overrides);
+            reading = Self::read(dir, overrides);
         }
 
         if !reading.being_written.is_empty() {

@@ -17,7 +17,7 @@ fn a_reload_that_is_rejected_or_changes_nothing_keeps_the_generation() {
     };
     write("timeout: 9");
     let source = ConfigSource { dir: root.path().into(), overrides: Map::new() };
-    let first = FirstReading::take(&source, false).unwrap().adopt(root.path()).unwrap();
+    let first = FirstReading::read(&source, false).unwrap().adopt(root.path()).unwrap();
     let live = LiveConfig::new(first.running);
     let (senders, _) = hub::channels();
     let git = Fetcher::new(Remotes::default(), live.clone(), senders.events);

@@ -78,7 +78,7 @@ impl ReloaderThread {
     fn wait(&mut self) -> Result<(), crossbeam_channel::RecvError> {
         let Reloader { live, watch, paths, .. } = &mut self.reloader;
         if live.running().config().saltern.watch {
-            watch.arm(paths);
+            watch.watch_paths(paths);
         } else {
             watch.stop();
         }
@@ -126,7 +126,7 @@ impl ReloaderThread {
             let _ = reply.send(findings.clone());
         }
         if findings.report.result == Outcome::Applied
-            && let Err(error) = self.reloader.history().settle(findings.report.generation)
+            && let Err(error) = self.reloader.history().sync_and_prune(findings.report.generation)
         {
             log::warn!("cannot tidy the history: {error}");
         }

@@ -73,7 +73,7 @@ impl Watch {
 
     /// Watches the directories that hold `paths` now. A directory that was not watched before may
     /// have changed unseen, so it counts as a hint.
-    pub(super) fn arm(&mut self, paths: &[PathBuf]) {
+    pub(super) fn watch_paths(&mut self, paths: &[PathBuf]) {
         let Some(watcher) = &mut self.watcher else { return };
         let wanted: BTreeSet<_> = paths.iter().flat_map(|path| dirs_to_watch(path)).collect();
         let watched: BTreeSet<_> = watcher

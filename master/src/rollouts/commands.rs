@@ -73,7 +73,7 @@ impl Rollouts {
     }
 
     /// Checks every member now, without telling the rollout, and lists them in the order of turns.
-    pub(crate) async fn preview(&self, name: &str) -> Result<RolloutStatus> {
+    pub(crate) async fn start_dry_run(&self, name: &str) -> Result<RolloutStatus> {
         let summary = self.scan_and_summarize(name).await?;
         if is_job(name) {
             return Err(CommandError::Invalid("only a service has a dry run".into()));

@@ -103,8 +103,13 @@ impl Rollouts {
     ) {
         let state = &mut *self.state.borrow_mut();
         let Some(rollout) = state.rollouts.get_mut(name) else { return };
+        let was_aborted = rollout.is_aborted();
         if !rollout.apply_report(minion, ticket, report, clock::now()) {
             return;
+        }
+        // The stored revisions tell the aborted change from a newer one after a restart.
+        if was_aborted {
+            self.is_unsaved.set(true);
         }
 
         if let Some(job) = state.jobs.get_mut(name) {

@@ -163,7 +163,8 @@ impl Rollouts {
                 return (MemberState::Checking, "it has yet to connect".into());
             }
             phase if !is_up && (is_unchecked || *phase == Phase::Owed) => {
-                let status = if presence == Presence::None { "not known" } else { presence.name() };
+                let status =
+                    if presence == Presence::None { "not connected" } else { presence.name() };
                 return (MemberState::Skipped, format!("it is {status}, and stays owed"));
             }
             Phase::Current if member.check.is_late() => {

@@ -33,7 +33,7 @@ pub(super) fn acquire(
     last_good: bool,
     from_systemd: &Listeners,
 ) -> Result<(FirstGeneration, Resources)> {
-    let mut reading = FirstReading::take(source, last_good)?;
+    let mut reading = FirstReading::read(source, last_good)?;
     let mut fds = InheritedFds::default();
 
     // These steps may need root. Nothing of another master's is touched before the lock is held.

@@ -29,7 +29,7 @@ const FATAL_SIGNALS: [Signal; 6] = [
     Signal::SIGSEGV,
 ];
 
-/// The `exec` of a [`Parachute`]. A signal handler can reach nothing but a static.
+/// The `exec` of an [`ExecOnCrash`]. A signal handler can reach nothing but a static.
 static EXEC_ON_CRASH: OnceLock<Exec> = OnceLock::new();
 
 /// Takes the sockets that systemd passed in. Call this only once, before any file is opened.
@@ -72,7 +72,7 @@ pub(crate) fn set_environment(variables: &[(&str, &OsStr)]) {
 }
 
 /// Registers a socket of any family with the runtime, which then reports when it is ready.
-pub(crate) fn watched(socket: Socket) -> io::Result<AsyncFd<Socket>> {
+pub(crate) fn register_socket(socket: Socket) -> io::Result<AsyncFd<Socket>> {
     // SAFETY: a `Socket` owns its descriptor, which stays the same and open until it is dropped.
     Ok(unsafe { AsyncFd::register(socket) }?)
 }
@@ -139,7 +139,7 @@ impl Exec {
 }
 
 /// While this guard lives, a crash or an alarm runs an `exec` instead of ending the process.
-pub(crate) struct Parachute {
+pub(crate) struct ExecOnCrash {
     earlier_actions: Vec<(Signal, SigAction)>,
 }
 
@@ -149,7 +149,7 @@ extern "C" fn exec_on_crash(_: libc::c_int) {
     }
 }
 
-impl Parachute {
+impl ExecOnCrash {
     pub(crate) fn new(exec: Exec) -> io::Result<Self> {
         EXEC_ON_CRASH.get_or_init(|| exec);
         let flags = SaFlags::SA_NODEFER | SaFlags::SA_ONSTACK | SaFlags::SA_RESETHAND;
@@ -165,7 +165,7 @@ impl Parachute {
     }
 }
 
-impl Drop for Parachute {
+impl Drop for ExecOnCrash {
     fn drop(&mut self) {
         for (signal, before) in &self.earlier_actions {
             // SAFETY: this puts back the action that was in force before.

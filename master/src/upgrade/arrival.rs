@@ -15,7 +15,7 @@ use nix::unistd::{Pid, alarm};
 use super::exec::{self, FAILURE_VARIABLE, HAND_OVER_VARIABLE, UpgradeFds};
 use super::{UpgradeOutcome, hand_over};
 use crate::format::v1::HandOver;
-use crate::sys::os::{self, Exec, Parachute};
+use crate::sys::os::{self, Exec, ExecOnCrash};
 
 /// A minion gives up on a return after about 15 s.
 const DEADLINE_SECONDS: u32 = 8;
@@ -27,7 +27,7 @@ pub(crate) struct Arrival {
     fds: UpgradeFds,
     descriptors: HashMap<RawFd, OwnedFd>,
     /// This runs the old binary if the new one crashes or hangs.
-    parachute: Option<Parachute>,
+    exec_on_crash: Option<ExecOnCrash>,
 }
 
 /// What an [`Arrival`] gives up once there is no way back.
@@ -61,10 +61,10 @@ impl Arrival {
         let descriptors =
             os::handed_over(numbers.into_iter().chain([fds.hand_over, fds.old_binary]).collect())?;
 
-        let mut arrival = Self { hand_over, failure, fds, descriptors, parachute: None };
+        let mut arrival = Self { hand_over, failure, fds, descriptors, exec_on_crash: None };
         if arrival.failure.is_none() {
             let way_back = arrival.way_back("the new binary crashed or hung as it took over")?;
-            arrival.parachute = Some(Parachute::new(way_back)?);
+            arrival.exec_on_crash = Some(ExecOnCrash::new(way_back)?);
             alarm::set(DEADLINE_SECONDS);
         }
         // The kernel names a process after the path that it was run by.
@@ -79,7 +79,7 @@ impl Arrival {
 
     /// Runs the old binary, if there is one to go back to.
     pub(crate) fn fall_back(&self, cause: &anyhow::Error) {
-        if self.parachute.is_some()
+        if self.exec_on_crash.is_some()
             && let Ok(exec) = self.way_back(&format!("{cause:#}"))
         {
             alarm::cancel();

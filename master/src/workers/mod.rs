@@ -6,5 +6,5 @@ mod pool;
 mod processes;
 
 pub(crate) use client::WorkerClient;
-pub(crate) use pool::{Action, Death, Pool, Ticket, WorkerId};
+pub(crate) use pool::{Action, Death, Pool, Ticket, WorkerId, WorkerSummary};
 pub(crate) use processes::{Processes, WorkerEvent};

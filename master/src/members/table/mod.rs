@@ -57,9 +57,10 @@ enum LinkState {
 
 impl Leave {
     pub(super) fn new(notice: Notice, now: Timestamp) -> Self {
+        let longest = LONGEST_LEAVE.as_secs_f64();
         let length = notice
             .seconds
-            .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+            .and_then(|seconds| Duration::try_from_secs_f64(seconds.clamp(f64::MIN, longest)).ok())
             .unwrap_or(USUAL_LEAVE);
         Self {
             taken: now,
@@ -67,7 +68,7 @@ impl Leave {
                 .reason
                 .filter(|reason| !reason.is_empty())
                 .map(|reason| reason.chars().take(MAX_REASON).collect()),
-            expected_back: (!notice.permanent).then(|| now + length.min(LONGEST_LEAVE)),
+            expected_back: (!notice.permanent).then(|| now + length),
         }
     }
 }

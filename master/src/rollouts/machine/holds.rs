@@ -62,7 +62,9 @@ impl Rollout {
         self.clear_reverted_failures();
 
         let are_all_current = self.members.iter().all(|(id, member)| {
-            member.phase == Phase::Current && !conditions.awaits_check(id, member)
+            // A member that has not been checked since the abort may be owed the aborted change.
+            let is_known = !conditions.has_checks() || !member.revision.is_empty();
+            member.phase == Phase::Current && is_known && !conditions.awaits_check(id, member)
         });
         if are_all_current {
             self.lift_abort();

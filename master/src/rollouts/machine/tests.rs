@@ -374,6 +374,21 @@ fn an_abort_holds_though_no_member_has_yet_said_that_it_is_owed() {
 }
 
 #[test]
+fn an_abort_outlasts_a_restart_after_which_no_member_is_connected_yet() {
+    let mut fleet = Fleet::new(Policy::default());
+    fleet.run_rounds(1);
+    fleet.edit(0, Edit::Good);
+    fleet.rollouts[0].abort();
+
+    fleet.restart_master();
+    fleet.is_up = [false; MEMBERS];
+    fleet.run_rounds(1);
+    fleet.is_up = [true; MEMBERS];
+    fleet.run_rounds(3);
+    assert_eq!(fleet.restarts(), [0; 4]);
+}
+
+#[test]
 fn members_that_the_target_has_lost_keep_their_progress_for_a_while() {
     let mut fleet = after_a_failure();
     fleet.rollouts[0].refresh_matches(&[], fleet.now);

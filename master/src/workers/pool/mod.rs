@@ -66,6 +66,13 @@ pub(crate) enum Death {
     Killed,
 }
 
+pub(crate) struct WorkerSummary {
+    pub(crate) id: WorkerId,
+    pub(crate) state: WorkerState,
+    /// The latest generation that the worker has confirmed.
+    pub(crate) generation: Option<Generation>,
+}
+
 pub(crate) struct Pool {
     size: usize,
     generation: Generation,
@@ -224,11 +231,12 @@ impl Pool {
             .min()
     }
 
-    /// Returns each worker with its state, and the latest generation that it has confirmed.
-    pub(crate) fn workers(
-        &self,
-    ) -> impl Iterator<Item = (WorkerId, WorkerState, Option<Generation>)> {
-        self.workers.iter().map(|(id, worker)| (*id, worker.state(), worker.generation))
+    pub(crate) fn workers(&self) -> impl Iterator<Item = WorkerSummary> {
+        self.workers.iter().map(|(id, worker)| WorkerSummary {
+            id: *id,
+            state: worker.state(),
+            generation: worker.generation,
+        })
     }
 
     pub(crate) fn is_replacing(&self) -> bool {

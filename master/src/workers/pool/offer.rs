@@ -34,7 +34,7 @@ impl Pool {
     }
 
     /// Takes a worker's answer to an offer. Without a `refusal`, the worker holds the candidate.
-    pub(crate) fn considered(
+    pub(crate) fn offer_answered(
         &mut self,
         id: WorkerId,
         offer: u64,

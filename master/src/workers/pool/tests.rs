@@ -97,8 +97,8 @@ impl Simulation {
             Action::Verdict(ref verdict) => self.verdicts.push(verdict.clone()),
             Action::Confirmed(generation) => {
                 assert!(self.pool.count(WorkerState::Serving) > 0);
-                for (_, _, confirmed) in self.pool.workers() {
-                    assert!(confirmed.is_none_or(|confirmed| confirmed == generation));
+                for worker in self.pool.workers() {
+                    assert!(worker.generation.is_none_or(|confirmed| confirmed == generation));
                 }
                 self.confirmed = generation;
             }
@@ -152,7 +152,7 @@ impl Simulation {
             }
             Some(Message::Offer(number)) => match self.bad_offer {
                 Some(handler) => handler(self, id, number),
-                None => self.pool.considered(id, number, None, self.now),
+                None => self.pool.offer_answered(id, number, None, self.now),
             },
             Some(Message::Request(request)) if self.poison == Some(request) => {
                 self.kill(id, Death::Crashed);
@@ -391,7 +391,7 @@ fn a_withdrawn_request_does_not_pass_for_a_quick_one() {
 #[test]
 fn an_offer_that_workers_refuse_die_of_or_never_finish_is_refused_and_costs_no_request() {
     let handlers: [(OfferHandler, &str); 3] = [
-        (|sim, id, offer| sim.pool.considered(id, offer, Some("no".into()), sim.now), "no"),
+        (|sim, id, offer| sim.pool.offer_answered(id, offer, Some("no".into()), sim.now), "no"),
         (|sim, id, _| sim.kill(id, Death::Crashed), "died as they read it"),
         (|_, _, _| {}, "had not read it in 15 s"),
     ];
