@@ -1,8 +1,7 @@
-use std::os::unix::net::UnixStream;
-
 use bytes::{Bytes, BytesMut};
 use saltern_common::zmtp::{self, Decoder, Incoming, SocketType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpListener;
 
 use super::*;
 use crate::shared::testing::{live_config, on_hub_thread};
@@ -26,24 +25,19 @@ impl PublishPortWatcher for Watcher {
 }
 
 /// Returns the peer's end of a new connection, on which it has sent its handshake.
-async fn connect(
-    network: &Rc<Network>,
-    kind: ConnectionKind,
-    peer_type: SocketType,
-) -> tokio::net::UnixStream {
-    let (ours, theirs) = UnixStream::pair().unwrap();
-    ours.set_nonblocking(true).unwrap();
-    theirs.set_nonblocking(true).unwrap();
+async fn connect(network: &Rc<Network>, kind: ConnectionKind, peer_type: SocketType) -> TcpStream {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut peer = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+    let ours = listener.accept().await.unwrap().0.into_std().unwrap();
     let connection = Connection::new(ours.into(), kind).unwrap();
     connection.push(&[zmtp::handshake(kind.socket_type())]);
     network.serve(connection, None);
 
-    let mut peer = tokio::net::UnixStream::from_std(theirs).unwrap();
     peer.write_all(&zmtp::handshake(peer_type)).await.unwrap();
     peer
 }
 
-async fn read_message(peer: &mut tokio::net::UnixStream, own_type: SocketType) -> Vec<Bytes> {
+async fn read_message(peer: &mut TcpStream, own_type: SocketType) -> Vec<Bytes> {
     let mut decoder = Decoder::new(own_type);
     let mut buffer = BytesMut::new();
     loop {

@@ -1,12 +1,14 @@
 //! What a unit test needs to build one part without the rest.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytes::Bytes;
 use saltern_common::ipc::Snapshot;
 use saltern_config::{Files, Loaded, yaml};
 use tempfile::TempDir;
 use tokio::task::LocalSet;
+use tokio::time::timeout;
 
 use super::{LiveConfig, Running};
 use crate::sys::setup;
@@ -29,8 +31,9 @@ pub(crate) fn live_config(settings: &str) -> (LiveConfig, TempDir) {
     (LiveConfig::new(Running { loaded, snapshot, host: None, restored_from: None }), root)
 }
 
-/// Runs `test` on a runtime like the hub's.
+/// Runs `test` on a runtime like the hub's. A test that hangs fails.
 pub(crate) fn on_hub_thread(test: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    LocalSet::new().block_on(&runtime, test);
+    let test = async { timeout(Duration::from_secs(90), test).await };
+    LocalSet::new().block_on(&runtime, test).expect("gave up waiting");
 }
