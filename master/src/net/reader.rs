@@ -71,7 +71,8 @@ impl<'a> Reader<'a> {
                 connection.flush().await?;
                 reader.next().await?.ok_or(Fault::Io(io::ErrorKind::UnexpectedEof.into()))
             };
-            timeout(HANDSHAKE_DEADLINE, handshake)
+            // The task would otherwise keep room for this for as long as the connection lasts.
+            Box::pin(timeout(HANDSHAKE_DEADLINE, handshake))
                 .await
                 .map_err(|_| Fault::Slow("over its handshake"))??;
         }
@@ -105,7 +106,8 @@ impl<'a> Reader<'a> {
                 self.connection.read_state.borrow_mut().unread = BytesMut::new();
                 self.connection.readable().await?;
             } else {
-                self.wait_for_more().await?;
+                // This is rare, and would make the task of every idle connection larger.
+                Box::pin(self.wait_for_more()).await?;
             }
             let wanted = self.declared().min(self.share.allowance());
             match self.connection.read_now(wanted.saturating_sub(self.received())) {
