@@ -28,6 +28,7 @@ struct Denied;
 pub struct Control {
     stream: BufReader<UnixStream>,
     config_dir: PathBuf,
+    timeout: Duration,
 }
 
 impl Control {
@@ -39,7 +40,17 @@ impl Control {
             None => connect_by_path(config_dir, &salvaged.sock_dir)?,
         };
         stream.set_read_timeout(Some(ANSWER_TIMEOUT))?;
-        Ok(Self { stream: BufReader::new(stream), config_dir: config_dir.into() })
+        Ok(Self {
+            stream: BufReader::new(stream),
+            config_dir: config_dir.into(),
+            timeout: ANSWER_TIMEOUT,
+        })
+    }
+
+    /// Waits this long for each answer from now on.
+    pub fn set_timeout(&mut self, timeout: Duration) -> Result<()> {
+        self.timeout = timeout;
+        Ok(self.stream.get_ref().set_read_timeout(Some(timeout))?)
     }
 
     /// Sends a command and waits for its answer. If an upgrade closes the connection first, a
@@ -57,7 +68,8 @@ impl Control {
                 "the master was upgraded or restarted before it answered; \
                  see whether this took effect"
             );
-            *self = reconnected;
+            self.stream = reconnected.stream;
+            self.set_timeout(self.timeout)?;
             line = self.exchange(&request)?;
         }
         ensure!(!line.is_empty(), "the master stopped before it answered");

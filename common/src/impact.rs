@@ -36,6 +36,20 @@ pub struct Membership {
     pub left: Vec<MinionId>,
 }
 
+impl Impact {
+    /// Adds the impact on other minions.
+    pub fn merge(&mut self, other: Self) {
+        for (name, Membership { joined, left }) in other.nodegroups {
+            let membership = self.nodegroups.entry(name).or_default();
+            membership.joined.extend(joined);
+            membership.left.extend(left);
+        }
+        self.pillar.extend(other.pillar);
+        self.unknown.extend(other.unknown);
+        self.python.extend(other.python);
+    }
+}
+
 // These names were released, so they keep working.
 #[doc(hidden)]
 pub use ImpactQuery as Question;

@@ -1,6 +1,7 @@
 //! What the master and its workers say to each other. Both are always the same binary.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,11 +22,22 @@ pub enum Lane {
     /// Job returns. A minion discards a result that is not taken within about 15 s.
     Returns,
     SignIns,
+    /// Whatever has no lane of its own, or has yet to be recognised.
     General,
     /// Events from the bus, for the reactor. Nobody waits for a reply.
     Reactions,
     /// Requests for a file's place and hash, which make up most of a highstate.
     Lookups,
+    /// The requests of `salt` and the other commands, and those of the master itself.
+    Operators,
+    /// Lists of files, and the content of small files.
+    Files,
+    /// Chunks of large files.
+    Downloads,
+    Pillars,
+    Mine,
+    /// The slices in which the master works out whom a reload touches.
+    Impact,
 }
 
 /// The threads of one worker that serve some lanes, and no others.
@@ -35,11 +47,42 @@ pub enum ThreadGroup {
     Lookups,
     General,
     SignIns,
+    /// Work that may take long, and that nothing else must wait for.
+    Pillars,
 }
 
 impl Lane {
-    pub const ALL: [Self; 5] =
-        [Self::Returns, Self::SignIns, Self::General, Self::Reactions, Self::Lookups];
+    /// Every lane in the order of declaration, so that `lane as usize` is an index into this.
+    pub const ALL: [Self; 11] = [
+        Self::Returns,
+        Self::SignIns,
+        Self::General,
+        Self::Reactions,
+        Self::Lookups,
+        Self::Operators,
+        Self::Files,
+        Self::Downloads,
+        Self::Pillars,
+        Self::Mine,
+        Self::Impact,
+    ];
+
+    /// Returns the lane for a minion's command.
+    pub fn of_command(command: &[u8]) -> Self {
+        match command {
+            b"_return" | b"_saltern_leave" => Self::Returns,
+            b"_file_hash" | b"_file_hash_and_stat" | b"_file_find" => Self::Lookups,
+            b"_serve_file"
+            | b"_file_envs"
+            | b"_file_list"
+            | b"_dir_list"
+            | b"_file_list_emptydirs"
+            | b"_symlink_list" => Self::Files,
+            b"_pillar" => Self::Pillars,
+            b"_mine" | b"_mine_get" | b"_mine_delete" | b"_mine_flush" => Self::Mine,
+            _ => Self::General,
+        }
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -48,6 +91,12 @@ impl Lane {
             Self::General => "general",
             Self::Reactions => "reactions",
             Self::Lookups => "lookups",
+            Self::Operators => "operators",
+            Self::Files => "files",
+            Self::Downloads => "downloads",
+            Self::Pillars => "pillars",
+            Self::Mine => "mine",
+            Self::Impact => "impact",
         }
     }
 
@@ -56,14 +105,18 @@ impl Lane {
             Self::Returns => ThreadGroup::Returns,
             Self::Lookups => ThreadGroup::Lookups,
             Self::SignIns => ThreadGroup::SignIns,
-            Self::General | Self::Reactions => ThreadGroup::General,
+            Self::General | Self::Reactions | Self::Operators | Self::Files | Self::Downloads => {
+                ThreadGroup::General
+            }
+            Self::Pillars | Self::Mine | Self::Impact => ThreadGroup::Pillars,
         }
     }
 }
 
 impl ThreadGroup {
     /// Every group in the order of declaration, so that `group as usize` is an index into this.
-    pub const ALL: [Self; 4] = [Self::Returns, Self::Lookups, Self::General, Self::SignIns];
+    pub const ALL: [Self; 5] =
+        [Self::Returns, Self::Lookups, Self::General, Self::SignIns, Self::Pillars];
 
     pub fn threads(self) -> usize {
         if self.takes_batches() { 1 } else { 2 }
@@ -79,7 +132,7 @@ impl ThreadGroup {
         match self {
             Self::Returns | Self::Lookups => 32,
             Self::SignIns => 8,
-            Self::General => 1,
+            Self::General | Self::Pillars => 1,
         }
     }
 
@@ -89,6 +142,15 @@ impl ThreadGroup {
         if self == Self::SignIns { 5 * BATCH_TIME } else { BATCH_TIME }
     }
 }
+
+/// Returns whether a command reads a minion's mine and writes it back. One minion's such requests
+/// must be handled one after the other.
+pub fn updates_mine(command: &[u8]) -> bool {
+    matches!(command, b"_mine" | b"_mine_delete" | b"_mine_flush")
+}
+
+/// A request or a reply of up to this many bytes needs no share of any budget.
+pub const SMALL_MESSAGE: usize = 64 << 10;
 
 /// How many jids, a microsecond apart, are reserved for the jobs that one event may start.
 pub const JOBS_PER_EVENT: u32 = 64;
@@ -172,6 +234,8 @@ pub struct Request {
     /// Whether the request is from the master itself, and so needs no key.
     pub is_own: bool,
     pub payload: Bytes,
+    /// The file that holds the payload in its place, if the master had no memory to spare.
+    pub spooled: Option<PathBuf>,
     /// What the plug-in host has said so far, by the topic of the [`Question`].
     pub answers: BTreeMap<String, Answer>,
 }
@@ -289,6 +353,8 @@ pub enum Effect {
         minion: MinionId,
         key: Secret,
     },
+    /// The request was not handled, and is to wait in this lane instead.
+    Redirect(Lane),
 }
 
 /// A job to send out, and the minions that it is for.

@@ -1,6 +1,7 @@
 //! Minion ids that are safe to use as file names.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,9 +10,10 @@ use crate::Value;
 /// This leaves room in a 255-byte file name for the `.p` that the cache appends.
 const MAX_LEN: usize = 253;
 
-/// A minion's id, known to name one visible file directly inside a directory.
+/// A minion's id, known to name one visible file directly inside a directory. Clones share
+/// their text.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct MinionId(String);
+pub struct MinionId(Arc<str>);
 
 #[derive(Debug, thiserror::Error)]
 #[error(

@@ -43,18 +43,41 @@ pub fn measure(input: &[u8]) -> Result<usize, Error> {
 /// off after that string.
 pub fn peek<'a>(input: &'a [u8], path: &[&str]) -> Option<&'a [u8]> {
     let mut reader = Reader::new(input);
-    for wanted in path {
-        let Token::Map(mut entries) = reader.token().ok()? else { return None };
-        loop {
-            entries = entries.checked_sub(1)?;
-            let Token::Raw(key) = reader.token().ok()? else { return None };
-            if key == wanted.as_bytes() {
-                break;
-            }
-            reader.skip().ok()?;
-        }
+    if !reader.descend(path).ok()? {
+        return None;
     }
     if let Token::Raw(found) = reader.token().ok()? { Some(found) } else { None }
+}
+
+/// Returns whether `input` begins a map that has this key. The input may be cut off after the key.
+pub fn has_key(input: &[u8], key: &str) -> bool {
+    Reader::new(input).descend(&[key]) == Ok(true)
+}
+
+/// Decodes the value at `path`, or returns nil if there is none. If that value is a map, the text
+/// keys for which `is_wanted` is false are left out, and their values are never built.
+pub fn decode_part(
+    input: &[u8],
+    path: &[&str],
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<Value, Error> {
+    let mut reader = Reader::new(input);
+    if !reader.descend(path)? {
+        return Ok(Value::Nil);
+    }
+    let start = reader.rest;
+    let Token::Map(len) = reader.token()? else { return Reader::new(start).value(path.len()) };
+    let depth = path.len() + 1;
+    let mut part = Map::new();
+    for _ in 0..len {
+        let key = reader.key(depth)?;
+        if key.as_str().is_none_or(&is_wanted) {
+            part.insert(key, reader.value(depth)?);
+        } else {
+            reader.skip()?;
+        }
+    }
+    Ok(part.into())
 }
 
 pub fn encode(value: &Value) -> Vec<u8> {
@@ -167,6 +190,28 @@ impl<'a> Reader<'a> {
             Value::List(_) | Value::Map(_) => Err(Error::Malformed),
             key => Ok(key),
         }
+    }
+
+    /// Moves to the value at `path` through nested maps, and returns whether there is one.
+    fn descend(&mut self, path: &[&str]) -> Result<bool, Error> {
+        for wanted in path {
+            if !self.find_entry(wanted)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn find_entry(&mut self, wanted: &str) -> Result<bool, Error> {
+        let Token::Map(len) = self.token()? else { return Ok(false) };
+        for _ in 0..len {
+            let Token::Raw(key) = self.token()? else { return Ok(false) };
+            if key == wanted.as_bytes() {
+                return Ok(true);
+            }
+            self.skip()?;
+        }
+        Ok(false)
     }
 
     fn skip(&mut self) -> Result<(), Error> {
@@ -287,5 +332,16 @@ mod tests {
         );
         assert_eq!(peek(&packed[..packed.len() - 3], &["load", "cmd"]), Some(&b"go"[..]));
         assert_eq!(peek(&packed, &["cmd"]), None);
+        assert!(has_key(&packed[..12], "load") && !has_key(&packed, "cmd"));
+    }
+
+    #[test]
+    fn a_part_has_the_wanted_keys_and_those_that_are_not_text() {
+        let grains = map! { "os" => "Debian", 7 => "seven", "disks" => map! { "sda" => 1 } };
+        let packed = encode_map(&map! { "pillar" => 1, "grains" => grains });
+        let part = |path: &[&str]| decode_part(&packed, path, |key| key == "os").unwrap();
+        assert_eq!(part(&["grains"]), map! { "os" => "Debian", 7 => "seven" }.into());
+        assert_eq!(part(&["pillar"]), 1.into());
+        assert_eq!(part(&["mine"]), Value::Nil);
     }
 }

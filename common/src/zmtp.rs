@@ -292,6 +292,16 @@ pub fn leading_frame(body: &[u8]) -> Bytes {
     out.freeze()
 }
 
+/// Returns a message without its last part, which has `last_len` bytes and is to be written next.
+pub fn message_head(leading: &[Bytes], last_len: usize) -> Bytes {
+    let mut out = BytesMut::new();
+    for part in leading {
+        put_frame(&mut out, MORE, part);
+    }
+    put_header(&mut out, 0, last_len);
+    out.freeze()
+}
+
 pub fn subscribe(topic: &[u8]) -> Bytes {
     command("SUBSCRIBE", topic)
 }
@@ -311,14 +321,18 @@ fn command(name: &str, data: &[u8]) -> Bytes {
 }
 
 fn put_frame(out: &mut BytesMut, flags: u8, body: &[u8]) {
-    match u8::try_from(body.len()) {
+    put_header(out, flags, body.len());
+    out.put_slice(body);
+}
+
+fn put_header(out: &mut BytesMut, flags: u8, len: usize) {
+    match u8::try_from(len) {
         Ok(len) => out.put_slice(&[flags, len]),
         Err(_) => {
             out.put_u8(flags | LONG);
-            out.put_u64(body.len() as u64);
+            out.put_u64(len as u64);
         }
     }
-    out.put_slice(body);
 }
 
 #[cfg(test)]

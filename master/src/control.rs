@@ -11,19 +11,22 @@ pub use saltern_protocol::{self as protocol, locator, parse, socket_path};
 use saltern_protocol::{CONTROL_SOCKET, Command, UpgradeReport};
 use saltern_store::disk::PRIVATE_FILE;
 use serde_json::{Value as Json, json};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::api::{Api, Principal};
 use crate::net::accept_local;
 use crate::sys::inherited_fds::InheritedFds;
+use crate::sys::turns;
 
 /// The name of the second, abstract address among the inherited descriptors.
 const LOCATOR: &str = "locator";
 const MAX_LINE: u64 = 64 << 10;
 const IDLE_DEADLINE: Duration = Duration::from_secs(300);
+/// How often a command that is at work looks whether its client is still there.
+const HANG_UP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// This is done before root is given up, because a client can see who began to listen.
 pub(crate) fn bind_locator(fds: &mut InheritedFds, config_dir: &Path) -> io::Result<()> {
@@ -75,24 +78,48 @@ async fn converse(api: Api, mut stream: UnixStream) -> io::Result<()> {
         if line.trim_ascii().is_empty() {
             continue;
         }
-        let answer = match run(&api, principal, &line, stream.get_ref()).await {
-            Ok(answer) => answer,
-            Err(error) => json!({ "error": format!("{error:#}") }),
+        let answer = tokio::select! {
+            answer = run(&api, principal, &line, stream.get_ref()) => answer,
+            () = hung_up(stream.get_ref()) => return Ok(()),
         };
-        send(stream.get_mut(), answer).await?;
+        let line = answer.unwrap_or_else(|error| line_of(json!({ "error": format!("{error:#}") })));
+        write(stream.get_mut(), &line).await?;
     }
 }
 
-async fn run(api: &Api, principal: Principal, line: &[u8], stream: &UnixStream) -> Result<Json> {
+/// Returns the line that answers a command.
+async fn run(api: &Api, principal: Principal, line: &[u8], stream: &UnixStream) -> Result<String> {
     let command = parse(line)?;
     let connection = match command {
         Command::Upgrade {} => Some(stream.as_fd().try_clone_to_owned()?),
         _ => None,
     };
-    Ok(serde_json::to_value(api.call(principal, command, connection).await?)?)
+    let answer = api.call(principal, command, connection).await?;
+    let may_be_large = answer.may_be_large();
+    let encode = move || Ok(line_of(serde_json::to_value(answer)?));
+    if may_be_large { turns::aside(encode).await } else { encode() }
 }
 
-async fn send(stream: &mut UnixStream, mut answer: Json) -> io::Result<()> {
+/// Returns once the client has closed both directions. One that has only stopped writing, as a
+/// pipe into `socat` does, still wants its answer.
+async fn hung_up(stream: &UnixStream) {
+    loop {
+        sleep(HANG_UP_INTERVAL).await;
+        if stream.ready(Interest::WRITABLE).await.is_ok_and(|ready| ready.is_write_closed()) {
+            return;
+        }
+    }
+}
+
+fn line_of(mut answer: Json) -> String {
     answer["version"] = protocol::VERSION.into();
-    timeout(IDLE_DEADLINE, stream.write_all(format!("{answer}\n").as_bytes())).await?
+    format!("{answer}\n")
+}
+
+async fn send(stream: &mut UnixStream, answer: Json) -> io::Result<()> {
+    write(stream, &line_of(answer)).await
+}
+
+async fn write(stream: &mut UnixStream, line: &str) -> io::Result<()> {
+    timeout(IDLE_DEADLINE, stream.write_all(line.as_bytes())).await?
 }

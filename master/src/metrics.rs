@@ -1,17 +1,27 @@
 //! What the master counts as it happens. The gauges are read off the hub at each scrape.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
+use saltern_common::lock;
 use saltern_protocol::Outcome;
 
 use crate::sys::throttle::Throttle;
+use crate::sys::turns::Turn;
 
 pub(crate) type Label = [(&'static str, String); 1];
+
+/// The kinds of things that are counted when they are refused or cannot be delivered.
+const DROPPED_KINDS: [&str; 9] =
+    ["abandoned", "connection", "event", "job", "reaction", "record", "request", "return", "run"];
+const TURN_BUCKETS: [f64; 8] = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 1.0];
+/// The longest turn is remembered for at least this long, so that a scrape cannot miss it.
+const TURN_MEMORY: Duration = Duration::from_secs(60);
 
 /// Clones share their counts.
 #[derive(Clone)]
@@ -24,7 +34,31 @@ pub(crate) struct Metrics {
     reloads: Family<Label, Counter>,
     dropped: Family<Label, Counter>,
     rollout_steps: Family<Label, Counter>,
+    turn_cpu: Histogram,
+    longest_turn: Arc<Mutex<RecentMaximum>>,
     log_throttle: Arc<Throttle>,
+}
+
+/// The greatest value of the present period and of the one before.
+#[derive(Default)]
+struct RecentMaximum {
+    period_began: Option<Instant>,
+    present: Duration,
+    before: Duration,
+}
+
+impl RecentMaximum {
+    fn add(&mut self, value: Duration, now: Instant) {
+        if self.period_began.is_none_or(|began| now >= began + TURN_MEMORY) {
+            self.period_began = Some(now);
+            self.before = std::mem::take(&mut self.present);
+        }
+        self.present = self.present.max(value);
+    }
+
+    fn get(&self) -> Duration {
+        self.present.max(self.before)
+    }
 }
 
 impl Metrics {
@@ -38,10 +72,12 @@ impl Metrics {
             reloads: Family::default(),
             dropped: Family::default(),
             rollout_steps: Family::default(),
+            turn_cpu: Histogram::new(TURN_BUCKETS),
+            longest_turn: Arc::default(),
             log_throttle: Arc::default(),
         };
         // An alert on a rise needs a series that is there from the start.
-        for kind in ["connection", "event", "job", "reaction", "record", "request", "run"] {
+        for kind in DROPPED_KINDS {
             metrics.dropped(kind);
         }
         metrics
@@ -50,6 +86,11 @@ impl Metrics {
     pub(crate) fn answered(&self, command: String, latency: Duration) {
         self.requests.get_or_create(&[("command", command)]).inc();
         self.latency.observe(latency.as_secs_f64());
+    }
+
+    pub(crate) fn turn_ended(&self, turn: &Turn) {
+        self.turn_cpu.observe(turn.cpu.as_secs_f64());
+        lock(&self.longest_turn).add(turn.length, turn.began);
     }
 
     pub(crate) fn reloaded(&self, outcome: Outcome) {
@@ -82,6 +123,16 @@ impl Metrics {
             "From a request's arrival to its reply",
             self.latency.clone(),
         );
+        registry.register(
+            "io_longest_turn_seconds",
+            "The longest turn of the I/O thread in the last one to two minutes",
+            ConstGauge::new(lock(&self.longest_turn).get().as_secs_f64()),
+        );
+        registry.register(
+            "io_turn_cpu_seconds",
+            "The CPU time of each turn of the I/O thread",
+            self.turn_cpu.clone(),
+        );
         registry.register("rollout_steps", "Steps of rollouts", self.rollout_steps.clone());
         registry.register("reloads", "Reloads, by result", self.reloads.clone());
         registry.register("jobs_published", "Jobs published", self.jobs.clone());
@@ -96,5 +147,21 @@ impl Metrics {
             "What was refused, or could not be delivered",
             self.dropped.clone(),
         );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_turn_is_shown_for_a_whole_period_and_then_forgotten() {
+        let start = Instant::now();
+        let mut longest = RecentMaximum::default();
+        let shown = [(0, 1), (59, 30), (60, 2), (119, 1), (120, 1)].map(|(second, millis)| {
+            longest.add(Duration::from_millis(millis), start + Duration::from_secs(second));
+            longest.get().as_millis()
+        });
+        assert_eq!(shown, [1, 30, 30, 30, 2]);
     }
 }

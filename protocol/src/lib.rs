@@ -21,8 +21,8 @@ pub use reload::{Generations, HistoryEntry, Outcome, ReloadReport};
 pub use rollout_states::{MemberState, RolloutState};
 pub use rollouts::{RolloutJob, RolloutList, RolloutMember, RolloutStatus};
 pub use status::{
-    CrashLoop, PythonStatus, RemoteStatus, Remotes, ReturnerStatus, ServiceStatus, Status,
-    WorkerState, WorkerStatus, Workers,
+    CrashLoop, Progress, PythonStatus, RemoteStatus, Remotes, ReturnerStatus, ServiceStatus,
+    Status, WorkerState, WorkerStatus, Workers,
 };
 pub use upgrade::UpgradeReport;
 

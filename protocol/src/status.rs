@@ -37,6 +37,9 @@ pub struct Status {
     pub keys_error: Option<String>,
     /// The master's own files that it found damaged, and moved out of the way.
     pub set_aside: Vec<PathBuf>,
+    /// How far a dry run of a reload has got with the minions, if one is at work.
+    #[serde(default)]
+    pub dry_run: Option<Progress>,
     /// How many events have been dropped since the start because a reader had fallen behind.
     pub events_dropped: u64,
     pub minions_connected: usize,
@@ -44,6 +47,12 @@ pub struct Status {
     pub requests_in_flight: usize,
     /// How many requests wait for a worker, by kind of request.
     pub queued: BTreeMap<String, usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Progress {
+    pub done: usize,
+    pub total: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ mod syntax;
 use std::io;
 
 pub use error::Error;
-pub use pillar::{Compiled, Request, compile, compile_with_git, merge};
+pub use pillar::{Compiled, Request, TopMatches, compile, compile_with_git, merge, top_matches};
 pub use reaction::{Rendered, refusable_prints, render_reaction, vet_reaction};
 pub use sls::first_use_of_python;
 pub use syntax::{Syntax, jinja_syntax_error};

@@ -57,7 +57,8 @@ impl JobCache {
     /// The first return of a minion stands; a later one changes nothing.
     pub fn save_return(&self, jid: &Jid, minion: &MinionId, load: &Map) -> Result<()> {
         let dir = self.dir(jid)?;
-        if dir.join(NO_CACHE).is_file() {
+        let is_stored = dir.join(minion.as_str()).join("return.p").exists();
+        if is_stored || dir.join(NO_CACHE).is_file() {
             return Ok(());
         }
         let add = |name, packed: &[u8]| {
@@ -68,6 +69,11 @@ impl JobCache {
         }
         add("return.p", &msgpack::encode_map(&load.pick(&["return", "retcode", "success"])))?;
         Ok(())
+    }
+
+    pub fn remove(&self, jid: &Jid) -> Result<()> {
+        let dir = self.dir(jid)?;
+        fs::remove_dir_all(&dir).if_present(&dir).map(drop)
     }
 
     pub fn save_end_time(&self, jid: &Jid, time: &str) -> Result<()> {

@@ -91,6 +91,16 @@ impl<'a> KeyStore<'a> {
         Ok(ids)
     }
 
+    /// Says whether [`accepted`](Self::accepted) would list this id, without listing any other.
+    pub fn is_accepted(self, id: &MinionId) -> Result<bool> {
+        let path = self.path(KeyState::Accepted, id);
+        let is_there = fs::symlink_metadata(&path).if_present(&path)?.is_some();
+        if !is_there {
+            self.accepted_dir()?;
+        }
+        Ok(is_there)
+    }
+
     /// Fails, with a remedy, if the directory of accepted keys is missing.
     pub fn accepted_dir(self) -> Result<Metadata> {
         let dir = self.dir(KeyState::Accepted);

@@ -14,11 +14,13 @@ pub mod user_keys;
 
 mod batches;
 mod jobs;
+mod key_watch;
 mod keys;
 mod minion_data;
 
 pub use batches::BatchStore;
 pub use disk::{Error, Result};
 pub use jobs::JobCache;
+pub use key_watch::{KeyChanges, KeyWatch};
 pub use keys::{KeyState, KeyStore, ROTATION_REQUEST};
 pub use minion_data::{Environments, Kind, MinionData};

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use saltern_common::target::DataKeys;
 use saltern_common::{Map, MinionId, Series, Value, map, msgpack};
 
 use crate::disk::{self, Draft, PRIVATE_FILE, Result};
@@ -10,7 +11,7 @@ use crate::disk::{self, Draft, PRIVATE_FILE, Result};
 /// For each minion, the pillars of this many environments are kept beside its own.
 const MAX_PILLARENVS: usize = 16;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kind {
     Grains,
     Pillar,
@@ -18,6 +19,8 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub const ALL: [Self; 3] = [Self::Grains, Self::Pillar, Self::Mine];
+
     fn name(self) -> &'static str {
         match self {
             Self::Grains => "grains",
@@ -185,7 +188,7 @@ impl<'a> MinionData<'a> {
 
     fn remove_own_files(self, id: &MinionId) -> Result<()> {
         for series in [Series::V3006, Series::V3008] {
-            for kind in [Kind::Grains, Kind::Pillar, Kind::Mine] {
+            for kind in Kind::ALL {
                 disk::remove(&Self { series, ..self }.path(kind, id))?;
             }
         }
@@ -197,16 +200,32 @@ impl<'a> MinionData<'a> {
     /// Takes `kind` out of the bytes of the file at its [`path`](Self::path).
     pub fn unpack(self, kind: Kind, id: &MinionId, content: &[u8]) -> Result<Value> {
         let stored = disk::unpack(&self.path(kind, id), content)?;
-        let shares_file = self.series == Series::V3006 && kind != Kind::Mine;
-        Ok(if shares_file {
+        Ok(if self.shares_file(kind) {
             stored.into_map().unwrap_or_default().take(kind.name())
         } else {
             stored
         })
     }
 
+    /// Reads only these top-level keys, which costs far less than the whole.
+    pub fn read_part(self, kind: Kind, id: &MinionId, keys: &DataKeys) -> Result<Value> {
+        let path = self.path(kind, id);
+        let content = disk::read(&path)?.unwrap_or_default();
+        if content.is_empty() {
+            return Ok(Value::Nil);
+        }
+        let section: &[&str] = if self.shares_file(kind) { &[kind.name()] } else { &[] };
+        msgpack::decode_part(&content, section, |key| keys.contains(key))
+            .map_err(|error| disk::Error::other(&path, error))
+    }
+
     fn read(self, kind: Kind, id: &MinionId) -> Result<Value> {
-        self.unpack(kind, id, &disk::read(&self.path(kind, id))?.unwrap_or_default())
+        self.read_part(kind, id, &DataKeys::All)
+    }
+
+    /// Whether grains and pillar are two sections of one file.
+    fn shares_file(self, kind: Kind) -> bool {
+        self.series == Series::V3006 && kind != Kind::Mine
     }
 
     fn write(self, kind: Kind, id: &MinionId, packed: &[u8]) -> Result<()> {

@@ -8,13 +8,14 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::crypto::{self, HashType, PrivateKey, SealingKey, Secret};
 use saltern_common::event::Event;
-use saltern_common::ipc::{self, Answer, Effect, Generation, Question};
+use saltern_common::ipc::{self, Answer, Effect, Generation, Lane, Question};
 use saltern_common::{Map, msgpack};
 use saltern_config::Config;
 use saltern_store::{JobCache, KeyStore, MinionData, key_change};
 
 use crate::files::{FileCache, RootGuard};
 use crate::fleet::Fleet;
+use crate::impact::LatestComparison;
 use crate::session::SessionCache;
 
 /// One generation of the settings. What is cached under those settings is dropped with them.
@@ -27,6 +28,7 @@ pub(crate) struct Snapshot {
     pub(crate) key_signatures: BTreeMap<String, String>,
     pub(crate) files: FileCache,
     pub(crate) pillar_root_guard: RootGuard,
+    pub(crate) comparison: LatestComparison,
 }
 
 pub(crate) struct Keys {
@@ -49,6 +51,8 @@ pub(crate) struct Context<'a> {
     pub(crate) stamp: Timestamp,
     /// What the plug-in host has answered for this request so far, by topic.
     pub(crate) answers: &'a BTreeMap<String, Answer>,
+    /// The lane in which the request has waited.
+    pub(crate) lane: Lane,
     /// Whether other requests of the same batch wait for this one.
     pub(crate) others_wait: bool,
     /// What the master is to do, once, when the handler has finished.
@@ -62,6 +66,8 @@ pub(crate) enum Deferred {
     UntilAnswered(Question),
     #[error("waiting for the rest of its batch")]
     UntilAlone,
+    #[error("waiting in the wrong lane")]
+    ToLane(Lane),
 }
 
 impl Snapshot {
@@ -76,6 +82,7 @@ impl Snapshot {
             key_signatures: sent.key_signatures,
             files: FileCache::default(),
             pillar_root_guard: RootGuard::default(),
+            comparison: LatestComparison::default(),
         })
     }
 }

@@ -1,17 +1,19 @@
 //! From a request's bytes to its handler, by fixed lists of commands.
 
+use std::fs;
 use std::panic::{self, AssertUnwindSafe};
 
 use anyhow::{Context as _, Result, bail};
-use saltern_common::ipc::{Effect, Lane, Request, Response};
+use saltern_common::ipc::{self, Effect, Lane, Request, Response};
 use saltern_common::{Map, Value, map, msgpack};
+use saltern_store::disk::At;
 
 use crate::context::{Context, Deferred, Keys, Snapshot};
 use crate::fleet::Fleet;
 use crate::session::{self, Caller};
 use crate::{
-    events, files, logins, members, mine, options, peers, pillar, publish, reactions, returns,
-    runners, services, sign_in,
+    events, files, impact, logins, members, mine, options, peers, pillar, publish, reactions,
+    returns, runners, services, sign_in,
 };
 
 const PROTOCOL_VERSION: i64 = 3;
@@ -38,7 +40,9 @@ const CLEAR: &[(&str, ClearHandler)] = &[
 const OWN: &[(&str, ClearHandler)] = &[
     ("select", members::select),
     ("publish", publish::for_master),
+    ("withdraw", publish::withdraw),
     ("fingerprints", services::fingerprints),
+    ("impact", impact::assess_slice),
 ];
 
 /// The commands of accepted minions.
@@ -85,6 +89,7 @@ pub(crate) fn respond(
         fleet,
         stamp: request.stamp,
         answers: &request.answers,
+        lane: request.lane,
         others_wait,
         effects: Vec::new(),
     };
@@ -98,6 +103,10 @@ pub(crate) fn respond(
             return Some(Response { question: Some(question), ..Response::default() });
         }
         Err(Ok(Deferred::UntilAlone)) => return None,
+        Err(Ok(Deferred::ToLane(lane))) => {
+            context.effects.push(Effect::Redirect(lane));
+            None
+        }
         Err(Err(error)) => {
             // Until the command is known, this may be any stranger, who must not fill the log.
             let level =
@@ -126,7 +135,10 @@ fn answer(
         reactions::react(context, &request.payload)?;
         return Ok(None);
     }
-    let envelope = msgpack::decode_map(&request.payload)?;
+    let envelope = match &request.spooled {
+        Some(path) => msgpack::decode_map(&fs::read(path).at(path)?)?,
+        None => msgpack::decode_map(&request.payload)?,
+    };
     if request.is_own {
         return answer_master(context, envelope, command).map(Some);
     }
@@ -140,7 +152,7 @@ fn answer(
     }
     match envelope.text("enc") {
         Some("clear") => answer_clear(context, envelope, command).map(Some),
-        Some("aes") => answer_sealed(context, request, &envelope, command),
+        Some("aes") => answer_sealed(context, request, envelope, command),
         _ => bail!("the envelope is neither clear nor sealed"),
     }
 }
@@ -174,10 +186,11 @@ fn answer_clear(
 fn answer_sealed(
     context: &mut Context<'_>,
     request: &Request,
-    envelope: &Map,
+    envelope: Map,
     command: &mut &'static str,
 ) -> Result<Option<Value>> {
-    let (caller, load) = session::authenticate(context, envelope)?;
+    let (caller, load) = session::authenticate(context, &envelope)?;
+    drop(envelope);
     if request.session_unknown {
         context.effects.push(Effect::LearnSession {
             minion: caller.id.clone(),
@@ -193,6 +206,7 @@ fn answer_sealed(
         return caller.seal(&Map::new().into()).map(Some);
     };
     *command = name;
+    ensure_right_lane(request.lane, name)?;
 
     let result = match handler(context, &caller, load) {
         Ok(result) => result,
@@ -211,6 +225,16 @@ fn answer_sealed(
         "_pillar" => caller.seal_privately(context, result).map(Some),
         _ => caller.seal(&result).map(Some),
     }
+}
+
+/// The master chooses a lane from the first bytes of a request, and needs the minion's session key
+/// even for that. So a request may have come by a lane where it would hold up others.
+fn ensure_right_lane(lane: Lane, command: &str) -> Result<(), Deferred> {
+    let right = Lane::of_command(command.as_bytes());
+    let is_download = lane == Lane::Downloads && right == Lane::Files;
+    // An update of the mine is quick, and would lose its place among that minion's others.
+    let stays = lane == right || is_download || ipc::updates_mine(command.as_bytes());
+    if stays { Ok(()) } else { Err(Deferred::ToLane(right)) }
 }
 
 fn find_handler<H: Copy>(table: &[(&'static str, H)], load: &Map) -> Option<(&'static str, H)> {

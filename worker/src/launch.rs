@@ -61,13 +61,13 @@ pub(crate) fn launch(
         return Ok(Err(Refusal::Invalid("`fun` and `arg` do not describe calls".into())));
     };
 
-    let accepted = context.fleet.accepted(context.config)?;
+    let Context { fleet, config, .. } = *context;
     // With no data to go by, any minion may find that it matches.
-    let lacks_data = target.needs_data() && !context.config.minion_data_cache;
+    let lacks_data = target.needs_data() && !config.minion_data_cache;
     let minions = if lacks_data {
-        accepted.to_vec()
+        fleet.accepted(config)?.iter().cloned().collect()
     } else {
-        context.fleet.select_among(context.config, &target, &accepted)
+        fleet.select(config, &target)?.ids.clone()
     };
 
     let blacklist = &context.config.publisher_acl_blacklist;
@@ -90,7 +90,8 @@ pub(crate) fn launch(
     if minions.is_empty() {
         return Ok(Ok(reply));
     }
-    let is_accepted = |id: &str| accepted.binary_search_by(|known| known.as_str().cmp(id)).is_ok();
+    let accepted = fleet.accepted_for(config, &target)?;
+    let is_accepted = |id: &str| MinionId::parse(id).is_ok_and(|id| accepted.contains(&id));
     let missing: Value = target.listed().into_iter().filter(|id| !is_accepted(id)).collect();
     reply.set("jid", jid.as_str());
     reply.set("missing", missing);

@@ -9,8 +9,8 @@
 //! every command, and the module that serves it. Handlers share `access`, `fleet`, `launch` and
 //! `plugin_host`.
 //!
-//! The other public functions run the same code with no worker: for `saltern check`, for
-//! `saltern pillar`, and for the process that finds the `impact` of a reload.
+//! The other public functions run the same code with no worker: for `saltern check` and
+//! `saltern pillar`.
 
 mod access;
 mod autosign;

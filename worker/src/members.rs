@@ -30,15 +30,21 @@ pub(crate) fn leave(context: &mut Context<'_>, caller: &Caller, load: Map) -> Re
     Ok(true.into())
 }
 
-/// The master asks for the accepted minions of each of `targets`.
+/// The master asks for the accepted minions of each of `targets`. Where it has sent the `digest` of
+/// the matches that it knows, and they are still the same, the list is left out.
 pub(crate) fn select(context: &mut Context<'_>, load: Map) -> Result<Value> {
     let config = context.config;
     let mut selections = Vec::new();
-    for target in load.field("targets").as_list().unwrap_or_default() {
-        let kind = target.field("kind").as_str().unwrap_or("glob");
+    for asked in load.field("targets").as_list().unwrap_or_default() {
+        let kind = asked.field("kind").as_str().unwrap_or("glob");
         let target =
-            Target::parse(kind, target.field("target"), ParseOptions::new(&config.nodegroups))?;
-        selections.push(context.fleet.select(config, &target)?.iter().collect::<Value>());
+            Target::parse(kind, asked.field("target"), ParseOptions::new(&config.nodegroups))?;
+        let selection = context.fleet.select(config, &target)?;
+        let mut answer = map! { "digest" => selection.digest() };
+        if asked.field("digest").as_str() != Some(selection.digest()) {
+            answer.set("minions", selection.ids.iter().collect::<Value>());
+        }
+        selections.push(answer.into());
     }
-    Ok(map! { "minions" => selections }.into())
+    Ok(map! { "selections" => Value::List(selections) }.into())
 }

@@ -2,9 +2,12 @@
 //!
 //! The master sends one minion's updates one at a time, so none is lost between read and write.
 
+use std::collections::{HashMap, HashSet};
+
 use anyhow::{Context as _, Result};
-use saltern_common::target::{ParseOptions, Target};
-use saltern_common::{Map, MinionId, Value, map, python};
+use saltern_common::target::{DataKeys, ParseOptions, Target};
+use saltern_common::{Map, MinionId, Value, python};
+use saltern_store::Kind;
 
 use crate::context::Context;
 use crate::session::Caller;
@@ -63,6 +66,8 @@ pub(crate) fn get(context: &mut Context<'_>, caller: &Caller, load: Map) -> Resu
         }
         _ => (Vec::new(), false),
     };
+    let mut seen = HashSet::new();
+    functions.retain(|function| seen.insert(function.clone()));
     functions.retain(|function| context.config.mine_get.allows(caller.id.as_str(), function));
     let kind = load.text("tgt_type").or(load.text("expr_form")).unwrap_or("glob").to_lowercase();
     let options =
@@ -74,39 +79,55 @@ pub(crate) fn get(context: &mut Context<'_>, caller: &Caller, load: Map) -> Resu
         return Ok(found.into());
     };
 
-    for id in context.fleet.select(context.config, &target)? {
-        let mine = stored(context, &id);
-        for function in &functions {
-            let Some(value) =
-                mine.get(function.as_str()).and_then(|entry| visible(context, caller, entry))
-            else {
-                continue;
-            };
-            let mut entry = map! { &id => value };
-            if by_function {
-                entry = map! { function => entry };
+    let wanted = DataKeys::These(functions.iter().cloned().collect());
+    let mut values = Vec::from_iter(functions.iter().map(|_| Map::new()));
+    let mut readers = ReaderCheck { context, caller, verdicts: HashMap::new() };
+    for id in &context.fleet.select(context.config, &target)?.ids {
+        let mine = context.fleet.excerpt(context.config, id, Kind::Mine, &wanted);
+        for (function, values) in functions.iter().zip(&mut values) {
+            let entry = mine.value.as_map().and_then(|mine| mine.get(function.as_str()));
+            if let Some(value) = entry.and_then(|entry| readers.visible(entry)) {
+                values.set(id, value);
             }
-            found.merge(entry, false);
         }
+    }
+    if !by_function {
+        return Ok(values.pop().unwrap_or_default().into());
+    }
+    for (function, values) in functions.iter().zip(values).filter(|(_, found)| !found.is_empty()) {
+        found.set(function, values);
     }
     Ok(found.into())
 }
 
-/// Returns the value of an entry, if the caller may read it.
-fn visible<'a>(context: &Context<'_>, caller: &Caller, entry: &'a Value) -> Option<&'a Value> {
-    let Some(guard) = entry.as_map().filter(|entry| entry.contains_key(GUARDED)) else {
-        return Some(entry);
-    };
-    if let Some(readers) = guard.get("allow_tgt") {
-        // Wildcards would let the owner probe a reader's pillar, so they do not work here either.
-        let options =
-            ParseOptions { exact_pillar: true, ..ParseOptions::new(&context.config.nodegroups) };
-        let readers =
-            Target::parse(guard.text("allow_tgt_type").unwrap_or("glob"), readers, options).ok()?;
-        let caller = std::slice::from_ref(&caller.id);
-        if context.fleet.select_among(context.config, &readers, caller).is_empty() {
-            return None;
-        }
+/// Decides which guarded entries the caller may read.
+struct ReaderCheck<'a> {
+    context: &'a Context<'a>,
+    caller: &'a Caller,
+    /// Whether the caller matches each target and its type. Most minions guard an entry alike.
+    verdicts: HashMap<(Value, String), bool>,
+}
+
+impl ReaderCheck<'_> {
+    /// Returns the value of an entry, if the caller may read it.
+    fn visible<'a>(&mut self, entry: &'a Value) -> Option<&'a Value> {
+        let Some(guard) = entry.as_map().filter(|entry| entry.contains_key(GUARDED)) else {
+            return Some(entry);
+        };
+        let kind = guard.text("allow_tgt_type").unwrap_or("glob");
+        let may_read = guard.get("allow_tgt").is_none_or(|readers| self.is_among(readers, kind));
+        may_read.then(|| guard.field("__data__"))
     }
-    Some(guard.field("__data__"))
+
+    fn is_among(&mut self, readers: &Value, kind: &str) -> bool {
+        let Context { config, fleet, .. } = *self.context;
+        *self.verdicts.entry((readers.clone(), kind.into())).or_insert_with(|| {
+            // Wildcards would let the owner probe a reader's pillar, so they do not work here.
+            let options =
+                ParseOptions { exact_pillar: true, ..ParseOptions::new(&config.nodegroups) };
+            Target::parse(kind, readers, options).is_ok_and(|readers| {
+                !fleet.select_among(config, &readers, [&self.caller.id]).is_empty()
+            })
+        })
+    }
 }

@@ -8,7 +8,7 @@ use saltern_common::ipc::CallKind;
 use saltern_common::{Map, MinionId, Value, map, python};
 use saltern_config::Config;
 use saltern_config::git::Remote;
-use saltern_render::{Compiled, FileSource, Request, compile_with_git};
+use saltern_render::{Compiled, FileSource, Request, TopMatches, compile_with_git};
 
 use crate::context::Context;
 use crate::files::{Root, RootGuard, Tree};
@@ -166,6 +166,15 @@ pub fn pillar_call(
 /// templates see as `opts`.
 pub fn compile_pillar(config: &Config, settings: &Map, request: &Request<'_>) -> Compiled {
     compile(config, settings, &local_tree(config, request), request)
+}
+
+/// Returns what the top files in `pillar_roots` assign to a minion, unless they fail to render.
+pub(crate) fn top_matches(
+    config: &Config,
+    settings: &Map,
+    request: &Request<'_>,
+) -> Option<TopMatches> {
+    saltern_render::top_matches(config, settings, &local_tree(config, request), request)
 }
 
 fn compile(config: &Config, settings: &Map, local: &Tree<'_>, request: &Request<'_>) -> Compiled {

@@ -96,3 +96,10 @@ pub(crate) fn for_master(context: &mut Context<'_>, mut load: Map) -> Result<Val
     let launched = launch(context, &jid, &mut load, &Rights::Everything)?;
     Ok(launched.unwrap_or_else(|refusal| map! { "refused" => refusal.to_string() }).into())
 }
+
+/// The master has not sent a job after all, so the job cache must not list it.
+pub(crate) fn withdraw(context: &mut Context<'_>, load: Map) -> Result<Value> {
+    let jid = load.text("jid").and_then(Jid::parse).context("it has no jid")?;
+    context.jobs().remove(&jid)?;
+    Ok(Map::new().into())
+}

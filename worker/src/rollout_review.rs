@@ -70,7 +70,7 @@ fn group_size(config: &Config, fleet: &Fleet, group: &str) -> Result<usize> {
     let target = Target::parse("nodegroup", &group.into(), ParseOptions::new(&config.nodegroups))?;
     // Before the first start there is no directory of keys, and so no member.
     let accepted = KeyStore::new(&config.pki_dir).list(KeyState::Accepted)?;
-    Ok(fleet.select_among(config, &target, &accepted).len())
+    Ok(fleet.select_among(config, &target, accepted.iter()).len())
 }
 
 fn review_min_alive(group: &str, min_alive: Portion, size: usize) -> Option<String> {

@@ -8,7 +8,7 @@ use saltern_store::{KeyState, KeyStore};
 use crate::cache::{self, Cache};
 use crate::context::{Context, Keys};
 
-const MAX_SESSIONS: usize = 50_000;
+const MAX_SESSIONS: usize = 250_000;
 const NONCE_LEN: usize = 32;
 
 /// An authenticated minion, in the middle of one request.

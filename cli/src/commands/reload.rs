@@ -3,21 +3,66 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use indicatif::ProgressBar;
 use saltern_client::control::Control;
 use saltern_common::impact::Impact;
 use saltern_config::diff::Change;
-use saltern_protocol::{Command, Outcome, ReloadReport};
+use saltern_protocol::{Command, Outcome, Progress, ReloadReport, Status};
 
 use crate::output::{BAD, GOOD, NAME, NOTABLE, Output, one_line, paint, short_list};
 
+/// This is longer than the master's own limit, so that the master gets to say what is slow.
+const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(4000);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(500);
+const PROGRESS_LINE_INTERVAL: Duration = Duration::from_secs(5);
+
 /// Sends a reload, a dry run or a rollback, which are all answered with the same report.
 pub(super) fn run(dir: &Path, command: &Command, output: &Output) -> Result<bool> {
-    let report: ReloadReport = Control::connect(dir)?.ask(command)?;
+    let mut control = Control::connect(dir)?;
+    let report: ReloadReport = if let Command::Reload { dry_run: true } = command {
+        control.set_timeout(DRY_RUN_TIMEOUT)?;
+        with_progress(dir, output, || control.ask(command))?
+    } else {
+        control.ask(command)?
+    };
     print(&report, output);
     output.document(&report);
     Ok(report.result != Outcome::Rejected)
+}
+
+/// Shows how far a dry run has got while `wait` lasts: as a bar on a terminal, and otherwise as a
+/// line now and then.
+fn with_progress<T>(dir: &Path, output: &Output, wait: impl FnOnce() -> T) -> T {
+    let (still_waiting, ended) = mpsc::channel::<()>();
+    let watch = move || {
+        let bar = ProgressBar::no_length();
+        let mut last_line = Instant::now();
+        while ended.recv_timeout(PROGRESS_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            let Some(Progress { done, total }) = dry_run_progress(dir) else { continue };
+            bar.set_length(total as u64);
+            bar.set_position(done as u64);
+            if bar.is_hidden() && last_line.elapsed() >= PROGRESS_LINE_INTERVAL {
+                last_line = Instant::now();
+                output.note(format!("compared {done} of {total} minions"));
+            }
+        }
+        bar.finish_and_clear();
+    };
+    thread::scope(|scope| {
+        scope.spawn(watch);
+        let result = wait();
+        drop(still_waiting);
+        result
+    })
+}
+
+fn dry_run_progress(dir: &Path) -> Option<Progress> {
+    Control::connect(dir).ok()?.ask::<Status>(&Command::Status {}).ok()?.dry_run
 }
 
 pub(super) fn print(report: &ReloadReport, output: &Output) {

@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use jiff::Timestamp;
 use saltern_client::control::Control;
-use saltern_protocol::{Command, PythonStatus, ReturnerStatus, ServiceStatus, Status};
+use saltern_protocol::{Command, Progress, PythonStatus, ReturnerStatus, ServiceStatus, Status};
 
 use super::{git, reload, workers};
 use crate::output::{BAD, NAME, NOTABLE, Output, paint, plain};
@@ -70,6 +70,10 @@ fn print_load(status: &Status, output: &Output) {
 
     let waiting: usize = status.queued.values().sum();
     row(output, "requests", format!("{} in flight, {waiting} waiting", status.requests_in_flight));
+
+    if let Some(Progress { done, total }) = status.dry_run {
+        row(output, "dry run", format!("has compared {done} of {total} minions"));
+    }
 
     row(output, "workers", workers::describe(&status.workers));
     if let Some(crash_loop) = &status.crash_loop {

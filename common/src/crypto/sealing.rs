@@ -84,10 +84,11 @@ impl SealingKey {
     /// Decrypts the first bytes of the content **without authenticating them**. They are fit to
     /// choose a queue, and for nothing more.
     pub fn peek_unauthenticated(&self, sealed: &[u8]) -> Option<Vec<u8>> {
-        const LEN: usize = 64;
+        const MOST: usize = 256;
         let (iv, rest) = sealed.split_first_chunk::<IV_LEN>()?;
+        let ciphertext = rest.get(..MOST.min(rest.len().checked_sub(MAC_LEN)?))?;
         let cipher: Decryptor<Aes192> = self.cipher(iv).ok()?;
-        let plaintext = cipher.decrypt_padded_vec::<NoPadding>(rest.get(..LEN)?).ok()?;
+        let plaintext = cipher.decrypt_padded_vec::<NoPadding>(ciphertext).ok()?;
         plaintext.strip_prefix(MARK).map(<[u8]>::to_vec)
     }
 

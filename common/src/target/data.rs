@@ -45,6 +45,16 @@ impl DataPattern {
         })
     }
 
+    /// Returns the only top-level key that is looked at, or `None` if any key may be.
+    pub(super) fn top_key(&self) -> Option<&str> {
+        self.expression.split(&self.delimiter).next().filter(|key| *key != "*")
+    }
+
+    /// Returns a text that only patterns with the same meaning share.
+    pub(super) fn signature(&self) -> String {
+        format!("{:?} {:?} {:?}", self.mode, self.delimiter, self.expression)
+    }
+
     pub fn matches(&self, data: &Value) -> bool {
         self.steps_left.set(MAX_STEPS);
         self.matches_path(data, &self.expression, &self.delimiter)

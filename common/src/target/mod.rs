@@ -4,6 +4,7 @@ mod compound;
 mod cost;
 mod data;
 mod nodegroups;
+mod scope;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -13,6 +14,7 @@ use ipnet::IpNet;
 use compound::Term;
 pub use data::{DataPattern, Mode, traverse};
 pub use nodegroups::Nodegroups;
+pub use scope::{DataKeys, Scope};
 
 use crate::regex::{self, Regex};
 use crate::{Value, glob, python};
@@ -117,7 +119,7 @@ impl Target {
             Self::Grain(pattern) => pattern.matches(minion.grains()),
             Self::Pillar(pattern) => pattern.matches(minion.pillar()),
             Self::Network(network) => {
-                let grain = if network.addr().is_ipv4() { "ipv4" } else { "ipv6" };
+                let grain = address_grain(network);
                 let addresses = minion.grains().field(grain).as_list().unwrap_or_default();
                 addresses
                     .iter()
@@ -172,6 +174,10 @@ impl Target {
             _ => Vec::new(),
         }
     }
+}
+
+fn address_grain(network: &IpNet) -> &'static str {
+    if network.addr().is_ipv4() { "ipv4" } else { "ipv6" }
 }
 
 /// Reads an address or a network as Python does: a mask may be dotted, and host bits must be zero.

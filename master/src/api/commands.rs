@@ -1,7 +1,8 @@
 //! What each command does.
 
+use std::cell::{Cell, RefCell};
 use std::os::fd::OwnedFd;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::thread;
 use std::time::Duration;
 
@@ -10,7 +11,9 @@ use saltern_common::impact::{Impact, ImpactQuery};
 use saltern_common::ipc::Notice;
 use saltern_config::diff::Change;
 use saltern_config::{AnnotatedSettings, Problem};
-use saltern_protocol::{ClientSettings, Command, Generations, ReloadReport, Remotes, Workers};
+use saltern_protocol::{
+    ClientSettings, Command, Generations, Progress, ReloadReport, Remotes, Workers,
+};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
@@ -25,7 +28,7 @@ use crate::rollouts::Rollouts;
 use crate::shared::{CommandError, ConfigSource, LiveConfig};
 use crate::state::Store;
 use crate::sys::disk_threads::DiskThreads;
-use crate::workers::impact;
+use crate::workers::{WorkerClient, impact};
 
 const DISK_DEADLINE: Duration = Duration::from_secs(10);
 const RESTART_DEADLINE: Duration = Duration::from_secs(300);
@@ -42,10 +45,13 @@ pub(crate) struct Handlers {
     pub(crate) python: Python,
     pub(crate) members: Rc<Members>,
     pub(crate) rollouts: Rc<Rollouts>,
+    pub(crate) workers: WorkerClient,
     pub(crate) hub: HubHandle,
     pub(crate) reloader: ReloadHandle,
     pub(crate) last_reload: LastReload,
     pub(crate) threads: Threads,
+    /// The progress of the latest dry run, for as long as that lasts.
+    pub(crate) dry_run: RefCell<Weak<Cell<Progress>>>,
 }
 
 /// Work that may block has threads by what it may hang on, so that one hang stops no other command.
@@ -148,7 +154,12 @@ impl Handlers {
             return;
         }
         let before = vec![self.live.running().snapshot.settings.clone()];
-        match impact::assess(&ImpactQuery { before, after }).await {
+        let parallel = self.live.running().config().worker_threads.count();
+        let progress = Rc::default();
+        self.dry_run.replace(Rc::downgrade(&progress));
+        match impact::assess(&self.workers, parallel, &ImpactQuery { before, after }, progress)
+            .await
+        {
             Ok(impact) => report.impact = Some(impact),
             Err(error) => {
                 let message = format!("cannot tell which minions this touches: {error:#}");

@@ -62,6 +62,17 @@ pub(crate) enum Answer {
     ClientSettings(ClientSettings),
 }
 
+impl Answer {
+    /// Whether the answer may grow with the fleet.
+    pub(crate) fn may_be_large(&self) -> bool {
+        match self {
+            Self::Members(_) | Self::Rollout(_) | Self::Rollouts(_) => true,
+            Self::Reload(report) => report.impact.is_some(),
+            _ => false,
+        }
+    }
+}
+
 enum ApiCall {
     Command {
         principal: Principal,
@@ -117,8 +128,14 @@ impl Api {
 
 async fn answer(handlers: Rc<Handlers>, call: ApiCall) {
     match call {
-        ApiCall::Command { principal, command, connection, reply } => {
-            let _ = reply.send(handlers.run(principal, *command, connection).await);
+        ApiCall::Command { principal, command, connection, mut reply } => {
+            // A dry run may keep the workers busy for long, and is of no use without its caller.
+            let is_dry_run = matches!(*command, Command::Reload { dry_run: true });
+            let answer = tokio::select! {
+                answer = handlers.run(principal, *command, connection) => answer,
+                () = reply.closed(), if is_dry_run => return,
+            };
+            let _ = reply.send(answer);
         }
         ApiCall::Metrics(reply) => {
             let _ = reply.send(handlers.render_metrics().await);

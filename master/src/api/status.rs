@@ -21,6 +21,7 @@ impl Handlers {
             Err(errors) => (Vec::new(), errors),
         };
         let store = self.store.clone();
+        let set_aside = run_blocking(&self.threads.cache, move || store.set_aside()).await;
         Ok(Status {
             pid: std::process::id(),
             release: env!("CARGO_PKG_VERSION").into(),
@@ -37,9 +38,8 @@ impl Handlers {
             python: self.python.status(&running),
             storage_error: hub.storage_error,
             keys_error: self.keys_error().await,
-            set_aside: run_blocking(&self.threads.cache, move || store.set_aside())
-                .await
-                .unwrap_or_default(),
+            set_aside: set_aside.unwrap_or_default(),
+            dry_run: self.dry_run.borrow().upgrade().map(|progress| progress.get()),
             events_dropped: self.metrics.dropped("event").get(),
             minions_connected: hub.minions_connected,
             event_readers: hub.event_readers,

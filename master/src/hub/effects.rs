@@ -1,7 +1,6 @@
 //! Applies the effects of a worker's response, and sends its reply once they hold.
 
 use std::rc::Rc;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -12,15 +11,12 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
 
 use super::Hub;
+use super::launches::RECORD_DEADLINE;
 use crate::events::Origin;
 use crate::jobs::{ProbeAnswer, Published};
 use crate::keys::NoticedKey;
 use crate::net::Requester;
 use crate::python::{Caller, Content, Task};
-
-/// Stock `salt` looks its job up in `master_job_cache` as soon as it has the reply. So the reply
-/// waits for the record, but no longer than this.
-const RECORD_DEADLINE: Duration = Duration::from_secs(4);
 
 /// A worker's reply, with what the effects have added to it.
 #[derive(Default)]
@@ -99,10 +95,12 @@ impl Hub {
             }
             Effect::Stored(failure) => self.storage_error = failure,
 
-            Effect::Record(job) => self.record_job(job, reply),
+            Effect::Record(job) => reply.records.extend(self.record_job(job)),
             Effect::Publish(publication) => self.publish(publication, origin, reply)?,
             Effect::Run { jid, call } => self.start_runner(jid, call, origin),
 
+            // The hub has acted on this one before it came here.
+            Effect::Redirect(_) => {}
             Effect::LearnSession { minion, key } => self.triage.learn(minion, &key),
             Effect::SignedIn(minion) => parts.members.signed_in(&minion),
             Effect::KeySeen { minion, digest } => {
@@ -137,8 +135,9 @@ impl Hub {
         }
     }
 
-    /// Puts a new job in the external job caches.
-    fn record_job(&self, job: Bytes, reply: &mut Reply) {
+    /// Puts a new job in the external job caches. The receiver is told when `master_job_cache` has
+    /// it.
+    pub(super) fn record_job(&self, job: Bytes) -> Option<oneshot::Receiver<()>> {
         let running = self.parts.live.running();
         let plugins = &running.config().plugins;
         let returners = &self.parts.python.returners;
@@ -147,9 +146,7 @@ impl Hub {
         {
             returners.push(cache, Content::Jobs, job.clone());
         }
-        if let Some(cache) = &plugins.master_job_cache {
-            reply.records.push(returners.push_urgent(cache, Content::Jobs, job));
-        }
+        Some(returners.push_urgent(plugins.master_job_cache.as_ref()?, Content::Jobs, job))
     }
 
     fn publish(&self, publication: Publication, origin: Origin, reply: &mut Reply) -> Result<()> {

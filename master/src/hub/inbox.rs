@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 use tokio::sync::mpsc::{self, Receiver, Sender};
 
 use super::handle::{HubCommand, HubHandle};
+use super::spool::Written;
 use crate::keys::KeyUpdate;
 use crate::net::RawRequest;
 use crate::python;
@@ -21,6 +22,7 @@ pub(super) enum Input {
     Worker(WorkerEvent),
     Python(python::AskOutcome),
     Keys(KeyUpdate),
+    Spool(Written),
     Event(NewEvent),
     Command(HubCommand),
     /// A request of the master's own, which a worker trusts without a key.
@@ -32,6 +34,9 @@ pub(crate) struct Inbox {
     pub(super) workers: Receiver<WorkerEvent>,
     python: Receiver<python::AskOutcome>,
     keys: Receiver<KeyUpdate>,
+    spool: Receiver<Written>,
+    /// The hub starts the spool itself, with this.
+    pub(super) spool_sender: Sender<Written>,
     events: Receiver<NewEvent>,
     commands: Receiver<HubCommand>,
     trusted_requests: Receiver<RawRequest>,
@@ -53,6 +58,7 @@ pub(crate) fn channels() -> (Senders, Inbox) {
     let workers = mpsc::channel(CAPACITY);
     let python = mpsc::channel(CAPACITY);
     let keys = mpsc::channel(CAPACITY);
+    let spool = mpsc::channel(CAPACITY);
     let events = mpsc::channel(CAPACITY);
     let commands = mpsc::channel(CAPACITY);
     let trusted_requests = mpsc::channel(CAPACITY);
@@ -70,6 +76,8 @@ pub(crate) fn channels() -> (Senders, Inbox) {
         workers: workers.1,
         python: python.1,
         keys: keys.1,
+        spool: spool.1,
+        spool_sender: spool.0,
         events: events.1,
         commands: commands.1,
         trusted_requests: trusted_requests.1,
@@ -88,6 +96,7 @@ impl Inbox {
             poll(&mut self.workers, context, inputs, Input::Worker);
             poll(&mut self.python, context, inputs, Input::Python);
             poll(&mut self.keys, context, inputs, Input::Keys);
+            poll(&mut self.spool, context, inputs, Input::Spool);
             poll(&mut self.events, context, inputs, Input::Event);
             poll(&mut self.commands, context, inputs, Input::Command);
             poll(&mut self.trusted_requests, context, inputs, Input::TrustedRequest);
@@ -101,6 +110,7 @@ impl Inbox {
         (self.workers.try_recv().map(Input::Worker))
             .or_else(|_| self.python.try_recv().map(Input::Python))
             .or_else(|_| self.keys.try_recv().map(Input::Keys))
+            .or_else(|_| self.spool.try_recv().map(Input::Spool))
             .or_else(|_| self.events.try_recv().map(Input::Event))
             .or_else(|_| self.commands.try_recv().map(Input::Command))
             .or_else(|_| self.trusted_requests.try_recv().map(Input::TrustedRequest))
@@ -112,6 +122,7 @@ impl Inbox {
         self.workers.is_empty()
             && self.python.is_empty()
             && self.keys.is_empty()
+            && self.spool.is_empty()
             && self.events.is_empty()
             && self.commands.is_empty()
             && self.trusted_requests.is_empty()

@@ -4,6 +4,8 @@
 //! |---|---|
 //! | [`inbox`], [`handle`] | the ways in |
 //! | [`requests`] | a request's way to a worker and back, after [`triage`] has chosen its lane |
+//! | [`spool`], [`reply_budget`] | bound the memory of large returns and large replies |
+//! | [`launches`] | starts a job only if its sender will get the reply |
 //! | [`effects`] | what a worker's response makes the master do |
 //! | [`workers`] | carries out what the pool decides, including a reload's offer and commit |
 //! | [`life_cycle`], [`upgrade`] | the start, the stop and the hand-over |
@@ -11,9 +13,12 @@
 mod effects;
 mod handle;
 mod inbox;
+mod launches;
 mod life_cycle;
+mod reply_budget;
 mod requests;
 mod seen_returns;
+mod spool;
 mod triage;
 mod upgrade;
 mod workers;
@@ -28,6 +33,7 @@ use saltern_common::ipc::{Keys, Lane, Notice, RequestId};
 use saltern_common::{MinionId, map};
 use saltern_protocol::WorkerStatus;
 use tokio::sync::oneshot;
+use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 use tokio_util::sync::CancellationToken;
 
@@ -35,8 +41,11 @@ use handle::HubCommand;
 pub(crate) use handle::{Commit, Confirmation, HubHandle, HubStatus};
 use inbox::Input;
 pub(crate) use inbox::{Inbox, Senders, channels};
+use launches::Launch;
+use reply_budget::ReplyBudget;
 use requests::Pending;
 use seen_returns::SeenReturns;
+use spool::Spool;
 use triage::Triage;
 use upgrade::PendingUpgrade;
 use workers::Offer;
@@ -90,6 +99,10 @@ pub(crate) struct Hub {
     triage: Triage,
     pending: HashMap<RequestId, Pending>,
     last_request: RequestId,
+    spool: Spool,
+    reply_budget: ReplyBudget,
+    /// The jobs that wait for a safe moment to start.
+    launches: JoinSet<Launch>,
     seen_returns: SeenReturns,
     /// Why the latest return could not be stored, if it could not.
     storage_error: Option<String>,
@@ -103,12 +116,18 @@ pub(crate) struct Hub {
 }
 
 impl Hub {
-    pub(crate) fn new(parts: Rc<Parts>, inbox: Inbox, processes: Processes, keys: Keys) -> Self {
+    pub(crate) fn new(
+        parts: Rc<Parts>,
+        inbox: Inbox,
+        processes: Processes,
+        keys: Keys,
+    ) -> Result<Self> {
         let running = parts.live.running();
+        let spool = Spool::start(&running.config().cachedir, inbox.spool_sender.clone())?;
         let pool_size = running.config().worker_threads.count();
         let mut tick = tokio::time::interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Self {
+        Ok(Self {
             parts,
             inbox,
             tick,
@@ -119,6 +138,9 @@ impl Hub {
             triage: Triage::default(),
             pending: HashMap::new(),
             last_request: 0,
+            spool,
+            reply_budget: ReplyBudget::default(),
+            launches: JoinSet::new(),
             seen_returns: SeenReturns::default(),
             storage_error: None,
             offer: None,
@@ -126,7 +148,7 @@ impl Hub {
             awaiting_restart: Vec::new(),
             upgrade: None,
             leave_notice: Notice::default(),
-        }
+        })
     }
 
     /// Takes turns until `is_done`, and says whether that came within the limit.
@@ -143,6 +165,8 @@ impl Hub {
             }
             tokio::select! {
                 () = self.inbox.receive(&mut inputs) => {}
+                Some(Ok(launch)) = self.launches.join_next() => self.launch(launch, Instant::now()),
+                () = self.reply_budget.freed() => {}
                 _ = self.tick.tick() => {}
             }
             let now = Instant::now();
@@ -162,6 +186,7 @@ impl Hub {
             Input::Request(request) => self.enqueue(request, now),
             Input::TrustedRequest(request) => self.enqueue_trusted(request, now),
             Input::Worker(event) => self.handle_worker_event(event, now),
+            Input::Spool(written) => self.handle_spooled(written),
             Input::Python(outcome) => self.handle_ask_outcome(outcome),
             Input::Event(event) => self.parts.bus.fire(&event.tag, event.data),
             Input::Command(command) => self.handle_command(command, now),

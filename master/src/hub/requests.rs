@@ -3,15 +3,19 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Instant;
 
+use bytes::Bytes;
+use jiff::Timestamp;
 use saltern_common::ipc::{
-    self, CallKind, JOBS_PER_EVENT, Lane, Question, RequestId, Response, ToWorker,
+    self, CallKind, Effect, JOBS_PER_EVENT, Lane, Question, RequestId, Response, SMALL_MESSAGE,
+    ToWorker,
 };
-use saltern_common::msgpack;
+use saltern_common::{MinionId, msgpack};
 
 use super::Hub;
+use super::launches::{self, Launch};
+use super::spool::{Leftover, Place, Written};
 use super::triage::Sorting;
 use crate::net::{RawRequest, Requester};
 use crate::python::{self, Task};
@@ -24,7 +28,9 @@ pub(super) struct Pending {
     pub(super) requester: Requester,
     /// The depth of the event, if the request is to react to one.
     pub(super) reaction_depth: Option<u32>,
-    arrived: Instant,
+    pub(super) arrived: Instant,
+    /// Where the request waits, if it is a large return.
+    place: Option<Place>,
     /// Whether the request is dropped if its sender hangs up while it waits.
     drop_if_abandoned: bool,
     /// This is set once the request has started something that must not be done twice.
@@ -33,7 +39,13 @@ pub(super) struct Pending {
 
 impl Pending {
     fn is_abandoned(&self) -> bool {
-        self.drop_if_abandoned && self.requester.has_left.load(Ordering::Relaxed)
+        self.drop_if_abandoned && self.requester.has_left()
+    }
+
+    fn ticket(&self, in_order_for: Option<MinionId>) -> Ticket {
+        let ipc::Request { id, lane, payload, .. } = &self.request;
+        let size = if let Some(Place::Disk(size)) = self.place { size } else { payload.len() };
+        Ticket::new(*id, *lane, size, in_order_for, self.arrived)
     }
 }
 
@@ -44,7 +56,7 @@ impl Hub {
     }
 
     pub(super) fn enqueue_trusted(&mut self, request: RawRequest, now: Instant) {
-        let sorting = Sorting { is_own: true, ..Sorting::in_lane(Lane::General) };
+        let sorting = Sorting::of_own(&request.payload);
         self.submit(request, sorting, None, now);
     }
 
@@ -55,32 +67,113 @@ impl Hub {
         }
     }
 
+    /// Takes up the returns that the master before this one had spooled.
+    pub(crate) fn enqueue_leftovers(&mut self) {
+        let leftovers = self.spool.leftovers().inspect_err(|error| log::error!("{error}"));
+        for Leftover { path, stamp, size } in leftovers.unwrap_or_default() {
+            let mut request = RawRequest { payload: Bytes::new(), requester: Requester::nobody() };
+            request.requester.stamp = Some(stamp);
+            let mut pending =
+                self.admit(request, &Sorting::in_lane(Lane::Returns), None, Instant::now());
+            pending.request.spooled = Some(path);
+            pending.place = Some(self.spool.count(Place::Disk(size)));
+            self.pool.submit(pending.ticket(None));
+            self.pending.insert(pending.request.id, pending);
+        }
+    }
+
     fn submit(
         &mut self,
-        RawRequest { payload, requester }: RawRequest,
+        request: RawRequest,
         sorting: Sorting,
         reaction_depth: Option<u32>,
         now: Instant,
     ) {
-        let Sorting { lane, in_order_for, drop_if_abandoned, is_own, session_unknown } = sorting;
+        let pending = self.admit(request, &sorting, reaction_depth, now);
+        self.queue(pending, sorting.in_order_for);
+    }
+
+    fn admit(
+        &mut self,
+        RawRequest { payload, requester }: RawRequest,
+        sorting: &Sorting,
+        reaction_depth: Option<u32>,
+        now: Instant,
+    ) -> Pending {
         self.last_request += 1;
-        let id = self.last_request;
         // The jid is fixed here, so that a request which is handled twice starts the same job.
         let jid_count = if reaction_depth.is_some() { JOBS_PER_EVENT } else { 1 };
         let stamp = requester.stamp.unwrap_or_else(|| self.parts.jobs.reserve_jids(jid_count));
-
-        self.pool.submit(Ticket::new(id, lane, payload.len(), in_order_for));
-        let answers = BTreeMap::new();
-        let request = ipc::Request { id, lane, stamp, session_unknown, is_own, payload, answers };
-        let pending = Pending {
+        let request = ipc::Request {
+            id: self.last_request,
+            lane: sorting.lane,
+            stamp,
+            session_unknown: sorting.session_unknown,
+            is_own: sorting.is_own,
+            payload,
+            spooled: None,
+            answers: BTreeMap::new(),
+        };
+        Pending {
             request,
+            arrived: requester.stamp.and_then(|stamp| instant_of(stamp, now)).unwrap_or(now),
             requester,
             reaction_depth,
-            arrived: now,
-            drop_if_abandoned,
+            place: None,
+            drop_if_abandoned: sorting.is_only_for_sender(),
             _guard: None,
-        };
-        self.pending.insert(id, pending);
+        }
+    }
+
+    /// Puts a request in its lane. A large return may go by way of the disk.
+    fn queue(&mut self, mut pending: Pending, in_order_for: Option<MinionId>) {
+        let ipc::Request { id, lane, stamp, payload, .. } = &pending.request;
+        if *lane == Lane::Returns && payload.len() > SMALL_MESSAGE {
+            let is_memory_short = self.parts.network.is_short_of_memory();
+            pending.place = Some(self.spool.admit(payload.len(), is_memory_short));
+        }
+        if let Some(Place::Disk(_)) = pending.place {
+            self.spool.write(*id, *stamp, payload.clone());
+        } else {
+            self.pool.submit(pending.ticket(in_order_for));
+        }
+        self.pending.insert(*id, pending);
+    }
+
+    pub(super) fn handle_spooled(&mut self, Written { request, path }: Written) {
+        let Some(pending) = self.pending.get_mut(&request) else { return };
+        match path {
+            Ok(path) => {
+                pending.request.spooled = Some(path);
+                pending.request.payload = Bytes::new();
+                pending.requester.note_spooled();
+            }
+            Err(error) if self.parts.metrics.may_log("spool") => {
+                log::warn!("returns wait in memory, because they cannot be spooled: {error}");
+            }
+            Err(_) => {}
+        }
+        self.pool.submit(pending.ticket(None));
+    }
+
+    /// Drops the waiting requests whose senders have gone.
+    pub(super) fn drop_abandoned(&mut self, now: Instant) {
+        let is_abandoned = |id| self.pending.get(&id).is_some_and(Pending::is_abandoned);
+        for id in self.pool.remove_abandoned(now, is_abandoned) {
+            self.abandon(id);
+        }
+    }
+
+    fn abandon(&mut self, id: RequestId) {
+        if let Some(pending) = self.remove_pending(id)
+            && self.parts.metrics.count_overflow("abandoned")
+        {
+            log::warn!(
+                "senders give up before their turn: {} requests wait in the lane `{}`",
+                self.pool.queued(pending.request.lane) + 1,
+                pending.request.lane.name()
+            );
+        }
     }
 
     pub(super) async fn send_requests(
@@ -96,7 +189,7 @@ impl Hub {
                     messages.push(ToWorker::Request(pending.request.clone()));
                 }
                 _ => {
-                    self.pending.remove(&id);
+                    self.abandon(id);
                     self.pool.withdraw(worker, id, now);
                     self.tick.reset_immediately();
                 }
@@ -107,23 +200,60 @@ impl Hub {
         }
     }
 
-    /// Effects come before the reply, so whoever has the reply can count on them.
     pub(super) fn handle_response(&mut self, id: RequestId, response: Response, now: Instant) {
         if let Some(question) = response.question {
             return self.ask_python(id, question);
         }
+        let Some(pending) = self.pending.get(&id) else { return };
+        let has_sender = !pending.request.is_own && pending.reaction_depth.is_none();
+        if let Some(&Effect::Redirect(lane)) = response.effects.last() {
+            self.apply_effects(response.effects, None, None);
+            self.redirect(id, lane);
+        } else if has_sender && launches::starts_job(&response) {
+            self.launch(Launch { request: id, response }, now);
+        } else {
+            self.finish(id, response, now);
+        }
+    }
+
+    /// Effects come before the reply, so whoever has the reply can count on them.
+    pub(super) fn finish(&mut self, id: RequestId, response: Response, now: Instant) {
         let Some(pending) = self.remove_pending(id) else { return };
-        let reply = self.apply_effects(response.effects, response.reply, pending.reaction_depth);
-        self.parts.metrics.answered(response.command, now - pending.arrived);
+        let Response { reply, effects, command, .. } = response;
+        let is_unstored = effects.iter().any(|effect| matches!(effect, Effect::Stored(Some(_))));
+        if is_unstored {
+            self.parts.metrics.dropped("return").inc();
+        }
+        let bytes = reply.map(|reply| self.reply_budget.charge(pending.request.lane, reply));
+        let reply = self.apply_effects(effects, bytes, pending.reaction_depth);
+        self.parts.metrics.answered(command, now - pending.arrived);
         self.send_when_stored(reply, pending.requester);
     }
 
-    fn ask_python(&mut self, request: RequestId, question: Question) {
-        let Some(pending) = self.pending.get_mut(&request) else { return };
-        let Question { errand: kind, .. } = question;
-        if kind == CallKind::Run {
+    fn redirect(&mut self, id: RequestId, lane: Lane) {
+        let Some(mut pending) = self.pending.remove(&id) else { return };
+        pending.request.lane = lane;
+        pending.request.session_unknown = false;
+        pending.drop_if_abandoned = Sorting::in_lane(lane).is_only_for_sender();
+        if pending.place.is_some() {
+            self.pool.submit(pending.ticket(None));
+            self.pending.insert(id, pending);
+        } else {
+            self.queue(pending, None);
+        }
+    }
+
+    pub(super) fn keep_from_upgrade(&mut self, id: RequestId) {
+        if let Some(pending) = self.pending.get_mut(&id) {
             pending._guard = Some(self.parts.gate.guard());
         }
+    }
+
+    fn ask_python(&mut self, request: RequestId, question: Question) {
+        if question.errand == CallKind::Run {
+            self.keep_from_upgrade(request);
+        }
+        let Some(pending) = self.pending.get(&request) else { return };
         let requester_has_left = Arc::clone(&pending.requester.has_left);
         self.parts.python.calls.submit(Task::Ask { request, question, requester_has_left });
     }
@@ -137,15 +267,13 @@ impl Hub {
                 self.resubmit(request);
             }
             python::AskOutcome::Outdated(request) => self.resubmit(request),
-            python::AskOutcome::Abandoned(request) => {
-                self.remove_pending(request);
-            }
+            python::AskOutcome::Abandoned(request) => self.abandon(request),
         }
     }
 
     fn resubmit(&mut self, id: RequestId) {
-        if let Some(Pending { request, .. }) = self.pending.get(&id) {
-            self.pool.submit(Ticket::new(id, request.lane, request.payload.len(), None));
+        if let Some(pending) = self.pending.get(&id) {
+            self.pool.submit(pending.ticket(None));
         }
     }
 
@@ -158,11 +286,19 @@ impl Hub {
         }
     }
 
-    fn remove_pending(&mut self, id: RequestId) -> Option<Pending> {
-        let pending = self.pending.remove(&id)?;
+    pub(super) fn remove_pending(&mut self, id: RequestId) -> Option<Pending> {
+        let mut pending = self.pending.remove(&id)?;
         if pending.reaction_depth.is_some() {
             self.parts.reactor.finished(pending.request.payload.len());
         }
+        if let Some(place) = pending.place {
+            self.spool.release(place, pending.request.spooled.take());
+        }
         Some(pending)
     }
+}
+
+/// Returns the moment of a stamp from before an upgrade.
+fn instant_of(stamp: Timestamp, now: Instant) -> Option<Instant> {
+    now.checked_sub(Timestamp::now().duration_since(stamp).try_into().ok()?)
 }

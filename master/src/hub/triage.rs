@@ -2,18 +2,15 @@
 
 use quick_cache::unsync::Cache;
 use saltern_common::crypto::{SealingKey, Secret};
-use saltern_common::ipc::Lane;
+use saltern_common::ipc::{self, Lane};
 use saltern_common::{MinionId, msgpack};
 
-const MAX_SESSIONS: usize = 100_000;
+const MAX_SESSIONS: usize = 250_000;
 
 pub(super) struct Sorting {
     pub(super) lane: Lane,
     /// Requests that name the same minion here are handled one after the other.
     pub(super) in_order_for: Option<MinionId>,
-    /// Whether the request is dropped if its sender hangs up while it waits. A `salt` that gave up
-    /// tries again, and its job must not run once for each try.
-    pub(super) drop_if_abandoned: bool,
     /// Whether the request is the master's own.
     pub(super) is_own: bool,
     /// Whether the worker should report the minion's session key.
@@ -22,12 +19,23 @@ pub(super) struct Sorting {
 
 impl Sorting {
     pub(super) fn in_lane(lane: Lane) -> Self {
-        Self {
-            lane,
-            in_order_for: None,
-            drop_if_abandoned: false,
-            is_own: false,
-            session_unknown: false,
+        Self { lane, in_order_for: None, is_own: false, session_unknown: false }
+    }
+
+    /// Sorts a request of the master's own.
+    pub(super) fn of_own(payload: &[u8]) -> Self {
+        let is_slice = msgpack::peek(payload, &["cmd"]) == Some(b"impact");
+        let lane = if is_slice { Lane::Impact } else { Lane::Operators };
+        Self { is_own: true, ..Self::in_lane(lane) }
+    }
+
+    /// Whether the request is dropped if its sender hangs up while it waits. That holds for those
+    /// that only ask for something, and for those of `salt`, which tries again and whose job must
+    /// not run once for each try. What a minion tells the master is taken in any case.
+    pub(super) fn is_only_for_sender(&self) -> bool {
+        match self.lane {
+            Lane::Returns | Lane::General | Lane::Reactions => false,
+            _ => self.in_order_for.is_none(),
         }
     }
 }
@@ -55,8 +63,7 @@ impl Triage {
         let is_sealed = msgpack::peek(payload, &["enc"]) == Some(b"aes");
         if !is_sealed {
             let is_sign_in = msgpack::peek(payload, &["load", "cmd"]) == Some(b"_auth");
-            let lane = if is_sign_in { Lane::SignIns } else { Lane::General };
-            return Sorting { drop_if_abandoned: true, ..Sorting::in_lane(lane) };
+            return Sorting::in_lane(if is_sign_in { Lane::SignIns } else { Lane::Operators });
         }
 
         let minion = sender(payload);
@@ -65,15 +72,14 @@ impl Triage {
             // The request might be a mine update, so it keeps its order.
             return Sorting { in_order_for: minion, session_unknown: true, ..general };
         };
-        match msgpack::peek(&start, &["cmd"]).unwrap_or_default() {
-            b"_return" | b"_saltern_leave" => Sorting::in_lane(Lane::Returns),
-            b"_file_hash" | b"_file_hash_and_stat" | b"_file_find" => {
-                Sorting::in_lane(Lane::Lookups)
-            }
-            b"_mine" | b"_mine_delete" | b"_mine_flush" => {
-                Sorting { in_order_for: minion, ..general }
-            }
-            _ => general,
+        match msgpack::peek(&start, &["cmd"]) {
+            Some(command) => Sorting {
+                in_order_for: minion.filter(|_| ipc::updates_mine(command)),
+                ..Sorting::in_lane(Lane::of_command(command))
+            },
+            // A stock minion names this command only after its grains.
+            None if msgpack::has_key(&start, "grains") => Sorting::in_lane(Lane::Pillars),
+            None => general,
         }
     }
 
@@ -108,7 +114,14 @@ mod tests {
         triage.learn(MinionId::parse("web").unwrap(), &key.key_string());
         assert_eq!(sort(&triage, "_return"), (Lane::Returns, false, false));
         assert_eq!(sort(&triage, "_file_hash"), (Lane::Lookups, false, false));
-        assert_eq!(sort(&triage, "_mine"), (Lane::General, true, false));
-        assert_eq!(sort(&triage, "_pillar"), (Lane::General, false, false));
+        assert_eq!(sort(&triage, "_mine"), (Lane::Mine, true, false));
+        assert_eq!(sort(&triage, "_mine_get"), (Lane::Mine, false, false));
+        assert_eq!(sort(&triage, "_pillar"), (Lane::Pillars, false, false));
+        assert_eq!(sort(&triage, "_minion_event"), (Lane::General, false, false));
+
+        let load = map! { "id" => "web", "grains" => "x".repeat(20_000), "cmd" => "_pillar" };
+        let load = key.seal("", &msgpack::encode_map(&load)).unwrap();
+        let envelope = map! { "enc" => "aes", "load" => load, "id" => "web" };
+        assert_eq!(triage.sort(&msgpack::encode_map(&envelope)).lane, Lane::Pillars);
     }
 }

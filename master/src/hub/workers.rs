@@ -5,7 +5,7 @@ use std::time::Instant;
 use saltern_common::ipc::{Generation, Snapshot, ToMaster, ToWorker};
 use tokio::sync::oneshot;
 
-use super::{Commit, Confirmation, Hub};
+use super::{Commit, Confirmation, Hub, reply_budget};
 use crate::workers::{Action, Death, WorkerEvent, WorkerId};
 
 /// A reload's candidate, which the workers compile and hold until it is committed.
@@ -97,6 +97,10 @@ impl Hub {
     }
 
     pub(super) async fn advance_pool(&mut self, now: Instant) {
+        self.drop_abandoned(now);
+        for lane in reply_budget::LANES {
+            self.pool.set_paused(lane, self.reply_budget.is_spent(lane));
+        }
         let actions = self.pool.advance(now);
         if let Some(due) = self.pool.next_batch(now) {
             self.tick.reset_at(due.into());

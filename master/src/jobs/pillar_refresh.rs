@@ -1,6 +1,7 @@
 //! After a reload, has the minions whose pillar it changed fetch their pillar again.
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use tokio::time::sleep;
 use super::own;
 use crate::net::RawRequest;
 use crate::shared::{CommandError, LiveConfig};
-use crate::workers::impact;
+use crate::workers::{WorkerClient, impact};
 
 /// The most generations that are compared at once, when reloads come faster than they are assessed.
 const MAX_OUTDATED: usize = 8;
@@ -23,6 +24,7 @@ const SETTLING: Duration = Duration::from_millis(500);
 
 pub(crate) struct PillarRefresher {
     live: LiveConfig,
+    workers: WorkerClient,
     requests: mpsc::Sender<RawRequest>,
     /// The settings that minions may still have their pillar from, each as msgpack.
     outdated: RefCell<Vec<Bytes>>,
@@ -32,9 +34,14 @@ pub(crate) struct PillarRefresher {
 }
 
 impl PillarRefresher {
-    pub(crate) fn new(live: LiveConfig, requests: mpsc::Sender<RawRequest>) -> Rc<Self> {
+    pub(crate) fn new(
+        live: LiveConfig,
+        workers: WorkerClient,
+        requests: mpsc::Sender<RawRequest>,
+    ) -> Rc<Self> {
         Rc::new(Self {
             live,
+            workers,
             requests,
             outdated: RefCell::default(),
             in_progress: RefCell::default(),
@@ -77,8 +84,10 @@ impl PillarRefresher {
         }
         self.in_progress.replace(before.clone());
         let after = self.live.running().snapshot.settings.clone();
-        let impact = impact::assess(&ImpactQuery { before, after }).await?;
-        let mut waiting: Vec<_> = impact.pillar.into_keys().chain(impact.python).collect();
+        let parallel = self.live.running().config().worker_threads.count();
+        let query = ImpactQuery { before, after };
+        let impact = impact::assess(&self.workers, parallel, &query, Rc::default()).await?;
+        let mut waiting: VecDeque<_> = impact.pillar.into_keys().chain(impact.python).collect();
         log::info!("the reload changed the pillar of {} minions", waiting.len());
 
         while !waiting.is_empty() {

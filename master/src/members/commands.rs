@@ -27,8 +27,8 @@ impl Members {
     /// The nodegroups of `saltern.availability`, with their present members.
     pub(crate) async fn groups(&self) -> Result<Vec<Group>> {
         let rules = self.live.running().config().saltern.availability.0.clone();
-        let targets = rules.iter().map(|(name, _)| ("nodegroup", name.into()));
-        let selected = self.workers.select(targets).await?;
+        let targets = rules.iter().map(|(name, _)| ("nodegroup", name.into(), Default::default()));
+        let selected = self.workers.follow(targets).await?.into_iter().map(|update| update.joined);
         let mut groups = Vec::new();
         for ((name, portion), members) in rules.into_iter().zip(selected) {
             groups.push(Group { name, min_alive: portion.at_least(members.len()), members });
@@ -42,8 +42,7 @@ impl Members {
         selection: &Selection,
         statuses: &[Presence],
     ) -> Result<MemberList> {
-        let target = (selection.kind.as_str(), (&selection.target).into());
-        let ids = self.workers.select([target]).await?.concat();
+        let ids = self.workers.select(&selection.kind, (&selection.target).into()).await?;
         let all = ids.iter().map(|id| self.describe(id));
         let wanted = all.filter(|member| statuses.is_empty() || statuses.contains(&member.status));
         Ok(MemberList { members: wanted.collect() })
@@ -120,7 +119,7 @@ impl Members {
     }
 
     async fn accepted(&self, id: &str) -> Result<MinionId> {
-        let found = self.workers.select([("list", Value::from_iter([id]))]).await?.concat().pop();
+        let found = self.workers.select("list", Value::from_iter([id])).await?.pop();
         found.ok_or_else(|| CommandError::NotFound(format!("no accepted minion has the id {id}")))
     }
 }

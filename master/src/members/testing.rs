@@ -36,9 +36,9 @@ pub(crate) fn workers_of(fleet: &'static [&'static str]) -> WorkerClient {
         while let Some(RawRequest { payload, requester }) = requests.recv().await {
             let request = msgpack::decode_map(&payload).unwrap();
             let targets = request.field("targets").as_list().unwrap();
-            let minions: Value = targets.iter().map(matches).collect();
-            let _ =
-                requester.reply.send(msgpack::encode_map(&map! { "minions" => minions }).into());
+            let answer = |target| Value::from(map! { "minions" => matches(target) });
+            let reply = map! { "selections" => targets.iter().map(answer).collect::<Value>() };
+            let _ = requester.reply.send(msgpack::encode_map(&reply).into());
         }
     });
     WorkerClient::new(sender)

@@ -5,11 +5,15 @@
 
 use std::cell::Cell;
 
+use saltern_common::ipc::SMALL_MESSAGE;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 const TOTAL: usize = 256 << 20;
 /// Each message may take this much without asking.
-const FREE: usize = 64 << 10;
+const FREE: usize = SMALL_MESSAGE;
+/// An allowance grows by this factor. With small steps, many senders would each hold a part of
+/// what they need, and none could finish.
+const GROWTH: usize = 16;
 
 pub(super) struct Budget {
     bytes: Semaphore,
@@ -32,6 +36,10 @@ impl Budget {
         Self { bytes: Semaphore::new(TOTAL), overdraft: Semaphore::new(1), waiting: Cell::new(0) }
     }
 
+    pub(super) fn has_waiters(&self) -> bool {
+        self.waiting.get() > 0
+    }
+
     pub(super) fn share(&self) -> Share<'_> {
         Share { budget: self, bytes: Vec::new(), overdraft: None }
     }
@@ -48,12 +56,17 @@ impl Share<'_> {
 
     /// Whether others are waiting for memory that this holds.
     pub(super) fn is_in_the_way(&self) -> bool {
-        self.allowance() > FREE && self.budget.waiting.get() > 0
+        self.allowance() > FREE && self.budget.has_waiters()
     }
 
-    /// Doubles the allowance, up to `declared`.
+    /// Whether a request for more memory would have to wait behind others.
+    pub(super) fn would_wait(&self) -> bool {
+        self.budget.overdraft.available_permits() == 0
+    }
+
+    /// Raises the allowance by a step, up to `declared`.
     pub(super) async fn grow(&mut self, declared: usize) {
-        let step = self.allowance().min(declared.saturating_sub(self.allowance()));
+        let step = declared.min(self.allowance() * GROWTH).saturating_sub(self.allowance());
         self.budget.waiting.update(|count| count + 1);
         let _waiting = Waiting(&self.budget.waiting);
         tokio::select! {

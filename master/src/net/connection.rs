@@ -60,10 +60,13 @@ pub(crate) enum ConnectionKind {
 }
 
 pub(super) struct OpenRequest {
-    /// The peer's envelope, which goes back as it came, and then the payload.
-    pub(super) frames: Vec<Bytes>,
+    /// The peer's envelope, which goes back as it came.
+    pub(super) envelope: Vec<Bytes>,
+    /// This is kept for an upgrade, unless the hub has put it on the disk.
+    pub(super) payload: Option<Bytes>,
     pub(super) has_left: Arc<AtomicBool>,
     pub(super) reply: oneshot::Receiver<Bytes>,
+    pub(super) spooled: Option<oneshot::Receiver<()>>,
 }
 
 impl ReadState {
@@ -183,10 +186,15 @@ impl Connection {
 
     pub(crate) async fn flush(&self) -> io::Result<()> {
         while !self.is_flushed() {
-            self.socket.async_io(Interest::WRITABLE, |socket| self.write_some(socket)).await?;
+            self.write().await?;
         }
         self.unwritten.borrow_mut().shrink_to(4);
         Ok(())
+    }
+
+    /// Writes as much as the socket takes at once, as soon as it takes any.
+    pub(super) async fn write(&self) -> io::Result<()> {
+        self.socket.async_io(Interest::WRITABLE, |socket| self.write_some(socket)).await
     }
 
     /// Writes whatever is pushed, and returns only on an error.
@@ -216,10 +224,8 @@ impl Connection {
     /// Ends the open request. `None` leaves it unanswered.
     pub(super) fn answer(&self, reply: Option<Bytes>) {
         let request = self.open_request.take();
-        if let (Some(OpenRequest { mut frames, .. }), Some(reply)) = (request, reply) {
-            frames.pop();
-            frames.push(reply);
-            self.push(&[zmtp::message(&frames)]);
+        if let (Some(OpenRequest { envelope, .. }), Some(reply)) = (request, reply) {
+            self.push(&[zmtp::message_head(&envelope, reply.len()), reply]);
         }
     }
 }

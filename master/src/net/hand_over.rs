@@ -54,9 +54,11 @@ impl Connection {
             descriptor: self.descriptor().as_raw_fd(),
             read_state: wire::ReadState::from(&*self.read_state.borrow()),
             unwritten: self.unwritten().into_iter().map(|piece| pieces.add(piece)).collect(),
-            request: request
-                .as_ref()
-                .map(|open| wire::OpenRequest(open.frames.clone(), stamp_of(&open.has_left))),
+            // The next binary finds a spooled request on the disk, and its sender asks again.
+            request: request.as_ref().and_then(|open| {
+                let frames = open.envelope.iter().chain([open.payload.as_ref()?]).cloned();
+                Some(wire::OpenRequest(frames.collect(), stamp_of(&open.has_left)))
+            }),
         }
     }
 

@@ -87,6 +87,11 @@ impl Network {
         self.connections.all()
     }
 
+    /// Whether a sender is waiting for the memory that other requests hold.
+    pub(crate) fn is_short_of_memory(&self) -> bool {
+        self.budget.has_waiters()
+    }
+
     /// Whether no request is being read or answered any more.
     pub(crate) fn is_drained(&self) -> bool {
         self.request_connections.get() == 0
@@ -136,7 +141,11 @@ impl Network {
             }
         }
         if let (Err(fault), Some(peer)) = (result, peer) {
-            log::log!(fault.level(), "dropped the connection from {peer}: {fault}");
+            let is_due =
+                !matches!(fault, Fault::NoMemory) || self.metrics.count_overflow("request");
+            if is_due {
+                log::log!(fault.level(), "dropped the connection from {peer}: {fault}");
+            }
             // An I/O error means that the peer went away, and not that it was dropped.
             if !matches!(fault, Fault::Io(_)) {
                 self.metrics.dropped("connection").inc();

@@ -4,6 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use saltern_common::ipc::SMALL_MESSAGE;
 use saltern_common::zmtp::{self, Incoming};
 use tokio::time::{Instant, timeout, timeout_at};
 
@@ -27,6 +28,8 @@ pub(super) enum Fault {
     Protocol(#[from] zmtp::Error),
     #[error("it took too long {0}")]
     Slow(&'static str),
+    #[error("it gave up while the master had no memory for its request, which is lost")]
+    NoMemory,
     #[error("it does not read its jobs")]
     Backlog,
 }
@@ -37,6 +40,8 @@ pub(super) struct Reader<'a> {
     /// The memory of the latest message, which is held until the next is asked for.
     share: Share<'a>,
     progress: Option<Progress>,
+    /// Whether the unfinished message has had to wait for memory.
+    was_held_up: bool,
 }
 
 /// The progress of an unfinished message.
@@ -53,7 +58,9 @@ impl Fault {
     pub(super) fn level(&self) -> log::Level {
         match self {
             Self::Io(_) => log::Level::Debug,
-            Self::Backlog | Self::Protocol(zmtp::Error::TooLarge { .. }) => log::Level::Warn,
+            Self::Backlog | Self::NoMemory | Self::Protocol(zmtp::Error::TooLarge { .. }) => {
+                log::Level::Warn
+            }
             Self::Protocol(_) | Self::Slow(_) => log::Level::Info,
         }
     }
@@ -65,7 +72,8 @@ impl<'a> Reader<'a> {
         connection: &'a Connection,
         budget: &'a Budget,
     ) -> Result<Self, Fault> {
-        let mut reader = Self { connection, budget, share: budget.share(), progress: None };
+        let share = budget.share();
+        let mut reader = Self { connection, budget, share, progress: None, was_held_up: false };
         if !connection.read_state.borrow().decoder.has_shaken_hands() {
             let handshake = async {
                 connection.flush().await?;
@@ -87,11 +95,23 @@ impl<'a> Reader<'a> {
             || self.connection.read_now(1).is_ok_and(|count| count > 0)
     }
 
+    /// Gives back the memory of the latest message.
+    pub(super) fn release(&mut self) {
+        if self.declared() > 0 {
+            return;
+        }
+        self.share = self.budget.share();
+        self.was_held_up = false;
+        // What is left of the buffer would keep all of it alive.
+        let unread = &mut self.connection.read_state.borrow_mut().unread;
+        if unread.is_empty() {
+            *unread = BytesMut::new();
+        }
+    }
+
     /// Returns `None` once the peer has closed the connection.
     pub(super) async fn next(&mut self) -> Result<Option<Incoming>, Fault> {
-        if self.declared() == 0 {
-            self.share = self.budget.share();
-        }
+        self.release();
         loop {
             let incoming = self.decode()?;
             if self.declared() == 0 && (incoming.is_some() || self.received() == 0) {
@@ -111,13 +131,17 @@ impl<'a> Reader<'a> {
             }
             let wanted = self.declared().min(self.share.allowance());
             match self.connection.read_now(wanted.saturating_sub(self.received())) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Ok(0) | Err(_) if self.was_held_up => return Err(Fault::NoMemory),
                 Ok(0) => return Ok(None),
-                Ok(_) => {
+                Ok(count) => {
                     if let Some(progress) = &mut self.progress {
                         progress.last_bytes = Instant::now();
                     }
+                    if count > SMALL_MESSAGE {
+                        tokio::task::yield_now().await;
+                    }
                 }
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                 Err(error) => return Err(error.into()),
             }
             // A peer that always has more must not keep the thread to itself.
@@ -138,9 +162,8 @@ impl<'a> Reader<'a> {
             .get_or_insert_with(|| Progress::new(Instant::now() + TRANSFER_DEADLINE, received))
             .deadline;
         if received >= self.share.allowance() && declared > self.share.allowance() {
-            timeout_at(deadline, self.share.grow(declared))
-                .await
-                .map_err(|_| Fault::Slow("to get memory for a large message"))?;
+            self.was_held_up |= self.share.would_wait();
+            timeout_at(deadline, self.share.grow(declared)).await.map_err(|_| Fault::NoMemory)?;
             // That wait was not the peer's doing.
             self.progress = Some(Progress::new(deadline, received));
         }

@@ -2,21 +2,33 @@
 //!
 //! It has one request in the master at a time, so TCP slows a sender that outruns the workers.
 
-use std::future::{pending, poll_fn};
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Poll;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use jiff::Timestamp;
+use saltern_common::ipc::SMALL_MESSAGE;
 use saltern_common::zmtp::{self, Incoming};
 use tokio::sync::oneshot;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout_at};
 
 use super::connection::OpenRequest;
 use super::reader::{Fault, Reader, TRANSFER_DEADLINE};
 use super::{Connection, Network};
+
+/// A reply holds memory that others wait for, so its reader must take some of it this often.
+const MAX_STALL: Duration = Duration::from_secs(20);
+
+/// What the hub does with an open request.
+enum News {
+    /// It is answered, or left unanswered.
+    Ended(Option<Bytes>),
+    Spooled,
+}
 
 pub(crate) struct RawRequest {
     pub(crate) payload: Bytes,
@@ -31,11 +43,23 @@ pub(crate) struct Requester {
     pub(crate) has_left: Arc<AtomicBool>,
     /// The time in the request's jid, if the request was given one before an upgrade.
     pub(crate) stamp: Option<Timestamp>,
+    spooled: Option<oneshot::Sender<()>>,
 }
 
 impl Requester {
     pub(crate) fn new(reply: oneshot::Sender<Bytes>) -> Self {
-        Self { reply, has_left: Arc::default(), stamp: None }
+        Self { reply, has_left: Arc::default(), stamp: None, spooled: None }
+    }
+
+    pub(crate) fn has_left(&self) -> bool {
+        self.has_left.load(Ordering::Relaxed)
+    }
+
+    /// Tells the connection that the payload is on the disk, so that it can free its own copy.
+    pub(crate) fn note_spooled(&mut self) {
+        if let Some(connection) = self.spooled.take() {
+            let _ = connection.send(());
+        }
     }
 
     /// The requester of a request whose reply nobody reads.
@@ -55,10 +79,10 @@ pub(super) async fn serve(
     let mut is_last = false;
     loop {
         if let Some(request) = request.take() {
-            submit(network, connection, request).await;
+            submit(network, connection, &mut reader, request).await;
+            reader.release();
         }
-        let flushed = timeout(TRANSFER_DEADLINE, connection.flush()).await;
-        flushed.map_err(|_| Fault::Slow("to read its reply"))??;
+        write_reply(connection).await?;
         if is_last {
             return Ok(());
         }
@@ -89,33 +113,78 @@ pub(super) async fn serve(
 /// Makes `frames` the open request of the connection.
 pub(super) fn open(
     connection: &Connection,
-    frames: Vec<Bytes>,
+    mut frames: Vec<Bytes>,
     stamp: Option<Timestamp>,
 ) -> RawRequest {
-    let payload = frames.last().cloned().unwrap_or_default();
+    let payload = frames.pop().unwrap_or_default();
     let (sender, reply) = oneshot::channel();
-    let requester = Requester { stamp, ..Requester::new(sender) };
-    let has_left = Arc::clone(&requester.has_left);
-    connection.open_request.replace(Some(OpenRequest { frames, has_left, reply }));
+    let (spooled_sender, spooled) = (payload.len() > SMALL_MESSAGE).then(oneshot::channel).unzip();
+    let requester = Requester { stamp, spooled: spooled_sender, ..Requester::new(sender) };
+    connection.open_request.replace(Some(OpenRequest {
+        envelope: frames,
+        payload: Some(payload.clone()),
+        has_left: Arc::clone(&requester.has_left),
+        reply,
+        spooled,
+    }));
     RawRequest { payload, requester }
 }
 
-/// Waits for the reply even if the peer has gone, because its request still takes memory.
-async fn submit(network: &Network, connection: &Connection, request: RawRequest) {
+/// Waits for the reply even if the peer has gone, for as long as its request takes memory.
+async fn submit(
+    network: &Network,
+    connection: &Connection,
+    reader: &mut Reader<'_>,
+    request: RawRequest,
+) {
     let has_left = Arc::clone(&request.requester.has_left);
     let _ = network.outlets.requests.send(request).await;
-    let replied = poll_fn(|context| match &mut *connection.open_request.borrow_mut() {
-        Some(open) => Pin::new(&mut open.reply).poll(context).map(Result::ok),
-        None => Poll::Ready(None),
-    });
-    let watch_for_hang_up = async {
-        connection.hung_up().await;
-        has_left.store(true, Ordering::Relaxed);
-        pending::<()>().await;
-    };
-    tokio::select! {
-        biased;
-        reply = replied => connection.answer(reply),
-        () = watch_for_hang_up => {}
+    let mut is_spooled = false;
+    while !(is_spooled && has_left.load(Ordering::Relaxed)) {
+        tokio::select! {
+            biased;
+            news = poll_fn(|context| poll_news(connection, context)) => match news {
+                News::Ended(reply) => return connection.answer(reply),
+                News::Spooled => {
+                    is_spooled = true;
+                    reader.release();
+                }
+            },
+            () = connection.hung_up(), if !has_left.load(Ordering::Relaxed) => {
+                has_left.store(true, Ordering::Relaxed);
+            }
+        }
     }
+    connection.answer(None);
+}
+
+fn poll_news(connection: &Connection, context: &mut Context<'_>) -> Poll<News> {
+    let Some(open) = &mut *connection.open_request.borrow_mut() else {
+        return Poll::Ready(News::Ended(None));
+    };
+    if let Poll::Ready(reply) = Pin::new(&mut open.reply).poll(context) {
+        return Poll::Ready(News::Ended(reply.ok()));
+    }
+    let Some(spooled) = &mut open.spooled else { return Poll::Pending };
+    let Poll::Ready(told) = Pin::new(spooled).poll(context) else { return Poll::Pending };
+    open.spooled = None;
+    if told.is_err() {
+        return Poll::Pending;
+    }
+    open.payload = None;
+    // The envelope shares its buffer with the payload.
+    for frame in &mut open.envelope {
+        *frame = Bytes::copy_from_slice(frame);
+    }
+    Poll::Ready(News::Spooled)
+}
+
+async fn write_reply(connection: &Connection) -> Result<(), Fault> {
+    let deadline = Instant::now() + TRANSFER_DEADLINE;
+    while !connection.is_flushed() {
+        let written =
+            timeout_at(deadline.min(Instant::now() + MAX_STALL), connection.write()).await;
+        written.map_err(|_| Fault::Slow("to read its reply"))??;
+    }
+    Ok(())
 }

@@ -92,8 +92,8 @@ impl Rollouts {
             return Err(CommandError::Denied(reason));
         }
 
-        let target = (request.selection.kind.as_str(), (&request.selection.target).into());
-        let ids = self.workers.select([target]).await?.concat();
+        let selection = &request.selection;
+        let ids = self.workers.select(&selection.kind, (&selection.target).into()).await?;
         if ids.is_empty() {
             return Err(CommandError::NotFound("no accepted minion matches the target".into()));
         }

@@ -66,8 +66,11 @@ impl Rollouts {
 
     async fn scan_services(&self, running: &Running, began: Instant) -> Result<(), CommandError> {
         let services = &running.config().saltern.services;
-        let targets = services.0.iter().map(|service| ("compound", (&service.target).into()));
-        let matches = self.workers.select(targets).await?;
+        let targets = services
+            .0
+            .iter()
+            .map(|service| ("compound", (&service.target).into(), Default::default()));
+        let matches = self.workers.follow(targets).await?.into_iter().map(|update| update.joined);
         let has_open_job = self.state.borrow().jobs.values().any(|job| !job.is_over);
         if !services.0.is_empty() || has_open_job {
             let groups = self.members.groups().await?;

@@ -19,12 +19,13 @@ use wiring::Master;
 
 use crate::events::sockets;
 use crate::keys::identity;
+use crate::metrics::Metrics;
 use crate::net::Listeners;
 use crate::periodic::health;
 use crate::shared::{ConfigSource, LiveConfig};
 use crate::sys::dirs::hosts_dir;
 use crate::sys::signals::{self, Signals};
-use crate::sys::{logging, os};
+use crate::sys::{logging, os, turns};
 use crate::upgrade::{self, Arrival};
 use crate::{control, reload};
 
@@ -80,11 +81,16 @@ fn run_hub_thread(
         .enable_all()
         .max_blocking_threads(4)
         .build()?;
-    let served = LocalSet::new().block_on(&runtime, async {
+    let metrics = Metrics::new();
+    let tasks = LocalSet::new();
+    let everything = tasks.run_until(async {
+        let stop = signals.stop.clone();
         let master =
-            Master::assemble(source, live.clone(), signals.stop.clone(), resources).await?;
+            Master::assemble(source, live.clone(), metrics.clone(), stop, resources).await?;
         serve(master, signals, reload::LastReload::new(first.report), &first.seen, arrival).await
     });
+    let served = runtime.block_on(turns::timed(everything, |turn| metrics.turn_ended(&turn)));
+    drop(tasks);
     runtime.shutdown_background();
     // If the old binary is about to run again, it still needs the files.
     if arrival.is_none() {
@@ -123,6 +129,7 @@ async fn serve(
     if !is_upgrade {
         master.hub.wait_for_engines().await;
     }
+    master.hub.enqueue_leftovers();
     let tasks = master.tasks.clone();
     let mut hub = master.open(signals, binary, last_reload, seen)?;
 

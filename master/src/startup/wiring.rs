@@ -2,6 +2,7 @@
 //!
 //! This is the only file that knows every part.
 
+use std::cell::RefCell;
 use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -58,11 +59,11 @@ impl Master {
     pub(super) async fn assemble(
         source: ConfigSource,
         live: LiveConfig,
+        metrics: Metrics,
         stop: CancellationToken,
         Resources { listeners, fds, store, rotator, remotes }: Resources,
     ) -> Result<Self> {
         let (senders, inbox) = hub::channels();
-        let metrics = Metrics::new();
         let gate = UpgradeGate::default();
         let git = Fetcher::new(remotes, live.clone(), senders.events.clone());
         let python = python(&live, &metrics, &gate, &senders);
@@ -84,7 +85,8 @@ impl Master {
         let publisher =
             Publisher::new(live.clone(), metrics.clone(), &keys, serials, publish_port.clone())?;
         let jobs = Jobs::new(live.clone(), metrics.clone(), gate.clone(), bus.clone(), publisher);
-        let refresher = PillarRefresher::new(live.clone(), senders.requests.clone());
+        let workers = senders.workers.clone();
+        let refresher = PillarRefresher::new(live.clone(), workers, senders.requests.clone());
 
         let workers = senders.workers.clone();
         let members = Members::new(live.clone(), &store, bus.clone(), jobs.clone(), workers);
@@ -124,7 +126,7 @@ impl Master {
             members,
             rollouts,
         });
-        let hub = Hub::new(parts.clone(), inbox, processes, keys);
+        let hub = Hub::new(parts.clone(), inbox, processes, keys)?;
         Ok(Self {
             source,
             hub,
@@ -248,10 +250,12 @@ impl Master {
             python: parts.python.clone(),
             members: parts.members.clone(),
             rollouts: parts.rollouts.clone(),
+            workers: senders.workers.clone(),
             hub: senders.hub,
             reloader,
             last_reload,
             threads: Threads::default(),
+            dry_run: RefCell::default(),
         };
         let api = Api::start(handlers, gate.clone());
         control::serve(&parts.fds, &api)?;

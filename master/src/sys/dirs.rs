@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use nix::sys::statvfs::statvfs;
+use nix::unistd::geteuid;
 use saltern_config::Config;
 use saltern_config::settings::LogTarget;
 use saltern_store::disk::{self, At, PRIVATE_DIR, SHARED_DIR};
@@ -38,4 +40,18 @@ pub(crate) fn top_dirs(config: &Config) -> Vec<(&'static str, &Path, u32)> {
 
 pub(crate) fn set_mode(path: &Path, mode: u32) -> disk::Result<()> {
     fs::set_permissions(path, fs::Permissions::from_mode(mode)).at(path)
+}
+
+/// Returns how much this process may still write on the file system of `dir`.
+pub(crate) fn free_bytes(dir: &Path) -> Option<u64> {
+    let disk = statvfs(dir).ok()?;
+    // Some file systems have no fixed size, and report none.
+    if disk.blocks() == 0 {
+        return None;
+    }
+    if disk.files() > 0 && disk.files_free() == 0 {
+        return Some(0);
+    }
+    let blocks = if geteuid().is_root() { disk.blocks_free() } else { disk.blocks_available() };
+    Some(blocks.saturating_mul(disk.fragment_size()))
 }

@@ -13,3 +13,4 @@ pub(crate) mod setup;
 pub(crate) mod systemd;
 pub(crate) mod tasks;
 pub(crate) mod throttle;
+pub(crate) mod turns;

@@ -1,11 +1,16 @@
 //! Lets a part of the master put a request of its own to a worker.
 
 use anyhow::anyhow;
+use bytes::Bytes;
 use saltern_common::{Map, MinionId, Value, map, msgpack};
 use tokio::sync::{mpsc, oneshot};
 
+use super::matches::{Matches, MatchesUpdate};
 use crate::net::{RawRequest, Requester};
 use crate::shared::CommandError;
+use crate::sys::turns;
+
+type Result<T> = std::result::Result<T, CommandError>;
 
 /// Workers trust these requests without a key, so they reach the hub on a channel of their own.
 #[derive(Clone)]
@@ -16,39 +21,60 @@ impl WorkerClient {
         Self(hub)
     }
 
-    pub(crate) async fn ask(&self, request: &Map) -> Result<Map, CommandError> {
+    pub(crate) async fn ask(&self, request: &Map) -> Result<Map> {
+        decode(&self.exchange(request).await?)
+    }
+
+    /// Returns the accepted minions of a target, sorted.
+    pub(crate) async fn select(&self, kind: &str, target: Value) -> Result<Vec<MinionId>> {
+        let update = self.follow([(kind, target, Matches::default())]).await?.pop();
+        Ok(update.map(|update| update.joined).unwrap_or_default())
+    }
+
+    /// Says how the matches of each target differ from those that are known. A target is a type and
+    /// an expression. Matches that have not changed cost nothing, however many they are.
+    pub(crate) async fn follow(
+        &self,
+        targets: impl IntoIterator<Item = (&str, Value, Matches)>,
+    ) -> Result<Vec<MatchesUpdate>> {
+        let mut asked = Vec::new();
+        let mut known = Vec::new();
+        for (kind, target, matches) in targets {
+            asked.push(
+                map! { "kind" => kind, "target" => target, "digest" => matches.digest() }.into(),
+            );
+            known.push(matches);
+        }
+        if asked.is_empty() {
+            return Ok(Vec::new());
+        }
+        let reply =
+            self.exchange(&map! { "cmd" => "select", "targets" => Value::List(asked) }).await?;
+
+        // Unchanged matches make a short reply, and are not compared.
+        let size = reply.len() / size_of::<MinionId>();
+        let compare = move || {
+            let answer = decode(&reply)?;
+            let selections = answer.field("selections").as_list().unwrap_or_default();
+            Ok(known.into_iter().zip(selections).map(|(known, now)| known.updated(now)).collect())
+        };
+        turns::aside_if_large(size, compare).await
+    }
+
+    async fn exchange(&self, request: &Map) -> Result<Bytes> {
         let (sender, reply) = oneshot::channel();
         let payload = msgpack::encode_map(request).into();
         // If this fails, the sender of the reply is dropped with it.
         let _ = self.0.send(RawRequest { payload, requester: Requester::new(sender) }).await;
-        let reply = reply.await.map_err(|_| CommandError::Stopping)?;
-        let reply = msgpack::decode_map(&reply).map_err(|error| {
-            CommandError::Failed(anyhow!(error).context("no worker could answer"))
-        })?;
-        match reply.text("error") {
-            Some(error) => Err(CommandError::Refused(error.into())),
-            None => Ok(reply),
-        }
-    }
-
-    /// Returns the accepted minions of each target, sorted. A target is a type and an expression.
-    pub(crate) async fn select(
-        &self,
-        targets: impl IntoIterator<Item = (&str, Value)>,
-    ) -> Result<Vec<Vec<MinionId>>, CommandError> {
-        let targets: Vec<Value> = targets
-            .into_iter()
-            .map(|(kind, target)| map! { "kind" => kind, "target" => target }.into())
-            .collect();
-        if targets.is_empty() {
-            return Ok(Vec::new());
-        }
-        let answer = self.ask(&map! { "cmd" => "select", "targets" => targets }).await?;
-        Ok(answer.field("minions").as_list().unwrap_or_default().iter().map(minion_ids).collect())
+        reply.await.map_err(|_| CommandError::Stopping)
     }
 }
 
-fn minion_ids(list: &Value) -> Vec<MinionId> {
-    let ids = list.as_list().unwrap_or_default();
-    ids.iter().filter_map(|id| MinionId::parse(id.as_str()?).ok()).collect()
+fn decode(reply: &[u8]) -> Result<Map> {
+    let reply = msgpack::decode_map(reply)
+        .map_err(|error| CommandError::Failed(anyhow!(error).context("no worker could answer")))?;
+    match reply.text("error") {
+        Some(error) => Err(CommandError::Refused(error.into())),
+        None => Ok(reply),
+    }
 }

@@ -112,7 +112,7 @@ impl Processes {
 }
 
 /// A command that runs the master's own binary, even after a new one was installed over it.
-pub(super) fn own_binary() -> Command {
+fn own_binary() -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("saltern").env_remove("NOTIFY_SOCKET");
     command

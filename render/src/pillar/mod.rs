@@ -95,6 +95,22 @@ pub fn compile_with_git(
     }
 }
 
+/// The SLS files that the top files assign to a minion, for comparing.
+#[derive(PartialEq, Eq)]
+pub struct TopMatches(Vec<top::Assignment>);
+
+/// Renders only the top files. Returns `None` if any of them fails.
+pub fn top_matches(
+    config: &Config,
+    settings: &Map,
+    source: &dyn FileSource,
+    request: &Request<'_>,
+) -> Option<TopMatches> {
+    let mut compiler = Compiler::new(config, settings, source, request);
+    let assignments = compiler.assignments().ok()?;
+    compiler.failures.is_empty().then_some(TopMatches(assignments))
+}
+
 struct Compiler<'a> {
     renderer: Renderer<'a>,
     request: &'a Request<'a>,

@@ -10,6 +10,7 @@ use crate::error::{Error, Result, unsupported};
 use crate::sls::File;
 
 /// The SLS names, or globs of them, that a minion gets from one environment.
+#[derive(PartialEq, Eq)]
 pub(super) struct Assignment {
     pub(super) environment: String,
     pub(super) names: Vec<String>,

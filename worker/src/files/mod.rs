@@ -18,9 +18,10 @@ use std::os::unix::fs::MetadataExt;
 use anyhow::Result;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use saltern_common::ipc::{Lane, SMALL_MESSAGE};
 use saltern_common::{Map, Value, map, python};
 
-pub(crate) use cache::{FileCache, FileStamp};
+pub(crate) use cache::FileCache;
 pub(crate) use history::RootGuard;
 use listing::Listing;
 pub(crate) use roots::{
@@ -98,10 +99,16 @@ pub(crate) fn chunk(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<
     let (Some(found), Some(offset)) = (locate(context, &load)?, load.field("loc").as_int()) else {
         return Ok(map! { "data" => "", "dest" => "" }.into());
     };
+    let most = context.config.file_buffer_size.count() as u64;
+    let expected = most.min(found.metadata.len().saturating_sub(offset)) as usize;
+    // Small files must not wait while slow links take large ones.
+    if expected > SMALL_MESSAGE && context.lane != Lane::Downloads {
+        return Err(Deferred::ToLane(Lane::Downloads).into());
+    }
     let mut file = File::open(&found.path)?;
     file.seek(SeekFrom::Start(offset))?;
-    let mut data = Vec::new();
-    file.take(context.config.file_buffer_size.count() as u64).read_to_end(&mut data)?;
+    let mut data = Vec::with_capacity(expected);
+    file.take(most).read_to_end(&mut data)?;
 
     let mut reply = map! { "dest" => &found.relative };
     if load.field("gzip").is_truthy() && !data.is_empty() {

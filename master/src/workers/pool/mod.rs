@@ -84,6 +84,8 @@ pub(crate) struct Pool {
     workers: BTreeMap<WorkerId, Worker>,
     last_id: WorkerId,
     queue: Queue,
+    /// For each lane, whether its requests must stay in the queue for now.
+    is_paused: [bool; Lane::ALL.len()],
     /// For each thread group, whether the latest request that it answered was slow.
     was_slow: [bool; ThreadGroup::ALL.len()],
     failed_starts: u32,
@@ -104,6 +106,7 @@ impl Pool {
             workers: BTreeMap::new(),
             last_id: 0,
             queue: Queue::default(),
+            is_paused: Default::default(),
             was_slow: Default::default(),
             failed_starts: 0,
             next_spawn: now,
@@ -113,6 +116,19 @@ impl Pool {
 
     pub(crate) fn submit(&mut self, ticket: Ticket) {
         self.queue.push(ticket);
+    }
+
+    pub(crate) fn set_paused(&mut self, lane: Lane, is_paused: bool) {
+        self.is_paused[lane as usize] = is_paused;
+    }
+
+    /// Takes waiting requests whose senders have gone out of the queue, and returns them.
+    pub(crate) fn remove_abandoned(
+        &mut self,
+        now: Instant,
+        is_abandoned: impl Fn(RequestId) -> bool,
+    ) -> Vec<RequestId> {
+        self.queue.remove_abandoned(now, is_abandoned)
     }
 
     /// Puts a generation in force. Workers are told before any further request, on the same ordered
@@ -378,7 +394,8 @@ impl Pool {
             let is_gathering =
                 Lane::ALL.map(|lane| self.gathers_until(lane).is_some_and(|end| now < end));
             let choose_worker = |ticket: &Ticket| {
-                if is_gathering[ticket.lane as usize] && !ticket.is_suspect() {
+                let lane = ticket.lane as usize;
+                if (is_gathering[lane] || self.is_paused[lane]) && !ticket.is_suspect() {
                     return None;
                 }
                 let ranked = self

@@ -121,7 +121,7 @@ impl Simulation {
         let id = self.submitted.len() as RequestId;
         self.submitted.push(self.generation);
         let in_order_for = (lane == Lane::General).then(|| MinionId::parse("web").unwrap());
-        self.pool.submit(Ticket::new(id, lane, size, in_order_for));
+        self.pool.submit(Ticket::new(id, lane, size, in_order_for, self.now));
     }
 
     fn submit_returns(&mut self, count: usize) {
