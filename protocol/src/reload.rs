@@ -39,7 +39,7 @@ pub struct Generations {
     pub generations: Vec<HistoryEntry>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HistoryEntry {
     pub generation: Generation,
     pub time: Timestamp,

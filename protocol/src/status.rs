@@ -32,6 +32,9 @@ pub struct Status {
     pub python: PythonStatus,
     /// Why the latest return could not be stored, if it could not.
     pub storage_error: Option<String>,
+    /// Whether the disk of `cachedir` has no room left.
+    #[serde(default)]
+    pub cache_full: bool,
     /// Why the accepted keys cannot be listed, if they cannot.
     #[serde(default)]
     pub keys_error: Option<String>,

@@ -28,6 +28,11 @@ impl Error {
     pub fn other(path: &Path, cause: impl ToString) -> Self {
         Self { path: path.into(), cause: io::Error::other(cause.to_string()) }
     }
+
+    /// Whether the disk, or the user's quota on it, has no room.
+    pub fn is_full(&self) -> bool {
+        matches!(self.cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+    }
 }
 
 /// Turns the result of a file operation into one whose error names the file.

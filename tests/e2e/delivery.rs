@@ -70,7 +70,6 @@ fn a_queued_job_outlives_a_crash_and_is_never_sent_twice() {
     let (_web, mut jobs) = master.member("web1");
     master.publish("glob", "*", "test.echo", vec!["fresh".into()]);
     assert_eq!(received(&master, &mut jobs), ["fresh"]);
-    assert!(site.read("cache/saltern/members.json").contains(r#""queued":[]"#));
 }
 
 #[test]

@@ -160,7 +160,7 @@ fn a_job_that_cannot_be_stored_in_the_queue_is_not_said_to_be_queued() {
     let site = Site::new("");
     let master = site.start();
     master.minion("web1");
-    let file = site.path("cache/saltern/members.json");
+    let file = site.path("cache/saltern/state.db");
     wait_until("a directory in the file's place", || {
         let _ = fs::remove_file(&file);
         fs::create_dir(&file).is_ok()
@@ -168,7 +168,7 @@ fn a_job_that_cannot_be_stored_in_the_queue_is_not_said_to_be_queued() {
     site.saltern(&["run", "--queue", "10m", "web1", "test.echo", "refused"])
         .exits(1)
         .says("never sent, and it cannot be queued: ")
-        .says("members.json");
+        .says("state.db");
     fs::remove_dir(&file).unwrap();
     site.saltern(&["run", "--queue", "10m", "web1", "test.echo", "held"]).ok();
     let first = block_on(master.member("web1").1.next_job()).unwrap();
@@ -191,7 +191,7 @@ fn commands_that_hang_on_a_disk_hold_up_no_save_and_no_reload() {
     });
     master.addresses();
     site.saltern(&["run", "--queue", "10m", "web1", "test.ping"]).ok();
-    assert!(site.read("cache/saltern/members.json").contains("is_queued"));
+    assert!(site.has_stored("queued_job"));
     master.apply("timeout: 1");
     drop(hung);
 }

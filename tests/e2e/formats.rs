@@ -43,7 +43,19 @@ fn rows(items: &Json, fields: &[&str]) -> Json {
     items.as_array().unwrap().iter().map(row).collect()
 }
 
-/// Returns a site with the keyring, the members and the rollouts that becaf36 recorded.
+/// Has a master move the files of version 1 into its database, and then crash.
+fn migrate(site: &Site) {
+    let mut master = site.start();
+    wait_until("the migration", || {
+        let is_gone = |name| !site.path("cache/saltern").join(name).exists();
+        is_gone("members.json") && is_gone("rollouts.json")
+    });
+    assert!(!site.read("cache/saltern/keyring.json").contains("web1"));
+    master.daemon.end(Signal::SIGKILL);
+}
+
+/// Returns a site with the keyring, the members and the rollouts that becaf36 recorded, after their
+/// migration.
 fn site_of_becaf36(settings: &str) -> Site {
     let site = Site::new(&format!("publish_session: 0\n{settings}"));
     for name in ["keyring.json", "members.json", "rollouts.json"] {
@@ -54,6 +66,7 @@ fn site_of_becaf36(settings: &str) -> Site {
     for id in sample_json("1/becaf36/keyring.json")["holders"].as_array().unwrap() {
         accept(&site, id.as_str().unwrap());
     }
+    migrate(&site);
     site
 }
 

@@ -274,7 +274,7 @@ fn with_one_render_held_open_200_reloads_leave_everything_bounded() {
     // Two workers are left, this generation's host, and the held render with its own host.
     wait_until("the old hosts to go", || descendants_of(master.pid()).len() == 5);
     assert!(is_alive(render));
-    assert!(std::fs::read_dir(site.path("cache/saltern/hosts")).unwrap().count() == 2);
+    assert!(std::fs::read_dir(site.path("run/saltern/hosts")).unwrap().count() == 2);
     assert!(descriptors_of(master.pid()) <= early_descriptors + 2);
     assert!(resident_bytes(master.pid()) < early_memory + (16 << 20));
 

@@ -230,7 +230,7 @@ fn accepted_keys_that_have_gone_are_named() {
     let site = sound_site("");
     let master = site.start();
     master.minion("web1");
-    wait_until("a holder", || site.read("cache/saltern/keyring.json").contains("web1"));
+    wait_until("a holder", || site.has_stored("web1"));
     drop(master);
     let complaint = "there is no directory $ROOT/pki/minions, though a master has run here";
     // Either sign of an earlier run is enough.

@@ -156,6 +156,11 @@ fn queued_for_witness(site: &Site, master: &Master<'_>) -> (FakeMinion, Subscrip
     master.member("witness")
 }
 
+/// Whether the master has stored that the minion may know the publish key.
+fn is_holder(site: &Site, id: &str) -> bool {
+    site.has_stored(&format!("holders{id}"))
+}
+
 #[test]
 fn another_key_over_an_accepted_one_rotates_and_inherits_nothing() {
     for way in ["in place", "by rename", "while the master is down"] {
@@ -163,9 +168,7 @@ fn another_key_over_an_accepted_one_rotates_and_inherits_nothing() {
         let mut master = site.start();
         give_tag_leave_and_job(&site, &master);
         let before = publish_key(&master);
-        wait_until("the key to be on record", || {
-            site.read("cache/saltern/keyring.json").matches("web1").count() == 2
-        });
+        wait_until("the key to be on record", || is_holder(&site, "web1"));
         let events = master.events();
         if way == "while the master is down" {
             master.daemon.end(Signal::SIGKILL);
@@ -202,9 +205,7 @@ fn a_directory_of_keys_that_is_away_for_a_while_costs_no_member_anything() {
     give_tag_leave_and_job(&site, &master);
     let keys = site.path("pki/minions");
     let aside = site.path("pki/aside");
-    wait_until("the key to be on record", || {
-        site.read("cache/saltern/keyring.json").contains("web1")
-    });
+    wait_until("the key to be on record", || is_holder(&site, "web1"));
     fs::rename(&keys, &aside).unwrap();
     master.wait_for_log("minions: the directory is gone");
     site.saltern(&["run", "*", "test.ping"]).exits(1).says("the directory is gone");

@@ -90,6 +90,13 @@ impl Site {
         String::from_utf8_lossy(&fs::read(self.path(relative)).unwrap_or_default()).into()
     }
 
+    /// Whether the master has written `text` to its database, though it may have deleted it since.
+    pub fn has_stored(&self, text: &str) -> bool {
+        ["db-wal", "db"]
+            .iter()
+            .any(|suffix| self.read(&format!("cache/saltern/state.{suffix}")).contains(text))
+    }
+
     pub fn mode(&self, relative: &str) -> u32 {
         fs::metadata(self.path(relative)).unwrap().permissions().mode() & 0o777
     }

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use bytes::Bytes;
+use saltern_common::event::TRIMMED;
 use saltern_common::ipc::{Effect, ROLLOUT_USER};
 use saltern_common::{Jid, Map, MinionId, Value, map, msgpack, probe};
 
@@ -13,6 +14,8 @@ use crate::session::Caller;
 const NO_JID: &str = "req";
 /// The jid of every scheduled job that is to be announced and not stored.
 const NOT_KEPT: &str = "nocache";
+/// A rollout keeps no larger result of its function than this.
+const MAX_ROLLOUT_RETURN: usize = 64 << 10;
 
 /// An error means that the return is not stored, and so must not be acknowledged.
 pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
@@ -24,8 +27,7 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
         return Ok(Value::Nil);
     }
     if load.text("user") == Some(ROLLOUT_USER) {
-        let load = msgpack::encode_map(&load.pick(&["metadata", "return"])).into();
-        context.effects.push(Effect::Report { minion: caller.id.clone(), load });
+        context.effects.push(Effect::Report { minion: caller.id.clone(), load: report_of(load) });
         return Ok(Value::Nil);
     }
 
@@ -55,6 +57,20 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     }
     announce_and_keep(context, &jid, &caller.id, &load, fired)?;
     Ok(Value::Nil)
+}
+
+/// Returns what a rollout needs of a return. The result of its function is packed on its own, so
+/// that the master can keep it without unpacking it.
+fn report_of(mut load: Map) -> Bytes {
+    let mut answer = load.take("return");
+    if let Value::Map(answer) = &mut answer {
+        let mut result = msgpack::encode(answer.field("return"));
+        if result.len() > MAX_ROLLOUT_RETURN {
+            result = msgpack::encode(&TRIMMED.into());
+        }
+        answer.set("return", result);
+    }
+    msgpack::encode_map(&map! { "metadata" => load.take("metadata"), "return" => answer }).into()
 }
 
 /// The answer to a probe tells the master which minion a connection belongs to.

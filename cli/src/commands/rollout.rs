@@ -1,9 +1,9 @@
 //! `saltern rollout`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anstyle::Style;
 use anyhow::Result;
@@ -19,6 +19,9 @@ use crate::arguments::{RolloutCommand, RolloutRunArgs};
 use crate::output::{BAD, DIM, GOOD, NAME, NOTABLE, Output, indented, paint};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// A status that takes the master long is asked for this many times less often.
+const PAUSE_FACTOR: u32 = 10;
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// The length of the longest state of a member, so that the ids after it line up.
 const STATE_WIDTH: usize = 8;
 
@@ -67,12 +70,15 @@ fn watch(
     output: &Output,
 ) -> Result<RolloutStatus> {
     let command = Command::RolloutStatus { service: shown.service.clone() };
+    let mut pause = POLL_INTERVAL;
     while matches!(
         RolloutState::parse(&shown.state),
         Some(RolloutState::Checking | RolloutState::Running)
     ) {
-        sleep(POLL_INTERVAL);
+        sleep(pause);
+        let asked = Instant::now();
         let latest: RolloutStatus = control.ask(&command)?;
+        pause = (asked.elapsed() * PAUSE_FACTOR).clamp(POLL_INTERVAL, LONGEST_PAUSE);
         print_changes(&shown, &latest, output);
         shown = latest;
     }
@@ -97,8 +103,9 @@ fn note_unknown_ids(job: &RolloutJob, status: &RolloutStatus, output: &Output) {
     if job.selection.kind != "list" {
         return;
     }
+    let members: BTreeSet<_> = status.members.iter().map(|member| member.id.as_str()).collect();
     for id in job.selection.target.split(',') {
-        if status.members.iter().all(|member| member.id.as_str() != id) {
+        if !members.contains(id) {
             note_unknown(id, output);
         }
     }

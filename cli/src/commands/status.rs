@@ -89,6 +89,11 @@ fn print_faults(status: &Status, output: &Output) {
     if let Some(error) = &status.keys_error {
         row(output, "keys", paint(BAD, format!("no minion is served: {error}")));
     }
+    if status.cache_full {
+        let text = "full: no job can start, and no return, leave or tag is stored; \
+            free some room, or lower `keep_jobs_seconds` and reload";
+        row(output, "cache disk", paint(BAD, text));
+    }
     if let Some(error) = &status.storage_error {
         let text = format!("returns are not stored, and so not acknowledged: {error}");
         row(output, "job cache", paint(BAD, text));

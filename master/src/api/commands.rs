@@ -208,8 +208,8 @@ impl Handlers {
     }
 
     async fn ask_leave(&self, id: &str, request: LeaveRequest) -> Result<Answer> {
-        let taken_down = || self.rollouts.members_down();
-        self.members.ask_leave(id, request, taken_down).await.map(Answer::Leave)
+        self.rollouts.caught_up().await;
+        self.members.ask_leave(id, request).await.map(Answer::Leave)
     }
 
     async fn stop(&self, notice: Notice) -> Answer {

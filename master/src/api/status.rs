@@ -6,6 +6,7 @@ use saltern_store::KeyStore;
 
 use super::commands::{Handlers, Result, run_blocking};
 use crate::reload::needing_restart;
+use crate::sys::dirs::is_full;
 
 impl Handlers {
     pub(super) async fn status(&self) -> Result<Status> {
@@ -21,7 +22,10 @@ impl Handlers {
             Err(errors) => (Vec::new(), errors),
         };
         let store = self.store.clone();
-        let set_aside = run_blocking(&self.threads.cache, move || store.set_aside()).await;
+        let cachedir = running.config().cachedir.clone();
+        let look = move || (store.set_aside(), is_full(&cachedir));
+        let (set_aside, cache_full) =
+            run_blocking(&self.threads.cache, look).await.unwrap_or_default();
         Ok(Status {
             pid: std::process::id(),
             release: env!("CARGO_PKG_VERSION").into(),
@@ -37,8 +41,9 @@ impl Handlers {
             remotes: self.git.remotes.status(running.config()),
             python: self.python.status(&running),
             storage_error: hub.storage_error,
+            cache_full,
             keys_error: self.keys_error().await,
-            set_aside: set_aside.unwrap_or_default(),
+            set_aside,
             dry_run: self.dry_run.borrow().upgrade().map(|progress| progress.get()),
             events_dropped: self.metrics.dropped("event").get(),
             minions_connected: hub.minions_connected,

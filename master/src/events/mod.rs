@@ -9,6 +9,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use saltern_common::Map;
 use saltern_common::event::{self, Event};
+use saltern_config::Config;
 
 pub(crate) use reactor::{Reaction, Reactor};
 pub(crate) use returners::EventReturners;
@@ -50,6 +51,11 @@ pub(crate) struct BusEvent<'a> {
     pub(crate) frame: Bytes,
 }
 
+/// Returns an event as it travels on the bus.
+pub(crate) fn pack(config: &Config, tag: &str, data: Map) -> Bytes {
+    Event::new(tag, data).pack(config.saltern.salt_version, config.max_event_size.count())
+}
+
 impl Bus {
     pub(crate) fn new(live: LiveConfig, subscribers: Vec<Rc<dyn Subscriber>>) -> Self {
         Self { live, subscribers: subscribers.into() }
@@ -57,11 +63,7 @@ impl Bus {
 
     /// Fires an event of the master's own.
     pub(crate) fn fire(&self, tag: &str, data: Map) {
-        let running = self.live.running();
-        let config = running.config();
-        let body =
-            Event::new(tag, data).pack(config.saltern.salt_version, config.max_event_size.count());
-        self.relay(&body, Origin::Master);
+        self.relay(&pack(self.live.running().config(), tag, data), Origin::Master);
     }
 
     /// Passes on an event that is already packed.

@@ -10,3 +10,4 @@
 //! part of the control protocol.
 
 pub(crate) mod v1;
+pub(crate) mod v2;

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use saltern_common::ipc::{Call, Effect, Publication};
-use saltern_common::{Jid, Map, msgpack};
+use saltern_common::{Jid, msgpack};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
@@ -15,8 +15,10 @@ use super::launches::RECORD_DEADLINE;
 use crate::events::Origin;
 use crate::jobs::{ProbeAnswer, Published};
 use crate::keys::NoticedKey;
+use crate::members::Unsent;
 use crate::net::Requester;
 use crate::python::{Caller, Content, Task};
+use crate::sys::turns::{self, SLICE};
 
 /// A worker's reply, with what the effects have added to it.
 #[derive(Default)]
@@ -24,7 +26,7 @@ pub(super) struct Reply {
     /// Without these, the request is left unanswered.
     bytes: Option<Bytes>,
     /// The minions that were not sent the request's job, and why.
-    unsent: Map,
+    unsent: Unsent,
     /// The job, if it was queued and so must be stored before the reply says so.
     queued_job: Option<Bytes>,
     /// The records that should be in an external job cache before the reply is sent.
@@ -34,10 +36,10 @@ pub(super) struct Reply {
 impl Reply {
     fn send(self, requester: Requester) {
         let Some(mut bytes) = self.bytes else { return };
-        if !self.unsent.is_empty()
+        if self.unsent.len() > 0
             && let Ok(mut fields) = msgpack::decode_map(&bytes)
         {
-            fields.set("unsent", self.unsent);
+            fields.set("unsent", self.unsent.into_map());
             bytes = msgpack::encode_map(&fields).into();
         }
         let _ = requester.reply.send(bytes);
@@ -65,7 +67,7 @@ impl Hub {
     }
 
     pub(super) fn send_when_stored(&self, mut reply: Reply, requester: Requester) {
-        if reply.records.is_empty() && reply.queued_job.is_none() {
+        if reply.records.is_empty() && reply.queued_job.is_none() && reply.unsent.len() <= SLICE {
             return reply.send(requester);
         }
         let members = Rc::clone(&self.parts.members);
@@ -79,7 +81,7 @@ impl Hub {
             for stored in reply.records.drain(..) {
                 let _ = timeout_at(deadline, stored).await;
             }
-            reply.send(requester);
+            turns::aside_if_large(reply.unsent.len(), move || reply.send(requester)).await;
             drop(guard);
         });
     }

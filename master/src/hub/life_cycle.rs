@@ -70,7 +70,7 @@ impl Hub {
             log::warn!("stopped with {} requests unanswered", self.pending.len());
         }
 
-        self.parts.jobs.release_rekeyed(Timestamp::MAX);
+        while self.parts.jobs.release_rekeyed(Timestamp::MAX) {}
         let is_flushed = |Self { parts, .. }: &Self| {
             parts.python.returners.is_flushed()
                 && parts.event_sockets.is_flushed()

@@ -23,8 +23,8 @@ use crate::upgrade::{self, Arrived, Plan};
 
 /// An upgrade waits this long for a moment at which no guard is held.
 const WAIT_DEADLINE: Duration = Duration::from_secs(20);
-const STILL_AT_WORK: &str = "a wheel function, a peer's runner, a batch, a returner or a change \
-    of keys is still at work; try again";
+const STILL_AT_WORK: &str = "a wheel function, a peer's runner, a batch, a returner, a job or \
+    a change of keys is still at work; try again";
 
 pub(super) struct PendingUpgrade {
     pub(super) plan: Box<Plan>,
@@ -61,7 +61,7 @@ impl Hub {
             bail!(CommandError::Stopping);
         }
         // A waiting upgrade comes here at every turn, and must not copy the rollouts each time.
-        if !parts.gate.can_upgrade() {
+        if !parts.gate.can_upgrade() || !parts.jobs.try_flush() {
             return Ok(NotYet);
         }
         // Packing the rollouts fires events. That takes the returners' lock, so it must come

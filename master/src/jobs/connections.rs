@@ -9,13 +9,10 @@ use anyhow::Result;
 use jiff::Timestamp;
 use saltern_common::{MinionId, crypto, msgpack, probe};
 
+use super::Jobs;
 use super::rekeying::Outgoing;
-use super::{Jobs, log_failure};
 use crate::net::ConnectionId;
 use crate::sys::clock;
-
-/// Each probe is signed on the hub's thread, which does other work between two lots.
-const PROBES_AT_ONCE: usize = 16;
 
 /// A minion's answer to a probe.
 pub(crate) struct ProbeAnswer {
@@ -80,16 +77,17 @@ impl Jobs {
         self.delivery.borrow().has_unprobed()
     }
 
-    /// Sends one lot of the probes that are due, and says whether more may be due.
+    /// Sends the probes that are due while the signer has time, and says whether more may be due.
     pub(super) fn send_probes(&self) -> bool {
         if !self.uses_probes() {
             return false;
         }
-        let probes = self.delivery.borrow_mut().probes(clock::now(), PROBES_AT_ONCE);
-        for (connection, nonce) in &probes {
-            self.probe(nonce, vec![*connection]);
+        while self.publisher.is_backlog_short() {
+            let probe = self.delivery.borrow_mut().next_probe(clock::now());
+            let Some((connection, nonce)) = probe else { return false };
+            self.probe(&nonce, vec![connection]);
         }
-        probes.len() == PROBES_AT_ONCE
+        true
     }
 
     /// Sends a probe that minions can only answer once they have fetched the new publish key.
@@ -102,6 +100,6 @@ impl Jobs {
     fn probe(&self, nonce: &str, connections: Vec<ConnectionId>) {
         let job = msgpack::encode_map(&probe::job(&self.next_jid(), nonce)).into();
         let topics = self.broadcast_topic();
-        log_failure(self.publisher.write(&Outgoing { job, topics, connections }));
+        self.publisher.submit(Outgoing { job, topics, connections });
     }
 }

@@ -5,7 +5,7 @@
 //! | Find out whose each connection is | [`connections`] |
 //! | Choose a job's connections, and hold it for minions that are away | [`delivery`], [`queue`] |
 //! | Hold it back from minions that have yet to fetch a new publish key | [`rekeying`] |
-//! | Give it its serial, seal it and write it | [`publisher`] |
+//! | Give it its serial, seal it and write it | [`publisher`], [`signer`] |
 //!
 //! The master's own jobs for whole targets begin in [`own`] and [`pillar_refresh`].
 
@@ -16,6 +16,7 @@ mod pillar_refresh;
 mod publisher;
 mod queue;
 mod rekeying;
+mod signer;
 #[cfg(test)]
 pub(crate) mod testing;
 
@@ -23,7 +24,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 use saltern_common::ipc::{Keys, Publication};
 use saltern_common::{Jid, JidSequence, Map, MinionId, msgpack, topic};
@@ -53,8 +54,6 @@ pub(crate) struct Jobs {
     jids: RefCell<JidSequence>,
     delivery: RefCell<Delivery>,
     rekeying: RefCell<Rekeying>,
-    /// Whether the queue has changed since it was last stored.
-    has_queue_changed: Cell<bool>,
     /// When queued jobs may next be taken off the disk. It is `None` while that is being done.
     next_release: Cell<Option<Instant>>,
     /// This is notified when a connection is ready for its probe.
@@ -87,7 +86,6 @@ impl Jobs {
             jids: RefCell::default(),
             delivery: RefCell::default(),
             rekeying: RefCell::default(),
-            has_queue_changed: Cell::new(false),
             next_release: Cell::new(Some(Instant::now())),
             wake: Notify::new(),
         })
@@ -95,15 +93,15 @@ impl Jobs {
 
     /// Probes new connections, and sends or drops the jobs that wait. This never returns.
     ///
-    /// `save_queue` stores [`queued`](Self::queued), and says whether it could.
+    /// `save_queue` stores the changes of the queue, and says whether it could.
     pub(crate) async fn run(self: Rc<Self>, save_queue: impl AsyncFn() -> bool + Clone + 'static) {
         let mut last_tick = Instant::now();
         loop {
             let has_more_probes = self.send_probes();
+            let until_tick = TICK.saturating_sub(last_tick.elapsed());
             if has_more_probes {
-                tokio::task::yield_now().await;
+                let _ = timeout(until_tick, self.publisher.until_backlog_is_short()).await;
             } else {
-                let until_tick = TICK.saturating_sub(last_tick.elapsed());
                 let _ = timeout(until_tick, self.wake.notified()).await;
             }
             if last_tick.elapsed() >= TICK {
@@ -113,6 +111,26 @@ impl Jobs {
                 self.expire_held();
             }
         }
+    }
+
+    /// Writes each job to its connections, once it is sealed. This never returns.
+    pub(crate) async fn keep_writing(self: Rc<Self>) {
+        self.publisher.run().await;
+    }
+
+    /// Whoever has many jobs to send waits for this between lots, and so delays no operator's job.
+    pub(crate) async fn until_backlog_is_short(&self) {
+        self.publisher.until_backlog_is_short().await;
+    }
+
+    /// Puts every job that has a serial in its connections' outboxes, for an upgrade. Returns
+    /// false, and does nothing, if that would take long.
+    pub(crate) fn try_flush(&self) -> bool {
+        let is_short = self.publisher.is_backlog_short();
+        if is_short {
+            self.publisher.write_all_now();
+        }
+        is_short
     }
 
     /// Reserves `count` jids, a microsecond apart, and returns the time of the first.
@@ -126,16 +144,14 @@ impl Jobs {
 
     /// Sends a job that a worker has checked and recorded.
     pub(crate) fn publish(&self, publication: &Publication) -> Result<Published> {
+        ensure!(self.publisher.has_room(), "too many jobs are waiting to be signed; try again");
         let route = self.delivery.borrow_mut().route(publication, clock::now());
         let route = route.context("too many jobs are queued")?;
-        if route.is_queued {
-            self.has_queue_changed.set(true);
-        }
         self.send(Outgoing {
             job: publication.job.clone(),
             topics: publication.topics.clone(),
             connections: route.connections,
-        })?;
+        });
         self.metrics.jobs.inc();
         Ok(if route.is_queued { Published::SentAndQueued } else { Published::Sent })
     }
@@ -147,18 +163,21 @@ impl Jobs {
         let topics = self.broadcast_topic();
         if self.uses_probes() {
             let connections = self.delivery.borrow().connections_of(minion).to_vec();
-            log_failure(self.send(Outgoing { job, topics, connections }));
+            self.send(Outgoing { job, topics, connections });
             self.metrics.jobs.inc();
             return;
         }
-        log_failure(self.publish(&Publication {
+        let publication = Publication {
             job,
             topics,
             expected: vec![minion.clone()],
             possible: Vec::new(),
             queue: None,
             wants_report: false,
-        }));
+        };
+        if let Err(error) = self.publish(&publication) {
+            log::error!("cannot publish a job: {error:#}");
+        }
     }
 
     /// Seals every later job with the new publish key.
@@ -170,12 +189,15 @@ impl Jobs {
         Ok(())
     }
 
-    /// Sends the jobs that have waited for a new publish key, and are due by `time`.
-    pub(crate) fn release_rekeyed(&self, time: Timestamp) {
+    /// Sends a slice of the jobs that have waited for a new publish key, and are due by `time`.
+    /// Returns whether there were any.
+    pub(crate) fn release_rekeyed(&self, time: Timestamp) -> bool {
         let released = self.rekeying.borrow_mut().release(time);
+        let is_any = !released.is_empty();
         for outgoing in released {
-            log_failure(self.publisher.write(&outgoing));
+            self.publisher.submit(outgoing);
         }
+        is_any
     }
 
     pub(crate) fn uses_probes(&self) -> bool {
@@ -187,10 +209,10 @@ impl Jobs {
     }
 
     pub(crate) fn is_flushed(&self) -> bool {
-        self.publisher.publish_port.is_flushed()
+        self.publisher.is_flushed()
     }
 
-    fn send(&self, mut outgoing: Outgoing) -> Result<()> {
+    fn send(&self, mut outgoing: Outgoing) {
         if self.uses_probes() {
             let delivery = self.delivery.borrow();
             let is_identified = |connection| delivery.is_identified(connection);
@@ -198,7 +220,7 @@ impl Jobs {
                 self.rekeying.borrow_mut().hold_back(&mut outgoing, is_identified, clock::now());
             self.probe_for_key(to_probe);
         }
-        self.publisher.write(&outgoing)
+        self.publisher.submit(outgoing);
     }
 
     fn broadcast_topic(&self) -> Option<Vec<String>> {
@@ -219,11 +241,5 @@ impl Jobs {
         self.delivery.replace(Delivery::unpack(delivery));
         self.rekeying.replace(Rekeying::unpack(rekeying));
         self.jids.replace(JidSequence::after(jids.last_microsecond));
-    }
-}
-
-fn log_failure<T>(sent: Result<T>) {
-    if let Err(error) = sent {
-        log::error!("cannot publish a job: {error:#}");
     }
 }

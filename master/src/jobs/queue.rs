@@ -10,32 +10,33 @@ use bytes::Bytes;
 use saltern_common::{MinionId, Value, map, msgpack};
 use tokio::task::spawn_local;
 
+use super::Jobs;
 use super::delivery::{Delivery, ReleasedJob};
 use super::rekeying::Outgoing;
-use super::{Jobs, log_failure};
 use crate::format::v1::jobs as wire;
+use crate::format::v2::MemberRecord;
+use crate::state::Change;
 use crate::sys::clock;
 
 const SAVE_RETRY: Duration = Duration::from_secs(1);
 
 impl Jobs {
-    /// The queued jobs, as they are to be stored.
-    pub(crate) fn queued(&self) -> Vec<wire::HeldJob> {
-        self.delivery.borrow().queued()
-    }
-
     pub(crate) fn restore_queued(&self, queued: Vec<wire::HeldJob>) {
         self.delivery.replace(Delivery::with_queued(queued));
     }
 
-    /// Whether the queue has changed since this was last called.
-    pub(crate) fn take_queue_change(&self) -> bool {
-        self.has_queue_changed.take()
+    pub(crate) fn mark_queue_changed(&self) {
+        self.delivery.borrow_mut().held.mark_all_changed();
+    }
+
+    /// Adds a slice of the queue's changes to `changes`, and returns whether there are more.
+    pub(crate) fn take_queue_changes(&self, changes: &mut Vec<Change<MemberRecord>>) -> bool {
+        self.delivery.borrow_mut().held.take_changes(changes)
     }
 
     /// Takes a job out of the queue, and returns the minions that still waited for it.
     pub(crate) fn withdraw(&self, job: &Bytes) -> Vec<MinionId> {
-        self.delivery.borrow_mut().withdraw(job)
+        self.delivery.borrow_mut().held.withdraw(job)
     }
 
     /// Sends the held jobs whose minions are back. A queued job goes off the disk first, because
@@ -58,8 +59,6 @@ impl Jobs {
             let released = jobs.delivery.borrow_mut().finish_release(is_saved);
             jobs.send_released(released);
             jobs.release_unqueued();
-            // A job that was not sent after all must go back on the disk.
-            jobs.has_queue_changed.set(true);
             let pause = if is_saved { Duration::ZERO } else { SAVE_RETRY };
             jobs.next_release.set(Some(Instant::now() + pause));
             drop(guard);
@@ -80,13 +79,12 @@ impl Jobs {
             let minions: Value = held.minions.keys().collect();
             let data = map! { "jid" => &*jid, "minions" => minions };
             self.bus.fire(&format!("saltern/job/{jid}/expired"), data);
-            self.has_queue_changed.set(true);
         }
     }
 
     fn send_released(&self, released: Vec<ReleasedJob>) {
         for (job, connections) in released {
-            log_failure(self.send(Outgoing { job, topics: self.broadcast_topic(), connections }));
+            self.send(Outgoing { job, topics: self.broadcast_topic(), connections });
         }
     }
 }

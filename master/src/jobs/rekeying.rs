@@ -4,7 +4,7 @@
 //! between, it drops the first for its lower serial. So after a rotation a connection is first sent
 //! a probe, which nobody would miss, and its jobs follow once the minion has answered.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,7 +18,9 @@ const WAIT_FOR_SIGN_IN: Duration = Duration::from_secs(60);
 /// If a minion does not answer the probe, its jobs go this long after its sign-in.
 const WAIT_FOR_ANSWER: Duration = Duration::from_secs(5);
 const MAX_JOBS: usize = 10_000;
-const MAX_BYTES: usize = 32 << 20;
+const MAX_BYTES: usize = 128 << 20;
+/// One release gives out about this many jobs, counting each once for every connection.
+const RELEASED_AT_ONCE: usize = 5000;
 
 #[derive(Default)]
 pub(super) struct Rekeying {
@@ -26,10 +28,26 @@ pub(super) struct Rekeying {
     /// The connections below this were open at the last rotation.
     first_new: ConnectionId,
     have_key: HashSet<ConnectionId>,
-    /// The connections that have been probed, each with the time at which its jobs go.
-    asked: HashMap<ConnectionId, Timestamp>,
-    /// The oldest job is first.
-    waiting: Vec<Outgoing>,
+    /// The connections that have been probed.
+    asked: HashMap<ConnectionId, Asked>,
+    /// The same connections, in the order in which their jobs go.
+    releases: BTreeSet<(Timestamp, ConnectionId)>,
+    /// The jobs by number, oldest first.
+    waiting: BTreeMap<u64, Waiting>,
+    waiting_bytes: usize,
+}
+
+struct Asked {
+    release: Timestamp,
+    /// The numbers of the jobs that wait for this connection.
+    jobs: Vec<u64>,
+}
+
+struct Waiting {
+    /// This lists no connection.
+    outgoing: Outgoing,
+    connections_left: usize,
+    size: usize,
 }
 
 /// A job, and the connections that it is to go down.
@@ -45,9 +63,11 @@ impl Rekeying {
         self.rotations += 1;
         self.first_new = first_new;
         self.have_key.clear();
-        for release in self.asked.values_mut() {
-            *release = now + WAIT_FOR_SIGN_IN;
+        let release = now + WAIT_FOR_SIGN_IN;
+        for asked in self.asked.values_mut() {
+            asked.release = release;
         }
+        self.releases = self.asked.keys().map(|id| (release, *id)).collect();
         self.asked.keys().copied().collect()
     }
 
@@ -70,11 +90,35 @@ impl Rekeying {
         if !outgoing.connections.iter().any(must_wait) || !self.has_room() {
             return Vec::new();
         }
-        let mut held: Vec<_> = outgoing.connections.extract_if(.., |id| must_wait(id)).collect();
-        self.waiting.push(outgoing.to(held.clone()));
-        held.retain(|id| !self.asked.contains_key(id));
-        self.asked.extend(held.iter().map(|id| (*id, now + WAIT_FOR_SIGN_IN)));
-        held
+        let held: Vec<_> = outgoing.connections.extract_if(.., |id| must_wait(id)).collect();
+        let to_probe: Vec<_> =
+            held.iter().copied().filter(|id| !self.asked.contains_key(id)).collect();
+        for id in &to_probe {
+            self.ask(*id, now + WAIT_FOR_SIGN_IN);
+        }
+        self.add_waiting(outgoing.to(held));
+        to_probe
+    }
+
+    fn ask(&mut self, connection: ConnectionId, release: Timestamp) {
+        self.asked.insert(connection, Asked { release, jobs: Vec::new() });
+        self.releases.insert((release, connection));
+    }
+
+    fn add_waiting(&mut self, mut outgoing: Outgoing) {
+        let number = self.waiting.last_key_value().map_or(0, |(last, _)| last + 1);
+        let size = outgoing.size();
+        let mut connections_left = 0;
+        for id in std::mem::take(&mut outgoing.connections) {
+            if let Some(asked) = self.asked.get_mut(&id) {
+                asked.jobs.push(number);
+                connections_left += 1;
+            }
+        }
+        if connections_left > 0 {
+            self.waiting_bytes += size;
+            self.waiting.insert(number, Waiting { outgoing, connections_left, size });
+        }
     }
 
     pub(super) fn signed_in(&mut self, connections: &[ConnectionId], now: Timestamp) {
@@ -90,67 +134,90 @@ impl Rekeying {
         self.release_by(&[connection], now);
     }
 
-    /// The jobs that can go by `now`, oldest first. Each is sealed once for all that are ready.
+    /// Returns a slice of the jobs that can go by `now`, oldest first. Each is sealed once for all
+    /// that are ready.
     pub(super) fn release(&mut self, now: Timestamp) -> Vec<Outgoing> {
-        let ready: BTreeSet<_> =
-            self.asked.extract_if(|_, release| *release <= now).map(|(id, _)| id).collect();
-        if ready.is_empty() {
-            return Vec::new();
-        }
-        let mut released = Vec::new();
-        for waiting in &mut self.waiting {
-            let connections: Vec<_> =
-                waiting.connections.extract_if(.., |id| ready.contains(id)).collect();
-            if !connections.is_empty() {
-                released.push(waiting.to(connections));
+        let mut ready = BTreeMap::<u64, Vec<ConnectionId>>::new();
+        let mut count = 0;
+        while count < RELEASED_AT_ONCE
+            && let Some(&(release, id)) = self.releases.first()
+            && release <= now
+        {
+            self.releases.pop_first();
+            self.have_key.insert(id);
+            for number in self.asked.remove(&id).map(|asked| asked.jobs).unwrap_or_default() {
+                ready.entry(number).or_default().push(id);
+                count += 1;
             }
         }
-        self.waiting.retain(|waiting| !waiting.connections.is_empty());
-        self.have_key.extend(ready);
+
+        let mut released = Vec::new();
+        for (number, connections) in ready {
+            let Some(waiting) = self.waiting.get_mut(&number) else { continue };
+            waiting.connections_left -= connections.len();
+            released.push(waiting.outgoing.to(connections));
+            if waiting.connections_left == 0 {
+                self.waiting_bytes -= waiting.size;
+                self.waiting.remove(&number);
+            }
+        }
         released
     }
 
     pub(super) fn pack(&self) -> wire::Rekeying {
-        let pack = |outgoing: &Outgoing| wire::Outgoing {
-            job: outgoing.job.clone(),
-            topics: outgoing.topics.clone(),
-            connections: outgoing.connections.clone(),
-        };
+        let mut waiting = BTreeMap::new();
+        for (number, Waiting { outgoing, .. }) in &self.waiting {
+            let Outgoing { job, topics, connections } = outgoing.to(Vec::new());
+            waiting.insert(number, wire::Outgoing { job, topics, connections });
+        }
+        for (id, asked) in &self.asked {
+            for number in &asked.jobs {
+                waiting.entry(number).and_modify(|outgoing| outgoing.connections.push(*id));
+            }
+        }
         wire::Rekeying {
             rotations: self.rotations,
             first_new: self.first_new,
             have_key: self.have_key.clone(),
-            asked: self.asked.clone(),
-            waiting: self.waiting.iter().map(pack).collect(),
+            asked: self.asked.iter().map(|(id, asked)| (*id, asked.release)).collect(),
+            waiting: waiting.into_values().collect(),
         }
     }
 
     pub(super) fn unpack(packed: wire::Rekeying) -> Self {
         let wire::Rekeying { rotations, first_new, have_key, asked, waiting } = packed;
-        let unpack =
-            |wire::Outgoing { job, topics, connections }| Outgoing { job, topics, connections };
-        let waiting = waiting.into_iter().map(unpack).collect();
-        Self { rotations, first_new, have_key, asked, waiting }
+        let mut rekeying = Self { rotations, first_new, have_key, ..Self::default() };
+        for (id, release) in asked {
+            rekeying.ask(id, release);
+        }
+        for wire::Outgoing { job, topics, connections } in waiting {
+            rekeying.add_waiting(Outgoing { job, topics, connections });
+        }
+        rekeying
     }
 
     fn release_by(&mut self, connections: &[ConnectionId], time: Timestamp) {
         for id in connections {
-            if let Some(release) = self.asked.get_mut(id) {
-                *release = time.min(*release);
+            if let Some(asked) = self.asked.get_mut(id).filter(|asked| time < asked.release) {
+                self.releases.remove(&(asked.release, *id));
+                self.releases.insert((time, *id));
+                asked.release = time;
             }
         }
     }
 
     fn has_room(&self) -> bool {
-        let size = |waiting: &Outgoing| {
-            let topics = waiting.topics.as_ref().map_or(0, Vec::len);
-            waiting.job.len() + 8 * waiting.connections.len() + 64 * topics
-        };
-        self.waiting.len() < MAX_JOBS && self.waiting.iter().map(size).sum::<usize>() < MAX_BYTES
+        self.waiting.len() < MAX_JOBS && self.waiting_bytes < MAX_BYTES
     }
 }
 
 impl Outgoing {
+    /// Returns about how much memory this takes.
+    pub(super) fn size(&self) -> usize {
+        let topics = self.topics.as_ref().map_or(0, Vec::len);
+        self.job.len() + 8 * self.connections.len() + 64 * topics
+    }
+
     fn to(&self, connections: Vec<ConnectionId>) -> Self {
         Self { job: self.job.clone(), topics: self.topics.clone(), connections }
     }
@@ -188,6 +255,7 @@ mod tests {
         assert_eq!(send(&mut rekeying, "c"), [vec![0, 2, 3], vec![]]);
 
         rekeying.signed_in(&[1], START);
+        let mut rekeying = Rekeying::unpack(rekeying.pack());
         assert_eq!(release(&mut rekeying, 4), []);
         assert_eq!(release(&mut rekeying, 5).len(), 3);
     }

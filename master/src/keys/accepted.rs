@@ -1,114 +1,103 @@
-//! The accepted minions, and a digest of each one's key.
-//!
-//! These are kept up to date without reading every file again.
+//! Looks at the accepted keys that may have changed, and at no others.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
-use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify};
 use saltern_common::MinionId;
-use saltern_store::{KeyState, KeyStore};
+use saltern_store::{KeyChanges, KeyState, KeyStore, KeyWatch, disk};
 
+use super::holders::Holders;
 use super::keyring::DirectoryId;
 
-/// File times are coarse: a directory this fresh may change again and keep its time.
-const SETTLING: Duration = Duration::from_secs(2);
+/// A key that is incomplete, and no older than this, is still being written.
+const WRITING_TIME: Duration = Duration::from_secs(2);
 /// The kernel does not tell of a write by another machine, or through a link.
 const REREAD_INTERVAL: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub(super) struct AcceptedKeys {
-    /// The digest is `None` for a key that has never been read whole.
-    pub(super) digests: BTreeMap<MinionId, Option<String>>,
-    pub(super) directory: Option<DirectoryId>,
-    /// When the directory had last changed, as of its last listing.
-    listed: Option<SystemTime>,
+    watch: KeyWatch,
     all_read: Option<Instant>,
-    unread: BTreeSet<MinionId>,
-    writes: Option<Inotify>,
+    /// The keys that were being written, and must be read again.
+    unfinished: BTreeSet<MinionId>,
+}
+
+pub(super) struct Sightings {
+    pub(super) directory: DirectoryId,
+    pub(super) keys: Vec<(MinionId, Sighting)>,
+}
+
+pub(super) enum Sighting {
+    Absent,
+    /// The key is there, and has this digest. A key that cannot be read has none, and is not
+    /// thereby another key.
+    Present(Option<String>),
 }
 
 impl AcceptedKeys {
-    /// Says whether anything has changed. A missing directory is an error, and changes nothing.
-    pub(super) fn refresh(&mut self, keys: KeyStore<'_>) -> Result<bool> {
-        let metadata = keys.accepted_dir()?;
-        let directory = DirectoryId { inode: metadata.ino(), created: metadata.created().ok() };
-        let is_new = self.directory != Some(directory);
-        self.note_writes();
-        let reads_all = is_new || self.all_read.is_none_or(|at| at.elapsed() >= REREAD_INTERVAL);
-        if reads_all {
-            self.writes = watch(&keys.dir(KeyState::Accepted)).ok();
+    /// A missing directory is an error, and changes nothing.
+    pub(super) fn look(
+        &mut self,
+        keys: KeyStore<'_>,
+        holders: &Holders,
+    ) -> disk::Result<Sightings> {
+        if self.all_read.is_some_and(|at| at.elapsed() >= REREAD_INTERVAL) {
+            *self = Self::default();
         }
-        let mut has_changed = is_new;
-        let modified = metadata.modified().ok();
-        if reads_all || modified.is_none() || modified != self.listed {
-            has_changed |= self.take_listing(&keys.accepted()?);
-            self.listed = modified.filter(|modified| !is_fresh(*modified));
-        }
-        if reads_all {
-            self.unread.extend(self.digests.keys().cloned());
-            self.all_read = Some(Instant::now());
-        }
-        self.directory = Some(directory);
-        for id in std::mem::take(&mut self.unread) {
-            has_changed |= self.read(keys, id);
-        }
-        Ok(has_changed)
+        self.try_look(keys, holders).inspect_err(|_| *self = Self::default())
     }
 
-    fn note_writes(&mut self) {
-        while let Some(events) = self.writes.as_ref().and_then(|writes| writes.read_events().ok()) {
-            for event in events {
-                match event.name {
-                    Some(name) => self.unread.extend(MinionId::parse(&name.to_string_lossy()).ok()),
-                    // Events were lost.
-                    None => self.all_read = None,
-                }
+    fn try_look(&mut self, keys: KeyStore<'_>, holders: &Holders) -> disk::Result<Sightings> {
+        let directory = directory_of(keys)?;
+        let mut ids = std::mem::take(&mut self.unfinished);
+        match self.watch.changes(keys)? {
+            KeyChanges::These(touched) => ids.extend(touched),
+            KeyChanges::Unlisted(touched) => {
+                let listed = BTreeSet::from_iter(keys.accepted()?);
+                let known: BTreeSet<_> = holders.present().cloned().collect();
+                ids.extend(touched);
+                ids.extend(listed.symmetric_difference(&known).cloned());
+            }
+            KeyChanges::Unknown => {
+                self.all_read = Some(Instant::now());
+                ids.extend(keys.accepted()?);
+                ids.extend(holders.present().cloned());
             }
         }
+
+        let mut sightings = Vec::new();
+        for id in ids {
+            let sighting = self.sight(keys, &id)?;
+            sightings.push((id, sighting));
+        }
+        // A key that is absent from another directory than was thought may not have been deleted.
+        if directory_of(keys)? != directory {
+            return Err(disk::Error::other(&keys.dir(KeyState::Accepted), "it has been replaced"));
+        }
+        Ok(Sightings { directory, keys: sightings })
     }
 
-    fn take_listing(&mut self, sorted: &[MinionId]) -> bool {
-        let before = self.digests.len();
-        self.digests.retain(|id, _| sorted.binary_search(id).is_ok());
-        let kept = self.digests.len();
-        for id in sorted {
-            if !self.digests.contains_key(id) {
-                self.digests.insert(id.clone(), None);
-                self.unread.insert(id.clone());
-            }
+    fn sight(&mut self, keys: KeyStore<'_>, id: &MinionId) -> disk::Result<Sighting> {
+        let Ok(Some(pem)) = keys.read(KeyState::Accepted, id) else {
+            let is_there = keys.is_accepted(id)?;
+            return Ok(if is_there { Sighting::Present(None) } else { Sighting::Absent });
+        };
+        let is_fresh = || {
+            let file = fs::metadata(keys.dir(KeyState::Accepted).join(id.as_str()));
+            let age = file.and_then(|file| file.modified()).ok()?.elapsed().ok()?;
+            Some(age <= WRITING_TIME)
+        };
+        if !pem.ends_with("KEY-----") && is_fresh() == Some(true) {
+            self.unfinished.insert(id.clone());
+            return Ok(Sighting::Present(None));
         }
-        kept != before || kept != sorted.len()
-    }
-
-    /// A key that cannot be read is not thereby another key.
-    fn read(&mut self, keys: KeyStore<'_>, id: MinionId) -> bool {
-        let Some(known) = self.digests.get_mut(&id) else { return false };
-        let Ok(Some(pem)) = keys.read(KeyState::Accepted, &id) else { return false };
-        let path = keys.dir(KeyState::Accepted).join(id.as_str());
-        let is_being_written = !pem.ends_with("KEY-----")
-            && fs::metadata(path).and_then(|file| file.modified()).is_ok_and(is_fresh);
-        if is_being_written {
-            self.unread.insert(id);
-            return false;
-        }
-        let digest = Some(KeyStore::digest(&pem));
-        let has_changed = *known != digest;
-        *known = digest;
-        has_changed
+        Ok(Sighting::Present(Some(KeyStore::digest(&pem))))
     }
 }
 
-fn watch(dir: &Path) -> nix::Result<Inotify> {
-    let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
-    inotify.add_watch(dir, Flags::IN_CLOSE_WRITE | Flags::IN_CREATE | Flags::IN_MOVED_TO)?;
-    Ok(inotify)
-}
-
-fn is_fresh(modified: SystemTime) -> bool {
-    modified.elapsed().is_ok_and(|age| age <= SETTLING)
+fn directory_of(keys: KeyStore<'_>) -> disk::Result<DirectoryId> {
+    let metadata = keys.accepted_dir()?;
+    Ok(DirectoryId { inode: metadata.ino(), created: metadata.created().ok() })
 }

@@ -6,7 +6,6 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use jiff::Timestamp;
-use saltern_common::MinionId;
 use saltern_common::crypto::{SealingKey, Secret};
 use saltern_common::ipc::Keys;
 
@@ -24,15 +23,11 @@ pub(super) struct Keyring {
     pub(super) rotated_at: Timestamp,
     /// No job has had a higher serial.
     pub(super) serials_reserved: u64,
-    /// The minions that may know the publish key. When one of them goes, the key must go too.
-    pub(super) holders: BTreeSet<MinionId>,
-    /// The digest of each holder's own key, so that another key under the same id is noticed.
-    pub(super) digests: BTreeMap<MinionId, String>,
     /// The directory in which the holders' keys were found.
     pub(super) directory: Option<DirectoryId>,
-    /// When each minion went missing whose key was in an earlier directory, and may be restored.
-    pub(super) missing: BTreeMap<MinionId, Timestamp>,
     pub(super) rotation_owed: bool,
+    /// Whether any minion may know the publish key. This shows if their records have been lost.
+    pub(super) has_holders: bool,
 }
 
 /// Tells a directory from another that has taken its name.
@@ -44,7 +39,10 @@ pub(super) struct DirectoryId {
 
 /// Whether the stored keyring can be read, and knows of a minion. This changes nothing.
 pub(crate) fn has_holders(store: &Store) -> bool {
-    store.record::<wire::Keyring>(RECORD).peek().is_some_and(|ring| !ring.holders.is_empty())
+    store
+        .record::<wire::Keyring>(RECORD)
+        .peek()
+        .is_some_and(|ring| Keyring::from(&ring).has_holders)
 }
 
 impl Keyring {
@@ -55,11 +53,9 @@ impl Keyring {
             epoch: 1,
             rotated_at: Timestamp::now(),
             serials_reserved: 0,
-            holders: BTreeSet::new(),
-            digests: BTreeMap::new(),
             directory: None,
-            missing: BTreeMap::new(),
             rotation_owed: false,
+            has_holders: false,
         })
     }
 
@@ -84,6 +80,7 @@ impl Keyring {
     }
 }
 
+/// The result lists no holders.
 impl From<Keyring> for wire::Keyring {
     fn from(ring: Keyring) -> Self {
         let directory = |DirectoryId { inode, created }| wire::Directory { inode, created };
@@ -93,29 +90,28 @@ impl From<Keyring> for wire::Keyring {
             epoch: ring.epoch,
             rotated_at: ring.rotated_at,
             serials_reserved: ring.serials_reserved,
-            holders: ring.holders,
-            digests: ring.digests,
+            holders: BTreeSet::new(),
+            digests: BTreeMap::new(),
             directory: ring.directory.map(directory),
-            missing: ring.missing,
+            missing: BTreeMap::new(),
             rotation_owed: ring.rotation_owed,
+            has_stored_holders: ring.has_holders,
         }
     }
 }
 
-impl From<wire::Keyring> for Keyring {
-    fn from(ring: wire::Keyring) -> Self {
+impl From<&wire::Keyring> for Keyring {
+    fn from(ring: &wire::Keyring) -> Self {
         let directory = |wire::Directory { inode, created }| DirectoryId { inode, created };
         Self {
-            publish_key: ring.publish_key,
-            session_secret: ring.session_secret,
+            publish_key: ring.publish_key.clone(),
+            session_secret: ring.session_secret.clone(),
             epoch: ring.epoch,
             rotated_at: ring.rotated_at,
             serials_reserved: ring.serials_reserved,
-            holders: ring.holders,
-            digests: ring.digests,
             directory: ring.directory.map(directory),
-            missing: ring.missing,
             rotation_owed: ring.rotation_owed,
+            has_holders: ring.has_stored_holders || !ring.holders.is_empty(),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The master's own key, the publish key, and the minions that may know it.
 
 mod accepted;
+mod holders;
 pub(crate) mod identity;
 mod keyring;
 mod rotator;

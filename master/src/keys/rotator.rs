@@ -15,33 +15,36 @@ use tokio::sync::mpsc;
 
 use super::Serials;
 use super::accepted::AcceptedKeys;
+use super::holders::Holders;
 use super::keyring::{self, Keyring};
 use crate::format::v1;
-use crate::state::{Record, Revision, Store};
+use crate::state::{PutError, Record, Revision, Store};
 
 /// A rotation makes the whole fleet sign in, so it waits until deletions have paused this long.
 const QUIET: Duration = Duration::from_secs(5);
 /// A deleted minion can read jobs until the rotation, so that waits no longer than this.
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
-/// How long a member is remembered whose key went with its whole directory.
-const RESTORE_TIME: Duration = Duration::from_secs(3600);
 /// Serials are reserved ahead, so publishing never waits for a disk. Minions do not mind the gaps.
 const SERIAL_BLOCK: u64 = 1 << 32;
+/// The hub takes many messages in one turn, so each holds only this many changes of keys.
+const CHANGES_AT_ONCE: usize = 16;
 
 /// What the rotator tells the hub.
 pub(crate) enum KeyUpdate {
-    MinionKeys(BTreeMap<MinionId, NoticedKey>),
+    MinionKeys(Vec<(MinionId, NoticedKey)>),
     Rotated(Keys),
 }
 
 /// What has become of a minion's key.
+#[derive(Clone)]
 pub(crate) enum NoticedKey {
     /// The minion has the key with this digest, which may or may not be the key that it had.
     Accepted(String),
     Deleted,
 }
 
-/// Its methods wait for the disk.
+/// Its methods wait for the disk. A change takes effect even if it cannot be stored, so that a full
+/// disk leaves no deleted minion with the key.
 pub(crate) struct KeyRotator {
     ring: Keyring,
     record: Record<v1::keyring::Keyring>,
@@ -51,8 +54,10 @@ pub(crate) struct KeyRotator {
     /// The deletions that the next rotation is for.
     deletions: Option<Deletions>,
     accepted: AcceptedKeys,
-    /// Whether the keyring has yet to take up a change of `accepted`.
-    is_behind: bool,
+    holders: Holders,
+    is_ring_unsaved: bool,
+    /// Whether the keyring's file is to list the holders, because `state.db` does not have them yet.
+    lists_holders: bool,
 }
 
 struct Deletions {
@@ -64,28 +69,50 @@ impl KeyRotator {
     /// Opens the stored keyring, or makes one.
     pub(crate) fn open(config: &Config, store: &Store, master_pem: Secret) -> Result<Self> {
         let (stored, _) = store.record::<v1::keyring::Keyring>(keyring::RECORD).get()?;
-        let ring = match stored {
+        let mut ring = match &stored {
             Some(stored) => stored.into(),
             None => Keyring::generate()?,
         };
-        let serials = Serials::after(ring.serials_reserved);
-        let mut rotator = Self::new(store, ring, master_pem, serials);
+        let listing = stored.filter(|ring| !ring.holders.is_empty() || !ring.missing.is_empty());
+        let holders = match &listing {
+            Some(listing) => Holders::listed_in(listing, store),
+            None => Holders::load(store)?,
+        };
+        // Without the records, nobody can say whether a key was deleted meanwhile.
+        ring.rotation_owed |= ring.has_holders && holders.is_empty() && config.rotate_aes_key;
+        // The clock keeps serials rising across a start that could not store its reservation.
+        let clock = Timestamp::now().as_microsecond().try_into().unwrap_or(0);
+        let serials = Serials::after(ring.serials_reserved.max(clock));
+        let mut rotator = Self::new(store, ring, holders, master_pem, serials);
+        rotator.lists_holders = listing.is_some();
 
         // Keys may have been deleted while no master ran, or under salt-master.
         rotator.notice_changes(config, |_| {})?;
         if rotator.ring.rotation_owed || rotator.is_key_old(config) {
             rotator.rotate()?;
         }
-        rotator.reserve_serials()?;
+        rotator.reserve_serials();
+        match rotator.save() {
+            Err(PutError::Disk(error)) if error.is_full() => {}
+            saved => saved?,
+        }
         Ok(rotator)
     }
 
     /// This touches no disk, so an upgrade keeps the keys that are in use, whatever is stored.
     pub(crate) fn unpack(store: &Store, v1::Keys(ring, master_pem): v1::Keys, serial: u64) -> Self {
-        Self::new(store, ring.into(), master_pem, Serials::after(serial))
+        let holders = Holders::listed_in(&ring, store);
+        let rotator = Self::new(store, (&ring).into(), holders, master_pem, Serials::after(serial));
+        Self { lists_holders: true, ..rotator }
     }
 
-    fn new(store: &Store, ring: Keyring, master_pem: Secret, serials: Serials) -> Self {
+    fn new(
+        store: &Store,
+        ring: Keyring,
+        holders: Holders,
+        master_pem: Secret,
+        serials: Serials,
+    ) -> Self {
         let record = store.record(keyring::RECORD);
         let now = Instant::now();
         Self {
@@ -96,12 +123,16 @@ impl KeyRotator {
             master_pem,
             serials,
             accepted: AcceptedKeys::default(),
-            is_behind: false,
+            holders,
+            is_ring_unsaved: false,
+            lists_holders: false,
         }
     }
 
     pub(crate) fn pack(&self) -> v1::Keys {
-        v1::Keys(self.ring.clone().into(), self.master_pem.clone())
+        let mut ring = self.ring.clone().into();
+        self.holders.list_in(&mut ring);
+        v1::Keys(ring, self.master_pem.clone())
     }
 
     pub(crate) fn keys(&self) -> Keys {
@@ -114,11 +145,10 @@ impl KeyRotator {
 
     /// The minions whose records are to be kept, each with the digest of its key if that is known.
     pub(crate) fn accepted(&self) -> BTreeMap<MinionId, Option<String>> {
-        let ids = self.ring.holders.iter().chain(self.ring.missing.keys());
-        ids.map(|id| (id.clone(), self.ring.digests.get(id).cloned())).collect()
+        self.holders.all()
     }
 
-    /// Takes up changes to the minions' keys, and keeps serials in reserve.
+    /// Takes up changes to the minions' keys, keeps serials in reserve, and stores what is unsaved.
     pub(crate) fn watch(&mut self, config: &Config, hub: &mpsc::Sender<KeyUpdate>) -> Result<()> {
         let tell_hub = |changes| {
             let _ = hub.blocking_send(KeyUpdate::MinionKeys(changes));
@@ -126,8 +156,9 @@ impl KeyRotator {
         // A directory that cannot be read must not hold up the serials.
         let noticed = self.notice_changes(config, tell_hub);
         if self.serials.latest() + SERIAL_BLOCK / 2 > self.ring.serials_reserved {
-            self.reserve_serials()?;
+            self.reserve_serials();
         }
+        self.save()?;
         noticed
     }
 
@@ -139,30 +170,46 @@ impl KeyRotator {
         let is_owed = self.deletions.as_ref().is_some_and(|Deletions { first, latest }| {
             latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_DELAY
         });
-        if is_owed || self.is_key_old(config) {
-            self.rotate()?;
-            let _ = hub.blocking_send(KeyUpdate::Rotated(self.keys()));
+        if !is_owed && !self.is_key_old(config) {
+            return Ok(());
         }
-        Ok(())
+        self.rotate()?;
+        let saved = self.save();
+        let _ = hub.blocking_send(KeyUpdate::Rotated(self.keys()));
+        Ok(saved?)
     }
 
     fn rotate(&mut self) -> Result<()> {
-        self.store(self.ring.rotated()?)?;
+        self.ring = self.ring.rotated()?;
+        self.is_ring_unsaved = true;
         self.deletions = None;
         log::info!("the publish key was rotated");
         Ok(())
     }
 
-    fn reserve_serials(&mut self) -> Result<()> {
-        let mut next = self.ring.clone();
-        next.serials_reserved += SERIAL_BLOCK;
-        self.store(next)
+    fn reserve_serials(&mut self) {
+        self.ring.serials_reserved = self.serials.latest() + SERIAL_BLOCK;
+        self.is_ring_unsaved = true;
     }
 
-    /// The new keyring takes effect only if it could be stored.
-    fn store(&mut self, next: Keyring) -> Result<()> {
-        self.revision = self.record.put_if(self.revision, &next.clone().into())?;
-        self.ring = next;
+    /// The keyring goes first. A crash in between then leaves a deleted holder on record, which
+    /// costs a second rotation, and never loses one that is owed.
+    fn save(&mut self) -> Result<(), PutError> {
+        self.save_ring()?;
+        self.holders.save()?;
+        if std::mem::take(&mut self.lists_holders) {
+            self.is_ring_unsaved = true;
+            self.save_ring()?;
+        }
+        Ok(())
+    }
+
+    fn save_ring(&mut self) -> Result<(), PutError> {
+        if self.is_ring_unsaved {
+            let ring = if self.lists_holders { self.pack().0 } else { self.ring.clone().into() };
+            self.revision = self.record.put_if(self.revision, &ring)?;
+            self.is_ring_unsaved = false;
+        }
         Ok(())
     }
 
@@ -178,76 +225,40 @@ impl KeyRotator {
     fn notice_changes(
         &mut self,
         config: &Config,
-        tell: impl FnOnce(BTreeMap<MinionId, NoticedKey>),
+        tell: impl Fn(Vec<(MinionId, NoticedKey)>),
     ) -> Result<()> {
         let request = config.cachedir.join(ROTATION_REQUEST);
         let is_requested = request.exists();
-        let now = Timestamp::now();
-        self.is_behind |= self.accepted.refresh(KeyStore::new(&config.pki_dir))?;
-        let has_expired = self.ring.missing.values().any(|since| now >= *since + RESTORE_TIME);
-        if !self.is_behind && !is_requested && !has_expired {
-            return Ok(());
+        let seen = self.accepted.look(KeyStore::new(&config.pki_dir), &self.holders)?;
+        let is_new_directory = self.ring.directory != Some(seen.directory);
+        let findings = self.holders.take_up(seen.keys, is_new_directory, Timestamp::now());
+        for changes in findings.changes.chunks(CHANGES_AT_ONCE) {
+            tell(changes.to_vec());
         }
-        let mut next = self.ring.clone();
-        let changes = take_up(&mut next, &self.accepted, now);
-        let is_any_gone = !self.ring.holders.is_subset(&next.holders);
-        let is_any_replaced =
-            self.ring.digests.iter().any(|(id, old)| next.digests.get(id) != Some(old));
+
+        let has_holders = !self.holders.is_empty();
+        self.is_ring_unsaved |= is_new_directory || has_holders != self.ring.has_holders;
+        self.ring.directory = Some(seen.directory);
+        self.ring.has_holders = has_holders;
+
         // In open mode, anyone who asks is given the next key too.
-        let is_leaked = is_any_gone || (is_any_replaced && !config.open_mode);
-        let is_owed = is_requested || (config.rotate_aes_key && is_leaked);
-        let must_store = is_owed
-            || !changes.is_empty()
-            || next.holders != self.ring.holders
-            || next.directory != self.ring.directory;
-        // The hub is told first, so that a full disk leaves no job to the wrong key.
-        if !changes.is_empty() {
-            tell(changes);
-        }
-        if must_store {
-            next.rotation_owed |= is_owed;
-            self.store(next)?;
-        }
-        self.is_behind = false;
-        if is_owed {
-            let now = Instant::now();
-            let first = self.deletions.as_ref().map_or(now, |deletions| deletions.first);
-            self.deletions = Some(Deletions { first, latest: now });
+        let is_leaked = findings.is_any_gone || (findings.is_any_replaced && !config.open_mode);
+        if is_requested || (config.rotate_aes_key && is_leaked) {
+            self.owe_rotation();
+            // If that cannot be stored now, the next save will try again, and report the error.
+            let _ = self.save_ring();
             disk::remove(&request)?;
         }
         Ok(())
     }
-}
 
-/// Makes the accepted minions the holders, and returns what the members must be told.
-fn take_up(
-    ring: &mut Keyring,
-    accepted: &AcceptedKeys,
-    now: Timestamp,
-) -> BTreeMap<MinionId, NoticedKey> {
-    let mut changes = BTreeMap::new();
-    let is_accepted = |id: &MinionId| accepted.digests.contains_key(id);
-    for id in ring.holders.iter().filter(|id| !is_accepted(id)) {
-        ring.digests.remove(id);
-        if ring.directory == accepted.directory {
-            changes.insert(id.clone(), NoticedKey::Deleted);
-        } else {
-            ring.missing.insert(id.clone(), now);
-        }
+    fn owe_rotation(&mut self) {
+        let now = Instant::now();
+        let first = self.deletions.as_ref().map_or(now, |deletions| deletions.first);
+        self.deletions = Some(Deletions { first, latest: now });
+        self.is_ring_unsaved |= !self.ring.rotation_owed;
+        self.ring.rotation_owed = true;
     }
-    ring.missing.retain(|id, _| !is_accepted(id));
-    for (id, _) in ring.missing.extract_if(.., |_, since| now >= *since + RESTORE_TIME) {
-        changes.insert(id, NoticedKey::Deleted);
-    }
-    for (id, digest) in &accepted.digests {
-        if let Some(digest) = digest.as_ref().filter(|new| ring.digests.get(id) != Some(new)) {
-            ring.digests.insert(id.clone(), digest.clone());
-            changes.insert(id.clone(), NoticedKey::Accepted(digest.clone()));
-        }
-    }
-    ring.holders = accepted.digests.keys().cloned().collect();
-    ring.directory = accepted.directory;
-    changes
 }
 
 #[cfg(test)]
@@ -265,9 +276,27 @@ mod tests {
         };
         let first = open();
         let last_serial = first.serials().next();
+        let first_key = first.keys().publish_key;
+        drop(first);
 
         let second = open();
-        assert_eq!(second.keys().publish_key.expose(), first.keys().publish_key.expose());
+        assert_eq!(second.keys().publish_key.expose(), first_key.expose());
         assert!(second.serials().next() > last_serial);
+    }
+
+    #[test]
+    fn a_start_that_has_lost_the_holders_rotates() {
+        let (live, _root) = live_config("");
+        let running = live.running();
+        let config = running.config();
+        let keys = KeyStore::new(&config.pki_dir);
+        keys.add(saltern_store::KeyState::Accepted, &MinionId::parse("web").unwrap(), "KEY-----")
+            .unwrap();
+        let epoch_of_a_start = || {
+            KeyRotator::open(config, &Store::new(config), Secret::new("pem")).unwrap().keys().epoch
+        };
+        assert_eq!([epoch_of_a_start(), epoch_of_a_start()], [1, 1]);
+        std::fs::remove_file(config.cachedir.join("saltern/state.db")).unwrap();
+        assert_eq!([epoch_of_a_start(), epoch_of_a_start()], [2, 2]);
     }
 }

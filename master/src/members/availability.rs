@@ -1,41 +1,121 @@
-//! Whether a member can be spared.
+//! Whether a member can be spared. This does no I/O.
+//!
+//! Each nodegroup keeps track of its members that serve, so an answer never takes a count of them.
+
+use std::collections::BTreeSet;
 
 use saltern_common::MinionId;
+
+use crate::workers::{Matches, MatchesUpdate};
 
 /// The most members that a reason names.
 const MAX_NAMED: usize = 5;
 
+#[derive(Default)]
+pub(crate) struct Availability {
+    groups: Vec<Group>,
+    /// The members that a rollout has down. They do not serve, even while they are connected.
+    taken_down: BTreeSet<MinionId>,
+    /// The members that have joined or left a nodegroup. Nobody counts on one that has joined until
+    /// it has been looked at.
+    moved: Vec<MinionId>,
+}
+
 /// A nodegroup of `saltern.availability`.
 pub(crate) struct Group {
     pub(crate) name: String,
-    pub(crate) min_alive: usize,
-    /// The ids are sorted.
-    pub(crate) members: Vec<MinionId>,
+    min_alive: usize,
+    members: Matches,
+    serving: BTreeSet<MinionId>,
 }
 
-/// Returns why `id` must stay, if it must. A member that is down already can always be spared.
-pub(crate) fn objection(
-    groups: &[Group],
-    id: &MinionId,
-    is_up: impl Fn(&MinionId) -> bool,
-) -> Option<String> {
-    if !is_up(id) {
-        return None;
+impl Availability {
+    pub(crate) fn members_of(&self, name: &str) -> Matches {
+        self.group(name).map(|group| group.members.clone()).unwrap_or_default()
     }
-    for group in groups.iter().filter(|group| group.members.binary_search(id).is_ok()) {
-        let others = group.members.iter().filter(|other| *other != id);
-        let staying = others.clone().filter(|other| is_up(other)).count();
-        if staying >= group.min_alive {
-            continue;
+
+    /// Takes each nodegroup's name and `min_alive`, and how its members differ from those that
+    /// [`members_of`](Self::members_of) gave.
+    pub(crate) fn set_groups(&mut self, groups: Vec<(String, usize, MatchesUpdate)>) {
+        let mut before = std::mem::take(&mut self.groups);
+        for (name, min_alive, MatchesUpdate { matches, joined, left }) in groups {
+            let earlier = before.extract_if(.., |group| group.name == name).next();
+            let mut serving = earlier.map(|group| group.serving).unwrap_or_default();
+            for id in &left {
+                serving.remove(id);
+            }
+            self.moved.extend(joined.into_iter().chain(left));
+            self.groups.push(Group { name, min_alive, members: matches, serving });
         }
-        let Group { name, min_alive, .. } = group;
+    }
+
+    /// Returns up to `limit` members that have moved. Each must be passed to
+    /// [`set_up`](Self::set_up).
+    pub(crate) fn take_moved(&mut self, limit: usize) -> Vec<MinionId> {
+        self.moved.split_off(self.moved.len().saturating_sub(limit))
+    }
+
+    pub(crate) fn set_up(&mut self, id: &MinionId, is_up: bool) {
+        let serves = is_up && !self.taken_down.contains(id);
+        for group in &mut self.groups {
+            if !serves {
+                group.serving.remove(id);
+            } else if group.members.contains(id) {
+                group.serving.insert(id.clone());
+            }
+        }
+    }
+
+    pub(crate) fn take_down(&mut self, id: &MinionId) {
+        self.taken_down.insert(id.clone());
+        self.set_up(id, false);
+    }
+
+    /// Notes that no rollout has the member down any more.
+    pub(crate) fn give_back(&mut self, id: &MinionId, is_up: bool) {
+        self.taken_down.remove(id);
+        self.set_up(id, is_up);
+    }
+
+    pub(crate) fn is_in_a_group(&self, id: &MinionId) -> bool {
+        self.groups.iter().any(|group| group.members.contains(id))
+    }
+
+    /// Whether the nodegroup could do without one of its members that serve.
+    pub(crate) fn has_room(&self, name: &str) -> bool {
+        self.group(name).is_none_or(|group| group.serving.len() > group.min_alive)
+    }
+
+    /// Returns the first nodegroup that would have too few members without this one.
+    pub(crate) fn objector(&self, id: &MinionId) -> Option<&Group> {
+        let objects =
+            |group: &&Group| group.members.contains(id) && group.staying(id) < group.min_alive;
+        self.groups.iter().find(objects)
+    }
+
+    fn group(&self, name: &str) -> Option<&Group> {
+        self.groups.iter().find(|group| group.name == name)
+    }
+}
+
+impl Group {
+    /// Says why the member must stay.
+    pub(crate) fn objection(&self, id: &MinionId) -> String {
+        let Self { name, min_alive, .. } = self;
+        let staying = self.staying(id);
         let mut reason = format!("{name} must keep {min_alive} alive, and would have {staying}");
-        let down = others.filter(|other| !is_up(other)).take(MAX_NAMED);
-        let down: Vec<_> = down.map(MinionId::as_str).collect();
-        if !down.is_empty() {
-            reason += &format!(" (down or away: {})", down.join(", "));
+
+        let mut serving = self.serving.iter().peekable();
+        let down = self.members.ids.iter().filter(|other| serving.next_if_eq(other).is_none());
+        let named = down.filter(|other| *other != id).take(MAX_NAMED);
+        let named: Vec<_> = named.map(MinionId::as_str).collect();
+        if !named.is_empty() {
+            reason += &format!(" (down or away: {})", named.join(", "));
         }
-        return Some(reason);
+        reason
     }
-    None
+
+    fn staying(&self, leaving: &MinionId) -> usize {
+        if self.serving.contains(leaving) { self.serving.len() - 1 } else { self.serving.len() }
+    }
 }

@@ -1,14 +1,14 @@
 //! What an operator asks of the members.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use saltern_common::ipc::Notice;
 use saltern_common::{MinionId, Value};
 use saltern_protocol::{LeaveVerdict, MemberList, MemberStatus, Presence, Selection};
 
 use super::Members;
-use super::availability::{self, Group};
 use crate::shared::CommandError;
+use crate::sys::turns::SLICE;
 
 const MAX_TAGS: usize = 64;
 const MAX_TAG_BYTES: usize = 256;
@@ -24,16 +24,23 @@ pub(crate) enum LeaveRequest {
 }
 
 impl Members {
-    /// The nodegroups of `saltern.availability`, with their present members.
-    pub(crate) async fn groups(&self) -> Result<Vec<Group>> {
+    /// Brings the nodegroups of `saltern.availability` up to date with their present members.
+    pub(crate) async fn update_groups(&self) -> Result<()> {
+        let _lock = self.groups_lock.lock().await;
         let rules = self.live.running().config().saltern.availability.0.clone();
-        let targets = rules.iter().map(|(name, _)| ("nodegroup", name.into(), Default::default()));
-        let selected = self.workers.follow(targets).await?.into_iter().map(|update| update.joined);
+        let known = |name: &str| self.availability.borrow().members_of(name);
+        let targets = rules.iter().map(|(name, _)| ("nodegroup", name.into(), known(name)));
+        let updates = self.workers.follow(targets).await?;
+
         let mut groups = Vec::new();
-        for ((name, portion), members) in rules.into_iter().zip(selected) {
-            groups.push(Group { name, min_alive: portion.at_least(members.len()), members });
+        for ((name, portion), update) in rules.into_iter().zip(updates) {
+            groups.push((name, portion.at_least(update.matches.ids.len()), update));
         }
-        Ok(groups)
+        self.availability.borrow_mut().set_groups(groups);
+        while self.look_at_moved() {
+            tokio::task::yield_now().await;
+        }
+        Ok(())
     }
 
     /// An empty list of `statuses` stands for all of them.
@@ -43,32 +50,28 @@ impl Members {
         statuses: &[Presence],
     ) -> Result<MemberList> {
         let ids = self.workers.select(&selection.kind, (&selection.target).into()).await?;
-        let all = ids.iter().map(|id| self.describe(id));
-        let wanted = all.filter(|member| statuses.is_empty() || statuses.contains(&member.status));
-        Ok(MemberList { members: wanted.collect() })
+        let mut members = Vec::new();
+        for slice in ids.chunks(SLICE) {
+            let all = slice.iter().map(|id| self.describe(id));
+            members.extend(
+                all.filter(|member| statuses.is_empty() || statuses.contains(&member.status)),
+            );
+            tokio::task::yield_now().await;
+        }
+        Ok(MemberList { members })
     }
 
-    /// `taken_down` gives the members that count as down though they are connected. Nothing else
-    /// runs between its call and the start of the leave, so two leaves cannot break one budget.
-    pub(crate) async fn ask_leave(
-        &self,
-        id: &str,
-        request: LeaveRequest,
-        taken_down: impl FnOnce() -> BTreeSet<MinionId>,
-    ) -> Result<LeaveVerdict> {
+    /// Nothing else runs between the verdict and the start of the leave, so two leaves cannot break
+    /// one budget.
+    pub(crate) async fn ask_leave(&self, id: &str, request: LeaveRequest) -> Result<LeaveVerdict> {
         let id = self.accepted(id).await?;
-        let groups = self.groups().await?;
+        self.update_groups().await?;
 
-        let taken_down = taken_down();
-        let is_up = |member: &MinionId| {
-            if *member == id {
-                // Just after the master's start, it may well be up though it has not connected yet.
-                self.describe(member).status == Presence::Alive
-            } else {
-                self.is_up(member) && !taken_down.contains(member)
-            }
-        };
-        let objection = availability::objection(&groups, &id, is_up);
+        // A member that is down can always be spared. Just after the master's start, it may well be
+        // up though it has not connected yet.
+        let is_alive = self.status(&id) == Presence::Alive;
+        let objection = self.availability.borrow().objector(&id).map(|group| group.objection(&id));
+        let objection = objection.filter(|_| is_alive);
         let allowed = objection.is_none() || matches!(request, LeaveRequest::Forced(_));
         if allowed && let LeaveRequest::IfAllowed(notice) | LeaveRequest::Forced(notice) = request {
             self.update(|table, now| table.leave(&id, notice, now));
@@ -77,7 +80,7 @@ impl Members {
             })?;
         }
 
-        let is_in_a_group = groups.iter().any(|group| group.members.contains(&id));
+        let is_in_a_group = self.availability.borrow().is_in_a_group(&id);
         let reason = match objection {
             Some(objection) => objection,
             None if is_in_a_group => "each of its nodegroups keeps enough members alive".into(),

@@ -5,37 +5,43 @@
 
 pub(crate) mod availability;
 mod commands;
+mod records;
 mod storage;
 mod table;
 #[cfg(test)]
 pub(crate) mod testing;
 #[cfg(test)]
 mod tests;
+mod unsent;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use jiff::Timestamp;
-use saltern_common::ipc::{Notice, Publication};
-use saltern_common::{Map, MinionId, Value, map};
-use saltern_protocol::MemberStatus;
+use saltern_common::ipc::Notice;
+use saltern_common::{MinionId, Value, map};
+use saltern_protocol::{MemberStatus, Presence};
+use tokio::sync::Mutex;
 use tokio::time::sleep;
 
+use availability::Availability;
 pub(crate) use commands::LeaveRequest;
 use table::{Leave, Table};
+pub(crate) use unsent::Unsent;
 
-use crate::events::Bus;
-use crate::format::v1;
-use crate::jobs::{Jobs, ProbeAnswer, Published};
+use crate::events::{self, Bus, Origin};
+use crate::format::v2::MemberRecord;
+use crate::jobs::{Jobs, ProbeAnswer};
 use crate::keys::NoticedKey;
 use crate::net::{ConnectionId, PublishPortWatcher};
 use crate::shared::LiveConfig;
 use crate::state::{Store, Writer};
 use crate::sys::clock::{self, monotonic};
+use crate::sys::turns::{self, SLICE};
 use crate::workers::WorkerClient;
 
 const TICK: Duration = Duration::from_millis(200);
@@ -49,8 +55,14 @@ pub(crate) struct Members {
     table: RefCell<Table>,
     /// The digest of the key that each member's leave, tags and queued jobs belong to.
     keys: RefCell<BTreeMap<MinionId, String>>,
-    writer: Writer<v1::members::File>,
-    is_unsaved: Cell<bool>,
+    pub(crate) availability: RefCell<Availability>,
+    /// An update of the nodegroups holds this lock, so that each builds on the one before.
+    groups_lock: Mutex<()>,
+    /// The members whose presence or nodegroups have changed, until the rollouts have taken note.
+    changed: RefCell<BTreeSet<MinionId>>,
+    writer: Writer<MemberRecord>,
+    /// The members whose records differ from what is stored.
+    unsaved: RefCell<BTreeSet<MinionId>>,
     /// When the master started, on the monotonic clock.
     started: Cell<Duration>,
 }
@@ -70,8 +82,11 @@ impl Members {
             workers,
             table: RefCell::default(),
             keys: RefCell::default(),
-            writer: Writer::new(store.record(storage::RECORD)),
-            is_unsaved: Cell::new(false),
+            availability: RefCell::default(),
+            groups_lock: Mutex::default(),
+            changed: RefCell::default(),
+            writer: Writer::new(store, storage::RECORDS),
+            unsaved: RefCell::default(),
             started: Cell::new(monotonic()),
         })
     }
@@ -81,17 +96,35 @@ impl Members {
         let mut last_presence_list = None::<Instant>;
         loop {
             sleep(TICK).await;
-            let awaits_reconnects = self.awaits_reconnects();
-            self.table.borrow_mut().advance(clock::now(), awaits_reconnects);
-            self.fire_changes();
+            while self.advance() {
+                tokio::task::yield_now().await;
+            }
 
             let is_list_due = last_presence_list.is_none_or(|at| at.elapsed() >= PRESENCE_INTERVAL);
             if is_list_due && self.live.running().config().presence_events {
                 last_presence_list = Some(Instant::now());
-                let present: Value = self.table.borrow().present().collect();
-                self.bus.fire("salt/presence/present", map! { "present" => present });
+                self.fire_presence_list().await;
             }
         }
+    }
+
+    /// Makes a slice of the changes that are due, and returns whether more may be.
+    fn advance(&self) -> bool {
+        let awaits_reconnects = self.awaits_reconnects();
+        let has_more = self.table.borrow_mut().advance(clock::now(), awaits_reconnects);
+        self.spread_changes();
+        has_more
+    }
+
+    async fn fire_presence_list(&self) {
+        let present: Vec<_> = self.table.borrow().present().cloned().collect();
+        let running = self.live.running();
+        let count = present.len();
+        let pack = move || {
+            let data = map! { "present" => present.iter().collect::<Value>() };
+            events::pack(running.config(), "salt/presence/present", data)
+        };
+        self.bus.relay(&turns::aside_if_large(count, pack).await, Origin::Master);
     }
 
     pub(crate) fn signed_in(&self, minion: &MinionId) {
@@ -130,7 +163,7 @@ impl Members {
             NoticedKey::Accepted(digest) => {
                 let before = self.keys.borrow_mut().insert(minion.clone(), digest.clone());
                 if before.is_none() {
-                    self.is_unsaved.set(true);
+                    self.unsaved.borrow_mut().insert(minion.clone());
                 }
                 if before.is_none_or(|before| before == digest) {
                     return Ok(false);
@@ -143,23 +176,28 @@ impl Members {
         Ok(true)
     }
 
-    /// Says which of the expected minions were not sent a job, and why, if its sender wants that.
-    pub(crate) fn unsent(&self, publication: &Publication, published: Published) -> Map {
-        let mut unsent = Map::new();
-        if !publication.wants_report {
-            return unsent;
+    /// Returns a slice of the members whose presence or nodegroups have changed. A full slice means
+    /// that there may be more.
+    pub(crate) fn take_changed(&self) -> Vec<MinionId> {
+        self.look_at_moved();
+        let mut changed = self.changed.borrow_mut();
+        std::iter::from_fn(|| changed.pop_first()).take(SLICE).collect()
+    }
+
+    /// Counts a slice of the members that have joined a nodegroup, and says whether there are more.
+    fn look_at_moved(&self) -> bool {
+        let mut availability = self.availability.borrow_mut();
+        let moved = availability.take_moved(SLICE);
+        for id in &moved {
+            availability.set_up(id, self.is_up(id));
         }
-        let is_queued = published == Published::SentAndQueued;
-        for id in publication.expected.iter().filter(|id| !self.jobs.is_connected(id)) {
-            let MemberStatus { status, since, reason, .. } = self.describe(id);
-            let may_have_it = status.is_present() || self.jobs.may_be_back(id, since);
-            if is_queued || !may_have_it {
-                let report =
-                    map! { "status" => status.name(), "reason" => reason, "queued" => is_queued };
-                unsent.set(id.as_str(), report);
-            }
-        }
-        unsent
+        let has_more = moved.len() == SLICE;
+        self.changed.borrow_mut().extend(moved);
+        has_more
+    }
+
+    pub(crate) fn status(&self, id: &MinionId) -> Presence {
+        self.table.borrow().status(id)
     }
 
     pub(crate) fn describe(&self, id: &MinionId) -> MemberStatus {
@@ -191,7 +229,17 @@ impl Members {
 
     fn update(&self, change: impl FnOnce(&mut Table, Timestamp)) {
         change(&mut self.table.borrow_mut(), clock::now());
-        self.is_unsaved.set(true);
+        self.spread_changes();
+    }
+
+    /// Passes the table's changes on to the nodegroups, the rollouts, the disk and the bus.
+    fn spread_changes(&self) {
+        let touched = self.table.borrow_mut().take_touched();
+        for id in touched {
+            self.availability.borrow_mut().set_up(&id, self.is_up(&id));
+            self.changed.borrow_mut().insert(id.clone());
+            self.unsaved.borrow_mut().insert(id);
+        }
         self.fire_changes();
     }
 
@@ -200,7 +248,6 @@ impl Members {
         let mut new = Vec::new();
         let mut lost = Vec::new();
         for (member, before) in changes {
-            self.is_unsaved.set(true);
             let data = Value::from_json(&serde_json::json!(member));
             let mut data = data.into_map().unwrap_or_default();
             data.set("previous", before.name());

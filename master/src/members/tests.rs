@@ -1,7 +1,3 @@
-use std::collections::BTreeSet;
-
-use saltern_protocol::Presence;
-
 use super::testing::{members, workers_of};
 use super::*;
 use crate::events::testing::recorded_bus;
@@ -29,11 +25,14 @@ fn a_leave_counts_on_no_member_that_a_rollout_has_down_and_outlives_a_restart() 
         before.signed_in(&id("web2"));
 
         let leave = || LeaveRequest::IfAllowed(Notice::default());
-        let verdict = before.ask_leave("web1", leave(), || [id("web2")].into()).await.unwrap();
+        before.availability.borrow_mut().take_down(&id("web2"));
+        let verdict = before.ask_leave("web1", leave()).await.unwrap();
         assert_eq!(verdict.reason, "web must keep 1 alive, and would have 0 (down or away: web2)");
-        assert!(before.ask_leave("web1", leave(), BTreeSet::new).await.unwrap().allowed);
+        before.availability.borrow_mut().give_back(&id("web2"), true);
+        assert!(before.ask_leave("web1", leave()).await.unwrap().allowed);
         assert_eq!(recorder.0.borrow().last().unwrap().0, "saltern/member/web1/leaving");
 
+        drop(before);
         let after = members(&live, &bus, &jobs, workers_of(FLEET));
         after.load(&[(id("web1"), None)].into()).unwrap();
         assert_eq!(after.describe(&id("web1")).status, Presence::Leaving);
@@ -51,7 +50,7 @@ fn each_refusal_has_its_kind() {
 
         assert!(matches!(members.tag("db1", tag("rack")).await, Err(CommandError::NotFound(_))));
         assert!(matches!(members.tag("web1", tag("")).await, Err(CommandError::Invalid(_))));
-        let record = live.running().config().cachedir.join("saltern/members.json");
+        let record = live.running().config().cachedir.join("saltern/state.db");
         assert!(record.starts_with(root.path()));
         std::fs::create_dir(record).unwrap();
         assert!(matches!(members.tag("web1", tag("rack")).await, Err(CommandError::NotStored(_))));
@@ -66,7 +65,7 @@ fn a_leave_of_more_seconds_than_a_duration_holds_is_the_longest_leave() {
         let members = members(&live, &bus, &jobs(&live, &bus), workers_of(FLEET));
 
         let notice = Notice { seconds: Some(1e300), ..Notice::default() };
-        let verdict = members.ask_leave("web1", LeaveRequest::Forced(notice), BTreeSet::new).await;
+        let verdict = members.ask_leave("web1", LeaveRequest::Forced(notice)).await;
         let back = verdict.unwrap().member.expected_back.unwrap();
         assert_eq!(back.duration_since(jiff::Timestamp::now()).as_hours() / 24, 365);
     });

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use saltern_common::ipc::Generation;
 use saltern_config::{Loaded, Problem, Report, SalvagedPaths};
 use saltern_host::Host;
-use saltern_protocol::{Outcome, ReloadReport};
+use saltern_protocol::{HistoryEntry, Outcome, ReloadReport};
 
 use super::queue::{Digest, LastRead};
 use super::reading::sample_digest;
@@ -42,6 +42,8 @@ pub(crate) struct FilesSeen {
     pub(super) had_main: bool,
     /// Whether an edit that was made since then is applied without being asked for.
     pub(super) applies_later_edits: bool,
+    /// The record of the first generation, if the history lacks it.
+    pub(super) unrecorded: Option<HistoryEntry>,
 }
 
 impl Reloader {
@@ -59,6 +61,7 @@ impl Reloader {
             last_read: LastRead::new(seen.digest),
             paths: seen.paths.clone(),
             had_main: seen.had_main,
+            unrecorded: seen.unrecorded.clone(),
             watch: Watch::new(),
             source,
             live,
@@ -80,6 +83,7 @@ impl FirstReading {
             had_main: dir.join("master").exists(),
             // systemd swallows a reload that is asked for before READY.
             applies_later_edits: true,
+            unrecorded: None,
         };
         let history = History::new(&SalvagedPaths::guess(&reading.files).cachedir);
         let mut rejection = match saltern_host::compile(reading.files, dir) {
@@ -106,7 +110,7 @@ impl FirstReading {
 
     /// Records the settings as a generation, whose number is above that of any before it.
     pub(crate) fn adopt(self, config_dir: &Path) -> Result<FirstGeneration> {
-        let Self { loaded, fallback, seen } = self;
+        let Self { loaded, fallback, mut seen } = self;
         let history = History::new(&loaded.config.cachedir);
         let previous = history.generations()?.pop();
         let before =
@@ -122,8 +126,10 @@ impl FirstReading {
 
         let snapshot = snapshot::make(&loaded, report.generation)?;
         let host = python::first_host(&loaded, config_dir, &mut report.warnings)?;
-        history.write(&loaded, config_dir, report.history_entry())?;
-        history.sync_and_prune(report.generation)?;
+        seen.unrecorded = history.write_unless_full(&loaded, config_dir, &mut report)?;
+        if seen.unrecorded.is_none() {
+            history.sync_and_prune(report.generation)?;
+        }
         for warning in &report.warnings {
             log::warn!("{warning}");
         }
@@ -151,7 +157,11 @@ pub(crate) fn resume(settings: &v1::Settings, source: &ConfigSource) -> Result<F
     // Only the watcher may apply an edit that nobody has asked for, and only if it can tell one.
     let hashes_alike = settings.sample_digest.is_none_or(|digest| digest == sample_digest());
     let applies_later_edits = in_force.config.saltern.watch && hashes_alike;
+    let is_recorded = History::new(&in_force.config.cachedir).has(settings.generation);
+    let entry =
+        HistoryEntry { generation: settings.generation, ..settings.last_reload.history_entry() };
     let seen = FilesSeen {
+        unrecorded: (!is_recorded).then_some(entry),
         digest: if applies_later_edits { settings.files_digest } else { reading.digest },
         paths: reading.paths(),
         had_main: settings.had_main,

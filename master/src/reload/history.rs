@@ -6,7 +6,7 @@ use std::{fs, io};
 use saltern_common::Map;
 use saltern_common::ipc::Generation;
 use saltern_config::{Files, Loaded, Problem, Report, diff, yaml};
-use saltern_protocol::HistoryEntry;
+use saltern_protocol::{HistoryEntry, ReloadReport};
 use saltern_store::disk::{self, At, PRIVATE_DIR};
 
 use crate::format::v1::generation::GenerationFile;
@@ -91,6 +91,27 @@ impl History {
         Ok(Files::read(&self.dir(generation)))
     }
 
+    /// Records the generation of a report. A full disk must not stop the very reload that frees
+    /// room, so it only adds a warning. The entry is then returned, to be written later.
+    pub(super) fn write_unless_full(
+        &self,
+        loaded: &Loaded,
+        config_dir: &Path,
+        report: &mut ReloadReport,
+    ) -> disk::Result<Option<HistoryEntry>> {
+        match self.write(loaded, config_dir, report.history_entry()) {
+            Err(error) if error.is_full() => {
+                report.warnings.push(Problem::new(format!(
+                    "the disk of `cachedir` is full, so generation {} is not in the history yet, and \
+                    no rollback can return to it; free some room, or lower `keep_jobs_seconds`",
+                    report.generation
+                )));
+                Ok(Some(report.history_entry()))
+            }
+            written => written.map(|()| None),
+        }
+    }
+
     /// Writes a generation's directory, which appears whole or not at all.
     pub(super) fn write(
         &self,
@@ -122,6 +143,10 @@ impl History {
             fs::remove_dir_all(&dir).at(&dir)?;
         }
         Ok(())
+    }
+
+    pub(super) fn has(&self, generation: Generation) -> bool {
+        self.dir(generation).exists()
     }
 
     fn record(&self, generation: Generation) -> Option<GenerationFile> {

@@ -31,7 +31,7 @@ use saltern_config::diff::Change;
 use saltern_config::plugins::concerns_host;
 use saltern_config::{Files, Loaded, Problem, Report as Rejection};
 use saltern_host::Host;
-use saltern_protocol::Outcome;
+use saltern_protocol::{HistoryEntry, Outcome};
 
 pub(crate) use checks::needing_restart;
 pub(crate) use first::{FilesSeen, FirstGeneration, FirstReading, resume};
@@ -63,6 +63,8 @@ pub(crate) struct Reloader {
     paths: Vec<PathBuf>,
     /// Whether there has been a file `master`. A site may keep everything in `master.d`.
     had_main: bool,
+    /// The record of the generation in force, if a full disk has kept it out of the history.
+    unrecorded: Option<HistoryEntry>,
 }
 
 /// A configuration that is valid, and not in force yet.
@@ -220,9 +222,12 @@ impl Reloader {
 
         // The generation is recorded before it serves, so that its number is never used again.
         report.generation = self.next_generation;
-        if let Err(error) = self.history().write(loaded, &self.source.dir, report.history_entry()) {
-            self.hub.withdraw_offer();
-            return Err(Problem::new(format!("cannot record the generation: {error}")).into());
+        match self.history().write_unless_full(loaded, &self.source.dir, report) {
+            Ok(unrecorded) => self.unrecorded = unrecorded,
+            Err(error) => {
+                self.hub.withdraw_offer();
+                return Err(Problem::new(format!("cannot record the generation: {error}")).into());
+            }
         }
         Ok(Prepared { listeners, host, log, snapshot })
     }

@@ -1,7 +1,7 @@
 //! The reloader's thread. It waits for a signal, a command or an edit, and takes one at a time.
 
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use crossbeam_channel::{Receiver, select};
@@ -18,6 +18,8 @@ use crate::sys::systemd;
 use crate::upgrade::{self, Plan, UpgradeOutcome, UpgradeRequest};
 
 const MAX_WAITING_RELOADS: usize = 64;
+/// How often a generation is tried again that a full disk has kept out of the history.
+const RECORD_RETRY: Duration = Duration::from_secs(2);
 
 pub(crate) struct ReloaderThread {
     reloader: Reloader,
@@ -84,6 +86,12 @@ impl ReloaderThread {
         }
         let files_are_still =
             watch.read_time().map_or_else(crossbeam_channel::never, crossbeam_channel::at);
+        let is_unrecorded = self.reloader.unrecorded.is_some();
+        let retry = if is_unrecorded {
+            crossbeam_channel::after(RECORD_RETRY)
+        } else {
+            crossbeam_channel::never()
+        };
         select! {
             recv(self.signals.reload) -> _ => {
                 self.queue.push(ReloadKind::Reload, ReloadRequester::anonymous(Trigger::Signal));
@@ -97,6 +105,7 @@ impl ReloaderThread {
                 self.reloader.watch.clear_hints();
                 self.queue.push(ReloadKind::IfEdited, ReloadRequester::anonymous(Trigger::Watch));
             }
+            recv(retry) -> _ => self.record_late(),
             recv(self.signals.reopen_log) -> _ => self.reopen_log(),
             recv(self.signals.upgrade) -> _ => self.upgrade(None),
             recv(self.upgrades) -> request => self.upgrade(Some(request?)),
@@ -125,9 +134,24 @@ impl ReloaderThread {
         for reply in requesters.into_iter().filter_map(|requester| requester.reply) {
             let _ = reply.send(findings.clone());
         }
-        if findings.report.result == Outcome::Applied
-            && let Err(error) = self.reloader.history().sync_and_prune(findings.report.generation)
+        if findings.report.result == Outcome::Applied && self.reloader.unrecorded.is_none() {
+            self.tidy_history();
+        }
+    }
+
+    fn record_late(&mut self) {
+        let Reloader { live, source, unrecorded: Some(entry), .. } = &self.reloader else { return };
+        if self.reloader.history().write(&live.running().loaded, &source.dir, entry.clone()).is_ok()
         {
+            log::info!("generation {} is in the history now", entry.generation);
+            self.reloader.unrecorded = None;
+            self.tidy_history();
+        }
+    }
+
+    fn tidy_history(&self) {
+        let generation = self.reloader.live.running().generation();
+        if let Err(error) = self.reloader.history().sync_and_prune(generation) {
             log::warn!("cannot tidy the history: {error}");
         }
     }

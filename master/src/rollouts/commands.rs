@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use saltern_common::{Map, MinionId, Value};
+use saltern_common::{Map, Value};
 use saltern_config::services::{JOB_PREFIX, Policy, check_health};
 use saltern_config::settings::Setting;
 use saltern_protocol::RolloutState;
@@ -17,6 +17,7 @@ use super::state::Job;
 use super::status::{Summary, no_such_rollout};
 
 use crate::shared::CommandError;
+use crate::sys::turns;
 
 const SCAN_DEADLINE: Duration = Duration::from_secs(10);
 const MAX_JOBS: usize = 20;
@@ -34,6 +35,7 @@ enum Freshness {
 impl Rollouts {
     pub(crate) async fn list(&self) -> Result<RolloutList> {
         let freshness = self.scan_for_command().await;
+        self.caught_up().await;
 
         let running = self.live.running();
         let services = running.config().saltern.services.0.iter();
@@ -42,13 +44,16 @@ impl Rollouts {
 
         let mut rollouts = Vec::new();
         for name in names {
-            rollouts.push(self.summarize_after_scan(&name, freshness)?.into());
+            // A rollout may be removed while the ones before it are being listed.
+            if let Ok(summary) = self.summarize_after_scan(&name, freshness).await {
+                rollouts.push(summary.into_status().await);
+            }
         }
         Ok(RolloutList { rollouts })
     }
 
     pub(crate) async fn status(&self, name: &str) -> Result<RolloutStatus> {
-        Ok(self.scan_and_summarize(name).await?.into())
+        Ok(self.scan_and_summarize(name).await?.into_status().await)
     }
 
     /// Pauses without a scan, which would wait for a worker while further turns begin.
@@ -68,7 +73,9 @@ impl Rollouts {
 
     /// Scans first, so that an edit from before the abort does not count as a newer change.
     pub(crate) async fn abort(&self, name: &str) -> Result<RolloutStatus> {
-        self.scan_and_summarize(name).await?;
+        if !is_job(name) {
+            self.scan_for_command().await;
+        }
         self.change_and_save(name, Rollout::abort).await
     }
 
@@ -78,7 +85,7 @@ impl Rollouts {
         if is_job(name) {
             return Err(CommandError::Invalid("only a service has a dry run".into()));
         }
-        Ok(self.dry_run(summary).await.into())
+        Ok(self.dry_run(summary).await.into_status().await)
     }
 
     /// Starts the rollout of a job.
@@ -97,22 +104,22 @@ impl Rollouts {
         if ids.is_empty() {
             return Err(CommandError::NotFound("no accepted minion matches the target".into()));
         }
-        let groups = self.members.groups().await?;
-        self.groups.replace(groups);
+        self.members.update_groups().await?;
 
-        let name = self.add_job(job, &ids)?;
+        let rollout = turns::aside_if_large(ids.len(), move || Rollout::for_job(ids)).await;
+        let name = self.add_job(job, rollout)?;
         // An operator who is told of a failure will try again, so the job must not also run later.
         if let Err(error) = self.save().await {
-            self.state.borrow_mut().remove_job(&name);
+            self.state.borrow_mut().remove(&name);
             let error = error.context("the job cannot be stored, and will not run");
             return Err(CommandError::NotStored(error));
         }
         self.wake.notify_one();
-        Ok(self.summarize(&name)?.into())
+        Ok(self.summarize(&name).await?.into_status().await)
     }
 
     /// Returns the new job's name. If there is no room, the oldest finished job is dropped.
-    fn add_job(&self, job: Job, ids: &[MinionId]) -> Result<String> {
+    fn add_job(&self, job: Job, rollout: Rollout) -> Result<String> {
         let mut state = self.state.borrow_mut();
         if state.jobs.len() >= MAX_JOBS {
             let finished = state.jobs.keys().filter(|name| state.is_finished_job(name));
@@ -121,13 +128,13 @@ impl Rollouts {
                 let reason = format!("{MAX_JOBS} jobs are being rolled out; abort one");
                 return Err(CommandError::Busy(reason));
             };
-            state.remove_job(&oldest);
+            state.remove(&oldest);
         }
 
         state.jobs_started += 1;
         let name = format!("{JOB_PREFIX}{}", state.jobs_started);
         state.jobs.insert(name.clone(), job);
-        state.rollouts.insert(name.clone(), Rollout::for_job(ids));
+        state.rollouts.insert(name.clone(), rollout);
         Ok(name)
     }
 
@@ -137,6 +144,7 @@ impl Rollouts {
         change: impl FnOnce(&mut Rollout),
     ) -> Result<RolloutStatus> {
         self.add_if_service(name);
+        self.caught_up().await;
         {
             let mut state = self.state.borrow_mut();
             if state.is_finished_job(name) {
@@ -149,13 +157,13 @@ impl Rollouts {
         if let Err(error) = self.save().await {
             return Err(CommandError::NotStored(error.context("it holds, but is not stored")));
         }
-        Ok(self.summarize(name)?.into())
+        Ok(self.summarize(name).await?.into_status().await)
     }
 
     async fn scan_and_summarize(&self, name: &str) -> Result<Summary> {
         // A job has no sources to scan.
         let freshness = if is_job(name) { Freshness::Fresh } else { self.scan_for_command().await };
-        self.summarize_after_scan(name, freshness)
+        self.summarize_after_scan(name, freshness).await
     }
 
     async fn scan_for_command(&self) -> Freshness {
@@ -164,11 +172,12 @@ impl Rollouts {
         if scanned.is_ok() { Freshness::Fresh } else { Freshness::Unscanned }
     }
 
-    fn summarize_after_scan(&self, name: &str, freshness: Freshness) -> Result<Summary> {
+    async fn summarize_after_scan(&self, name: &str, freshness: Freshness) -> Result<Summary> {
         self.add_if_service(name);
-        self.with_rollout(name, Rollout::drop_spent_holds);
+        self.caught_up().await;
+        self.with_rollout(name, |rollout, _| rollout.drop_spent_holds());
 
-        let mut summary = self.summarize(name)?;
+        let mut summary = self.summarize(name).await?;
         let may_miss_an_edit = freshness == Freshness::Unscanned && !is_job(name);
         if summary.state == RolloutState::Done && may_miss_an_edit {
             summary.state = RolloutState::Checking;
@@ -179,7 +188,7 @@ impl Rollouts {
 
     /// Makes a rollout for a service that a reload has added, and that no scan has seen yet.
     fn add_if_service(&self, name: &str) {
-        if self.live.running().config().saltern.services.named(name).is_some() {
+        if self.is_service(name) {
             self.state.borrow_mut().rollouts.entry(name.into()).or_default();
         }
     }
@@ -201,5 +210,11 @@ fn parse_job(request: &RolloutJob) -> anyhow::Result<Job> {
         "job": { "fun": request.function, "arg": request.arguments },
         "health": health,
     });
-    Ok(Job { definition, policy, returns: BTreeMap::new(), is_over: false })
+    Ok(Job {
+        definition,
+        policy,
+        returns: BTreeMap::new(),
+        unsaved_returns: BTreeSet::new(),
+        is_over: false,
+    })
 }

@@ -12,6 +12,7 @@ use super::machine::{InstructionKind, MemberReport};
 use super::returns::parse_report;
 use super::status::{MemberSummary, Summary};
 use super::{Rollouts, random};
+use crate::sys::turns::{self, SLICE};
 
 const DEADLINE: Duration = Duration::from_secs(120);
 const MAX_OPEN_CHECKS: usize = 32;
@@ -39,49 +40,64 @@ impl DryRun {
 impl Rollouts {
     /// Replaces the states in `summary` with what the members say now.
     pub(super) async fn dry_run(&self, mut summary: Summary) -> Summary {
-        let name = &summary.name;
-        let takes_part = |id: &MinionId| {
-            let state = self.state.borrow();
-            let member = state.rollouts.get(name).and_then(|rollout| rollout.members.get(id));
-            member.is_some_and(|member| member.is_targeted()) && self.members.is_up(id)
-        };
-        let ids = summary.members.iter().map(|member| member.id.clone()).filter(takes_part);
-        let answers = self.gather_checks(name, ids.collect()).await;
-
-        for member in &mut summary.members {
-            show_answer(member, answers.get(&member.id).unwrap_or(&Value::Nil));
-        }
+        let (answers, asked) = self.gather_checks(&summary).await;
         summary.state = RolloutState::Preview;
         summary.reason = String::new();
-        summary
+        let show = move || {
+            for (index, member) in summary.members.iter_mut().enumerate() {
+                show_answer(member, answers.get(&member.id).unwrap_or(&Value::Nil));
+                if index >= asked {
+                    member.reason = "the dry run's time was up before it was asked".into();
+                }
+            }
+            summary
+        };
+        turns::aside(show).await
     }
 
-    /// Checks these members, and returns the answers that arrive in time.
-    async fn gather_checks(&self, name: &str, ids: Vec<MinionId>) -> BTreeMap<MinionId, Value> {
+    fn takes_part(&self, name: &str, id: &MinionId) -> bool {
+        let state = self.state.borrow();
+        let member = state.rollouts.get(name).and_then(|rollout| rollout.members.get(id));
+        member.is_some_and(|member| member.is_targeted()) && self.members.is_up(id)
+    }
+
+    /// Checks the members that are up. Returns the answers that arrive in time, and how many of the
+    /// members it got to.
+    async fn gather_checks(&self, summary: &Summary) -> (BTreeMap<MinionId, Value>, usize) {
+        let name = summary.name.as_str();
         let ticket = random();
         let (sender, mut receiver) = mpsc::unbounded_channel();
         let dry_run = DryRun { service: name.into(), awaited: BTreeSet::new(), answers: sender };
         self.dry_runs.borrow_mut().insert(ticket, dry_run);
 
         let mut answers = BTreeMap::new();
+        let mut asked = 0;
         let gather = async {
-            for (sent, id) in ids.iter().enumerate() {
-                if sent >= MAX_OPEN_CHECKS {
-                    answers.extend(receiver.recv().await);
+            let mut sent = 0;
+            for MemberSummary { id, .. } in &summary.members {
+                if self.takes_part(name, id) {
+                    if sent >= MAX_OPEN_CHECKS {
+                        answers.extend(receiver.recv().await);
+                    }
+                    if let Some(dry_run) = self.dry_runs.borrow_mut().get_mut(&ticket) {
+                        dry_run.awaited.insert(id.clone());
+                    }
+                    self.send_instruction(name, id, ticket);
+                    sent += 1;
                 }
-                if let Some(dry_run) = self.dry_runs.borrow_mut().get_mut(&ticket) {
-                    dry_run.awaited.insert(id.clone());
+                asked += 1;
+                if asked % SLICE == 0 {
+                    tokio::task::yield_now().await;
                 }
-                self.send_instruction(name, id, ticket);
             }
-            while answers.len() < ids.len() {
+            while answers.len() < sent {
                 answers.extend(receiver.recv().await);
             }
         };
         let _ = timeout(DEADLINE, gather).await;
 
         self.dry_runs.borrow_mut().remove(&ticket);
-        answers
+        (answers, asked)
     }
 }
 

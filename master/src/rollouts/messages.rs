@@ -103,17 +103,13 @@ impl Rollouts {
     ) {
         let state = &mut *self.state.borrow_mut();
         let Some(rollout) = state.rollouts.get_mut(name) else { return };
-        let was_aborted = rollout.is_aborted();
         if !rollout.apply_report(minion, ticket, report, clock::now()) {
             return;
-        }
-        // The stored revisions tell the aborted change from a newer one after a restart.
-        if was_aborted {
-            self.is_unsaved.set(true);
         }
 
         if let Some(job) = state.jobs.get_mut(name) {
             job.returns.insert(minion.clone(), job_return(answer));
+            job.unsaved_returns.insert(minion.clone());
         }
         if let Some(sources) = self.sources.borrow_mut().get_mut(name)
             && let Some(files) = answer.field("sources").as_map()
@@ -162,7 +158,6 @@ impl Rollouts {
     /// instruction has had its second try already.
     fn retry_after_sync(&self, name: &str, minion: &MinionId, ticket: u64) -> bool {
         let mut syncs = self.syncs.borrow_mut();
-        syncs.retain(|_, sync| sync.began.elapsed() < SYNC_INTERVAL);
         let sync = syncs.entry(minion.clone()).or_insert_with(|| {
             self.send_job(minion, "saltutil.sync_modules", Map::new(), map! { "was_sync" => true });
             ExtensionSync { began: Instant::now(), is_done: false, retries: BTreeSet::new() }
@@ -173,6 +168,10 @@ impl Rollouts {
             self.send_instruction(name, minion, ticket);
         }
         is_first_retry || !sync.is_done
+    }
+
+    pub(super) fn forget_old_syncs(&self) {
+        self.syncs.borrow_mut().retain(|_, sync| sync.began.elapsed() < SYNC_INTERVAL);
     }
 
     fn finish_sync(&self, minion: &MinionId) {

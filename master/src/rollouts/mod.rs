@@ -6,12 +6,13 @@
 //! | an edited file or a changed target | [`scan`], [`sources`] |
 //! | a check or a turn, and its report | [`machine`], [`messages`], [`returns`] |
 //! | an operator's command | [`commands`], [`dry_run`], [`status`] |
-//! | what outlives the master | [`state`], [`stored`] |
+//! | what outlives the master | [`state`], [`records`], [`stored`] |
 
 mod commands;
 mod dry_run;
 mod machine;
 mod messages;
+mod records;
 mod returns;
 mod scan;
 mod sources;
@@ -20,7 +21,7 @@ mod status;
 mod stored;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 
@@ -32,7 +33,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use dry_run::DryRun;
-use machine::{Conditions, Instruction, InstructionKind, Rollout, RolloutEvent};
+use machine::{Advance, Conditions, InstructionKind, Rollout, RolloutEvent};
 use messages::ExtensionSync;
 use scan::{SCAN_INTERVAL, Scan};
 use sources::Sources;
@@ -40,17 +41,18 @@ use state::State;
 
 use crate::events::Bus;
 use crate::format::v1::rollouts as v1;
+use crate::format::v2::RolloutRecord;
 use crate::jobs::Jobs;
 use crate::members::Members;
-use crate::members::availability::Group;
 use crate::metrics::Metrics;
 use crate::shared::LiveConfig;
-use crate::state::{RecordKind, Store, Writer};
+use crate::state::{Found, RecordKind, Store, Writer};
 use crate::sys::clock;
 use crate::sys::throttle::Outage;
+use crate::sys::turns::SLICE;
 use crate::workers::WorkerClient;
 
-const RECORD: RecordKind = RecordKind {
+const RECORDS: RecordKind = RecordKind {
     name: "rollouts",
     version: 1,
     if_lost: "pauses are forgotten; members still know what they are owed",
@@ -66,8 +68,6 @@ pub(crate) struct Rollouts {
     state: RefCell<State>,
     /// What the scans have found of each service, by its name.
     sources: RefCell<HashMap<String, Sources>>,
-    /// The nodegroups that must keep some members alive.
-    groups: RefCell<Vec<Group>>,
     last_scan: RefCell<Option<Scan>>,
     /// A scan holds this lock, so that its results never overwrite those of a newer one.
     scan_lock: Mutex<()>,
@@ -75,8 +75,7 @@ pub(crate) struct Rollouts {
     dry_runs: RefCell<HashMap<u64, DryRun>>,
     /// The minions that were lately told to sync the extension.
     syncs: RefCell<HashMap<MinionId, ExtensionSync>>,
-    writer: Writer<v1::State>,
-    is_unsaved: Cell<bool>,
+    writer: Writer<RolloutRecord>,
     /// Why the last save failed, if it did.
     save_error: RefCell<Option<String>>,
     /// No member is sent a turn unless [`run`](Self::run) is at work.
@@ -108,13 +107,11 @@ impl Rollouts {
             members,
             state: RefCell::default(),
             sources: RefCell::default(),
-            groups: RefCell::default(),
             last_scan: RefCell::default(),
             scan_lock: Mutex::default(),
             dry_runs: RefCell::default(),
             syncs: RefCell::default(),
-            writer: Writer::new(store.record(RECORD)),
-            is_unsaved: Cell::new(false),
+            writer: Writer::new(store, RECORDS),
             save_error: RefCell::default(),
             is_running: Cell::new(false),
             wake: Notify::new(),
@@ -122,20 +119,25 @@ impl Rollouts {
     }
 
     pub(crate) fn load(&self) -> Result<()> {
-        self.state.replace(self.writer.load()?.unwrap_or_default().into());
+        self.state.replace(match self.writer.load::<v1::State>()? {
+            Found::OldFile(file) => file.into(),
+            Found::Records(records) => State::assemble(records),
+        });
         Ok(())
     }
 
-    /// Returns the state for an upgrade, and whether it has yet to be saved.
+    /// Returns the state for an upgrade, and that it has yet to be saved: the next binary may be
+    /// one that keeps it elsewhere.
     pub(crate) fn pack(&self) -> (v1::State, bool) {
+        while !self.catch_up() {}
         // Events are not carried over, so they are fired before the upgrade.
         self.fire_events();
-        (self.to_stored(), self.is_unsaved.get())
+        (v1::State::from(&*self.state.borrow()), true)
     }
 
-    pub(crate) fn unpack(&self, (stored, is_unsaved): (v1::State, bool)) {
+    pub(crate) fn unpack(&self, (stored, _): (v1::State, bool)) {
         self.state.replace(stored.into());
-        self.is_unsaved.set(is_unsaved);
+        self.writer.rewrite();
     }
 
     /// Scans and advances the rollouts until `stop` is cancelled. An advance that has begun is
@@ -151,13 +153,63 @@ impl Rollouts {
                 log::error!("cannot store the rollouts, so their turns wait: {error:#}");
             }
             stop.run_until_cancelled(timeout(SCAN_INTERVAL, self.wake.notified())).await;
+            stop.run_until_cancelled(self.jobs.until_backlog_is_short()).await;
         }
         self.is_running.set(false);
     }
 
-    /// The members that the rollouts have down, and that a leave therefore cannot count on.
-    pub(crate) fn members_down(&self) -> BTreeSet<MinionId> {
-        self.state.borrow().down_members(None).map(|(id, _)| id.clone()).collect()
+    /// Returns once the rollouts know of every change to the members, and the members know whom the
+    /// rollouts have down. That holds until the caller next waits.
+    pub(crate) async fn caught_up(&self) {
+        while !self.catch_up() {
+            tokio::task::yield_now().await;
+        }
+    }
+
+    /// Does a slice of that work, and returns whether nothing is left.
+    fn catch_up(&self) -> bool {
+        let mut is_done = self.pass_on_changes();
+        let mut budget = SLICE;
+        let names = self.state.borrow().open_names();
+        for name in names {
+            let catch_up = |rollout: &mut Rollout, conditions: &Conditions<'_>| {
+                rollout.catch_up(conditions, &mut budget)
+            };
+            is_done &= self.with_rollout(&name, catch_up).unwrap_or(true);
+        }
+        self.drop_removed_services();
+        // A member that was dropped just now may have been down.
+        let state = self.state.borrow();
+        is_done
+            && state.released.is_empty()
+            && state.rollouts.values().all(|rollout| rollout.members.down_changes.is_empty())
+    }
+
+    /// Tells every rollout of a slice of the members that have come, gone, been taken down or been
+    /// given back. Returns whether that was the last slice.
+    fn pass_on_changes(&self) -> bool {
+        let state = &mut *self.state.borrow_mut();
+        let mut changed = state.released.split_off(state.released.len().saturating_sub(SLICE));
+        for rollout in state.rollouts.values_mut() {
+            let room = SLICE - changed.len();
+            changed
+                .extend(std::iter::from_fn(|| rollout.members.down_changes.pop_first()).take(room));
+        }
+        for id in &changed {
+            let mut availability = self.members.availability.borrow_mut();
+            match state.down_for(id, None) {
+                Some(_) => availability.take_down(id),
+                None => availability.give_back(id, self.members.is_up(id)),
+            }
+        }
+
+        changed.extend(self.members.take_changed());
+        for name in state.open_names() {
+            if let Some(rollout) = state.rollouts.get_mut(&name) {
+                rollout.backlog.observe(changed.iter().cloned());
+            }
+        }
+        changed.len() < SLICE
     }
 
     pub(crate) fn pillar_changed(&self, minion: &MinionId) {
@@ -173,66 +225,65 @@ impl Rollouts {
             if state.jobs.contains_key(name) {
                 rollout.mark_key_lost(minion);
             } else {
-                rollout.members.remove(minion);
+                rollout.forget(minion);
             }
-            self.is_unsaved.set(true);
         }
         self.wake.notify_one();
     }
 
-    fn to_stored(&self) -> v1::State {
-        v1::State::from(&*self.state.borrow())
-    }
-
-    /// Only `advance` clears `is_unsaved`. If a command did, a turn could be sent while the
-    /// command's save is still under way, and that save could then fail.
     async fn save(&self) -> Result<()> {
-        let saved = self.writer.save(|| self.to_stored()).await;
-        if saved.is_err() {
-            self.is_unsaved.set(true);
-        }
+        let saved = self.writer.save(self).await;
         self.save_error.replace(saved.as_ref().err().map(|error| format!("{error:#}")));
         saved
     }
 
-    /// Advances every rollout, saves the state, and sends the instructions, in that order. A turn
-    /// is on the disk before its member is told of it, so that a crash cannot free its slot.
+    /// Advances every rollout, saves the state, and sends the turns, in that order. A turn is on
+    /// the disk before its member is told of it, so that a crash cannot free its slot.
     async fn advance(&self) -> Result<()> {
-        let names: Vec<_> = self.state.borrow().rollouts.keys().cloned().collect();
-        let to_send: Vec<_> = names.iter().map(|name| (name, self.advance_one(name))).collect();
-        self.fire_events();
-
-        let saved = if self.is_unsaved.take() { self.save().await } else { Ok(()) };
-
-        for (name, instructions) in to_send {
-            for (minion, instruction) in instructions {
-                if saved.is_ok() || instruction.kind() == InstructionKind::Check {
-                    self.send_instruction(name, &minion, instruction.ticket());
-                } else if let Some(rollout) = self.state.borrow_mut().rollouts.get_mut(name) {
-                    rollout.withhold_turn(&minion);
+        let mut turns = Vec::new();
+        let mut has_more = false;
+        let names = self.state.borrow().open_names();
+        for name in &names {
+            self.caught_up().await;
+            let advance = self.advance_one(name);
+            self.fire_events();
+            has_more |= advance.has_more;
+            let was_busy = !advance.instructions.is_empty();
+            for (minion, instruction) in advance.instructions {
+                match instruction.kind() {
+                    InstructionKind::Check => {
+                        self.send_instruction(name, &minion, instruction.ticket());
+                    }
+                    InstructionKind::Turn => turns.push((name, minion, instruction.ticket())),
                 }
             }
+            if was_busy {
+                tokio::task::yield_now().await;
+            }
+        }
+        self.fire_events();
+
+        let saved = self.save().await;
+        for (name, minion, ticket) in turns {
+            if saved.is_ok() {
+                self.send_instruction(name, &minion, ticket);
+            } else if let Some(rollout) = self.state.borrow_mut().rollouts.get_mut(name) {
+                rollout.withhold_turn(&minion);
+            }
+        }
+        if has_more && saved.is_ok() {
+            self.wake.notify_one();
         }
         saved
     }
 
-    fn advance_one(&self, name: &str) -> Vec<(MinionId, Instruction)> {
-        if self.state.borrow().is_finished_job(name) {
-            return Vec::new();
+    fn advance_one(&self, name: &str) -> Advance {
+        let advance = self.with_rollout(name, Rollout::advance).unwrap_or_default();
+        let mut state = self.state.borrow_mut();
+        if state.rollouts.get(name).is_some_and(Rollout::is_over) {
+            state.end_job(name);
         }
-        let instructions = self.with_rollout(name, Rollout::advance).unwrap_or_default();
-
-        // Just after the master's start no member is connected, but the job must wait for them.
-        let is_expected = |id: &MinionId| self.members.describe(id).status == Presence::Alive;
-        let state = &mut *self.state.borrow_mut();
-        if let Some(job) = state.jobs.get_mut(name)
-            && let Some(rollout) = state.rollouts.get(name)
-            && rollout.is_over(is_expected)
-        {
-            job.is_over = true;
-            self.is_unsaved.set(true);
-        }
-        instructions
+        advance
     }
 
     fn with_rollout<T>(
@@ -255,12 +306,6 @@ impl Rollouts {
         let job = state.jobs.get(name);
         let policy = service.map(|service| service.policy).or(job.map(|job| job.policy));
 
-        let mut down_elsewhere = BTreeMap::new();
-        for (id, down_for) in state.down_members(Some(name)) {
-            let greatest = down_elsewhere.entry(id.clone()).or_insert(down_for);
-            *greatest = down_for.max(*greatest);
-        }
-
         let is_settled = |sources: &Sources| sources.is_settled(running.generation());
         let are_sources_settled =
             job.is_some() || self.sources.borrow().get(name).is_some_and(is_settled);
@@ -272,9 +317,10 @@ impl Rollouts {
             policy: policy.unwrap_or_default(),
             drift_check: service.map(|_| settings.drift_check),
             is_unsettled,
-            groups: &self.groups.borrow(),
+            availability: &self.members.availability,
             is_up: &|id| self.members.is_up(id),
-            down_elsewhere: &down_elsewhere,
+            is_expected: &|id| self.members.status(id) == Presence::Alive,
+            down_elsewhere: &|id| state.down_for(id, Some(name)),
             random: &random,
         })
     }
@@ -295,7 +341,6 @@ impl Rollouts {
                 };
                 self.bus.fire(&format!("saltern/rollout/{service}/{}", step.name()), data);
                 self.metrics.rollout_step(step.name());
-                self.is_unsaved.set(true);
             }
         }
     }

@@ -1,13 +1,12 @@
 //! Reads what the minion extension returns from a check or a turn. A minion can put anything in it.
 
-use saltern_common::event::TRIMMED;
+use bytes::Bytes;
 use saltern_common::text::printable;
 use saltern_common::{Value, msgpack, python};
 
 use super::machine::{InstructionKind, MemberReport};
 
 const MAX_LINE_CHARS: usize = 1000;
-const MAX_JOB_RETURN_BYTES: usize = 64 << 10;
 
 /// The `outcome` field of a return.
 #[derive(Clone, Copy)]
@@ -60,14 +59,13 @@ pub(super) fn lacks_function(answer: &Value) -> bool {
     answer.as_str().is_some_and(|text| text.contains("is not available"))
 }
 
-/// Returns what the function of a job returned, unless that is too large to keep.
-pub(super) fn job_return(answer: &Value) -> serde_json::Value {
-    let result = answer.field("return");
-    if msgpack::encode(result).len() > MAX_JOB_RETURN_BYTES {
-        TRIMMED.into()
-    } else {
-        result.to_json()
-    }
+/// Returns what the function of a job returned. The worker has trimmed it, and packed it as msgpack.
+pub(super) fn job_return(answer: &Value) -> Bytes {
+    Bytes::copy_from_slice(answer.field("return").as_bytes().unwrap_or_default())
+}
+
+pub(super) fn to_json(job_return: &[u8]) -> serde_json::Value {
+    msgpack::decode(job_return).unwrap_or_default().to_json()
 }
 
 fn parse_failure(answer: &Value, reason: String) -> MemberReport {

@@ -12,9 +12,7 @@ use saltern_config::services::{Service, Services};
 
 use super::Rollouts;
 use super::machine::Rollout;
-use super::state::State;
 use crate::shared::{CommandError, Running};
-use crate::sys::clock;
 
 pub(super) const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -66,21 +64,22 @@ impl Rollouts {
 
     async fn scan_services(&self, running: &Running, began: Instant) -> Result<(), CommandError> {
         let services = &running.config().saltern.services;
+        let known =
+            |name| self.state.borrow().rollouts.get(name).map(Rollout::matches).unwrap_or_default();
         let targets = services
             .0
             .iter()
-            .map(|service| ("compound", (&service.target).into(), Default::default()));
-        let matches = self.workers.follow(targets).await?.into_iter().map(|update| update.joined);
+            .map(|service| ("compound", (&service.target).into(), known(&service.name)));
+        let updates = self.workers.follow(targets).await?;
         let has_open_job = self.state.borrow().jobs.values().any(|job| !job.is_over);
         if !services.0.is_empty() || has_open_job {
-            let groups = self.members.groups().await?;
-            self.groups.replace(groups);
+            self.members.update_groups().await?;
         }
         let fingerprints = self.fingerprints(services).await;
 
         let state = &mut *self.state.borrow_mut();
         let mut all_sources = self.sources.borrow_mut();
-        for (service, ids) in services.0.iter().zip(matches) {
+        for (service, update) in services.0.iter().zip(updates) {
             let name = &service.name;
             let rollout = state.rollouts.entry(name.clone()).or_default();
             let sources = all_sources.entry(name.clone()).or_default();
@@ -88,9 +87,9 @@ impl Rollouts {
             let target = running.config().nodegroups.expand("compound", &(&service.target).into());
             let target = target.map_err(CommandError::failed)?;
             if sources.target.as_ref().is_some_and(|before| *before != target) {
-                rollout.retarget(&ids);
+                rollout.retarget(update);
             } else {
-                rollout.refresh_matches(&ids, clock::now());
+                rollout.refresh_matches(update);
             }
             sources.target = Some(target);
 
@@ -102,7 +101,7 @@ impl Rollouts {
                     if has_changed || sources.error.is_some() {
                         rollout.recheck_all();
                     }
-                    self.update_roots(rollout, fingerprints.field("roots").field(name))
+                    update_roots(rollout, fingerprints.field("roots").field(name))
                 }
                 Err(error) => Some(format!("cannot look at its sources: {error:#}")),
             };
@@ -116,7 +115,12 @@ impl Rollouts {
         }
 
         all_sources.retain(|name, _| services.named(name).is_some());
-        self.drop_removed_services(state);
+        for (name, rollout) in &mut state.rollouts {
+            if !state.jobs.contains_key(name) && !self.is_service(name) {
+                rollout.retarget(rollout.matches().replaced_by([]));
+            }
+        }
+        self.forget_old_syncs();
         Ok(())
     }
 
@@ -132,45 +136,43 @@ impl Rollouts {
         self.workers.ask(&map! { "cmd" => "fingerprints", "sources" => reported }).await
     }
 
-    /// Remembers the roots that have been seen, and returns an error if one of them has gone.
-    /// Minions would take such a root for an empty one, and render their files without it.
-    ///
-    /// `found` maps each root to whether it can be listed.
-    fn update_roots(&self, rollout: &mut Rollout, found: &Value) -> Option<String> {
-        let mut roots = BTreeSet::new();
-        let mut first_lost = None;
-        for (root, is_listable) in found.as_map().into_iter().flat_map(|found| found.iter()) {
-            let root = python::str(root);
-            if is_listable.is_truthy() {
-                roots.insert(root);
-            } else if rollout.roots.contains(&root) {
-                first_lost.get_or_insert_with(|| root.clone());
-                roots.insert(root);
-            }
-        }
-
-        if roots != rollout.roots {
-            rollout.roots = roots;
-            self.is_unsaved.set(true);
-        }
-        first_lost
-            .map(|root| format!("cannot list {root}; mend that, or `resume` to go on without it"))
-    }
-
     /// Drops the rollout of each service that has left the settings, once its turns are over.
-    fn drop_removed_services(&self, state: &mut State) {
-        // The latest settings count here, because a reload may have added a service since the scan
-        // began, and a command may have paused that service.
-        let latest = self.live.running();
-        let services = &latest.config().saltern.services;
-        state.rollouts.retain(|name, rollout| {
-            if services.named(name).is_some() || state.jobs.contains_key(name) {
-                return true;
+    pub(super) fn drop_removed_services(&self) {
+        let mut state = self.state.borrow_mut();
+        for name in state.open_names() {
+            let is_empty = state.rollouts[&name].members.is_empty();
+            if is_empty && !state.jobs.contains_key(&name) && !self.is_service(&name) {
+                state.remove(&name);
             }
-            rollout.retarget(&[]);
-            !rollout.members.is_empty()
-        });
+        }
     }
+
+    /// The latest settings count here, because a reload may have added a service since a scan
+    /// began, and a command may have paused that service.
+    pub(super) fn is_service(&self, name: &str) -> bool {
+        self.live.running().config().saltern.services.named(name).is_some()
+    }
+}
+
+/// Remembers the roots that have been seen, and returns an error if one of them has gone.
+/// Minions would take such a root for an empty one, and render their files without it.
+///
+/// `found` maps each root to whether it can be listed.
+fn update_roots(rollout: &mut Rollout, found: &Value) -> Option<String> {
+    let mut roots = BTreeSet::new();
+    let mut first_lost = None;
+    for (root, is_listable) in found.as_map().into_iter().flat_map(|found| found.iter()) {
+        let root = python::str(root);
+        if is_listable.is_truthy() {
+            roots.insert(root);
+        } else if rollout.roots.contains(&root) {
+            first_lost.get_or_insert_with(|| root.clone());
+            roots.insert(root);
+        }
+    }
+
+    rollout.roots = roots;
+    first_lost.map(|root| format!("cannot list {root}; mend that, or `resume` to go on without it"))
 }
 
 /// Returns, by name, a digest of each thing whose change calls for a check of the service.

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use saltern_common::MinionId;
 use saltern_protocol::{MemberState, RolloutState};
 use saltern_protocol::{Presence, RolloutMember, RolloutStatus};
 
 use super::Rollouts;
-use super::machine::{Conditions, Hold, Phase, Progress, Rollout};
+use super::machine::{Conditions, Count, Hold, Phase, Progress, Rank, Rollout};
+use super::returns::to_json;
 use super::sources::Sources;
 use super::state::Job;
 use crate::shared::CommandError;
+use crate::sys::turns::{self, SLICE};
 
 /// A [`RolloutStatus`] whose states are still enums.
 pub(super) struct Summary {
@@ -18,7 +21,7 @@ pub(super) struct Summary {
     number: u64,
     pub(super) state: RolloutState,
     pub(super) reason: String,
-    /// The members, in the order of their turns.
+    /// The members, in the order of their ids.
     pub(super) members: Vec<MemberSummary>,
 }
 
@@ -26,17 +29,26 @@ pub(super) struct MemberSummary {
     pub(super) id: MinionId,
     pub(super) state: MemberState,
     pub(super) reason: String,
-    job_return: Option<serde_json::Value>,
+    rank: Rank,
+    job_return: Option<Bytes>,
     pub(super) diffs: BTreeMap<String, String>,
 }
 
+impl Summary {
+    /// Unpacking the returns may take long, so that is done on another thread.
+    pub(super) async fn into_status(self) -> RolloutStatus {
+        turns::aside(move || self.into()).await
+    }
+}
+
 impl From<Summary> for RolloutStatus {
-    fn from(summary: Summary) -> Self {
+    fn from(mut summary: Summary) -> Self {
+        summary.members.sort_by_key(|member| member.rank);
         let members = summary.members.into_iter().map(|member| RolloutMember {
             id: member.id,
             state: member.state.name().into(),
             reason: member.reason,
-            result: member.job_return,
+            result: member.job_return.as_deref().map(to_json),
             diffs: member.diffs,
         });
         Self {
@@ -54,27 +66,48 @@ pub(super) fn no_such_rollout(name: &str) -> CommandError {
 }
 
 impl Rollouts {
-    pub(super) fn summarize(&self, name: &str) -> Result<Summary, CommandError> {
+    /// The state is that of one moment. The members are listed afterwards, a slice at a time, so
+    /// those of a rollout that is `done` have all their results.
+    pub(super) async fn summarize(&self, name: &str) -> Result<Summary, CommandError> {
+        self.caught_up().await;
+        let mut summary = self.summary_without_members(name)?;
+        while self.add_members(&mut summary) == SLICE {
+            tokio::task::yield_now().await;
+        }
+        Ok(summary)
+    }
+
+    fn summary_without_members(&self, name: &str) -> Result<Summary, CommandError> {
         let state = self.state.borrow();
         let rollout = state.rollouts.get(name).ok_or_else(|| no_such_rollout(name))?;
         let job = state.jobs.get(name);
+        let (state, reason) = self
+            .with_conditions(name, |conditions| self.rollout_state(name, rollout, job, conditions));
+        let members = Vec::with_capacity(rollout.members.len());
+        Ok(Summary { name: name.into(), number: rollout.number, state, reason, members })
+    }
 
+    /// Adds the next slice of members, and returns how many there were.
+    fn add_members(&self, Summary { name, members, .. }: &mut Summary) -> usize {
+        let state = self.state.borrow();
+        let Some(rollout) = state.rollouts.get(name) else { return 0 };
+        let returns = state.jobs.get(name).map(|job| &job.returns);
+        let last = members.last().map(|member| member.id.clone());
+        let before = members.len();
         self.with_conditions(name, |conditions| {
-            let mut members = Vec::with_capacity(rollout.members.len());
-            for id in rollout.in_turn_order() {
-                let (state, reason) = self.member_state(id, &rollout.members[id], conditions);
+            for (id, member) in rollout.members.after(last.as_ref()).take(SLICE) {
+                let state = member.state(conditions.see(id), rollout.members.has_checks);
                 members.push(MemberSummary {
                     id: id.clone(),
                     state,
-                    reason,
-                    job_return: job.and_then(|job| job.returns.get(id).cloned()),
+                    reason: self.reason_for(state, id, member),
+                    rank: member.rank(),
+                    job_return: returns.and_then(|returns| returns.get(id).cloned()),
                     diffs: BTreeMap::new(),
                 });
             }
-
-            let (state, reason) = self.rollout_state(name, rollout, job, &members, conditions);
-            Ok(Summary { name: name.into(), number: rollout.number, state, reason, members })
-        })
+        });
+        members.len() - before
     }
 
     /// Returns the state of a rollout, and the reason for it.
@@ -86,23 +119,22 @@ impl Rollouts {
         name: &str,
         rollout: &Rollout,
         job: Option<&Job>,
-        members: &[MemberSummary],
         conditions: &Conditions<'_>,
     ) -> (RolloutState, String) {
         let scan_error = self.scan_error(name);
         if rollout.is_aborted() {
-            let is_in_doubt = scan_error.is_none() && rollout.may_be_superseded(conditions);
+            let is_in_doubt = scan_error.is_none() && rollout.may_be_superseded();
             let state = if is_in_doubt { RolloutState::Checking } else { RolloutState::Aborted };
             return (state, String::new());
         }
-        if let Some((id, member)) = rollout.lasting_blocker(conditions) {
+        if let Some((id, member)) = rollout.lasting_blocker() {
             return (RolloutState::Paused, format!("{id}: {}", member.reason));
         }
         if rollout.hold == Some(Hold::Paused) {
             return (RolloutState::Paused, "by an operator".into());
         }
         if job.is_some_and(|job| job.is_over) {
-            return (RolloutState::Done, rollout.shortfall(conditions));
+            return (RolloutState::Done, rollout.shortfall());
         }
         if let Some(error) = scan_error {
             // A job will go on by itself, so `rollout run` must keep following it.
@@ -110,8 +142,7 @@ impl Rollouts {
             return (state, error);
         }
 
-        let first_in = |state| members.iter().find(|member| member.state == state);
-        if first_in(MemberState::Updating).is_some() {
+        if rollout.has_any(Count::ShownUpdating) {
             let reason = match &*self.save_error.borrow() {
                 Some(error) => format!("turns wait until they can be stored: {error}"),
                 None => String::new(),
@@ -120,60 +151,36 @@ impl Rollouts {
         }
 
         let is_in_doubt = conditions.is_unsettled
-            || first_in(MemberState::Checking).is_some()
-            || rollout.members.values().any(Progress::is_blocker)
+            || rollout.has_any(Count::ShownChecking)
+            || rollout.has_blocker()
             || self.sources.borrow().get(name).is_some_and(Sources::has_unscanned_files);
         if is_in_doubt {
             return (RolloutState::Checking, String::new());
         }
 
-        let Some(next) = first_in(MemberState::Owed) else {
-            return (RolloutState::Done, rollout.shortfall(conditions));
-        };
-        let reason = match rollout.reason_to_wait(&next.id, conditions) {
-            Some(reason) => format!("{} waits: {reason}", next.id),
-            None => String::new(),
-        };
-        (RolloutState::Running, reason)
+        if !rollout.has_any(Count::ShownOwed) {
+            return (RolloutState::Done, rollout.shortfall());
+        }
+        (RolloutState::Running, rollout.reason_to_wait(conditions).unwrap_or_default())
     }
 
-    /// Returns the state of a member, and the reason for it.
-    fn member_state(
-        &self,
-        id: &MinionId,
-        member: &Progress,
-        conditions: &Conditions<'_>,
-    ) -> (MemberState, String) {
-        let is_unchecked = conditions.has_checks() && member.check.is_pending();
-        let is_up = (conditions.is_up)(id);
-        let presence = self.members.describe(id).status;
-
-        let state = match &member.phase {
-            Phase::Turn(turn) if turn.is_overdue => MemberState::Overdue,
-            Phase::Turn(_) => MemberState::Updating,
-            Phase::Failed => MemberState::Failed,
-            Phase::Broken => MemberState::Broken,
-            Phase::Owed if member.has_lost_key => {
-                return (MemberState::Skipped, "its key was deleted or replaced".into());
+    /// Says why a member is in this state.
+    fn reason_for(&self, state: MemberState, id: &MinionId, member: &Progress) -> String {
+        let is_up = self.members.is_up(id);
+        match state {
+            MemberState::Checking if !is_up => "it has yet to connect".into(),
+            MemberState::Skipped if member.has_lost_key && member.phase == Phase::Owed => {
+                "its key was deleted or replaced".into()
             }
-            _ if member.untargeted_since.is_some() => {
-                return (MemberState::Skipped, "the target no longer matches it".into());
+            MemberState::Skipped if member.untargeted_since.is_some() => {
+                "the target no longer matches it".into()
             }
-            _ if !is_up && presence == Presence::Alive => {
-                return (MemberState::Checking, "it has yet to connect".into());
-            }
-            phase if !is_up && (is_unchecked || *phase == Phase::Owed) => {
-                let status =
-                    if presence == Presence::None { "not connected" } else { presence.name() };
-                return (MemberState::Skipped, format!("it is {status}, and stays owed"));
-            }
-            Phase::Current if member.check.is_late() => {
-                return (MemberState::Skipped, "it does not answer its check".into());
-            }
-            _ if is_unchecked => MemberState::Checking,
-            Phase::Owed => MemberState::Owed,
-            Phase::Current => MemberState::Current,
-        };
-        (state, member.reason.clone())
+            MemberState::Skipped if is_up => "it does not answer its check".into(),
+            MemberState::Skipped => match self.members.status(id) {
+                Presence::None => "it is not connected, and stays owed".into(),
+                presence => format!("it is {}, and stays owed", presence.name()),
+            },
+            _ => member.reason.clone(),
+        }
     }
 }

@@ -1,13 +1,15 @@
-//! Converts between the working state and the format of `rollouts.json` and the hand-over.
+//! Converts between the working state and version 1 of the format, which the hand-over has.
 //!
 //! Checks are not stored, so a master that has just started or upgraded checks every member.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use saltern_common::{Value, msgpack};
 use saltern_config::availability::Portion;
 use saltern_config::services::Policy;
 
-use super::machine::{Check, Hold, Phase, Progress, Rollout, Turn};
+use super::machine::{Hold, Phase, Progress, Rollout, Roster, Turn};
+use super::returns::to_json;
 use super::state::{Job, State};
 use crate::format::v1::rollouts as v1;
 
@@ -23,11 +25,13 @@ impl From<&State> for v1::State {
 
 impl From<v1::State> for State {
     fn from(stored: v1::State) -> Self {
-        Self {
-            rollouts: restore_values(stored.rollouts),
-            jobs: restore_values(stored.jobs),
-            jobs_started: stored.jobs_started,
+        let mut state = Self { jobs_started: stored.jobs_started, ..Self::default() };
+        state.jobs = stored.jobs.into_iter().map(|(name, job)| (name, job.into())).collect();
+        for (name, rollout) in stored.rollouts {
+            let has_checks = !state.jobs.contains_key(&name);
+            state.rollouts.insert(name, Rollout::restore(rollout, has_checks));
         }
+        state
     }
 }
 
@@ -35,11 +39,12 @@ impl From<&Rollout> for v1::Rollout {
     fn from(rollout: &Rollout) -> Self {
         Self {
             number: rollout.number,
-            hold: rollout.hold.map(|hold| match hold {
-                Hold::Paused => v1::Hold::Paused,
-                Hold::Aborted => v1::Hold::Aborted,
-            }),
-            members: store_values(&rollout.members),
+            hold: rollout.hold.map(store_hold),
+            members: rollout
+                .members
+                .after(None)
+                .map(|(id, member)| (id.clone(), member.into()))
+                .collect(),
             is_under_way: rollout.is_under_way,
             successes: rollout.successes,
             roots: rollout.roots.clone(),
@@ -47,20 +52,26 @@ impl From<&Rollout> for v1::Rollout {
     }
 }
 
-impl From<v1::Rollout> for Rollout {
-    fn from(stored: v1::Rollout) -> Self {
-        Self {
-            number: stored.number,
-            hold: stored.hold.map(|hold| match hold {
-                v1::Hold::Paused => Hold::Paused,
-                v1::Hold::Aborted => Hold::Aborted,
-            }),
-            members: restore_values(stored.members),
-            is_under_way: stored.is_under_way,
-            successes: stored.successes,
-            roots: stored.roots,
-            events: Vec::new(),
-        }
+impl Rollout {
+    pub(super) fn restore(stored: v1::Rollout, has_checks: bool) -> Self {
+        let members = stored.members.into_iter().map(|(id, member)| (id, member.into()));
+        let mut rollout = Self::new(Roster::new(has_checks, members));
+        rollout.number = stored.number;
+        rollout.hold = stored.hold.map(|hold| match hold {
+            v1::Hold::Paused => Hold::Paused,
+            v1::Hold::Aborted => Hold::Aborted,
+        });
+        rollout.is_under_way = stored.is_under_way;
+        rollout.successes = stored.successes;
+        rollout.roots = stored.roots;
+        rollout
+    }
+}
+
+pub(super) fn store_hold(hold: Hold) -> v1::Hold {
+    match hold {
+        Hold::Paused => v1::Hold::Paused,
+        Hold::Aborted => v1::Hold::Aborted,
     }
 }
 
@@ -90,9 +101,7 @@ impl From<v1::Member> for Progress {
             is_reverted: stored.is_reverted,
             stale_turns: stored.stale_turns,
             has_lost_key: stored.has_lost_key,
-            untargeted_since: None,
-            check: Check::Due,
-            took_part: false,
+            ..Self::default()
         }
     }
 }
@@ -139,7 +148,7 @@ impl From<&Job> for v1::Job {
         Self {
             definition: job.definition.clone(),
             policy: store_policy(&job.policy),
-            returns: job.returns.clone(),
+            returns: job.returns.iter().map(|(id, packed)| (id.clone(), to_json(packed))).collect(),
             is_over: job.is_over,
         }
     }
@@ -147,16 +156,18 @@ impl From<&Job> for v1::Job {
 
 impl From<v1::Job> for Job {
     fn from(stored: v1::Job) -> Self {
+        let pack = |(id, json)| (id, msgpack::encode(&Value::from_json(&json)).into());
         Self {
             definition: stored.definition,
             policy: restore_policy(&stored.policy),
-            returns: stored.returns,
+            returns: stored.returns.into_iter().map(pack).collect(),
+            unsaved_returns: BTreeSet::new(),
             is_over: stored.is_over,
         }
     }
 }
 
-fn store_policy(policy: &Policy) -> v1::Policy {
+pub(super) fn store_policy(policy: &Policy) -> v1::Policy {
     v1::Policy {
         max_parallel: match policy.max_parallel {
             Portion::Count(count) => v1::Portion::Count(count),
@@ -188,12 +199,6 @@ fn store_values<'a, Key: Clone + Ord, Working, Stored: From<&'a Working>>(
     map: &'a BTreeMap<Key, Working>,
 ) -> BTreeMap<Key, Stored> {
     map.iter().map(|(key, value)| (key.clone(), value.into())).collect()
-}
-
-fn restore_values<Key: Ord, Stored, Working: From<Stored>>(
-    map: BTreeMap<Key, Stored>,
-) -> BTreeMap<Key, Working> {
-    map.into_iter().map(|(key, value)| (key, value.into())).collect()
 }
 
 #[cfg(test)]

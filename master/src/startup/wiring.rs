@@ -157,6 +157,7 @@ impl Master {
         self.tasks.spawn_until_stopped(refresher.clone().run());
 
         // These go on during a stop, while the last requests are answered.
+        spawn_local(jobs.clone().keep_writing());
         spawn_local(members.clone().keep_saved());
         spawn_local(reactor.clone().follow_map_file());
         self.parts.event_sockets.accept(&self.parts.fds, &self.parts.bus)?;
@@ -170,7 +171,7 @@ impl Master {
         self.repeat("health", move |running| heartbeat.run(running.config()))?;
         let mut housekeeping = Housekeeping::default();
         self.repeat("housekeeping", move |running| housekeeping.run(running.config()))?;
-        let mut expiry = JobExpiry::new();
+        let mut expiry = JobExpiry::default();
         self.repeat("expiry", move |running| expiry.run(running.config()))?;
         let mut root_events = RootEvents::new(gate.clone(), self.senders.events.clone());
         self.repeat("root events", move |running| root_events.run(running.config()))?;

@@ -1,7 +1,7 @@
 //! A record on the disk: one JSON object with a version, which is replaced whole.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Result, bail};
 use saltern_store::disk::{self, At, Draft, PRIVATE_FILE};
@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::RecordKind;
 
-const DAMAGED: &str = "damaged";
+pub(super) const DAMAGED: &str = "damaged";
 
 #[derive(Serialize)]
 struct Versioned<T> {
@@ -45,9 +45,9 @@ pub(super) fn read<T: DeserializeOwned>(path: &Path, kind: RecordKind) -> Result
     Ok(None)
 }
 
-pub(super) fn write(path: &Path, version: u64, value: &impl Serialize) -> Result<()> {
-    let bytes = serde_json::to_vec(&Versioned { version, value })?;
-    Ok(Draft::new(path, &bytes, PRIVATE_FILE)?.durable()?.replace()?)
+pub(super) fn write(path: &Path, version: u64, value: &impl Serialize) -> disk::Result<()> {
+    let bytes = serde_json::to_vec(&Versioned { version, value }).map_err(io::Error::from);
+    Draft::new(path, &bytes.at(path)?, PRIVATE_FILE)?.durable()?.replace()
 }
 
 pub(super) fn set_aside(dir: &Path) -> Vec<PathBuf> {

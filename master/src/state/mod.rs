@@ -1,8 +1,13 @@
 //! The records that the master keeps across restarts.
 //!
-//! A [`Record`] has a [`Revision`], and a write names the revision that it replaces. So a writer
-//! that has fallen behind cannot undo the work of another. Each record is one file of [`file`].
+//! Whatever grows with the fleet is a [`Collection`] of small records in one [`database`], so that
+//! a change costs its own size. The keyring is a single [`Record`], in a [`file`] of its own.
+//!
+//! Both have a [`Revision`], and a write names the revision that it replaces. So a writer that has
+//! fallen behind cannot undo the work of another.
 
+mod collection;
+mod database;
 mod file;
 mod writer;
 
@@ -13,10 +18,13 @@ use std::sync::{Arc, Mutex};
 
 use saltern_common::lock;
 use saltern_config::Config;
+use saltern_store::disk;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use writer::Writer;
+pub(crate) use collection::{Change, Collection, Key};
+use database::Database;
+pub(crate) use writer::{Found, Stored, Writer};
 
 use crate::sys::dirs::private_dir;
 
@@ -25,13 +33,14 @@ use crate::sys::dirs::private_dir;
 pub(crate) struct Store {
     dir: PathBuf,
     revisions: Arc<Mutex<HashMap<&'static str, SharedRevision>>>,
+    database: Arc<Database>,
 }
 
-/// Describes one record.
+/// Describes a record in a file, or the collection that has taken the place of that file.
 #[derive(Clone, Copy)]
 pub(crate) struct RecordKind {
     pub(crate) name: &'static str,
-    /// The version of its format.
+    /// The version of the file's format.
     pub(crate) version: u64,
     /// What the operator is told to expect if the record is found damaged.
     pub(crate) if_lost: &'static str,
@@ -45,7 +54,7 @@ pub(crate) struct Revision(u64);
 /// Every handle on a record shares this, and holds the lock while it reads or writes.
 type SharedRevision = Arc<Mutex<Revision>>;
 
-/// A handle on one record. Its methods wait for the disk, so the hub uses a [`Writer`].
+/// A handle on one record. Its methods wait for the disk.
 pub(crate) struct Record<T> {
     kind: RecordKind,
     path: PathBuf,
@@ -57,20 +66,35 @@ pub(crate) struct Record<T> {
 pub(crate) enum PutError {
     #[error("{0} was changed by another writer")]
     Conflict(&'static str),
-    #[error("{0:#}")]
-    Disk(anyhow::Error),
+    #[error("the earlier records have been lost, so all must be written again")]
+    Lost,
+    #[error(transparent)]
+    Disk(#[from] disk::Error),
 }
 
 impl Store {
     pub(crate) fn new(config: &Config) -> Self {
-        Self { dir: private_dir(&config.cachedir), revisions: Arc::default() }
+        let dir = private_dir(&config.cachedir);
+        Self { database: Arc::new(Database::new(&dir)), dir, revisions: Arc::default() }
+    }
+
+    pub(crate) fn collection<T>(&self, kind: RecordKind) -> Collection<T> {
+        Collection::new(kind.name, Arc::clone(&self.database), self.revision_of(kind))
+    }
+
+    fn revision_of(&self, kind: RecordKind) -> SharedRevision {
+        Arc::clone(lock(&self.revisions).entry(kind.name).or_default())
+    }
+
+    fn path_of(&self, kind: RecordKind) -> PathBuf {
+        self.dir.join(kind.name).with_extension("json")
     }
 
     pub(crate) fn record<T>(&self, kind: RecordKind) -> Record<T> {
         Record {
             kind,
-            path: self.dir.join(kind.name).with_extension("json"),
-            revision: Arc::clone(lock(&self.revisions).entry(kind.name).or_default()),
+            path: self.path_of(kind),
+            revision: self.revision_of(kind),
             value: PhantomData,
         }
     }
@@ -104,7 +128,7 @@ impl<T: Serialize + DeserializeOwned> Record<T> {
         if *revision != expected {
             return Err(PutError::Conflict(self.kind.name));
         }
-        file::write(&self.path, self.kind.version, value).map_err(PutError::Disk)?;
+        file::write(&self.path, self.kind.version, value)?;
         revision.0 += 1;
         Ok(*revision)
     }

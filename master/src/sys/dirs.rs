@@ -18,9 +18,10 @@ pub(crate) fn private_dir(parent: &Path) -> PathBuf {
     parent.join("saltern")
 }
 
-/// The directory in which each plug-in host has its code and settings.
+/// The directory in which each plug-in host has its code and settings. It is not under `cachedir`,
+/// so that a full cache disk keeps no host from starting.
 pub(crate) fn hosts_dir(config: &Config) -> PathBuf {
-    private_dir(&config.cachedir).join("hosts")
+    private_dir(&config.sock_dir).join("hosts")
 }
 
 /// The directories that are created before the switch to `user`, each with its setting and mode.
@@ -54,4 +55,9 @@ pub(crate) fn free_bytes(dir: &Path) -> Option<u64> {
     }
     let blocks = if geteuid().is_root() { disk.blocks_free() } else { disk.blocks_available() };
     Some(blocks.saturating_mul(disk.fragment_size()))
+}
+
+pub(crate) fn is_full(dir: &Path) -> bool {
+    const ROOM_FOR_A_RETURN: u64 = 64 << 10;
+    free_bytes(dir).is_some_and(|free| free < ROOM_FOR_A_RETURN)
 }

@@ -19,13 +19,26 @@ use super::dirs::{CACHE_DIRS, hosts_dir, private_dir, set_mode};
 pub(crate) fn create_dirs(config: &Config) -> disk::Result<()> {
     KeyStore::new(&config.pki_dir).create_dirs()?;
     let _ = fs::remove_dir_all(hosts_dir(config));
+    // Earlier releases kept their plug-in hosts here.
+    let _ = fs::remove_dir_all(private_dir(&config.cachedir).join("hosts"));
     for name in CACHE_DIRS {
-        disk::create_dir(&config.cachedir.join(name), SHARED_DIR)?;
+        warn_if_full(
+            disk::create_dir(&config.cachedir.join(name), SHARED_DIR),
+            "a directory is missing",
+        )?;
     }
-    extension::install(&config.cachedir)?;
+    warn_if_full(extension::install(&config.cachedir), "minions keep the old extension")?;
     for dir in [private_dir(&config.cachedir), private_dir(&config.sock_dir)] {
         disk::create_dir(&dir, PRIVATE_DIR)?;
         set_mode(&dir, PRIVATE_DIR)?;
+    }
+    Ok(())
+}
+
+fn warn_if_full(result: disk::Result<()>, consequence: &str) -> disk::Result<()> {
+    match result {
+        Err(error) if error.is_full() => log::warn!("{consequence} until the next start: {error}"),
+        other => other?,
     }
     Ok(())
 }

@@ -58,8 +58,7 @@ fn nothing_is_called_done_or_sent_that_could_not_be_stored() {
     let master = site.start();
     let mut member = Scripted::join(&master, "web1");
     let check = member.expect("saltern_service.check");
-    let file = site.path("cache/saltern/rollouts.json");
-    // No file can be renamed over a directory.
+    let file = site.path("cache/saltern/state.db");
     wait_until("the file to be blocked", || {
         let _ = fs::remove_file(&file);
         fs::create_dir(&file).is_ok()
@@ -79,6 +78,5 @@ fn nothing_is_called_done_or_sent_that_could_not_be_stored() {
     fs::remove_dir(&file).unwrap();
     let turn = member.expect("saltern_service.turn");
     assert_eq!(turn.field("metadata").field("service").as_str(), Some("app"));
-    let stored = site.read("cache/saltern/rollouts.json");
-    assert!(stored.contains("aborted") && !stored.contains("reboot"), "{stored}");
+    assert!(site.has_stored("aborted") && !site.has_stored("reboot"));
 }

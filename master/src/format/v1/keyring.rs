@@ -25,6 +25,9 @@ pub(crate) struct Keyring {
     #[serde(default)]
     pub(crate) missing: BTreeMap<MinionId, Timestamp>,
     pub(crate) rotation_owed: bool,
+    /// Whether `state.db` has holders. The file then lists none itself.
+    #[serde(default)]
+    pub(crate) has_stored_holders: bool,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

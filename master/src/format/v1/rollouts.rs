@@ -28,7 +28,7 @@ pub(crate) struct Rollout {
     pub(crate) roots: BTreeSet<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Hold {
     Paused,

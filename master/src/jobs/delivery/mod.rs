@@ -4,9 +4,11 @@
 //! A job is held for a minion only while the minion is certain to lack it, so no job runs twice.
 
 mod held;
+mod release;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod unidentified;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
@@ -16,8 +18,9 @@ use jiff::Timestamp;
 use saltern_common::ipc::Publication;
 use saltern_common::{MinionId, crypto};
 
-use held::HeldJob;
-pub(super) use held::ReleasedJob;
+use held::{Held, HeldJob};
+pub(super) use release::ReleasedJob;
+use unidentified::{FIRST_RETRY, Strangers, Unidentified};
 
 use crate::net::ConnectionId;
 
@@ -25,15 +28,11 @@ use crate::net::ConnectionId;
 const SIGN_IN_GAP: Duration = Duration::from_secs(15);
 /// A held job waits this much longer for a connection that was opened in time to be identified.
 const TIME_TO_IDENTIFY: Duration = Duration::from_secs(120);
-const FIRST_RETRY: Duration = Duration::from_secs(15);
-/// When a whole fleet signs in, answers are slow, and second probes would only add to that.
-const RETRY_PER_UNIDENTIFIED: Duration = Duration::from_millis(10);
-const LONGEST_RETRY: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub(super) struct Delivery {
     next_id: ConnectionId,
-    unidentified: BTreeMap<ConnectionId, Unidentified>,
+    unidentified: Strangers,
     /// The first minion to answer on each connection, and when the connection was opened.
     identified: HashMap<ConnectionId, (MinionId, Timestamp)>,
     by_minion: HashMap<MinionId, Vec<ConnectionId>>,
@@ -41,15 +40,9 @@ pub(super) struct Delivery {
     proxies: HashMap<ConnectionId, Proxy>,
     /// The minions that have signed in, and have no identified connection yet.
     arriving: HashMap<MinionId, Arrival>,
-    held: Vec<HeldJob>,
-}
-
-struct Unidentified {
-    opened: Timestamp,
-    secret: String,
-    /// There is no probe until the peer has subscribed.
-    next_probe: Option<Timestamp>,
-    probes_sent: u32,
+    pub(super) held: Held,
+    /// The minions that have connected while jobs were held for them.
+    back: BTreeSet<MinionId>,
 }
 
 /// A deltaproxy has many minions on one connection. Each answers the same probe, in its own time.
@@ -85,22 +78,17 @@ impl Delivery {
     }
 
     pub(super) fn subscribed(&mut self, id: ConnectionId, now: Timestamp) {
-        if let Some(connection) = self.unidentified.get_mut(&id) {
-            connection.next_probe.get_or_insert(now);
-        }
+        self.unidentified.subscribed(id, now);
     }
 
     /// Returns the minions whose last connection this was.
     pub(super) fn closed(&mut self, connection: ConnectionId) -> Vec<MinionId> {
-        let proxy = self.proxies.remove(&connection);
-        if self.unidentified.remove(&connection).is_some() || proxy.is_some() {
-            // It will never be known which minions had their jobs through this connection.
-            for held in &mut self.held {
-                held.minions.retain(|_, sent| !sent.contains(&connection));
-            }
+        let mut minions = self.minions_of(connection);
+        let is_proxy = self.proxies.remove(&connection).is_some();
+        if self.unidentified.remove(connection).is_some() || is_proxy {
+            self.drop_waits_behind(connection);
         }
-        let Some((first, _)) = self.identified.remove(&connection) else { return Vec::new() };
-        let mut minions = proxy.map_or_else(|| vec![first], |proxy| Vec::from_iter(proxy.minions));
+        self.identified.remove(&connection);
         for minion in &minions {
             let others = self.by_minion.entry(minion.clone()).or_default();
             others.retain(|other| *other != connection);
@@ -112,6 +100,36 @@ impl Delivery {
         minions
     }
 
+    /// It will never be known which minions had their jobs through this connection. A queued job
+    /// went down none that was in doubt.
+    fn drop_waits_behind(&mut self, connection: ConnectionId) {
+        let mut waits = Vec::new();
+        for (number, held) in self.held.iter().filter(|(_, held)| !held.is_queued) {
+            let behind = held.minions.iter().filter(|(_, sent)| sent.contains(&connection));
+            waits.extend(behind.map(|(minion, _)| (number, minion.clone())));
+        }
+        for (number, minion) in waits {
+            self.held.remove_wait(number, &minion);
+        }
+    }
+
+    fn minions_of(&self, connection: ConnectionId) -> Vec<MinionId> {
+        match self.proxies.get(&connection) {
+            Some(proxy) => proxy.minions.iter().cloned().collect(),
+            None => {
+                Vec::from_iter(self.identified.get(&connection).map(|(first, _)| first.clone()))
+            }
+        }
+    }
+
+    /// Ends the minion's wait for each job that `is_over` picks.
+    fn end_waits(&mut self, minion: &MinionId, is_over: impl Fn(&HeldJob) -> bool) {
+        let over = self.held.of(minion).filter(|(_, held)| is_over(held));
+        for number in Vec::from_iter(over.map(|(number, _)| number)) {
+            self.held.remove_wait(number, minion);
+        }
+    }
+
     pub(super) fn signed_in(&mut self, minion: MinionId, now: Timestamp) {
         if !self.is_connected(&minion) {
             let arrival = Arrival { signed_in: now, first_connection: self.next_id };
@@ -119,25 +137,13 @@ impl Delivery {
         }
     }
 
-    /// Returns up to `limit` connections to probe now, each with its nonce.
-    pub(super) fn probes(&mut self, now: Timestamp, limit: usize) -> Vec<(ConnectionId, String)> {
-        let first_retry = FIRST_RETRY.max(RETRY_PER_UNIDENTIFIED * self.unidentified.len() as u32);
-        let all = self.unidentified.iter_mut();
-        let due = all.filter(|(_, connection)| connection.next_probe.is_some_and(|due| due <= now));
-        let mut probes = Vec::new();
-        for (id, connection) in due.take(limit) {
-            let backoff = first_retry * 2u32.pow(connection.probes_sent.min(8));
-            connection.next_probe = Some(now + backoff.min(LONGEST_RETRY));
-            connection.probes_sent += 1;
-            probes.push((*id, format!("probe-{id}-{}", connection.secret)));
-        }
-        probes
+    /// Returns a connection to probe now, with its nonce.
+    pub(super) fn next_probe(&mut self, now: Timestamp) -> Option<(ConnectionId, String)> {
+        self.unidentified.next_probe(now)
     }
 
     pub(super) fn has_unprobed(&self) -> bool {
-        self.unidentified
-            .values()
-            .any(|connection| connection.next_probe.is_some() && connection.probes_sent == 0)
+        self.unidentified.has_unprobed()
     }
 
     /// Returns the time at which the connection was opened, if the nonce is that of one.
@@ -157,8 +163,8 @@ impl Delivery {
                 return None;
             }
         } else {
-            self.unidentified.get(&id).filter(|connection| is_right(&connection.secret))?;
-            let Unidentified { opened, secret, .. } = self.unidentified.remove(&id)?;
+            self.unidentified.get(id).filter(|connection| is_right(&connection.secret))?;
+            let Unidentified { opened, secret, .. } = self.unidentified.remove(id)?;
             self.identified.insert(id, (minion.clone(), opened));
             if is_proxy {
                 self.proxies.insert(id, Proxy { secret, minions: [minion.clone()].into() });
@@ -166,20 +172,18 @@ impl Delivery {
         }
         self.by_minion.entry(minion.clone()).or_default().push(id);
         self.arriving.remove(minion);
-        for held in &mut self.held {
-            let was_sent = |sent: &Range<_>| id < sent.end || held.proxies.contains(&id);
-            if held.minions.get(minion).is_some_and(was_sent) {
-                held.minions.remove(minion);
-            }
+        self.end_waits(minion, |held| {
+            held.proxies.contains(&id) || held.minions.get(minion).is_some_and(|sent| id < sent.end)
+        });
+        if self.held.of(minion).next().is_some() {
+            self.back.insert(minion.clone());
         }
         self.identified.get(&id).map(|(_, opened)| *opened)
     }
 
     /// Drops the minion's jobs, and makes its connections unidentified again.
     pub(super) fn forget(&mut self, minion: &MinionId, secret: &str, now: Timestamp) {
-        for held in &mut self.held {
-            held.minions.remove(minion);
-        }
+        self.end_waits(minion, |_| true);
         for id in self.by_minion.remove(minion).unwrap_or_default() {
             if let Some(proxy) = self.proxies.get_mut(&id).filter(|proxy| proxy.minions.len() > 1) {
                 proxy.minions.remove(minion);
@@ -201,15 +205,14 @@ impl Delivery {
         let connections = self.connections_for(publication);
         let minions = self.minions_to_hold_for(publication);
         let is_queued = publication.queue.is_some() && !minions.is_empty();
-        if !minions.is_empty() && self.has_room() {
+        if !minions.is_empty() && self.held.has_room() {
             let proxies = connections.iter().filter(|id| self.proxies.contains_key(id)).copied();
-            self.held.push(HeldJob {
+            self.held.insert(HeldJob {
                 job: publication.job.clone(),
                 until: now + publication.queue.unwrap_or(SIGN_IN_GAP),
                 is_queued,
                 minions,
                 proxies: proxies.collect(),
-                releasing: BTreeSet::new(),
             });
         } else if is_queued {
             return None;
@@ -224,7 +227,7 @@ impl Delivery {
         // A job to be queued goes only where it is known to be wanted. So a minion that is not
         // known to have it is known not to have it.
         if publication.queue.is_none() {
-            connections.extend(self.unidentified.keys());
+            connections.extend(self.unidentified.iter().map(|(id, _)| id));
             // A minion that is not known to be anywhere may be behind any proxy.
             if !self.proxies.is_empty() && concerned().any(|minion| !self.is_connected(minion)) {
                 connections.extend(self.proxies.keys());
@@ -269,10 +272,10 @@ impl Delivery {
     /// Whether a minion that went away at `since` might be back, though that is not known yet.
     pub(super) fn may_be_back(&self, minion: &MinionId, since: Option<Timestamp>) -> bool {
         // A minion counts as gone only a moment after its old connection has closed.
-        let is_new = |connection: &Unidentified| {
+        let is_new = |(_, connection): (_, &Unidentified)| {
             since.is_none_or(|since| connection.opened + Duration::from_secs(1) >= since)
         };
         self.arriving.contains_key(minion)
-            || self.unidentified.values().next_back().is_some_and(is_new)
+            || self.unidentified.iter().next_back().is_some_and(is_new)
     }
 }

@@ -1,28 +1,17 @@
-//! Turns a [`Delivery`] into the structs that are stored or handed over, and back.
+//! Turns a [`Delivery`] into the structs of the hand-over, and back.
 
-use std::collections::BTreeSet;
+use saltern_common::MinionId;
 
 use super::{Arrival, Delivery, HeldJob, Proxy, Unidentified};
 use crate::format::v1::jobs as wire;
 
 impl Delivery {
     pub(in crate::jobs) fn with_queued(queued: Vec<wire::HeldJob>) -> Self {
-        Self { held: queued.into_iter().map(unpack_job).collect(), ..Self::default() }
-    }
-
-    /// The queued jobs as they are to be stored, without the minions that are about to get them.
-    pub(in crate::jobs) fn queued(&self) -> Vec<wire::HeldJob> {
-        let mut queued = Vec::new();
-        for held in self.held.iter().filter(|held| held.is_queued) {
-            let mut stored = pack_job(held);
-            stored.minions.retain(|minion, _| !held.releasing.contains(minion));
-            // No connection outlives a restart.
-            stored.proxies.clear();
-            if !stored.minions.is_empty() {
-                queued.push(stored);
-            }
+        let mut delivery = Self::default();
+        for wire::HeldJob { job, until, is_queued, minions, proxies } in queued {
+            delivery.held.insert(HeldJob { job, until, is_queued, minions, proxies });
         }
-        queued
+        delivery
     }
 
     pub(in crate::jobs) fn pack(&self) -> wire::Delivery {
@@ -30,10 +19,10 @@ impl Delivery {
             next_id: self.next_id,
             identified: self.identified.clone(),
             by_minion: self.by_minion.clone(),
-            held: self.held.iter().map(pack_job).collect(),
+            held: self.held.iter().map(|(_, held)| pack_job(held)).collect(),
             ..wire::Delivery::default()
         };
-        for (id, connection) in &self.unidentified {
+        for (id, connection) in self.unidentified.iter() {
             let connection = wire::Unidentified {
                 opened: connection.opened,
                 secret: connection.secret.clone(),
@@ -70,6 +59,8 @@ impl Delivery {
         for (minion, (signed_in, first_connection)) in packed.arriving {
             delivery.arriving.insert(minion, Arrival { signed_in, first_connection });
         }
+        let waits = |minion: &&MinionId| delivery.held.of(minion).next().is_some();
+        delivery.back = delivery.by_minion.keys().filter(waits).cloned().collect();
         delivery
     }
 }
@@ -82,8 +73,4 @@ fn pack_job(held: &HeldJob) -> wire::HeldJob {
         minions: held.minions.clone(),
         proxies: held.proxies.clone(),
     }
-}
-
-fn unpack_job(wire::HeldJob { job, until, is_queued, minions, proxies }: wire::HeldJob) -> HeldJob {
-    HeldJob { job, until, is_queued, minions, proxies, releasing: BTreeSet::new() }
 }

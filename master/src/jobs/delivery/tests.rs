@@ -2,6 +2,8 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
+use crate::format::v2::MemberRecord;
+use crate::state::Change;
 
 const NOW: Timestamp = Timestamp::UNIX_EPOCH;
 
@@ -14,8 +16,9 @@ fn a_crowd_has_longer_to_answer_its_probes() {
             let connection = delivery.opened("s".into(), start);
             delivery.subscribed(connection, start);
         }
-        let probed = [0, seconds - 1, seconds]
-            .map(|after| delivery.probes(start + Duration::from_secs(after), usize::MAX).len());
+        let probed = [0, seconds - 1, seconds].map(|after| {
+            std::iter::from_fn(|| delivery.next_probe(start + Duration::from_secs(after))).count()
+        });
         assert_eq!(probed, [crowd, 0, crowd]);
     }
 }
@@ -45,11 +48,43 @@ fn connect(delivery: &mut Delivery, name: &str, is_proxy: bool) -> ConnectionId 
 fn a_queued_job_whose_connection_closes_during_the_save_waits_on_and_can_expire() {
     let mut delivery = Delivery::default();
     delivery.route(&publication("job", &["a"], true), NOW);
+    assert_eq!(writes(&mut delivery), ["job"]);
     let connection = connect(&mut delivery, "a", false);
-    assert!(delivery.begin_release() && delivery.queued().is_empty());
+    assert!(delivery.begin_release());
+    assert_eq!(writes(&mut delivery), ["released"]);
     delivery.closed(connection);
-    assert_eq!((delivery.finish_release(true), delivery.queued().len()), (vec![], 1));
+    assert_eq!(delivery.finish_release(true), []);
+    assert_eq!(writes(&mut delivery), ["waits again"]);
     assert_eq!(delivery.expire(NOW + 2 * TIME_TO_IDENTIFY).len(), 1);
+    assert_eq!(writes(&mut delivery), ["job gone"]);
+}
+
+#[test]
+fn a_minion_that_is_back_costs_one_small_record_however_many_others_wait() {
+    let mut delivery = Delivery::default();
+    let names: Vec<_> = (0..5000).map(|number| format!("m{number}")).collect();
+    delivery
+        .route(&publication("job", &Vec::from_iter(names.iter().map(|name| &**name)), true), NOW);
+    assert_eq!(writes(&mut delivery), ["job"]);
+
+    let connection = connect(&mut delivery, "m7", false);
+    assert!(delivery.begin_release());
+    assert_eq!(delivery.finish_release(true), [("job".into(), vec![connection])]);
+    assert_eq!(writes(&mut delivery), ["released"]);
+    assert!(!delivery.begin_release() && delivery.back.is_empty());
+}
+
+/// Says what a save would write now.
+fn writes(delivery: &mut Delivery) -> Vec<&'static str> {
+    let mut changes = Vec::new();
+    while delivery.held.take_changes(&mut changes) {}
+    let describe = |change| match change {
+        Change::Put(_, MemberRecord::QueuedJob { .. }) => "job",
+        Change::Put(..) => "released",
+        Change::Delete(_) => "waits again",
+        Change::DeleteFamily(_) | Change::DeleteAll => "job gone",
+    };
+    changes.into_iter().map(describe).collect()
 }
 
 #[test]
@@ -85,7 +120,7 @@ fn the_proxies_that_were_sent_a_held_job_count_towards_its_size() {
         expected.push(name);
     }
     delivery.route(&publication("job", &expected, true), NOW);
-    assert!(delivery.held[0].size() > names.len() * size_of::<ConnectionId>());
+    assert!(delivery.held.get(0).unwrap().size() > names.len() * size_of::<ConnectionId>());
 }
 
 /// The second of the two minions is a proxy.

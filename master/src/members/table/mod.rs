@@ -2,7 +2,7 @@
 
 mod stored;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -15,14 +15,20 @@ const BENEFIT_OF_DOUBT: Duration = Duration::from_millis(400);
 const USUAL_LEAVE: Duration = Duration::from_secs(600);
 const LONGEST_LEAVE: Duration = Duration::from_secs(366 * 86400);
 const MAX_REASON: usize = 256;
+/// Each change of status fires an event, so one advance makes only this many.
+const CHANGES_AT_ONCE: usize = 200;
 
 #[derive(Default)]
 pub(super) struct Table {
     members: BTreeMap<MinionId, Entry>,
     /// The members whose status has changed since this was last taken, and their earlier status.
     changes: Vec<(MemberStatus, Presence)>,
-    /// Whether the passing of time alone can change no member.
-    is_at_rest: bool,
+    /// The members that have changed in any way since this was last taken.
+    touched: Vec<MinionId>,
+    /// When the passing of time next changes each member that it can change.
+    timers: BTreeSet<(Timestamp, MinionId)>,
+    /// The members that had yet to be heard from when the master started.
+    awaited: Vec<MinionId>,
 }
 
 #[derive(Default)]
@@ -34,6 +40,8 @@ struct Entry {
     /// What the minion's own clock said when it last came back, in seconds.
     returned_at: i64,
     link: LinkState,
+    /// The time under which the member is in `timers`.
+    timer: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug)]
@@ -133,35 +141,47 @@ impl Table {
     }
 
     pub(super) fn remove(&mut self, id: &MinionId) {
-        self.members.remove(id);
+        if let Some(time) = self.members.remove(id).and_then(|member| member.timer) {
+            self.timers.remove(&(time, id.clone()));
+        }
+        self.touched.push(id.clone());
     }
 
+    /// Makes a slice of the changes that are due, and returns whether more may be.
+    ///
     /// While the master `awaits_reconnects`, a minion that it has not heard from keeps its status.
-    pub(super) fn advance(&mut self, now: Timestamp, awaits_reconnects: bool) {
-        if self.is_at_rest {
-            return;
-        }
-        self.is_at_rest = true;
-        for (id, member) in &mut self.members {
-            let has_deadline = member
-                .leave
-                .as_ref()
-                .is_some_and(|leave| leave.expected_back.is_some_and(|back| now < back));
-            if has_deadline || !matches!(member.link, LinkState::Up | LinkState::Down) {
-                self.is_at_rest = false;
-            }
-            match member.link {
-                LinkState::Awaited if !awaits_reconnects => member.link = LinkState::Down,
-                LinkState::Closed(at) if now >= at + BENEFIT_OF_DOUBT => {
+    pub(super) fn advance(&mut self, now: Timestamp, awaits_reconnects: bool) -> bool {
+        for _ in 0..CHANGES_AT_ONCE {
+            let due =
+                self.timers.first().filter(|(time, _)| *time <= now).map(|(_, id)| id.clone());
+            let Some(id) = due.or_else(|| self.awaited.pop_if(|_| !awaits_reconnects)) else {
+                return false;
+            };
+            let is_gone = match self.members.get(&id).map(|member| member.link) {
+                None => continue,
+                Some(LinkState::Awaited) => !awaits_reconnects,
+                Some(LinkState::Closed(at)) => now >= at + BENEFIT_OF_DOUBT,
+                Some(LinkState::Up | LinkState::Down) => false,
+            };
+            self.change(&id, now, |member| {
+                if is_gone {
                     member.link = LinkState::Down;
                 }
-                _ if member.leave.is_none() => continue,
-                _ => {}
-            }
-            if let Some(before) = member.settle(now) {
-                self.changes.push((member.describe(id), before));
-            }
+            });
         }
+        true
+    }
+
+    pub(super) fn take_touched(&mut self) -> Vec<MinionId> {
+        std::mem::take(&mut self.touched)
+    }
+
+    pub(super) fn ids(&self) -> impl Iterator<Item = &MinionId> {
+        self.members.keys()
+    }
+
+    pub(super) fn status(&self, id: &MinionId) -> Presence {
+        self.members.get(id).map(|member| member.status).unwrap_or_default()
     }
 
     pub(super) fn take_changes(&mut self) -> Vec<(MemberStatus, Presence)> {
@@ -191,14 +211,29 @@ impl Table {
             .entry(id.clone())
             .or_insert_with(|| Entry { link: LinkState::Down, ..Entry::default() });
         change(member);
-        self.is_at_rest = false;
         if let Some(before) = member.settle(now) {
             self.changes.push((member.describe(id), before));
         }
+        if let Some(time) = member.timer {
+            self.timers.remove(&(time, id.clone()));
+        }
+        member.timer = member.next_change(now);
+        self.timers.extend(member.timer.map(|time| (time, id.clone())));
+        self.touched.push(id.clone());
     }
 }
 
 impl Entry {
+    /// Returns when time alone may change the member, which was last settled at `settled`.
+    fn next_change(&self, settled: Timestamp) -> Option<Timestamp> {
+        let doubt_ends = match self.link {
+            LinkState::Closed(at) => Some(at + BENEFIT_OF_DOUBT),
+            _ => None,
+        };
+        let leave_ends = self.leave.as_ref().and_then(|leave| leave.expected_back);
+        doubt_ends.into_iter().chain(leave_ends.filter(|back| *back > settled)).min()
+    }
+
     /// Works out the status, and returns the earlier one if that has changed.
     fn settle(&mut self, now: Timestamp) -> Option<Presence> {
         let is_present = match self.link {

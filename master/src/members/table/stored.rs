@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use saltern_common::MinionId;
 
 use super::{Entry, Leave, LinkState, Table};
@@ -10,6 +11,10 @@ use crate::format::v1::members as wire;
 impl Table {
     pub(in crate::members) fn pack(&self) -> BTreeMap<MinionId, wire::Member> {
         self.members.iter().map(|(id, entry)| (id.clone(), entry.pack())).collect()
+    }
+
+    pub(in crate::members) fn pack_one(&self, id: &MinionId) -> Option<wire::Member> {
+        self.members.get(id).map(Entry::pack)
     }
 
     /// The states of the connections are not stored, because they outlive only an upgrade.
@@ -37,7 +42,13 @@ impl Table {
                 Some(wire::Link::Down) => LinkState::Down,
                 Some(wire::Link::Awaited) | None => LinkState::Awaited,
             };
-            table.members.insert(id, Entry::unpack(member, link));
+            let mut entry = Entry::unpack(member, link);
+            entry.timer = entry.next_change(Timestamp::MIN);
+            table.timers.extend(entry.timer.map(|time| (time, id.clone())));
+            if link == LinkState::Awaited {
+                table.awaited.push(id.clone());
+            }
+            table.members.insert(id, entry);
         }
         table
     }
@@ -66,6 +77,7 @@ impl Entry {
             tags: member.tags,
             returned_at: member.returned,
             link,
+            timer: None,
         }
     }
 }

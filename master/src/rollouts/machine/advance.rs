@@ -4,35 +4,36 @@ use saltern_common::MinionId;
 
 use super::conditions::Conditions;
 use super::events::RolloutStep;
-use super::progress::{Instruction, Phase, Progress};
+use super::index::Count;
+use super::progress::Instruction;
 use super::rollout::Rollout;
 
+#[derive(Default)]
+pub(crate) struct Advance {
+    pub(crate) instructions: Vec<(MinionId, Instruction)>,
+    /// Whether more may be due than one advance does.
+    pub(crate) has_more: bool,
+}
+
 impl Rollout {
-    /// Does all that has become due, and returns the instructions to send.
-    pub(crate) fn advance(&mut self, conditions: &Conditions<'_>) -> Vec<(MinionId, Instruction)> {
-        self.drop_spent_holds(conditions);
-        let mut instructions = self.start_checks(conditions);
+    /// Does what has become due. The rollout must have caught up.
+    pub(crate) fn advance(&mut self, conditions: &Conditions<'_>) -> Advance {
+        self.drop_spent_holds();
+        let mut advance = Advance { instructions: self.start_checks(conditions), has_more: false };
 
         let may_proceed = self.hold.is_none()
-            && !self.members.values().any(Progress::is_blocker)
+            && !self.has_blocker()
             && !conditions.is_unsettled
-            && !self.awaits_any_check(conditions);
+            && !self.has_any(Count::Awaited);
         if may_proceed {
-            self.start_turns(conditions);
+            advance.has_more = self.start_turns(conditions);
         }
-        instructions.extend(self.follow_turns(conditions.now));
+        self.follow_turns(conditions.now, &mut advance);
 
-        if may_proceed && self.is_under_way && !self.has_turns_left(conditions) {
+        if may_proceed && self.is_under_way && !self.has_any(Count::WithTurnLeft) {
             self.is_under_way = false;
-            self.record(RolloutStep::Done, &self.shortfall(conditions));
+            self.record(RolloutStep::Done, &self.shortfall());
         }
-        instructions
-    }
-
-    fn has_turns_left(&self, conditions: &Conditions<'_>) -> bool {
-        self.members.iter().any(|(id, member)| {
-            member.is_in_turn()
-                || (member.phase == Phase::Owed && conditions.takes_part(id, member))
-        })
+        advance
     }
 }

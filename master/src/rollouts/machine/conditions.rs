@@ -1,14 +1,14 @@
 //! What a rollout must know of the world outside it.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use saltern_common::MinionId;
 use saltern_config::services::Policy;
 
-use super::progress::Progress;
-use crate::members::availability::Group;
+use super::progress::Seen;
+use crate::members::availability::Availability;
 
 /// The time, the settings and the state of the fleet, as they are at one moment.
 pub(crate) struct Conditions<'a> {
@@ -19,10 +19,12 @@ pub(crate) struct Conditions<'a> {
     /// Whether the sources are being edited, or are not known. No check or turn begins meanwhile.
     pub(crate) is_unsettled: bool,
     /// The nodegroups that must keep some members alive.
-    pub(crate) groups: &'a [Group],
+    pub(crate) availability: &'a RefCell<Availability>,
     pub(crate) is_up: &'a dyn Fn(&MinionId) -> bool,
-    /// The members that other rollouts have down.
-    pub(crate) down_elsewhere: &'a BTreeMap<MinionId, DownFor>,
+    /// Whether a member counts as alive, even if it has yet to connect after the master's start.
+    pub(crate) is_expected: &'a dyn Fn(&MinionId) -> bool,
+    /// Why other rollouts have a member down, if any has.
+    pub(crate) down_elsewhere: &'a dyn Fn(&MinionId) -> Option<DownFor>,
     /// Returns evenly spread numbers that do not repeat, for tickets and for the splay.
     pub(crate) random: &'a dyn Fn() -> u64,
 }
@@ -35,20 +37,11 @@ pub(crate) enum DownFor {
 }
 
 impl Conditions<'_> {
-    /// Whether this is the rollout of a service, whose members are checked before their turns.
-    pub(crate) fn has_checks(&self) -> bool {
-        self.drift_check.is_some()
-    }
-
-    pub(super) fn takes_part(&self, id: &MinionId, member: &Progress) -> bool {
-        member.is_targeted() && (self.is_up)(id)
-    }
-
-    /// Whether turns wait for this member's check.
-    pub(super) fn awaits_check(&self, id: &MinionId, member: &Progress) -> bool {
-        self.has_checks()
-            && member.check.is_pending()
-            && !member.is_in_turn()
-            && self.takes_part(id, member)
+    pub(crate) fn see(&self, id: &MinionId) -> Seen {
+        Seen {
+            is_up: (self.is_up)(id),
+            is_expected: (self.is_expected)(id),
+            has_turn_elsewhere: (self.down_elsewhere)(id) == Some(DownFor::Turn),
+        }
     }
 }

@@ -1,11 +1,10 @@
 //! What stops a rollout, be it an operator or a failure, and what lets it go on.
 
-use std::mem;
-
 use saltern_common::MinionId;
 
-use super::conditions::Conditions;
+use super::backlog::Sweep;
 use super::events::RolloutStep;
+use super::index::{Count, List};
 use super::progress::{Phase, Progress, Turn};
 use super::rollout::{Hold, Rollout};
 
@@ -26,47 +25,42 @@ impl Rollout {
     /// Gives up on the present change. The turns under way finish, and the other members stay owed.
     pub(crate) fn abort(&mut self) {
         self.release_blockers();
-
-        // The next report of a member that has yet to be checked may be about the aborted change.
-        // With no revision to compare it to, that report cannot pass for a newer change.
-        for member in self.members.values_mut() {
-            if !member.is_in_turn() && !member.check.is_done() {
-                member.revision.clear();
-            }
-        }
+        // The members whose reports could come before the sweep are dealt with at once.
+        self.members.edit_each(List::CheckSent, Progress::forget_unchecked_revision);
+        self.backlog.sweep(Sweep::ForgetUncheckedRevisions);
 
         self.hold = Some(Hold::Aborted);
         self.is_under_way = false;
         self.record(RolloutStep::Aborted, "by an operator");
     }
 
+    pub(crate) fn has_blocker(&self) -> bool {
+        self.members.ids(List::Blocker).next().is_some()
+    }
+
     /// Returns the first member that blocks the rollout, and that no awaited check could unblock.
-    pub(crate) fn lasting_blocker(
-        &self,
-        conditions: &Conditions<'_>,
-    ) -> Option<(&MinionId, &Progress)> {
-        let awaits_any_check = self.awaits_any_check(conditions);
-        self.members.iter().find(|(id, member)| {
-            let may_be_cleared = member.is_reverted && awaits_any_check;
-            member.is_blocker() && !conditions.awaits_check(id, member) && !may_be_cleared
+    pub(crate) fn lasting_blocker(&self) -> Option<(&MinionId, &Progress)> {
+        let mut blockers =
+            self.members.ids(List::Blocker).filter_map(|id| Some((id, self.members.get(id)?)));
+        blockers.find(|(_, member)| {
+            let is_awaited = self.members.has_checks && member.awaits_check();
+            let may_be_cleared = member.is_reverted && self.has_any(Count::Awaited);
+            !is_awaited && !may_be_cleared
         })
     }
 
     /// Whether an awaited check could report a newer change than the one that was aborted.
-    pub(crate) fn may_be_superseded(&self, conditions: &Conditions<'_>) -> bool {
-        self.awaited_members(conditions).any(|member| !member.revision.is_empty())
+    pub(crate) fn may_be_superseded(&self) -> bool {
+        self.has_any(Count::AwaitedWithRevision)
     }
 
     /// Ends the failures and the abort that have nothing left to hold back.
-    pub(crate) fn drop_spent_holds(&mut self, conditions: &Conditions<'_>) {
-        self.clear_reverted_failures();
-
-        let are_all_current = self.members.iter().all(|(id, member)| {
-            // A member that has not been checked since the abort may be owed the aborted change.
-            let is_known = !conditions.has_checks() || !member.revision.is_empty();
-            member.phase == Phase::Current && is_known && !conditions.awaits_check(id, member)
-        });
-        if are_all_current {
+    pub(crate) fn drop_spent_holds(&mut self) {
+        // A failure stands for as long as another member may be owed the change that caused it.
+        if !self.has_any(Count::Owed) {
+            self.members.edit_each(List::Reverted, Progress::clear);
+        }
+        if !self.has_any(Count::NotKnownCurrent) {
             self.lift_abort();
         }
     }
@@ -87,37 +81,20 @@ impl Rollout {
         }
     }
 
-    fn clear_reverted_failures(&mut self) {
-        // A failure stands for as long as another member may be owed the change that caused it.
-        if self.members.values().any(|member| member.phase == Phase::Owed) {
-            return;
-        }
-        for member in self.members.values_mut().filter(|member| member.is_reverted) {
-            *member = Progress {
-                took_part: member.took_part,
-                check: member.check,
-                revision: mem::take(&mut member.revision),
-                ..Progress::default()
-            };
-        }
-    }
-
     /// Ends the failures and the overdue turns, so that they no longer block the rollout.
     fn release_blockers(&mut self) {
-        for member in self.members.values_mut() {
-            match member.phase {
-                Phase::Turn(Turn { is_overdue: true, .. }) => {
-                    member.phase = Phase::Owed;
-                    member.is_down = true;
-                    member.has_failed = true;
-                }
-                Phase::Failed if member.is_reverted => {
-                    member.phase = Phase::Current;
-                    member.is_reverted = false;
-                }
-                Phase::Failed => member.phase = Phase::Owed,
-                _ => {}
+        self.members.edit_each(List::Blocker, |member| match member.phase {
+            Phase::Turn(Turn { is_overdue: true, .. }) => {
+                member.phase = Phase::Owed;
+                member.is_down = true;
+                member.has_failed = true;
             }
-        }
+            Phase::Failed if member.is_reverted => {
+                member.phase = Phase::Current;
+                member.is_reverted = false;
+            }
+            Phase::Failed => member.phase = Phase::Owed,
+            _ => {}
+        });
     }
 }

@@ -4,22 +4,31 @@
 //! The machine remembers no list of changes. A *check* asks a member to compare what it should have
 //! with what it last started with. A member is *owed* a *turn*, in which it applies the change and
 //! restarts, until it reports that the two agree.
+//!
+//! No step looks at every member. The [`roster`] keeps an [`index`] of those that matter to each
+//! step, and what does concern them all is worked off in slices, as the [`backlog`].
 
 mod advance;
+mod backlog;
 mod checks;
 mod conditions;
 mod events;
 mod holds;
+mod index;
 mod progress;
 mod reports;
 mod rollout;
+mod roster;
 mod targeting;
 #[cfg(test)]
 mod tests;
 mod turns;
 
+pub(super) use advance::Advance;
 pub(super) use conditions::{Conditions, DownFor};
 pub(super) use events::RolloutEvent;
-pub(super) use progress::{Check, Instruction, InstructionKind, Phase, Progress, Turn};
+pub(super) use index::Count;
+pub(super) use progress::{Instruction, InstructionKind, Phase, Progress, Rank, Turn};
 pub(super) use reports::MemberReport;
 pub(super) use rollout::{Hold, Rollout};
+pub(super) use roster::Roster;

@@ -3,8 +3,11 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use saltern_protocol::MemberState;
 
-#[derive(Default)]
+use super::conditions::DownFor;
+
+#[derive(Clone, Default)]
 pub(crate) struct Progress {
     pub(crate) phase: Phase,
     /// Why the member is in this phase, in words for an operator.
@@ -26,11 +29,41 @@ pub(crate) struct Progress {
     /// When the target stopped matching the member.
     pub(crate) untargeted_since: Option<Timestamp>,
     pub(crate) check: Check,
-    /// Whether the member was up and targeted when the rollout last advanced.
+    pub(crate) seen: Seen,
+    /// Whether the member was up and targeted when the rollout last looked at it.
     pub(crate) took_part: bool,
+    /// What stood in the way of the member's turn, when that was last tried.
+    pub(crate) waits_for: Obstacle,
 }
 
-#[derive(Debug, Default, PartialEq)]
+/// What a rollout knows of a member from outside. It looks again whenever any of this changes.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Seen {
+    pub(crate) is_up: bool,
+    pub(crate) is_expected: bool,
+    pub(crate) has_turn_elsewhere: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Obstacle {
+    #[default]
+    None,
+    /// The member has a turn in another rollout.
+    OtherRollout,
+    /// The nodegroup of this name cannot spare the member.
+    Nodegroup(String),
+}
+
+/// Members take their turns in this order, and by their ids within it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Rank {
+    DownAndFailed,
+    Down,
+    Failed,
+    Other,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum Phase {
     /// The member runs on the files that it should have.
     #[default]
@@ -44,7 +77,7 @@ pub(crate) enum Phase {
     Failed,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Turn {
     pub(crate) ticket: u64,
     /// How long the member waits before it begins, for the splay.
@@ -125,6 +158,86 @@ impl Check {
 impl Progress {
     pub(crate) fn is_targeted(&self) -> bool {
         self.untargeted_since.is_none() && !self.has_lost_key
+    }
+
+    pub(super) fn takes_part(&self) -> bool {
+        self.is_targeted() && self.seen.is_up
+    }
+
+    /// Whether turns wait for this member's check, if its rollout has checks.
+    pub(super) fn awaits_check(&self) -> bool {
+        self.check.is_pending() && !self.is_in_turn() && self.takes_part()
+    }
+
+    /// Says whether the member is in a turn, or a failed turn has left it down.
+    pub(crate) fn down_for(&self) -> Option<DownFor> {
+        if self.is_in_turn() {
+            Some(DownFor::Turn)
+        } else {
+            self.is_down.then_some(DownFor::Failure)
+        }
+    }
+
+    pub(crate) fn rank(&self) -> Rank {
+        match (self.is_down, self.has_failed) {
+            (true, true) => Rank::DownAndFailed,
+            (true, false) => Rank::Down,
+            (false, true) => Rank::Failed,
+            (false, false) => Rank::Other,
+        }
+    }
+
+    /// Returns the state that an operator is shown, for a member that is `seen` so.
+    pub(crate) fn state(&self, seen: Seen, has_checks: bool) -> MemberState {
+        let is_unchecked = has_checks && self.check.is_pending();
+        match &self.phase {
+            Phase::Turn(turn) if turn.is_overdue => MemberState::Overdue,
+            Phase::Turn(_) => MemberState::Updating,
+            Phase::Failed => MemberState::Failed,
+            Phase::Broken => MemberState::Broken,
+            Phase::Owed if self.has_lost_key => MemberState::Skipped,
+            _ if self.untargeted_since.is_some() => MemberState::Skipped,
+            _ if !seen.is_up && seen.is_expected => MemberState::Checking,
+            phase if !seen.is_up && (is_unchecked || *phase == Phase::Owed) => MemberState::Skipped,
+            Phase::Current if self.check.is_late() => MemberState::Skipped,
+            _ if is_unchecked => MemberState::Checking,
+            Phase::Owed => MemberState::Owed,
+            Phase::Current => MemberState::Current,
+        }
+    }
+
+    /// Makes the member current, and forgets its failures.
+    pub(super) fn clear(&mut self) {
+        self.phase = Phase::Current;
+        self.reason.clear();
+        self.is_down = false;
+        self.has_failed = false;
+        self.is_reverted = false;
+        self.stale_turns = 0;
+    }
+
+    /// The next report of a member that has yet to be checked may be about an aborted change. With
+    /// no revision to compare it to, that report cannot pass for a newer change.
+    pub(super) fn forget_unchecked_revision(&mut self) {
+        if !self.is_in_turn() && !self.check.is_done() {
+            self.revision.clear();
+        }
+    }
+
+    /// Whether the two are the same in all that outlives the master.
+    pub(super) fn is_stored_like(&self, other: &Self) -> bool {
+        let phase = |member: &Self| match &member.phase {
+            Phase::Turn(turn) => Phase::Turn(Turn { last_sent: None, ..turn.clone() }),
+            phase => phase.clone(),
+        };
+        let flags = |member: &Self| {
+            [member.is_down, member.has_failed, member.is_reverted, member.has_lost_key]
+        };
+        phase(self) == phase(other)
+            && flags(self) == flags(other)
+            && self.stale_turns == other.stale_turns
+            && self.reason == other.reason
+            && self.revision == other.revision
     }
 
     /// Whether this member keeps any further turn from beginning.

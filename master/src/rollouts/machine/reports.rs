@@ -39,16 +39,29 @@ impl Rollout {
         report: MemberReport,
         now: Timestamp,
     ) -> bool {
-        match self.members.get(id).and_then(|member| member.open_instruction(ticket)) {
-            Some(Instruction::Check { .. }) => self.apply_check_report(id, report, now),
-            Some(Instruction::Turn { .. }) => self.apply_turn_report(id, report),
+        let Some(mut member) = self.members.get(id).cloned() else { return false };
+        let is_applied = match member.open_instruction(ticket) {
+            Some(Instruction::Check { .. }) => {
+                self.apply_check_report(id, &mut member, report, now)
+            }
+            Some(Instruction::Turn { .. }) => self.apply_turn_report(id, &mut member, report),
             None => false,
+        };
+        if is_applied {
+            self.members.edit(id, |before| *before = member);
+            self.backlog.observe([id.clone()]);
         }
+        is_applied
     }
 
-    fn apply_check_report(&mut self, id: &MinionId, report: MemberReport, now: Timestamp) -> bool {
+    fn apply_check_report(
+        &mut self,
+        id: &MinionId,
+        member: &mut Progress,
+        report: MemberReport,
+        now: Timestamp,
+    ) -> bool {
         let is_idle = !self.is_under_way && self.hold.is_none();
-        let Some(member) = self.members.get_mut(id) else { return false };
         let is_failed = member.phase == Phase::Failed;
 
         let mut is_newer_change = false;
@@ -62,12 +75,9 @@ impl Rollout {
                     Phase::Current => mem::take(&mut member.reason),
                     _ => String::new(),
                 };
-                *member = Progress {
-                    took_part: member.took_part,
-                    revision,
-                    reason,
-                    ..Progress::default()
-                };
+                member.clear();
+                member.revision = revision;
+                member.reason = reason;
             }
             MemberReport::Owed { revision, reason } => {
                 let has_changed = member.is_reverted || revision != member.revision;
@@ -106,8 +116,12 @@ impl Rollout {
         true
     }
 
-    fn apply_turn_report(&mut self, id: &MinionId, report: MemberReport) -> bool {
-        let Some(member) = self.members.get_mut(id) else { return false };
+    fn apply_turn_report(
+        &mut self,
+        id: &MinionId,
+        member: &mut Progress,
+        report: MemberReport,
+    ) -> bool {
         let is_for_present_change = self.is_under_way
             && member.turn().is_some_and(|turn| turn.rollout_number == self.number);
 

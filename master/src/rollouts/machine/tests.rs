@@ -1,6 +1,6 @@
 //! Two services on four members, through random failures, leaves, edits and crashes.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -12,10 +12,11 @@ use saltern_config::availability::Portion;
 use saltern_config::services::Policy;
 
 use super::events::RolloutStep;
-use super::targeting::GRACE_PERIOD;
-use super::{Conditions, DownFor, Instruction, MemberReport, Rollout};
+use super::index::GRACE_PERIOD;
+use super::{Conditions, Count, DownFor, Instruction, MemberReport, Rollout};
 use crate::format::v1::rollouts as v1;
-use crate::members::availability::Group;
+use crate::members::availability::Availability;
+use crate::workers::Matches;
 
 const SERVICES: usize = 2;
 const MEMBERS: usize = 4;
@@ -62,6 +63,8 @@ struct Fleet {
     policy: Policy,
     now: Timestamp,
     next_random: Cell<u64>,
+    /// What was up, and what the rollouts had down, when they were last told.
+    told: [(bool, [Option<DownFor>; SERVICES]); MEMBERS],
 }
 
 impl Fleet {
@@ -76,6 +79,7 @@ impl Fleet {
             in_flight: Vec::new(),
             now: Timestamp::UNIX_EPOCH,
             next_random: Cell::new(0),
+            told: Default::default(),
         }
     }
 
@@ -119,21 +123,53 @@ impl Fleet {
     }
 
     fn advance(&mut self, service: usize) -> Vec<(MinionId, Instruction)> {
-        let group = Group { name: "all".into(), min_alive: MIN_ALIVE, members: self.ids.clone() };
-        let other = &self.rollouts[1 - service];
-        let down_elsewhere = other.down_members().map(|(id, why)| (id.clone(), why)).collect();
+        self.set_matches(service, self.ids.clone());
+        self.with_conditions(service, |rollout, conditions| {
+            rollout.advance(conditions).instructions
+        })
+    }
+
+    fn set_matches(&mut self, service: usize, ids: Vec<MinionId>) {
+        let rollout = &mut self.rollouts[service];
+        rollout.refresh_matches(rollout.matches().replaced_by(ids));
+    }
+
+    /// Tells the rollouts only of the members that have changed, as the master does, and has one of
+    /// them catch up before `action`.
+    fn with_conditions<T>(
+        &mut self,
+        service: usize,
+        action: impl FnOnce(&mut Rollout, &Conditions<'_>) -> T,
+    ) -> T {
+        let mut availability = Availability::default();
+        let all = Matches::default().replaced_by(self.ids.clone());
+        availability.set_groups(vec![("all".into(), MIN_ALIVE, all)]);
+        for (member, id) in self.ids.iter().enumerate() {
+            let down = self.rollouts.each_ref().map(|rollout| rollout.members.get(id)?.down_for());
+            availability.set_up(id, self.is_up[member] && down == [None; SERVICES]);
+            let state = (self.is_up[member], down);
+            if std::mem::replace(&mut self.told[member], state) != state {
+                for rollout in &mut self.rollouts {
+                    rollout.backlog.observe([id.clone()]);
+                }
+            }
+        }
+
+        let [rollout, other] = self.rollouts.get_disjoint_mut([service, 1 - service]).unwrap();
+        let is_up = |id: &MinionId| self.is_up[self.ids.binary_search(id).unwrap()];
         let conditions = Conditions {
             now: self.now,
             policy: self.policy,
             drift_check: Some(Duration::from_secs(600)),
             is_unsettled: false,
-            groups: &[group],
-            is_up: &|id| self.is_up[self.ids.binary_search(id).unwrap()],
-            down_elsewhere: &down_elsewhere,
+            availability: &RefCell::new(availability),
+            is_up: &is_up,
+            is_expected: &is_up,
+            down_elsewhere: &|id| other.members.get(id)?.down_for(),
             random: &|| self.next_random.replace(self.next_random.get() + 1),
         };
-        self.rollouts[service].retarget(&self.ids);
-        self.rollouts[service].advance(&conditions)
+        while !rollout.catch_up(&conditions, &mut 1) {}
+        action(rollout, &conditions)
     }
 
     /// Does what the minion extension does with an instruction.
@@ -201,15 +237,17 @@ impl Fleet {
         self.rollouts[service].recheck_all();
     }
 
-    /// Keeps only what `rollouts.json` would.
+    /// Keeps only what is stored.
     fn restart_master(&mut self) {
-        for rollout in &mut self.rollouts {
-            *rollout = v1::Rollout::from(&*rollout).into();
+        for service in 0..SERVICES {
+            self.with_conditions(service, |rollout, _| {
+                *rollout = Rollout::restore(v1::Rollout::from(&*rollout), true);
+            });
         }
     }
 
     fn down_ids(&self) -> Vec<MinionId> {
-        self.rollouts.iter().flat_map(Rollout::down_members).map(|(id, _)| id.clone()).collect()
+        self.rollouts.iter().flat_map(|rollout| rollout.members.down()).cloned().collect()
     }
 
     /// Ticks, and asserts that no member was taken down that could not be spared.
@@ -391,13 +429,17 @@ fn an_abort_outlasts_a_restart_after_which_no_member_is_connected_yet() {
 #[test]
 fn members_that_the_target_has_lost_keep_their_progress_for_a_while() {
     let mut fleet = after_a_failure();
-    fleet.rollouts[0].refresh_matches(&[], fleet.now);
+    let count_without_matches = |fleet: &mut Fleet| {
+        fleet.set_matches(0, Vec::new());
+        fleet.with_conditions(0, |rollout, _| rollout.members.len())
+    };
+    assert_eq!(count_without_matches(&mut fleet), 3);
     fleet.run_rounds(3);
     assert_eq!(fleet.restarts(), [1, 0, 0, 0]);
 
-    fleet.rollouts[0].refresh_matches(&[], fleet.now);
-    fleet.rollouts[0].refresh_matches(&[], fleet.now + GRACE_PERIOD);
-    assert!(fleet.rollouts[0].members.is_empty());
+    assert_eq!(count_without_matches(&mut fleet), 3);
+    fleet.now += GRACE_PERIOD;
+    assert_eq!(count_without_matches(&mut fleet), 0);
 }
 
 #[test]
@@ -412,6 +454,51 @@ fn a_turn_that_touched_nothing_leaves_a_member_as_down_as_it_was() {
     let ticket = fleet.instances[0][0].working.unwrap().0;
     let refusal = MemberReport::Refused("no".into());
     assert!(fleet.rollouts[0].apply_report(&fleet.ids[0], ticket, refusal, fleet.now));
-    let down: Vec<_> = fleet.rollouts[0].down_members().collect();
-    assert_eq!(down, [(&fleet.ids[0], DownFor::Failure)]);
+    assert_eq!(fleet.down_ids(), [fleet.ids[0].clone()]);
+    assert_eq!(fleet.rollouts[0].members.count(Count::InTurn), 0);
+}
+
+#[test]
+fn a_rollout_that_is_held_back_by_availability_looks_at_no_member_until_one_can_go() {
+    const SIZE: usize = 3000;
+    let ids =
+        Vec::from_iter((0..SIZE).map(|number| MinionId::parse(&format!("m{number:04}")).unwrap()));
+    let mut availability = Availability::default();
+    availability.set_groups(vec![(
+        "all".into(),
+        SIZE * 9 / 10,
+        Matches::default().replaced_by(ids.clone()),
+    )]);
+    for id in &ids {
+        availability.set_up(id, true);
+    }
+    let looks = Cell::new(0);
+    let conditions = Conditions {
+        now: Timestamp::UNIX_EPOCH,
+        policy: Policy { max_parallel: Portion::Percent(25), canary: 0, ..Policy::default() },
+        drift_check: None,
+        is_unsettled: false,
+        availability: &RefCell::new(availability),
+        is_up: &|_| true,
+        is_expected: &|_| true,
+        down_elsewhere: &|_| {
+            looks.update(|looks| looks + 1);
+            None
+        },
+        random: &|| 7,
+    };
+    let mut rollout = Rollout::for_job(ids.clone());
+    let settle = |rollout: &mut Rollout| {
+        while !rollout.catch_up(&conditions, &mut 1) || rollout.advance(&conditions).has_more {}
+        looks.take()
+    };
+
+    settle(&mut rollout);
+    assert_eq!(rollout.members.count(Count::InTurn), SIZE / 10);
+    assert_eq!(settle(&mut rollout), 0);
+
+    rollout.apply_report(&ids[0], 7, MemberReport::Healthy(String::new()), conditions.now);
+    conditions.availability.borrow_mut().give_back(&ids[0], true);
+    assert_eq!(settle(&mut rollout), 2);
+    assert_eq!(rollout.members.down().last(), Some(&ids[SIZE / 10]));
 }

@@ -6,101 +6,109 @@ use jiff::Timestamp;
 use saltern_common::MinionId;
 use saltern_config::services::Policy;
 
+use super::advance::Advance;
 use super::conditions::{Conditions, DownFor};
 use super::events::{RolloutEvent, RolloutStep};
-use super::progress::{Instruction, Phase, Progress, Turn};
+use super::index::{Count, List, RESEND_INTERVAL};
+use super::progress::{Obstacle, Phase, Progress, Turn};
 use super::rollout::Rollout;
-use crate::members::availability;
+use crate::sys::turns::SLICE;
 
-/// A turn is sent again this often, in case a message was lost. A member runs each turn only once.
-const RESEND_INTERVAL: Duration = Duration::from_secs(15);
 /// A member that gives up at its deadline has this long to say so.
 const REPORT_MARGIN: Duration = Duration::from_secs(5);
+/// One advance begins, and sends, at most this many turns.
+const TURNS_AT_ONCE: usize = 64;
 
 impl Rollout {
-    /// Says why the member cannot be spared for a turn at present, if it cannot.
-    pub(crate) fn reason_to_wait(
-        &self,
-        id: &MinionId,
-        conditions: &Conditions<'_>,
-    ) -> Option<String> {
-        let is_serving = |other: &MinionId| {
-            let is_down_here =
-                self.members.get(other).is_some_and(|member| member.is_down || member.is_in_turn());
-            (conditions.is_up)(other)
-                && !is_down_here
-                && !conditions.down_elsewhere.contains_key(other)
+    /// Says why the member that is next cannot be spared for its turn, if it cannot.
+    pub(crate) fn reason_to_wait(&self, conditions: &Conditions<'_>) -> Option<String> {
+        let id = self.members.first_ready(|_| true)?;
+        let reason = match self.obstacle(id, conditions) {
+            Obstacle::None => return None,
+            Obstacle::OtherRollout => "it has a turn in another rollout".into(),
+            Obstacle::Nodegroup(_) => conditions.availability.borrow().objector(id)?.objection(id),
         };
-        match conditions.down_elsewhere.get(id) {
-            Some(DownFor::Turn) => Some("it has a turn in another rollout".into()),
-            // A member that is down already costs no availability.
-            Some(DownFor::Failure) => None,
-            None => availability::objection(conditions.groups, id, is_serving),
-        }
+        Some(format!("{id} waits: {reason}"))
     }
 
     /// Notes that the member was not sent its turn after all, so that the next advance sends it.
     pub(crate) fn withhold_turn(&mut self, id: &MinionId) {
-        if let Some(member) = self.members.get_mut(id) {
-            member.resend_turn();
-        }
+        self.members.edit(id, Progress::resend_turn);
     }
 
-    /// Gives a turn to as many owed members as the slots and the availability allow.
-    pub(super) fn start_turns(&mut self, conditions: &Conditions<'_>) {
+    /// Gives turns to owed members, as far as the slots and the availability allow. Returns whether
+    /// it stopped only because it has done enough for one advance.
+    ///
+    /// A member that must wait is put aside, and not tried again until its obstacle may be gone.
+    pub(super) fn start_turns(&mut self, conditions: &Conditions<'_>) -> bool {
         let slots = self.slots(&conditions.policy);
-        let mut turns = self.members.values().filter(|member| member.is_in_turn()).count();
-        if turns >= slots {
-            return;
+        let mut started = 0;
+        for _ in 0..SLICE {
+            let Some(id) = self.next_for_a_turn(slots, conditions) else { return false };
+            if started == TURNS_AT_ONCE {
+                break;
+            }
+            match self.obstacle(&id, conditions) {
+                Obstacle::None => {
+                    self.start_turn(&id, conditions);
+                    started += 1;
+                }
+                obstacle => _ = self.members.edit(&id, |member| member.waits_for = obstacle),
+            }
         }
+        true
+    }
 
-        let mut slots_held =
-            self.members.iter().filter(|(id, member)| holds_slot(id, member, conditions)).count();
-        let ready: Vec<_> = self
-            .in_turn_order()
-            .into_iter()
-            .filter(|id| is_ready(id, &self.members[*id], conditions))
-            .cloned()
-            .collect();
+    /// Returns the member to try next, if there is a slot for it.
+    fn next_for_a_turn(&self, slots: usize, conditions: &Conditions<'_>) -> Option<MinionId> {
+        let id = self.members.first_ready(|obstacle| match obstacle {
+            Obstacle::None => true,
+            Obstacle::OtherRollout => false,
+            Obstacle::Nodegroup(name) => conditions.availability.borrow().has_room(name),
+        })?;
+        // A member that is down has kept the slot of its failed turn.
+        let has_slot =
+            self.members.get(id)?.is_down || self.members.count(Count::HoldingSlot) < slots;
+        (has_slot && self.members.count(Count::InTurn) < slots).then(|| id.clone())
+    }
 
-        for id in ready {
-            // A member that is down has kept the slot of its failed turn.
-            let needs_slot = !self.members[&id].is_down;
-            if turns >= slots || (needs_slot && slots_held >= slots) {
-                return;
-            }
-            if self.reason_to_wait(&id, conditions).is_some() {
-                continue;
-            }
-
-            self.start_turn(&id, conditions);
-            turns += 1;
-            if needs_slot {
-                slots_held += 1;
-            }
+    fn obstacle(&self, id: &MinionId, conditions: &Conditions<'_>) -> Obstacle {
+        let is_down_here = self.members.get(id).is_some_and(|member| member.is_down);
+        match (conditions.down_elsewhere)(id) {
+            Some(DownFor::Turn) => Obstacle::OtherRollout,
+            // A member that is down already costs no availability.
+            Some(DownFor::Failure) => Obstacle::None,
+            None if is_down_here => Obstacle::None,
+            None => match conditions.availability.borrow().objector(id) {
+                Some(group) => Obstacle::Nodegroup(group.name.clone()),
+                None => Obstacle::None,
+            },
         }
     }
 
-    /// Marks the turns that have become overdue, and returns those to send, or to send again.
-    pub(super) fn follow_turns(&mut self, now: Timestamp) -> Vec<(MinionId, Instruction)> {
-        let mut instructions = Vec::new();
-        for (id, member) in &mut self.members {
-            let Phase::Turn(turn) = &mut member.phase else { continue };
-            let is_to_send = turn.last_sent.is_none_or(|sent| now >= sent + RESEND_INTERVAL);
-            if is_to_send {
-                turn.last_sent = Some(now);
-            }
+    /// Marks the turns that have become overdue, and adds those to send, or to send again.
+    pub(super) fn follow_turns(&mut self, now: Timestamp, advance: &mut Advance) {
+        for _ in 0..TURNS_AT_ONCE {
+            let Some(id) = self.members.first_due(List::Turn, now) else { return };
+            self.members.edit(&id, |member| {
+                let Phase::Turn(turn) = &mut member.phase else { return };
+                let is_to_send = turn.last_sent.is_none_or(|sent| now >= sent + RESEND_INTERVAL);
+                if is_to_send {
+                    turn.last_sent = Some(now);
+                }
 
-            if now > turn.deadline && !turn.is_overdue {
-                turn.is_overdue = true;
-                member.reason = "it has not reported by its deadline, and holds its slot".into();
-                self.events.push(RolloutEvent::of_member(RolloutStep::Overdue, id, member));
-            }
-            if is_to_send && let Some(instruction) = member.turn_instruction() {
-                instructions.push((id.clone(), instruction));
-            }
+                if now >= turn.deadline && !turn.is_overdue {
+                    turn.is_overdue = true;
+                    member.reason =
+                        "it has not reported by its deadline, and holds its slot".into();
+                    self.events.push(RolloutEvent::of_member(RolloutStep::Overdue, &id, member));
+                }
+                if is_to_send && let Some(instruction) = member.turn_instruction() {
+                    advance.instructions.push((id.clone(), instruction));
+                }
+            });
         }
-        instructions
+        advance.has_more = true;
     }
 
     /// Returns how many members may be down at once. Until the canaries are healthy, only they go.
@@ -120,29 +128,20 @@ impl Rollout {
             self.record(RolloutStep::Started, "");
         }
 
-        let Some(member) = self.members.get_mut(id) else { return };
         let fraction = (conditions.random)() as f64 / u64::MAX as f64;
         let delay = conditions.policy.splay.mul_f64(fraction);
-        member.phase = Phase::Turn(Turn {
+        let turn = Turn {
             ticket: (conditions.random)(),
             delay,
             is_overdue: false,
             rollout_number: self.number,
             deadline: conditions.now + delay + conditions.policy.healthy_deadline + REPORT_MARGIN,
             last_sent: None,
+        };
+        self.members.edit(id, |member| {
+            member.phase = Phase::Turn(turn);
+            self.events.push(RolloutEvent::of_member(RolloutStep::Turn, id, member));
         });
-        self.events.push(RolloutEvent::of_member(RolloutStep::Turn, id, member));
+        conditions.availability.borrow_mut().take_down(id);
     }
-}
-
-fn is_ready(id: &MinionId, member: &Progress, conditions: &Conditions<'_>) -> bool {
-    member.phase == Phase::Owed
-        && conditions.takes_part(id, member)
-        && (!conditions.has_checks() || member.check.is_done())
-}
-
-fn holds_slot(id: &MinionId, member: &Progress, conditions: &Conditions<'_>) -> bool {
-    member.is_in_turn()
-        || (member.is_down && (conditions.is_up)(id))
-        || conditions.down_elsewhere.get(id) == Some(&DownFor::Turn)
 }
