@@ -62,3 +62,7 @@ mod sys;
 
 pub use startup::{Options, run};
 pub use sys::signals;
+
+// These are for the benchmarks, and may change.
+#[doc(hidden)]
+pub use {net::Dial, net::MemoryStream, startup::run_with_dials};

@@ -68,12 +68,21 @@ impl Contender {
 
     /// Starts the master, and returns as soon as it has answered one request.
     pub(crate) fn start(self, site: &Site) -> Daemon {
-        let mut master = match self {
-            Self::Saltern => {
-                Daemon::start(&mut site.command(&["master"]), &site.path("master.out"))
+        self.start_with(site, &[])
+    }
+
+    /// Does the same, with these variables in the master's environment.
+    pub(crate) fn start_with(self, site: &Site, variables: &[(&str, String)]) -> Daemon {
+        let mut command = match self {
+            Self::Saltern => site.command(&["master"]),
+            Self::Stock(stock) => {
+                let mut command = stock.command("salt-master");
+                command.arg("-c").arg(site.path("etc"));
+                command
             }
-            Self::Stock(stock) => stock.master(site),
         };
+        command.envs(variables.iter().cloned());
+        let mut master = Daemon::start(&mut command, &site.path("master.out"));
         let ping = map! { "enc" => "clear", "version" => 3, "load" => map! { "cmd" => "ping" } };
         let ask = || async {
             Socket::connect(site.request_address(), SocketType::Req).await?.request(&ping).await

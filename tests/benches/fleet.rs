@@ -9,7 +9,7 @@ use saltern_store::JobCache;
 use saltern_tests::{Daemon, Master, Site, wait_until};
 
 use crate::contender::Contender;
-use crate::measure::{Latencies, Sample, Sorted, cpu_of, memory_of, timed};
+use crate::measure::{Latencies, Sample, Sorted, cpu_of, idle_cpu_of, memory_of, timed};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -19,7 +19,7 @@ const RELOADS: u32 = 60;
 const HEARTBEAT: Duration = Duration::from_secs(60);
 
 /// The master needs two descriptors for each minion, and some of its own.
-fn largest_fleet() -> usize {
+pub(crate) fn largest_fleet() -> usize {
     let (_, limit) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     (limit.saturating_sub(200) / 2).min(10_000) as usize
 }
@@ -83,10 +83,24 @@ fn upgrade(site: &Site, master: &Master<'_>) {
 }
 
 /// Starts simulated minions in a process of their own, and returns once all are alive.
-fn start_swarm(site: &Site, master: &Master<'_>, minions: usize) -> Daemon {
+pub(crate) fn start_swarm(
+    site: &Site,
+    master: &Master<'_>,
+    minions: usize,
+    profile: &str,
+) -> Daemon {
     let count = minions.to_string();
-    let mut swarm =
-        site.command(&["swarm", "--prefix", "m", "--duration", "600", "--minions", &count]);
+    let mut swarm = site.command(&[
+        "swarm",
+        "--prefix",
+        "m",
+        "--duration",
+        "1800",
+        "--minions",
+        &count,
+        "--profile",
+        profile,
+    ]);
     let events = master.events();
     let swarm = Daemon::start(&mut swarm, &site.path("swarm.out"));
     for _ in 0..minions {
@@ -99,8 +113,9 @@ fn measure(minions: usize) {
     println!("{minions} minions");
     let site = Contender::Saltern.site("");
     let master = site.start_installed();
-    let _swarm =
-        report("sign-in, pillar and start", &master, || start_swarm(&site, &master, minions));
+    let _swarm = report("sign-in, pillar and start", &master, || {
+        start_swarm(&site, &master, minions, "small")
+    });
     report("a ping to all", &master, || run_on_all(&site, "test.ping", minions));
     report("a pillar refresh for all", &master, || {
         run_on_all(&site, "saltutil.refresh_pillar", minions);
@@ -114,8 +129,7 @@ fn measure(minions: usize) {
 
     sleep(SECOND * 2);
     println!("  memory {:.0} MiB", memory_of(master.pid()));
-    let (idle_cpu, ()) = cpu_of(master.pid(), || sleep(HEARTBEAT));
-    println!("  idle CPU {:.2}% of a core", idle_cpu.div_duration_f64(HEARTBEAT) * 100.0);
+    println!("  idle CPU {:.2}% of a core", idle_cpu_of(master.pid(), HEARTBEAT));
 
     reloads(&site, &master);
     upgrade(&site, &master);
@@ -131,6 +145,6 @@ pub(crate) fn run() {
 pub(crate) fn run_upgrades() {
     let site = Contender::Saltern.site("");
     let master = site.start_installed();
-    let _swarm = start_swarm(&site, &master, 5000);
+    let _swarm = start_swarm(&site, &master, 5000, "small");
     upgrade(&site, &master);
 }

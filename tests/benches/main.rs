@@ -9,9 +9,22 @@ mod floors;
 mod large;
 mod measure;
 mod plot;
+mod real;
 mod reload;
 
-const PARTS: [(&str, fn()); 7] = [
+use std::process::ExitCode;
+
+const PARTS: [(&str, fn()); 17] = [
+    ("highstate", real::highstate::run),
+    ("returns", real::returns::run),
+    ("downloads", real::downloads::run),
+    ("overload", real::overload::run),
+    ("targeting", real::targeting::run),
+    ("records", real::records::run),
+    ("rollout", real::rollout::run),
+    ("dry-run", real::dry_run::run),
+    ("keys", real::keys::run),
+    ("huge", real::huge::run),
     ("costs", costs::run),
     ("reload", reload::run),
     ("fleet", fleet::run),
@@ -21,13 +34,25 @@ const PARTS: [(&str, fn()); 7] = [
     ("expiry", || large::on_new_master(large::expiry)),
 ];
 
-fn main() {
+/// Whether this word is on the command line.
+fn is_asked(word: &str) -> bool {
+    std::env::args().any(|argument| argument == word)
+}
+
+fn main() -> ExitCode {
+    // The part `huge` runs this program as its master, which runs it as its workers.
+    match std::env::args().nth(1).as_deref() {
+        Some("worker") => return saltern::main(),
+        Some(real::memory_fleet::COMMAND) => return real::memory_fleet::run_master(),
+        _ => {}
+    }
     saltern_tests::allow_many_descriptors();
-    let asked: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let runs_all = !PARTS.iter().any(|(name, _)| is_asked(name));
     for (name, run) in PARTS {
-        if asked.is_empty() || asked.iter().any(|word| word == name) {
+        if runs_all || is_asked(name) {
             println!("\n# {name}");
             run();
         }
     }
+    ExitCode::SUCCESS
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -16,6 +17,7 @@ use saltern_tests::{PATIENCE, descendants_of, identity};
 use crate::contender::file_request;
 
 const PAUSE: Duration = Duration::from_millis(1);
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(200);
 
 fn process_tree(pid: i32) -> impl Iterator<Item = i32> {
     descendants_of(pid).into_iter().chain([pid])
@@ -49,6 +51,40 @@ pub(crate) fn memory_of(pid: i32) -> f64 {
         line.trim().trim_end_matches(" kB").parse::<f64>().ok()
     };
     process_tree(pid).filter_map(of_one).sum::<f64>() / 1024.0
+}
+
+/// Returns the greatest PSS of `pid` and its descendants during `work`, in MiB, and its result.
+pub(crate) fn peak_memory_of<T>(pid: i32, work: impl FnOnce() -> T) -> (f64, T) {
+    let (working, done) = mpsc::channel::<()>();
+    thread::scope(|scope| {
+        let sampler = scope.spawn(move || {
+            let mut peak = memory_of(pid);
+            while done.recv_timeout(SAMPLE_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                peak = peak.max(memory_of(pid));
+            }
+            peak.max(memory_of(pid))
+        });
+        let result = work();
+        drop(working);
+        (sampler.join().unwrap(), result)
+    })
+}
+
+/// Returns how much the process has sent to the disk.
+pub(crate) fn disk_writes_of(pid: i32) -> u64 {
+    let io = fs::read_to_string(format!("/proc/{pid}/io")).unwrap();
+    io.lines().find_map(|line| line.strip_prefix("write_bytes: ")).unwrap().parse().unwrap()
+}
+
+/// Returns the CPU time of the process's first thread, which in saltern is the I/O thread.
+pub(crate) fn first_thread_cpu(pid: i32) -> Duration {
+    let times = fs::read_to_string(format!("/proc/{pid}/task/{pid}/schedstat")).unwrap();
+    Duration::from_nanos(times.split(' ').next().unwrap().parse().unwrap())
+}
+
+/// Returns the CPU that `pid` and its descendants use in this time, in percent of a core.
+pub(crate) fn idle_cpu_of(pid: i32, time: Duration) -> f64 {
+    cpu_of(pid, || thread::sleep(time)).0.div_duration_f64(time) * 100.0
 }
 
 /// Durations in rising order.

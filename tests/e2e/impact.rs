@@ -1,7 +1,7 @@
 //! Whom a reload touches: shown beforehand, and refreshed afterwards.
 
 use saltern_common::{Value, map};
-use saltern_tests::Site;
+use saltern_tests::{Site, Stock};
 use serde_json::json;
 
 #[test]
@@ -79,4 +79,23 @@ fn each_setting_that_salt_renders_with_counts_as_a_change_of_pillar() {
         site.configure(setting);
         site.saltern(&["reload"]).exits(1).says(setting.split(':').next().unwrap());
     }
+}
+
+#[test]
+fn a_pillar_that_a_change_cannot_reach_is_not_compiled_or_refreshed() {
+    let site = Stock::V3008.plugin_site("nodegroups: {web: m1}");
+    site.write("pillar/top.sls", "base: {'*': [odd], 'N@web': [web]}");
+    site.write("pillar/web.sls", "tls: true");
+    // Only Python has this filter, so a pillar that is compiled is listed as one that may change.
+    site.write("pillar/odd.sls", "k: {{ 'a' | uuid }}");
+    let master = site.start();
+    for id in ["m1", "m2", "m3"] {
+        master.minion(id).pillar(map! { "os" => "Debian" });
+    }
+    let may_change = || site.json(&["reload", "--dry-run"])["impact"]["python"].take();
+    site.configure("nodegroups: {web: m2}");
+    assert_eq!(may_change(), json!(["m1", "m2"]));
+
+    site.write("pillar/odd.sls", "k: {{ opts['nodegroups'] }}");
+    assert_eq!(may_change(), json!(["m1", "m2", "m3"]));
 }

@@ -20,11 +20,11 @@ use std::time::{Duration, Instant};
 pub use dice::Dice;
 pub use git::Repository;
 pub use master::Master;
-pub use peers::{Events, FakeMinion, block_on, identity};
+pub use peers::{Events, FakeMinion, block_on, identity, send_alone, send_over_slow_link};
 pub use postgres::Postgres;
 pub use process::{
-    Daemon, Ran, allow_many_descriptors, children_of, descendants_of, descriptors_of, is_alive,
-    resident_bytes, run, signal,
+    Daemon, Ran, allow_many_descriptors, bytes_written, children_of, descendants_of,
+    descriptors_of, is_alive, resident_bytes, run, signal,
 };
 pub use release::{Release, installed_command};
 pub use site::{Site, binary, repository};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use saltern::client::control::{self, Control};
 use saltern::client::minion::Subscription;
 use saltern::client::publisher::{Job, Published, Publisher};
-use saltern::swarm::{Plan, Swarm};
+use saltern::swarm::{Plan, Profile, Swarm};
 use saltern_common::Value;
 use saltern_master::control::protocol::{self, Outcome, ReloadReport, Status};
 
@@ -118,6 +118,17 @@ impl<'a> Master<'a> {
         swarm
     }
 
+    /// Starts minions of the real profile, and waits until all are alive.
+    pub fn real_swarm(&self, minions: u32) -> Swarm {
+        let events = self.events();
+        let plan = Plan { minions, prefix: "m".into(), busy: None };
+        let swarm = Swarm::start_as(Profile::Real, &self.addresses(), plan).unwrap();
+        for _ in 0..minions {
+            events.next("saltern/member/*/alive");
+        }
+        swarm
+    }
+
     pub fn publisher(&self) -> Publisher {
         block_on(Publisher::connect(&self.addresses())).unwrap()
     }
@@ -145,6 +156,13 @@ impl<'a> Master<'a> {
         stream.read_to_string(&mut page).unwrap();
         assert!(page.starts_with("HTTP/1.1 200"), "{page}");
         page
+    }
+
+    /// Returns the value of the series that is written as `name`, with its labels, or else 0.
+    pub fn metric(&self, port: u16, name: &str) -> f64 {
+        let page = self.metrics(port);
+        let value = page.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        value.map_or(0.0, |value| value.parse().unwrap())
     }
 
     #[track_caller]

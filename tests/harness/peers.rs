@@ -1,15 +1,19 @@
 //! The product's own clients, made blocking so that tests read from top to bottom.
 
 use std::cell::RefCell;
-use std::net::SocketAddr;
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use saltern::client::bus::{self, EventReader};
 use saltern::client::minion::{Identity, Minion, SignIn, Subscription};
+use saltern::client::socket::Socket;
 use saltern_common::crypto::{self, PrivateKey};
 use saltern_common::event::Event;
-use saltern_common::{Map, Value, glob};
+use saltern_common::zmtp::{self, SocketType};
+use saltern_common::{Map, Value, glob, msgpack};
 use saltern_master::control::protocol::Site;
+use socket2::{Domain, Type};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::PATIENCE;
@@ -57,6 +61,12 @@ impl FakeMinion {
         block_on(self.0.socket.request(envelope)).unwrap()
     }
 
+    /// Returns a sealed request as it goes on the wire. Any connection can send it, and many can.
+    pub fn message(&self, command: &str, fields: Map) -> Vec<u8> {
+        let envelope = self.0.envelope(&self.0.load(command, fields).unwrap()).unwrap();
+        zmtp::message(&[Vec::new(), msgpack::encode_map(&envelope)]).into()
+    }
+
     pub fn fire(&mut self, tag: &str, data: Map) {
         self.ask("_minion_event", saltern_common::map! { "tag" => tag, "data" => data });
     }
@@ -81,6 +91,25 @@ impl FakeMinion {
         probe.set("fun_args", arguments);
         self.ask("_return", probe);
     }
+}
+
+/// Sends a request on a connection of its own, and does not wait for the reply.
+pub fn send_alone(address: SocketAddr, message: &[u8]) -> Socket {
+    let mut socket = block_on(Socket::connect(address, SocketType::Req)).unwrap();
+    block_on(socket.send(message)).unwrap();
+    socket
+}
+
+/// Sends a request from behind a slow link: the kernel holds little of the reply, and the rest
+/// stays with the master until it is read.
+pub fn send_over_slow_link(address: SocketAddr, message: &[u8]) -> TcpStream {
+    let socket = socket2::Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    socket.set_recv_buffer_size(16 << 10).unwrap();
+    socket.set_tcp_mss(1460).unwrap();
+    socket.connect(&address.into()).unwrap();
+    let mut stream = TcpStream::from(socket);
+    stream.write_all(&[&zmtp::handshake(SocketType::Req)[..], message].concat()).unwrap();
+    stream
 }
 
 /// A reader of the master's event bus.

@@ -16,6 +16,8 @@ pub(crate) use members::{LeaveArgs, MemberCommand, MembersArgs, MinionCommand};
 pub(crate) use rollouts::{RolloutCommand, RolloutRunArgs};
 pub(crate) use target::TargetKind;
 
+use crate::swarm::Profile;
+
 const EXAMPLES: &str = "\
 Examples:
   saltern demo                    See a reload under traffic, in a scratch folder
@@ -291,6 +293,9 @@ pub(crate) struct SwarmArgs {
     /// Make each minion send requests without end, this many milliseconds apart
     #[arg(long, value_name = "MILLISECONDS")]
     pub(crate) busy: Option<u32>,
+    /// How much the minions are like real ones
+    #[arg(long, value_enum, default_value_t)]
+    pub(crate) profile: Profile,
 }
 
 #[derive(Args)]

@@ -26,7 +26,7 @@ pub(super) fn run(dir: &Path, args: &SwarmArgs, output: &Output) -> Result<bool>
         prefix: args.prefix.clone(),
         busy: args.busy.map(|milliseconds| Duration::from_millis(milliseconds.into())),
     };
-    let swarm = Swarm::start(&settings, plan)?;
+    let swarm = Swarm::start_as(args.profile, &settings, plan)?;
     block_on(sleep_until_signal(Duration::from_secs(args.duration.into())))?;
     let tally = swarm.stop()?;
 
@@ -58,7 +58,7 @@ async fn sleep_until_signal(limit: Duration) -> Result<()> {
 fn print_counts(tally: &Tally, output: &Output) -> Result<()> {
     if let serde_json::Value::Object(counts) = serde_json::to_value(tally)? {
         for (name, count) in counts {
-            output.line(format!("{:<14} {count}", name.replace('_', " ")));
+            output.line(format!("{:<17} {count}", name.replace('_', " ")));
         }
     }
     Ok(())

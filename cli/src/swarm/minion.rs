@@ -1,22 +1,30 @@
 //! One simulated minion.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use saltern_client::minion::{Identity, Minion, SignIn, Subscription};
+use anyhow::Result;
+use saltern_client::minion::{Identity, SignIn, Subscription};
 use saltern_common::target::{MinionView, Nodegroups, ParseOptions, Target};
 use saltern_common::{Map, Value, map, probe, python};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::Profile;
+use super::channel::Channel;
+use super::functions::lacks;
+use super::highstate::FileCache;
 use super::tally::{EDITION_GROUP, Tally};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// A pillar costs RSA on both sides, so only one request in this many asks for it.
 const REQUESTS_PER_PILLAR: u32 = 16;
+/// A minion that has this many jobs to do stops reading more.
+const MAX_WAITING_JOBS: usize = 1000;
 
 pub(super) struct SimulatedMinion {
     pub(super) id: String,
@@ -25,15 +33,17 @@ pub(super) struct SimulatedMinion {
     pub(super) identity: Arc<Identity>,
     /// The pause between the minion's own requests. Without it, the minion only answers jobs.
     pub(super) request_pause: Option<Duration>,
+    pub(super) profile: Profile,
     pub(super) tally: Arc<Tally>,
 }
 
 /// The state that a minion has for as long as one connection lasts.
-struct Connected<'a> {
-    minion: &'a SimulatedMinion,
-    client: Minion,
-    grains: Value,
-    pillar: Value,
+pub(super) struct Connected<'a> {
+    pub(super) minion: &'a SimulatedMinion,
+    pub(super) channel: Channel<'a>,
+    pub(super) grains: Value,
+    pub(super) pillar: Value,
+    pub(super) files: FileCache,
 }
 
 impl SimulatedMinion {
@@ -50,17 +60,20 @@ impl SimulatedMinion {
 
     async fn connect_and_serve(&self, stop: &CancellationToken) -> Result<()> {
         let mut connected = self.connect().await?;
-        while connected.sign_in().await? == SignIn::Pending {
+        while connected.channel.sign_in().await? == SignIn::Pending {
             if stop.is_cancelled() {
                 return Ok(());
             }
             sleep(RETRY_INTERVAL).await;
         }
 
-        let mut jobs = connected.client.subscribe("").await?;
+        let mut jobs = connected.channel.client.subscribe("").await?;
         connected.refresh_pillar().await?;
         let tag = format!("salt/minion/{}/start", self.id);
-        connected.request("_minion_event", map! { "tag" => tag, "data" => "started" }).await?;
+        connected
+            .channel
+            .request("_minion_event", map! { "tag" => tag, "data" => "started" })
+            .await?;
         self.tally.started.increment();
 
         // Each minion counts from its own number, so that they do not all ask for a pillar at once.
@@ -68,7 +81,7 @@ impl SimulatedMinion {
             tokio::select! {
                 biased;
                 () = stop.cancelled() => break,
-                frame = jobs.socket.receive() => connected.handle_job(&mut jobs, &frame?).await?,
+                frame = jobs.socket.receive() => connected.handle_jobs(&mut jobs, frame?.into()).await?,
                 () = self.next_request_is_due() => connected.make_request(round).await?,
             }
         }
@@ -76,14 +89,13 @@ impl SimulatedMinion {
     }
 
     async fn connect(&self) -> Result<Connected<'_>> {
-        let grains = map! {
-            "id" => &self.id,
-            "os" => "Simulated",
-            "number" => self.number,
-            "ipv4" => Value::from_iter(["127.0.0.1"]),
-        };
-        let client = Minion::connect(self.address, &self.id, &self.identity).await?;
-        Ok(Connected { minion: self, client, grains: grains.into(), pillar: Value::Nil })
+        Ok(Connected {
+            minion: self,
+            channel: Channel::connect(self).await?,
+            grains: self.profile.grains(&self.id, self.number).into(),
+            pillar: Value::Nil,
+            files: FileCache::default(),
+        })
     }
 
     async fn next_request_is_due(&self) {
@@ -95,63 +107,58 @@ impl SimulatedMinion {
 }
 
 impl Connected<'_> {
-    /// Signs in. A refusal is an error, so the result is either `Accepted` or `Pending`.
-    async fn sign_in(&mut self) -> Result<SignIn> {
-        let answer = self.client.sign_in(Map::new()).await?;
-        ensure!(answer != SignIn::Refused, "its key is rejected or denied");
-        if answer == SignIn::Accepted {
-            self.minion.tally.sign_ins.increment();
-        }
-        Ok(answer)
-    }
-
-    async fn request(&mut self, command: &str, fields: Map) -> Result<Value> {
-        let answer = self.client.request(command, fields).await?;
-        ensure!(answer.as_str() != Some(""), "the master failed at {command}");
-        self.minion.tally.requests.increment();
-        Ok(answer)
-    }
-
     async fn make_request(&mut self, round: u32) -> Result<()> {
         if round.is_multiple_of(REQUESTS_PER_PILLAR) {
-            self.refresh_pillar().await
+            self.refresh_pillar().await.map(drop)
         } else {
             self.check_edition().await
         }
-    }
-
-    async fn refresh_pillar(&mut self) -> Result<()> {
-        let fields = map! { "grains" => &self.grains, "ver" => "2" };
-        self.pillar = self.request("_pillar", fields).await?;
-        Ok(())
     }
 
     async fn check_edition(&mut self) -> Result<()> {
         // This is read before the request is sent, because a request that is in flight during a
         // reload may rightly be answered by the old edition.
         let expected = self.minion.tally.expected_edition.load(Ordering::SeqCst);
-        let options = self.request("_master_opts", Map::new()).await?;
+        let options = self.channel.request("_master_opts", Map::new()).await?;
         if edition_of(&options).unwrap_or(0) < expected {
             self.minion.tally.stale_answers.increment();
         }
         Ok(())
     }
 
-    async fn handle_job(&mut self, jobs: &mut Subscription, frame: &[u8]) -> Result<()> {
-        let job = self.open_job(jobs, frame).await?;
-        if !self.is_targeted_by(&job) {
+    /// Runs this job, and those that come meanwhile. Reading on also answers the master's pings.
+    async fn handle_jobs(&mut self, jobs: &mut Subscription, first: Vec<u8>) -> Result<()> {
+        let mut frames = VecDeque::from([first]);
+        while let Some(frame) = frames.pop_front() {
+            let job = self.open_job(jobs, &frame).await?;
+            let mut running = pin!(self.run_job(&job));
+            loop {
+                tokio::select! {
+                    biased;
+                    result = &mut running => break result?,
+                    frame = jobs.socket.receive(), if frames.len() < MAX_WAITING_JOBS => frames.push_back(frame?.into()),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn run_job(&mut self, job: &Map) -> Result<()> {
+        if !self.is_targeted_by(job) {
             return Ok(());
         }
 
         // A probe is the master's own job, so it is answered but not counted.
-        let is_counted = !probe::is_probe(&job);
+        let is_counted = !probe::is_probe(job);
+        let tally = &self.minion.tally;
         if is_counted {
-            self.minion.tally.jobs.increment();
+            tally.jobs.increment();
         }
         let result = self.execute(job.text("fun").unwrap_or_default(), job.field("arg")).await?;
-        self.request("_return", return_fields(&job, result)).await?;
+        let is_acknowledged = self.channel.send_return(return_fields(job, result)).await?;
         if is_counted {
-            self.minion.tally.returns.increment();
+            let count = if is_acknowledged { &tally.returns } else { &tally.returns_given_up };
+            count.increment();
         }
         Ok(())
     }
@@ -161,8 +168,8 @@ impl Connected<'_> {
             return Ok(job);
         }
         // The publish key has been rotated, and a sign-in brings the new one.
-        self.sign_in().await?;
-        jobs.renew(self.client.session()?);
+        self.channel.sign_in().await?;
+        jobs.renew(self.channel.client.session()?);
         jobs.open(frame)
     }
 
@@ -172,22 +179,6 @@ impl Connected<'_> {
         let options = ParseOptions { delimiter, ..ParseOptions::new(&nodegroups) };
         let kind = job.text("tgt_type").unwrap_or("glob");
         Target::parse(kind, job.field("tgt"), options).is_ok_and(|target| target.matches(self))
-    }
-
-    /// Returns the function's result, or `None` if a simulated minion cannot run it.
-    async fn execute(&mut self, function: &str, arguments: &Value) -> Result<Option<Value>> {
-        if matches!(function, "pillar.items" | "saltutil.refresh_pillar") {
-            self.refresh_pillar().await?;
-        }
-        Ok(match function {
-            "test.ping" | "saltutil.refresh_pillar" => Some(true.into()),
-            "test.echo" => arguments.as_list().and_then(<[Value]>::first).cloned(),
-            "test.arg" => Some(arguments.clone()),
-            "grains.items" => Some(self.grains.clone()),
-            "pillar.items" => Some(self.pillar.clone()),
-            "saltutil.find_job" => Some(Map::new().into()),
-            _ => None,
-        })
     }
 }
 
@@ -215,15 +206,13 @@ fn edition_of(options: &Value) -> Option<u64> {
 
 fn return_fields(job: &Map, result: Option<Value>) -> Map {
     let success = result.is_some();
-    let result = result.unwrap_or_else(|| {
-        format!("a simulated minion has no {}", python::str(job.field("fun"))).into()
-    });
+    let result = result.unwrap_or_else(|| lacks(&python::str(job.field("fun"))).into());
     let mut fields = map! {
         "success" => success,
         "retcode" => if success { 0 } else { 1 },
         "fun_args" => job.field("arg"),
         "return" => result,
     };
-    fields.extend(job.pick(&["jid", "fun", "user"]));
+    fields.extend(job.pick(&["jid", "fun", "user", "metadata"]));
     fields
 }

@@ -1,8 +1,12 @@
 //! Simulated minions that speak the real protocol, and count all that happens to them.
 
 mod background;
+mod channel;
+mod functions;
+mod highstate;
 mod jobs;
 mod minion;
+mod profile;
 mod tally;
 
 use std::path::Path;
@@ -21,6 +25,7 @@ use background::Background;
 use minion::SimulatedMinion;
 
 pub use jobs::{JobCounts, JobTraffic};
+pub use profile::Profile;
 pub use tally::{Count, EDITION_GROUP, Tally};
 
 /// The size and behaviour of a swarm.
@@ -40,6 +45,10 @@ pub struct Swarm {
 
 impl Swarm {
     pub fn start(settings: &ClientSettings, plan: Plan) -> Result<Self> {
+        Self::start_as(Profile::Small, settings, plan)
+    }
+
+    pub fn start_as(profile: Profile, settings: &ClientSettings, plan: Plan) -> Result<Self> {
         let address = settings.request_address;
         ensure!(
             address.ip().is_loopback(),
@@ -58,6 +67,7 @@ impl Swarm {
                     address,
                     identity: Arc::clone(&identity),
                     request_pause: plan.busy,
+                    profile,
                     tally: Arc::clone(&shared_tally),
                 };
                 minions.spawn_local(minion.run(stop.clone()));

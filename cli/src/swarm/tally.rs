@@ -17,6 +17,10 @@ pub struct Tally {
     pub requests: Count,
     pub jobs: Count,
     pub returns: Count,
+    /// The tries that went unanswered for as long as a stock minion waits.
+    pub timeouts: Count,
+    /// The returns that no try had an answer to. The master may have stored them all the same.
+    pub returns_given_up: Count,
     /// The requests that failed and the connections that broke. Each makes its minion reconnect.
     pub failures: Count,
     /// The answers that came from an older edition than was expected when their request was sent.

@@ -176,6 +176,7 @@ impl Hub {
             self.try_upgrade(now);
             self.enqueue_reactions(now);
             self.advance_pool(now).await;
+            self.spool_next(now);
             self.watchdog.feed(now);
         }
         true
@@ -186,7 +187,7 @@ impl Hub {
             Input::Request(request) => self.enqueue(request, now),
             Input::TrustedRequest(request) => self.enqueue_trusted(request, now),
             Input::Worker(event) => self.handle_worker_event(event, now),
-            Input::Spool(written) => self.handle_spooled(written),
+            Input::Spool(written) => self.handle_spooled(written, now),
             Input::Python(outcome) => self.handle_ask_outcome(outcome),
             Input::Event(event) => self.parts.bus.fire(&event.tag, event.data),
             Input::Command(command) => self.handle_command(command, now),

@@ -15,7 +15,7 @@ use saltern_common::{MinionId, msgpack};
 
 use super::Hub;
 use super::launches::{self, Launch};
-use super::spool::{Leftover, Place, Written};
+use super::spool::Leftover;
 use super::triage::Sorting;
 use crate::net::{RawRequest, Requester};
 use crate::python::{self, Task};
@@ -29,8 +29,8 @@ pub(super) struct Pending {
     /// The depth of the event, if the request is to react to one.
     pub(super) reaction_depth: Option<u32>,
     pub(super) arrived: Instant,
-    /// Where the request waits, if it is a large return.
-    place: Option<Place>,
+    /// The size of the request, if it is a return that the spool counts.
+    pub(super) large_return: Option<usize>,
     /// Whether the request is dropped if its sender hangs up while it waits.
     drop_if_abandoned: bool,
     /// This is set once the request has started something that must not be done twice.
@@ -44,7 +44,7 @@ impl Pending {
 
     fn ticket(&self, in_order_for: Option<MinionId>) -> Ticket {
         let ipc::Request { id, lane, payload, .. } = &self.request;
-        let size = if let Some(Place::Disk(size)) = self.place { size } else { payload.len() };
+        let size = self.large_return.unwrap_or(payload.len());
         Ticket::new(*id, *lane, size, in_order_for, self.arrived)
     }
 }
@@ -76,9 +76,8 @@ impl Hub {
             let mut pending =
                 self.admit(request, &Sorting::in_lane(Lane::Returns), None, Instant::now());
             pending.request.spooled = Some(path);
-            pending.place = Some(self.spool.count(Place::Disk(size)));
-            self.pool.submit(pending.ticket(None));
-            self.pending.insert(pending.request.id, pending);
+            self.spool.admit(&mut pending, size);
+            self.queue(pending, None);
         }
     }
 
@@ -119,41 +118,20 @@ impl Hub {
             arrived: requester.stamp.and_then(|stamp| instant_of(stamp, now)).unwrap_or(now),
             requester,
             reaction_depth,
-            place: None,
+            large_return: None,
             drop_if_abandoned: sorting.is_only_for_sender(),
             _guard: None,
         }
     }
 
-    /// Puts a request in its lane. A large return may go by way of the disk.
     fn queue(&mut self, mut pending: Pending, in_order_for: Option<MinionId>) {
-        let ipc::Request { id, lane, stamp, payload, .. } = &pending.request;
-        if *lane == Lane::Returns && payload.len() > SMALL_MESSAGE {
-            let is_memory_short = self.parts.network.is_short_of_memory();
-            pending.place = Some(self.spool.admit(payload.len(), is_memory_short));
+        let size = pending.request.payload.len();
+        let is_large_return = pending.request.lane == Lane::Returns && size > SMALL_MESSAGE;
+        if is_large_return && pending.large_return.is_none() {
+            self.spool.admit(&mut pending, size);
         }
-        if let Some(Place::Disk(_)) = pending.place {
-            self.spool.write(*id, *stamp, payload.clone());
-        } else {
-            self.pool.submit(pending.ticket(in_order_for));
-        }
-        self.pending.insert(*id, pending);
-    }
-
-    pub(super) fn handle_spooled(&mut self, Written { request, path }: Written) {
-        let Some(pending) = self.pending.get_mut(&request) else { return };
-        match path {
-            Ok(path) => {
-                pending.request.spooled = Some(path);
-                pending.request.payload = Bytes::new();
-                pending.requester.note_spooled();
-            }
-            Err(error) if self.parts.metrics.may_log("spool") => {
-                log::warn!("returns wait in memory, because they cannot be spooled: {error}");
-            }
-            Err(_) => {}
-        }
-        self.pool.submit(pending.ticket(None));
+        self.pool.submit(pending.ticket(in_order_for));
+        self.pending.insert(pending.request.id, pending);
     }
 
     /// Drops the waiting requests whose senders have gone.
@@ -186,6 +164,7 @@ impl Hub {
         for id in batch {
             match self.pending.get(&id) {
                 Some(pending) if !pending.is_abandoned() => {
+                    self.spool.note_sent(id);
                     messages.push(ToWorker::Request(pending.request.clone()));
                 }
                 _ => {
@@ -235,12 +214,7 @@ impl Hub {
         pending.request.lane = lane;
         pending.request.session_unknown = false;
         pending.drop_if_abandoned = Sorting::in_lane(lane).is_only_for_sender();
-        if pending.place.is_some() {
-            self.pool.submit(pending.ticket(None));
-            self.pending.insert(id, pending);
-        } else {
-            self.queue(pending, None);
-        }
+        self.queue(pending, None);
     }
 
     pub(super) fn keep_from_upgrade(&mut self, id: RequestId) {
@@ -291,9 +265,7 @@ impl Hub {
         if pending.reaction_depth.is_some() {
             self.parts.reactor.finished(pending.request.payload.len());
         }
-        if let Some(place) = pending.place {
-            self.spool.release(place, pending.request.spooled.take());
-        }
+        self.spool.release(&mut pending);
         Some(pending)
     }
 }

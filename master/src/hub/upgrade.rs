@@ -24,7 +24,7 @@ use crate::upgrade::{self, Arrived, Plan};
 /// An upgrade waits this long for a moment at which no guard is held.
 const WAIT_DEADLINE: Duration = Duration::from_secs(20);
 const STILL_AT_WORK: &str = "a wheel function, a peer's runner, a batch, a returner, a job or \
-    a change of keys is still at work; try again";
+    a change of keys is still at work, or many returns wait to be stored; try again";
 
 pub(super) struct PendingUpgrade {
     pub(super) plan: Box<Plan>,
@@ -61,7 +61,7 @@ impl Hub {
             bail!(CommandError::Stopping);
         }
         // A waiting upgrade comes here at every turn, and must not copy the rollouts each time.
-        if !parts.gate.can_upgrade() || !parts.jobs.try_flush() {
+        if !parts.gate.can_upgrade() || !self.spool.can_hand_over() || !parts.jobs.try_flush() {
             return Ok(NotYet);
         }
         // Packing the rollouts fires events. That takes the returners' lock, so it must come
@@ -116,7 +116,8 @@ impl Hub {
 
         let all = [self.parts.network.connections(), self.parts.event_sockets.connections()];
         let mut pieces = Pieces::default();
-        let packed = all.iter().flatten().map(|connection| connection.pack(&mut pieces, stamp_of));
+        let packed =
+            all.iter().flatten().filter_map(|connection| connection.pack(&mut pieces, stamp_of));
         (packed.collect(), pieces.into_vec())
     }
 

@@ -73,6 +73,10 @@ impl KeyRotator {
             Some(stored) => stored.into(),
             None => Keyring::generate()?,
         };
+        // The clock keeps serials rising across a start that could not store its reservation.
+        let clock = Timestamp::now().as_microsecond().try_into().unwrap_or(0);
+        let serials =
+            Serials::after(stored.as_ref().map_or(0, |ring| ring.serials_reserved.max(clock)));
         let listing = stored.filter(|ring| !ring.holders.is_empty() || !ring.missing.is_empty());
         let holders = match &listing {
             Some(listing) => Holders::listed_in(listing, store),
@@ -80,9 +84,6 @@ impl KeyRotator {
         };
         // Without the records, nobody can say whether a key was deleted meanwhile.
         ring.rotation_owed |= ring.has_holders && holders.is_empty() && config.rotate_aes_key;
-        // The clock keeps serials rising across a start that could not store its reservation.
-        let clock = Timestamp::now().as_microsecond().try_into().unwrap_or(0);
-        let serials = Serials::after(ring.serials_reserved.max(clock));
         let mut rotator = Self::new(store, ring, holders, master_pem, serials);
         rotator.lists_holders = listing.is_some();
 

@@ -11,11 +11,12 @@ use saltern_common::zmtp;
 use saltern_config::Config;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::listeners::{Listener, Role};
-use super::{Connection, ConnectionKind, Listeners, Network};
+use super::{Connection, ConnectionKind, Dial, Listeners, Network};
 
 /// The network leaves this many descriptors free, so that reloads and the operator still work.
 const RESERVED_DESCRIPTORS: u64 = 128;
@@ -112,9 +113,28 @@ impl Network {
         if let Ok(stream) = stream.into_std()
             && let Ok(connection) = Connection::new(stream.into(), kind)
         {
-            connection.push(&[zmtp::handshake(kind.socket_type())]);
-            self.serve(connection, None);
+            self.greet(connection);
         }
+    }
+
+    /// Serves connections in memory, which no limit on descriptors applies to.
+    pub(crate) async fn accept_in_memory(self: Rc<Self>, mut dials: mpsc::Receiver<Dial>) {
+        while let Some(dial) = dials.recv().await {
+            let connection = match dial {
+                Dial::RequestPort(stream) => {
+                    Connection::in_memory(stream, ConnectionKind::Requests)
+                }
+                Dial::PublishPort(stream) => {
+                    Connection::in_memory(stream, ConnectionKind::Jobs(None))
+                }
+            };
+            self.greet(connection);
+        }
+    }
+
+    fn greet(self: &Rc<Self>, connection: Rc<Connection>) {
+        connection.push(&[zmtp::handshake(connection.kind().socket_type())]);
+        self.serve(connection, None);
     }
 
     /// Returns the remedy, if another connection from `address` would be one too many.
@@ -126,7 +146,10 @@ impl Network {
                 "{from_there} are from {address}; raise saltern.max_connections_per_address"
             ));
         }
-        let is_full = self.connections.len() as u64 >= connection_limit(config);
+        // Connections in memory have no address, and take no descriptor.
+        let in_memory = self.connections_by_address.borrow().get(&None).copied().unwrap_or(0);
+        let is_full =
+            self.connections.len().saturating_sub(in_memory) as u64 >= connection_limit(config);
         is_full.then(|| "raise max_open_files and the system's limit".into())
     }
 }

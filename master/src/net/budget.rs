@@ -36,10 +36,6 @@ impl Budget {
         Self { bytes: Semaphore::new(TOTAL), overdraft: Semaphore::new(1), waiting: Cell::new(0) }
     }
 
-    pub(super) fn has_waiters(&self) -> bool {
-        self.waiting.get() > 0
-    }
-
     pub(super) fn share(&self) -> Share<'_> {
         Share { budget: self, bytes: Vec::new(), overdraft: None }
     }
@@ -56,7 +52,7 @@ impl Share<'_> {
 
     /// Whether others are waiting for memory that this holds.
     pub(super) fn is_in_the_way(&self) -> bool {
-        self.allowance() > FREE && self.budget.has_waiters()
+        self.allowance() > FREE && self.budget.waiting.get() > 0
     }
 
     /// Whether a request for more memory would have to wait behind others.

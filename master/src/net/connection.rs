@@ -5,9 +5,8 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
-use std::io::{self, IoSlice, Read};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -16,11 +15,10 @@ use bytes::{Buf, Bytes, BytesMut};
 use saltern_common::Series;
 use saltern_common::zmtp::{self, Decoder, SocketType};
 use socket2::Socket;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::ConnectionId;
+use super::transport::Transport;
+use super::{ConnectionId, Custody, MemoryStream};
 use crate::sys::os;
 
 /// What a queued piece costs besides its bytes.
@@ -30,7 +28,7 @@ const MIN_READ: usize = 4 << 10;
 const MAX_READ: usize = 256 << 10;
 
 pub(crate) struct Connection {
-    socket: AsyncFd<Socket>,
+    transport: Transport,
     pub(crate) read_state: RefCell<ReadState>,
     /// Connections share these bytes, so a thousand stalled peers cost little more than one.
     unwritten: RefCell<VecDeque<Bytes>>,
@@ -66,7 +64,7 @@ pub(super) struct OpenRequest {
     pub(super) payload: Option<Bytes>,
     pub(super) has_left: Arc<AtomicBool>,
     pub(super) reply: oneshot::Receiver<Bytes>,
-    pub(super) spooled: Option<oneshot::Receiver<()>>,
+    pub(super) custody: Option<mpsc::Receiver<Custody>>,
 }
 
 impl ReadState {
@@ -98,23 +96,27 @@ impl Connection {
     }
 
     pub(super) fn with_read_state(socket: OwnedFd, read_state: ReadState) -> io::Result<Rc<Self>> {
-        Ok(Rc::new(Self {
-            socket: os::register_socket(socket.into())?,
+        Ok(Self::over(Transport::Socket(os::register_socket(socket.into())?), read_state))
+    }
+
+    pub(super) fn in_memory(stream: MemoryStream, kind: ConnectionKind) -> Rc<Self> {
+        Self::over(Transport::Memory(stream), ReadState::new(kind))
+    }
+
+    fn over(transport: Transport, read_state: ReadState) -> Rc<Self> {
+        Rc::new(Self {
+            transport,
             read_state: read_state.into(),
             unwritten: RefCell::default(),
             unwritten_cost: Cell::new(0),
             open_request: RefCell::default(),
             filled: Notify::new(),
             overflowed: Notify::new(),
-        }))
+        })
     }
 
-    pub(crate) fn socket(&self) -> &Socket {
-        self.socket.get_ref()
-    }
-
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+    pub(super) fn socket(&self) -> Option<&Socket> {
+        self.transport.socket()
     }
 
     pub(crate) fn kind(&self) -> ConnectionKind {
@@ -122,17 +124,17 @@ impl Connection {
     }
 
     pub(crate) async fn readable(&self) -> io::Result<()> {
-        self.socket.readable().await.map(drop)
+        self.transport.readable().await
     }
 
     /// Adds to `unread`, with room for `wanted` more bytes.
     pub(crate) fn read_now(&self, wanted: usize) -> io::Result<usize> {
-        self.socket.try_io(Interest::READABLE, |mut socket| {
+        self.transport.read_now(|read| {
             let unread = &mut self.read_state.borrow_mut().unread;
             let before = unread.len();
             unread.reserve(wanted);
             unread.resize(before + wanted.clamp(MIN_READ, MAX_READ), 0);
-            let count = socket.read(&mut unread[before..]);
+            let count = read(&mut unread[before..]);
             unread.truncate(before + count.as_ref().map_or(0, |count| *count));
             count
         })
@@ -152,8 +154,7 @@ impl Connection {
 
     /// Returns if the peer hangs up with nothing more sent, and otherwise never.
     pub(super) async fn hung_up(&self) {
-        let peek = |socket: &Socket| socket.peek(&mut [MaybeUninit::uninit()]);
-        if let Ok(1..) = self.socket.async_io(Interest::READABLE, peek).await {
+        if self.transport.has_more().await {
             std::future::pending::<()>().await;
         }
     }
@@ -194,7 +195,7 @@ impl Connection {
 
     /// Writes as much as the socket takes at once, as soon as it takes any.
     pub(super) async fn write(&self) -> io::Result<()> {
-        self.socket.async_io(Interest::WRITABLE, |socket| self.write_some(socket)).await
+        self.transport.write(|send| self.write_some(send)).await
     }
 
     /// Writes whatever is pushed, and returns only on an error.
@@ -205,11 +206,11 @@ impl Connection {
         }
     }
 
-    fn write_some(&self, socket: &Socket) -> io::Result<()> {
+    fn write_some(&self, send: &dyn Fn(&[IoSlice<'_>]) -> io::Result<usize>) -> io::Result<()> {
         let mut unwritten = self.unwritten.borrow_mut();
         let slices: Vec<_> =
             unwritten.iter().take(PIECES_AT_ONCE).map(|piece| IoSlice::new(piece)).collect();
-        let mut count = socket.send_vectored_with_flags(&slices, libc::MSG_NOSIGNAL)?;
+        let mut count = send(&slices)?;
         self.unwritten_cost.update(|cost| cost - count);
         while let Some(piece) = unwritten.pop_front_if(|piece| piece.len() <= count) {
             count -= piece.len();

@@ -37,12 +37,14 @@ impl Pieces {
 }
 
 impl Connection {
-    /// `stamp_of` finds the stamp of the open request, by the `has_left` flag of its requester.
+    /// `stamp_of` finds the stamp of the open request, by the `has_left` flag of its requester. A
+    /// connection in memory cannot be carried over.
     pub(crate) fn pack(
         &self,
         pieces: &mut Pieces,
         stamp_of: impl Fn(&Arc<AtomicBool>) -> Option<Timestamp>,
-    ) -> wire::Connection {
+    ) -> Option<wire::Connection> {
+        let descriptor = self.socket()?.as_raw_fd();
         // The effects of a request with a reply have been applied, so it must not be handled again.
         let reply =
             self.open_request.borrow_mut().as_mut().and_then(|open| open.reply.try_recv().ok());
@@ -50,8 +52,8 @@ impl Connection {
             self.answer(reply);
         }
         let request = self.open_request.borrow();
-        wire::Connection {
-            descriptor: self.descriptor().as_raw_fd(),
+        Some(wire::Connection {
+            descriptor,
             read_state: wire::ReadState::from(&*self.read_state.borrow()),
             unwritten: self.unwritten().into_iter().map(|piece| pieces.add(piece)).collect(),
             // The next binary finds a spooled request on the disk, and its sender asks again.
@@ -59,7 +61,7 @@ impl Connection {
                 let frames = open.envelope.iter().chain([open.payload.as_ref()?]).cloned();
                 Some(wire::OpenRequest(frames.collect(), stamp_of(&open.has_left)))
             }),
-        }
+        })
     }
 
     pub(crate) fn unpack(

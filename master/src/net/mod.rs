@@ -9,11 +9,13 @@ mod connection;
 mod fanout;
 mod hand_over;
 mod listeners;
+mod memory;
 mod publish_port;
 mod reader;
 mod request_port;
 #[cfg(test)]
 mod tests;
+mod transport;
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -33,9 +35,10 @@ pub(crate) use connection::{Connection, ConnectionKind, ReadState};
 pub(crate) use fanout::Fanout;
 pub(crate) use hand_over::Pieces;
 pub(crate) use listeners::Listeners;
+pub use memory::{Dial, MemoryStream};
 pub(crate) use publish_port::{ConnectionId, PublishPortWatcher};
 use reader::Fault;
-pub(crate) use request_port::{RawRequest, Requester};
+pub(crate) use request_port::{Custody, RawRequest, Requester};
 
 use crate::format::v1;
 use crate::metrics::Metrics;
@@ -87,11 +90,6 @@ impl Network {
         self.connections.all()
     }
 
-    /// Whether a sender is waiting for the memory that other requests hold.
-    pub(crate) fn is_short_of_memory(&self) -> bool {
-        self.budget.has_waiters()
-    }
-
     /// Whether no request is being read or answered any more.
     pub(crate) fn is_drained(&self) -> bool {
         self.request_connections.get() == 0
@@ -105,7 +103,7 @@ impl Network {
     ) {
         let network = Rc::clone(self);
         let registration = self.connections.join(&connection);
-        let peer = connection.socket().peer_addr().ok().and_then(|peer| peer.as_socket());
+        let peer = connection.socket().and_then(|socket| socket.peer_addr().ok()?.as_socket());
         let address = peer.map(|peer| peer.ip());
         *self.connections_by_address.borrow_mut().entry(address).or_default() += 1;
 

@@ -74,7 +74,9 @@ pub(super) async fn serve(
 
 fn open(network: &Network, connection: &Rc<Connection>) -> io::Result<Subscription> {
     // Pings wait behind jobs, so only this timeout ends a connection that is cut with jobs unread.
-    connection.socket().set_tcp_user_timeout(Some(heartbeat(network) + answer_time(network)))?;
+    if let Some(socket) = connection.socket() {
+        socket.set_tcp_user_timeout(Some(heartbeat(network) + answer_time(network)))?;
+    }
     let id = network.outlets.watcher.opened()?;
     connection.read_state.borrow_mut().kind = ConnectionKind::Jobs(Some(id));
     Ok(register(network, connection, id))

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::ipc::SMALL_MESSAGE;
 use saltern_common::zmtp::{self, Incoming};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::connection::OpenRequest;
@@ -27,7 +27,14 @@ const MAX_STALL: Duration = Duration::from_secs(20);
 enum News {
     /// It is answered, or left unanswered.
     Ended(Option<Bytes>),
-    Spooled,
+    Taken(Custody),
+}
+
+/// Where the hub keeps a large request, which then needs no share of the network's budget.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Custody {
+    Memory,
+    Disk,
 }
 
 pub(crate) struct RawRequest {
@@ -43,22 +50,21 @@ pub(crate) struct Requester {
     pub(crate) has_left: Arc<AtomicBool>,
     /// The time in the request's jid, if the request was given one before an upgrade.
     pub(crate) stamp: Option<Timestamp>,
-    spooled: Option<oneshot::Sender<()>>,
+    custody: Option<mpsc::Sender<Custody>>,
 }
 
 impl Requester {
     pub(crate) fn new(reply: oneshot::Sender<Bytes>) -> Self {
-        Self { reply, has_left: Arc::default(), stamp: None, spooled: None }
+        Self { reply, has_left: Arc::default(), stamp: None, custody: None }
     }
 
     pub(crate) fn has_left(&self) -> bool {
         self.has_left.load(Ordering::Relaxed)
     }
 
-    /// Tells the connection that the payload is on the disk, so that it can free its own copy.
-    pub(crate) fn note_spooled(&mut self) {
-        if let Some(connection) = self.spooled.take() {
-            let _ = connection.send(());
+    pub(crate) fn tell(&self, custody: Custody) {
+        if let Some(connection) = &self.custody {
+            let _ = connection.try_send(custody);
         }
     }
 
@@ -118,14 +124,14 @@ pub(super) fn open(
 ) -> RawRequest {
     let payload = frames.pop().unwrap_or_default();
     let (sender, reply) = oneshot::channel();
-    let (spooled_sender, spooled) = (payload.len() > SMALL_MESSAGE).then(oneshot::channel).unzip();
-    let requester = Requester { stamp, spooled: spooled_sender, ..Requester::new(sender) };
+    let (teller, custody) = (payload.len() > SMALL_MESSAGE).then(|| mpsc::channel(2)).unzip();
+    let requester = Requester { stamp, custody: teller, ..Requester::new(sender) };
     connection.open_request.replace(Some(OpenRequest {
         envelope: frames,
         payload: Some(payload.clone()),
         has_left: Arc::clone(&requester.has_left),
         reply,
-        spooled,
+        custody,
     }));
     RawRequest { payload, requester }
 }
@@ -145,8 +151,8 @@ async fn submit(
             biased;
             news = poll_fn(|context| poll_news(connection, context)) => match news {
                 News::Ended(reply) => return connection.answer(reply),
-                News::Spooled => {
-                    is_spooled = true;
+                News::Taken(custody) => {
+                    is_spooled = custody == Custody::Disk;
                     reader.release();
                 }
             },
@@ -165,18 +171,16 @@ fn poll_news(connection: &Connection, context: &mut Context<'_>) -> Poll<News> {
     if let Poll::Ready(reply) = Pin::new(&mut open.reply).poll(context) {
         return Poll::Ready(News::Ended(reply.ok()));
     }
-    let Some(spooled) = &mut open.spooled else { return Poll::Pending };
-    let Poll::Ready(told) = Pin::new(spooled).poll(context) else { return Poll::Pending };
-    open.spooled = None;
-    if told.is_err() {
-        return Poll::Pending;
+    let told = open.custody.as_mut().map(|custody| custody.poll_recv(context));
+    let Some(Poll::Ready(Some(custody))) = told else { return Poll::Pending };
+    if custody == Custody::Disk {
+        open.payload = None;
+        // The envelope shares its buffer with the payload.
+        for frame in &mut open.envelope {
+            *frame = Bytes::copy_from_slice(frame);
+        }
     }
-    open.payload = None;
-    // The envelope shares its buffer with the payload.
-    for frame in &mut open.envelope {
-        *frame = Bytes::copy_from_slice(frame);
-    }
-    Poll::Ready(News::Spooled)
+    Poll::Ready(News::Taken(custody))
 }
 
 async fn write_reply(connection: &Connection) -> Result<(), Fault> {

@@ -11,6 +11,7 @@ use anyhow::{Result, anyhow};
 use saltern_common::Map;
 use saltern_config::Config;
 use saltern_store::disk;
+use tokio::sync::mpsc;
 use tokio::task::{LocalSet, spawn_local};
 use tokio::time::timeout;
 
@@ -20,7 +21,7 @@ use wiring::Master;
 use crate::events::sockets;
 use crate::keys::identity;
 use crate::metrics::Metrics;
-use crate::net::Listeners;
+use crate::net::{Dial, Listeners};
 use crate::periodic::health;
 use crate::shared::{ConfigSource, LiveConfig};
 use crate::sys::dirs::hosts_dir;
@@ -44,6 +45,11 @@ pub struct Options {
 
 /// Runs the master until it is told to stop. [`signals::block`] must have been called.
 pub fn run(options: Options) -> Result<()> {
+    run_with_dials(options, mpsc::channel(1).1)
+}
+
+/// Runs the master, which also serves the connections in memory that `dials` brings.
+pub fn run_with_dials(options: Options, dials: mpsc::Receiver<Dial>) -> Result<()> {
     let signals = signals::spawn_thread()?;
     let mut arrival = Arrival::find()?;
     let from_systemd = if arrival.is_some() { Vec::new() } else { os::inherited_sockets()? };
@@ -58,7 +64,7 @@ pub fn run(options: Options) -> Result<()> {
                 resources::acquire(&source, options.last_good, &Listeners::inherit(from_systemd)?)?
             }
         };
-        run_hub_thread(source, first, resources, signals, &mut arrival)
+        run_hub_thread(source, first, resources, signals, dials, &mut arrival)
     }));
     let result = attempt.unwrap_or_else(|_| Err(anyhow!("the master panicked")));
     if let (Some(arrival), Err(error)) = (&arrival, &result) {
@@ -74,6 +80,7 @@ fn run_hub_thread(
     first: reload::FirstGeneration,
     resources: Resources,
     signals: Signals,
+    dials: mpsc::Receiver<Dial>,
     arrival: &mut Option<Arrival>,
 ) -> Result<()> {
     let live = LiveConfig::new(first.running);
@@ -87,7 +94,8 @@ fn run_hub_thread(
         let stop = signals.stop.clone();
         let master =
             Master::assemble(source, live.clone(), metrics.clone(), stop, resources).await?;
-        serve(master, signals, reload::LastReload::new(first.report), &first.seen, arrival).await
+        serve(master, signals, dials, reload::LastReload::new(first.report), &first.seen, arrival)
+            .await
     });
     let served = runtime.block_on(turns::timed(everything, |turn| metrics.turn_ended(&turn)));
     drop(tasks);
@@ -103,6 +111,7 @@ fn run_hub_thread(
 async fn serve(
     mut master: Master,
     signals: Signals,
+    dials: mpsc::Receiver<Dial>,
     last_reload: reload::LastReload,
     seen: &reload::FilesSeen,
     arrival: &mut Option<Arrival>,
@@ -130,6 +139,7 @@ async fn serve(
         master.hub.wait_for_engines().await;
     }
     master.hub.enqueue_leftovers();
+    spawn_local(master.parts.network.clone().accept_in_memory(dials));
     let tasks = master.tasks.clone();
     let mut hub = master.open(signals, binary, last_reload, seen)?;
 

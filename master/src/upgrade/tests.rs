@@ -74,7 +74,9 @@ fn each_part_packs_again_all_that_it_has_unpacked() {
         let workers = workers_of(&[]);
         let rollouts = Rollouts::new(live, Metrics::new(), &store, bus, jobs, workers, members);
         rollouts.unpack(sample().rollouts);
-        assert_keeps(&untyped(&sample().rollouts), &untyped(&rollouts.pack()), "rollouts");
+        let (packed, is_unsaved) = rollouts.pack();
+        assert_keeps(&untyped(&sample().rollouts.0), &untyped(&packed), "rollouts");
+        assert!(is_unsaved, "a release that keeps them in a file must write that again");
 
         let rotator = KeyRotator::unpack(&store, sample().keys.unwrap(), sample().serial);
         assert_keeps(&untyped(&sample().keys), &untyped(&rotator.pack()), "keys");
@@ -94,7 +96,7 @@ fn each_connection_goes_on_where_it_was() {
             let connection = Connection::unpack(socket, read_state, &unwritten).unwrap();
 
             let mut pieces = Pieces::default();
-            let after = connection.pack(&mut pieces, |_| None);
+            let after = connection.pack(&mut pieces, |_| None).unwrap();
             assert_eq!(untyped(&after.read_state), before);
             assert_eq!(pieces.into_vec(), unwritten);
         }
