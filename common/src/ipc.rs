@@ -236,6 +236,8 @@ pub struct Request {
     pub payload: Bytes,
     /// The file that holds the payload in its place, if the master had no memory to spare.
     pub spooled: Option<PathBuf>,
+    /// The size of the payload, wherever it is.
+    pub size: usize,
     /// What the plug-in host has said so far, by the topic of the [`Question`].
     pub answers: BTreeMap<String, Answer>,
 }

@@ -103,6 +103,18 @@ pub fn encode_maps(entries: &[(&str, &Map)]) -> Vec<u8> {
     out.into_vec()
 }
 
+/// Encodes those of these entries that the map has, without copying them.
+pub fn encode_picked(map: &Map, keys: &[&str]) -> Vec<u8> {
+    let picked: Vec<_> = keys.iter().filter_map(|key| map.get_key_value(*key)).collect();
+    let mut out = ByteBuf::new();
+    let _ = encode::write_map_len(&mut out, picked.len() as u32);
+    for (key, value) in picked {
+        write(&mut out, key);
+        write(&mut out, value);
+    }
+    out.into_vec()
+}
+
 fn write(out: &mut ByteBuf, value: &Value) {
     // A `ByteBuf` cannot fail, and no input is long enough to overflow a length.
     match value {
@@ -302,6 +314,7 @@ mod tests {
         };
         let decoded = decode_map(&encode_map(&map)).unwrap();
         assert!(decoded.iter().eq(map.iter()));
+        assert_eq!(encode_picked(&map, &["a", "no", "z"]), encode_map(&map.pick(&["a", "z"])));
         assert_eq!(encode_maps(&[("of", &map)]), encode_map(&map! { "of" => map }));
     }
 

@@ -5,6 +5,7 @@
 
 mod error;
 mod jinja;
+mod parse_cache;
 mod pillar;
 mod reaction;
 mod sls;

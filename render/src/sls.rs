@@ -4,9 +4,9 @@ use saltern_common::{Map, Value, map, python, text};
 use saltern_config::Config;
 use saltern_config::yaml::{self, SharedDocument};
 
-use crate::FileSource;
 use crate::error::{Error, Result, unsupported};
 use crate::jinja::{self, Budget, Whitespace};
+use crate::{FileSource, parse_cache};
 
 /// Salt's renderers read these settings, and ours do not.
 const UNSUPPORTED_SETTINGS: [&str; 3] =
@@ -93,7 +93,7 @@ impl Renderer<'_> {
 
         let parsed = match pipeline.format {
             Format::Json => parse_json(without_shebang(&rendered)).map(SharedDocument::from),
-            Format::Yaml => yaml::parse_shared(&rendered).map_err(from_yaml_error),
+            Format::Yaml => parse_cache::parse_yaml(&rendered).map_err(from_yaml_error),
         };
         let note = if rendered == source { "" } else { " (the line is that of the rendered text)" };
         let document = parsed.map_err(|error| {

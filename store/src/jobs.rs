@@ -67,7 +67,7 @@ impl JobCache {
         if let Some(outputter) = load.get("out") {
             add("out.p", &msgpack::encode(outputter))?;
         }
-        add("return.p", &msgpack::encode_map(&load.pick(&["return", "retcode", "success"])))?;
+        add("return.p", &msgpack::encode_picked(load, &["return", "retcode", "success"]))?;
         Ok(())
     }
 

@@ -228,7 +228,7 @@ fn a_rollouts_step_that_is_yet_to_be_announced_reaches_the_returner_across_an_up
     for worker in master.workers() {
         signal(worker, Signal::SIGKILL);
     }
-    wait_until("the rollouts to wait", || master.status().queued["general"] > 0);
+    wait_until("the rollouts to wait", || master.status().queued["operators"] > 0);
     site.saltern(&["rollout", "pause", "app"]).ok();
     master.upgrade();
     wait_until("the returner", || site.read("returned").contains("saltern/rollout/app/paused"));

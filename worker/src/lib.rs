@@ -21,6 +21,7 @@ mod events;
 mod failed_states;
 mod files;
 mod fleet;
+mod heap;
 mod impact;
 mod launch;
 mod logins;

@@ -21,7 +21,7 @@ use zeromq::{DealerSocket, Socket, SocketOptions, SocketRecv, SocketSend};
 
 use crate::context::{Keys, Snapshot};
 use crate::fleet::Fleet;
-use crate::{dispatch, thread_group};
+use crate::{dispatch, heap, thread_group};
 
 /// What the receive loop shares with the threads that handle requests.
 #[derive(Default)]
@@ -144,6 +144,11 @@ impl Current {
         };
         let send = |part| _ = outgoing.send(ToMaster::Responses(part));
         thread_group::respond_in_parts(&batch, group.batch_time(), Instant::now, respond, send);
+
+        if batch.iter().any(|request| request.size >= heap::LARGE_REQUEST) {
+            drop(batch);
+            heap::trim();
+        }
     }
 }
 

@@ -49,13 +49,17 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
         return Ok(false.into());
     };
 
-    let mut fired = vec![context.pack(format!("salt/job/{jid}/ret/{}", caller.id), load.clone())];
-    fired.extend(failed_states::events(context, caller, &load));
+    let about_failures = failed_states::events(context, caller, &load);
+    let events = |context: &Context<'_>, load| {
+        let own = context.pack(format!("salt/job/{jid}/ret/{}", caller.id), load);
+        [vec![own], about_failures].concat()
+    };
     if jid.as_str() == NOT_KEPT {
-        context.effects.extend(fired.into_iter().map(Effect::Fire));
-        return Ok(Value::Nil);
+        let events = events(context, load);
+        context.effects.extend(events.into_iter().map(Effect::Fire));
+    } else {
+        announce_and_keep(context, &jid, &caller.id, load, events)?;
     }
-    announce_and_keep(context, &jid, &caller.id, &load, fired)?;
     Ok(Value::Nil)
 }
 
@@ -87,28 +91,31 @@ fn note_probe_answer(context: &mut Context<'_>, caller: &Caller, load: &Map) {
     });
 }
 
-/// Fires `events`, and puts the result of `minion` in the job caches.
+/// Puts the result of `minion` in the job caches, and fires the events that `events` makes of it.
+/// That is done last, so that a large result is never copied.
 pub(crate) fn announce_and_keep(
     context: &mut Context<'_>,
     jid: &Jid,
     minion: &MinionId,
-    load: &Map,
-    events: Vec<Bytes>,
+    load: Map,
+    events: impl FnOnce(&Context<'_>, Map) -> Vec<Bytes>,
 ) -> Result<()> {
     let plugins = &context.config.plugins;
     let is_recorded = context.config.job_cache
         && plugins.master_job_cache.is_some()
         && plugins.ext_job_cache.is_none();
-    // The events come first, so that whoever waits has the result even if the disk is full.
+    let record = is_recorded.then(|| msgpack::encode_maps(&[("load", &load)]).into());
+    let saved = context.config.job_cache.then(|| save(context, jid, minion, &load));
+
+    // The events fire in any case, so that whoever waits has the result even if the disk is full.
+    let events = events(context, load);
     context.effects.push(Effect::FireReturn {
         jid: jid.clone(),
         minion: minion.clone(),
         events,
-        record: is_recorded.then(|| msgpack::encode_map(&map! { "load" => load.clone() }).into()),
+        record,
     });
-
-    if context.config.job_cache {
-        let saved = save(context, jid, minion, load);
+    if let Some(saved) = saved {
         context.effects.push(Effect::Stored(saved.as_ref().err().map(ToString::to_string)));
         saved?;
     }

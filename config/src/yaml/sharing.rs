@@ -11,6 +11,7 @@ use saltern_common::{Map, Value};
 use super::{Error, Loader};
 
 /// A document, and what its aliases and merge keys share.
+#[derive(Clone)]
 pub struct SharedDocument {
     pub value: Value,
     /// An identity for each map, parents before their children. Identities count up from 0, and

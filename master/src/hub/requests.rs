@@ -29,8 +29,8 @@ pub(super) struct Pending {
     /// The depth of the event, if the request is to react to one.
     pub(super) reaction_depth: Option<u32>,
     pub(super) arrived: Instant,
-    /// The size of the request, if it is a return that the spool counts.
-    pub(super) large_return: Option<usize>,
+    /// Whether the request is a large return, which the spool counts.
+    pub(super) is_counted: bool,
     /// Whether the request is dropped if its sender hangs up while it waits.
     drop_if_abandoned: bool,
     /// This is set once the request has started something that must not be done twice.
@@ -43,9 +43,8 @@ impl Pending {
     }
 
     fn ticket(&self, in_order_for: Option<MinionId>) -> Ticket {
-        let ipc::Request { id, lane, payload, .. } = &self.request;
-        let size = self.large_return.unwrap_or(payload.len());
-        Ticket::new(*id, *lane, size, in_order_for, self.arrived)
+        let ipc::Request { id, lane, size, .. } = self.request;
+        Ticket::new(id, lane, size, in_order_for, self.arrived)
     }
 }
 
@@ -76,7 +75,8 @@ impl Hub {
             let mut pending =
                 self.admit(request, &Sorting::in_lane(Lane::Returns), None, Instant::now());
             pending.request.spooled = Some(path);
-            self.spool.admit(&mut pending, size);
+            pending.request.size = size;
+            self.spool.admit(&mut pending);
             self.queue(pending, None);
         }
     }
@@ -109,6 +109,7 @@ impl Hub {
             stamp,
             session_unknown: sorting.session_unknown,
             is_own: sorting.is_own,
+            size: payload.len(),
             payload,
             spooled: None,
             answers: BTreeMap::new(),
@@ -118,17 +119,16 @@ impl Hub {
             arrived: requester.stamp.and_then(|stamp| instant_of(stamp, now)).unwrap_or(now),
             requester,
             reaction_depth,
-            large_return: None,
+            is_counted: false,
             drop_if_abandoned: sorting.is_only_for_sender(),
             _guard: None,
         }
     }
 
     fn queue(&mut self, mut pending: Pending, in_order_for: Option<MinionId>) {
-        let size = pending.request.payload.len();
-        let is_large_return = pending.request.lane == Lane::Returns && size > SMALL_MESSAGE;
-        if is_large_return && pending.large_return.is_none() {
-            self.spool.admit(&mut pending, size);
+        let ipc::Request { lane, size, .. } = pending.request;
+        if lane == Lane::Returns && size > SMALL_MESSAGE && !pending.is_counted {
+            self.spool.admit(&mut pending);
         }
         self.pool.submit(pending.ticket(in_order_for));
         self.pending.insert(pending.request.id, pending);

@@ -96,8 +96,9 @@ impl Spool {
     }
 
     /// Counts a large return until it is released.
-    pub(super) fn admit(&mut self, pending: &mut Pending, size: usize) {
-        pending.large_return = Some(size);
+    pub(super) fn admit(&mut self, pending: &mut Pending) {
+        let size = pending.request.size;
+        pending.is_counted = true;
         if pending.request.spooled.is_some() {
             self.on_disk += size;
             return;
@@ -115,7 +116,10 @@ impl Spool {
     }
 
     pub(super) fn release(&mut self, pending: &mut Pending) {
-        let Some(size) = pending.large_return else { return };
+        if !pending.is_counted {
+            return;
+        }
+        let size = pending.request.size;
         self.waiting.remove(&pending.request.id);
         match pending.request.spooled.take() {
             Some(path) => {

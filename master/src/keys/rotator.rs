@@ -56,7 +56,7 @@ pub(crate) struct KeyRotator {
     accepted: AcceptedKeys,
     holders: Holders,
     is_ring_unsaved: bool,
-    /// Whether the keyring's file is to list the holders, because `state.db` does not have them yet.
+    /// Whether the keyring's file is to list the holders, because `state.db` lacks them.
     lists_holders: bool,
 }
 

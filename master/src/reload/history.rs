@@ -102,8 +102,8 @@ impl History {
         match self.write(loaded, config_dir, report.history_entry()) {
             Err(error) if error.is_full() => {
                 report.warnings.push(Problem::new(format!(
-                    "the disk of `cachedir` is full, so generation {} is not in the history yet, and \
-                    no rollback can return to it; free some room, or lower `keep_jobs_seconds`",
+                    "the disk of `cachedir` is full, so generation {} is not in the history yet, \
+                    and no rollback can return to it; free some room, or lower `keep_jobs_seconds`",
                     report.generation
                 )));
                 Ok(Some(report.history_entry()))

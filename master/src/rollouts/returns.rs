@@ -59,7 +59,7 @@ pub(super) fn lacks_function(answer: &Value) -> bool {
     answer.as_str().is_some_and(|text| text.contains("is not available"))
 }
 
-/// Returns what the function of a job returned. The worker has trimmed it, and packed it as msgpack.
+/// Returns what the function of a job returned, which the worker has trimmed and packed.
 pub(super) fn job_return(answer: &Value) -> Bytes {
     Bytes::copy_from_slice(answer.field("return").as_bytes().unwrap_or_default())
 }

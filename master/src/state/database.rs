@@ -150,7 +150,8 @@ impl Database {
             Ok((_, version)) if version > VERSION => Err(disk::Error::other(
                 path,
                 format!(
-                    "it has format version {version}, from a newer saltern; run that, or remove the file"
+                    "it has format version {version}, from a newer saltern; run that, or \
+                    remove the file"
                 ),
             )),
             Ok((connection, version)) => {

@@ -17,7 +17,7 @@ pub(crate) fn run() {
             ("a nodegroup", "nodegroups: {canaries: 'L@m2,m3'}", 2),
             ("a setting that reaches every pillar", "pillar_merge_lists: true", 0),
         ] {
-            site.write("etc/master.d/change.conf", change);
+            site.write("etc/master.d/edit.conf", change);
             let took = timed(|| {
                 let impact = site.json(&["reload", "--dry-run"])["impact"].take();
                 assert_eq!(impact["pillar"].as_object().unwrap().len(), changed);

@@ -97,7 +97,8 @@ pub(super) fn accept_with_data(site: &Site, minions: usize) {
 
 /// Makes a site for the contender, whose pillar and states are still small.
 pub(super) fn of(contender: Contender, settings: &str) -> Site {
-    let site = contender.site(settings);
+    let site = contender.site("");
+    site.write("etc/master.d/case.conf", settings);
     site.write("etc/master.d/metrics.conf", METRICS);
     site
 }

@@ -160,7 +160,8 @@ fn prefix(load: &Map) -> &str {
 
 fn under_prefix<'a>(load: &Map, paths: impl IntoIterator<Item = &'a String>) -> Value {
     let prefix = prefix(load);
-    paths.into_iter().filter(|path| path.starts_with(prefix)).collect()
+    // On some processors, comparing with an empty text costs more than copying the path.
+    paths.into_iter().filter(|path| prefix.is_empty() || path.starts_with(prefix)).collect()
 }
 
 fn digest(context: &Context<'_>, found: &FoundFile) -> Result<Value> {

@@ -60,7 +60,7 @@ impl Delivery {
             || self.back.iter().any(|minion| self.connection_for(held, minion).is_some())
     }
 
-    /// Returns the waits that can end now. A minion's jobs are never split, so they keep their order.
+    /// Returns the waits that can end now. A minion's jobs go together, and so keep their order.
     fn ready_waits(&mut self, is_chosen: impl Fn(&HeldJob) -> bool) -> Vec<(JobNumber, MinionId)> {
         let mut waits = Vec::new();
         let mut served = Vec::new();
