@@ -228,6 +228,8 @@ pub struct Request {
     /// The time from which the jid of any job that the request starts is made. It is unique, and
     /// stays the same when the request is repeated.
     pub stamp: Timestamp,
+    /// The epoch of the keys when the request arrived. A spooled one may outlast rotations.
+    pub epoch: u64,
     /// Whether the master lacks the session key with which to choose a lane, and wants an
     /// [`Effect::LearnSession`].
     pub session_unknown: bool,

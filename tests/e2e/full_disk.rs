@@ -14,8 +14,8 @@ struct SmallDisk<'a> {
 
 impl<'a> SmallDisk<'a> {
     fn mount(site: &'a Site) -> Self {
-        let script = "mkdir $ROOT/cache && mount -t tmpfs -o size=4m,mode=755 tmpfs $ROOT/cache \
-            && echo mounted && exec sleep 600";
+        let script = "mkdir $ROOT/cache && mount -t tmpfs -o size=4m,nr_inodes=300,mode=755 \
+            tmpfs $ROOT/cache && echo mounted && exec sleep 600";
         let mut command = Command::new("unshare");
         command.args(["--mount", "sh", "-c", &site.expand(script)]);
         let holder = Daemon::start(&mut command, &site.path("mount.out"));
@@ -91,10 +91,14 @@ fn serials_rise_and_a_deleted_key_is_shut_out_though_nothing_can_be_stored() {
     let disk = SmallDisk::mount(&site);
     let mut master = disk.start();
     master.minion("leaver");
+    // A second start puts the reservation of serials ahead of any clock.
+    master.daemon.end(Signal::SIGTERM);
+    master = disk.start();
     let mut last_serial = 0;
     for _ in 0..2 {
         master.daemon.end(Signal::SIGTERM);
         disk.fill();
+        disk.shell("while touch jobs/00/old/$((n += 1)); do :; done");
         master = disk.start();
         let mut jobs = master.minion("web1").subscribe("");
         let probe = block_on(jobs.socket.receive()).unwrap();

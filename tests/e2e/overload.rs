@@ -146,27 +146,22 @@ fn returns_wait_in_memory_if_they_cannot_be_spooled() {
 }
 
 #[test]
-fn spooled_returns_outlive_an_upgrade_and_a_crash() {
-    for is_crash in [false, true] {
-        let site = Site::new(SETTINGS);
-        let mut master = site.start_installed();
-        let stall = flood_with_returns(&site, &master, 12);
-        let spooled = || fs::read_dir(site.path("cache/saltern/spool")).map_or(0, Iterator::count);
-        wait_until("all but a few to be spooled", || spooled() >= 9);
-        if is_crash {
-            master.daemon.end(Signal::SIGKILL);
-            master = site.start();
-        } else {
-            master.upgrade();
-        }
+fn spooled_returns_hold_an_upgrade_back_and_outlive_a_crash() {
+    let site = Site::new(SETTINGS);
+    let mut master = site.start_installed();
+    let stall = flood_with_returns(&site, &master, 12);
+    let spooled = || fs::read_dir(site.path("cache/saltern/spool")).map_or(0, Iterator::count);
+    wait_until("all but a few to be spooled", || spooled() >= 9);
+    site.saltern(&["upgrade"]).exits(1).says("returns wait to be stored");
 
-        stall.end();
-        // A crash loses those in memory, and may have cut the last file short.
-        let expected = if is_crash { 8 } else { 12 };
-        wait_until("the returns to be stored", || stored_returns(&site, 0..12) >= expected);
-        wait_until("the spool to be empty", || spooled() == 0);
-        assert_eq!(master.status().storage_error, None);
-    }
+    master.daemon.end(Signal::SIGKILL);
+    stall.end();
+    site.write("cache/saltern/spool/1-1.v1", "This one was cut short.");
+    let master = site.start();
+    wait_until("the spool to be empty", || spooled() == 0);
+    assert_eq!(stored_returns(&site, 0..12), 9);
+    master.wait_for_log("a return that had waited is lost");
+    assert_eq!(master.metric(METRICS_PORT, "saltern_dropped_total{kind=\"return\"}"), 1.0);
 }
 
 #[test]

@@ -189,7 +189,7 @@ fn answer_sealed(
     envelope: Map,
     command: &mut &'static str,
 ) -> Result<Option<Value>> {
-    let (caller, load) = session::authenticate(context, &envelope)?;
+    let (caller, load) = session::authenticate(context, &envelope, request.epoch)?;
     drop(envelope);
     if request.session_unknown {
         context.effects.push(Effect::LearnSession {

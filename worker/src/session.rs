@@ -48,7 +48,12 @@ pub(crate) fn session_key(keys: &Keys, epoch: u64, id: &MinionId, pem: &str) -> 
 }
 
 /// Returns the caller and the load. The load has no `nonce` or `tok`, so no handler can leak them.
-pub(crate) fn authenticate(context: &Context<'_>, envelope: &Map) -> Result<(Caller, Map)> {
+/// `epoch` is that of the request's arrival.
+pub(crate) fn authenticate(
+    context: &Context<'_>,
+    envelope: &Map,
+    epoch: u64,
+) -> Result<(Caller, Map)> {
     let id = MinionId::parse(envelope.text("id").unwrap_or_default())?;
     let pem = context
         .key_store()
@@ -56,7 +61,7 @@ pub(crate) fn authenticate(context: &Context<'_>, envelope: &Map) -> Result<(Cal
         .with_context(|| format!("the key of {id} is not accepted"))?;
 
     let sealed = envelope.field("load").as_bytes().unwrap_or_default();
-    let (session, mut load) = context.keys.sessions.open(context.keys, &id, &pem, sealed)?;
+    let (session, mut load) = context.keys.sessions.open(context.keys, epoch, &id, &pem, sealed)?;
     if let Some(ttl) = context.config.request_server_ttl.unless_zero() {
         let age =
             load.field("ts").as_int().map(|sent: i64| context.stamp.as_second().abs_diff(sent));
@@ -89,6 +94,7 @@ impl SessionCache {
     fn open(
         &self,
         keys: &Keys,
+        epoch: u64,
         id: &MinionId,
         pem: &str,
         sealed: &[u8],
@@ -99,7 +105,7 @@ impl SessionCache {
         let (session, packed, proven_token) = match opened {
             Some((packed, known)) => (known.session, packed, Some(known.token)),
             None => {
-                let (session, packed) = derive_and_open(keys, id, pem, sealed)?;
+                let (session, packed) = derive_and_open(keys, epoch, id, pem, sealed)?;
                 (session, packed, None)
             }
         };
@@ -114,7 +120,10 @@ impl SessionCache {
                 PublicKey::parse(pem)?.verifies_x931(b"salt", token),
                 "the token of {id} is wrong"
             );
-            self.0.insert(holder, ProvenSession { session: session.clone(), token: digest });
+            // The session of a request that has waited long may be too old for any other.
+            if epoch == keys.epoch {
+                self.0.insert(holder, ProvenSession { session: session.clone(), token: digest });
+            }
         }
         Ok((session, load))
     }
@@ -123,11 +132,12 @@ impl SessionCache {
 /// The session before the last rotation still counts, so a rotation turns no return away.
 fn derive_and_open(
     keys: &Keys,
+    at_arrival: u64,
     id: &MinionId,
     pem: &str,
     sealed: &[u8],
 ) -> Result<(SealingKey, Vec<u8>)> {
-    for epoch in [keys.epoch, keys.epoch.wrapping_sub(1)] {
+    for epoch in [at_arrival, at_arrival.wrapping_sub(1), keys.epoch] {
         let session = session_key(keys, epoch, id, pem)?;
         if let Ok(packed) = session.open("", sealed) {
             return Ok((session, packed));
@@ -188,8 +198,14 @@ mod tests {
             let load = map! { "id" => claims, "tok" => signer.sign_x931(b"salt").unwrap() };
             let session = session_key(&keys, epoch, &id, &own_pem).unwrap();
             let sealed = session.seal("", &msgpack::encode_map(&load)).unwrap();
-            keys.sessions.open(&keys, &id, on_file, &sealed).is_ok()
+            keys.sessions.open(&keys, keys.epoch, &id, on_file, &sealed).is_ok()
         };
+        let load = map! { "id" => "web", "tok" => own.sign_x931(b"salt").unwrap() };
+        let session = session_key(&keys, 3, &id, &own_pem).unwrap();
+        let spooled = session.seal("", &msgpack::encode_map(&load)).unwrap();
+        assert!(keys.sessions.open(&keys, 3, &id, &own_pem, &spooled).is_ok());
+        assert!(keys.sessions.open(&keys, 5, &id, &own_pem, &spooled).is_err());
+
         for epoch in [5, 4, 5] {
             assert!(admits(&own_pem, epoch, &own, "web"));
             assert!(!admits(&other_pem, epoch, &own, "web"), "its key was replaced");

@@ -15,9 +15,9 @@ use super::Hub;
 use crate::net::{RawRequest, Requester};
 
 /// The part of each second of waiting in which a job may start. In the first second, all before
-/// the end is safe.
+/// its end is safe. A second try reaches the master up to 0.3 s into its own timeout.
 const SAFE_FROM: Duration = Duration::from_millis(400);
-const SAFE_UNTIL: Duration = Duration::from_millis(800);
+const SAFE_UNTIL: Duration = Duration::from_millis(600);
 /// Stock `salt` looks its job up in `master_job_cache` as soon as it has the reply. So the job
 /// waits for its record, but no longer than this.
 pub(super) const RECORD_DEADLINE: Duration = Duration::from_secs(4);
@@ -89,9 +89,7 @@ mod tests {
     #[test]
     fn no_job_starts_near_a_whole_second_of_waiting() {
         let wait = |millis| wait_until_safe(Duration::from_millis(millis)).as_millis();
-        assert_eq!(
-            [0, 799, 800, 1000, 1400, 4799, 4990, 5010].map(wait),
-            [0, 0, 600, 400, 0, 0, 410, 390]
-        );
+        assert_eq!([0, 599, 600, 1000].map(wait), [0, 0, 800, 400]);
+        assert_eq!([1400, 4599, 4750, 5010].map(wait), [0, 0, 650, 390]);
     }
 }

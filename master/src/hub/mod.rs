@@ -208,9 +208,7 @@ impl Hub {
             HubCommand::WithdrawOffer => self.withdraw_offer(),
             HubCommand::Commit(commit, reply) => self.commit(commit, reply, now),
             HubCommand::RestartWorkers(reply) => self.restart_workers(reply),
-            HubCommand::Upgrade(plan, failure) => {
-                self.upgrade = Some(PendingUpgrade { plan, failure, requested: now });
-            }
+            HubCommand::Upgrade(plan, failure) => self.begin_upgrade(plan, failure, now),
             HubCommand::Status(reply) => {
                 let _ = reply.send(self.status(now));
             }

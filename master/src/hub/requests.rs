@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -69,13 +70,15 @@ impl Hub {
     /// Takes up the returns that the master before this one had spooled.
     pub(crate) fn enqueue_leftovers(&mut self) {
         let leftovers = self.spool.leftovers().inspect_err(|error| log::error!("{error}"));
-        for Leftover { path, stamp, size } in leftovers.unwrap_or_default() {
+        for Leftover { path, stamp, epoch, size } in leftovers.unwrap_or_default() {
             let mut request = RawRequest { payload: Bytes::new(), requester: Requester::nobody() };
             request.requester.stamp = Some(stamp);
+            request.requester.has_left.store(true, Ordering::Relaxed);
             let mut pending =
                 self.admit(request, &Sorting::in_lane(Lane::Returns), None, Instant::now());
             pending.request.spooled = Some(path);
             pending.request.size = size;
+            pending.request.epoch = epoch;
             self.spool.admit(&mut pending);
             self.queue(pending, None);
         }
@@ -107,6 +110,7 @@ impl Hub {
             id: self.last_request,
             lane: sorting.lane,
             stamp,
+            epoch: self.keys.epoch,
             session_unknown: sorting.session_unknown,
             is_own: sorting.is_own,
             size: payload.len(),
@@ -200,8 +204,12 @@ impl Hub {
         let Some(pending) = self.remove_pending(id) else { return };
         let Response { reply, effects, command, .. } = response;
         let is_unstored = effects.iter().any(|effect| matches!(effect, Effect::Stored(Some(_))));
-        if is_unstored {
+        let is_refused = pending.is_counted && command != "_return" && pending.requester.has_left();
+        if is_unstored || is_refused {
             self.parts.metrics.dropped("return").inc();
+        }
+        if is_refused && self.parts.metrics.may_log("refused return") {
+            log::warn!("a return that had waited is lost: it is damaged, or its key has gone");
         }
         let bytes = reply.map(|reply| self.reply_budget.charge(pending.request.lane, reply));
         let reply = self.apply_effects(effects, bytes, pending.reaction_depth);

@@ -2,7 +2,8 @@
 //!
 //! A minion discards its result after about 15 seconds, so it cannot be made to wait. Its return is
 //! taken into memory, and moved from there to the disk for as long as memory holds more than a few.
-//! Each file holds one request as it came, still sealed, and is named for the time of its arrival.
+//! Each file holds one request as it came, still sealed, and is named for the time of its arrival
+//! and the epoch of that time.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -61,6 +62,7 @@ pub(crate) struct Written {
 pub(super) struct Leftover {
     pub(super) path: PathBuf,
     pub(super) stamp: Timestamp,
+    pub(super) epoch: u64,
     pub(super) size: usize,
 }
 
@@ -130,8 +132,9 @@ impl Spool {
         }
     }
 
+    /// The next binary may be of a release that never looks at the spool, so that must be empty.
     pub(super) fn can_hand_over(&self) -> bool {
-        self.in_memory <= HAND_OVER_BYTES
+        self.on_disk == 0 && self.next_write.is_some() && self.in_memory <= HAND_OVER_BYTES
     }
 
     fn remove(&self, path: PathBuf) {
@@ -141,10 +144,14 @@ impl Spool {
     /// Lists what is on the disk, oldest first. This waits for the disk, so it is for the start.
     pub(super) fn leftovers(&self) -> disk::Result<Vec<Leftover>> {
         let describe = |name: &String| {
-            let stamp =
-                Timestamp::from_microsecond(name.strip_suffix(SUFFIX)?.parse().ok()?).ok()?;
+            let (micros, epoch) = name.strip_suffix(SUFFIX)?.split_once('-')?;
             let path = self.dir.join(name);
-            Some(Leftover { size: path.metadata().ok()?.len() as usize, path, stamp })
+            Some(Leftover {
+                stamp: Timestamp::from_microsecond(micros.parse().ok()?).ok()?,
+                epoch: epoch.parse().ok()?,
+                size: path.metadata().ok()?.len() as usize,
+                path,
+            })
         };
         let mut leftovers: Vec<_> = disk::list(&self.dir)?.iter().filter_map(describe).collect();
         leftovers.sort_by_key(|leftover| leftover.stamp);
@@ -163,7 +170,8 @@ impl Hub {
             && let Some(pending) = spool.waiting.pop_last().and_then(|id| self.pending.get(&id))
         {
             let request = &pending.request;
-            let path = spool.dir.join(format!("{}{SUFFIX}", request.stamp.as_microsecond()));
+            let name = format!("{}-{}{SUFFIX}", request.stamp.as_microsecond(), request.epoch);
+            let path = spool.dir.join(name);
             spool.next_write = None;
             let _ = spool.chores.send(Chore::Write(request.id, path, request.payload.clone()));
         }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use nix::sys::signal::Signal;
+use saltern_common::lock;
 use saltern_protocol::UpgradeReport;
 use tokio::sync::oneshot;
 
@@ -27,15 +28,30 @@ const STILL_AT_WORK: &str = "a wheel function, a peer's runner, a batch, a retur
     a change of keys is still at work, or many returns wait to be stored; try again";
 
 pub(super) struct PendingUpgrade {
-    pub(super) plan: Box<Plan>,
-    pub(super) failure: oneshot::Sender<anyhow::Error>,
-    pub(super) requested: Instant,
+    plan: Box<Plan>,
+    failure: oneshot::Sender<anyhow::Error>,
+    requested: Instant,
 }
 
 /// The upgrade cannot go ahead in this turn of the hub.
 struct NotYet;
 
 impl Hub {
+    pub(super) fn begin_upgrade(
+        &mut self,
+        plan: Box<Plan>,
+        failure: oneshot::Sender<anyhow::Error>,
+        now: Instant,
+    ) {
+        self.upgrade = Some(PendingUpgrade { plan, failure, requested: now });
+        let rotator = Arc::clone(&self.parts.rotator);
+        let guard = self.parts.gate.guard();
+        tokio::task::spawn_blocking(move || {
+            lock(&rotator).prepare_upgrade();
+            drop(guard);
+        });
+    }
+
     /// Returns only if no upgrade is pending, or if it has to wait or has failed.
     pub(super) fn try_upgrade(&mut self, now: Instant) {
         let Some(upgrade) = self.upgrade.take() else { return };

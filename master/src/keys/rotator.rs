@@ -26,6 +26,8 @@ const QUIET: Duration = Duration::from_secs(5);
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 /// Serials are reserved ahead, so publishing never waits for a disk. Minions do not mind the gaps.
 const SERIAL_BLOCK: u64 = 1 << 32;
+/// An upgrade goes ahead within this time, or not at all.
+const UPGRADE_TIME: Duration = Duration::from_secs(30);
 /// The hub takes many messages in one turn, so each holds only this many changes of keys.
 const CHANGES_AT_ONCE: usize = 16;
 
@@ -58,6 +60,8 @@ pub(crate) struct KeyRotator {
     is_ring_unsaved: bool,
     /// Whether the keyring's file is to list the holders, because `state.db` lacks them.
     lists_holders: bool,
+    /// When the latest upgrade was asked for.
+    upgrade_asked: Option<Instant>,
 }
 
 struct Deletions {
@@ -68,15 +72,15 @@ struct Deletions {
 impl KeyRotator {
     /// Opens the stored keyring, or makes one.
     pub(crate) fn open(config: &Config, store: &Store, master_pem: Secret) -> Result<Self> {
-        let (stored, _) = store.record::<v1::keyring::Keyring>(keyring::RECORD).get()?;
+        let record = store.record::<v1::keyring::Keyring>(keyring::RECORD);
+        let (stored, _) = record.get()?;
         let mut ring = match &stored {
             Some(stored) => stored.into(),
             None => Keyring::generate()?,
         };
-        // The clock keeps serials rising across a start that could not store its reservation.
-        let clock = Timestamp::now().as_microsecond().try_into().unwrap_or(0);
-        let serials =
-            Serials::after(stored.as_ref().map_or(0, |ring| ring.serials_reserved.max(clock)));
+        // Time keeps serials rising across starts that could not store their reservations.
+        let age = if stored.is_some() { record.age().as_micros() as u64 } else { 0 };
+        let serials = Serials::after(ring.serials_reserved.saturating_add(age));
         let listing = stored.filter(|ring| !ring.holders.is_empty() || !ring.missing.is_empty());
         let holders = match &listing {
             Some(listing) => Holders::listed_in(listing, store),
@@ -93,10 +97,12 @@ impl KeyRotator {
             rotator.rotate()?;
         }
         rotator.reserve_serials();
-        match rotator.save() {
+        match rotator.save_ring() {
             Err(PutError::Disk(error)) if error.is_full() => {}
             saved => saved?,
         }
+        // If the holders cannot be stored now, `watch` keeps trying, and reports the error.
+        let _ = rotator.save();
         Ok(rotator)
     }
 
@@ -127,7 +133,17 @@ impl KeyRotator {
             holders,
             is_ring_unsaved: false,
             lists_holders: false,
+            upgrade_asked: None,
         }
+    }
+
+    /// The next binary may be of a release that looks for the holders in the keyring's file alone.
+    pub(crate) fn prepare_upgrade(&mut self) {
+        self.upgrade_asked = Some(Instant::now());
+        self.lists_holders = true;
+        self.is_ring_unsaved = true;
+        // A full disk must not stop an upgrade, and `watch` reports the error.
+        let _ = self.save_ring();
     }
 
     pub(crate) fn pack(&self) -> v1::Keys {
@@ -198,7 +214,9 @@ impl KeyRotator {
     fn save(&mut self) -> Result<(), PutError> {
         self.save_ring()?;
         self.holders.save()?;
-        if std::mem::take(&mut self.lists_holders) {
+        let may_upgrade = self.upgrade_asked.is_some_and(|asked| asked.elapsed() < UPGRADE_TIME);
+        if self.lists_holders && !may_upgrade {
+            self.lists_holders = false;
             self.is_ring_unsaved = true;
             self.save_ring()?;
         }
@@ -239,6 +257,7 @@ impl KeyRotator {
 
         let has_holders = !self.holders.is_empty();
         self.is_ring_unsaved |= is_new_directory || has_holders != self.ring.has_holders;
+        self.is_ring_unsaved |= self.lists_holders && !findings.changes.is_empty();
         self.ring.directory = Some(seen.directory);
         self.ring.has_holders = has_holders;
 

@@ -56,7 +56,6 @@ impl Connection {
             descriptor,
             read_state: wire::ReadState::from(&*self.read_state.borrow()),
             unwritten: self.unwritten().into_iter().map(|piece| pieces.add(piece)).collect(),
-            // The next binary finds a spooled request on the disk, and its sender asks again.
             request: request.as_ref().and_then(|open| {
                 let frames = open.envelope.iter().chain([open.payload.as_ref()?]).cloned();
                 Some(wire::OpenRequest(frames.collect(), stamp_of(&open.has_left)))

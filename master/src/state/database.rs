@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, params};
 use saltern_common::lock;
 use saltern_store::disk::{self, At, PRIVATE_DIR, PRIVATE_FILE};
@@ -141,6 +142,8 @@ impl Database {
 
         let connect = || {
             let connection = Connection::open(path)?;
+            // The log is kept, since a disk that has no inodes left could not make it again.
+            connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
             connection.execute_batch(SETTINGS)?;
             let version: u32 =
                 connection.pragma_query_value(None, "user_version", |row| row.get(0))?;

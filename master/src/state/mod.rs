@@ -15,6 +15,7 @@ use std::collections::HashMap;
 use std::marker::PhantomData;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use saltern_common::lock;
 use saltern_config::Config;
@@ -114,6 +115,12 @@ impl<T: Serialize + DeserializeOwned> Record<T> {
     pub(crate) fn get(&self) -> anyhow::Result<(Option<T>, Revision)> {
         let revision = lock(&self.revision);
         Ok((file::read(&self.path, self.kind)?, *revision))
+    }
+
+    /// Returns how long ago the record was written, or zero if that is not known.
+    pub(crate) fn age(&self) -> Duration {
+        let written = self.path.metadata().and_then(|file| file.modified()).ok();
+        written.and_then(|written| written.elapsed().ok()).unwrap_or_default()
     }
 
     /// Returns the value if it can be read, and changes nothing if it cannot.
