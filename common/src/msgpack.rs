@@ -9,6 +9,8 @@ pub const MAX_DEPTH: usize = 200;
 /// The most values in one message. One byte of input can cost 32 in memory, so a limit on bytes
 /// alone is too weak.
 pub const MAX_VALUES: usize = 2_000_000;
+/// A declared length proves nothing, so a larger map grows as its entries arrive.
+const TRUSTED_LENGTH: usize = 64;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -180,7 +182,6 @@ impl<'a> Reader<'a> {
         if depth > MAX_DEPTH {
             return Err(Error::TooDeep);
         }
-        // Collections grow as their items arrive: a declared length proves nothing.
         Ok(match self.token()? {
             Token::Scalar(value) => value,
             Token::Raw(raw) => Value::from_raw(raw),
@@ -188,11 +189,13 @@ impl<'a> Reader<'a> {
             Token::List(len) => {
                 Value::List((0..len).map(|_| self.value(depth + 1)).collect::<Result<_, _>>()?)
             }
-            Token::Map(len) => Value::Map(
-                (0..len)
-                    .map(|_| Ok((self.key(depth + 1)?, self.value(depth + 1)?)))
-                    .collect::<Result<_, _>>()?,
-            ),
+            Token::Map(len) => {
+                let mut map = Map::with_capacity(len.min(TRUSTED_LENGTH));
+                for _ in 0..len {
+                    map.insert(self.key(depth + 1)?, self.value(depth + 1)?);
+                }
+                map.into()
+            }
         })
     }
 

@@ -141,6 +141,10 @@ impl Value {
 }
 
 impl Map {
+    pub(crate) fn with_capacity(capacity: usize) -> Self {
+        Self(Box::new(IndexMap::with_capacity(capacity)))
+    }
+
     pub fn new() -> Self {
         Self::default()
     }

@@ -71,7 +71,7 @@ fn a_master_starts_and_reloads_on_a_full_disk_and_a_shorter_lifetime_of_jobs_fre
     disk.saltern(&["members"]).ok().says("rack=7");
     disk.saltern(&["status"]).says("lower `keep_jobs_seconds` and reload");
     disk.saltern(&["run", "web1", "test.ping"]).exits(1).says("No space left");
-    disk.saltern(&["member", "tag", "web1", "row=2"]).exits(1).says("disk is full");
+    wait_until("the probes", || disk.shell("ls health").out.contains("ready"));
 
     site.configure("keep_jobs_seconds: 1800");
     disk.saltern(&["reload"]).ok().says("applied").says("is not in the history yet");
@@ -79,7 +79,27 @@ fn a_master_starts_and_reloads_on_a_full_disk_and_a_shorter_lifetime_of_jobs_fre
     wait_until("the late record", || {
         disk.saltern(&["config", "history", "--json"]).json()["generations"][1]["generation"] == 3
     });
-    disk.saltern(&["member", "tag", "web1", "row=2"]).ok();
+}
+
+#[test]
+fn small_changes_are_stored_on_a_full_disk_for_as_long_as_they_come() {
+    if !has(&["root", "unshare", "nsenter"]) {
+        return;
+    }
+    let site = Site::new("");
+    let disk = SmallDisk::mount(&site);
+    let mut master = disk.start();
+    master.minion("web1");
+    disk.saltern(&["member", "tag", "web1", "row=0"]).ok();
+    disk.fill();
+    // These take more pages of the log than it has.
+    for row in 1..=100 {
+        disk.saltern(&["member", "tag", "web1", &format!("row={row}")]).ok();
+    }
+    master.daemon.end(Signal::SIGKILL);
+
+    let _master = disk.start();
+    disk.saltern(&["members"]).ok().says("row=100");
 }
 
 #[test]

@@ -101,7 +101,9 @@ fn print_impact(impact: &Impact, output: &Output) {
         minions_by_keys.entry(keys).or_default().push(id);
     }
     for (keys, ids) in minions_by_keys {
-        print_minions(&format!("pillar changes in {}", keys.join(", ")), &ids, output);
+        let has_errors = keys.iter().any(|key| key == "_errors");
+        let warning = if has_errors { " (it fails to compile, before or after)" } else { "" };
+        print_minions(&format!("pillar changes in {}{warning}", keys.join(", ")), &ids, output);
     }
 
     print_minions("pillar may change, since Python compiles it", &impact.python, output);

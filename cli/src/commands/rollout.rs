@@ -117,7 +117,7 @@ fn list(control: &mut Control, output: &Output) -> Result<bool> {
         output.line(headline(status));
     }
     if list.rollouts.is_empty() {
-        output.line("There is nothing in `saltern.services`.");
+        output.line("There is nothing in `saltern.services`, and no `rollout run` is on record.");
     }
     output.document(&list);
     Ok(true)

@@ -90,7 +90,7 @@ fn print_faults(status: &Status, output: &Output) {
         row(output, "keys", paint(BAD, format!("no minion is served: {error}")));
     }
     if status.cache_full {
-        let text = "full: no job can start, and no return, leave or tag is stored; \
+        let text = "full: no job can start, and no return is stored; \
             free some room, or lower `keep_jobs_seconds` and reload";
         row(output, "cache disk", paint(BAD, text));
     }
@@ -99,7 +99,11 @@ fn print_faults(status: &Status, output: &Output) {
         row(output, "job cache", paint(BAD, text));
     }
     for path in &status.set_aside {
-        row(output, "damaged", paint(BAD, format!("{} was set aside", path.display())));
+        let text = format!(
+            "{} was set aside; the log says what was lost; remove it to clear this row",
+            path.display()
+        );
+        row(output, "damaged", paint(BAD, text));
     }
     if status.events_dropped > 0 {
         let text = format!("{} were missed by readers that fell behind", status.events_dropped);

@@ -43,7 +43,9 @@ impl Connected<'_> {
                 Some(highstate::run(&mut self.channel, &mut self.files, self.minion.number).await?)
             }
             "test.sleep" => {
-                sleep(Duration::from_secs(argument.as_int::<u16>().unwrap_or(0).into())).await;
+                let seconds = python::str(argument).parse().unwrap_or(f64::NAN);
+                let Ok(pause) = Duration::try_from_secs_f64(seconds) else { return Ok(None) };
+                sleep(pause).await;
                 Some(true.into())
             }
             "test.rand_str" => {

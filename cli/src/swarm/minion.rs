@@ -81,7 +81,9 @@ impl SimulatedMinion {
             tokio::select! {
                 biased;
                 () = stop.cancelled() => break,
-                frame = jobs.socket.receive() => connected.handle_jobs(&mut jobs, frame?.into()).await?,
+                frame = jobs.socket.receive() => {
+                    connected.handle_jobs(&mut jobs, frame?.into()).await?;
+                }
                 () = self.next_request_is_due() => connected.make_request(round).await?,
             }
         }
@@ -136,7 +138,9 @@ impl Connected<'_> {
                 tokio::select! {
                     biased;
                     result = &mut running => break result?,
-                    frame = jobs.socket.receive(), if frames.len() < MAX_WAITING_JOBS => frames.push_back(frame?.into()),
+                    frame = jobs.socket.receive(), if frames.len() < MAX_WAITING_JOBS => {
+                        frames.push_back(frame?.into());
+                    }
                 }
             }
         }

@@ -9,10 +9,11 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use saltern_protocol::{Outcome, WorkerState};
 
-use super::commands::{Handlers, Result};
+use super::commands::{Handlers, Result, run_blocking};
 use crate::hub::HubStatus;
 use crate::metrics::Label;
 use crate::shared::CommandError;
+use crate::sys::dirs::is_full;
 use crate::sys::logging;
 
 impl Handlers {
@@ -20,6 +21,11 @@ impl Handlers {
         let hub = self.hub.status().await?;
         let mut registry = Registry::with_prefix("saltern");
         self.register_gauges(&mut registry, &hub);
+        let cachedir = self.live.running().config().cachedir.clone();
+        if let Ok(is_full) = run_blocking(&self.threads.cache, move || is_full(&cachedir)).await {
+            let gauge = ConstGauge::new(i64::from(is_full));
+            registry.register("cache_full", "1 if the disk of cachedir is full", gauge);
+        }
         self.metrics.register(&mut registry);
         let dropped_lines = ConstCounter::new(logging::dropped_lines());
         registry.register(

@@ -78,7 +78,10 @@ impl Hub {
         };
         self.run_until(Some(FLUSH_DEADLINE), is_flushed).await;
         if let Ok(Err(error)) = timeout(FLUSH_DEADLINE, self.parts.members.save()).await {
-            log::error!("cannot store the members: {error:#}");
+            log::error!("the latest leaves, tags and queued jobs are lost: {error:#}");
+        }
+        if let Ok(Err(error)) = timeout(FLUSH_DEADLINE, self.parts.rollouts.save()).await {
+            log::error!("the latest pauses and aborts of rollouts are lost: {error:#}");
         }
 
         self.processes.kill_all();

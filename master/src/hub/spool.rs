@@ -30,7 +30,7 @@ use crate::sys::dirs::{free_bytes, private_dir};
 const SUFFIX: &str = ".v1";
 /// Returns are moved to the disk while those in memory take more than this.
 const USUAL_MEMORY_BYTES: usize = 16 << 20;
-/// If the disk is too slow even for that, returns take up to this much, or a quarter of the machine.
+/// If the disk is too slow even for that, returns take this much, or a quarter of the machine.
 const MOST_MEMORY_BYTES: usize = 1 << 30;
 /// An upgrade copies the returns in memory, so it waits while they take more than this.
 const HAND_OVER_BYTES: usize = 256 << 20;

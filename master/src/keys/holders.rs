@@ -71,6 +71,7 @@ impl Holders {
         ring.holders = self.present().cloned().collect();
         ring.digests = self.digests.iter().filter_map(known).collect();
         ring.missing = self.missing.clone();
+        ring.has_stored_holders = false;
     }
 
     pub(super) fn is_empty(&self) -> bool {

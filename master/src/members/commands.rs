@@ -75,9 +75,7 @@ impl Members {
         let allowed = objection.is_none() || matches!(request, LeaveRequest::Forced(_));
         if allowed && let LeaveRequest::IfAllowed(notice) | LeaveRequest::Forced(notice) = request {
             self.update(|table, now| table.leave(&id, notice, now));
-            self.save().await.map_err(|error| {
-                CommandError::NotStored(error.context("the leave holds, but is not stored"))
-            })?;
+            self.save().await.map_err(CommandError::not_stored)?;
         }
 
         let is_in_a_group = self.availability.borrow().is_in_a_group(&id);
@@ -92,7 +90,7 @@ impl Members {
     pub(crate) async fn cancel_leave(&self, id: &str) -> Result<MemberStatus> {
         let id = self.accepted(id).await?;
         self.update(|table, now| table.cancel_leave(&id, now));
-        self.save().await.map_err(CommandError::NotStored)?;
+        self.save().await.map_err(CommandError::not_stored)?;
         Ok(self.describe(&id))
     }
 
@@ -117,7 +115,7 @@ impl Members {
             )));
         }
         self.update(|table, now| table.set_tags(&id, tags, now));
-        self.save().await.map_err(CommandError::NotStored)?;
+        self.save().await.map_err(CommandError::not_stored)?;
         Ok(self.describe(&id))
     }
 

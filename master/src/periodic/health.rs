@@ -53,7 +53,12 @@ impl Heartbeat {
         for name in [STARTUP, READY] {
             let path = path(config, name);
             if !path.exists() {
-                Draft::new(&path, now.as_bytes(), SHARED_FILE)?.replace()?;
+                let draft = match Draft::new(&path, now.as_bytes(), SHARED_FILE) {
+                    // A master serves on a full disk, where an empty file still fits.
+                    Err(error) if error.is_full() => Draft::new(&path, b"", SHARED_FILE),
+                    draft => draft,
+                };
+                draft?.replace()?;
             }
         }
         Draft::new(&path(config, ALIVE), b"", SHARED_FILE)?.replace()?;

@@ -155,7 +155,7 @@ impl Rollouts {
         self.wake.notify_one();
 
         if let Err(error) = self.save().await {
-            return Err(CommandError::NotStored(error.context("it holds, but is not stored")));
+            return Err(CommandError::not_stored(error));
         }
         Ok(self.summarize(name).await?.into_status().await)
     }

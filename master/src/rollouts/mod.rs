@@ -231,7 +231,7 @@ impl Rollouts {
         self.wake.notify_one();
     }
 
-    async fn save(&self) -> Result<()> {
+    pub(crate) async fn save(&self) -> Result<()> {
         let saved = self.writer.save(self).await;
         self.save_error.replace(saved.as_ref().err().map(|error| format!("{error:#}")));
         saved

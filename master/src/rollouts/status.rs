@@ -91,16 +91,23 @@ impl Rollouts {
     fn add_members(&self, Summary { name, members, .. }: &mut Summary) -> usize {
         let state = self.state.borrow();
         let Some(rollout) = state.rollouts.get(name) else { return 0 };
-        let returns = state.jobs.get(name).map(|job| &job.returns);
+        let job = state.jobs.get(name);
+        let returns = job.map(|job| &job.returns);
+        let is_finished = job.is_some_and(|job| job.is_over) && !rollout.is_aborted();
         let last = members.last().map(|member| member.id.clone());
         let before = members.len();
         self.with_conditions(name, |conditions| {
             for (id, member) in rollout.members.after(last.as_ref()).take(SLICE) {
-                let state = member.state(conditions.see(id), rollout.members.has_checks);
+                // What a job has done or left out does not depend on who is connected now.
+                let state = match member.phase {
+                    Phase::Current if job.is_some() => MemberState::Current,
+                    Phase::Owed if is_finished => MemberState::Skipped,
+                    _ => member.state(conditions.see(id), rollout.members.has_checks),
+                };
                 members.push(MemberSummary {
                     id: id.clone(),
                     state,
-                    reason: self.reason_for(state, id, member),
+                    reason: self.reason_for(state, id, member, is_finished),
                     rank: member.rank(),
                     job_return: returns.and_then(|returns| returns.get(id).cloned()),
                     diffs: BTreeMap::new(),
@@ -165,7 +172,13 @@ impl Rollouts {
     }
 
     /// Says why a member is in this state.
-    fn reason_for(&self, state: MemberState, id: &MinionId, member: &Progress) -> String {
+    fn reason_for(
+        &self,
+        state: MemberState,
+        id: &MinionId,
+        member: &Progress,
+        is_finished: bool,
+    ) -> String {
         let is_up = self.members.is_up(id);
         match state {
             MemberState::Checking if !is_up => "it has yet to connect".into(),
@@ -175,6 +188,7 @@ impl Rollouts {
             MemberState::Skipped if member.untargeted_since.is_some() => {
                 "the target no longer matches it".into()
             }
+            MemberState::Skipped if is_finished => "it was away, and is left out".into(),
             MemberState::Skipped if is_up => "it does not answer its check".into(),
             MemberState::Skipped => match self.members.status(id) {
                 Presence::None => "it is not connected, and stays owed".into(),

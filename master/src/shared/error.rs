@@ -32,6 +32,11 @@ pub(crate) enum CommandError {
 }
 
 impl CommandError {
+    /// For a change that has taken effect in memory.
+    pub(crate) fn not_stored(cause: anyhow::Error) -> Self {
+        Self::NotStored(cause.context("it holds, but is not stored, so a restart would undo it"))
+    }
+
     pub(crate) fn failed(cause: impl Into<anyhow::Error>) -> Self {
         Self::Failed(cause.into())
     }

@@ -102,6 +102,7 @@ impl<T: Serialize + DeserializeOwned> Collection<T> {
 
     /// Whether a write is due though nothing has changed: one has failed, or the records are lost.
     pub(crate) fn is_behind(&self) -> bool {
+        self.database.notice_removal();
         let Batch { is_whole, cleared, records } = &self.unwritten;
         let has_unwritten = *is_whole || !cleared.is_empty() || !records.is_empty();
         has_unwritten || self.known_losses != self.database.losses()
@@ -172,9 +173,21 @@ mod tests {
         assert_eq!(stored(&store), [1, 2]);
 
         fs::remove_file(path).unwrap();
+        assert!(numbers.is_behind());
         assert!(matches!(numbers.write(vec![put("a", 3)]), Err(PutError::Lost)));
         numbers.write(vec![Change::DeleteAll, put("a", 4)]).unwrap();
         assert_eq!(stored(&store), [4]);
+    }
+
+    #[test]
+    fn a_file_that_was_emptied_counts_as_damaged() {
+        let (live, _root) = live_config("");
+        let open = || Store::new(live.running().config());
+        open().collection(NUMBERS).write(vec![put("a", 1)]).unwrap();
+        let store = open();
+        fs::write(store.database.path(), "").unwrap();
+        assert_eq!(stored(&store), [0_u32; 0]);
+        assert_eq!(store.set_aside().len(), 1);
     }
 
     #[test]

@@ -12,7 +12,7 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode, params};
+use rusqlite::{Connection, ErrorCode, ffi, params};
 use saltern_common::lock;
 use saltern_store::disk::{self, At, PRIVATE_DIR, PRIVATE_FILE};
 
@@ -34,6 +34,13 @@ const SCHEMA: &str = "
         value BLOB NOT NULL,
         UNIQUE (collection, family, name)
     )";
+
+/// Leaves free pages in the database and in its log, so that a full disk still takes an abort.
+const RESERVE: &str = "
+    INSERT INTO records VALUES ('', '', '', zeroblob(262144));
+    DELETE FROM records WHERE collection = '';";
+/// The next write starts the log from its beginning.
+const REWIND_LOG: &str = "PRAGMA wal_checkpoint(RESTART)";
 
 pub(super) struct Database {
     path: PathBuf,
@@ -94,17 +101,26 @@ impl Database {
         batch: &Batch,
         losses: u64,
     ) -> Result<u64, PutError> {
+        self.notice_removal();
         let mut open = lock(&self.open);
-        // An operator who empties `cachedir` must not leave the master writing to a removed file.
-        if open.take_if(|open| identity(&self.path).ok() != Some(open.identity)).is_some() {
-            log::warn!("{} has been removed, and is written again", self.path.display());
-            self.losses.fetch_add(1, Ordering::Relaxed);
-        }
         if !batch.is_whole && losses != self.losses() {
             return Err(PutError::Lost);
         }
         self.with(&mut open, |open| open.write(collection, batch))?;
         Ok(self.losses())
+    }
+
+    /// An operator who empties `cachedir` must not leave the master writing to a removed file.
+    pub(super) fn notice_removal(&self) {
+        let mut open = lock(&self.open);
+        if open.take_if(|open| identity(&self.path).ok() != Some(open.identity)).is_some() {
+            log::warn!("{} has been removed, and is written again", self.path.display());
+            self.losses.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    fn log_path(&self) -> PathBuf {
+        self.path.with_extension("db-wal")
     }
 
     fn with<T>(
@@ -135,6 +151,12 @@ impl Database {
     /// The outer error is about the file, and the inner one about its content.
     fn connect(&self) -> disk::Result<rusqlite::Result<Open>> {
         let path = &self.path;
+        let size = |path: &Path| fs::metadata(path).map(|file| file.len()).ok();
+        if size(path) == Some(0) && size(&self.log_path()) > Some(0) {
+            // SQLite would take a file that was emptied for a new one, and delete its log.
+            let cause = ffi::Error::new(ffi::SQLITE_CORRUPT);
+            return Ok(Err(rusqlite::Error::SqliteFailure(cause, None)));
+        }
         disk::create_dir(path.parent().unwrap_or(path), PRIVATE_DIR)?;
         // The records hold jobs and their results, so the file is private from its first moment.
         File::options().append(true).create(true).mode(PRIVATE_FILE).open(path).at(path)?;
@@ -167,7 +189,7 @@ impl Database {
     fn set_aside(&self) -> disk::Result<()> {
         let aside = self.path.with_extension(DAMAGED);
         fs::rename(&self.path, &aside).at(&self.path)?;
-        let log = self.path.with_extension("db-wal");
+        let log = self.log_path();
         fs::rename(&log, aside.with_extension("damaged-wal")).if_present(&log)?;
         self.losses.fetch_add(1, Ordering::Relaxed);
         log::error!(
@@ -191,6 +213,16 @@ impl Open {
     }
 
     fn write(&mut self, collection: &str, batch: &Batch) -> rusqlite::Result<()> {
+        match self.commit(collection, batch) {
+            Err(error) if error.sqlite_error_code() == Some(ErrorCode::DiskFull) => {
+                self.connection.execute_batch(REWIND_LOG)?;
+                self.commit(collection, batch)
+            }
+            written => written,
+        }
+    }
+
+    fn commit(&mut self, collection: &str, batch: &Batch) -> rusqlite::Result<()> {
         if !self.has_table {
             self.connection.pragma_update(None, "journal_mode", "WAL")?;
         }
@@ -201,7 +233,11 @@ impl Open {
         }
         apply(&transaction, collection, batch)?;
         transaction.commit()?;
-        self.has_table = true;
+        if !self.has_table {
+            self.has_table = true;
+            // The batch is stored, whether or not there is room for a reserve.
+            let _ = self.connection.execute_batch(RESERVE);
+        }
         Ok(())
     }
 }

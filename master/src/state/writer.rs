@@ -72,7 +72,7 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Writer<T> {
     }
 
     /// Returns once the state of this moment, or a later one, would survive a power loss. If
-    /// nothing has changed, this costs nothing.
+    /// nothing has changed, this writes nothing.
     pub(crate) async fn save(&self, part: &impl Stored<Record = T>) -> Result<()> {
         match self.write(part).await? {
             Err(PutError::Lost) => {
@@ -93,14 +93,15 @@ impl<T: Serialize + DeserializeOwned + Send + 'static> Writer<T> {
             tokio::task::yield_now().await;
         }
         let changes = self.taken.take();
-        if changes.is_empty() && !lock(&self.collection).is_behind() {
-            return Ok(Ok(()));
-        }
 
         let collection = Arc::clone(&self.collection);
         let old_file = self.old_file.clone();
         let write = move || {
-            lock(&collection).write(changes)?;
+            let mut collection = lock(&collection);
+            if changes.is_empty() && !collection.is_behind() {
+                return Ok(());
+            }
+            collection.write(changes)?;
             if disk::remove(&old_file)? {
                 disk::sync(old_file.parent().unwrap_or(&old_file))?;
             }

@@ -14,6 +14,7 @@ use crate::measure::{cpu_of, peak_memory_of};
 /// Stock Salt cannot serve a whole fleet's pillars within the minions' timeouts. So each master is
 /// also given the fleet in batches of this size, and the ratios are of those runs.
 const BATCH: usize = 50;
+const GROUPS: usize = 10;
 /// A run ends when no return has been stored for this long.
 const PATIENCE: Duration = Duration::from_secs(200);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
@@ -26,11 +27,10 @@ struct Figures {
 }
 
 /// Returns how many returns were stored.
-fn apply(site: &Site, function: &str, minions: usize, batch: usize) -> usize {
+fn apply(site: &Site, function: &str, ids: &[String], batch: usize) -> usize {
     let addresses = site::addresses(site);
     let cache = JobCache::new(&addresses.cachedir, addresses.hash_type);
     let mut publisher = site::publisher(site);
-    let ids = Vec::from_iter((1..=minions).map(|number| format!("m{number}")));
     let run_batch = |ids: &[String]| {
         let target = Value::from_iter(ids);
         let job = Job { kind: "list", target, function: function.into(), arguments: Vec::new() };
@@ -55,23 +55,37 @@ pub(super) fn count_until(goal: usize, count: impl Fn() -> usize) -> usize {
     latest
 }
 
+/// Starts the minions in groups, since a stock master does not get through all their pillars within
+/// their timeouts. Returns the groups' processes, and the ids.
+fn start_fleet(site: &Site, minions: usize) -> (Vec<Daemon>, Vec<String>) {
+    let cachedir = site::addresses(site).cachedir;
+    let entries = |dir: &str| cachedir.join(dir).read_dir().map_or(0, Iterator::count);
+    let size = minions / GROUPS;
+    let mut swarms = Vec::new();
+    let mut ids = Vec::new();
+    for group in 0..GROUPS {
+        let prefix = format!("m{group}-");
+        let mut command = site.command(&["swarm", "--profile", "real", "--duration", "3600"]);
+        command.args(["--prefix", &prefix, "-n", &size.to_string()]);
+        swarms.push(Daemon::start(&mut command, &site.path(&format!("swarm{group}.out"))));
+        ids.extend((1..=size).map(|number| format!("{prefix}{number}")));
+        let started = count_until(ids.len(), || entries("minions").max(entries("grains")));
+        assert_eq!(started, ids.len());
+    }
+    assert_eq!(apply(site, "test.ping", &ids, size), ids.len());
+    (swarms, ids)
+}
+
 fn measure(contender: Contender, minions: usize, batch: usize) -> Figures {
     let site = site::of(contender, "");
     site::write_states(&site);
     let master = contender.start(&site);
-    let count = minions.to_string();
-    let arguments =
-        ["swarm", "--profile", "real", "--prefix", "m", "--duration", "3600", "-n", &count];
-    let _swarm = Daemon::start(&mut site.command(&arguments), &site.path("swarm.out"));
-    // The pillar grows only now, so that a stock master gets its fleet started.
-    let addresses = site::addresses(&site);
-    let has_pillar = |dir: &str| addresses.cachedir.join(dir).read_dir().map_or(0, Iterator::count);
-    assert_eq!(count_until(minions, || has_pillar("minions").max(has_pillar("grains"))), minions);
-    assert_eq!(apply(&site, "test.ping", minions, minions), minions);
+    let (_swarms, ids) = start_fleet(&site, minions);
+    // The pillar grows only now, so that the start of a stock master's fleet is short.
     site::write_pillar(&site, site::PILLAR_BYTES);
 
     let began = Instant::now();
-    let run = || cpu_of(master.pid(), || apply(&site, "state.apply", minions, batch));
+    let run = || cpu_of(master.pid(), || apply(&site, "state.apply", &ids, batch));
     let (peak_memory, (cpu, stored)) = peak_memory_of(master.pid(), run);
     assert_eq!(failures(&site), 0);
     Figures { took: began.elapsed(), cpu, peak_memory, stored }

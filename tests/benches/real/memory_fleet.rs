@@ -117,9 +117,11 @@ impl Fleet {
         } else {
             Value::from(true)
         };
-        let mut load = map! { "cmd" => "_return", "id" => id, "return" => result, "fun_args" => job.take("arg") };
+        let mut load =
+            map! { "cmd" => "_return", "id" => id, "return" => result, "success" => true };
+        load.set("fun_args", job.take("arg"));
         load.extend(job.pick(&["jid", "fun", "user", "metadata"]));
-        load.extend(map! { "success" => true, "nonce" => crypto::nonce().unwrap(), "tok" => self.token.clone() });
+        load.extend(map! { "nonce" => crypto::nonce().unwrap(), "tok" => self.token.clone() });
 
         let sealed = session.seal("", &msgpack::encode_map(&load)).unwrap();
         let envelope = map! { "enc" => "aes", "load" => sealed, "version" => 3, "id" => id };
