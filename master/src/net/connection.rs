@@ -131,6 +131,13 @@ impl Connection {
     pub(crate) fn read_now(&self, wanted: usize) -> io::Result<usize> {
         self.transport.read_now(|read| {
             let unread = &mut self.read_state.borrow_mut().unread;
+            if unread.is_empty() && wanted <= MIN_READ {
+                // A whole fleet's small requests may wait at once, so each takes only its own size.
+                let mut buffer = [0; MIN_READ];
+                let count = read(&mut buffer)?;
+                unread.extend_from_slice(&buffer[..count]);
+                return Ok(count);
+            }
             let before = unread.len();
             unread.reserve(wanted);
             unread.resize(before + wanted.clamp(MIN_READ, MAX_READ), 0);

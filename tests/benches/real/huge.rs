@@ -20,39 +20,37 @@ pub(crate) fn run() {
     command.arg(memory_fleet::COMMAND).arg(site.path("etc")).arg(MINIONS.to_string());
     let master = Master::spawn(&site, &mut command).ready();
 
-    let (peak, ()) = peak_memory_of(master.pid(), || {
-        let began = Instant::now();
-        let returns = || {
-            master.metric(site::METRICS_PORT, "saltern_requests_total{command=\"_return\"}")
-                as usize
-        };
-        let (turns, probed) = turns::longest_during(&master, || count_until(MINIONS, returns));
-        assert_eq!(probed, MINIONS);
-        println!(
-            "{MINIONS} minions connect and answer their probes in {:.0?}; {turns}",
-            began.elapsed()
-        );
-        println!("  memory {:.0} MiB", memory_of(master.pid()));
-
-        let began = Instant::now();
-        let ping = || site.json(&["run", "--timeout", "300", "m*", "test.ping"]);
-        let (turns, answers) = turns::longest_during(&master, ping);
-        assert_eq!(answers.as_object().unwrap().len(), MINIONS);
-        println!("  a ping to all takes {:.1?}; {turns}", began.elapsed());
-
-        let reloads = Sorted::of((0..20).map(|edition| {
-            site.write("etc/master.d/edit.conf", &format!("timeout: {}", 10 + edition));
-            timed(|| assert_eq!(master.reload().changes.len(), 1))
-        }));
-        println!(
-            "  a reload takes {:.1} ms, and the longest {:.1} ms",
-            reloads.at(50),
-            reloads.at(100)
-        );
-
-        let (turns, took) = turns::longest_during(&master, || timed(|| site.json(&["members"])));
-        println!("  `members` takes {took:.1?}; {turns}");
-        rollout::held_back(&site, &master, MINIONS);
+    println!("{MINIONS} minions; the memory includes theirs");
+    step(&master, "they connect and answer their probes", || {
+        let returns = "saltern_requests_total{command=\"_return\"}";
+        let count = || master.metric(site::METRICS_PORT, returns) as usize;
+        assert_eq!(count_until(MINIONS, count), MINIONS);
     });
-    println!("  peak memory {peak:.0} MiB, which includes the simulated minions");
+    step(&master, "a ping to all", || {
+        let answers = site.json(&["run", "--timeout", "300", "m*", "test.ping"]);
+        assert_eq!(answers.as_object().unwrap().len(), MINIONS);
+    });
+
+    let reloads = Sorted::of((0..20).map(|edition| {
+        site.write("etc/master.d/edit.conf", &format!("timeout: {}", 10 + edition));
+        timed(|| assert_eq!(master.reload().changes.len(), 1))
+    }));
+    println!(
+        "  a reload takes {:.1} ms, and the longest {:.1} ms",
+        reloads.at(50),
+        reloads.at(100)
+    );
+
+    step(&master, "`members`", || {
+        assert_eq!(site.json(&["members"])["members"].as_array().unwrap().len(), MINIONS);
+    });
+    let (peak, ()) = peak_memory_of(master.pid(), || rollout::held_back(&site, &master, MINIONS));
+    println!("    peak {peak:.0} MiB");
+}
+
+fn step(master: &Master<'_>, what: &str, work: impl FnOnce()) {
+    let began = Instant::now();
+    let (peak, (turns, ())) = peak_memory_of(master.pid(), || turns::longest_during(master, work));
+    println!("  {what}: {:.1?}; {turns}", began.elapsed());
+    println!("    peak {peak:.0} MiB, then {:.0} MiB", memory_of(master.pid()));
 }
