@@ -38,7 +38,8 @@ const SCHEMA: &str = "
 /// Leaves free pages in the database and in its log, so that a full disk still takes an abort.
 const RESERVE: &str = "
     INSERT INTO records VALUES ('', '', '', zeroblob(262144));
-    DELETE FROM records WHERE collection = '';";
+    DELETE FROM records WHERE collection = '';
+    PRAGMA wal_checkpoint(RESTART)";
 /// The next write starts the log from its beginning.
 const REWIND_LOG: &str = "PRAGMA wal_checkpoint(RESTART)";
 
