@@ -86,12 +86,13 @@ fn small_changes_are_stored_on_a_full_disk_for_as_long_as_they_come() {
     if !has(&["root", "unshare", "nsenter"]) {
         return;
     }
-    let site = Site::new("");
+    let site = Site::new("saltern: {metrics: '$HOST:24507'}");
     let disk = SmallDisk::mount(&site);
     let mut master = disk.start();
     master.minion("web1");
     disk.saltern(&["member", "tag", "web1", "row=0"]).ok();
     disk.fill();
+    assert!(master.metrics(24507).contains("saltern_cache_full 1"));
     // These take more pages of the log than it has.
     for row in 1..=100 {
         disk.saltern(&["member", "tag", "web1", &format!("row={row}")]).ok();

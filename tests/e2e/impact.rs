@@ -20,6 +20,9 @@ fn a_dry_run_names_the_minions_and_keys_and_a_reload_refreshes_exactly_those() {
     assert_eq!(impact["pillar"], json!({ "m1": ["tls"], "m3": ["tls"] }));
     let shown = site.saltern(&["reload", "--dry-run"]).ok().says("pillar changes in tls: m1, m3");
     assert!(!shown.out.contains("hunter2"));
+    site.write("pillar/web.sls", "tls: {{ broken");
+    site.saltern(&["reload", "--dry-run"]).says("(it fails to compile, before or after): m1, m3");
+    site.write("pillar/web.sls", "tls: {key: hunter2}");
 
     master.apply("nodegroups: {web: 'L@m1,m2,m4'}\nsaltern: {refresh_pillar: false}");
     master.apply("nodegroups: {web: 'L@m2,m3,m4'}\nsaltern: {refreshes_per_second: 1}");

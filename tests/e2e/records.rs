@@ -75,6 +75,39 @@ fn records_that_are_removed_under_a_running_master_are_all_written_again() {
 }
 
 #[test]
+fn a_stop_writes_the_records_again_if_they_have_just_been_removed() {
+    let site = Site::new("");
+    let mut master = site.start();
+    master.minion("web1");
+    site.saltern(&["member", "tag", "web1", "rack=7"]).ok();
+    fs::remove_file(site.path("cache/saltern/state.db")).unwrap();
+    master.daemon.end(Signal::SIGTERM);
+
+    let _master = site.start();
+    site.saltern(&["members"]).says("rack=7");
+}
+
+#[test]
+fn a_finished_job_says_the_same_whoever_is_connected() {
+    let site = Site::new("auto_accept: true");
+    let mut master = site.start();
+    let swarm = master.real_swarm(2);
+    site.saltern(&["member", "leave", "m2"]).ok();
+    site.saltern(&["rollout", "run", "*", "test.sleep", "0.01"]);
+    let check = || {
+        let status = site.saltern(&["rollout", "status", "run-1"]);
+        status.says("done (1 of 2 current)").says("m2  it was away, and is left out");
+    };
+    site.saltern(&["member", "return", "m2"]).ok();
+    check();
+
+    master.daemon.end(Signal::SIGTERM);
+    drop(swarm);
+    let _master = site.start();
+    check();
+}
+
+#[test]
 fn a_real_swarm_makes_the_requests_that_a_stock_highstate_was_recorded_to_make() {
     let site = Site::new("auto_accept: true\nsaltern: {metrics: '$HOST:24507'}");
     for name in ["top.sls", "app.sls", "app.conf"] {

@@ -305,6 +305,23 @@ mod tests {
     }
 
     #[test]
+    fn the_file_lists_the_holders_only_when_an_upgrade_may_lead_to_an_older_release() {
+        let (live, _root) = live_config("");
+        let running = live.running();
+        let config = running.config();
+        let web = MinionId::parse("web").unwrap();
+        let keys = KeyStore::new(&config.pki_dir);
+        keys.add(saltern_store::KeyState::Accepted, &web, "KEY-----").unwrap();
+        let mut rotator =
+            KeyRotator::open(config, &Store::new(config), Secret::new("pem")).unwrap();
+        assert!(rotator.record.peek().unwrap().holders.is_empty());
+
+        rotator.prepare_upgrade();
+        rotator.save().unwrap();
+        assert_eq!(rotator.record.peek().unwrap().holders, [web].into());
+    }
+
+    #[test]
     fn a_start_that_has_lost_the_holders_rotates() {
         let (live, _root) = live_config("");
         let running = live.running();
