@@ -30,10 +30,11 @@ struct Figures {
 fn apply(site: &Site, function: &str, ids: &[String], batch: usize) -> usize {
     let addresses = site::addresses(site);
     let cache = JobCache::new(&addresses.cachedir, addresses.hash_type);
-    let mut publisher = site::publisher(site);
     let run_batch = |ids: &[String]| {
         let target = Value::from_iter(ids);
         let job = Job { kind: "list", target, function: function.into(), arguments: Vec::new() };
+        // Salt 3008 hangs up on a connection that is idle for as long as a batch takes.
+        let mut publisher = site::publisher(site);
         let jid = Jid::parse(&block_on(publisher.publish(job)).unwrap().jid).unwrap();
         count_until(ids.len(), || cache.returned(&jid).unwrap().len())
     };
