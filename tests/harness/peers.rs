@@ -108,7 +108,13 @@ pub fn send_over_slow_link(address: SocketAddr, message: &[u8]) -> TcpStream {
     socket.set_tcp_mss(1460).unwrap();
     socket.connect(&address.into()).unwrap();
     let mut stream = TcpStream::from(socket);
-    stream.write_all(&[&zmtp::handshake(SocketType::Req)[..], message].concat()).unwrap();
+    stream.write_all(&zmtp::handshake(SocketType::Req)).unwrap();
+    // libzmq hangs up on a message that comes before it has sent more than its greeting.
+    let mut seen = [0; 65];
+    while (1..seen.len()).contains(&stream.peek(&mut seen).unwrap()) {
+        std::thread::yield_now();
+    }
+    stream.write_all(message).unwrap();
     stream
 }
 
