@@ -1,6 +1,7 @@
 //! Renders the counters, and the gauges that are read off the master at each scrape.
 
 use std::sync::atomic::AtomicU64;
+use std::time::Duration;
 
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::ConstCounter;
@@ -8,6 +9,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
 use saltern_protocol::{Outcome, WorkerState};
+use tokio::time::timeout;
 
 use super::commands::{Handlers, Result, run_blocking};
 use crate::hub::HubStatus;
@@ -16,13 +18,17 @@ use crate::shared::CommandError;
 use crate::sys::dirs::is_full;
 use crate::sys::logging;
 
+/// A disk that hangs must not take the other metrics with it.
+const DISK_PATIENCE: Duration = Duration::from_secs(1);
+
 impl Handlers {
     pub(super) async fn render_metrics(&self) -> Result<String> {
         let hub = self.hub.status().await?;
         let mut registry = Registry::with_prefix("saltern");
         self.register_gauges(&mut registry, &hub);
         let cachedir = self.live.running().config().cachedir.clone();
-        if let Ok(is_full) = run_blocking(&self.threads.cache, move || is_full(&cachedir)).await {
+        let look = run_blocking(&self.threads.cache, move || is_full(&cachedir));
+        if let Ok(Ok(is_full)) = timeout(DISK_PATIENCE, look).await {
             let gauge = ConstGauge::new(i64::from(is_full));
             registry.register("cache_full", "1 if the disk of cachedir is full", gauge);
         }

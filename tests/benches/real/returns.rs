@@ -1,14 +1,17 @@
 //! Returns of 5 MB, all at once, on a disk that takes 1.2 s to write each.
 
+use std::io;
 use std::net::SocketAddr;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use saltern::client::socket::Socket;
-use saltern_common::zmtp::SocketType;
+use bytes::BytesMut;
+use saltern_common::zmtp::{self, Decoder, Incoming, SocketType};
 use saltern_common::{Jid, map};
 use saltern_store::JobCache;
 use saltern_tests::{repository, run as run_command};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpSocket;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -20,6 +23,10 @@ use crate::measure::peak_memory_of;
 const RETURNS: usize = 150;
 const RETURN_BYTES: usize = 5_000_000;
 const TRIES: usize = 3;
+/// Real minions each have a kernel of their own. These share the master's, and with the usual
+/// buffers would use up its memory for TCP.
+const SEND_BUFFER_BYTES: u32 = 64 << 10;
+const READ_BYTES: usize = 16 << 10;
 
 /// Sends a request as a stock minion does, and returns whether any try was answered in time.
 pub(super) async fn send_with_retries(
@@ -28,16 +35,35 @@ pub(super) async fn send_with_retries(
     patience: Duration,
 ) -> bool {
     for _ in 0..TRIES {
-        let exchange = async {
-            let mut socket = Socket::connect(address, SocketType::Req).await?;
-            socket.send(message).await?;
-            socket.receive().await
-        };
-        if let Ok(Ok(_)) = timeout(patience, exchange).await {
+        if let Ok(Ok(())) = timeout(patience, exchange(address, message)).await {
             return true;
         }
     }
     false
+}
+
+async fn exchange(address: SocketAddr, message: &[u8]) -> io::Result<()> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_send_buffer_size(SEND_BUFFER_BYTES)?;
+    let mut stream = socket.connect(address).await?;
+    stream.set_nodelay(true)?;
+    stream.write_all(&zmtp::handshake(SocketType::Req)).await?;
+
+    let mut decoder = Decoder::new(SocketType::Req);
+    let mut unread = BytesMut::new();
+    loop {
+        match decoder.decode(&mut unread).unwrap() {
+            Some(Incoming::Ready) => stream.write_all(message).await?,
+            Some(Incoming::Message(_)) => return Ok(()),
+            Some(_) => {}
+            None => {
+                unread.reserve(READ_BYTES);
+                if stream.read_buf(&mut unread).await? == 0 {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+            }
+        }
+    }
 }
 
 /// Runs these clients to their end, and returns how many succeeded.
