@@ -19,7 +19,7 @@ use crate::keys::Serials;
 use crate::metrics::Metrics;
 use crate::net::{ConnectionId, Fanout};
 use crate::shared::LiveConfig;
-use crate::sys::turns::SLICE;
+use crate::sys::turns::{SLICE, take_last};
 
 const MAX_JOBS: usize = 10_000;
 const MAX_BYTES: usize = 128 << 20;
@@ -142,8 +142,7 @@ impl Publisher {
         while let Some(first) = backlog.front_mut()
             && let Some(frame) = first.sealing.frame.get()
         {
-            let connections =
-                first.connections.split_off(first.connections.len().saturating_sub(room));
+            let connections = take_last(&mut first.connections, room);
             room -= connections.len();
             match frame {
                 Ok(frame) => self.write(frame, first.topics.as_ref(), &connections),

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 
 use saltern_common::MinionId;
 
+use crate::sys::turns::take_last;
 use crate::workers::{Matches, MatchesUpdate};
 
 /// The most members that a reason names.
@@ -52,7 +53,7 @@ impl Availability {
     /// Returns up to `limit` members that have moved. Each must be passed to
     /// [`set_up`](Self::set_up).
     pub(crate) fn take_moved(&mut self, limit: usize) -> Vec<MinionId> {
-        self.moved.split_off(self.moved.len().saturating_sub(limit))
+        take_last(&mut self.moved, limit)
     }
 
     pub(crate) fn set_up(&mut self, id: &MinionId, is_up: bool) {

@@ -49,7 +49,7 @@ use crate::shared::LiveConfig;
 use crate::state::{Found, RecordKind, Store, Writer};
 use crate::sys::clock;
 use crate::sys::throttle::Outage;
-use crate::sys::turns::SLICE;
+use crate::sys::turns::{SLICE, take_last};
 use crate::workers::WorkerClient;
 
 const RECORDS: RecordKind = RecordKind {
@@ -189,7 +189,7 @@ impl Rollouts {
     /// given back. Returns whether that was the last slice.
     fn pass_on_changes(&self) -> bool {
         let state = &mut *self.state.borrow_mut();
-        let mut changed = state.released.split_off(state.released.len().saturating_sub(SLICE));
+        let mut changed = take_last(&mut state.released, SLICE);
         for rollout in state.rollouts.values_mut() {
             let room = SLICE - changed.len();
             changed

@@ -51,8 +51,7 @@ impl State {
     pub(super) fn end_job(&mut self, name: &str) {
         if let (Some(job), Some(rollout)) = (self.jobs.get_mut(name), self.rollouts.get_mut(name)) {
             job.is_over = true;
-            self.released.extend(rollout.members.down().cloned());
-            self.released.extend(std::mem::take(&mut rollout.members.down_changes));
+            self.released.extend(rollout.members.release());
         }
     }
 
@@ -60,8 +59,7 @@ impl State {
     pub(super) fn remove(&mut self, name: &str) {
         let job = self.jobs.remove(name);
         let Some(mut rollout) = self.rollouts.remove(name) else { return };
-        self.released.extend(rollout.members.down().cloned());
-        self.released.extend(std::mem::take(&mut rollout.members.down_changes));
+        self.released.extend(rollout.members.release());
         self.saved.heads.remove(name);
         self.saved.removed.push(name.into());
         tokio::task::spawn_blocking(move || drop((rollout, job)));

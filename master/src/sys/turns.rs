@@ -21,6 +21,11 @@ pub(crate) struct Turn {
     pub(crate) cpu: Duration,
 }
 
+/// Removes and returns the last `most` items, or all if there are fewer.
+pub(crate) fn take_last<T>(items: &mut Vec<T>, most: usize) -> Vec<T> {
+    items.split_off(items.len().saturating_sub(most))
+}
+
 /// Does work that needs no disk on another thread.
 pub(crate) async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     match tokio::task::spawn_blocking(work).await {

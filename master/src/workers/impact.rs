@@ -68,7 +68,7 @@ pub(crate) async fn assess(
 impl Assessment {
     async fn work(self: Rc<Self>, slice_size: usize) -> Result<()> {
         loop {
-            let mut slice = self.take_slice(slice_size);
+            let mut slice = turns::take_last(&mut self.waiting.borrow_mut(), slice_size);
             if slice.is_empty() {
                 return Ok(());
             }
@@ -87,12 +87,6 @@ impl Assessment {
             self.waiting.borrow_mut().extend(slice.drain(count..));
             self.progress.update(|before| Progress { done: before.done + count, ..before });
         }
-    }
-
-    fn take_slice(&self, size: usize) -> Vec<MinionId> {
-        let mut waiting = self.waiting.borrow_mut();
-        let rest = waiting.len().saturating_sub(size);
-        waiting.split_off(rest)
     }
 }
 

@@ -64,8 +64,15 @@ impl Roster {
     }
 
     /// Returns the members that are in a turn, or that a failed turn has left down.
-    pub(crate) fn down(&self) -> impl Iterator<Item = &MinionId> {
+    pub(super) fn down(&self) -> impl Iterator<Item = &MinionId> {
         self.ids(List::Down)
+    }
+
+    /// Returns the members that the other rollouts must look at again when this one ends: those
+    /// that it has down, and those whose changes they have yet to take note of.
+    pub(crate) fn release(&mut self) -> Vec<MinionId> {
+        let changed = std::mem::take(&mut self.down_changes);
+        self.down().cloned().chain(changed).collect()
     }
 
     pub(super) fn ids(&self, list: List) -> impl Iterator<Item = &MinionId> {
