@@ -130,6 +130,8 @@ fn with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync(stock: Stock
         );
         site.configure(&format!("{settings}timeout: 7"));
         master.upgrade();
+        // The new binary logs a recovery only if it has seen the fault.
+        wait_until("the plug-ins to be tried again", || not_loaded(&master).len() == 6);
     }
 
     stock.run(&site, "salt-run", &["saltutil.sync_all"]).ok();
@@ -139,7 +141,8 @@ fn with_an_empty_cache_each_plugin_costs_what_needs_it_until_a_sync(stock: Stock
     assert_eq!(tops(&mut minion), json!({ "base": ["web"] }));
     assert!(log_in());
     master.wait_for_log("`own.acl` has loaded");
-    assert_eq!(not_loaded(&master), [""; 0]);
+    // The try that found this plug-in may have begun before the sync had ended.
+    wait_until("every plug-in to load", || not_loaded(&master).is_empty());
     wait_until("the event that waited", || site.read("events").contains("app/early"));
     wait_until("the engine", || site.path("engine").exists());
     wait_until("the scheduled job", || site.path("tick").exists());
