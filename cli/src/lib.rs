@@ -21,6 +21,7 @@ const NO_MASTER: u8 = 3;
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    saltern_worker::tune_heap();
     let arguments = Arguments::parse();
 
     // The binary blocks signals as it starts, so that an early SIGHUP cannot kill a master. Other

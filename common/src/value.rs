@@ -2,6 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
 use indexmap::{Equivalent, IndexMap};
 
@@ -25,8 +26,10 @@ pub enum Value {
 /// A map that keeps insertion order, and takes any value as a key. Equality ignores the order.
 ///
 /// Keys of different types are different here. [`python::dict_get`] looks one up as Python does.
+///
+/// Clones share their entries until one of them is changed, so a copy of a large pillar is free.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Map(Box<IndexMap<Value, Value>>);
+pub struct Map(Arc<IndexMap<Value, Value>>);
 
 /// Builds a [`Map`] from `key => value` pairs.
 #[macro_export]
@@ -141,8 +144,8 @@ impl Value {
 }
 
 impl Map {
-    pub(crate) fn with_capacity(capacity: usize) -> Self {
-        Self(Box::new(IndexMap::with_capacity(capacity)))
+    pub(crate) fn of(entries: IndexMap<Value, Value>) -> Self {
+        Self(Arc::new(entries))
     }
 
     pub fn new() -> Self {
@@ -159,12 +162,12 @@ impl Map {
     }
 
     pub fn set(&mut self, key: impl Into<Value>, value: impl Into<Value>) {
-        self.0.insert(key.into(), value.into());
+        self.insert(key.into(), value.into());
     }
 
     /// Removes and returns the entry `key`, or nil if there is none. The rest keep their order.
     pub fn take(&mut self, key: &str) -> Value {
-        self.0.shift_remove(key).unwrap_or_default()
+        self.shift_remove(key).unwrap_or_default()
     }
 
     /// Returns a copy that has only these keys.
@@ -202,13 +205,13 @@ impl Deref for Map {
 
 impl DerefMut for Map {
     fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
+        Arc::make_mut(&mut self.0)
     }
 }
 
 impl FromIterator<(Value, Value)> for Map {
     fn from_iter<I: IntoIterator<Item = (Value, Value)>>(entries: I) -> Self {
-        Self(Box::new(entries.into_iter().collect()))
+        Self(Arc::new(entries.into_iter().collect()))
     }
 }
 
@@ -217,7 +220,7 @@ impl IntoIterator for Map {
     type IntoIter = indexmap::map::IntoIter<Value, Value>;
 
     fn into_iter(self) -> Self::IntoIter {
-        (*self.0).into_iter()
+        Arc::unwrap_or_clone(self.0).into_iter()
     }
 }
 
@@ -292,5 +295,19 @@ impl<T: Into<Value>> From<Option<T>> for Value {
 impl<T: Into<Value>> FromIterator<T> for Value {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
         Self::List(items.into_iter().map(Into::into).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_change_to_a_clone_copies_only_the_maps_on_its_path() {
+        let original = map! { "a" => map! { "x" => 1 }, "b" => map! { "y" => 2 } };
+        let mut clone = original.clone();
+        clone.merge(map! { "a" => map! { "x" => 3 } }, false);
+
+        assert_eq!(original.field("a").field("x"), &1.into());
+        assert_eq!(clone.field("a").field("x"), &3.into());
+        assert!(std::ptr::eq(original.field("b").field("y"), clone.field("b").field("y")));
     }
 }

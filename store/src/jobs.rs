@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use saltern_common::crypto::HashType;
+use saltern_common::msgpack::PackedMap;
 use saltern_common::{Jid, Map, MinionId, Value, msgpack};
 
 use crate::disk::{self, At, Draft, Result, SHARED_FILE};
@@ -56,6 +57,11 @@ impl JobCache {
 
     /// The first return of a minion stands; a later one changes nothing.
     pub fn save_return(&self, jid: &Jid, minion: &MinionId, load: &Map) -> Result<()> {
+        self.save_packed_return(jid, minion, &load.into())
+    }
+
+    /// Does as [`save_return`](Self::save_return), without building the result.
+    pub fn save_packed_return(&self, jid: &Jid, minion: &MinionId, load: &PackedMap) -> Result<()> {
         let dir = self.dir(jid)?;
         let is_stored = dir.join(minion.as_str()).join("return.p").exists();
         if is_stored || dir.join(NO_CACHE).is_file() {
@@ -64,10 +70,10 @@ impl JobCache {
         let add = |name, packed: &[u8]| {
             Draft::new(&dir.join(minion.as_str()).join(name), packed, SHARED_FILE)?.create()
         };
-        if let Some(outputter) = load.get("out") {
-            add("out.p", &msgpack::encode(outputter))?;
+        if load.contains_key("out") {
+            add("out.p", &msgpack::encode(&load.field("out")))?;
         }
-        add("return.p", &msgpack::encode_picked(load, &["return", "retcode", "success"]))?;
+        add("return.p", &load.pick(&["return", "retcode", "success"]).encode())?;
         Ok(())
     }
 

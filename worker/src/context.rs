@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Instant;
 
 use anyhow::Result;
 use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::crypto::{self, HashType, PrivateKey, SealingKey, Secret};
-use saltern_common::event::Event;
 use saltern_common::ipc::{self, Answer, Effect, Generation, Lane, Question};
-use saltern_common::{Map, msgpack};
+use saltern_common::msgpack::PackedMap;
+use saltern_common::{Map, event, msgpack};
 use saltern_config::Config;
 use saltern_store::{JobCache, KeyStore, MinionData, key_change};
 
@@ -49,6 +50,8 @@ pub(crate) struct Context<'a> {
     pub(crate) fleet: &'a Fleet,
     /// The time at which the master took the request. No other request has it, and a repeat does.
     pub(crate) stamp: Timestamp,
+    /// When this worker took up the request's batch.
+    pub(crate) received: Instant,
     /// What the plug-in host has answered for this request so far, by topic.
     pub(crate) answers: &'a BTreeMap<String, Answer>,
     /// The lane in which the request has waited.
@@ -162,8 +165,12 @@ impl<'a> Context<'a> {
 
     /// Returns an event as it travels on the bus.
     pub(crate) fn pack(&self, tag: impl Into<String>, data: Map) -> Bytes {
-        Event::new(tag, data)
-            .pack(self.config.saltern.salt_version, self.config.max_event_size.count())
+        self.pack_data(&tag.into(), PackedMap::from(&data))
+    }
+
+    pub(crate) fn pack_data(&self, tag: &str, data: PackedMap) -> Bytes {
+        let series = self.config.saltern.salt_version;
+        event::pack(tag, data, series, self.config.max_event_size.count())
     }
 
     pub(crate) fn fire(&mut self, tag: impl Into<String>, data: Map) {

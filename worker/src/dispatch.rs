@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::panic::{self, AssertUnwindSafe};
+use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail};
 use saltern_common::ipc::{self, Effect, Lane, Request, Response};
 use saltern_common::{Map, Value, map, msgpack};
 use saltern_store::disk::At;
 
+use self::SealedHandler::{List, Plain, Return};
 use crate::context::{Context, Deferred, Keys, Snapshot};
 use crate::fleet::Fleet;
 use crate::session::{self, Caller};
@@ -23,7 +25,16 @@ const BAD_LOAD: &str = "bad load";
 const UNKNOWN_COMMAND: &str = "invalid";
 
 type ClearHandler = fn(&mut Context<'_>, Map) -> Result<Value>;
-type SealedHandler = fn(&mut Context<'_>, &Caller, Map) -> Result<Value>;
+
+/// The handler of a sealed request. Loads and replies that can be large are never built as values.
+#[derive(Clone, Copy)]
+enum SealedHandler {
+    Plain(fn(&mut Context<'_>, &Caller, Map) -> Result<Value>),
+    /// It gives its reply packed.
+    List(fn(&Context<'_>, &Caller, &Map) -> Vec<u8>),
+    /// It takes its load packed.
+    Return,
+}
 
 /// The commands of anyone who can reach the port.
 const CLEAR: &[(&str, ClearHandler)] = &[
@@ -47,31 +58,31 @@ const OWN: &[(&str, ClearHandler)] = &[
 
 /// The commands of accepted minions.
 const SEALED: &[(&str, SealedHandler)] = &[
-    ("_return", returns::store),
-    ("_minion_event", events::relay),
-    ("_pillar", pillar::serve),
-    ("_master_opts", options::master_opts),
-    ("_master_tops", options::tops),
-    ("minion_runner", runners::for_peer),
-    ("_register_resources", options::register_resources),
-    ("_saltern_leave", members::leave),
-    ("revoke_auth", sign_in::revoke),
-    ("minion_pub", peers::publish),
-    ("pub_ret", peers::returns),
-    ("_mine", mine::update),
-    ("_mine_get", mine::get),
-    ("_mine_delete", mine::delete),
-    ("_mine_flush", mine::flush),
-    ("_file_envs", files::environments),
-    ("_file_list", files::list_files),
-    ("_dir_list", files::list_dirs),
-    ("_file_list_emptydirs", files::list_empty_dirs),
-    ("_symlink_list", files::list_links),
-    ("_file_find", files::find),
-    ("_file_hash", files::hash),
-    ("_file_hash_and_stat", files::hash_and_stat),
-    ("_serve_file", files::chunk),
-    ("_file_recv", files::receive),
+    ("_return", Return),
+    ("_minion_event", Plain(events::relay)),
+    ("_pillar", Plain(pillar::serve)),
+    ("_master_opts", Plain(options::master_opts)),
+    ("_master_tops", Plain(options::tops)),
+    ("minion_runner", Plain(runners::for_peer)),
+    ("_register_resources", Plain(options::register_resources)),
+    ("_saltern_leave", Plain(members::leave)),
+    ("revoke_auth", Plain(sign_in::revoke)),
+    ("minion_pub", Plain(peers::publish)),
+    ("pub_ret", Plain(peers::returns)),
+    ("_mine", Plain(mine::update)),
+    ("_mine_get", Plain(mine::get)),
+    ("_mine_delete", Plain(mine::delete)),
+    ("_mine_flush", Plain(mine::flush)),
+    ("_file_envs", Plain(files::environments)),
+    ("_file_list", List(files::list_files)),
+    ("_dir_list", List(files::list_dirs)),
+    ("_file_list_emptydirs", List(files::list_empty_dirs)),
+    ("_symlink_list", List(files::list_links)),
+    ("_file_find", Plain(files::find)),
+    ("_file_hash", Plain(files::hash)),
+    ("_file_hash_and_stat", Plain(files::hash_and_stat)),
+    ("_serve_file", Plain(files::chunk)),
+    ("_file_recv", Plain(files::receive)),
 ];
 
 /// Returns `None` if the request is slow and `others_wait`. It must then be made again, alone.
@@ -80,6 +91,7 @@ pub(crate) fn respond(
     snapshot: &Snapshot,
     keys: &Keys,
     fleet: &Fleet,
+    received: Instant,
     others_wait: bool,
 ) -> Option<Response> {
     let mut context = Context {
@@ -88,6 +100,7 @@ pub(crate) fn respond(
         keys,
         fleet,
         stamp: request.stamp,
+        received,
         answers: &request.answers,
         lane: request.lane,
         others_wait,
@@ -197,18 +210,26 @@ fn answer_sealed(
             key: caller.session.key_string(),
         });
     }
-    let Some((name, handler)) = find_handler(SEALED, &load) else {
+    let asked = load.pick(&["cmd"]).unpack();
+    let Some((name, handler)) = find_handler(SEALED, &asked) else {
         log::warn!(
             "{} asked for {:.64}, which saltern does not serve",
             caller.id,
-            load.text("cmd").unwrap_or("no command")
+            asked.text("cmd").unwrap_or("no command")
         );
         return caller.seal(&Map::new().into()).map(Some);
     };
     *command = name;
     ensure_right_lane(request.lane, name)?;
 
-    let result = match handler(context, &caller, load) {
+    let result = match handler {
+        Plain(handler) => handler(context, &caller, load.unpack()),
+        Return => returns::store(context, &caller, load),
+        List(handler) => {
+            return caller.seal_packed(&handler(context, &caller, &load.unpack())).map(Some);
+        }
+    };
+    let result = match result {
         Ok(result) => result,
         Err(error) if error.is::<Deferred>() => return Err(error),
         Err(error) => {

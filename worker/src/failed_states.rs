@@ -1,6 +1,7 @@
 //! Salt fires two more events for each state that failed in a return, and reactors rely on them.
 
 use bytes::Bytes;
+use saltern_common::msgpack::PackedMap;
 use saltern_common::{Map, Value, map};
 
 use crate::context::Context;
@@ -20,7 +21,8 @@ struct Outcome<'a> {
 }
 
 /// Returns the events for the failed states in the return `load`.
-pub(crate) fn events(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<Bytes> {
+pub(crate) fn events(context: &Context<'_>, caller: &Caller, load: &PackedMap) -> Vec<Bytes> {
+    let load = &unpack_for_failures(load);
     let outcomes = outcomes(load);
     let failures = outcomes
         .iter()
@@ -56,6 +58,29 @@ pub(crate) fn events(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<
     events
 }
 
+/// Leaves out the results that cannot be failed states, which are nearly all of a large return.
+fn unpack_for_failures(load: &PackedMap) -> Map {
+    let mut job = load.pick(&["jid", "id", "user", "fun", "retcode"]).unpack();
+    match job.field("fun") {
+        Value::List(_) => job.set("return", load.field("return")),
+        Value::Text(function) if is_failed_run(function, job.field("retcode")) => {
+            let states = load.inner("return").unwrap_or_default();
+            job.set("return", states.iter().filter_map(unpack_if_failed).collect::<Map>());
+        }
+        _ => {}
+    }
+    job
+}
+
+fn unpack_if_failed((name, state): (&Value, &Bytes)) -> Option<(Value, Value)> {
+    let state = PackedMap::read(state).ok()?;
+    (state.field("result") == false.into()).then(|| (name.clone(), state.unpack().into()))
+}
+
+fn is_failed_run(function: &str, retcode: &Value) -> bool {
+    matches!(function, "state.highstate" | "state.sls") && retcode.is_truthy()
+}
+
 /// A job of several functions has its results by name, or with `multifunc_ordered` in a list.
 fn outcomes(load: &Map) -> Vec<Outcome<'_>> {
     let result = load.field("return");
@@ -78,9 +103,7 @@ fn outcomes(load: &Map) -> Vec<Outcome<'_>> {
 impl Outcome<'_> {
     /// Returns the name and the result of each state that failed.
     fn failed_states(&self) -> impl Iterator<Item = (&Value, &Value)> {
-        let is_failed_run =
-            matches!(self.function, "state.highstate" | "state.sls") && self.retcode.is_truthy();
-        let states = self.result.as_map().filter(|_| is_failed_run);
+        let states = self.result.as_map().filter(|_| is_failed_run(self.function, self.retcode));
         let states = states.into_iter().flat_map(|states| states.iter());
         states.filter(|(_, state)| state.field("result") == &false.into())
     }

@@ -47,6 +47,8 @@ mod thread_group;
 mod top_review;
 mod wheel;
 
+#[doc(hidden)]
+pub use heap::tune_heap;
 pub use impact::{assess_impact, changed_keys};
 pub use pillar::{compile_pillar, pillar_call};
 pub use process::run;
@@ -59,6 +61,7 @@ pub use top_review::review_top_files;
 /// Returns the default settings, with every directory below `dir`.
 #[cfg(test)]
 fn test_config(dir: &std::path::Path) -> saltern_config::Config {
-    std::fs::write(dir.join("master"), format!("root_dir: {}", dir.display())).unwrap();
+    let settings = format!("root_dir: {0}\nfile_roots: {{base: [{0}/states]}}", dir.display());
+    std::fs::write(dir.join("master"), settings).unwrap();
     saltern_config::Loaded::read(dir).unwrap().config
 }

@@ -69,14 +69,17 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
     spawn_signal_thread(outgoing.clone())?;
     outgoing.send(ToMaster::Hello)?;
 
+    let mut assembler = ipc::Assembler::default();
     let mut compiling = JoinSet::new();
     let mut offer_number = 0;
     let mut candidate = None;
     loop {
-        let message = tokio::select! {
-            message = socket.recv() => message?,
+        let frames = tokio::select! {
+            frames = socket.recv() => frames?,
             Some(message) = to_send.recv() => {
-                socket.send(ipc::encode(&message).into()).await?;
+                for piece in ipc::pieces(ipc::encode(&message)) {
+                    socket.send(piece.into()).await?;
+                }
                 continue;
             }
             Some(compiled) = compiling.join_next() => {
@@ -87,9 +90,12 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
                 continue;
             }
         };
+        let Some(packed) = frames.get(0).and_then(|piece| assembler.add(piece.clone())) else {
+            continue;
+        };
         let mut batch = Vec::new();
-        for frame in message.iter() {
-            match ipc::decode(frame)? {
+        for message in ipc::decode::<Vec<_>>(&packed)? {
+            match message {
                 ToWorker::Keys(keys) => current.keys.store(Some(Arc::new(Keys::new(keys)?))),
                 ToWorker::Snapshot(sent) => outgoing.send(current.adopt(compile(sent)?))?,
                 ToWorker::Offer(number, sent) => {
@@ -135,11 +141,13 @@ impl Current {
         batch: Vec<Request>,
         outgoing: &UnboundedSender<ToMaster>,
     ) {
+        let received = Instant::now();
         let respond = |request: &Request, others_wait| {
             // The snapshot is loaded once, so that one request sees one generation.
             let snapshot = self.snapshot.load_full()?;
             let keys = self.keys.load_full()?;
-            let response = dispatch::respond(request, &snapshot, &keys, &self.fleet, others_wait)?;
+            let response =
+                dispatch::respond(request, &snapshot, &keys, &self.fleet, received, others_wait)?;
             Some((request.id, response))
         };
         let send = |part| _ = outgoing.send(ToMaster::Responses(part));

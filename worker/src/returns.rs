@@ -4,6 +4,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use saltern_common::event::TRIMMED;
 use saltern_common::ipc::{Effect, ROLLOUT_USER};
+use saltern_common::msgpack::PackedMap;
 use saltern_common::{Jid, Map, MinionId, Value, map, msgpack, probe};
 
 use crate::context::Context;
@@ -18,40 +19,39 @@ const NOT_KEPT: &str = "nocache";
 const MAX_ROLLOUT_RETURN: usize = 64 << 10;
 
 /// An error means that the return is not stored, and so must not be acknowledged.
-pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
+pub(crate) fn store(
+    context: &mut Context<'_>,
+    caller: &Caller,
+    mut load: PackedMap,
+) -> Result<Value> {
     if !check_signature(context, caller, &mut load) {
         return Ok(false.into());
     }
-    if probe::is_probe(&load) {
-        note_probe_answer(context, caller, &load);
+    let job = load.pick(&["jid", "fun", "user", "metadata"]).unpack();
+    if probe::is_probe(&job) {
+        note_probe_answer(context, caller, &load.unpack());
         return Ok(Value::Nil);
     }
-    if load.text("user") == Some(ROLLOUT_USER) {
-        context.effects.push(Effect::Report { minion: caller.id.clone(), load: report_of(load) });
+    if job.text("user") == Some(ROLLOUT_USER) {
+        let load = report_of(load.unpack());
+        context.effects.push(Effect::Report { minion: caller.id.clone(), load });
         return Ok(Value::Nil);
     }
 
     // We know of no resources, so nobody is entitled to speak for one.
     load.take("resource_id");
-    if load.text("jid") == Some(NO_JID) {
-        let arguments =
-            load.get("arg").or(load.get("fun_args")).cloned().unwrap_or(Value::List(Vec::new()));
-        load.extend(map! {
-            "jid" => Jid::at(context.stamp).as_str(),
-            "arg" => arguments,
-            "tgt_type" => "glob",
-            "tgt" => &caller.id,
-        });
+    if job.text("jid") == Some(NO_JID) {
+        describe_own_job(context, caller, &mut load);
     }
-    let Some(jid) = load.text("jid").and_then(Jid::parse).filter(|_| load.contains_key("return"))
-    else {
+    let jid = load.field("jid").as_str().and_then(Jid::parse);
+    let Some(jid) = jid.filter(|_| load.contains_key("return")) else {
         log::warn!("dropped a return from {} that has no valid jid, or no result", caller.id);
         return Ok(false.into());
     };
 
     let about_failures = failed_states::events(context, caller, &load);
     let events = |context: &Context<'_>, load| {
-        let own = context.pack(format!("salt/job/{jid}/ret/{}", caller.id), load);
+        let own = context.pack_data(&format!("salt/job/{jid}/ret/{}", caller.id), load);
         [vec![own], about_failures].concat()
     };
     if jid.as_str() == NOT_KEPT {
@@ -61,6 +61,16 @@ pub(crate) fn store(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
         announce_and_keep(context, &jid, &caller.id, load, events)?;
     }
     Ok(Value::Nil)
+}
+
+/// Adds what the master's record of a job would say, for a job that the minion started by itself.
+fn describe_own_job(context: &Context<'_>, caller: &Caller, load: &mut PackedMap) {
+    let key = ["arg", "fun_args"].into_iter().find(|key| load.contains_key(key));
+    let arguments = key.map_or(Value::List(Vec::new()), |key| load.field(key));
+    load.set("jid", Jid::at(context.stamp).as_str());
+    load.set("arg", arguments);
+    load.set("tgt_type", "glob");
+    load.set("tgt", &caller.id);
 }
 
 /// Returns what a rollout needs of a return. The result of its function is packed on its own, so
@@ -92,19 +102,18 @@ fn note_probe_answer(context: &mut Context<'_>, caller: &Caller, load: &Map) {
 }
 
 /// Puts the result of `minion` in the job caches, and fires the events that `events` makes of it.
-/// That is done last, so that a large result is never copied.
 pub(crate) fn announce_and_keep(
     context: &mut Context<'_>,
     jid: &Jid,
     minion: &MinionId,
-    load: Map,
-    events: impl FnOnce(&Context<'_>, Map) -> Vec<Bytes>,
+    load: PackedMap,
+    events: impl FnOnce(&Context<'_>, PackedMap) -> Vec<Bytes>,
 ) -> Result<()> {
     let plugins = &context.config.plugins;
     let is_recorded = context.config.job_cache
         && plugins.master_job_cache.is_some()
         && plugins.ext_job_cache.is_none();
-    let record = is_recorded.then(|| msgpack::encode_maps(&[("load", &load)]).into());
+    let record = is_recorded.then(|| load.nested_under("load").encode().into());
     let saved = context.config.job_cache.then(|| save(context, jid, minion, &load));
 
     // The events fire in any case, so that whoever waits has the result even if the disk is full.
@@ -126,14 +135,14 @@ fn save(
     context: &Context<'_>,
     jid: &Jid,
     minion: &MinionId,
-    load: &Map,
+    load: &PackedMap,
 ) -> saltern_store::Result<()> {
     let jobs = context.jobs();
     if !jobs.has(jid)? {
         let keep_returns = !load.field("nocache").is_truthy();
-        jobs.save_job(jid, load, std::slice::from_ref(minion), keep_returns)?;
+        jobs.save_job(jid, &load.unpack(), std::slice::from_ref(minion), keep_returns)?;
     }
-    jobs.save_return(jid, minion, load)?;
+    jobs.save_packed_return(jid, minion, load)?;
     if context.config.job_cache_store_endtime {
         jobs.save_end_time(jid, &context.stamp.strftime("%Y, %b %d %H:%M:%S.%6f").to_string())?;
     }
@@ -141,11 +150,11 @@ fn save(
 }
 
 /// Takes the signature out of `load`, and returns whether the settings let the return be kept.
-fn check_signature(context: &Context<'_>, caller: &Caller, load: &mut Map) -> bool {
+fn check_signature(context: &Context<'_>, caller: &Caller, load: &mut PackedMap) -> bool {
     let config = context.config;
     let signature = load.take("sig");
     let is_valid = |signature: &[u8]| {
-        let signed = msgpack::encode_map(load);
+        let signed = load.encode();
         caller.public_key().is_ok_and(|key| key.verifies(&signed, signature, caller.signing))
     };
     let (complaint, is_dropped) = match signature.as_bytes() {

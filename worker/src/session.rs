@@ -2,6 +2,7 @@
 
 use anyhow::{Context as _, Result, bail, ensure};
 use saltern_common::crypto::{self, Encryption, PublicKey, SealingKey, Signing};
+use saltern_common::msgpack::PackedMap;
 use saltern_common::{Map, MinionId, Value, map, msgpack};
 use saltern_store::{KeyState, KeyStore};
 
@@ -53,7 +54,7 @@ pub(crate) fn authenticate(
     context: &Context<'_>,
     envelope: &Map,
     epoch: u64,
-) -> Result<(Caller, Map)> {
+) -> Result<(Caller, PackedMap)> {
     let id = MinionId::parse(envelope.text("id").unwrap_or_default())?;
     let pem = context
         .key_store()
@@ -98,7 +99,7 @@ impl SessionCache {
         id: &MinionId,
         pem: &str,
         sealed: &[u8],
-    ) -> Result<(SealingKey, Map)> {
+    ) -> Result<(SealingKey, PackedMap)> {
         let holder = [id.as_str(), pem].map(|text| crypto::sha256(text.as_bytes()));
         let known = self.0.get(&holder);
         let opened = known.and_then(|known| Some((known.session.open("", sealed).ok()?, known)));
@@ -109,8 +110,8 @@ impl SessionCache {
                 (session, packed, None)
             }
         };
-        let mut load = msgpack::decode_map(&packed)?;
-        ensure!(load.text("id") == Some(id.as_str()), "{id} claims to be another minion");
+        let mut load = PackedMap::read(&packed.into())?;
+        ensure!(load.field("id").as_str() == Some(id.as_str()), "{id} claims to be another minion");
 
         let token = load.take("tok");
         let token = token.as_bytes().unwrap_or_default();
@@ -156,7 +157,11 @@ impl Caller {
     }
 
     pub(crate) fn seal(&self, result: &Value) -> Result<Value> {
-        Ok(self.session.seal(&self.nonce, &msgpack::encode(result))?.into())
+        self.seal_packed(&msgpack::encode(result))
+    }
+
+    pub(crate) fn seal_packed(&self, result: &[u8]) -> Result<Value> {
+        Ok(self.session.seal(&self.nonce, result)?.into())
     }
 
     /// Signs a pillar, and seals it under a fresh key that is wrapped to the minion's own.

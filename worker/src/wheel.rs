@@ -143,7 +143,7 @@ impl KeyCall {
         let mut load = map! { "id" => &master, "tgt" => &master, "jid" => jid.as_str() };
         load.extend(map! { "return" => data, "fun" => function, "user" => reactions::USER });
         if let Err(error) =
-            returns::announce_and_keep(context, jid, &master, load, |_, _| vec![event])
+            returns::announce_and_keep(context, jid, &master, (&load).into(), |_, _| vec![event])
         {
             log::error!("the result of the wheel job {jid} is not stored: {error:#}");
         }

@@ -3,13 +3,16 @@
 use bytes::{Buf, Bytes, BytesMut};
 use jiff::Timestamp;
 
-use crate::{Map, Series, map, msgpack};
+use crate::msgpack::{self, PackedMap};
+use crate::{Map, Series};
 
 mod trim;
 
 /// The most that one event from a local writer may take.
 pub const MAX_FRAME: usize = 64 << 20;
 const TAG_END: &[u8] = b"\n\n";
+/// A frame is the msgpack of `{"head": {}, "body": BODY}`.
+const FRAME_START: &[u8] = b"\x82\xa4head\x80\xa4body";
 /// The size of the length that precedes a frame.
 const PREFIX_LEN: usize = 4;
 /// What Salt's own tools expect in place of a value that was too large.
@@ -35,17 +38,8 @@ impl Event {
     }
 
     /// Stamps the event and packs it as a frame's body, trimming its largest values if it must.
-    pub fn pack(mut self, series: Series, max_size: usize) -> Bytes {
-        let zone = if series == Series::V3008 { "+00:00" } else { "" };
-        let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f");
-        self.data.set("_stamp", format!("{now}{zone}"));
-
-        let mut packed = msgpack::encode_map(&self.data);
-        if packed.len() > max_size {
-            trim::trim(&mut self.data, packed.len(), max_size);
-            packed = msgpack::encode_map(&self.data);
-        }
-        [self.tag.as_bytes(), TAG_END, &packed].concat().into()
+    pub fn pack(self, series: Series, max_size: usize) -> Bytes {
+        pack(&self.tag, PackedMap::from(&self.data), series, max_size)
     }
 
     pub fn tag_of(body: &[u8]) -> Option<&str> {
@@ -60,10 +54,21 @@ impl Event {
     }
 }
 
+/// Does as [`Event::pack`], for data that is packed already.
+pub fn pack(tag: &str, mut data: PackedMap, series: Series, max_size: usize) -> Bytes {
+    let zone = if series == Series::V3008 { "+00:00" } else { "" };
+    let now = Timestamp::now().strftime("%Y-%m-%dT%H:%M:%S.%6f");
+    data.set("_stamp", format!("{now}{zone}"));
+    trim::trim(&mut data, max_size);
+    data.encode_after(&[tag.as_bytes(), TAG_END].concat()).into()
+}
+
 /// Frames a body with its length in front, as writers and 3006 readers have it.
 pub fn frame(body: &[u8]) -> Bytes {
-    let packed = msgpack::encode_map(&map! { "head" => Map::new(), "body" => body.to_vec() });
-    [&(packed.len() as u32).to_be_bytes()[..], &packed].concat().into()
+    let mut start = FRAME_START.to_vec();
+    let _ = rmp::encode::write_bin_len(&mut start, body.len() as u32);
+    let length = (start.len() + body.len()) as u32;
+    [&length.to_be_bytes()[..], &start, body].concat().into()
 }
 
 /// Returns the part of a [`frame`] that a reader of `series` expects.
@@ -102,6 +107,7 @@ pub fn take_body(buffer: &mut BytesMut) -> Result<Option<Bytes>, FrameError> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::map;
 
     #[test]
     fn both_framings_are_read_byte_by_byte() {

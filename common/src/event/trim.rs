@@ -1,9 +1,13 @@
 //! Makes an event's data fit its limit. As in Salt, values go and keys stay.
 
 use std::cmp::Reverse;
+use std::ops::Range;
+
+use bytes::Bytes;
 
 use super::TRIMMED;
-use crate::{Map, Value, msgpack};
+use crate::Value;
+use crate::msgpack::{self, Leaf, PackedMap};
 
 /// An event whose keys alone are over its limit is still sent with all of them, up to this size.
 const MAX_WITH_KEYS: usize = 16 << 20;
@@ -15,94 +19,135 @@ const MAX_ESSENTIAL: usize = 256;
 /// The packed size of [`TRIMMED`], which has a header of one byte.
 const TRIMMED_SIZE: usize = TRIMMED.len() + 1;
 
-/// Replaces values until `data`, whose packed size is `size`, fits in `limit`.
-pub(super) fn trim(data: &mut Map, mut size: usize, limit: usize) {
-    let mut leaves = Vec::new();
-    for (key, value) in data.iter_mut() {
-        if !is_essential(key, value) {
-            collect_leaves(value, &mut leaves);
-        }
+/// A value that is longer than [`TRIMMED`].
+struct Candidate {
+    /// The index of the event's entry that holds it.
+    entry: usize,
+    /// Its place in that entry's packed value.
+    place: Range<usize>,
+    size_in_python: usize,
+}
+
+/// Replaces values until `data` fits in `limit`.
+pub(super) fn trim(data: &mut PackedMap, limit: usize) {
+    let mut size = data.size();
+    if size <= limit {
+        return;
     }
+
+    let mut candidates = leaves(data);
+    let mut chosen = Vec::new();
     for percent in SALT_STEPS {
-        if size <= limit {
-            return;
-        }
-        let is_large = |leaf: &mut &mut Value| size_in_python(leaf) > limit * percent / 100;
-        for leaf in leaves.extract_if(.., is_large) {
-            size -= replace(leaf);
-        }
-    }
-    // Salt's last step trims every value. Only as many go here as must.
-    size = trim_largest(leaves, size, limit);
-
-    // If the keys alone are too large, whole maps go, and at last all but the essential entries.
-    let hard_limit = limit.max(MAX_WITH_KEYS);
-    let maps = data.values_mut().filter(|value| value.as_map().is_some()).collect();
-    size = trim_largest(maps, size, hard_limit);
-    if size > hard_limit {
-        data.retain(|key, value| is_essential(key, value));
-    }
-}
-
-fn is_essential(key: &Value, value: &Value) -> bool {
-    key.as_str().is_some_and(|key| ESSENTIAL.contains(&key))
-        && value.as_str().is_some_and(|text| text.len() <= MAX_ESSENTIAL)
-}
-
-/// Collects the values that can be trimmed. As in Salt, a list counts as one value.
-fn collect_leaves<'a>(value: &'a mut Value, leaves: &mut Vec<&'a mut Value>) {
-    match value {
-        Value::Map(map) => {
-            for inner in map.values_mut() {
-                collect_leaves(inner, leaves);
-            }
-        }
-        Value::Text(_) | Value::Bytes(_) | Value::List(_) | Value::Ext(..) => leaves.push(value),
-        _ => {}
-    }
-}
-
-/// Estimates `sys.getsizeof`, which for a list leaves out the items.
-fn size_in_python(value: &Value) -> usize {
-    match value {
-        Value::List(items) => 56 + 8 * items.len(),
-        Value::Text(text) => 49 + text.chars().count(),
-        other => 33 + other.as_bytes().map_or(0, <[u8]>::len),
-    }
-}
-
-/// Trims the largest of `values` until `size` is within `limit`, and returns the size that is left.
-fn trim_largest(mut values: Vec<&mut Value>, mut size: usize, limit: usize) -> usize {
-    if size > limit {
-        values.sort_by_cached_key(|value| Reverse(msgpack::encode(value).len()));
-    }
-    for value in values {
         if size <= limit {
             break;
         }
-        size -= replace(value);
+        let is_large = |leaf: &mut Candidate| leaf.size_in_python > limit * percent / 100;
+        for leaf in candidates.extract_if(.., is_large) {
+            size -= leaf.saving();
+            chosen.push(leaf);
+        }
     }
-    size
+    // Salt's last step trims every value. Only as many go here as must.
+    chosen.extend(largest(candidates, size, limit));
+    replace(data, chosen);
+
+    // If the keys alone are too large, whole maps go, and at last all but the essential entries.
+    let hard_limit = limit.max(MAX_WITH_KEYS);
+    replace(data, largest(whole_entries(data), data.size(), hard_limit));
+    if data.size() > hard_limit {
+        data.entries_mut().retain(|key, packed| is_essential(key, packed));
+    }
 }
 
-/// Replaces `value` with [`TRIMMED`] if that is shorter, and returns the bytes saved.
-fn replace(value: &mut Value) -> usize {
-    let saved = msgpack::encode(value).len().saturating_sub(TRIMMED_SIZE);
-    if saved > 0 {
-        *value = TRIMMED.into();
+impl Candidate {
+    fn saving(&self) -> usize {
+        self.place.len() - TRIMMED_SIZE
     }
-    saved
+}
+
+fn is_essential(key: &Value, packed: &[u8]) -> bool {
+    let is_short_text = |raw: &[u8]| raw.len() <= MAX_ESSENTIAL && str::from_utf8(raw).is_ok();
+    key.as_str().is_some_and(|key| ESSENTIAL.contains(&key))
+        && msgpack::peek(packed, &[]).is_some_and(is_short_text)
+}
+
+/// Returns the values that can be trimmed. As in Salt, a list counts as one value.
+fn leaves(data: &PackedMap) -> Vec<Candidate> {
+    let mut candidates = Vec::new();
+    for (entry, (key, packed)) in data.iter().enumerate() {
+        if is_essential(key, packed) {
+            continue;
+        }
+        msgpack::leaves(packed, |place, leaf| {
+            if place.len() > TRIMMED_SIZE {
+                candidates.push(Candidate { entry, place, size_in_python: size_in_python(&leaf) });
+            }
+        });
+    }
+    candidates
+}
+
+fn whole_entries(data: &PackedMap) -> Vec<Candidate> {
+    let mut candidates = Vec::new();
+    for (entry, (key, packed)) in data.iter().enumerate() {
+        if packed.len() > TRIMMED_SIZE && !is_essential(key, packed) {
+            candidates.push(Candidate { entry, place: 0..packed.len(), size_in_python: 0 });
+        }
+    }
+    candidates
+}
+
+/// Estimates `sys.getsizeof`, which for a list leaves out the items.
+fn size_in_python(leaf: &Leaf<'_>) -> usize {
+    match leaf {
+        Leaf::List(len) => 56 + 8 * len,
+        Leaf::Raw(raw) => {
+            str::from_utf8(raw).map_or(33 + raw.len(), |text| 49 + text.chars().count())
+        }
+        Leaf::Ext => 33,
+    }
+}
+
+/// Returns as many of the largest `candidates` as must go to bring `size` within `limit`.
+fn largest(mut candidates: Vec<Candidate>, mut size: usize, limit: usize) -> Vec<Candidate> {
+    candidates.sort_by_key(|candidate| Reverse(candidate.place.len()));
+    let mut count = 0;
+    while size > limit && count < candidates.len() {
+        size -= candidates[count].saving();
+        count += 1;
+    }
+    candidates.truncate(count);
+    candidates
+}
+
+/// Puts [`TRIMMED`] in the place of each of `chosen`.
+fn replace(data: &mut PackedMap, mut chosen: Vec<Candidate>) {
+    let mark = msgpack::encode(&TRIMMED.into());
+    chosen.sort_unstable_by_key(|candidate| (candidate.entry, candidate.place.start));
+    for of_entry in chosen.chunk_by(|one, next| one.entry == next.entry) {
+        let packed = &mut data.entries_mut()[of_entry[0].entry];
+        let saving: usize = of_entry.iter().map(Candidate::saving).sum();
+        let mut trimmed = Vec::with_capacity(packed.len() - saving);
+        let mut copied = 0;
+        for Candidate { place, .. } in of_entry {
+            trimmed.extend_from_slice(&packed[copied..place.start]);
+            trimmed.extend_from_slice(&mark);
+            copied = place.end;
+        }
+        trimmed.extend_from_slice(&packed[copied..]);
+        *packed = Bytes::from(trimmed);
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::map;
+    use crate::{Map, map};
 
-    fn trimmed(mut data: Map, limit: usize) -> Map {
-        let size = msgpack::encode_map(&data).len();
-        trim(&mut data, size, limit);
-        data
+    fn trimmed(data: Map, limit: usize) -> Map {
+        let mut packed = PackedMap::from(&data);
+        trim(&mut packed, limit);
+        packed.unpack()
     }
 
     fn many(count: usize, key_width: usize) -> Map {

@@ -1,9 +1,11 @@
 //! The workers as processes, and the zmq.rs socket that reaches them.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Stdio;
+use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use saltern_common::child_log::{ChildLog, MAX_LINE};
@@ -35,7 +37,11 @@ pub(crate) struct Processes {
     socket: RouterSendHalf,
     events: mpsc::Sender<WorkerEvent>,
     children: HashMap<WorkerId, Process>,
+    assemblers: Assemblers,
 }
+
+/// For each worker that lives, the part of a message that has come so far.
+type Assemblers = Rc<RefCell<HashMap<WorkerId, ipc::Assembler>>>;
 
 struct Process {
     pid: u32,
@@ -54,8 +60,9 @@ impl Processes {
             format!("cannot listen on {path}; if the path is too long, shorten `sock_dir`")
         })?;
         let (socket, incoming) = socket.split();
-        spawn_local(receive(incoming, events.clone()));
-        Ok(Self { endpoint, socket, events, children: HashMap::new() })
+        let assemblers = Assemblers::default();
+        spawn_local(receive(incoming, Rc::clone(&assemblers), events.clone()));
+        Ok(Self { endpoint, socket, events, children: HashMap::new(), assemblers })
     }
 
     /// This must run on the main thread, because a worker dies with the thread that spawned it.
@@ -73,17 +80,18 @@ impl Processes {
         let kill = CancellationToken::new();
         spawn_local(await_end(id, child, kill.clone(), self.events.clone()));
         self.children.insert(id, Process { pid, kill });
+        self.assemblers.borrow_mut().insert(id, ipc::Assembler::default());
         Ok(())
     }
 
     /// This never waits in practice, because the pool keeps far below the socket's own queue.
-    pub(crate) async fn send(&mut self, id: WorkerId, parts: &[ToWorker]) {
-        let mut frames = ZmqMessage::from(id.to_string());
-        for part in parts {
-            frames.push_back(ipc::encode(part));
+    pub(crate) async fn send(&mut self, id: WorkerId, messages: &[ToWorker]) {
+        for piece in ipc::pieces(ipc::encode(&messages)) {
+            let mut frames = ZmqMessage::from(id.to_string());
+            frames.push_back(piece);
+            // If the worker is gone, the pool hears of that and takes its requests back.
+            let _ = self.socket.send(frames).await;
         }
-        // If the worker is gone, the pool hears of that and takes its requests back.
-        let _ = self.socket.send(frames).await;
     }
 
     pub(crate) fn pid(&self, id: WorkerId) -> u32 {
@@ -104,6 +112,7 @@ impl Processes {
 
     pub(crate) fn forget(&mut self, id: WorkerId) {
         self.children.remove(&id);
+        self.assemblers.borrow_mut().remove(&id);
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -135,18 +144,23 @@ async fn await_end(
     let _ = events.send(WorkerEvent::Ended { id, death, status }).await;
 }
 
-async fn receive(mut socket: RouterRecvHalf, events: mpsc::Sender<WorkerEvent>) {
+async fn receive(
+    mut socket: RouterRecvHalf,
+    assemblers: Assemblers,
+    events: mpsc::Sender<WorkerEvent>,
+) {
     while let Ok(frames) = socket.recv().await {
-        if let Some(event) = decode(&frames) {
+        if let Some(event) = decode(&frames, &assemblers) {
             let _ = events.send(event).await;
         }
     }
 }
 
 /// The first frame is the identity that zmq.rs knows the worker by.
-fn decode(frames: &ZmqMessage) -> Option<WorkerEvent> {
+fn decode(frames: &ZmqMessage, assemblers: &Assemblers) -> Option<WorkerEvent> {
     let id = str::from_utf8(frames.get(0)?).ok()?.parse().ok()?;
-    Some(WorkerEvent::Message(id, ipc::decode(frames.get(1)?).ok()?))
+    let message = assemblers.borrow_mut().get_mut(&id)?.add(frames.get(1)?.clone())?;
+    Some(WorkerEvent::Message(id, ipc::decode(&message).ok()?))
 }
 
 /// A line without a level in front is a panic, or worse.

@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use saltern_common::{Map, Value};
+
 use crate::error::{Result, unsupported};
 
 pub(crate) const MAX_DEPTH: usize = 200;
@@ -60,4 +62,33 @@ pub(super) fn check_size(bytes: usize) -> Result<()> {
     } else {
         Ok(())
     }
+}
+
+/// Refuses data that is too deep, or that brings `bytes` beyond the size of one value.
+pub(super) fn check_map(map: &Map, depth: usize, bytes: &mut usize) -> Result<()> {
+    check_items(map.values(), depth, bytes)
+}
+
+fn check_items<'a>(
+    items: impl ExactSizeIterator<Item = &'a Value>,
+    depth: usize,
+    bytes: &mut usize,
+) -> Result<()> {
+    if depth > MAX_DEPTH {
+        return too_deep();
+    }
+    *bytes += items.len() * ITEM_BYTES;
+    for item in items {
+        match item {
+            Value::Text(text) => *bytes += text.len(),
+            Value::List(inner) => check_items(inner.iter(), depth + 1, bytes)?,
+            Value::Map(inner) => check_map(inner, depth + 1, bytes)?,
+            _ => {}
+        }
+    }
+    check_size(*bytes)
+}
+
+pub(super) fn too_deep<T>() -> Result<T> {
+    unsupported(format!("a value that holds itself, or nests deeper than {MAX_DEPTH} levels"))
 }

@@ -35,10 +35,11 @@ pub(super) struct Inherited {
     /// The inherited values. They are held here, so that no other value can reuse one of their
     /// addresses.
     values: Vec<(Origin, Object)>,
-    /// The origin of each list and dict inside the first `indexed` values. It is filled on demand,
+    /// The origin of each list and dict that has been found inside `values`. It is filled on demand,
     /// because most templates never need it.
     origins: HashMap<*const (), Origin>,
-    indexed: usize,
+    /// The values that have yet to be searched. A dict waits here until the template looks into it.
+    unsearched: Vec<(Origin, Object)>,
     opts: HashMap<String, Object>,
 }
 
@@ -46,6 +47,7 @@ impl Inherited {
     pub(super) fn add(&mut self, origin: Origin, value: &Object) {
         if value.address().is_some() {
             self.values.push((origin, value.clone()));
+            self.unsearched.push((origin, value.clone()));
         }
     }
 
@@ -103,6 +105,9 @@ impl Inherited {
     }
 
     fn defaults_in(&mut self, value: &Object) -> Result<Vec<Value>> {
+        if self.values.iter().all(|(origin, _)| *origin != Origin::Defaults) {
+            return Ok(Vec::new());
+        }
         let parts = value.descendants()?.into_iter();
         let inherited = parts.filter(|part| self.origin(part) == Some(Origin::Defaults));
         inherited.map(|part| part.to_value()).collect()
@@ -111,11 +116,13 @@ impl Inherited {
     fn origin(&mut self, value: &Object) -> Option<Origin> {
         let address = value.address()?;
 
-        let mut waiting = self.values[self.indexed..].to_vec();
-        self.indexed = self.values.len();
+        let mut waiting = std::mem::take(&mut self.unsearched);
         while let Some((origin, part)) = waiting.pop() {
-            if let Some(address) = part.address() {
-                self.origins.insert(address, origin);
+            let Some(address) = part.address() else { continue };
+            self.origins.insert(address, origin);
+            if part.unopened().is_some() {
+                self.unsearched.push((origin, part));
+            } else {
                 waiting.extend(part.children().into_iter().map(|child| (origin, child)));
             }
         }

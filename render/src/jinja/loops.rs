@@ -1,6 +1,5 @@
 //! `{% for %}`. Jinja takes each item, and tests it, only when its turn comes.
 
-use std::cell::RefCell;
 use std::rc::Rc;
 
 use minijinja::machinery::ast::{ForLoop, Spanned};
@@ -8,6 +7,7 @@ use saltern_common::Value;
 
 use super::Evaluator;
 use super::cursor::Cursor;
+use super::dict::Entries;
 use super::object::Object;
 use super::statements::Flow;
 use crate::error::{Error, Result, unsupported};
@@ -187,6 +187,6 @@ fn loop_variable(items: &[Object], index: usize) -> Object {
         ("previtem", neighbour(index.checked_sub(1))),
         ("nextitem", neighbour(Some(index + 1))),
     ];
-    let entries = fields.into_iter().map(|(name, value)| (Value::from(name), value)).collect();
-    Object::Namespace(Rc::new(RefCell::new(entries)))
+    let entries = fields.into_iter().map(|(name, value)| (Value::from(name), value));
+    Object::Namespace(Rc::new(Entries::new(entries)))
 }

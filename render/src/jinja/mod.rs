@@ -8,6 +8,7 @@ mod arguments;
 mod budget;
 mod collections;
 mod cursor;
+mod dict;
 mod expressions;
 mod filters;
 mod format;

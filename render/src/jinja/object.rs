@@ -4,16 +4,16 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use indexmap::IndexMap;
-use saltern_common::{Value, python};
+use saltern_common::{Map, Value, python};
 
 use super::ScopeId;
 use super::budget::{self, ITEM_BYTES, MAX_DEPTH};
 use super::cursor::Cursor;
+use super::dict::Entries;
 use crate::error::{Error, Result, unsupported};
 
 pub(super) type List = Rc<RefCell<Vec<Object>>>;
-pub(super) type Dict = Rc<RefCell<IndexMap<Value, Object>>>;
+pub(super) type Dict = Rc<Entries>;
 
 #[derive(Clone)]
 pub(super) enum Object {
@@ -65,12 +65,7 @@ impl Object {
     }
 
     pub(super) fn dict(entries: impl IntoIterator<Item = (Value, Object)>) -> Self {
-        let entries = entries.into_iter();
-        let mut dict = IndexMap::with_capacity(entries.size_hint().0);
-        for (key, value) in entries {
-            set_entry(&mut dict, key, value);
-        }
-        Self::Dict(Rc::new(RefCell::new(dict)))
+        Self::Dict(Rc::new(Entries::new(entries)))
     }
 
     pub(super) fn generator(cursor: Cursor) -> Self {
@@ -124,7 +119,7 @@ impl Object {
             Self::Text(text) | Self::Markup(text) => Ok(text.chars().count()),
             Self::List(items) => Ok(items.borrow().len()),
             Self::Tuple(items) | Self::Range(items) => Ok(items.len()),
-            Self::Dict(entries) | Self::View(entries, _) => Ok(entries.borrow().len()),
+            Self::Dict(entries) | Self::View(entries, _) => Ok(entries.len()),
             _ => self.refuse("a length or a truth test"),
         }
     }
@@ -252,7 +247,15 @@ impl Object {
         self.to_value_unchecked()
     }
 
+    /// Returns the data of a dict that nothing has looked into.
+    pub(super) fn unopened(&self) -> Option<&Map> {
+        if let Self::Dict(entries) = self { entries.unopened() } else { None }
+    }
+
     fn to_value_unchecked(&self) -> Result<Value> {
+        if let Some(data) = self.unopened() {
+            return Ok(data.clone().into());
+        }
         let list = |items: &[Object]| {
             items.iter().map(Self::to_value_unchecked).collect::<Result<_>>().map(Value::List)
         };
@@ -288,13 +291,14 @@ impl Object {
     }
 
     fn walk(&self, container: Option<*const ()>, depth: usize, bytes: &mut usize) -> Result<()> {
+        if let Some(data) = self.unopened() {
+            return budget::check_map(data, depth, bytes);
+        }
         *bytes += self.shallow_size();
         budget::check_size(*bytes)?;
         let is_cycle = container.is_some() && container == self.address();
         if depth > MAX_DEPTH || is_cycle {
-            return unsupported(format!(
-                "a value that holds itself, or nests deeper than {MAX_DEPTH} levels"
-            ));
+            return budget::too_deep();
         }
 
         match self {
@@ -360,17 +364,24 @@ impl Object {
             return Ok(copy.clone());
         }
 
-        let children = self.children().into_iter().map(|child| child.deep_copy_unchecked(copies));
-        let children = children.collect::<Result<Vec<_>>>()?;
-        let copy = match self {
-            Self::Dict(entries) => Self::dict(entries.borrow().keys().cloned().zip(children)),
-            Self::Tuple(_) => Self::Tuple(children.into()),
-            _ => Self::list(children),
+        let copy = match self.unopened() {
+            Some(data) => Self::Dict(Rc::new(Entries::of_data(data.clone()))),
+            None => self.copy_with_children(copies)?,
         };
         if let Some(address) = self.address() {
             copies.insert(address, copy.clone());
         }
         Ok(copy)
+    }
+
+    fn copy_with_children(&self, copies: &mut HashMap<*const (), Object>) -> Result<Object> {
+        let children = self.children().into_iter().map(|child| child.deep_copy_unchecked(copies));
+        let children = children.collect::<Result<Vec<_>>>()?;
+        Ok(match self {
+            Self::Dict(entries) => Self::dict(entries.borrow().keys().cloned().zip(children)),
+            Self::Tuple(_) => Self::Tuple(children.into()),
+            _ => Self::list(children),
+        })
     }
 
     /// Returns the identity of a value that can be changed, as Python's `id()` does.
@@ -385,12 +396,6 @@ impl Object {
     }
 }
 
-/// Stores `value` under `key`, or under a key that Python takes to be equal, such as `1` for
-/// `True`.
-pub(super) fn set_entry(entries: &mut IndexMap<Value, Object>, key: Value, value: Object) {
-    entries.insert(python::dict_key(entries, key), value);
-}
-
 impl From<&Value> for Object {
     fn from(value: &Value) -> Self {
         match value {
@@ -400,9 +405,7 @@ impl From<&Value> for Object {
             Value::Float(float) => Self::Float(*float),
             Value::Text(text) => text.as_str().into(),
             Value::List(items) => Self::list(items.iter().map(Into::into)),
-            Value::Map(map) => {
-                Self::dict(map.iter().map(|(key, value)| (key.clone(), value.into())))
-            }
+            Value::Map(map) => Self::Dict(Rc::new(Entries::of_data(map.clone()))),
             Value::Bytes(_) | Value::Ext(..) => Self::Opaque(Rc::new(value.clone())),
         }
     }

@@ -7,7 +7,8 @@ use saltern_common::{Map, Value, glob, python, target};
 use saltern_config::{Support, sdb, support};
 
 use super::arguments::{Arguments, flag, given, text_or};
-use super::object::{Object, set_entry};
+use super::dict::set_entry;
+use super::object::Object;
 use super::{Evaluator, GLOBALS};
 use crate::error::{Error, Result, unsupported};
 

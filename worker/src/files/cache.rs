@@ -5,13 +5,15 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
+use anyhow::Result;
 use jiff::Timestamp;
 use saltern_common::crypto::HashType;
 use saltern_config::Config;
 
 use super::listing::Listing;
-use super::roots::{FoundFile, Root};
+use super::roots::{FoundFile, Root, roots_of};
 use crate::cache::{self, Cache};
 
 const MAX_LISTINGS: usize = 64;
@@ -32,6 +34,8 @@ pub(crate) struct FileStamp {
 
 pub(crate) struct FileCache {
     listings: Cache<Vec<Root>, Arc<Listing>>,
+    /// The latest listing of each environment, and when its check against the disk began.
+    checked: Cache<String, (Arc<Listing>, Instant)>,
     digests: Cache<PathBuf, (FileStamp, String)>,
 }
 
@@ -60,13 +64,33 @@ impl Default for FileCache {
     fn default() -> Self {
         Self {
             listings: cache::with_capacity(MAX_LISTINGS),
+            checked: cache::with_capacity(MAX_LISTINGS),
             digests: cache::with_capacity(MAX_DIGESTS),
         }
     }
 }
 
 impl FileCache {
-    pub(super) fn listing(&self, config: &Config, roots: Vec<Root>) -> io::Result<Arc<Listing>> {
+    /// Returns a listing that has every change from before `asked`. So the requests of one batch
+    /// share one look at the disk.
+    pub(super) fn listing_since(
+        &self,
+        config: &Config,
+        environment: &str,
+        asked: Instant,
+    ) -> Result<Arc<Listing>> {
+        if let Some((listing, checked)) = self.checked.get(environment)
+            && checked >= asked
+        {
+            return Ok(listing);
+        }
+        let began = Instant::now();
+        let listing = self.listing(config, roots_of(config, environment)?)?;
+        self.checked.insert(environment.into(), (Arc::clone(&listing), began));
+        Ok(listing)
+    }
+
+    fn listing(&self, config: &Config, roots: Vec<Root>) -> io::Result<Arc<Listing>> {
         if let Some(listing) = self.listings.get(&roots).filter(|listing| listing.is_current()) {
             return Ok(listing);
         }
@@ -104,6 +128,23 @@ impl FileCache {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn requests_share_a_listing_only_if_it_was_made_after_they_came() {
+        let dir = tempfile::tempdir().unwrap();
+        let config = crate::test_config(dir.path());
+        let root = config.file_roots.of("base").unwrap().remove(0);
+        fs::create_dir_all(&root).unwrap();
+        let cache = FileCache::default();
+        let has_file =
+            |asked| cache.listing_since(&config, "base", asked).unwrap().files.contains("new");
+
+        let before = Instant::now();
+        assert!(!has_file(before));
+        fs::write(root.join("new"), "").unwrap();
+        assert!(!has_file(before));
+        assert!(has_file(Instant::now()));
+    }
 
     #[test]
     fn the_list_of_a_busy_environment_outlasts_many_that_are_asked_for_once() {

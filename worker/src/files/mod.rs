@@ -11,15 +11,18 @@ mod tree;
 mod upload;
 mod walk;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
+use std::ops::Bound::{Included, Unbounded};
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use anyhow::Result;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use saltern_common::ipc::{Lane, SMALL_MESSAGE};
-use saltern_common::{Map, Value, map, python};
+use saltern_common::{Map, Value, map, msgpack, python};
 
 pub(crate) use cache::FileCache;
 pub(crate) use history::RootGuard;
@@ -38,34 +41,27 @@ use crate::session::Caller;
 const LARGE_FILE: u64 = 1 << 20;
 
 pub(crate) fn environments(context: &mut Context<'_>, caller: &Caller, _: Map) -> Result<Value> {
-    Ok(list_or_nil(caller, environment_names(context.config).map(Value::from_iter)))
+    let names = environment_names(context.config).map(Value::from_iter);
+    Ok(names.unwrap_or_else(|error| no_list(caller, &error)))
 }
 
-pub(crate) fn list_files(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
-    let files = list(context, &load, |listing| under_prefix(&load, &listing.files));
-    Ok(list_or_nil(caller, files))
+pub(crate) fn list_files(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<u8> {
+    list(context, caller, load, |listing| under_prefix(load, &listing.files))
 }
 
-pub(crate) fn list_dirs(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
-    let dirs = list(context, &load, |listing| under_prefix(&load, &listing.dirs));
-    Ok(list_or_nil(caller, dirs))
+pub(crate) fn list_dirs(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<u8> {
+    list(context, caller, load, |listing| under_prefix(load, &listing.dirs))
 }
 
-pub(crate) fn list_empty_dirs(
-    context: &mut Context<'_>,
-    caller: &Caller,
-    load: Map,
-) -> Result<Value> {
-    let dirs = list(context, &load, |listing| under_prefix(&load, &listing.empty_dirs));
-    Ok(list_or_nil(caller, dirs))
+pub(crate) fn list_empty_dirs(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<u8> {
+    list(context, caller, load, |listing| under_prefix(load, &listing.empty_dirs))
 }
 
-pub(crate) fn list_links(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
-    let links = list(context, &load, |listing| {
-        let links = listing.links.iter().filter(|(link, _)| link.starts_with(prefix(&load)));
-        Value::Map(links.map(|(link, target)| (link.into(), target.into())).collect())
-    });
-    Ok(list_or_nil(caller, links))
+pub(crate) fn list_links(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<u8> {
+    list(context, caller, load, |listing| {
+        let links = listing.links.iter().filter(|(link, _)| link.starts_with(prefix(load)));
+        msgpack::encode_map(&links.map(|(link, target)| (link.into(), target.into())).collect())
+    })
 }
 
 pub(crate) fn find(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
@@ -124,9 +120,7 @@ pub(crate) fn chunk(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<
 
 /// Returns the files under `dir`, sorted. `dir` ends in a slash.
 pub(crate) fn files_under(context: &Context<'_>, saltenv: &str, dir: &str) -> Result<Vec<String>> {
-    let listing =
-        context.snapshot.files.listing(context.config, roots_of(context.config, saltenv)?)?;
-    listing.ensure_complete(dir.trim_matches('/'))?;
+    let listing = listing(context, saltenv, dir.trim_matches('/'))?;
     Ok(listing.files.iter().filter(|path| path.starts_with(dir)).cloned().collect())
 }
 
@@ -138,30 +132,42 @@ fn locate(context: &Context<'_>, load: &Map) -> Result<Option<FoundFile>> {
     find_served(context.config, &environment(load), load.text("path").unwrap_or_default())
 }
 
-fn list(context: &Context<'_>, load: &Map, pick: impl Fn(&Listing) -> Value) -> Result<Value> {
-    let roots = roots_of(context.config, &environment(load))?;
-    let listing = context.snapshot.files.listing(context.config, roots)?;
-    listing.ensure_complete(prefix(load))?;
-    Ok(pick(&listing))
+fn listing(context: &Context<'_>, environment: &str, prefix: &str) -> Result<Arc<Listing>> {
+    let files = &context.snapshot.files;
+    let listing = files.listing_since(context.config, environment, context.received)?;
+    listing.ensure_complete(prefix)?;
+    Ok(listing)
+}
+
+fn list(
+    context: &Context<'_>,
+    caller: &Caller,
+    load: &Map,
+    pack: impl Fn(&Listing) -> Vec<u8>,
+) -> Vec<u8> {
+    match listing(context, &environment(load), prefix(load)) {
+        Ok(listing) => pack(&listing),
+        Err(error) => msgpack::encode(&no_list(caller, &error)),
+    }
 }
 
 /// A minion reads the usual reply to a failure, an empty text, as an empty list, and deletes what
 /// that lacks. Nil makes its sync or its state fail instead.
-fn list_or_nil(caller: &Caller, list: Result<Value>) -> Value {
-    list.unwrap_or_else(|error| {
-        log::error!("{} gets no list of files: {error:#}", caller.id);
-        Value::Nil
-    })
+fn no_list(caller: &Caller, error: &anyhow::Error) -> Value {
+    log::error!("{} gets no list of files: {error:#}", caller.id);
+    Value::Nil
 }
 
 fn prefix(load: &Map) -> &str {
     load.text("prefix").unwrap_or_default().trim_matches('/')
 }
 
-fn under_prefix<'a>(load: &Map, paths: impl IntoIterator<Item = &'a String>) -> Value {
+fn under_prefix(load: &Map, paths: &BTreeSet<String>) -> Vec<u8> {
     let prefix = prefix(load);
-    // On some processors, comparing with an empty text costs more than copying the path.
-    paths.into_iter().filter(|path| prefix.is_empty() || path.starts_with(prefix)).collect()
+    let from_prefix = paths.range::<str, _>((Included(prefix), Unbounded)).map(String::as_str);
+    // On some processors, comparing with an empty text costs more than packing the path.
+    let under = from_prefix.take_while(|path| prefix.is_empty() || path.starts_with(prefix));
+    msgpack::encode_texts(&under.collect::<Vec<_>>())
 }
 
 fn digest(context: &Context<'_>, found: &FoundFile) -> Result<Value> {

@@ -1,9 +1,14 @@
 //! msgpack as Salt uses it, with limits that hold for hostile input.
 
+mod packed;
+
+use indexmap::IndexMap;
 use rmp::Marker;
 use rmp::encode::{self, ByteBuf};
 
 use crate::{Map, Value};
+pub use packed::PackedMap;
+pub(crate) use packed::{Leaf, leaves};
 
 pub const MAX_DEPTH: usize = 200;
 /// The most values in one message. One byte of input can cost 32 in memory, so a limit on bytes
@@ -105,14 +110,12 @@ pub fn encode_maps(entries: &[(&str, &Map)]) -> Vec<u8> {
     out.into_vec()
 }
 
-/// Encodes those of these entries that the map has, without copying them.
-pub fn encode_picked(map: &Map, keys: &[&str]) -> Vec<u8> {
-    let picked: Vec<_> = keys.iter().filter_map(|key| map.get_key_value(*key)).collect();
-    let mut out = ByteBuf::new();
-    let _ = encode::write_map_len(&mut out, picked.len() as u32);
-    for (key, value) in picked {
-        write(&mut out, key);
-        write(&mut out, value);
+/// Encodes a list of these texts, without copying them first.
+pub fn encode_texts(texts: &[&str]) -> Vec<u8> {
+    let mut out = ByteBuf::with_capacity(texts.iter().map(|text| text.len() + 2).sum());
+    let _ = encode::write_array_len(&mut out, texts.len() as u32);
+    for text in texts {
+        let _ = encode::write_str(&mut out, text);
     }
     out.into_vec()
 }
@@ -190,11 +193,11 @@ impl<'a> Reader<'a> {
                 Value::List((0..len).map(|_| self.value(depth + 1)).collect::<Result<_, _>>()?)
             }
             Token::Map(len) => {
-                let mut map = Map::with_capacity(len.min(TRUSTED_LENGTH));
+                let mut entries = IndexMap::with_capacity(len.min(TRUSTED_LENGTH));
                 for _ in 0..len {
-                    map.insert(self.key(depth + 1)?, self.value(depth + 1)?);
+                    entries.insert(self.key(depth + 1)?, self.value(depth + 1)?);
                 }
-                map.into()
+                Map::of(entries).into()
             }
         })
     }
@@ -317,7 +320,7 @@ mod tests {
         };
         let decoded = decode_map(&encode_map(&map)).unwrap();
         assert!(decoded.iter().eq(map.iter()));
-        assert_eq!(encode_picked(&map, &["a", "no", "z"]), encode_map(&map.pick(&["a", "z"])));
+        assert_eq!(encode_texts(&["a", "é"]), encode(&Value::from_iter(["a", "é"])));
         assert_eq!(encode_maps(&[("of", &map)]), encode_map(&map! { "of" => map }));
     }
 

@@ -1,5 +1,7 @@
 //! What the master and its workers say to each other. Both are always the same binary.
 
+mod pieces;
+
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -11,6 +13,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::crypto::Secret;
 use crate::{Jid, Map, MinionId, msgpack};
+#[doc(hidden)]
+pub use pieces::{Assembler, pieces};
 
 /// The number of a configuration. Each reload that is applied raises it.
 pub type Generation = u64;
@@ -49,6 +53,7 @@ pub enum ThreadGroup {
     SignIns,
     /// Work that may take long, and that nothing else must wait for.
     Pillars,
+    Files,
 }
 
 impl Lane {
@@ -105,7 +110,8 @@ impl Lane {
             Self::Returns => ThreadGroup::Returns,
             Self::Lookups => ThreadGroup::Lookups,
             Self::SignIns => ThreadGroup::SignIns,
-            Self::General | Self::Reactions | Self::Operators | Self::Files | Self::Downloads => {
+            Self::Files => ThreadGroup::Files,
+            Self::General | Self::Reactions | Self::Operators | Self::Downloads => {
                 ThreadGroup::General
             }
             Self::Pillars | Self::Mine | Self::Impact => ThreadGroup::Pillars,
@@ -115,8 +121,8 @@ impl Lane {
 
 impl ThreadGroup {
     /// Every group in the order of declaration, so that `group as usize` is an index into this.
-    pub const ALL: [Self; 5] =
-        [Self::Returns, Self::Lookups, Self::General, Self::SignIns, Self::Pillars];
+    pub const ALL: [Self; 6] =
+        [Self::Returns, Self::Lookups, Self::General, Self::SignIns, Self::Pillars, Self::Files];
 
     pub fn threads(self) -> usize {
         if self.takes_batches() { 1 } else { 2 }
@@ -131,6 +137,7 @@ impl ThreadGroup {
     pub fn batch_size(self) -> usize {
         match self {
             Self::Returns | Self::Lookups => 32,
+            Self::Files => 16,
             Self::SignIns => 8,
             Self::General | Self::Pillars => 1,
         }
@@ -161,8 +168,8 @@ pub const ROLLOUT_USER: &str = "saltern-rollout";
 /// The [`ThreadGroup::batch_time`] of requests that need no RSA.
 pub const BATCH_TIME: Duration = Duration::from_millis(2);
 
-/// A message from the master to a worker. Each is one frame, and the requests that share a ZeroMQ
-/// message are a batch for one [`ThreadGroup`].
+/// A message from the master to a worker. Messages are sent in lists, and the requests that share a
+/// list are a batch for one [`ThreadGroup`].
 ///
 /// Messages arrive in the order sent, so a request never overtakes a snapshot.
 #[derive(Debug, Serialize, Deserialize)]
