@@ -84,6 +84,8 @@ impl SimulatedMinion {
                 frame = jobs.socket.receive() => {
                     connected.handle_jobs(&mut jobs, frame?.into()).await?;
                 }
+                // Salt 3008 pings an idle connection, and hangs up unless this reading answers.
+                unasked = connected.channel.client.socket.receive() => drop(unasked?),
                 () = self.next_request_is_due() => connected.make_request(round).await?,
             }
         }
