@@ -1,9 +1,11 @@
-//! Formats and pure logic that every other crate shares. Nothing here touches a disk or a socket.
+//! Formats and pure logic that every other crate shares. Nothing here opens a file or a socket.
 
 pub mod child_log;
 pub mod crypto;
 pub mod duration;
 pub mod event;
+#[doc(hidden)]
+pub mod framed;
 pub mod glob;
 pub mod impact;
 pub mod ipc;

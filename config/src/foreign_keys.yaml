@@ -5,10 +5,9 @@
 
 - support: python
   keys: >
-    allow_undefined decrypt_pillar decrypt_pillar_default decrypt_pillar_delimiter decrypt_pillar_renderers
-    django_auth_path django_auth_settings eauth_acl_module eauth_tokens eauth_tokens.cache_driver
+    allow_undefined django_auth_path django_auth_settings eauth_acl_module eauth_tokens eauth_tokens.cache_driver
     eauth_tokens.cluster_id engines event_return event_return_blacklist event_return_whitelist exclude_ext_pillar
-    ext_job_cache ext_pillar_first external_auth gpg_cache gpg_cache_backend gpg_cache_ttl gpg_decrypt_must_succeed
+    ext_job_cache ext_pillar_first external_auth gpg_cache gpg_cache_backend gpg_cache_ttl
     keep_acl_in_token master_job_cache master_tops master_tops_first pass_dir pass_gnupghome pass_strict_fetch
     pass_variable_prefix peer_run permissive_acl pillar_cache pillar_cache_backend pillar_cache_ttl pillar_opts schedule
     thorium_interval thorium_roots thorium_top thoriumenv token_expire token_expire_user_override use_yamlloader_old
@@ -107,7 +106,7 @@
   keys: >
     append_domain auth_dirs aws.kmw.keyid ca_bundle ca_bundle_url cache_dirs cmd_safe conf_file config_dir cython_enable
     disable_modules disable_returners enable_fqdns_grains enable_gpu_grains enable_lspci enable_zip_modules engines_dirs
-    executor_dirs extmod_blacklist extmod_whitelist features file_client fileserver_ftp_timeout gpg_keydir grains
+    executor_dirs extmod_blacklist extmod_whitelist features file_client fileserver_ftp_timeout grains
     grains_blacklist grains_cache grains_cache_expiration grains_deep_merge grains_dirs http_connect_timeout
     http_max_body http_request_timeout id id_function lazy_loader_strict_matching master_type matchers_dirs
     minion_id_caching minion_id_lowercase minion_id_remove_domain modules_dirs no_proxy optimization_order

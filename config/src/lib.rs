@@ -40,6 +40,8 @@ pub use files::{Files, Origin, ReadFile, Source, read_plainly};
 pub use load::{Loaded, Report};
 pub use problem::Problem;
 pub use provenance::{AnnotatedSettings, Assignment, Provenance};
+#[doc(hidden)]
+pub use replaced_modules::own_modules;
 pub use resolve::expand_glob;
 pub use review::NO_PYTHON;
 pub use salvage::SalvagedPaths;

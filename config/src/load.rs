@@ -85,6 +85,15 @@ impl Loaded {
         self.resolved.clone().into_iter().chain(written).collect()
     }
 
+    /// Returns the resolved settings, and `config_dir`, in which Salt looks for GPG keys.
+    pub fn resolved_in(&self, config_dir: &Path) -> Map {
+        let mut settings = self.resolved.clone();
+        if !settings.contains_key("config_dir") {
+            settings.set("config_dir", &*config_dir.to_string_lossy());
+        }
+        settings
+    }
+
     fn has_reference(&self, setting: &str) -> bool {
         !sdb::references(self.pinned.field(setting)).is_empty()
     }

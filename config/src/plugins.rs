@@ -6,9 +6,8 @@ use crate::acl::FunctionsByMinion;
 use crate::settings::{Invalid, Setting, entries};
 
 /// With any of these settings, every pillar is compiled by Salt.
-const SEND_EVERY_PILLAR_TO_PYTHON: [&str; 10] = [
+const SEND_EVERY_PILLAR_TO_PYTHON: [&str; 9] = [
     "allow_undefined",
-    "decrypt_pillar",
     "disable_matchers",
     "disable_pillars",
     "disable_renders",
@@ -26,6 +25,8 @@ const UNSEEN_BY_HOST: &str = "\
     auth_events auth_events_autosign_grains publish_session ping_on_rotate request_server_ttl \
     publisher_acl publisher_acl_blacklist sudo_acl peer reactor reactor_worker_hwm \
     event_return_whitelist event_return_blacklist";
+/// The external pillars that saltern has itself.
+pub(crate) const NATIVE_EXT_PILLARS: [&str; 2] = ["git", "gpg"];
 const LOCAL_CACHE: &str = "local_cache";
 
 /// What the settings ask of Salt's Python.
@@ -103,8 +104,6 @@ impl Plugins {
         };
 
         plugins.require_pillar_plugins(settings)?;
-        // So far `needed_by` holds only the settings of pillar.
-        plugins.takes_every_pillar = plugins.needed_by.first().copied();
         plugins.require_other_plugins(settings)?;
         Ok(plugins)
     }
@@ -118,10 +117,21 @@ impl Plugins {
         if settings.text("pillar_source_merging_strategy") == Some("aggregate") {
             self.needed_by.push("pillar_source_merging_strategy");
         }
+        if gpg_paths(settings).is_none() {
+            self.needed_by.push("decrypt_pillar");
+        }
+        // Salt runs all the sources of one entry, and merges only the last.
+        let entries = settings.field("ext_pillar").as_list().unwrap_or_default();
+        if entries.iter().filter_map(Value::as_map).any(|sources| sources.len() > 1) {
+            self.needed_by.push("ext_pillar");
+        }
+        self.takes_every_pillar = self.needed_by.first().copied();
 
         let excluded: Vec<String> = read(settings, "exclude_ext_pillar")?;
         let mut pillars = keys_of(settings, "ext_pillar")?;
-        pillars.retain(|name| name != "git" && !excluded.contains(name));
+        pillars.retain(|name| {
+            !NATIVE_EXT_PILLARS.contains(&name.as_str()) && !excluded.contains(name)
+        });
         self.require("ext_pillar", "pillar", pillars);
         Ok(())
     }
@@ -157,11 +167,40 @@ impl Plugins {
 
     /// Records that `setting` needs these functions from Salt's loader of `kind`.
     fn require(&mut self, setting: &'static str, kind: &'static str, functions: Vec<String>) {
-        if !functions.is_empty() {
+        if !functions.is_empty() && !self.has(setting) {
             self.needed_by.push(setting);
         }
         self.named.extend(functions.into_iter().map(|function| Plugin { setting, kind, function }));
     }
+}
+
+/// Returns the paths in `decrypt_pillar`, or `None` unless they are all for the renderer `gpg`.
+#[doc(hidden)]
+pub fn gpg_paths(settings: &Map) -> Option<Vec<String>> {
+    let default = settings.field("decrypt_pillar_default");
+    let allowed: Vec<String> = read(settings, "decrypt_pillar_renderers").ok()?;
+    let is_allowed = allowed.is_empty() || allowed.iter().any(|name| name == "gpg");
+
+    let mut renderers = Map::new();
+    match settings.field("decrypt_pillar") {
+        Value::Map(paths) => renderers = paths.clone(),
+        Value::List(items) => {
+            for item in items {
+                match item {
+                    Value::Map(path) if path.len() == 1 => renderers.extend(path.clone()),
+                    path => renderers.set(path, Value::Nil),
+                }
+            }
+        }
+        other if other.is_truthy() => return None,
+        _ => {}
+    }
+    let gpg_path = |(path, renderer): (&Value, &Value)| {
+        let renderer = if renderer.is_truthy() { renderer } else { default };
+        let is_gpg = is_allowed && renderer.as_str() == Some("gpg");
+        path.as_str().filter(|_| is_gpg).map(String::from)
+    };
+    renderers.iter().map(gpg_path).collect()
 }
 
 fn read<T: Setting>(settings: &Map, key: &str) -> Result<T, Invalid> {

@@ -1,30 +1,71 @@
-//! Warns of a site's own copy of a Salt module whose work saltern does itself, since saltern does
-//! not load that copy.
+//! Finds a site's own copy of a Salt module whose work saltern does itself.
 
+use std::collections::HashSet;
+use std::fs;
 use std::path::PathBuf;
+
+use saltern_common::{Map, Value};
 
 use crate::{Config, Files, Problem, resolve};
 
 const DEFAULT_DIR: &str = "/var/cache/salt/master/extmods";
 
 /// The path of each such module in `extension_modules`, and the work that saltern does without it.
-const NATIVE: [(&str, &str); 11] = [
+const NATIVE: [(&str, &str); 9] = [
     ("cache/localfs.py", "stores grains, pillar and the mine"),
     ("cache/localfs_key.py", "reads and stores keys"),
     ("fileserver/gitfs.py", "serves files from git"),
     ("fileserver/roots.py", "serves `file_roots`"),
-    ("modules/grains.py", "renders everyday pillar"),
-    ("modules/pillar.py", "renders everyday pillar"),
     ("pillar/git_pillar.py", "serves pillar from git"),
-    ("renderers/jinja.py", "renders everyday pillar and reactions"),
-    ("renderers/json.py", "renders everyday pillar and reactions"),
-    ("renderers/yaml.py", "renders everyday pillar and reactions"),
+    ("renderers/jinja.py", "renders everyday reactions"),
+    ("renderers/json.py", "renders everyday reactions"),
+    ("renderers/yaml.py", "renders everyday reactions"),
     ("returners/local_cache.py", "stores jobs and returns"),
 ];
+/// Pillar uses the site's copies of these too, but only through Python.
+const NATIVE_WITHOUT_PYTHON: [&str; 10] = [
+    "modules/file.py",
+    "modules/grains.py",
+    "modules/logmod.py",
+    "modules/match.py",
+    "modules/pillar.py",
+    "modules/slsutil.py",
+    "renderers/gpg.py",
+    "renderers/jinja.py",
+    "renderers/json.py",
+    "renderers/yaml.py",
+];
 
+/// Returns the names of the site's own modules of one kind, which Salt loads in place of its own.
+/// `kind` is a directory of Salt's loader, such as `modules`.
+pub fn own_modules(config: &Config, settings: &Map, kind: &str) -> HashSet<String> {
+    let dirs_in = |setting| {
+        let dirs = settings.field(setting).as_list().unwrap_or_default();
+        dirs.iter().filter_map(Value::as_str).map(PathBuf::from)
+    };
+    let of_kind = match kind {
+        "modules" => "module_dirs",
+        "renderers" => "render_dirs",
+        "matchers" => "matchers_dirs",
+        _ => "pillar_dirs",
+    };
+    let mut dirs = vec![extension_modules(config, settings).join(kind)];
+    dirs.extend(dirs_in(of_kind));
+    for dir in dirs_in("module_dirs") {
+        dirs.extend([dir.join(kind), dir.join(format!("_{kind}"))]);
+    }
+    let files = dirs.iter().flat_map(fs::read_dir).flatten().flatten();
+    files.filter_map(|file| Some(file.path().file_stem()?.to_str()?.into())).collect()
+}
+
+fn extension_modules(config: &Config, settings: &Map) -> PathBuf {
+    let written = settings.text("extension_modules").unwrap_or(DEFAULT_DIR);
+    resolve::under_root(&config.root_dir, written).into()
+}
+
+/// Warns of the copies that saltern does not load.
 pub(crate) fn warnings(files: &Files, config: &Config) -> Vec<Problem> {
-    let written = files.settings.text("extension_modules").unwrap_or(DEFAULT_DIR);
-    let dir = PathBuf::from(resolve::under_root(&config.root_dir, written));
+    let dir = extension_modules(config, &files.settings);
     let warning = |(module, duty): (&str, &str)| {
         let path = dir.join(module);
         let message = format!(
@@ -33,5 +74,7 @@ pub(crate) fn warnings(files: &Files, config: &Config) -> Vec<Problem> {
         );
         path.exists().then(|| Problem::at(&path, None, message))
     };
-    NATIVE.into_iter().filter_map(warning).collect()
+    let in_pillar = NATIVE_WITHOUT_PYTHON.map(|module| (module, "renders everyday pillar"));
+    let in_pillar = in_pillar.into_iter().filter(|_| config.saltern.python.is_none());
+    NATIVE.into_iter().chain(in_pillar).filter_map(warning).collect()
 }

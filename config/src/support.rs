@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use saltern_common::{Value, python};
 use serde::Serialize;
 
+use crate::plugins::{NATIVE_EXT_PILLARS, gpg_paths};
 use crate::{Files, settings, yaml};
 
 /// Who serves a setting.
@@ -90,13 +91,21 @@ pub fn support(key: &str) -> Support {
     FOREIGN.get(key).map_or(Support::FreeForm, |foreign| foreign.support)
 }
 
-/// Returns who serves `key` as `files` set it. Only `ext_pillar` depends on its value.
+/// Returns who serves `key` as `files` set it. Only `ext_pillar` and `decrypt_pillar` depend on
+/// their values.
 pub fn support_of(files: &Files, key: &str) -> Support {
-    let entries = files.settings.field("ext_pillar").as_list().unwrap_or_default();
-    let mut sources = entries.iter().filter_map(Value::as_map).flat_map(|entry| entry.keys());
-    if key == "ext_pillar" && sources.any(|source| python::str(source) != "git") {
-        Support::Python
-    } else {
-        support(key)
-    }
+    let needs_python = match key {
+        "ext_pillar" => {
+            let entries = files.settings.field(key).as_list().unwrap_or_default();
+            let mut sources = entries.iter().filter_map(Value::as_map).flat_map(|map| map.keys());
+            sources.any(|source| !NATIVE_EXT_PILLARS.contains(&python::str(source).as_str()))
+        }
+        "decrypt_pillar" => {
+            let mut settings = settings::defaults();
+            settings.extend(files.settings.clone());
+            gpg_paths(&settings).is_none()
+        }
+        _ => false,
+    };
+    if needs_python { Support::Python } else { support(key) }
 }

@@ -1,26 +1,24 @@
 //! One call to the plug-in host. It runs in a process of its own, which the kernel kills when this
 //! end is dropped.
 
-use std::io::{ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, killpg};
 use nix::sys::socket::{MsgFlags, recv};
 use nix::unistd::Pid;
-use saltern_common::ipc::Call;
-use saltern_common::{Map, Value, map, msgpack, python};
+use saltern_common::ipc::{Call, PIECES_CALL};
+use saltern_common::{Value, framed, map, python};
 use tempfile::TempDir;
 
 use crate::process::Process;
 
 /// The longest wait for the fork, and for the rest of a message that has begun.
 const STALL_LIMIT: Duration = Duration::from_secs(10);
-const MAX_MESSAGE: usize = 64 << 20;
 
 /// A call that has begun. Dropping it kills the call's process.
 pub struct OpenCall {
@@ -43,19 +41,18 @@ pub enum CallUpdate {
 
 impl OpenCall {
     pub(crate) fn begin(process: &Process, dir: &Arc<TempDir>, call: &Call) -> Result<Self> {
-        let mut connection = process.connect()?;
+        let connection = process.connect(call.name == PIECES_CALL)?;
         connection.set_read_timeout(Some(STALL_LIMIT))?;
         connection.set_write_timeout(Some(STALL_LIMIT))?;
 
-        let packed = msgpack::encode_map(&map! {
+        let message = map! {
             "name" => &call.name,
             "arguments" => call.arguments()?,
             "log_level" => log::max_level().as_str(),
-        });
-        let length = (packed.len() as u32).to_be_bytes();
-        connection.write_all(&[&length[..], &packed].concat())?;
+        };
+        framed::send(&connection, &message)?;
 
-        let greeting = receive(&mut connection)?;
+        let greeting = framed::receive(&connection)?;
         let pid = greeting.and_then(|greeting| greeting.field("pid").as_int());
         let pid = pid.context("it did not take a call")?;
         Ok(Self { pid, connection, _dir: Some(Arc::clone(dir)) })
@@ -79,7 +76,7 @@ impl OpenCall {
             return Ok(CallUpdate::Nothing);
         }
         self.connection.set_read_timeout(Some(STALL_LIMIT))?;
-        let mut message = receive(&mut self.connection)?.context("its process died")?;
+        let mut message = framed::receive(&self.connection)?.context("its process died")?;
         if let Some(error) = message.get("error") {
             bail!("{}", python::str(error));
         }
@@ -115,25 +112,6 @@ impl OpenCall {
         }
         let _ = self.finish(grace);
     }
-}
-
-/// Reads one message, or returns `None` if the other end has closed.
-pub(crate) fn receive(stream: &mut UnixStream) -> Result<Option<Map>> {
-    let mut length = [0; 4];
-    match stream.read_exact(&mut length) {
-        Err(error)
-            if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) =>
-        {
-            return Ok(None);
-        }
-        read => read.context("it does not answer")?,
-    }
-
-    let length = u32::from_be_bytes(length) as usize;
-    ensure!(length <= MAX_MESSAGE, "its answer is larger than {} MiB", MAX_MESSAGE >> 20);
-    let mut packed = vec![0; length];
-    stream.read_exact(&mut packed).context("its answer broke off")?;
-    Ok(Some(msgpack::decode_map(&packed)?))
 }
 
 // The old name stays for programs that use it.

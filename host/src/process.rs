@@ -16,8 +16,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::Pid;
 use saltern_common::child_log::{ChildLog, MAX_LINE};
-
-use crate::call::receive;
+use saltern_common::framed;
 
 const START_DEADLINE: Duration = Duration::from_secs(60);
 
@@ -34,7 +33,7 @@ impl Process {
         script: &Path,
         running_pid: &Arc<AtomicU32>,
     ) -> Result<Self> {
-        let (mut control, theirs) = UnixStream::pair()?;
+        let (control, theirs) = UnixStream::pair()?;
         let mut child = Command::new(python)
             .arg(script)
             .env_remove("NOTIFY_SOCKET")
@@ -56,7 +55,7 @@ impl Process {
         })?;
 
         control.set_read_timeout(Some(START_DEADLINE))?;
-        let greeting = receive(&mut control);
+        let greeting = framed::receive(&control);
         let process = Self { pid, control, running_pid: Arc::clone(running_pid) };
         match greeting {
             Ok(Some(greeting)) => match greeting.text("error") {
@@ -67,18 +66,20 @@ impl Process {
             Ok(None) => Err(anyhow!("it ended: {}", relay.join().unwrap_or_default())),
             Err(error) => {
                 process.kill();
-                Err(error)
+                Err(error.into())
             }
         }
     }
 
-    /// Opens a connection, for which the process will fork.
-    pub(crate) fn connect(&self) -> Result<UnixStream> {
+    /// Opens a connection, for which the process will fork. If it `prepares`, it first reads the
+    /// call, and builds what that needs and later calls can share.
+    pub(crate) fn connect(&self, prepares: bool) -> Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
         let descriptors = [theirs.as_raw_fd()];
         let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
         let rights = [ControlMessage::ScmRights(&descriptors)];
-        sendmsg::<()>(self.control.as_raw_fd(), &[IoSlice::new(b"c")], &rights, flags, None)?;
+        let order = if prepares { b"p" } else { b"c" };
+        sendmsg::<()>(self.control.as_raw_fd(), &[IoSlice::new(order)], &rights, flags, None)?;
         Ok(ours)
     }
 

@@ -1,11 +1,9 @@
-"""Pillars and tops, compiled by Salt."""
+"""Whole pillars and tops, compiled by Salt."""
 
 import collections
-import copy
 import functools
 import logging
 import os
-import tempfile
 from typing import Any
 
 import salt.cache
@@ -16,6 +14,7 @@ import salt.utils.dictupdate
 import salt.version
 
 from .checks import compile_or_flag_missing
+from .compilers import pillar_opts, read_one_release
 from .site import Data, Site, logged_errors
 
 log = logging.getLogger(__name__)
@@ -23,15 +22,14 @@ log = logging.getLogger(__name__)
 
 def pillar(site: Site, minion: str, grains: Data, options: Data, git: list[list[Data]], cache: str) -> Data:
     """Compiles one minion's pillar. `cache` is `use`, `renew` or `avoid`."""
-    # A deep copy keeps 3008's own kind of dict, which decides what the parts of a pillar share.
-    opts = copy.deepcopy(site.opts)
-    # Otherwise Salt would fetch every gitfs remote for each pillar.
-    opts["__fs_update"] = True
+    opts = pillar_opts(site.opts)
 
     def compile_afresh() -> Any:
-        with tempfile.TemporaryDirectory() as scratch:
-            use_checkouts(opts, git, scratch)
-            return compile_or_flag_missing(salt.pillar.Pillar(opts, grains, minion, **options))
+        with site.compilers.temporary:
+            use_checkouts(site, opts, options["saltenv"], git)
+            compiler = salt.pillar.Pillar(opts, grains, minion, **options)
+            use_one_release(compiler)
+            return compile_or_flag_missing(compiler)
 
     def compile_or_reuse() -> Any:
         if cache == "avoid" or not opts["pillar_cache"] or opts["pillar_cache_backend"] != "disk":
@@ -89,35 +87,33 @@ def was_cleared(opts: Data, minion: str, options: Data) -> bool:
     return not salt.cache.factory(opts).contains("pillar", key)
 
 
-def use_checkouts(opts: Data, git: list[list[Data]], scratch: str) -> None:
+def use_one_release(compiler: Any) -> None:
+    """Follows each link to a root once, so that swapping it meanwhile cannot mix two releases."""
+    roots = [root for roots in compiler.opts["pillar_roots"].values() for root in roots]
+    releases = {root: real for root in roots if (real := os.path.realpath(root)) != root}
+    if releases:
+        read_one_release(compiler, releases)
+        compiler.avail = {environment: compiler.client.list_states(environment) for environment in compiler.avail}
+
+
+def use_checkouts(site: Site, opts: Data, saltenv: str | None, git: list[list[Data]]) -> None:
     """Makes the `git` pillar read saltern's checkouts, so that both renderers see the same commits."""
     entries = iter(git)
     load_pillars = salt.loader.pillars
 
-    def mounted(directory: str, mountpoint: str) -> str:
-        if not mountpoint:
-            return directory
-        root = tempfile.mkdtemp(dir=scratch)
-        link = os.path.join(root, mountpoint.rstrip("/"))
-        os.makedirs(os.path.dirname(link), exist_ok=True)
-        os.symlink(directory, link)
-        return root
-
     def from_checkouts(grains: Data, minion: str, _pillar: Data, *_remotes: Any) -> Data:
         merged: Data = {}
         for tree in next(entries):
-            roots = {tree["environment"]: [mounted(*root) for root in tree["roots"]]}
-            tree_opts = {**opts, "pillar_roots": roots, "pillarenv": tree["pillarenv"], "__git_pillar": True}
-            part = salt.pillar.Pillar(tree_opts, grains, minion, tree["environment"]).compile_pillar(ext=False)
+            part = site.compilers.build_for_tree(opts, saltenv, tree, minion, grains).compile_pillar(ext=False)
             strategy = opts["pillar_source_merging_strategy"]
             merged = salt.utils.dictupdate.merge(merged, part, strategy, merge_lists=opts["pillar_merge_lists"])
         return merged
 
-    def pillars(pillar_opts: Data, *arguments: Any, **named: Any) -> Any:
+    def pillars(loader_opts: Data, *arguments: Any, **named: Any) -> Any:
         # These are the grains that Salt gives external pillars. Only 3008 lets a template's change
         # show in them.
-        replaced = {"git": functools.partial(from_checkouts, pillar_opts["grains"])}
-        return collections.ChainMap(replaced, load_pillars(pillar_opts, *arguments, **named))
+        replaced = {"git": functools.partial(from_checkouts, loader_opts["grains"])}
+        return collections.ChainMap(replaced, load_pillars(loader_opts, *arguments, **named))
 
     if git:
         salt.loader.pillars = pillars

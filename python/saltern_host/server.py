@@ -10,14 +10,13 @@ import importlib
 import os
 import signal
 import socket
-import struct
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import salt.payload
 
-from . import background, checks, git, logins, logs, pillar, reactions, returners, runners
+from . import background, checks, framed, git, logins, logs, pieces, pillar, reactions, returners, runners
 from .site import Site
 
 # The master calls each handler by its name, and passes arguments by their names.
@@ -31,6 +30,7 @@ HANDLERS: dict[str, Callable[..., Any]] = {
         logins.authenticate,
         logins.get_token,
         logins.mk_token,
+        pieces.pillar_pieces,
         pillar.pillar,
         pillar.tops,
         reactions.react,
@@ -45,20 +45,18 @@ HANDLERS: dict[str, Callable[..., Any]] = {
         returners.store,
     )
 }
-LENGTH = struct.Struct(">I")
+# With this byte, the master asks the host to build what a call needs before it forks.
+PREPARE = b"p"
 # These handlers work even while the settings lack their `sdb://` values.
 CHECKS = (checks.load_plugins, checks.look_up, checks.master_id)
 
 
 def send(connection: socket.socket, message: dict[str, Any]) -> None:
-    packed = salt.payload.dumps(message, use_bin_type=True)
-    connection.sendall(LENGTH.pack(len(packed)) + packed)
+    framed.send(connection, salt.payload.dumps(message, use_bin_type=True))
 
 
 def receive(connection: socket.socket) -> Any:
-    with connection.makefile("rb") as stream:
-        (length,) = LENGTH.unpack(stream.read(LENGTH.size))
-        return salt.payload.loads(stream.read(length), encoding="utf-8")
+    return salt.payload.loads(framed.receive(connection), encoding="utf-8")
 
 
 def die_with(connection: socket.socket) -> None:
@@ -84,7 +82,7 @@ def run_handler(site: Site, connection: socket.socket, call: dict[str, Any]) -> 
     return handler(site, **call["arguments"])
 
 
-def serve_call(site: Site, connection: socket.socket) -> NoReturn:
+def serve_call(site: Site, connection: socket.socket, call: dict[str, Any] | None) -> NoReturn:
     """Serves one call in a forked process, and then ends the process."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -92,7 +90,7 @@ def serve_call(site: Site, connection: socket.socket) -> NoReturn:
         connection.set_inheritable(False)
         os.register_at_fork(after_in_child=connection.close)
 
-        call = receive(connection)
+        call = call or receive(connection)
         die_with(connection)
         send(connection, {"pid": os.getpid()})
         try:
@@ -107,6 +105,18 @@ def serve_call(site: Site, connection: socket.socket) -> NoReturn:
         send(connection, outcome)
     finally:
         os._exit(0)
+
+
+def prepare(site: Site, connection: socket.socket) -> dict[str, Any] | None:
+    """Reads a call for the pieces of a pillar, and builds its loaders. Such a call says nothing of its minion."""
+    call = None
+    # The fork meets the same failure, and can report it.
+    with contextlib.suppress(Exception):
+        call = receive(connection)
+        if not site.sdb_error:
+            site.compilers.prepare(**call["arguments"])
+        site.libraries.import_reported()
+    return call
 
 
 def serve(directory: str) -> None:
@@ -124,10 +134,14 @@ def serve(directory: str) -> None:
     send(control, {"pid": os.getpid()})
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+    while True:
+        order, descriptors, _, _ = socket.recv_fds(control, 1, 1)
+        if not descriptors:
+            break
         with socket.socket(fileno=descriptors[0]) as connection:
+            call = prepare(site, connection) if order == PREPARE else None
             if os.fork() == 0:
-                serve_call(site, connection)
+                serve_call(site, connection, call)
 
     # With SIGCHLD ignored, `wait` blocks until the last call has ended, and then fails.
     with contextlib.suppress(ChildProcessError):

@@ -12,6 +12,8 @@ import salt.config
 import salt.minion
 
 from . import logs
+from .compilers import Compilers
+from .libraries import Libraries
 
 Data = dict[str, Any]
 
@@ -43,6 +45,9 @@ class Site:
             importlib.import_module("salt.utils.ostruststore").apply_if_enabled(self.opts)
         # A handler calls this to send the master an interim message.
         self.note: Callable[[Any], None] = lambda _: None
+
+        self.compilers = Compilers(self.opts)
+        self.libraries = Libraries()
 
         for module in SHARED_MODULES:
             importlib.import_module(module)

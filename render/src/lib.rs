@@ -1,12 +1,19 @@
-//! Pillar without Python: top files, SLS files, and a strict subset of Jinja.
+//! Pillar: top files, SLS files, and a strict subset of Jinja.
 //!
 //! This crate gives Salt's result or none. Whatever is not known to behave exactly as in Salt is
 //! *refused*: it fails with an error that has [`Error::outside`] set, and only Salt can render it.
+//! If the caller can ask Python, the smallest piece around a refusal goes there: a call or a
+//! filter, or else the file. Only a refusal that no piece covers ends the whole pillar.
 
 mod error;
+mod gpg;
+mod helpers;
 mod jinja;
 mod parse_cache;
+mod pieces;
 mod pillar;
+mod pipeline;
+mod python_use;
 mod reaction;
 mod sls;
 mod syntax;
@@ -15,9 +22,15 @@ use std::io;
 
 pub use error::Error;
 pub use pillar::{Compiled, Request, TopMatches, compile, compile_with_git, merge, top_matches};
+pub use python_use::first_use_of_python;
 pub use reaction::{Rendered, refusable_prints, render_reaction, vet_reaction};
-pub use sls::first_use_of_python;
 pub use syntax::{Syntax, jinja_syntax_error};
+#[doc(hidden)]
+pub use {
+    helpers::{Decryption, Helpers, Piece, PieceKind},
+    pillar::compile_with_helpers,
+    python_use::first_use_of_python_in_reaction,
+};
 
 /// The stack that [`compile`] needs at its nesting limits. Only the pages that are touched take
 /// memory.

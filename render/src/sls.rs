@@ -1,25 +1,45 @@
 //! Runs one SLS file through its renderers.
 
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+
 use saltern_common::{Map, Value, map, python, text};
 use saltern_config::Config;
 use saltern_config::yaml::{self, SharedDocument};
 
+use crate::FileSource;
 use crate::error::{Error, Result, unsupported};
+use crate::helpers::{Helpers, NoHelpers, Piece, PieceKind};
 use crate::jinja::{self, Budget, Whitespace};
-use crate::{FileSource, parse_cache};
+use crate::parse_cache::{self, Sameness};
+use crate::pieces::Pieces;
+use crate::pipeline::{Format, Pipeline, TextStage, renderer_names};
 
-/// Salt's renderers read these settings, and ours do not.
-const UNSUPPORTED_SETTINGS: [&str; 3] =
-    ["allow_undefined", "disable_renders", "use_yamlloader_old"];
+/// Salt passes a file's variables as keyword arguments, through functions that have parameters of
+/// these names.
+const RESERVED_NAMES: &str = "_pillar_rend argline blacklist context default encoding env \
+    fileclient from_str grains input_data json_data opts pillar proxy renderers salt saltenv self \
+    sls template template_file tmplpath tmplsrc to_str translate_newlines whitelist yaml_data";
+/// Salt's modules that match a top file's targets.
+const MATCHERS: &str = "compound_match confirm_top glob_match grain_match grain_pcre_match \
+    ipcidr_match list_match nodegroup_match pcre_match pillar_match pillar_pcre_match";
 
 /// What stays the same for all the files rendered for one minion, or for one event.
 pub(crate) struct Renderer<'a> {
     pub(crate) config: &'a Config,
     pub(crate) source: &'a dyn FileSource,
     pub(crate) salt: jinja::Salt<'a>,
-    pub(crate) budget: Budget,
+    pub(crate) budget: Rc<Budget>,
+    pub(crate) helpers: &'a dyn Helpers,
+    pub(crate) pieces: Pieces<'a>,
+    pub(crate) imports: jinja::Imports,
     /// Only a reaction has a guard.
     pub(crate) guard: Option<jinja::Guard>,
+    /// Whether this renders a file for a template's call of `slsutil.renderer`.
+    pub(crate) is_nested: bool,
+    /// The site's own modules by their kind, each kind listed when it first matters.
+    pub(crate) own_modules: RefCell<HashMap<&'static str, HashSet<String>>>,
 }
 
 pub(crate) struct File {
@@ -30,18 +50,27 @@ pub(crate) struct File {
     pub(crate) content: Vec<u8>,
 }
 
-/// A chain of renderers that saltern has.
-struct Pipeline {
-    has_jinja: bool,
-    format: Format,
-}
+impl<'a> Renderer<'a> {
+    /// Makes a renderer that has no helpers.
+    pub(crate) fn new(
+        config: &'a Config,
+        source: &'a dyn FileSource,
+        salt: jinja::Salt<'a>,
+    ) -> Self {
+        Self {
+            config,
+            source,
+            salt,
+            budget: Rc::new(Budget::new()),
+            helpers: &NoHelpers,
+            pieces: Pieces::new(&NoHelpers, 0),
+            imports: jinja::Imports::default(),
+            guard: None,
+            is_nested: false,
+            own_modules: RefCell::default(),
+        }
+    }
 
-enum Format {
-    Yaml,
-    Json,
-}
-
-impl Renderer<'_> {
     pub(crate) fn read(&self, environment: &str, path: &str, sls: &str) -> Result<Option<File>> {
         let content = read(self.source, environment, path)?;
         Ok(content.map(|content| File {
@@ -65,80 +94,96 @@ impl Renderer<'_> {
         self.render_shared(file, variables).map(|document| document.value)
     }
 
-    /// Renders a file, and also says which of its maps are shared through YAML aliases.
+    /// Renders a file, and also says which of its maps are shared through YAML aliases. A file that
+    /// is refused goes to Python.
     pub(crate) fn render_shared(&self, file: &File, variables: &Map) -> Result<SharedDocument> {
-        self.run_renderers(file, variables).map_err(|error| error.at(&file.path, None))
+        self.pieces.begin_file();
+        let rendered = match self.render_natively(file, variables) {
+            Err(reason) if reason.outside => {
+                let reason = reason.at(&file.path, None);
+                let piece = Piece { kind: PieceKind::File, name: file.path.clone(), reason };
+                self.pieces.file(piece, &file.environment, &file.sls, variables)
+            }
+            native => native,
+        };
+        let document = rendered.map_err(|error| error.at(&file.path, None))?;
+        Ok(if document.value.is_truthy() { document } else { empty() })
     }
 
-    fn run_renderers(&self, file: &File, variables: &Map) -> Result<SharedDocument> {
-        let empty = || Value::from(Map::new()).into();
+    fn render_natively(&self, file: &File, variables: &Map) -> Result<SharedDocument> {
+        if self.pieces.has_diverged() {
+            return unsupported("a file after one that has changed `grains`, `pillar` or `opts`");
+        }
+        self.run_renderers(file, variables, &self.config.renderer)
+    }
+
+    /// `default` names the renderers for a file that names none.
+    pub(crate) fn run_renderers(
+        &self,
+        file: &File,
+        variables: &Map,
+        default: &str,
+    ) -> Result<SharedDocument> {
         let source = decode(&file.content, &file.path)?;
         if source.trim().is_empty() {
             return Ok(empty());
         }
+        let names = renderer_names(default, &source);
+        let pipeline = Pipeline::of(&names, self.config, self.salt.settings)?;
+        if pipeline.format.is_none() && !self.is_nested {
+            return unsupported(format!("with `{}`", names.join("|")));
+        }
+        let mut modules = names.iter().filter_map(|name| name.split(' ').next());
+        if let Some(name) = modules.find(|name| self.is_replaced("renderers", name)) {
+            return unsupported(format!("with the site's own `{name}`"));
+        }
+        if pipeline.has_gpg() {
+            self.check_gpg(&Map::new())?;
+        }
 
-        let pipeline = self.pipeline(&source)?;
-        let rendered = if pipeline.has_jinja {
-            let mut globals = file.variables();
-            globals.extend(variables.clone());
-            let template = jinja::Template {
-                environment: &file.environment,
-                path: &file.path,
-                source: &source,
+        let mut rendered = source.clone();
+        for stage in pipeline.on_text {
+            rendered = match stage {
+                TextStage::Jinja => self.run_jinja(file, &rendered, variables)?,
+                TextStage::Gpg => match self.decrypt_text(&rendered)? {
+                    Value::Text(text) => text,
+                    _ => return unsupported("a file that gpg decrypts to binary data"),
+                },
             };
-            jinja::render(self, &template, &globals, self.whitespace(file)?)?
-        } else {
-            source.clone()
-        };
+        }
+        let Some(format) = pipeline.format else { return Ok(Value::from(rendered).into()) };
 
-        let parsed = match pipeline.format {
-            Format::Json => parse_json(without_shebang(&rendered)).map(SharedDocument::from),
-            Format::Yaml => parse_cache::parse_yaml(&rendered).map_err(from_yaml_error),
-        };
-        let note = if rendered == source { "" } else { " (the line is that of the rendered text)" };
-        let document = parsed.map_err(|error| {
-            Error { cause: error.cause + note, ..error }.at(&file.path, error.line)
-        })?;
-
+        let sameness = if rendered == source { Sameness::Certain } else { Sameness::Unknown };
+        let mut document = parse(format, &rendered, sameness)
+            .map_err(|error| error.in_file(&file.path, sameness))?;
+        if pipeline.decrypts_data {
+            self.decrypt(&mut document.value)?;
+        }
         if let Some(guard) = &self.guard {
             guard.keep_model(rendered);
         }
-        Ok(if document.value.is_truthy() { document } else { empty() })
+        Ok(document)
     }
 
-    fn pipeline(&self, source: &str) -> Result<Pipeline> {
-        let names = renderer_names(self.config, source);
-        let settings = self.salt.settings;
-        if let Some(name) =
-            UNSUPPORTED_SETTINGS.iter().find(|name| settings.field(name).is_truthy())
-        {
-            return unsupported(format!("with `{name}`"));
-        }
+    fn run_jinja(&self, file: &File, source: &str, variables: &Map) -> Result<String> {
+        let mut globals = file.variables();
+        globals.extend(variables.clone());
+        let template = jinja::Template { environment: &file.environment, path: &file.path, source };
+        jinja::render(self, &template, &globals, self.whitespace(file)?)
+    }
 
-        // Salt takes only exact names in this list, and no patterns.
-        let allowed = settings.field("renderer_whitelist");
-        let is_allowed = |name: &str| {
-            !allowed.is_truthy()
-                || allowed.as_str() == Some(name)
-                || allowed.as_list().is_some_and(|names| names.contains(&name.into()))
-        };
-        let is_barred = |name: &str| {
-            !is_allowed(name)
-                || self.config.renderer_blacklist.iter().any(|rule| rule.may_match(name))
-        };
-        if let Some(name) = names.iter().find(|name| is_barred(name)) {
-            return unsupported(format!(
-                "with `{name}`, which `renderer_whitelist` or `renderer_blacklist` bars"
-            ));
+    /// Whether Salt would load the site's own module in place of the one that saltern imitates.
+    /// Without Python, and in a reaction, saltern's stands.
+    pub(crate) fn is_replaced(&self, kind: &'static str, module: &str) -> bool {
+        if self.config.saltern.python.is_none() || self.salt.grains.is_none() {
+            return false;
         }
+        let list = || saltern_config::own_modules(self.config, self.salt.settings, kind);
+        self.own_modules.borrow_mut().entry(kind).or_insert_with(list).contains(module)
+    }
 
-        match names[..] {
-            ["jinja", "yaml"] => Ok(Pipeline { has_jinja: true, format: Format::Yaml }),
-            ["jinja", "json"] => Ok(Pipeline { has_jinja: true, format: Format::Json }),
-            ["yaml"] => Ok(Pipeline { has_jinja: false, format: Format::Yaml }),
-            ["json"] => Ok(Pipeline { has_jinja: false, format: Format::Json }),
-            _ => unsupported(format!("with `{}`", names.join("|"))),
-        }
+    pub(crate) fn has_own_matchers(&self) -> bool {
+        MATCHERS.split(' ').any(|matcher| self.is_replaced("matchers", matcher))
     }
 
     fn whitespace(&self, file: &File) -> Result<Whitespace> {
@@ -183,17 +228,34 @@ impl File {
     }
 }
 
-/// Returns the renderers that the first line names, or else the default ones.
-pub(crate) fn renderer_names<'a>(config: &'a Config, source: &'a str) -> Vec<&'a str> {
-    let shebang = source
-        .lines()
-        .next()
-        .and_then(|line| line.strip_prefix("#!"))
-        .filter(|rest| !rest.starts_with('/'));
-    match shebang.unwrap_or(&config.renderer).trim() {
-        "yaml_jinja" => vec!["jinja", "yaml"],
-        "json_jinja" => vec!["jinja", "json"],
-        pipe => pipe.split('|').map(str::trim).collect(),
+impl Error {
+    /// Places an error that a parser has found in the rendered text of `path`.
+    fn in_file(self, path: &str, sameness: Sameness) -> Self {
+        let note = match sameness {
+            Sameness::Certain => "",
+            Sameness::Unknown => " (the line is that of the rendered text)",
+        };
+        Self { cause: self.cause + note, ..self }.at(path, self.line)
+    }
+}
+
+/// Whether a variable of this name would not reach the template in Salt.
+pub(crate) fn is_reserved(name: &Value) -> bool {
+    name.as_str().is_none_or(|name| RESERVED_NAMES.split_whitespace().any(|other| other == name))
+}
+
+fn empty() -> SharedDocument {
+    Value::from(Map::new()).into()
+}
+
+fn parse(format: Format, text: &str, sameness: Sameness) -> Result<SharedDocument> {
+    match format {
+        Format::Json if without_shebang(text).trim().is_empty() => Ok(empty()),
+        Format::Json => parse_json(without_shebang(text)).map(SharedDocument::from),
+        Format::Yaml => {
+            let document = parse_yaml(text, sameness)?;
+            Ok(if document.value.is_truthy() { document } else { empty() })
+        }
     }
 }
 
@@ -219,8 +281,8 @@ pub(crate) fn decode(content: &[u8], path: &str) -> Result<String> {
         .map_err(|error| Error::new(error.to_string()).at(path, Some(error.line)))
 }
 
-pub(crate) fn parse_yaml(text: &str) -> Result<Value> {
-    yaml::parse(text).map_err(from_yaml_error)
+pub(crate) fn parse_yaml(text: &str, sameness: Sameness) -> Result<SharedDocument> {
+    parse_cache::parse_yaml(text, sameness).map_err(from_yaml_error)
 }
 
 fn from_yaml_error(error: yaml::Error) -> Error {
@@ -248,30 +310,4 @@ pub(crate) fn parse_json(text: &str) -> Result<Value> {
         ..Error::new(format!("not valid JSON: {error}"))
     })?;
     Ok(Value::from_json(&json))
-}
-
-/// Returns the first line that plainly needs Python, and the renderer or function that needs it.
-///
-/// This only looks at the text, so it cannot find every use, nor tell whether a line is reached.
-pub fn first_use_of_python(content: &str) -> Option<(usize, String)> {
-    let mut lines = content.trim_start_matches('\u{feff}').lines().enumerate();
-    lines.find_map(|(index, line)| Some((index + 1, use_of_python(index, line)?)))
-}
-
-fn use_of_python(index: usize, line: &str) -> Option<String> {
-    const NATIVE_RENDERERS: [&str; 5] = ["jinja", "yaml", "json", "yaml_jinja", "json_jinja"];
-    const NATIVE_FUNCTIONS: [&str; 4] =
-        ["grains.get", "grains.item", "grains.filter_by", "pillar.get"];
-
-    if index == 0
-        && let Some(pipe) = line.strip_prefix("#!")
-        && !pipe.starts_with('/')
-    {
-        let name = pipe.split('|').map(str::trim).find(|name| !NATIVE_RENDERERS.contains(name))?;
-        return Some(format!("the renderer `{name}`"));
-    }
-
-    let mut names = line.split("salt[").skip(1).filter_map(|rest| rest.split(['\'', '"']).nth(1));
-    let name = names.find(|name| !NATIVE_FUNCTIONS.contains(name))?;
-    Some(format!("`salt['{name}']`"))
 }

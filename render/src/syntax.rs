@@ -5,7 +5,7 @@ use minijinja::syntax::SyntaxConfig;
 use saltern_common::Map;
 use saltern_config::Config;
 
-use crate::{jinja, sls};
+use crate::{jinja, pipeline};
 
 /// Salt has these tags in forms that our parser does not know.
 const SALT_TAGS: [&str; 4] = ["profile", "import_yaml", "import_json", "import_text"];
@@ -29,7 +29,7 @@ impl Syntax {
         let has_tags = ["{{", "{%", "{#"].iter().any(|mark| source.contains(mark));
         let is_usual_yaml = !settings.field("use_yamlloader_old").is_truthy();
 
-        match sls::renderer_names(config, source)[..] {
+        match pipeline::renderer_names(&config.renderer, source)[..] {
             ["jinja", ..] if !is_usual_jinja => Self::Other,
             ["jinja", ..] if has_tags => Self::Jinja,
             ["jinja", "yaml", ..] | ["yaml", ..] if is_usual_yaml => Self::Yaml,

@@ -8,14 +8,16 @@ mod fleet;
 mod floors;
 mod large;
 mod measure;
+mod pillars;
 mod plot;
 mod real;
 mod reload;
 
 use std::process::ExitCode;
 
-const PARTS: [(&str, fn()); 17] = [
+const PARTS: [(&str, fn()); 18] = [
     ("highstate", real::highstate::run),
+    ("pillars", pillars::run),
     ("returns", real::returns::run),
     ("downloads", real::downloads::run),
     ("overload", real::overload::run),

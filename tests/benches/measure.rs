@@ -8,7 +8,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use nix::time::clock_getcpuclockid;
+use nix::time::{ClockId, clock_getcpuclockid};
 use nix::unistd::Pid;
 use saltern::client::minion::Minion;
 use saltern_common::Map;
@@ -41,6 +41,29 @@ pub(crate) fn cpu_of<T>(pid: i32, work: impl FnOnce() -> T) -> (Duration, T) {
     let before = used();
     let result = work();
     (used().saturating_sub(before), result)
+}
+
+/// Returns the CPU time that the whole machine uses during `work`, without this process, and the
+/// result. That counts the processes that end meanwhile, and gpg's agent, which is nobody's child.
+pub(crate) fn cpu_of_others<T>(work: impl FnOnce() -> T) -> (Duration, T) {
+    let own = || Duration::from(ClockId::CLOCK_PROCESS_CPUTIME_ID.now().unwrap());
+    let began = Instant::now();
+    let (_, spare_before) = cores_and_spare_time();
+    let own_before = own();
+    let result = work();
+    let (cores, spare) = cores_and_spare_time();
+    let not_others = spare - spare_before + (own() - own_before);
+    ((began.elapsed() * cores).saturating_sub(not_others), result)
+}
+
+/// The kernel measures idle time exactly, and only samples the other kinds.
+fn cores_and_spare_time() -> (u32, Duration) {
+    const IDLE_WAITING_AND_STOLEN: [usize; 3] = [4, 5, 8];
+    let stat = fs::read_to_string("/proc/stat").unwrap();
+    let cores = stat.lines().filter(|line| line.starts_with("cpu")).count() - 1;
+    let totals: Vec<_> = stat.lines().next().unwrap().split_whitespace().collect();
+    let ticks = IDLE_WAITING_AND_STOLEN.map(|column| totals[column].parse::<u64>().unwrap());
+    (cores as u32, Duration::from_millis(10 * ticks.iter().sum::<u64>()))
 }
 
 /// Returns the PSS of `pid` and its descendants, in MiB.

@@ -22,6 +22,7 @@ mod logins;
 mod members;
 mod minion_reload;
 mod overload;
+mod pieces;
 mod pillar_requests;
 mod plugin_faults;
 mod plugins;

@@ -190,8 +190,12 @@ fn verify_says_what_it_compared_and_what_fails_in_salt(stock: Stock) {
     }
     let site = stock.plugin_site("gpg_decrypt_must_succeed: false");
     site.write("etc/gpgkeys/gpg.conf", "no-autostart");
-    site.write("pillar/top.sls", "base: {code: [code], sealed: [sealed], noisy: [noisy]}");
+    site.write(
+        "pillar/top.sls",
+        "base: {code: [code], whole: [whole], sealed: [sealed], noisy: [noisy]}",
+    );
     site.write("pillar/code.sls", "#!py\ndef run():\n    return {'a': 1}");
+    site.write("pillar/whole.sls", "include: [code: {defaults: {context: {}}}]");
     site.write("pillar/noisy.sls", "a: '{{ salt['cmd.run']('false') }}'");
     site.write(
         "pillar/sealed.sls",
@@ -204,17 +208,17 @@ fn verify_says_what_it_compared_and_what_fails_in_salt(stock: Stock) {
               -----END PGP MESSAGE-----
         "},
     );
-    for id in ["code", "sealed", "noisy", "plain", "new"] {
+    for id in ["code", "whole", "sealed", "noisy", "plain", "new"] {
         site.write(&format!("pki/minions/{id}"), "");
     }
     let loaded = saltern_config::Loaded::read(&site.path("etc")).unwrap();
     let series = if stock.series == 3006 { Series::V3006 } else { Series::V3008 };
     let store = MinionData::new(&loaded.config.cachedir, series);
-    for id in ["code", "sealed", "noisy", "plain"] {
+    for id in ["code", "whole", "sealed", "noisy", "plain"] {
         store.save_grains(&MinionId::parse(id).unwrap(), &map! { "id" => id }).unwrap();
     }
 
-    site.saltern(&["pillar", "verify", "code"])
+    site.saltern(&["pillar", "verify", "whole"])
         .ok()
         .says("nothing was compared; 1 compiled by Salt alone");
     site.saltern(&["pillar", "verify", "new"])
@@ -225,7 +229,7 @@ fn verify_says_what_it_compared_and_what_fails_in_salt(stock: Stock) {
         .says("sealed fails in Salt: gpg cannot decrypt a value")
         .says("Salt logged errors, and the pillar may lack something: noisy")
         .says(
-            "1 compared: 0 different, 1 the same; 2 compiled by Salt alone; \
+            "4 compared: 0 different, 4 the same; 1 compiled by Salt alone; \
              1 failed in Salt; 1 not compiled",
         );
 }

@@ -1,11 +1,9 @@
 //! Salt's own plug-ins, and a site's, behind saltern.
 
-use std::process::Command;
-
 use indoc::{formatdoc, indoc};
 use saltern_common::{Map, Value, map};
 use saltern_tests::on_both_series;
-use saltern_tests::{Repository, Site, Stock, has, is_alive, run, wait_for, wait_until};
+use saltern_tests::{Keyring, Repository, Site, Stock, has, is_alive, wait_for, wait_until};
 use serde_json::json;
 
 on_both_series!(
@@ -57,13 +55,15 @@ fn pillars_outside_the_subset_are_salts(stock: Stock) {
     assert_eq!(pillar["call"], json!("hello"));
     assert_eq!(site.json(&["pillar", "show", "py1"])["renderer"], "python");
     let verified = site.json(&["pillar", "verify"]);
-    assert_eq!(verified["same"], json!(["native1"]));
+    assert_eq!(verified["same"], json!(["native1", "py1"]));
     assert_eq!(verified["python"], json!({ "code.sls: saltern cannot render with `py`": ["py1"] }));
 
-    // Only `verify` can see that a site's module takes the place of one of Salt's.
+    // A site's module takes the place of saltern's, as it would of Salt's.
     site.write("pillar/plain.sls", "plain: {{ salt['grains.get']('os') }}");
     site.write("modules/modules/grains.py", "def get(key):\n    return 'other'");
-    site.saltern(&["pillar", "verify", "native*"]).exits(1).says("native1 differs in: plain");
+    assert_eq!(native.pillar(grains()).to_json(), json!({ "plain": "other" }));
+    site.write("pillar/call.sls", "call: {{ salt['random.get_str']() }}");
+    site.saltern(&["pillar", "verify", "py*"]).exits(1).says("py1 differs in: call");
 
     master.apply(
         "ext_pillar: [{cmd_yaml: 'echo \"id: %s\"'}, {git: ['master file://$ROOT/repo']}, \
@@ -79,17 +79,8 @@ fn secrets_come_from_gpg_and_sdb(stock: Stock) {
         return;
     }
     let site = stock.plugin_site("");
-    site.write("etc/gpgkeys/gpg.conf", "");
-    site.write("secret", "hunter2");
-    let gpg = |arguments: &[&str]| {
-        let mut command = Command::new("gpg");
-        command.arg("--homedir").arg(site.path("etc/gpgkeys")).arg("--batch");
-        run(command.args(arguments)).ok()
-    };
-    gpg(&["--passphrase=", "--quick-generate-key", "master", "future-default"]);
-    let secret = site.expand("$ROOT/secret");
-    let encrypted = gpg(&["--armor", "--recipient=master", "--output=-", "--encrypt", &secret]);
-    let sealed = json!(encrypted.out);
+    let keyring = Keyring::new(&site, "etc/gpgkeys", "future-default");
+    let sealed = keyring.encrypt("hunter2");
     site.write("pillar/top.sls", "base: {'*': [a, b, c]}");
     site.write("pillar/a.sls", &format!("#!yaml|gpg\nshebang: {sealed}"));
     site.write("pillar/b.sls", &format!("later: {{inner: {sealed}}}"));
@@ -118,9 +109,6 @@ fn secrets_come_from_gpg_and_sdb(stock: Stock) {
     assert_eq!(minion.pillar(Map::new()).field("looked_up"), &"rotated".into());
     site.configure(&format!("{sdb}master_id: sdb://vault/missing"));
     site.saltern(&["reload"]).exits(1).says("`master_id`: this `sdb://` value was not found");
-
-    let mut gpgconf = Command::new("gpgconf");
-    run(gpgconf.arg("--homedir").arg(site.path("etc/gpgkeys")).args(["--kill", "all"]));
 }
 
 fn tops_the_pillar_cache_and_peer_runners_work(stock: Stock) {

@@ -165,8 +165,9 @@ fn defaults_are_salts_and_every_key_of_salts_is_accounted_for(stock: Stock) {
     let site = Site::new("");
     site.write("empty/master", "");
     let ours = Loaded::read(&site.path("empty")).unwrap().resolved.to_json();
-    // Salt derives these two from the machine.
-    let is_derived = |name: &str| ["user", "master_pubkey_signature"].contains(&name);
+    // Salt derives the first two from the machine. The third depends on the series.
+    let derived = ["user", "master_pubkey_signature", "gpg_decrypt_must_succeed"];
+    let is_derived = |name: &str| derived.contains(&name);
     let names: Vec<_> = ours.as_object().unwrap().keys().filter(|name| !is_derived(name)).collect();
     let question = json!({ "ask": "config", "directory": site.path("empty"), "keys": names });
     let theirs = &stock.ask(&[question])[0];

@@ -15,7 +15,7 @@ on_both_series!(
 
 const CASES: &str = include_str!("../cases/pillar.txt");
 
-fn grains() -> Json {
+pub(crate) fn grains() -> Json {
     json!({
         "os": "Debian",
         "roles": ["web", "db"],
@@ -195,7 +195,7 @@ fn case_with_aliases(dice: &mut Dice) -> String {
 }
 
 /// A failed top file is reported in the words of whoever rendered it, and Salt may repeat itself.
-fn comparable(mut pillar: Json) -> Json {
+pub(crate) fn comparable(mut pillar: Json) -> Json {
     if let Some(Json::Array(errors)) = pillar.get_mut("_errors") {
         for error in errors.iter_mut() {
             *error = error.as_str().unwrap().lines().next().into();

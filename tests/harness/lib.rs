@@ -5,6 +5,7 @@
 
 mod dice;
 mod git;
+mod gpg;
 mod master;
 mod peers;
 mod postgres;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 
 pub use dice::Dice;
 pub use git::Repository;
+pub use gpg::Keyring;
 pub use master::Master;
 pub use peers::{Events, FakeMinion, block_on, identity, send_alone, send_over_slow_link};
 pub use postgres::Postgres;

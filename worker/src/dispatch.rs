@@ -254,7 +254,7 @@ fn ensure_right_lane(lane: Lane, command: &str) -> Result<(), Deferred> {
     let right = Lane::of_command(command.as_bytes());
     let is_download = lane == Lane::Downloads && right == Lane::Files;
     // An update of the mine is quick, and would lose its place among that minion's others.
-    let stays = lane == right || is_download || ipc::updates_mine(command.as_bytes());
+    let stays = lane.entrance() == right || is_download || ipc::updates_mine(command.as_bytes());
     if stays { Ok(()) } else { Err(Deferred::ToLane(right)) }
 }
 

@@ -30,7 +30,6 @@ mod mine;
 mod options;
 mod peers;
 mod pillar;
-mod pillar_cache;
 mod plugin_host;
 mod process;
 mod publish;
@@ -50,6 +49,8 @@ mod wheel;
 #[doc(hidden)]
 pub use heap::tune_heap;
 pub use impact::{assess_impact, changed_keys};
+#[doc(hidden)]
+pub use pillar::{Outcome, PieceCost, compile_with_pieces};
 pub use pillar::{compile_pillar, pillar_call};
 pub use process::run;
 pub use python_scan::files_that_need_python;

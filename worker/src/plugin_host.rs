@@ -25,9 +25,23 @@ impl Context<'_> {
             return read(answer);
         }
         ensure!(self.config.saltern.python.is_some(), "it {NO_PYTHON}");
-        let call = Call::new(function, arguments);
-        let question = Question { topic: topic.into(), call, errand: kind, host_generation };
-        Err(Deferred::UntilAnswered(question).into())
+        Err(self.question(kind, topic, function, arguments).into())
+    }
+
+    /// Returns the failure that has the master ask this.
+    pub(crate) fn question(
+        &self,
+        kind: CallKind,
+        topic: &str,
+        function: &str,
+        arguments: &Map,
+    ) -> Deferred {
+        Deferred::UntilAnswered(Question {
+            topic: topic.into(),
+            call: Call::new(function, arguments),
+            errand: kind,
+            host_generation: self.snapshot.host_generation,
+        })
     }
 
     /// Returns the answer of any host. Work that is finished counts, even if there has been a

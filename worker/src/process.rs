@@ -64,7 +64,7 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
         let current = Arc::clone(&current);
         let outgoing = outgoing.clone();
         let handle = move |batch| current.handle(group, batch, &outgoing);
-        queues.push(thread_group::spawn(group, handle)?);
+        queues.push(thread_group::Queue::new(group, handle));
     }
     spawn_signal_thread(outgoing.clone())?;
     outgoing.send(ToMaster::Hello)?;
@@ -117,7 +117,9 @@ async fn serve(endpoint: &str, identity: u64) -> Result<()> {
             }
         }
         if let Some(first) = batch.first() {
-            queues[first.lane.thread_group() as usize].push(batch);
+            queues[first.lane.thread_group() as usize]
+                .push(batch)
+                .context("cannot start a thread")?;
         }
     }
 }

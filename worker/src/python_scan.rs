@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use saltern_config::{Config, NO_PYTHON, Problem};
-use saltern_render::first_use_of_python;
+use saltern_render::{first_use_of_python, first_use_of_python_in_reaction};
 
 use crate::{files, reactions};
 
@@ -14,7 +14,8 @@ pub fn files_that_need_python(config: &Config) -> Vec<Problem> {
     let mut problems = Vec::new();
     for path in reactions::all_paths(config) {
         let Some(content) = read_small_file(&path) else { continue };
-        let first_use = first_use_of_python(&content).or_else(|| first_python_reaction(&content));
+        let first_use =
+            first_use_of_python_in_reaction(&content).or_else(|| first_python_reaction(&content));
         problems.extend(first_use.map(|first_use| problem(&path, first_use)));
     }
     for path in files::pillar_sls_files(config) {

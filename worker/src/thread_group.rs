@@ -12,42 +12,58 @@ use saltern_common::lock;
 /// sends only what its windows allow.
 ///
 /// A channel would spin and yield before it sleeps, which costs as much as a small request.
-#[derive(Default)]
 pub(crate) struct Queue {
-    batches: Mutex<VecDeque<Vec<Request>>>,
+    group: ThreadGroup,
+    handle: Box<dyn Fn(Vec<Request>) + Send + Sync>,
+    state: Mutex<State>,
     filled: Condvar,
 }
 
-impl Queue {
-    pub(crate) fn push(&self, batch: Vec<Request>) {
-        lock(&self.batches).push_back(batch);
-        self.filled.notify_one();
-    }
-
-    fn pop(&self) -> Vec<Request> {
-        let waited = self.filled.wait_while(lock(&self.batches), |batches| batches.is_empty());
-        waited.unwrap_or_else(PoisonError::into_inner).pop_front().unwrap_or_default()
-    }
+#[derive(Default)]
+struct State {
+    batches: VecDeque<Vec<Request>>,
+    threads: usize,
+    busy_threads: usize,
 }
 
-/// Starts the threads of a group. They run for as long as the process does.
-pub(crate) fn spawn(
-    group: ThreadGroup,
-    handle: impl Fn(Vec<Request>) + Clone + Send + 'static,
-) -> io::Result<Arc<Queue>> {
-    let queue = Arc::<Queue>::default();
-    for _ in 0..group.threads() {
-        let queue = Arc::clone(&queue);
-        let handle = handle.clone();
-        let work = move || loop {
-            handle(queue.pop());
-        };
-        thread::Builder::new()
-            .name("handler".into())
-            .stack_size(saltern_render::STACK_SIZE)
-            .spawn(work)?;
+impl Queue {
+    pub(crate) fn new(
+        group: ThreadGroup,
+        handle: impl Fn(Vec<Request>) + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let handle = Box::new(handle);
+        Arc::new(Self { group, handle, state: Mutex::default(), filled: Condvar::new() })
     }
-    Ok(queue)
+
+    /// A thread is started when it is first needed, and runs for as long as the process does.
+    pub(crate) fn push(self: &Arc<Self>, batch: Vec<Request>) -> io::Result<()> {
+        let mut state = lock(&self.state);
+        state.batches.push_back(batch);
+        let wanted = self.group.threads().min(state.busy_threads + state.batches.len());
+        if state.threads < wanted {
+            let queue = Arc::clone(self);
+            let builder = thread::Builder::new().stack_size(saltern_render::STACK_SIZE);
+            builder.name("handler".into()).spawn(move || queue.serve())?;
+            state.threads += 1;
+        }
+        drop(state);
+        self.filled.notify_one();
+        Ok(())
+    }
+
+    fn serve(&self) {
+        let mut state = lock(&self.state);
+        loop {
+            let waited = self.filled.wait_while(state, |state| state.batches.is_empty());
+            state = waited.unwrap_or_else(PoisonError::into_inner);
+            let batch = state.batches.pop_front().unwrap_or_default();
+            state.busy_threads += 1;
+            drop(state);
+            (self.handle)(batch);
+            state = lock(&self.state);
+            state.busy_threads -= 1;
+        }
+    }
 }
 
 /// Sends the responses in few parts, each after about `batch_time` of work.

@@ -42,6 +42,10 @@ pub enum Lane {
     Mine,
     /// The slices in which the master works out whom a reload touches.
     Impact,
+    /// Pillars that must run gpg, because some of their plaintexts are not known yet.
+    Secrets,
+    /// Pillars for whose pieces a process of the plug-in host is waiting.
+    MixedPillars,
 }
 
 /// The threads of one worker that serve some lanes, and no others.
@@ -54,11 +58,14 @@ pub enum ThreadGroup {
     /// Work that may take long, and that nothing else must wait for.
     Pillars,
     Files,
+    Secrets,
+    /// A thread for each pillar that is talking to Python. `saltern.python_renders` bounds those.
+    MixedPillars,
 }
 
 impl Lane {
     /// Every lane in the order of declaration, so that `lane as usize` is an index into this.
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 13] = [
         Self::Returns,
         Self::SignIns,
         Self::General,
@@ -70,6 +77,8 @@ impl Lane {
         Self::Pillars,
         Self::Mine,
         Self::Impact,
+        Self::Secrets,
+        Self::MixedPillars,
     ];
 
     /// Returns the lane for a minion's command.
@@ -102,6 +111,8 @@ impl Lane {
             Self::Pillars => "pillars",
             Self::Mine => "mine",
             Self::Impact => "impact",
+            Self::Secrets => "secrets",
+            Self::MixedPillars => "mixed_pillars",
         }
     }
 
@@ -115,17 +126,42 @@ impl Lane {
                 ThreadGroup::General
             }
             Self::Pillars | Self::Mine | Self::Impact => ThreadGroup::Pillars,
+            Self::Secrets => ThreadGroup::Secrets,
+            Self::MixedPillars => ThreadGroup::MixedPillars,
+        }
+    }
+
+    /// Returns the lane through which a request in this one has come, or else this one.
+    pub fn entrance(self) -> Self {
+        match self {
+            Self::Secrets | Self::MixedPillars => Self::Pillars,
+            other => other,
         }
     }
 }
 
 impl ThreadGroup {
     /// Every group in the order of declaration, so that `group as usize` is an index into this.
-    pub const ALL: [Self; 6] =
-        [Self::Returns, Self::Lookups, Self::General, Self::SignIns, Self::Pillars, Self::Files];
+    pub const ALL: [Self; 8] = [
+        Self::Returns,
+        Self::Lookups,
+        Self::General,
+        Self::SignIns,
+        Self::Pillars,
+        Self::Files,
+        Self::Secrets,
+        Self::MixedPillars,
+    ];
 
+    /// Returns the most threads that one worker has for this group.
     pub fn threads(self) -> usize {
-        if self.takes_batches() { 1 } else { 2 }
+        match self {
+            Self::General | Self::Pillars => 2,
+            Self::MixedPillars => 256,
+            // gpg-agent runs out of its locked memory if it is asked for much at once.
+            Self::Secrets => 1,
+            Self::Returns | Self::Lookups | Self::SignIns | Self::Files => 1,
+        }
     }
 
     /// Returns whether requests come in batches, because they are so quick that waking a thread for
@@ -139,7 +175,7 @@ impl ThreadGroup {
             Self::Returns | Self::Lookups => 32,
             Self::Files => 16,
             Self::SignIns => 8,
-            Self::General | Self::Pillars => 1,
+            Self::General | Self::Pillars | Self::Secrets | Self::MixedPillars => 1,
         }
     }
 
@@ -164,6 +200,10 @@ pub const JOBS_PER_EVENT: u32 = 64;
 
 /// The `user` of the jobs that rollouts send. Their returns go to the master, and nowhere else.
 pub const ROLLOUT_USER: &str = "saltern-rollout";
+
+/// The plug-in host's function that does the pieces of one pillar. Its first note is the address at
+/// which it waits for a worker, and that is the [`Answer`].
+pub const PIECES_CALL: &str = "pillar_pieces";
 
 /// The [`ThreadGroup::batch_time`] of requests that need no RSA.
 pub const BATCH_TIME: Duration = Duration::from_millis(2);
@@ -260,7 +300,7 @@ pub struct Call {
 
 /// A call to the plug-in host that a request cannot be finished without.
 ///
-/// A worker never waits for Python. It gives the request back with a question, and some worker
+/// A worker does not wait for it. It gives the request back with a question, and some worker
 /// handles the request again from the start once the [`Answer`] is there.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Question {

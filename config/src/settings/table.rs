@@ -292,8 +292,8 @@ settings! {
         pillar_safe_render_error: bool = "true", Live, Pillar;
         /// Make `pillar.get` fail in a pillar file if it is given no default.
         pillar_raise_on_missing: bool = "false", Live, Pillar;
-        /// The renderers for a file that has no `#!` line. `jinja`, `yaml` and `json` need no
-        /// Python.
+        /// The renderers for a file that has no `#!` line. `jinja`, `yaml`, `json` and `gpg` need
+        /// no Python.
         renderer: String = "jinja|yaml", Live, Pillar;
         /// If this is set, pillar files may use only these renderers.
         renderer_whitelist: Vec<NamePattern> = "[]", Live, Pillar;
@@ -312,8 +312,24 @@ settings! {
         /// The order in which environments are merged.
         env_order: Vec<String> = "[]", Live, Pillar;
 
-        /// The external pillars. `git` needs no Python. With any other, Salt's Python compiles
-        /// every minion's pillar.
+        /// The directory of the master's GPG keys. If unset, it is `gpgkeys` in the configuration
+        /// directory.
+        gpg_keydir: Option<String> = "null", Live, Pillar;
+        /// Fail a pillar if gpg cannot decrypt one of its values, instead of serving the
+        /// ciphertext. If unset, it is false for Salt 3006 and true for 3008.
+        gpg_decrypt_must_succeed: Value = "null", Live, Pillar;
+        /// The paths in the finished pillar whose values are decrypted. A path may name its
+        /// renderer. Any renderer but `gpg` needs Python.
+        decrypt_pillar: Value = "[]", Live, Pillar;
+        /// The renderer for a path in `decrypt_pillar` that names none.
+        decrypt_pillar_default: String = "gpg", Live, Pillar;
+        /// What separates the keys of a path in `decrypt_pillar`.
+        decrypt_pillar_delimiter: String = "':'", Live, Pillar;
+        /// The renderers that `decrypt_pillar` may use.
+        decrypt_pillar_renderers: Vec<String> = "[gpg]", Live, Pillar;
+
+        /// The external pillars. `git` and `gpg` need no Python. Any other runs in Salt's Python,
+        /// in its place in the order.
         ext_pillar: Vec<Value> = "[]", Live, Pillar;
         /// The branch to use for a pillar remote that names none.
         git_pillar_branch: String = "master", Live, Pillar;

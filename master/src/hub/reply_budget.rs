@@ -32,6 +32,7 @@ struct Charged {
 
 impl ReplyBudget {
     pub(super) fn charge(&self, lane: Lane, reply: Bytes) -> Bytes {
+        let lane = lane.entrance();
         if reply.len() <= SMALL_MESSAGE || !LANES.contains(&lane) {
             return reply;
         }

@@ -248,6 +248,15 @@ impl Hub {
                 }
                 self.resubmit(request);
             }
+            python::AskOutcome::Waiting { request, topic, answer } => {
+                if let Some(pending) = self.pending.get_mut(&request) {
+                    pending.request.answers.insert(topic, answer);
+                    pending.request.lane = Lane::MixedPillars;
+                    // Python would keep its slot for a worker that never comes.
+                    pending.drop_if_abandoned = false;
+                }
+                self.resubmit(request);
+            }
             python::AskOutcome::Outdated(request) => self.resubmit(request),
             python::AskOutcome::Abandoned(request) => self.abandon(request),
         }

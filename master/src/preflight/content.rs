@@ -33,7 +33,9 @@ pub(super) fn inspect(findings: &mut Findings<'_>) {
 
     let pillar_files = inspect_roots(findings, "pillar_roots", &config.pillar_roots);
     // A site need have no pillar, and an external one may read these directories in its own way.
-    if !pillar_files.is_empty() && config.plugins.takes_every_pillar.is_none() {
+    let plugins = &config.plugins;
+    let may_have_other_use = plugins.has("ext_pillar") || plugins.takes_every_pillar.is_some();
+    if !pillar_files.is_empty() && !may_have_other_use {
         require_top(findings, "pillar_roots", &config.pillar_roots, "no minion gets these files");
     }
 

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 use std::time::Duration;
 
-use saltern_common::ipc::{Answer, Call, CallKind, Question, RequestId};
-use saltern_common::{Jid, lock, map, msgpack};
+use anyhow::Result;
+use saltern_common::ipc::{Answer, Call, CallKind, PIECES_CALL, Question, RequestId};
+use saltern_common::{Jid, Value, lock, map, msgpack};
 use saltern_host::OpenCall;
 use tokio::sync::mpsc;
 
@@ -30,6 +31,12 @@ pub(crate) enum Task {
 /// What became of a [`Task::Ask`].
 pub(crate) enum AskOutcome {
     Answered {
+        request: RequestId,
+        topic: String,
+        answer: Answer,
+    },
+    /// A process is waiting for a worker to send it the pieces of a pillar. The answer says where.
+    Waiting {
         request: RequestId,
         topic: String,
         answer: Answer,
@@ -206,8 +213,7 @@ impl Calls {
             match task {
                 Task::Ask { request, question, requester_has_left } => {
                     drop(queue);
-                    let reply = self.ask(request, question, &requester_has_left);
-                    let _ = self.replies.blocking_send(reply);
+                    self.ask(request, question, &requester_has_left);
                 }
                 Task::Run(call, caller) => {
                     // The run is now neither waiting nor running, and an upgrade would miss it.
@@ -219,21 +225,36 @@ impl Calls {
         }
     }
 
-    fn ask(&self, request: RequestId, question: Question, has_left: &AtomicBool) -> AskOutcome {
+    fn ask(&self, request: RequestId, question: Question, has_left: &AtomicBool) {
         let Question { topic, call, errand: kind, host_generation } = question;
+        let reply = |outcome| _ = self.replies.blocking_send(outcome);
         let running = self.live.running();
         if has_left.load(Ordering::Relaxed) {
-            return AskOutcome::Abandoned(request);
+            return reply(AskOutcome::Abandoned(request));
         }
         if host_generation != running.snapshot.host_generation {
-            return AskOutcome::Outdated(request);
+            return reply(AskOutcome::Outdated(request));
         }
-        let timeout = self.timeout(kind);
-        let result = match super::open(running, &call).and_then(|mut open| open.finish(timeout)) {
-            Ok(value) => Ok(msgpack::encode(&value).into()),
-            Err(error) => Err(format!("{error:#}")),
+
+        let answer = |result: Result<Value>| Answer {
+            host_generation,
+            result: match result {
+                Ok(value) => Ok(msgpack::encode(&value).into()),
+                Err(error) => Err(format!("{error:#}")),
+            },
         };
-        AskOutcome::Answered { request, topic, answer: Answer { host_generation, result } }
+        // A call for pieces answers with its first note. It keeps its slot and its timeout after that.
+        let mut topic = Some(topic);
+        let on_note = |note| {
+            if let Some(topic) = topic.take_if(|_| call.name == PIECES_CALL) {
+                reply(AskOutcome::Waiting { request, topic, answer: answer(Ok(note)) });
+            }
+        };
+        let timeout = self.timeout(kind);
+        let result = super::open(running, &call).and_then(|mut open| open.follow(timeout, on_note));
+        if let Some(topic) = topic {
+            reply(AskOutcome::Answered { request, topic, answer: answer(result) });
+        }
     }
 
     fn run(&self, call: &Call, caller: Caller, guard: UpgradeGuard) {

@@ -124,7 +124,7 @@ impl FirstReading {
             ..ReloadReport::new(trigger.name(), None)
         };
 
-        let snapshot = snapshot::make(&loaded, report.generation)?;
+        let snapshot = snapshot::make(&loaded, config_dir, report.generation)?;
         let host = python::first_host(&loaded, config_dir, &mut report.warnings)?;
         seen.unrecorded = history.write_unless_full(&loaded, config_dir, &mut report)?;
         if seen.unrecorded.is_none() {
@@ -174,7 +174,7 @@ pub(crate) fn resume(settings: &v1::Settings, source: &ConfigSource) -> Result<F
         _ => in_force,
     };
     let host = Host::of(&loaded, &source.dir, &hosts_dir(&loaded.config)).map(Arc::new);
-    let snapshot = snapshot::make(&loaded, settings.generation)?;
+    let snapshot = snapshot::make(&loaded, &source.dir, settings.generation)?;
     let running = Running { loaded, snapshot, host, restored_from: settings.restored_from };
     Ok(FirstGeneration { running, report: settings.last_reload.clone(), seen })
 }

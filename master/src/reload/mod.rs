@@ -193,7 +193,8 @@ impl Reloader {
         self.acquire(loaded, findings)?;
         checks::could_open_log(loaded)?;
         snapshot::try_signatures(loaded)?;
-        findings.rehearsed_settings = Some(msgpack::encode_map(&loaded.resolved).into());
+        findings.rehearsed_settings =
+            Some(msgpack::encode_map(&loaded.resolved_in(&self.source.dir)).into());
         Ok(())
     }
 
@@ -213,7 +214,7 @@ impl Reloader {
         }
         let log = checks::open_log(loaded)?;
 
-        let mut snapshot = snapshot::make(loaded, self.next_generation)?;
+        let mut snapshot = snapshot::make(loaded, &self.source.dir, self.next_generation)?;
         if keeps_host(&report.changes) {
             snapshot.host_generation = self.live.running().snapshot.host_generation;
         }

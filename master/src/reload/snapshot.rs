@@ -3,6 +3,7 @@
 //! A key that is missing is made here, and stays even if the reload is then rejected.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use anyhow::Context;
 use nix::unistd::{User, geteuid};
@@ -15,7 +16,11 @@ use saltern_store::{disk, master_key, user_keys};
 
 use crate::keys::identity;
 
-pub(super) fn make(loaded: &Loaded, generation: Generation) -> Result<Snapshot, Problem> {
+pub(super) fn make(
+    loaded: &Loaded,
+    config_dir: &Path,
+    generation: Generation,
+) -> Result<Snapshot, Problem> {
     let config = &loaded.config;
     let administrators = administrators(config);
     let user_keys = ensure_user_keys(config, &administrators).map_err(|error| {
@@ -33,7 +38,7 @@ pub(super) fn make(loaded: &Loaded, generation: Generation) -> Result<Snapshot, 
     Ok(Snapshot {
         generation,
         host_generation: generation,
-        settings: msgpack::encode_map(&loaded.resolved).into(),
+        settings: msgpack::encode_map(&loaded.resolved_in(config_dir)).into(),
         user_keys,
         administrators,
         key_signatures: key_signatures(loaded)?,

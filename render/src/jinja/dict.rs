@@ -1,7 +1,7 @@
 //! The entries of a template's dict.
 //!
 //! Grains and imported maps are large, and a template reads little of them. So a dict that is made
-//! from data stays that data until it is first looked into, and so does each dict inside it.
+//! from data stays that data for as long as it can, and so does each dict inside it.
 
 use std::cell::{OnceCell, Ref, RefCell, RefMut};
 
@@ -14,25 +14,50 @@ type Opened = IndexMap<Value, Object>;
 
 pub(super) struct Entries {
     data: Option<Map>,
+    /// The entries of `data` that have been looked up one by one. A second lookup must give the same
+    /// list or dict, because the template may have changed it.
+    picked: RefCell<Opened>,
     opened: OnceCell<RefCell<Opened>>,
 }
 
 impl Entries {
     pub(super) fn new(entries: impl IntoIterator<Item = (Value, Object)>) -> Self {
-        Self { data: None, opened: RefCell::new(collect(entries)).into() }
+        Self {
+            data: None,
+            picked: RefCell::default(),
+            opened: RefCell::new(collect(entries)).into(),
+        }
     }
 
     pub(super) fn of_data(data: Map) -> Self {
-        Self { data: Some(data), opened: OnceCell::new() }
+        Self { data: Some(data), picked: RefCell::default(), opened: OnceCell::new() }
     }
 
     /// Returns the data, if nothing has looked into it, and so nothing can have changed it.
     pub(super) fn unopened(&self) -> Option<&Map> {
+        self.closed().filter(|_| self.picked.borrow().is_empty())
+    }
+
+    fn closed(&self) -> Option<&Map> {
         self.data.as_ref().filter(|_| self.opened.get().is_none())
     }
 
     pub(super) fn len(&self) -> usize {
-        self.unopened().map_or_else(|| self.borrow().len(), |data| data.len())
+        self.closed().map_or_else(|| self.borrow().len(), |data| data.len())
+    }
+
+    /// Looks up one key as Python does, without touching the other entries.
+    pub(super) fn get(&self, key: Value) -> Option<Object> {
+        let Some(data) = self.closed() else {
+            return python::dict_get(&self.borrow(), &key).cloned();
+        };
+        let key = python::dict_key(data, key);
+        match data.get(&key)? {
+            inner @ (Value::List(_) | Value::Map(_)) => {
+                Some(self.picked.borrow_mut().entry(key).or_insert_with(|| inner.into()).clone())
+            }
+            scalar => Some(scalar.into()),
+        }
     }
 
     pub(super) fn borrow(&self) -> Ref<'_, Opened> {
@@ -46,7 +71,11 @@ impl Entries {
     fn open(&self) -> &RefCell<Opened> {
         self.opened.get_or_init(|| {
             let data = self.data.clone().unwrap_or_default();
-            RefCell::new(collect(data.iter().map(|(key, value)| (key.clone(), value.into()))))
+            let mut picked = self.picked.take();
+            let entry = |(key, value): (&Value, &Value)| {
+                (key.clone(), picked.swap_remove(key).unwrap_or_else(|| value.into()))
+            };
+            RefCell::new(collect(data.iter().map(entry)))
         })
     }
 }

@@ -10,18 +10,18 @@ use saltern_common::python;
 
 use super::arguments::Arguments;
 use super::object::Object;
-use super::{Evaluator, Scope, filters, methods, operators, predicates, sequences};
+use super::{Evaluator, Scope, filters, methods, operators, predicates, sequences, tags};
 use crate::error::{Error, Result, unsupported};
 
 const FUNCTIONS: [&str; 4] = ["range", "dict", "namespace", "raise"];
 /// Salt defines these names, so they must not be taken for undefined.
 const OTHER_GLOBALS: &str = "lipsum cycler joiner show_full_context proxy tplpath tplroot tmplpath \
     renderers context grains pillar odict loop caller varargs kwargs self super _pillar_rend \
-    argline fileclient";
+    argline fileclient ifelse";
 /// Jinja's sandbox has this limit.
 const MAX_RANGE: usize = 100_000;
 
-impl<'a> Evaluator<'a, '_> {
+impl<'a> Evaluator<'a> {
     pub(super) fn evaluate(&mut self, expression: &'a Expr<'a>) -> Result<Object> {
         let value = self.nested(|this| {
             let value = this.expression(expression)?;
@@ -141,7 +141,14 @@ impl<'a> Evaluator<'a, '_> {
             None => block,
         };
         let arguments = self.arguments(filter.name, &filter.args)?;
-        self.filter(&input, arguments).map_err(|error| self.at_line_of(error, chain))
+        let result = match self.filter(&input, arguments.clone()) {
+            Err(refusal) if refusal.outside => {
+                let refusal = self.at_line_of(refusal, chain);
+                self.filter_in_python(chain, &input, arguments, refusal)
+            }
+            native => native,
+        };
+        result.map_err(|error| self.at_line_of(error, chain))
     }
 
     fn filter(&mut self, input: &Object, arguments: Arguments) -> Result<Object> {
@@ -181,7 +188,7 @@ impl<'a> Evaluator<'a, '_> {
             Object::Function(name) => call_function(self.arguments(name, &call.args)?),
             Object::Salt(name) => {
                 let arguments = self.arguments(name, &call.args)?;
-                self.call_salt(arguments)
+                self.call_salt(arguments, &call.expr)
             }
             _ => callee.refuse("a call"),
         }
@@ -216,6 +223,7 @@ impl<'a> Evaluator<'a, '_> {
         if let Some(value) = self.visible_scopes().find_map(|scope| scope.variables.get(name)) {
             return Ok(value.clone());
         }
+        let name = if name == tags::SELF { "self" } else { name };
         if OTHER_GLOBALS.split(' ').any(|global| global == name) {
             return unsupported(format!("`{name}`"));
         }

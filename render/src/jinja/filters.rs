@@ -7,8 +7,9 @@ use super::budget::check_size;
 use super::format::{self, JsonOptions};
 use super::object::Object;
 use super::regexes::{self, Anchor};
-use super::{collections, methods, operators, salt, text, yaml};
+use super::{addresses, collections, dates, methods, operators, salt, text, yaml};
 use crate::error::{Error, Result, unsupported};
+use crate::parse_cache::Sameness;
 use crate::sls;
 
 pub(super) fn apply(input: &Object, arguments: Arguments) -> Result<Object> {
@@ -18,7 +19,8 @@ pub(super) fn apply(input: &Object, arguments: Arguments) -> Result<Object> {
     Ok(match name.as_str() {
         "default" | "d" => {
             let [default, also_if_false] = arguments.optional(["default_value", "boolean"])?;
-            let is_missing = !input.is_defined() || (flag(also_if_false)? && !input.truth()?);
+            let is_missing =
+                !input.is_surely_defined()? || (flag(also_if_false)? && !input.truth()?);
             if is_missing { default.unwrap_or_else(|| "".into()) } else { input.clone() }
         }
         "lower" | "upper" | "capitalize" => same_kind(input, text_method(arguments)?.as_text()?),
@@ -60,6 +62,8 @@ pub(super) fn apply(input: &Object, arguments: Arguments) -> Result<Object> {
         "regex_replace" => regexes::replace(input, arguments)?,
         "regex_search" => regexes::groups(input, arguments, Anchor::Anywhere)?,
         "regex_match" => regexes::groups(input, arguments, Anchor::Start)?,
+        "strftime" | "date_format" => dates::strftime(input, arguments)?,
+        name if addresses::FILTERS.contains(&name) => addresses::filter(input, arguments)?,
         _ => match apply_without_arguments(input, &name)? {
             Some(output) => {
                 arguments.none()?;
@@ -133,7 +137,7 @@ fn html_safe_json(input: &Object) -> Result<String> {
 /// Reads `text` as `yaml`, `json` or `text`, for the `load_*` filters and the `import_*` tags.
 pub(super) fn load(format: &str, text: &str) -> Result<Object> {
     match format {
-        "yaml" => Ok((&sls::parse_yaml(text)?).into()),
+        "yaml" => Ok((&sls::parse_yaml(text, Sameness::Unknown)?.value).into()),
         "json" if text.trim().is_empty() => Err(Error::new("the JSON is empty")),
         "json" => Ok((&sls::parse_json(text)?).into()),
         _ => Ok(text.into()),

@@ -17,6 +17,8 @@ pub(super) enum Origin {
     Pillar,
     Opts,
     Defaults,
+    /// Python has been given it, or has returned it, and may still hold it.
+    Python,
 }
 
 impl fmt::Display for Origin {
@@ -26,6 +28,7 @@ impl fmt::Display for Origin {
             Self::Pillar => "`pillar`",
             Self::Opts => "`opts`",
             Self::Defaults => "the `defaults` of an include",
+            Self::Python => "what a function in Python was given or has returned",
         })
     }
 }
@@ -41,6 +44,9 @@ pub(super) struct Inherited {
     /// The values that have yet to be searched. A dict waits here until the template looks into it.
     unsearched: Vec<(Origin, Object)>,
     opts: HashMap<String, Object>,
+    /// Whether a function has returned an `OrderedDict`. Its copies are ordered too, so from then on
+    /// any dict may be one.
+    pub(super) may_be_ordered: bool,
 }
 
 impl Inherited {
@@ -90,10 +96,13 @@ impl Inherited {
     /// Refuses a dump whose order is unknown. In Salt the `yaml` filter sorts the keys of every
     /// dict but those from `defaults`.
     pub(super) fn check_dump(&mut self, value: &Object) -> Result<()> {
-        let has_defaults = self.values.iter().any(|(origin, _)| *origin == Origin::Defaults);
+        let has_defaults = self.has_defaults();
         let is_unsorted = |part: &Value| {
             part.as_map().is_some_and(|map| !map.keys().map(Value::as_str).is_sorted())
         };
+        if self.may_be_ordered && holds_dict(value)? {
+            return unsupported("`yaml` of a dict that may be ordered (use `| json`)");
+        }
         // A generator cannot be looked into without using it up.
         let may_hide_defaults = has_defaults && matches!(value, Object::Generator(_));
         if may_hide_defaults || self.defaults_in(value)?.iter().any(is_unsorted) {
@@ -104,8 +113,42 @@ impl Inherited {
         self.check_copy(value)
     }
 
+    /// Whether plain data would stand for this value in Python, whatever is done with it there.
+    pub(super) fn is_plain(&self, value: &Object) -> Result<bool> {
+        let mut seen = HashSet::new();
+        let mut waiting = vec![value.clone()];
+        value.check_limits()?;
+        while let Some(part) = waiting.pop() {
+            let is_plain = match part {
+                Object::None | Object::Bool(_) | Object::Float(_) | Object::Text(_) => true,
+                Object::Int(int) => i64::try_from(int).is_ok(),
+                Object::List(_) => seen.insert(part.address()),
+                Object::Dict(_) => {
+                    !self.may_be_ordered && !self.has_defaults() && seen.insert(part.address())
+                }
+                _ => false,
+            };
+            if !is_plain {
+                return Ok(false);
+            }
+            if part.unopened().is_none() {
+                waiting.extend(part.children());
+            }
+        }
+        Ok(true)
+    }
+
+    /// A copy of `defaults` is ordered like them, and cannot be told from other dicts.
+    pub(super) fn note_copy_of(&mut self, value: &Object) {
+        self.may_be_ordered |= self.origin(value) == Some(Origin::Defaults);
+    }
+
+    fn has_defaults(&self) -> bool {
+        self.values.iter().any(|(origin, _)| *origin == Origin::Defaults)
+    }
+
     fn defaults_in(&mut self, value: &Object) -> Result<Vec<Value>> {
-        if self.values.iter().all(|(origin, _)| *origin != Origin::Defaults) {
+        if !self.has_defaults() {
             return Ok(Vec::new());
         }
         let parts = value.descendants()?.into_iter();
@@ -128,4 +171,10 @@ impl Inherited {
         }
         self.origins.get(&address).copied()
     }
+}
+
+/// A generator counts, because it cannot be looked into without using it up.
+fn holds_dict(value: &Object) -> Result<bool> {
+    let is_dict = |part: &Object| matches!(part, Object::Dict(_) | Object::Generator(_));
+    Ok(value.descendants()?.iter().any(is_dict))
 }

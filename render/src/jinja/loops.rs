@@ -26,7 +26,7 @@ struct Lookahead {
     changes: usize,
 }
 
-impl<'a> Evaluator<'a, '_> {
+impl<'a> Evaluator<'a> {
     pub(super) fn run_loop(
         &mut self,
         for_loop: &'a Spanned<ForLoop<'a>>,

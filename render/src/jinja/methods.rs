@@ -62,12 +62,15 @@ fn dict_method(holder: &Object, entries: &Dict, arguments: Arguments) -> Result<
         "values" => view(arguments, |_, value| value.clone()),
         "items" => view(arguments, Object::pair),
         "copy" => arguments.none().map(|()| Object::dict(entries.borrow().clone())),
-        "get" | "pop" | "setdefault" => {
+        "get" => {
+            let ([key], [default]) = arguments.bind([""], [""])?;
+            Ok(entries.get(key.as_key()?).or(default).unwrap_or(Object::None))
+        }
+        "pop" | "setdefault" => {
             let ([key], [default]) = arguments.bind([""], [""])?;
             let key = python::dict_key(&entries.borrow(), key.as_key()?);
             let mut entries = entries.borrow_mut();
             match name.as_str() {
-                "get" => Ok(entries.get(&key).cloned().or(default).unwrap_or(Object::None)),
                 "pop" => {
                     let popped = entries.shift_remove(&key).or(default);
                     popped.ok_or_else(|| Error::new("`pop` of a key that is not there"))

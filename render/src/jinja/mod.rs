@@ -4,42 +4,53 @@
 //! This evaluator lists the operations whose result is known to be the same, and refuses all
 //! others.
 
+mod addresses;
 mod arguments;
 mod budget;
 mod collections;
 mod cursor;
+mod dates;
 mod dict;
 mod expressions;
 mod filters;
 mod format;
+mod functions;
 mod guard;
 mod inherited;
 mod loops;
+mod matching;
+mod merging;
 mod methods;
 mod modules;
 mod object;
 mod operators;
 mod predicates;
+mod python;
 mod regexes;
 mod salt;
 mod sequences;
 mod statements;
 mod tags;
+mod templates;
 mod text;
 mod yaml;
 
 use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
 
 use minijinja::machinery::ast;
-use saltern_common::{Map, map};
+use saltern_common::{Map, Value, map};
 use typed_arena::Arena;
 
 pub(crate) use budget::{Budget, ITEM_BYTES, MAX_DEPTH};
 pub(crate) use guard::Guard;
 use inherited::{Inherited, Origin};
 use object::Object;
-pub(crate) use salt::Salt;
+pub(crate) use salt::{Salt, has_function};
 pub(crate) use tags::standardize;
+pub(crate) use templates::Imports;
+use templates::{Import, Parsed};
 
 use crate::error::Result;
 use crate::sls::Renderer;
@@ -50,7 +61,7 @@ pub(crate) struct Template<'a> {
     pub(crate) source: &'a str,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Whitespace {
     pub(crate) trim_blocks: bool,
     pub(crate) lstrip_blocks: bool,
@@ -80,13 +91,13 @@ pub(crate) fn render(
         }
     }
 
-    let texts = Arena::new();
+    let paths = Arena::new();
     let trees = Arena::new();
     let mut evaluator = Evaluator {
         renderer,
         environment: template.environment,
         whitespace,
-        texts: &texts,
+        paths: &paths,
         trees: &trees,
         scopes: vec![Scope { variables, ..Scope::default() }],
         scope: GLOBALS,
@@ -99,8 +110,11 @@ pub(crate) fn render(
         source: TemplateSource { path: "", text: "" },
         depth: 0,
         changes: 0,
+        folded: HashMap::new(),
     };
-    let mut output = evaluator.run(template.path, template.source, GLOBALS)?.output;
+    let parsed =
+        templates::parse_once(template.path, template.source, whitespace, &renderer.budget)?;
+    let mut output = evaluator.run(template.path, parsed, GLOBALS)?.output.to_string();
 
     // Jinja drops the last newline, and Salt puts it back.
     if template.source.ends_with('\n') {
@@ -169,19 +183,22 @@ struct Macro<'a> {
 /// A template that has run.
 #[derive(Clone)]
 struct Module {
-    output: String,
+    output: Rc<str>,
     /// The scope that holds the template's variables and macros.
     scope: ScopeId,
 }
 
+/// A template that has run for another one, and its file.
+type Loaded = (Module, Rc<Import>);
+
 /// The state of rendering one file, with all that it imports and includes.
-struct Evaluator<'a, 'text> {
+struct Evaluator<'a> {
     renderer: &'a Renderer<'a>,
     environment: &'a str,
     whitespace: Whitespace,
-    /// The paths and sources of the loaded templates, from which their syntax trees borrow.
-    texts: &'text Arena<String>,
-    trees: &'a Arena<ast::Stmt<'text>>,
+    /// These two keep the loaded templates alive, for the macros that borrow from them.
+    paths: &'a Arena<String>,
+    trees: &'a Arena<Arc<Parsed>>,
     scopes: Vec<Scope>,
     scope: ScopeId,
     /// How many scopes must stay, because a macro or a module holds the last of them.
@@ -190,7 +207,7 @@ struct Evaluator<'a, 'text> {
     /// The path of each loaded template, by the name under which it was first asked for.
     templates: HashMap<String, String>,
     /// Each template that has run without context, by name.
-    modules: HashMap<String, Module>,
+    modules: HashMap<String, Loaded>,
     inherited: Inherited,
     /// `tplfile`, `tpldir` and `tpldot`. Salt's loader changes these for all templates as it loads
     /// each one.
@@ -200,4 +217,6 @@ struct Evaluator<'a, 'text> {
     depth: usize,
     /// How often a list, a dict or a namespace may have been changed.
     changes: usize,
+    /// What Python has given for each filter on constants, by the address of its syntax.
+    folded: HashMap<*const (), Value>,
 }

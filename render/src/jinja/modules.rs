@@ -1,18 +1,16 @@
 //! Other templates: `import`, `from`, `include`, and the macros that they bring.
 
+use std::sync::Arc;
+
+use minijinja::machinery::Span;
 use minijinja::machinery::ast::{BinOpKind, Expr, FromImport, Import, Include, Spanned};
-use minijinja::machinery::{Span, parse};
-use minijinja::syntax::SyntaxConfig;
 use saltern_common::python;
 
 use super::arguments::Arguments;
 use super::object::Object;
-use super::{Evaluator, GLOBALS, Module, ScopeId, TemplateSource, filters, location, tags};
+use super::templates::Parsed;
+use super::{Evaluator, GLOBALS, Loaded, Module, ScopeId, TemplateSource, filters, location, tags};
 use crate::error::{Error, Result, unsupported};
-use crate::sls;
-
-/// The estimated size of a syntax tree, for each byte of its source.
-const PARSED_BYTES_PER_BYTE: usize = 8;
 
 /// Whether a loaded template sees the variables of the template that loads it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -21,26 +19,25 @@ enum Context {
     Without,
 }
 
-impl<'a> Evaluator<'a, '_> {
+impl<'a> Evaluator<'a> {
     /// Renders a template in a scope of its own, which is kept for the templates that import it.
-    pub(super) fn run(&mut self, path: &str, source: &str, parent: ScopeId) -> Result<Module> {
-        let mut syntax = SyntaxConfig::builder();
-        syntax.trim_blocks(self.whitespace.trim_blocks);
-        syntax.lstrip_blocks(self.whitespace.lstrip_blocks);
-        let syntax = syntax.build().map_err(|error| tags::parse_error(&error, path))?;
-
-        self.renderer.budget.spend(source.len() * PARSED_BYTES_PER_BYTE)?;
-        let path = self.texts.alloc(path.into()).as_str();
-        let source = self.texts.alloc(tags::standardize(source, path, &syntax)?).as_str();
-        let tree = parse(source, path, syntax).map_err(|error| tags::parse_error(&error, path))?;
-        let tree = &*self.trees.alloc(tree);
+    pub(super) fn run(
+        &mut self,
+        path: &str,
+        parsed: Arc<Parsed>,
+        parent: ScopeId,
+    ) -> Result<Module> {
+        let path = self.paths.alloc(path.into()).as_str();
+        let parsed = &*self.trees.alloc(parsed);
+        let source = parsed.borrow_owner();
+        let tree = parsed.borrow_dependent();
 
         let outer = std::mem::replace(&mut self.source, TemplateSource { path, text: source });
         let rendered = self.scoped(parent, |this| {
             this.pinned_scopes = this.scopes.len();
             let mut output = String::new();
             this.block(std::slice::from_ref(tree), &mut output)?;
-            Ok(Module { output, scope: this.scope })
+            Ok(Module { output: output.into(), scope: this.scope })
         });
         self.source = outer;
         rendered.map_err(|error| error.at(path, None))
@@ -51,8 +48,13 @@ impl<'a> Evaluator<'a, '_> {
         let context = self.context_clause(import.span()).unwrap_or(Context::Without);
         match self.marked_format(&import.expr)? {
             Some((format, path)) => {
-                let module = self.run_file(&path, context)?.ok_or_else(|| not_found(&path))?;
-                self.define(name.id, filters::load(format, &module.output)?);
+                let (module, file) =
+                    self.run_file(&path, context)?.ok_or_else(|| not_found(&path))?;
+                let data = match format {
+                    "yaml" => Object::from(&file.load_yaml(&module.output)?),
+                    _ => filters::load(format, &module.output)?,
+                };
+                self.define(name.id, data);
             }
             None => {
                 let module = self.module(&import.expr, context)?;
@@ -83,7 +85,7 @@ impl<'a> Evaluator<'a, '_> {
         let path = path.as_text()?;
         let context = self.context_clause(include.span()).unwrap_or(Context::With);
         match self.run_file(path, context)? {
-            Some(module) => self.emit(&module.output, out),
+            Some((module, _)) => self.emit(&module.output, out),
             None if include.ignore_missing => Ok(()),
             None => Err(not_found(path)),
         }
@@ -91,7 +93,7 @@ impl<'a> Evaluator<'a, '_> {
 
     /// Returns the variable or macro `name` of a module.
     pub(super) fn export(&self, module: ScopeId, name: &str) -> Result<Object> {
-        if name.starts_with('_') {
+        if name.starts_with('_') || name == "self" {
             return unsupported("a module's private name");
         }
 
@@ -138,13 +140,13 @@ impl<'a> Evaluator<'a, '_> {
     fn module(&mut self, path: &'a Expr<'a>, context: Context) -> Result<ScopeId> {
         let path = self.evaluate(path)?;
         let path = path.as_text()?;
-        let module = self.run_file(path, context)?.ok_or_else(|| not_found(path))?;
+        let (module, _) = self.run_file(path, context)?.ok_or_else(|| not_found(path))?;
         Ok(module.scope)
     }
 
     /// Runs the template `name`, or returns `None` if there is none. Without context a template
     /// runs once, and every load shares its output and its values.
-    fn run_file(&mut self, name: &str, context: Context) -> Result<Option<Module>> {
+    fn run_file(&mut self, name: &str, context: Context) -> Result<Option<Loaded>> {
         if context == Context::Without
             && let Some(module) = self.modules.get(name)
         {
@@ -152,16 +154,16 @@ impl<'a> Evaluator<'a, '_> {
         }
 
         let Some(path) = self.locate(name)? else { return Ok(None) };
-        let Some(content) = sls::read(self.renderer.source, self.environment, &path)? else {
+        let Some(file) = self.renderer.import(self.environment, &path, self.whitespace)? else {
             return Ok(None);
         };
         self.templates.insert(name.into(), path.clone());
 
-        let module = self.run_source(&path, &sls::decode(&content, &path)?, context)?;
+        let loaded = (self.run_import(&path, Arc::clone(&file.template), context)?, file);
         if context == Context::Without {
-            self.modules.insert(name.into(), module.clone());
+            self.modules.insert(name.into(), loaded.clone());
         }
-        Ok(Some(module))
+        Ok(Some(loaded))
     }
 
     /// Returns the path of the template `name`. Jinja remembers a template by its name, even a
@@ -192,7 +194,7 @@ impl<'a> Evaluator<'a, '_> {
         Ok(Some(path))
     }
 
-    fn run_source(&mut self, path: &str, source: &str, context: Context) -> Result<Module> {
+    fn run_import(&mut self, path: &str, parsed: Arc<Parsed>, context: Context) -> Result<Module> {
         let variables = match context {
             Context::With => self.copy_context(),
             Context::Without => {
@@ -205,7 +207,7 @@ impl<'a> Evaluator<'a, '_> {
             for (name, value) in variables {
                 this.define(&name, value);
             }
-            this.run(path, source, this.scope)
+            this.run(path, parsed, this.scope)
         })
     }
 
@@ -214,7 +216,7 @@ impl<'a> Evaluator<'a, '_> {
     fn copy_context(&self) -> Vec<(String, Object)> {
         let scopes: Vec<_> = self.visible_scopes().collect();
         let variables = scopes.into_iter().rev().flat_map(|scope| scope.variables.clone());
-        variables.filter(|(name, _)| name != "loop").collect()
+        variables.filter(|(name, _)| name != "loop" && name != tags::SELF).collect()
     }
 
     /// Returns the format and the path, if [`tags::standardize`] made this import from

@@ -81,6 +81,16 @@ impl Object {
         !matches!(self, Self::Undefined(_) | Self::Blank)
     }
 
+    /// Does as [`is_defined`](Self::is_defined), but only Python knows which functions Salt has.
+    pub(super) fn is_surely_defined(&self) -> Result<bool> {
+        match self {
+            Self::Salt(name) if !name.is_empty() => {
+                unsupported("a test of whether a function exists")
+            }
+            _ => Ok(self.is_defined()),
+        }
+    }
+
     /// Returns the error for using this value to do `what`.
     pub(super) fn refuse<T>(&self, what: &str) -> Result<T> {
         let kind = match self {

@@ -172,10 +172,7 @@ pub(super) fn compare(left: &Object, right: &Object) -> Result<Ordering> {
 pub(super) fn contains(container: &Object, wanted: &Object) -> Result<bool> {
     match container {
         Object::Text(text) => Ok(text.contains(wanted.as_text()?)),
-        Object::Dict(entries) => {
-            let entries = entries.borrow();
-            Ok(python::dict_get(&entries, &wanted.as_key()?).is_some())
-        }
+        Object::Dict(entries) => Ok(entries.get(wanted.as_key()?).is_some()),
         _ => {
             let mut cursor = Cursor::over(container)?;
             while let Some(item) = cursor.advance()? {

@@ -20,8 +20,8 @@ pub(super) fn apply(subject: &Object, arguments: Arguments) -> Result<bool> {
         Object::Salt(_) | Object::Opts | Object::Opaque(_) | Object::Namespace(_)
     );
     match name.as_str() {
-        "defined" => arguments.none().map(|()| subject.is_defined()),
-        "undefined" => arguments.none().map(|()| !subject.is_defined()),
+        "defined" => arguments.none().and_then(|()| subject.is_surely_defined()),
+        "undefined" => arguments.none().and_then(|()| Ok(!subject.is_surely_defined()?)),
         "divisibleby" => {
             let [divisor] = arguments.required(["num"])?;
             let dividend = Object::Int(subject.as_int()?);

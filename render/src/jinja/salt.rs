@@ -1,24 +1,35 @@
-//! What Salt adds to a template: `grains`, `pillar`, `opts`, and a few of the `salt` functions.
+//! What Salt adds to a template: `grains`, `pillar`, `opts`, and the `salt` functions on those.
 
 use std::collections::HashMap;
 
 use indexmap::IndexMap;
+use minijinja::machinery::ast::Expr;
 use saltern_common::{Map, Value, glob, python, target};
 use saltern_config::{Support, sdb, support};
 
 use super::arguments::{Arguments, flag, given, text_or};
-use super::dict::set_entry;
+use super::merging::Lists;
 use super::object::Object;
-use super::{Evaluator, GLOBALS};
+use super::{Evaluator, GLOBALS, functions, matching};
 use crate::error::{Error, Result, unsupported};
+use crate::helpers::PieceKind;
 
 /// The settings that saltern holds in the same form as Salt's `opts`.
 const SHARED_OPTS: [&str; 7] =
     ["cachedir", "pki_dir", "root_dir", "interface", "publish_port", "ret_port", "file_roots"];
 
 /// These look like free-form settings, but in Salt they are methods of `opts` or are filled in.
-const COMPUTED_OPTS: [&str; 7] =
-    ["pillar", "environment", "get", "items", "keys", "values", "token_dir"];
+const COMPUTED_OPTS: [&str; 8] =
+    ["minion_id", "pillar", "environment", "get", "items", "keys", "values", "token_dir"];
+
+const DATA_FUNCTIONS: [&str; 4] = ["grains.get", "grains.item", "grains.filter_by", "pillar.get"];
+
+/// Whether saltern has this function of Salt's, for its usual arguments.
+pub(crate) fn has_function(name: &str) -> bool {
+    [&DATA_FUNCTIONS[..], &functions::NAMES, &matching::NAMES]
+        .iter()
+        .any(|names| names.contains(&name))
+}
 
 /// The data behind Salt's own template variables.
 pub(crate) struct Salt<'a> {
@@ -81,7 +92,7 @@ impl Salt<'_> {
     }
 }
 
-impl Evaluator<'_, '_> {
+impl Evaluator<'_> {
     pub(super) fn opt(&mut self, name: &str) -> Result<Option<Object>> {
         self.inherited.opt(name, || self.renderer.salt.opt(name))
     }
@@ -94,16 +105,48 @@ impl Evaluator<'_, '_> {
         Ok(self.opt(name.as_text()?)?.or(default).unwrap_or(Object::None))
     }
 
-    pub(super) fn call_salt(&mut self, arguments: Arguments) -> Result<Object> {
-        let salt = &self.renderer.salt;
-        let grains = self.scopes[GLOBALS].variables.get("grains");
-        let Some((grains, original)) = grains.zip(salt.grains) else {
-            return unsupported(format!("`salt['{}']` in a reaction", arguments.callee));
+    /// `callee` is where the template names the function.
+    pub(super) fn call_salt(&mut self, arguments: Arguments, callee: &Expr<'_>) -> Result<Object> {
+        let name = arguments.callee.clone();
+        let Some(grains) = self.renderer.salt.grains else {
+            return unsupported(format!("`salt['{name}']` in a reaction"));
         };
-        if let Some(setting) = salt.setting_that_replaces(&arguments.callee) {
-            return unsupported(format!("`salt['{}']` under `{setting}`", arguments.callee));
-        }
+        let refusal = if let Some(setting) = self.renderer.salt.setting_that_replaces(&name) {
+            Error::unsupported(format!("`salt['{name}']` under `{setting}`"))
+        } else if !has_function(&name) {
+            Error::unsupported(format!("`salt['{name}']`"))
+        } else if self.is_replaced(&name) {
+            Error::unsupported(format!("the site's own `salt['{name}']`"))
+        } else if DATA_FUNCTIONS.contains(&name.as_str()) {
+            return self.call_on_data(grains, arguments);
+        } else if let Some(result) = self.call_if_plain(grains, arguments.clone())? {
+            return Ok(result);
+        } else {
+            Error::unsupported(format!("`salt['{name}']` with these arguments"))
+        };
+        self.ask_python(PieceKind::Call, arguments, self.at_line_of(refusal, callee))
+    }
 
+    fn is_replaced(&self, function: &str) -> bool {
+        let module = function.split('.').next().unwrap_or_default();
+        // Salt keeps `log` in a file of another name.
+        self.renderer.is_replaced("modules", module)
+            || (module == "log" && self.renderer.is_replaced("modules", "logmod"))
+            || (module == "match" && self.renderer.has_own_matchers())
+    }
+
+    /// Returns `None`, having changed nothing, if only Python can make this call.
+    fn call_if_plain(&mut self, grains: &Value, arguments: Arguments) -> Result<Option<Object>> {
+        if matching::NAMES.contains(&arguments.callee.as_str()) {
+            self.call_matcher(grains, arguments)
+        } else {
+            self.call_function(arguments)
+        }
+    }
+
+    fn call_on_data(&mut self, original: &Value, arguments: Arguments) -> Result<Object> {
+        let grains = self.scopes[GLOBALS].variables.get("grains");
+        let grains = grains.ok_or_else(|| Error::unsupported("`salt` under another name"))?;
         match arguments.callee.as_str() {
             "grains.get" => {
                 let ([key], [default, delimiter]) =
@@ -165,7 +208,7 @@ impl Evaluator<'_, '_> {
             chosen = Some(match chosen {
                 Some(row) => {
                     let copy = self.deep_copy(&base)?;
-                    self.overlay(&copy, &row)?;
+                    self.overlay(&copy, &row, Lists::Replace)?;
                     copy
                 }
                 None => base,
@@ -178,35 +221,9 @@ impl Evaluator<'_, '_> {
             merge.as_dict()?;
             let Some(row) = &chosen else { return Ok(merge) };
             let copy = self.deep_copy(&merge)?;
-            self.overlay(row, &copy)?;
+            self.overlay(row, &copy, Lists::Replace)?;
         }
         Ok(chosen.unwrap_or(Object::None))
-    }
-
-    /// Merges `over` into `under` in place, at every depth.
-    fn overlay(&mut self, under: &Object, over: &Object) -> Result<()> {
-        let (Object::Dict(ours), Object::Dict(theirs)) = (under, over) else {
-            return unsupported("`grains.filter_by` merging anything but dicts");
-        };
-        let keys: Vec<_> = theirs.borrow().keys().cloned().collect();
-        for key in keys {
-            let present = python::dict_get(&ours.borrow(), &key).cloned();
-            let incoming = theirs.borrow()[&key].clone();
-            if let (Some(inner @ Object::Dict(_)), Object::Dict(_)) = (&present, &incoming) {
-                self.nested(|this| this.overlay(inner, &incoming))?;
-                continue;
-            }
-            self.inherited.check_change(under)?;
-            incoming.check_storable_in(under)?;
-            self.changes += 1;
-            set_entry(&mut ours.borrow_mut(), key, incoming);
-        }
-        Ok(())
-    }
-
-    fn deep_copy(&mut self, value: &Object) -> Result<Object> {
-        self.inherited.check_copy(value)?;
-        value.deep_copy()
     }
 }
 
@@ -242,7 +259,7 @@ pub(super) fn traverse(data: &Object, path: &str, delimiter: &str) -> Result<Opt
     // Most paths lead through dicts alone, and need no copy of the data.
     let direct = path
         .split(delimiter)
-        .try_fold(data.clone(), |here, step| here.as_dict().ok()?.borrow().get(step).cloned());
+        .try_fold(data.clone(), |here, step| here.as_dict().ok()?.get(step.into()));
     if direct.is_some() {
         return Ok(direct);
     }

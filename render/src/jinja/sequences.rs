@@ -2,8 +2,6 @@
 
 use std::cmp::Ordering;
 
-use saltern_common::python;
-
 use super::arguments::flag;
 use super::budget::check_size;
 use super::object::Object;
@@ -30,9 +28,7 @@ pub(super) fn from_start(index: i128, len: usize) -> i128 {
 pub(super) fn item(holder: &Object, key: &Object) -> Result<Object> {
     let at = |index: i128, len: usize| usize::try_from(from_start(index, len)).ok();
     let found = match (holder, key) {
-        (Object::Dict(entries) | Object::Namespace(entries), _) => {
-            python::dict_get(&entries.borrow(), &key.as_key()?).cloned()
-        }
+        (Object::Dict(entries) | Object::Namespace(entries), _) => entries.get(key.as_key()?),
         (Object::List(items), Object::Int(index)) => {
             at(*index, holder.len()?).and_then(|index| items.borrow().get(index).cloned())
         }

@@ -15,7 +15,7 @@ pub(super) enum Flow {
     Break,
 }
 
-impl<'a> Evaluator<'a, '_> {
+impl<'a> Evaluator<'a> {
     pub(super) fn block(&mut self, body: &'a [Stmt<'a>], out: &mut String) -> Result<Flow> {
         for statement in body {
             let flow = self.nested(|this| this.statement(statement, out))?;

@@ -11,7 +11,7 @@ pub(crate) fn standardize(source: &str, path: &str, syntax: &SyntaxConfig) -> Re
     if source.lines().take(2).any(|line| line.starts_with("#jinja2:")) {
         return Err(Error::unsupported("a `#jinja2:` line").at(path, None));
     }
-    if !["\\", "load", "import_"].iter().any(|mark| source.contains(mark)) {
+    if !["\\", "load", "import_", "self"].iter().any(|mark| source.contains(mark)) {
         return Ok(source.into());
     }
 
@@ -34,10 +34,23 @@ pub(crate) fn standardize(source: &str, path: &str, syntax: &SyntaxConfig) -> Re
                 let words = rest.split(|(token, _)| matches!(token, Token::BlockEnd)).next();
                 rewriter.standardize_tag(tag, span, words.unwrap_or_default());
             }
+            Token::Ident("self") if is_variable(&tokens[..index], &tokens[index + 1..]) => {
+                rewriter.replace(span, span, SELF);
+            }
             _ => {}
         }
     }
     Ok(rewriter.finish())
+}
+
+/// Whether the name between these tokens is a variable, and not an attribute or an argument's name.
+fn is_variable(before: &[(Token<'_>, Span)], after: &[(Token<'_>, Span)]) -> bool {
+    let is_assigned = matches!(after.first(), Some((Token::Assign, _)));
+    match before.last() {
+        Some((Token::Dot | Token::Ident("import" | "as"), _)) => false,
+        Some((Token::ParenOpen | Token::Comma, _)) => !is_assigned,
+        _ => true,
+    }
 }
 
 /// Copies a source from start to end, and replaces some of its tokens on the way.
@@ -94,6 +107,9 @@ impl Rewriter<'_> {
 /// `import_yaml X as y` becomes `import __format_yaml ~ X as y`, in which the evaluator finds the
 /// format again.
 pub(super) const IMPORT_MARK: &str = "__format_";
+
+/// Jinja lets a template assign to `self`, and minijinja's parser does not, so it gets this name.
+pub(super) const SELF: &str = "__self";
 
 /// Leaves the file to Salt, because the parser cannot tell a mistake from Jinja that it lacks.
 pub(super) fn parse_error(error: &minijinja::Error, path: &str) -> Error {

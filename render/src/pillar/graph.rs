@@ -3,6 +3,7 @@
 //! Salt merges into a map in place, so a change that is made under one name shows under all of
 //! them.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use indexmap::IndexMap;
@@ -45,7 +46,7 @@ impl Graph {
                 Node::List(items.into_iter().map(|item| self.add(item, identities)).collect())
             }
             Value::Map(map) => {
-                let id = identities.next().unwrap_or(self.maps.len());
+                let id = identities.next().unwrap_or(usize::MAX).min(self.maps.len());
                 if id == self.maps.len() {
                     self.maps.push(IndexMap::new());
                     let entry = |(key, inner)| (key, self.add(inner, identities));
@@ -93,6 +94,34 @@ impl Graph {
     /// Returns the data as a tree, with a copy of each shared map in each of its places.
     pub(super) fn expand(&self, budget: &Budget) -> Result<Map> {
         self.expand_map(self.root, 0, budget)
+    }
+
+    /// Returns the identities that [`new`](Self::new) would need beside the expanded data.
+    pub(super) fn identities(&self) -> Vec<usize> {
+        let mut identities = Vec::new();
+        let mut numbers = HashMap::new();
+        let root = Node::Map(self.root);
+        let mut waiting = vec![&root];
+        while let Some(node) = waiting.pop() {
+            match node {
+                Node::Fixed(value) => {
+                    for _ in 0..count_maps(value) {
+                        identities.push(numbers.len());
+                        numbers.insert(self.maps.len() + numbers.len(), numbers.len());
+                    }
+                }
+                Node::List(items) => waiting.extend(items.iter().rev()),
+                Node::Map(id) => {
+                    let next = numbers.len();
+                    let identity = *numbers.entry(*id).or_insert(next);
+                    identities.push(identity);
+                    if identity == next {
+                        waiting.extend(self.maps[*id].values().rev());
+                    }
+                }
+            }
+        }
+        identities
     }
 
     fn expand_map(&self, id: MapId, depth: usize, budget: &Budget) -> Result<Map> {
@@ -186,6 +215,14 @@ impl Merge<'_> {
             }
         }
         Ok(Node::List(known.into_iter().map(Node::Fixed).chain(added).collect()))
+    }
+}
+
+fn count_maps(value: &Value) -> usize {
+    match value {
+        Value::List(items) => items.iter().map(count_maps).sum(),
+        Value::Map(map) => 1 + map.values().map(count_maps).sum::<usize>(),
+        _ => 0,
     }
 }
 

@@ -12,14 +12,9 @@ use super::cache::{Data, Part, RenderCache};
 use super::layer::Layer;
 use super::top::Assignment;
 use crate::error::{Error, Result, unsupported};
-use crate::sls::File;
+use crate::sls::{File, is_reserved};
 
 const MAX_INCLUDE_DEPTH: usize = 64;
-/// Salt passes `defaults` as keyword arguments, through functions that have parameters of these
-/// names.
-const RESERVED_NAMES: &str = "_pillar_rend argline blacklist context default env fileclient \
-    from_str grains input_data json_data opts pillar proxy renderers salt saltenv self sls \
-    template template_file tmplpath tmplsrc to_str whitelist yaml_data";
 
 /// One environment, while its files are being rendered.
 struct Environment<'a> {
@@ -272,10 +267,6 @@ impl Include {
             return unsupported("an include that is neither a name nor a name with options");
         };
 
-        let is_reserved = |name: &Value| {
-            name.as_str()
-                .is_none_or(|name| RESERVED_NAMES.split_whitespace().any(|other| other == name))
-        };
         let mut names = options.field("defaults").as_map().into_iter().flat_map(|map| map.keys());
         if let Some(name) = names.find(|name| is_reserved(name)) {
             return unsupported(format!("an include with a default named {}", python::repr(name)));

@@ -3,6 +3,7 @@
 use saltern_common::{Map, Value, map, python};
 use saltern_config::Config;
 use saltern_config::settings::MergeStrategy;
+use saltern_config::yaml::SharedDocument;
 
 use super::graph::Graph;
 use crate::error::Result;
@@ -84,6 +85,16 @@ impl Layer {
             Self::Tree(data) => Ok(data),
             Self::Graph(graph) => graph.expand(budget),
         }
+    }
+
+    pub(super) fn to_document(&self, budget: &Budget) -> Result<SharedDocument> {
+        Ok(match self {
+            Self::Tree(data) => Value::from(data.clone()).into(),
+            Self::Graph(graph) => SharedDocument {
+                value: graph.expand(budget)?.into(),
+                identities: graph.identities(),
+            },
+        })
     }
 
     fn into_graph(self) -> Graph {

@@ -1,6 +1,7 @@
 //! A minion's pillar: the files that the top files assign to it, merged.
 
 mod cache;
+mod external;
 mod graph;
 mod includes;
 mod layer;
@@ -9,14 +10,16 @@ mod tests;
 mod top;
 
 use saltern_common::{Map, MinionId, Value, map};
-use saltern_config::Config;
+use saltern_config::{Config, plugins};
 
 use self::layer::Layer;
 pub use self::layer::merge;
-use crate::FileSource;
 use crate::error::{Error, Result, unsupported};
-use crate::jinja::{Budget, Salt};
+use crate::helpers::{Helpers, NoHelpers};
+use crate::jinja::Salt;
+use crate::pieces::{self, Pieces};
 use crate::sls::Renderer;
+use crate::{FileSource, gpg};
 
 /// The minion whose pillar is wanted, and the options that it sent.
 pub struct Request<'a> {
@@ -88,7 +91,19 @@ pub fn compile_with_git(
     git: &[Vec<&dyn FileSource>],
     request: &Request<'_>,
 ) -> Compiled {
-    let mut compiler = Compiler::new(config, settings, local, request);
+    compile_with_helpers(config, settings, local, git, request, &NoHelpers)
+}
+
+/// Does as [`compile_with_git`], and has `helpers` do the pieces that would be refused.
+pub fn compile_with_helpers(
+    config: &Config,
+    settings: &Map,
+    local: &dyn FileSource,
+    git: &[Vec<&dyn FileSource>],
+    request: &Request<'_>,
+    helpers: &dyn Helpers,
+) -> Compiled {
+    let mut compiler = Compiler::new(config, settings, local, request).with_helpers(helpers, 0);
     match compiler.compile(git) {
         Ok(pillar) => Compiled { pillar, failures: compiler.failures },
         Err(error) => error.into(),
@@ -119,7 +134,12 @@ struct Compiler<'a> {
     pillarenv: Option<&'a str>,
     /// What the minion is told, in `_errors`.
     messages: Vec<String>,
+    /// The messages about the top files, which come after the others.
+    top_messages: Vec<String>,
+    /// The messages about external pillars that do not load, which come last of all.
+    missing: Vec<String>,
     failures: Vec<Error>,
+    git_has_stand_ins: bool,
 }
 
 impl<'a> Compiler<'a> {
@@ -141,31 +161,66 @@ impl<'a> Compiler<'a> {
         let others = source.environments().into_iter().map(|(name, _)| name);
         let environments = ["base"].into_iter().chain(others.filter(|name| *name != "base"));
         Self {
-            renderer: Renderer { config, source, salt, budget: Budget::new(), guard: None },
+            renderer: Renderer::new(config, source, salt),
             request,
             environments: environments.map(Into::into).collect(),
             pillarenv,
             messages: Vec::new(),
+            top_messages: Vec::new(),
+            missing: Vec::new(),
             failures: Vec::new(),
+            git_has_stand_ins: false,
         }
+    }
+
+    /// `tree` is the number by which Python knows these files.
+    fn with_helpers(mut self, helpers: &'a dyn Helpers, tree: u32) -> Self {
+        self.renderer.helpers = helpers;
+        self.renderer.pieces = Pieces::new(helpers, tree);
+        self
     }
 
     fn compile(&mut self, git: &[Vec<&dyn FileSource>]) -> Result<Map> {
         self.check_strategy()?;
-        let mut pillar = self.render_files()?;
-        pillar = self.merged(pillar, self.overrides())?;
+        let from_files = self.render_files()?;
+        let mut pillar = self.add_external(from_files, git)?;
+        self.add_messages(&mut pillar);
 
-        for trees in git {
-            let mut from_git = Layer::default();
-            for tree in trees {
-                let part = self.compile_git_tree(*tree)?;
-                from_git = self.merged(from_git, part)?;
-            }
-            pillar = self.merged(pillar, from_git)?;
+        let mut pillar =
+            self.merged(pillar, self.overrides())?.into_map(&self.renderer.budget)?.into();
+        if self.renderer.pieces.has_stand_ins() || self.git_has_stand_ins {
+            pillar = pieces::resolve_stand_ins(pillar);
+        }
+        self.decrypt_pillar(&mut pillar)?;
+        for message in std::mem::take(&mut self.missing) {
+            self.record_message(message);
         }
 
-        self.add_messages(&mut pillar);
-        self.merged(pillar, self.overrides())?.into_map(&self.renderer.budget)
+        let mut pillar = pillar.into_map().unwrap_or_default();
+        if !self.messages.is_empty() {
+            let earlier = pillar.field("_errors").as_list().unwrap_or_default().iter().cloned();
+            let all: Value = earlier.chain(self.messages.iter().map(Value::from)).collect();
+            pillar.set("_errors", all);
+        }
+        Ok(pillar)
+    }
+
+    fn decrypt_pillar(&mut self, pillar: &mut Value) -> Result<()> {
+        let Some(paths) = plugins::gpg_paths(self.renderer.salt.settings) else {
+            return unsupported("`decrypt_pillar` with a renderer other than `gpg`");
+        };
+        if paths.is_empty() {
+            return Ok(());
+        }
+        self.renderer.check_gpg(pillar.as_map().unwrap_or(&Map::new()))?;
+        let before = pillar.clone();
+        for path in paths {
+            if let Err(error) = self.renderer.decrypt_path(pillar, &path) {
+                let message = format!("Failed to decrypt pillar key '{path}': {}", error.cause);
+                self.record_failure(message.clone(), Error { cause: message, ..error })?;
+            }
+        }
+        gpg::check_aliases(&before, pillar)
     }
 
     /// Under `smart`, the default renderer decides how all files merge, whichever they name.
@@ -178,26 +233,13 @@ impl<'a> Compiler<'a> {
         Ok(())
     }
 
-    fn compile_git_tree(&mut self, tree: &dyn FileSource) -> Result<Layer> {
-        let request = Request {
-            saltenv: tree.environments().first().map(|(name, _)| *name),
-            pillarenv: self.pillarenv,
-            overrides: &Map::new(),
-            ..*self.request
-        };
-        let settings = self.renderer.salt.settings;
-        let mut compiler = Compiler::new(self.renderer.config, settings, tree, &request);
-
-        let mut part = compiler.render_files()?;
-        compiler.add_messages(&mut part);
-        self.failures.append(&mut compiler.failures);
-        Ok(part)
-    }
-
     fn render_files(&mut self) -> Result<Layer> {
         let config = self.renderer.config;
         let mut assigned = self.assignments()?;
-        let top_messages = std::mem::take(&mut self.messages);
+        if self.renderer.pieces.has_diverged() {
+            return unsupported("a top file that changes `grains`, `pillar` or `opts`");
+        }
+        self.top_messages = std::mem::take(&mut self.messages);
         assigned.sort_by_key(|assignment| {
             let place = config.env_order.iter().position(|name| *name == assignment.environment);
             place.unwrap_or(usize::MAX)
@@ -208,13 +250,17 @@ impl<'a> Compiler<'a> {
                 pillar = self.merged(pillar, data).map_err(|error| error.at(&path, None))?;
             }
         }
-        self.messages.extend(top_messages);
-        Ok(pillar)
+        let Some(mut added) = self.renderer.pieces.take_added() else { return Ok(pillar) };
+        let rendered = pillar.clone().into_map(&self.renderer.budget)?;
+        added.retain(|key, _| !rendered.contains_key(key));
+        self.merged(Layer::Tree(added), pillar)
     }
 
-    fn add_messages(&self, pillar: &mut Layer) {
+    /// Moves the messages so far into `_errors`.
+    fn add_messages(&mut self, pillar: &mut Layer) {
+        self.messages.append(&mut self.top_messages);
         if !self.messages.is_empty() {
-            pillar.set("_errors", self.messages.iter().collect());
+            pillar.set("_errors", self.messages.drain(..).collect());
         }
     }
 

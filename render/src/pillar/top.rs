@@ -35,6 +35,9 @@ struct Rule {
 
 impl Compiler<'_> {
     pub(super) fn assignments(&mut self) -> Result<Vec<Assignment>> {
+        if self.renderer.has_own_matchers() {
+            return unsupported("a top file with the site's own matchers");
+        }
         let mut sections = IndexMap::new();
         for (path, top) in self.top_files()? {
             add_rules(&mut sections, &path, top).map_err(|error| error.at(&path, None))?;
@@ -140,6 +143,7 @@ fn add_rules(sections: &mut IndexMap<String, Section>, file: &str, top: Map) -> 
             );
         };
         for (target, items) in targets {
+            let items = if items == Map::new().into() { Value::List(Vec::new()) } else { items };
             let (Value::Text(target), Value::List(items)) = (target, items) else {
                 return unsupported(
                     "a top file in which a target is not text with a list of SLS names",

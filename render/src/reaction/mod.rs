@@ -5,7 +5,7 @@ mod scan;
 use saltern_common::{Map, Value, map};
 use saltern_config::Config;
 
-use crate::jinja::{Budget, Guard, Salt};
+use crate::jinja::{Guard, Salt};
 use crate::sls::{File, Renderer};
 use crate::{Error, FileSource};
 pub use scan::refusable_prints;
@@ -30,12 +30,9 @@ pub fn render_reaction(
 ) -> Result<Rendered, Error> {
     let (path, content) = file;
     let variables = map! { "tag" => tag, "data" => data.clone() };
-    let renderer = |guard| Renderer {
-        config,
-        source,
-        salt: Salt { grains: None, settings, own_opts: Map::new() },
-        budget: Budget::new(),
-        guard,
+    let renderer = |guard| {
+        let salt = Salt { grains: None, settings, own_opts: Map::new() };
+        Renderer { guard, ..Renderer::new(config, source, salt) }
     };
 
     // The guarded rendering gives the model. If that needed no placeholder, it is the document.

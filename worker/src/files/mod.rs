@@ -24,7 +24,7 @@ use flate2::write::GzEncoder;
 use saltern_common::ipc::{Lane, SMALL_MESSAGE};
 use saltern_common::{Map, Value, map, msgpack, python};
 
-pub(crate) use cache::FileCache;
+pub(crate) use cache::{FileCache, FileStamp};
 pub(crate) use history::RootGuard;
 use listing::Listing;
 pub(crate) use roots::{

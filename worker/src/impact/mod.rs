@@ -24,7 +24,7 @@ use groups::Nodegroups;
 use reach::Reach;
 
 use crate::context::Context;
-use crate::pillar::{compile_pillar, top_matches};
+use crate::pillar::{compile_without_side_effects, top_matches};
 use crate::process::die_with_master;
 
 /// A slice ends after this long, so that the minions' own requests get their turn.
@@ -181,10 +181,9 @@ impl ConfigVersion {
         Ok(Self { config: Config::from_resolved(&settings)?, settings })
     }
 
-    /// Returns `None` if only Python can compile the pillar, since a dry run must set off none of
-    /// its plug-ins.
+    /// Returns `None` if the pillar needs Python or gpg, since a dry run must set off no plug-in.
     fn pillar(&self, request: &Request<'_>) -> Option<Value> {
-        let compiled = compile_pillar(&self.config, &self.settings, request);
+        let compiled = compile_without_side_effects(&self.config, &self.settings, request)?;
         let needs_python = compiled.is_refused() && self.config.saltern.python.is_some();
         (!needs_python).then(|| compiled.pillar.into())
     }

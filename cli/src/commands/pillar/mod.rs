@@ -1,26 +1,31 @@
 //! `saltern pillar`, which compiles pillars from the files and needs no master.
 
+mod costs;
 mod show;
 mod verify;
 
 use std::path::Path;
 use std::thread;
 
-use anyhow::{Context, Result, anyhow};
-use saltern_common::ipc::Call;
+use anyhow::{Context, Result, anyhow, bail};
+use saltern_common::ipc::{Call, PIECES_CALL};
 use saltern_common::{Map, MinionId, Value, python};
 use saltern_config::{Files, Loaded, NO_PYTHON};
-use saltern_host::Host;
+use saltern_host::{CallUpdate, Host};
 use saltern_render::{Compiled, Error, Request};
 use saltern_store::{Environments, MinionData};
+use saltern_worker::{Outcome, compile_with_pieces};
 
 use crate::arguments::PillarCommand;
 use crate::output::Output;
 
+const UNDECRYPTED: &str = "gpg cannot decrypt a value with the keys in `gpg_keydir`";
+
 pub(super) fn run(dir: &Path, action: PillarCommand, output: &Output) -> Result<bool> {
     let loaded = saltern_host::compile(Files::read(dir), dir)?;
     let host = Host::of(&loaded, dir, &std::env::temp_dir());
-    let compiler = Compiler { loaded, host };
+    let compiler =
+        Compiler { settings: loaded.resolved_in(&std::path::absolute(dir)?), loaded, host };
     match action {
         PillarCommand::Show { id, grains, saltenv, pillarenv } => {
             let environments = Environments { saltenv, pillarenv };
@@ -33,6 +38,8 @@ pub(super) fn run(dir: &Path, action: PillarCommand, output: &Output) -> Result<
 /// Compiles pillars with saltern's own renderer or with Salt's.
 struct Compiler {
     loaded: Loaded,
+    /// The settings as a worker has them.
+    settings: Map,
     /// This is `None` if no Python with Salt was found.
     host: Option<Host>,
 }
@@ -54,26 +61,43 @@ struct SaltPillar {
 }
 
 impl Compiler {
+    fn host(&self) -> Result<&Host> {
+        self.host.as_ref().with_context(|| format!("this {NO_PYTHON}"))
+    }
+
     fn minion_data(&self) -> MinionData<'_> {
         MinionData::new(&self.loaded.config.cachedir, self.loaded.config.saltern.salt_version)
     }
 
-    fn compile_natively(&self, minion: &Minion) -> Result<Compiled> {
-        let Loaded { config, resolved, .. } = &self.loaded;
-        let compile =
-            || saltern_worker::compile_pillar(config, resolved, &minion.request(&Map::new()));
+    /// Compiles as a master does, with Python for the pieces that need it.
+    fn compile(&self, minion: &Minion) -> Result<Outcome> {
+        let config = &self.loaded.config;
+        let compile = || {
+            // A call's process lives for as long as the call is kept.
+            let mut calls = Vec::new();
+            let start_python = |arguments: &Map| {
+                let mut call = self.host()?.open(&Call::new(PIECES_CALL, arguments))?;
+                let CallUpdate::Note(address) = call.listen(config.saltern.python_timeout)? else {
+                    bail!("Python does not take the pieces of a pillar");
+                };
+                calls.push(call);
+                Ok(address)
+            };
+            let overrides = Map::new();
+            compile_with_pieces(config, &self.settings, &minion.request(&overrides), start_python)
+        };
 
         // The renderer's limits on nesting assume a stack of this size.
         let builder = thread::Builder::new().stack_size(saltern_render::STACK_SIZE);
         thread::scope(|scope| {
             let renderer = builder.spawn_scoped(scope, compile)?;
-            renderer.join().map_err(|_| anyhow!("the renderer panicked"))
+            renderer.join().map_err(|_| anyhow!("the renderer panicked"))?
         })
     }
 
     fn compile_with_salt(&self, minion: &Minion) -> Result<SaltPillar> {
         let config = &self.loaded.config;
-        let host = self.host.as_ref().with_context(|| format!("this {NO_PYTHON}"))?;
+        let host = self.host()?;
         let arguments =
             saltern_worker::pillar_call(config, &minion.request(&Map::new()), Map::new(), "avoid")?;
         let answer = host.call(&Call::new("pillar", &arguments), config.saltern.python_timeout)?;
@@ -82,7 +106,7 @@ impl Compiler {
         let mut failures = messages(pillar.field("_errors"));
         // Without `gpg_decrypt_must_succeed`, Salt serves the ciphertext and reports nothing.
         if answer.field("undecrypted").is_truthy() {
-            failures.insert(0, "gpg cannot decrypt a value with the keys in `gpg_keydir`".into());
+            failures.insert(0, UNDECRYPTED.into());
         }
         Ok(SaltPillar { pillar, failures, logged: messages(answer.field("errors")) })
     }
@@ -101,7 +125,7 @@ impl Minion {
     }
 }
 
-/// Returns the first reason why saltern's own renderer has to leave this pillar to Python.
+/// Returns the first reason why saltern's own renderer has to leave this whole pillar to Python.
 fn reason_for_python(compiled: &Compiled) -> Option<&Error> {
     compiled.failures.iter().find(|failure| failure.outside)
 }

@@ -8,9 +8,11 @@ use saltern_common::{Map, MinionId, Value, text};
 use saltern_config::{Problem, yaml};
 use saltern_render::{Compiled, Error};
 use saltern_store::Environments;
+use saltern_worker::Outcome;
 use serde_json::json;
 
-use super::{Compiler, Minion, SaltPillar, reason_for_python};
+use super::costs::Costs;
+use super::{Compiler, Minion, SaltPillar, UNDECRYPTED, reason_for_python};
 use crate::output::{DIM, Output, paint};
 
 pub(super) fn run(
@@ -22,22 +24,34 @@ pub(super) fn run(
 ) -> Result<bool> {
     let minion = load_minion(compiler, id, grains_file, environments, output)?;
 
-    let mut renderer = "native";
-    let mut compiled = compiler.compile_natively(&minion)?;
-    if compiler.host.is_some()
-        && let Some(reason) = reason_for_python(&compiled)
-    {
-        output.note(paint(DIM, format!("compiled by Python, because {reason}")));
-        renderer = "python";
-        compiled = fall_back_to_salt(compiler, &minion, output)?;
+    let outcome = compiler.compile(&minion)?;
+    let mut costs = Costs::default();
+    costs.add(&outcome.pieces);
+    if !costs.is_empty() {
+        output.note(paint(DIM, "Python did these pieces:"));
     }
+    for line in costs.lines() {
+        output.note(paint(DIM, line));
+    }
+
+    let mut renderer = if costs.is_empty() { "native" } else { "python" };
+    let compiled = match reason_for_python(&outcome.compiled).filter(|_| compiler.host.is_some()) {
+        Some(reason) => {
+            output.note(paint(DIM, format!("compiled by Python, because {reason}")));
+            renderer = "python";
+            fall_back_to_salt(compiler, &minion, output)?
+        }
+        None => with_remarks(outcome, output),
+    };
 
     for failure in &compiled.failures {
         output.note_error(failure);
     }
     let errors: Vec<_> = compiled.failures.iter().map(failure_to_json).collect();
     let pillar = compiled.pillar.to_json();
-    output.document(&json!({ "pillar": pillar, "renderer": renderer, "errors": errors }));
+    output.document(
+        &json!({ "pillar": pillar, "renderer": renderer, "pieces": costs, "errors": errors }),
+    );
     output.line(yaml::emit(&compiled.pillar.into()).trim_end());
     Ok(errors.is_empty())
 }
@@ -69,6 +83,22 @@ fn load_minion(
     Ok(Minion { id, grains: grains.into(), environments })
 }
 
+/// Prints what was logged, and counts a value that stays encrypted as a failure.
+fn with_remarks(outcome: Outcome, output: &Output) -> Compiled {
+    let Outcome { mut compiled, logged, plugin_errors, has_undecrypted, .. } = outcome;
+    for line in logged.into_iter().map(|(_, line)| line).chain(plugin_errors) {
+        output.note_warning(line);
+    }
+    if has_undecrypted && compiled.failures.is_empty() {
+        compiled.failures.push(failure(UNDECRYPTED.into()));
+    }
+    compiled
+}
+
+fn failure(cause: String) -> Error {
+    Error { file: None, line: None, cause, outside: false }
+}
+
 fn fall_back_to_salt(compiler: &Compiler, minion: &Minion, output: &Output) -> Result<Compiled> {
     let SaltPillar { pillar, mut failures, logged } = compiler.compile_with_salt(minion)?;
     // Salt's `_errors` often just refer to the log, so the log is then part of the failure.
@@ -79,8 +109,7 @@ fn fall_back_to_salt(compiler: &Compiler, minion: &Minion, output: &Output) -> R
             output.note_warning(message);
         }
     }
-    let to_error = |cause| Error { file: None, line: None, cause, outside: false };
-    Ok(Compiled { pillar, failures: failures.into_iter().map(to_error).collect() })
+    Ok(Compiled { pillar, failures: failures.into_iter().map(failure).collect() })
 }
 
 fn failure_to_json(failure: &Error) -> serde_json::Value {

@@ -6,21 +6,27 @@ use std::thread;
 
 use anyhow::{Result, ensure};
 use indicatif::ProgressBar;
-use saltern_common::{Map, MinionId, Value, glob, lock};
+use saltern_common::{Map, MinionId, Value, glob, lock, msgpack};
 use saltern_config::NO_PYTHON;
+use saltern_render::Error;
 use saltern_store::{KeyState, KeyStore};
+use saltern_worker::PieceCost;
 use serde::Serialize;
 
+use super::costs::Costs;
 use super::{Compiler, Minion, reason_for_python};
-use crate::output::{BAD, GOOD, NOTABLE, Output, paint, short_list};
+use crate::output::{BAD, GOOD, NOTABLE, Output, paint, plain, short_list};
 
 #[derive(Default, Serialize)]
 struct Findings {
     same: Vec<MinionId>,
     /// The keys that differ, by minion.
     different: BTreeMap<MinionId, Vec<String>>,
-    /// The minions that fall back to Python, by the first reason that each met.
+    /// The minions whose pillar Python has a part in, by the first reason that each met.
     python: BTreeMap<String, Vec<MinionId>>,
+    /// Those of them whose whole pillar goes to Python, by the reason for that.
+    whole: BTreeMap<String, Vec<MinionId>>,
+    pieces: Costs,
     /// The minions whose pillar Salt cannot compile, each with Salt's first error.
     failed: BTreeMap<MinionId, String>,
     /// The minions with no cached grains.
@@ -34,8 +40,19 @@ impl Findings {
         self.same.len() + self.different.len()
     }
 
-    fn through_python(&self) -> impl Iterator<Item = &MinionId> {
-        self.python.values().flatten()
+    fn by_salt_alone(&self) -> impl Iterator<Item = &MinionId> {
+        self.whole.values().flatten()
+    }
+
+    /// `whole` is the reason why the whole pillar goes to Python, if it does.
+    fn note_python(&mut self, id: &MinionId, pieces: &[PieceCost], whole: Option<&Error>) {
+        self.pieces.add(pieces);
+        if let Some(reason) = whole {
+            self.whole.entry(reason.to_string()).or_default().push(id.clone());
+        }
+        if let Some(first) = pieces.first().map(|cost| &cost.piece.reason).or(whole) {
+            self.python.entry(first.to_string()).or_default().push(id.clone());
+        }
     }
 
     /// The threads finish in any order, and the output should not depend on it.
@@ -43,13 +60,14 @@ impl Findings {
         self.same.sort();
         self.unknown.sort();
         self.logged_errors.sort();
-        for ids in self.python.values_mut() {
+        for ids in self.python.values_mut().chain(self.whole.values_mut()) {
             ids.sort();
         }
+        self.pieces.sort_by_cost();
     }
 
     fn is_success(&self) -> bool {
-        let compiled = self.compared() + self.through_python().count();
+        let compiled = self.compared() + self.by_salt_alone().count();
         compiled > 0 && self.different.is_empty() && self.failed.is_empty()
     }
 }
@@ -102,11 +120,9 @@ fn compare(compiler: &Compiler, id: &MinionId, findings: &Mutex<Findings>) -> Re
         return Ok(());
     }
 
-    let native = compiler.compile_natively(&minion)?;
-    let python_reason = reason_for_python(&native);
-    if let Some(reason) = python_reason {
-        lock(findings).python.entry(reason.to_string()).or_default().push(id.clone());
-    }
+    let ours = compiler.compile(&minion)?;
+    let python_reason = reason_for_python(&ours.compiled);
+    lock(findings).note_python(id, &ours.pieces, python_reason);
 
     let salt = compiler.compile_with_salt(&minion)?;
     let mut findings = lock(findings);
@@ -119,7 +135,8 @@ fn compare(compiler: &Compiler, id: &MinionId, findings: &Mutex<Findings>) -> Re
         return Ok(());
     }
 
-    let keys = saltern_worker::changed_keys(&comparable(native.pillar), &comparable(salt.pillar));
+    let keys =
+        saltern_worker::changed_keys(&comparable(ours.compiled.pillar), &comparable(salt.pillar));
     if keys.is_empty() {
         findings.same.push(minion.id);
     } else {
@@ -133,11 +150,18 @@ fn comparable(mut pillar: Map) -> Value {
     if let Some(errors) = pillar.get_mut("_errors") {
         *errors = true.into();
     }
-    pillar.into()
+    // A number beyond 64 bits reaches a minion as its digits.
+    msgpack::decode(&msgpack::encode_map(&pillar)).unwrap_or_else(|_| pillar.into())
 }
 
 fn print(findings: &Findings, output: &Output) {
-    for (reason, ids) in &findings.python {
+    if !findings.pieces.is_empty() {
+        output.line(paint(NOTABLE, "Python did these pieces:"));
+    }
+    for line in findings.pieces.lines() {
+        output.line(plain(line));
+    }
+    for (reason, ids) in &findings.whole {
         output.line(format!(
             "{}: {}",
             paint(NOTABLE, format!("Python, because {reason}")),
@@ -176,7 +200,7 @@ fn summary(findings: &Findings) -> String {
     };
 
     let mut parts = vec![comparison];
-    let by_salt = findings.through_python().filter(|id| !findings.failed.contains_key(id)).count();
+    let by_salt = findings.by_salt_alone().filter(|id| !findings.failed.contains_key(id)).count();
     if by_salt > 0 {
         parts.push(format!("{by_salt} compiled by Salt alone"));
     }

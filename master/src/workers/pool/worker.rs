@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
-use saltern_common::ipc::{Generation, RequestId, ThreadGroup};
+use saltern_common::ipc::{Generation, Lane, RequestId, ThreadGroup};
 use saltern_protocol::WorkerState;
 
 use super::Ticket;
@@ -41,6 +41,13 @@ pub(super) struct OpenRequest {
     pub(super) ticket: Ticket,
     pub(super) sent: Instant,
     deadline: Instant,
+}
+
+impl OpenRequest {
+    /// A pillar that waits for Python ends when `saltern.python_timeout` kills that process.
+    fn is_overdue(&self, now: Instant) -> bool {
+        now >= self.deadline && self.ticket.lane != Lane::MixedPillars
+    }
 }
 
 impl Worker {
@@ -102,7 +109,7 @@ impl Worker {
             Some("did not confirm a new generation in time")
         } else if is_overdue(self.ping_sent) {
             Some("stopped answering")
-        } else if self.open.iter().any(|open| now >= open.deadline) {
+        } else if self.open.iter().any(|open| open.is_overdue(now)) {
             Some("is stuck on a request")
         } else {
             None
@@ -134,7 +141,7 @@ impl Worker {
     pub(super) fn hung_requests(&self, now: Instant) -> Vec<RequestId> {
         let had_a_thread = |group: ThreadGroup| self.open_in(group).count() <= group.threads();
         let has_hung = |open: &&OpenRequest| {
-            now >= open.deadline && had_a_thread(open.ticket.lane.thread_group())
+            open.is_overdue(now) && had_a_thread(open.ticket.lane.thread_group())
         };
         self.open.iter().filter(has_hung).map(|open| open.ticket.id).collect()
     }

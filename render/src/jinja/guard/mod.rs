@@ -43,7 +43,7 @@ pub(crate) struct Guard {
     model_text: RefCell<String>,
 }
 
-impl Evaluator<'_, '_> {
+impl Evaluator<'_> {
     /// Returns the text to append to `out`, for an `expression` whose `value` prints as `text`.
     pub(super) fn guarded(
         &self,
