@@ -68,7 +68,7 @@ pub struct Engine {
 
 /// Returns whether `change` calls for a new plug-in host.
 pub fn concerns_host(change: &crate::diff::Change) -> bool {
-    change.path == "saltern.python"
+    ["saltern.python", "saltern.python_reuse"].contains(&change.path.as_str())
         || !UNSEEN_BY_HOST.split_whitespace().any(|name| name == change.setting)
 }
 

@@ -38,12 +38,14 @@ const SOURCES: &[(&str, &str)] = sources![
     "salt_plugin_host.py",
     "saltern_host/__init__.py",
     "saltern_host/background.py",
+    "saltern_host/blank.py",
     "saltern_host/checks.py",
     "saltern_host/compilers.py",
     "saltern_host/data.py",
     "saltern_host/framed.py",
     "saltern_host/git.py",
     "saltern_host/journal.py",
+    "saltern_host/leftovers.py",
     "saltern_host/libraries.py",
     "saltern_host/logins.py",
     "saltern_host/logs.py",
@@ -53,7 +55,8 @@ const SOURCES: &[(&str, &str)] = sources![
     "saltern_host/returners.py",
     "saltern_host/runners.py",
     "saltern_host/server.py",
-    "saltern_host/site.py"
+    "saltern_host/site.py",
+    "saltern_host/spares.py"
 ];
 
 /// A handle on the plug-in host. The process starts with the first call, and again after it has

@@ -8,7 +8,8 @@ import salt.utils.gitfs
 from salt.fileserver import gitfs
 from salt.pillar import git_pillar
 
-from .site import Data, Site, logged_errors
+from .logs import logged_errors
+from .site import Data, Site
 
 INSTALL_ADVICE = "install pygit2 or GitPython for Salt's Python, as with `salt-pip install pygit2`"
 

@@ -4,11 +4,13 @@ Salt follows a message with the lines of the file that failed, which may hold se
 message is kept, together with its cause.
 """
 
+import contextlib
 import logging
 import re
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 
 # These are the master's names for the levels, with the most severe first.
 LEVELS = {"ERROR": logging.ERROR, "WARN": logging.WARNING, "INFO": logging.INFO, "DEBUG": logging.DEBUG, "TRACE": 5}
@@ -64,6 +66,31 @@ class LineFormatter(logging.Formatter):
         return f"{label} {one_line(record)}"
 
 
+class Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.ERROR)
+        self.messages: list[str] | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.messages is not None:
+            self.messages.append(one_line(record))
+
+
+# There is only one, and it stays in place, so that collecting leaves nothing behind in a process.
+COLLECTOR = Collector()
+
+
+@contextlib.contextmanager
+def logged_errors() -> Iterator[list[str]]:
+    """Collects the errors that are logged, because many plug-ins log a failure and return as if all were well."""
+    logging.getLogger().addHandler(COLLECTOR)
+    COLLECTOR.messages = []
+    try:
+        yield COLLECTOR.messages
+    finally:
+        COLLECTOR.messages = None
+
+
 def log_uncaught(failure: threading.ExceptHookArgs) -> None:
     logging.getLogger(__name__).error("a thread of a plug-in failed", exc_info=failure.exc_value)
 
@@ -71,7 +98,7 @@ def log_uncaught(failure: threading.ExceptHookArgs) -> None:
 def send_to_master() -> None:
     to_master = logging.StreamHandler()
     to_master.setFormatter(LineFormatter())
-    logging.basicConfig(handlers=[to_master], level=logging.WARNING, force=True)
+    logging.basicConfig(handlers=[to_master, COLLECTOR], level=logging.WARNING, force=True)
     threading.excepthook = log_uncaught
 
 

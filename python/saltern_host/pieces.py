@@ -1,7 +1,7 @@
 """The pieces of one pillar that saltern does not render itself. `render/src/pieces.rs` is the other side.
 
-All of them run in one fork, on one set of loaders, so they share globals and `__context__` as they would in Salt. The
-fork ends with its pillar, so they share nothing with any other.
+All of them run in one process, on one set of loaders, so they share globals and `__context__` as they would in Salt.
+`spares.py` sees to it that they share nothing with any other pillar.
 """
 
 import collections
@@ -24,11 +24,12 @@ import salt.utils.url
 from salt.utils.decorators.jinja import JinjaFilter
 
 from . import framed, logs
-from .compilers import read_one_release
 from .data import Export, StandIns, fingerprint
 from .journal import Journal
+from .leftovers import as_file_name
+from .logs import logged_errors
 from .pillar import GpgWatch
-from .site import Data, Site, logged_errors
+from .site import Data, Site
 
 WORKER_DEADLINE = 5
 CREDENTIALS = struct.Struct("3i")
@@ -38,11 +39,12 @@ SHARED_SETTINGS = ("id", "saltenv", "pillarenv", "cachedir", "pki_dir", "root_di
 
 def pillar_pieces(site: Site, saltenv: str | None, pillarenv: str | None, git: list[list[Data]]) -> None:
     """Answers one worker until it hangs up."""
-    # Salt 3008 masks the values of a pillar, except while it compiles one.
-    if secret := sys.modules.get("salt.utils.secret"):
-        secret.mask_pillar.set(False)
+    with accept_worker(site) as worker, site.compilers.temporary as temporary, logged_errors() as logged:
+        temporary.enter_context(framed.closed_in_children(worker))
+        # Salt 3008 masks the values of a pillar, except while it compiles one.
+        if secret := sys.modules.get("salt.utils.secret"):
+            temporary.callback(secret.mask_pillar.reset, secret.mask_pillar.set(False))
 
-    with accept_worker(site) as worker, site.compilers.temporary, logged_errors() as logged:
         session = Session(site, (saltenv, pillarenv), [tree for entry in git for tree in entry])
         while packed := framed.receive(worker):
             try:
@@ -51,7 +53,6 @@ def pillar_pieces(site: Site, saltenv: str | None, pillarenv: str | None, git: l
                 answer = msgpack.packb({"error": logs.describe(error), "logged": logged}, unicode_errors="replace")
             logged.clear()
             framed.send(worker, answer)
-    site.libraries.report()
 
 
 def accept_worker(site: Site) -> socket.socket:
@@ -65,7 +66,6 @@ def accept_worker(site: Site) -> socket.socket:
             worker, _ = listener.accept()
             _, user, _ = CREDENTIALS.unpack(worker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, CREDENTIALS.size))
             if user == os.geteuid():
-                os.register_at_fork(after_in_child=worker.close)
                 return worker
             worker.close()
 
@@ -107,7 +107,7 @@ class Session:
             tree = self.git[number - 1] if number else None
             compiler = self.site.compilers.for_minion(minion, new_grains, self.environments, tree)
             if tree is None:
-                read_one_release(compiler, self.introduction["releases"])
+                self.site.compilers.read_one_release(compiler, self.introduction["releases"])
             extra = self.introduction["extra_minion_data"]
             compiler.extra_minion_data = extra if isinstance(extra, dict) else {}
             self.trees[number] = Tree(compiler, new_grains, self.stand_ins)
@@ -168,10 +168,9 @@ class Tree:
 
         settings_before = self.shared_settings()
         defaults_before = fingerprint(defaults)
-        with self.journal.replaying():
-            gpg = self.gpg
+        with self.journal.replaying(), GpgWatch() as gpg:
             data = salt.template.compile_template(
-                path, compiler.rend, *renderers, environment, sls, _pillar_rend=True, **defaults
+                as_file_name(path), compiler.rend, *renderers, environment, sls, _pillar_rend=True, **defaults
             )
         return {
             "data": self.document(data),
@@ -237,10 +236,6 @@ class Tree:
     @functools.cached_property
     def grains(self) -> Data:
         return self.new_grains()
-
-    @functools.cached_property
-    def gpg(self) -> GpgWatch:
-        return GpgWatch()
 
 
 def unwrapped(view: Any) -> Any:

@@ -14,10 +14,12 @@ import salt.utils.dictupdate
 import salt.version
 
 from .checks import compile_or_flag_missing
-from .compilers import pillar_opts, read_one_release
-from .site import Data, Site, logged_errors
+from .compilers import pillar_opts
+from .logs import logged_errors
+from .site import Data, Site
 
 log = logging.getLogger(__name__)
+GPG_LOG = logging.getLogger("salt.loaded.int.render.gpg")
 
 
 def pillar(site: Site, minion: str, grains: Data, options: Data, git: list[list[Data]], cache: str) -> Data:
@@ -28,7 +30,7 @@ def pillar(site: Site, minion: str, grains: Data, options: Data, git: list[list[
         with site.compilers.temporary:
             use_checkouts(site, opts, options["saltenv"], git)
             compiler = salt.pillar.Pillar(opts, grains, minion, **options)
-            use_one_release(compiler)
+            use_one_release(site, compiler)
             return compile_or_flag_missing(compiler)
 
     def compile_or_reuse() -> Any:
@@ -44,8 +46,7 @@ def pillar(site: Site, minion: str, grains: Data, options: Data, git: list[list[
                 disk_cache[minion] = pillars
         return pillars[environment]
 
-    gpg = GpgWatch()
-    with logged_errors() as errors:
+    with logged_errors() as errors, GpgWatch() as gpg:
         compiled = compile_or_reuse()
     return {"pillar": compiled, "errors": errors, "undecrypted": gpg.has_failed}
 
@@ -56,9 +57,15 @@ class GpgWatch(logging.Filter):
     def __init__(self) -> None:
         super().__init__()
         self.has_failed = False
-        logger = logging.getLogger("salt.loaded.int.render.gpg")
-        logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
-        logger.addFilter(self)
+
+    def __enter__(self) -> "GpgWatch":
+        GPG_LOG.setLevel(min(GPG_LOG.getEffectiveLevel(), logging.WARNING))
+        GPG_LOG.addFilter(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        GPG_LOG.setLevel(logging.NOTSET)
+        GPG_LOG.filters.clear()
 
     def filter(self, record: logging.LogRecord) -> bool:
         if str(record.msg).startswith("Could not decrypt"):
@@ -87,12 +94,12 @@ def was_cleared(opts: Data, minion: str, options: Data) -> bool:
     return not salt.cache.factory(opts).contains("pillar", key)
 
 
-def use_one_release(compiler: Any) -> None:
+def use_one_release(site: Site, compiler: Any) -> None:
     """Follows each link to a root once, so that swapping it meanwhile cannot mix two releases."""
     roots = [root for roots in compiler.opts["pillar_roots"].values() for root in roots]
     releases = {root: real for root in roots if (real := os.path.realpath(root)) != root}
     if releases:
-        read_one_release(compiler, releases)
+        site.compilers.read_one_release(compiler, releases)
         compiler.avail = {environment: compiler.client.list_states(environment) for environment in compiler.avail}
 
 

@@ -15,8 +15,9 @@ import markupsafe
 import salt.template
 import salt.utils.reactor
 
+from .logs import logged_errors
 from .runners import job_identity, wheel_opts
-from .site import Data, Site, logged_errors
+from .site import Data, Site
 
 QUOTING_FILTERS = ("json", "tojson", "yaml", "yaml_dquote", "yaml_encode", "yaml_squote")
 ESCAPING_FILTERS = ("e", "escape", "forceescape")

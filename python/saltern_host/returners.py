@@ -8,7 +8,8 @@ from typing import Any
 import salt.payload
 import salt.utils.jid
 
-from .site import Data, Site, logged_errors
+from .logs import logged_errors
+from .site import Data, Site
 
 # A call ends after this long, so that the master can tell a slow store from a stuck one.
 SLICE_SECONDS = 1

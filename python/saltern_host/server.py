@@ -1,22 +1,24 @@
 """Loads Salt once, and forks for each call.
 
 The master sends one socket for each call over standard input. A call lives no longer than the master holds its end of
-that socket, and whatever it leaks or breaks goes with its process.
+that socket, and whatever it leaks or breaks goes with its process. Only a process that has done the pieces of a
+pillar may serve again, as `spares.py` says.
 """
 
 import contextlib
 import fcntl
+import functools
 import importlib
 import os
 import signal
 import socket
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import salt.payload
 
-from . import background, checks, framed, git, logins, logs, pieces, pillar, reactions, returners, runners
+from . import background, checks, framed, git, logins, logs, pieces, pillar, reactions, returners, runners, spares
 from .site import Site
 
 # The master calls each handler by its name, and passes arguments by their names.
@@ -55,8 +57,8 @@ def send(connection: socket.socket, message: dict[str, Any]) -> None:
     framed.send(connection, salt.payload.dumps(message, use_bin_type=True))
 
 
-def receive(connection: socket.socket) -> Any:
-    return salt.payload.loads(framed.receive(connection), encoding="utf-8")
+def unpack(packed: bytes | None) -> Any:
+    return salt.payload.loads(packed, encoding="utf-8")
 
 
 def die_with(connection: socket.socket) -> None:
@@ -78,45 +80,69 @@ def run_handler(site: Site, connection: socket.socket, call: dict[str, Any]) -> 
         if site.sdb_error:
             raise LookupError(f"the `sdb://` values cannot be looked up: {site.sdb_error}")
 
+    before = site.note
     site.note = lambda note: send(connection, {"note": note})
-    return handler(site, **call["arguments"])
-
-
-def serve_call(site: Site, connection: socket.socket, call: dict[str, Any] | None) -> NoReturn:
-    """Serves one call in a forked process, and then ends the process."""
     try:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        connection.set_inheritable(False)
-        os.register_at_fork(after_in_child=connection.close)
+        return handler(site, **call["arguments"])
+    finally:
+        site.note = before
 
-        call = call or receive(connection)
+
+def serve_call(
+    site: Site, connection: socket.socket, packed: bytes | None = None, spare: spares.Spare | None = None
+) -> None:
+    """Serves one call. `packed` is its first message, if the host has read that already."""
+    with connection, framed.closed_in_children(connection):
+        call = unpack(packed or framed.receive(connection))
         die_with(connection)
         send(connection, {"pid": os.getpid()})
         try:
-            outcome = {"result": run_handler(site, connection, call)}
-            # A result that cannot be packed is reported as an error.
-            salt.payload.dumps(outcome, use_bin_type=True)
+            with spare or contextlib.nullcontext():
+                result = run_handler(site, connection, call)
+            outcome = salt.payload.dumps({"result": result}, use_bin_type=True)
         except BaseException as error:
-            outcome = {"error": logs.describe(error)}
-
+            outcome = salt.payload.dumps({"error": logs.describe(error)}, use_bin_type=True)
         # This undoes `die_with`, so that no signal can cut the answer short.
         fcntl.fcntl(connection, fcntl.F_SETFL, 0)
-        send(connection, outcome)
+        framed.send(connection, outcome)
+
+
+def serve_pillars(site: Site, connection: socket.socket, packed: bytes, channel: socket.socket | None) -> None:
+    """Does the pieces of one pillar after another, for as long as they leave nothing behind."""
+    spare = spares.Spare(channel, site.libraries)
+    serve_call(site, connection, packed, spare)
+    while following := spare.next_call():
+        serve_call(site, *following, spare)
+
+
+def in_fork(work: Callable[[], None]) -> None:
+    if os.fork():
+        return
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        work()
     finally:
         os._exit(0)
 
 
-def prepare(site: Site, connection: socket.socket) -> dict[str, Any] | None:
-    """Reads a call for the pieces of a pillar, and builds its loaders. Such a call says nothing of its minion."""
-    call = None
+def start_pillar(site: Site, forks: spares.Spares, connection: socket.socket, may_reuse: bool) -> None:
+    """Builds the loaders for a call, which says nothing of its minion, and finds it a process."""
+    packed = framed.receive(connection)
+    if not packed:
+        return
     # The fork meets the same failure, and can report it.
     with contextlib.suppress(Exception):
-        call = receive(connection)
         if not site.sdb_error:
-            site.compilers.prepare(**call["arguments"])
-        site.libraries.import_reported()
-    return call
+            site.compilers.prepare(**unpack(packed)["arguments"])
+    site.libraries.import_reported()
+
+    if may_reuse and forks.hand_over((site.compilers.version, site.libraries.version), connection, packed):
+        return
+    channel = forks.new_channel() if may_reuse else None
+    in_fork(lambda: serve_pillars(site, connection, packed, channel))
+    if channel:
+        channel.close()
 
 
 def serve(directory: str) -> None:
@@ -134,15 +160,19 @@ def serve(directory: str) -> None:
     send(control, {"pid": os.getpid()})
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    forks = spares.Spares()
+    may_reuse = (site.opts.get("saltern") or {}).get("python_reuse", True)
     while True:
         order, descriptors, _, _ = socket.recv_fds(control, 1, 1)
         if not descriptors:
             break
         with socket.socket(fileno=descriptors[0]) as connection:
-            call = prepare(site, connection) if order == PREPARE else None
-            if os.fork() == 0:
-                serve_call(site, connection, call)
+            if order == PREPARE:
+                start_pillar(site, forks, connection, may_reuse)
+            else:
+                in_fork(functools.partial(serve_call, site, connection))
 
+    forks.dismiss()
     # With SIGCHLD ignored, `wait` blocks until the last call has ended, and then fails.
     with contextlib.suppress(ChildProcessError):
         os.wait()

@@ -1,17 +1,14 @@
 """One generation's settings, as Salt reads them."""
 
-import contextlib
 import functools
 import importlib.util
-import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import salt.config
 import salt.minion
 
-from . import logs
 from .compilers import Compilers
 from .libraries import Libraries
 
@@ -70,20 +67,3 @@ def read_without_secrets(path: str) -> Any:
         return salt.config.master_config(path)
     finally:
         salt.config.apply_sdb = apply_sdb
-
-
-@contextlib.contextmanager
-def logged_errors() -> Iterator[list[str]]:
-    """Collects the errors that are logged, because many plug-ins log a failure and return as if all were well."""
-    messages: list[str] = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            messages.append(logs.one_line(record))
-
-    collector = Collector(logging.ERROR)
-    logging.getLogger().addHandler(collector)
-    try:
-        yield messages
-    finally:
-        logging.getLogger().removeHandler(collector)

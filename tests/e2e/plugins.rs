@@ -62,7 +62,7 @@ fn pillars_outside_the_subset_are_salts(stock: Stock) {
     site.write("pillar/plain.sls", "plain: {{ salt['grains.get']('os') }}");
     site.write("modules/modules/grains.py", "def get(key):\n    return 'other'");
     assert_eq!(native.pillar(grains()).to_json(), json!({ "plain": "other" }));
-    site.write("pillar/call.sls", "call: {{ salt['random.get_str']() }}");
+    site.write("pillar/call.sls", "call: {{ salt['random.rand_int'](1, 1000000000000000) }}");
     site.saltern(&["pillar", "verify", "py*"]).exits(1).says("py1 differs in: call");
 
     master.apply(

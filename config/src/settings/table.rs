@@ -403,6 +403,9 @@ settings! {
         /// The number of pillars, top files and reactions that Python may render at once. It may
         /// check as many logins at once too.
         python_renders: Bounded<1, 256> = "4", Live;
+        /// Let a Python process that has done the pieces of one pillar do those of the next, if the
+        /// first has left nothing behind. If false, each pillar gets a new process.
+        python_reuse: bool = "true", Live;
         /// The time that Python may take for one render or login before it is killed.
         python_timeout: Duration = "55s", Live;
         /// The number of runner and wheel functions that may run at once.

@@ -1,0 +1,129 @@
+"""A pillar compiler of Salt's that is built for no minion.
+
+Nearly all the time of a pillar in Salt goes into building its loaders. So the host builds them once, with markers in
+the place of the id and the grains, and with no module loaded. A fork puts its minion in the place of the markers. The
+host itself never learns of a minion.
+"""
+
+import collections
+import functools
+import gc
+import io
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from salt.utils.decorators.jinja import JinjaFilter
+
+Data = dict[str, Any]
+
+# File times are coarse, so a directory this fresh could change again and keep its time.
+SETTLING_NANOS = 50_000_000
+MARKER_GRAIN = "saltern_marker"
+RENDERER_MODULES = ("salt.loaded.int.render.", "salt.loaded.ext.render.")
+# Salt's views are subclasses of these. Their own storage is read and written, past their overrides.
+CONTAINERS = (collections.OrderedDict, dict, list, set)
+
+
+class Blank:
+    def __init__(self, build: Callable[[str, Data], Any]) -> None:
+        """`build` makes a compiler for an id and its grains."""
+        began = time.time_ns()
+        # What exists already is out of the search below, and stays shared with the forks.
+        gc.freeze()
+        marker_id = f"saltern-marker-{began}"
+        self.compiler = build(marker_id, {MARKER_GRAIN: []})
+        warm_up_jinja(self.compiler)
+        unload_renderers(self.compiler)
+        self.is_bound = False
+
+        self.contents = [(held, kind, copy_of(held, kind)) for held, kind in find_containers()]
+        dicts = [held for held, _, _ in self.contents if isinstance(held, dict)]
+        self.id_places = [(held, key) for held in dicts for key, value in dict.items(held) if value is marker_id]
+        self.grain_places = [held for held in dicts if dict.__contains__(held, MARKER_GRAIN)]
+
+        loaders = (self.compiler.functions, self.compiler.rend._dict, self.compiler.ext_pillars._dict)
+        utils = self.compiler.functions.pack["__utils__"]
+        self.directories = sorted({path for loader in (*loaders, utils) for path in loader.module_dirs})
+        self.times = change_times(self.directories)
+        self.has_settled = max(self.times) < began - SETTLING_NANOS
+        gc.freeze()
+
+    def is_current(self) -> bool:
+        """Whether the loaders' lists of files still hold. The files themselves are read by the fork."""
+        return self.has_settled and change_times(self.directories) == self.times
+
+    def bind(self, minion: str, new_grains: Callable[[], Data]) -> Any:
+        self.is_bound = True
+        for held, key in self.id_places:
+            dict.__setitem__(held, key, minion)
+
+        # The places that share a marker are views of one copy of the grains.
+        markers = [dict.pop(held, MARKER_GRAIN) for held in self.grain_places]
+        copies: dict[int, Data] = {}
+        for held, marker in zip(self.grain_places, markers, strict=True):
+            if id(marker) not in copies:
+                copies[id(marker)] = new_grains()
+            dict.update(held, copies[id(marker)])
+        return self.compiler
+
+    def restore(self) -> None:
+        """Puts back all that the loaders held before `bind`: their settings, their context, and no module."""
+        self.is_bound = False
+        for held, kind, content in self.contents:
+            if kind.__ne__(held, content):
+                kind.clear(held)
+                (kind.extend if kind is list else kind.update)(held, content)
+            elif kind is dict:
+                # A value may have been replaced by an equal one.
+                dict.update(held, content)
+
+
+def warm_up_jinja(compiler: Any) -> None:
+    """Has Jinja and Python make what they make at a first use. Otherwise each fork would, and would seem unclean."""
+    if "jinja" in compiler.rend:
+        compiler.rend["jinja"](io.StringIO("{{ 'text' }}"), sls="blank", _pillar_rend=True)
+    for function in JinjaFilter.salt_jinja_filters.values():
+        functools.wraps(function)(lambda: None)
+
+
+def unload_renderers(compiler: Any) -> None:
+    """Salt has loaded the default renderers to check them, and a loaded module holds its last loader's `__opts__`."""
+    compiler.rend._dict.clear()
+    for name in [name for name in sys.modules if name.startswith(RENDERER_MODULES)]:
+        del sys.modules[name]
+    gc.collect()
+
+
+def find_containers() -> list[tuple[Any, Any]]:
+    """Returns each container made since `gc.freeze`, with its kind. The attributes of Salt's objects count as one."""
+    for held in gc.get_objects():
+        if type(held).__dictoffset__ and str(type(held).__module__).startswith("salt."):
+            object.__getattribute__(held, "__dict__")
+
+    listed = gc.get_objects()
+    # The collector does not list a dict that holds only plain values.
+    inside = [held for held in gc.get_referents(*listed) if type(held) is dict and not gc.is_tracked(held)]
+    found = []
+    for held in {id(held): held for held in listed + inside}.values():
+        # `isinstance` would ask a proxy for its class, and some of Salt's then load a module.
+        kinds = [kind for kind in CONTAINERS if issubclass(type(held), kind)]
+        if kinds:
+            found.append((held, kinds[0]))
+    return found
+
+
+def copy_of(held: Any, kind: Any) -> Any:
+    return kind(kind.items(held)) if issubclass(kind, dict) else kind.copy(held)
+
+
+def change_times(directories: list[str]) -> list[int]:
+    times = []
+    for path in directories:
+        try:
+            times.append(os.stat(path).st_ctime_ns)
+        except OSError:
+            times.append(0)
+    return times
