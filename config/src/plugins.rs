@@ -6,13 +6,12 @@ use crate::acl::FunctionsByMinion;
 use crate::settings::{Invalid, Setting, entries};
 
 /// With any of these settings, every pillar is compiled by Salt.
-const SEND_EVERY_PILLAR_TO_PYTHON: [&str; 9] = [
+const SEND_EVERY_PILLAR_TO_PYTHON: [&str; 8] = [
     "allow_undefined",
     "disable_matchers",
     "disable_pillars",
     "disable_renders",
     "exclude_ext_pillar",
-    "ext_pillar_first",
     "pillar",
     "pillar_opts",
     "use_yamlloader_old",
@@ -113,6 +112,9 @@ impl Plugins {
             if settings.field(key).is_truthy() {
                 self.needed_by.push(key);
             }
+        }
+        if ["ext_pillar_first", "ext_pillar"].iter().all(|key| settings.field(key).is_truthy()) {
+            self.needed_by.push("ext_pillar_first");
         }
         if settings.text("pillar_source_merging_strategy") == Some("aggregate") {
             self.needed_by.push("pillar_source_merging_strategy");

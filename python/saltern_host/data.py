@@ -17,6 +17,10 @@ PLAIN_SCALARS = (type(None), bool, float, str)
 PLAIN_INTEGERS = range(-(2**63), 2**64)
 
 
+class RefusalError(Exception):
+    """saltern cannot go on with what a piece has done, so Salt must compile the whole pillar."""
+
+
 class StandIns:
     """The objects of one pillar that saltern cannot hold, such as tuples, dates and bytes."""
 
@@ -26,7 +30,10 @@ class StandIns:
 
     def add(self, value: Any) -> msgpack.ExtType:
         """Equal objects get equal stand-ins, because a merge of lists compares them."""
-        packed = salt.payload.dumps(value, use_bin_type=True)
+        try:
+            packed = salt.payload.dumps(value, use_bin_type=True)
+        except TypeError:
+            raise RefusalError(f"it gives a `{type(value).__name__}`, which cannot be sent to a minion") from None
         number = self.numbers.setdefault((type(value), packed), len(self.objects))
         if number == len(self.objects):
             self.objects.append(value)
@@ -42,7 +49,8 @@ class StandIns:
 
     def load(self, document: Data) -> Any:
         """Builds what saltern has sent, with one dict wherever YAML's aliases have one."""
-        value = self.unpack(document["packed"])
+        # Salt's YAML makes ordered dicts, and Salt merges them into a plain one.
+        value = dict(self.unpack(document["packed"], collections.OrderedDict))
         return share(value, iter(document["identities"]), []) if document["identities"] else value
 
 
@@ -112,6 +120,25 @@ def share(value: Any, identities: Iterator[int], dicts: list[Any]) -> Any:
         for key, inner in value.items():
             value[key] = share(inner, identities, dicts)
     return dicts[identity]
+
+
+def changed_lists(before: Any, after: Any) -> Iterator[list[Any]]:
+    """Returns each list of `before` that is different at the same place in `after`."""
+    if isinstance(before, dict) and isinstance(after, dict):
+        for key in before.keys() & after.keys():
+            yield from changed_lists(before[key], after[key])
+    elif isinstance(before, list) and isinstance(after, list) and before != after:
+        yield before
+        for pair in zip(before, after, strict=False):
+            yield from changed_lists(*pair)
+
+
+def lists_in(value: Any) -> Iterator[list[Any]]:
+    if isinstance(value, list):
+        yield value
+    if isinstance(value, list | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from lists_in(inner)
 
 
 def fingerprint(value: Any) -> bytes:

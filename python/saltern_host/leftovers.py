@@ -1,82 +1,134 @@
 """Finds out whether a pillar has left anything behind in its process.
 
-During a process's first pillars, every allocation is traced, and none may survive. Tracing is slow, so after those it
-is enough that the process holds no more blocks of memory than before. After every pillar, the globals of every library
-and the state of the process must be as they were.
+No object that a pillar makes may outlive it. For a process's first pillars, which also fill Python's caches, that is
+shown by tracing each allocation. Tracing is slow, so after those the blocks of memory are counted. Every older object
+is kept alive, so a new one cannot hide in the count by taking the place of another.
+
+What changes without a new object is compared: the globals of every library, the settings, and the process's state.
 """
 
+import array
 import gc
 import importlib
+import itertools
+import locale
 import logging
 import os
 import random
 import re
+import socket
 import sys
 import threading
 import tracemalloc
 import urllib.parse
+from collections.abc import Callable
 from typing import Any
 
 import salt.utils.decorators
 
 from . import blank, framed
+from .data import Data, fingerprint
 
 log = logging.getLogger(__name__)
 
-# The count of blocks is steady only from the end of the second pillar.
 TRACED_PILLARS = 2
 # What survives from these files is a cache of code or of types, or the room of a list that has been put back.
-BOOKKEEPING = ("<frozen importlib.", "<frozen abc>", "/abc.py", blank.__file__, framed.__file__, __file__)
-# A dict from which as much has been removed as was added may still have moved to a new table, of one of these sizes.
-TABLE_SIZES = {
-    sys.getsizeof(dict.fromkeys(map(kind, range(1 << power)))) - sys.getsizeof({})
-    for kind in (str, int)
-    for power in range(18)
-}
-# Python counts these calls, and a number above 256 takes a block. That would look like a leftover in some later pillar.
-for _ in range(257):
-    importlib.invalidate_caches()
+BOOKKEEPING = (
+    "<frozen importlib.",
+    "<frozen abc>",
+    "/abc.py",
+    tracemalloc.__file__,
+    blank.__file__,
+    framed.__file__,
+    __file__,
+)
 
 
 class Leftovers:
-    def __init__(self) -> None:
-        """A fork makes this before its first pillar."""
+    def __init__(self, opts: Data) -> None:
+        """A fork makes this before it has heard of any minion."""
+        # Python counts these calls, and a number above 256 takes a block.
+        for _ in range(257):
+            importlib.invalidate_caches()
+
+        self.opts = opts
+        self.table_sizes = table_sizes()
+        self.pillars_to_trace = TRACED_PILLARS
         self.modules = set(sys.modules)
         self.finders = set(sys.path_importer_cache)
         self.globals = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
         self.globals_at_first = [dict(names) for names in self.globals]
-        self.state: list[Any] = []
-        self.blocks = sys.getallocatedblocks()
-        self.pillars_to_trace = TRACED_PILLARS
+        self.kept_alive = all_objects()
         gc.freeze()
         # Each pillar ends with a collection, so one of a usual size needs no other.
         gc.set_threshold(100_000)
 
-    def watch(self) -> None:
-        """Call this before each pillar."""
+    def is_clean_after(self, pillar: Callable[[], object]) -> bool:
         # Salt's `random.rand_int` takes a seed, from which the next pillar's numbers would follow.
         random.seed()
-        self.state = process_state()
+        state_before = self.state()
         if self.pillars_to_trace:
             self.pillars_to_trace -= 1
-            tracemalloc.start()
+            cause = self.trace(pillar)
+        else:
+            cause = self.count(pillar)
 
-    def exist(self) -> bool:
-        """Drops the modules that the pillar has loaded, and looks at what is left."""
+        if not cause and self.globals != self.globals_at_first:
+            cause = "a library's global has changed"
+        if not cause and self.state() != state_before:
+            cause = "the settings or the state of the process have changed"
+        if cause:
+            log.debug("a pillar's process is not used again, because %s", cause)
+        return not cause
+
+    def trace(self, pillar: Callable[[], object]) -> str | None:
+        tracemalloc.start()
+        pillar()
+        self.tidy()
+        traces = tracemalloc.take_snapshot().traces
+        tracemalloc.stop()
+
+        files = {trace.traceback[0].filename for trace in traces if trace.size not in self.table_sizes}
+        foreign = sorted(file for file in files if not any(part in file for part in BOOKKEEPING))
+        return f"objects are left from {', '.join(foreign)}" if foreign else None
+
+    def count(self, pillar: Callable[[], object]) -> str | None:
+        # A number in a variable would take a block itself.
+        blocks = array.array("q", [0, 0])
+        self.tidy()
+        blocks[0] = sys.getallocatedblocks()
+        pillar()
+        self.tidy()
+        blocks[1] = sys.getallocatedblocks()
+        return "objects are left" if blocks[1] != blocks[0] else None
+
+    def tidy(self) -> None:
+        """Drops the modules that a pillar has loaded, the caches that it has filled, and what only refers to itself."""
         drop_added(sys.modules, self.modules)
         drop_added(sys.path_importer_cache, self.finders)
-        collect()
-        was_traced = tracemalloc.is_tracing()
-        if was_traced and has_survivors():
-            return True
-        if self.globals != self.globals_at_first or process_state() != self.state:
-            log.debug("a pillar's process is not used again, because a global or the process has changed")
-            return True
+        re.purge()
+        urllib.parse.clear_cache()  # type: ignore[attr-defined]
+        logging.root.setLevel(logging.root.level)
+        salt.utils.decorators.Depends.dependency_dict.clear()
+        sys._clear_type_cache()
+        gc.collect()
 
-        collect()
-        before = self.blocks
-        self.blocks = sys.getallocatedblocks()
-        return self.blocks > before and not was_traced
+    def state(self) -> list[Any]:
+        umask = os.umask(0o077)
+        os.umask(umask)
+        return [
+            fingerprint(self.opts),
+            dict(os.environb),
+            os.getcwd(),
+            umask,
+            os.getresuid(),
+            os.getresgid(),
+            len(os.listdir("/proc/self/fd")),
+            threading.active_count(),
+            list(sys.path),
+            locale.setlocale(locale.LC_ALL),
+            socket.getdefaulttimeout(),
+        ]
 
 
 def as_file_name(path: str) -> str:
@@ -84,33 +136,23 @@ def as_file_name(path: str) -> str:
     return "".join(path)
 
 
-def process_state() -> list[Any]:
-    umask = os.umask(0o077)
-    os.umask(umask)
-    descriptors = len(os.listdir("/proc/self/fd"))
-    return [umask, os.getcwd(), os.getresuid(), os.getresgid(), threading.active_count(), descriptors, list(sys.path)]
+def table_sizes() -> set[int]:
+    """A dict from which as much has been removed as was added may still have moved to a table of one of these sizes."""
+    numbers = range(1 << 16)
+    tables = (dict.fromkeys(keys[: 1 << power]) for keys in (numbers, list(map(str, numbers))) for power in range(17))
+    return {sys.getsizeof(table) - sys.getsizeof({}) for table in tables}
+
+
+def all_objects() -> list[Any]:
+    """The collector lists neither plain values nor the dicts that hold only those."""
+    gc.unfreeze()
+    listed = gc.get_objects()
+    inside = gc.get_referents(*listed)
+    dicts = {id(held): held for held in inside if type(held) is dict}.values()
+    return [listed, inside, gc.get_referents(*dicts), list(itertools.chain.from_iterable(dicts))]
 
 
 def drop_added(entries: dict[str, Any], known: set[str]) -> None:
-    for name in entries.keys() - known:
-        del entries[name]
-
-
-def collect() -> None:
-    """Empties the caches that every pillar fills, and frees what only refers to itself."""
-    re.purge()
-    urllib.parse.clear_cache()  # type: ignore[attr-defined]
-    logging.root.setLevel(logging.root.level)
-    salt.utils.decorators.Depends.dependency_dict.clear()
-    sys._clear_type_cache()
-    gc.collect()
-
-
-def has_survivors() -> bool:
-    traces = tracemalloc.take_snapshot().traces
-    tracemalloc.stop()
-    files = {trace.traceback[0].filename for trace in traces if trace.size not in TABLE_SIZES}
-    foreign = sorted(file for file in files if not any(part in file for part in (*BOOKKEEPING, tracemalloc.__file__)))
-    if foreign:
-        log.debug("a pillar's process is not used again, because of what is left from %s", ", ".join(foreign))
-    return bool(foreign)
+    # Whatever is added comes last.
+    while next(reversed(entries)) not in known:
+        entries.popitem()

@@ -1,21 +1,29 @@
-"""Imports in the host what its forks have had to import, so that later forks need not.
+"""Imports ahead of time the libraries that pillars have needed.
 
-A stock worker imports a plug-in's libraries once. Here, each fork would pay for them again. Only installed libraries
-count: a site's own modules are never kept, so an edit of one counts at once.
+A fork reports what it has had to import. The host imports that if it is all Python's or Salt's. Any other library may
+make a connection, a thread or a seed as it loads, which forks must not share, so each spare imports it for itself. A
+site's own modules are never kept, so an edit of one counts at once.
 """
 
 import contextlib
 import importlib
 import itertools
+import json
 import logging
 import os
+import site
 import socket
 import sys
 import sysconfig
+from collections.abc import Callable, Iterable
 from typing import Any
 
-INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
-MAX_REPORT = 60_000
+# Salt's own packages keep what `salt-pip` installs in `extras-3.N`.
+EXTRAS = [path for path in sys.path if os.path.basename(path).startswith("extras-")]
+INSTALLED = tuple(path + os.sep for path in (sysconfig.get_path("stdlib"), *site.getsitepackages(), *EXTRAS))
+SHARED_PACKAGES = {"salt", *sys.stdlib_module_names}
+MAX_NAMES = 1000
+MAX_REPORT = 128 << 10
 LOADED = "salt.loaded."
 LOGGERS = logging.root.manager.loggerDict
 
@@ -25,50 +33,50 @@ class Libraries:
         self.inbox, self.outbox = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.inbox.setblocking(False)
         self.outbox.setblocking(False)
-        self.learnt: list[str] = []
-        self.installed_at = installation_times()
-        # This rises whenever the host has learnt or forgotten something.
-        self.version = 0
-        self.modules_at_fork = 0
-        self.loggers_at_fork = 0
+        # These are kept in the order of their first import.
+        self.for_spares: dict[str, None] = {}
+        self.has_reported = False
 
-    def import_reported(self) -> None:
-        """The host calls this before it forks."""
-        if self.learnt and installation_times() != self.installed_at:
-            for name in self.learnt:
-                sys.modules.pop(name, None)
-            self.learnt.clear()
-            self.version += 1
-
+    def learn(self) -> object:
+        """The host calls this before it forks. What it returns changes if a spare would now start differently."""
         with contextlib.suppress(BlockingIOError):
-            while names := self.inbox.recv(MAX_REPORT).decode(errors="ignore").split():
-                self.import_all(names)
-        self.modules_at_fork = len(sys.modules)
-        self.loggers_at_fork = len(LOGGERS)
+            while report := self.inbox.recv(MAX_REPORT):
+                self.take_report(**json.loads(report))
+        installed_at = installation_times() if self.for_spares else None
+        return len(sys.modules), len(LOGGERS), len(self.for_spares), installed_at
 
-    def import_all(self, names: list[str]) -> None:
-        if not self.learnt:
-            self.installed_at = installation_times()
-        known = set(sys.modules)
-        loggers = len(LOGGERS)
-        for name in names:
-            # A fork that needs a library which fails here tries for itself, and reports the cause.
-            with contextlib.suppress(Exception):
-                (logging.getLogger if name.startswith(LOADED) else importlib.import_module)(name)
-        self.learnt.extend(name for name in sys.modules if name not in known)
-        if len(sys.modules) > len(known) or len(LOGGERS) > loggers:
-            self.version += 1
+    def take_report(self, libraries: list[str], loggers: list[str]) -> None:
+        for name in loggers:
+            logging.getLogger(name)
+        if all(name.partition(".")[0] in SHARED_PACKAGES for name in libraries):
+            import_all(libraries)
+        else:
+            self.for_spares.update(dict.fromkeys(libraries))
 
-    def report(self) -> bool:
-        """A fork calls this after a pillar. Returns whether it had anything to report."""
-        libraries = [name for name in added_to(sys.modules, self.modules_at_fork) if is_library(name)]
+    def import_for_spare(self) -> None:
+        import_all(self.for_spares)
+
+    def report_after(self, pillar: Callable[[], object]) -> None:
+        modules_before = len(sys.modules)
+        loggers_before = len(LOGGERS)
+        pillar()
+
+        libraries = [name for name in added_to(sys.modules, modules_before) if is_library(name)]
         # The logger of a plug-in outlives the plug-in, so the host makes that too.
-        loggers = [name for name in added_to(LOGGERS, self.loggers_at_fork) if name in sys.modules]
-        report = " ".join(libraries + [name for name in loggers if name.startswith(LOADED)])
-        if report:
-            with contextlib.suppress(OSError):
-                self.outbox.send(report.encode()[:MAX_REPORT])
-        return bool(report)
+        loggers = [name for name in added_to(LOGGERS, loggers_before) if name in sys.modules and not is_library(name)]
+        if libraries or loggers:
+            self.has_reported = True
+            report = json.dumps({"libraries": libraries[-MAX_NAMES:], "loggers": loggers[-MAX_NAMES:]}).encode()
+            if len(report) <= MAX_REPORT:
+                with contextlib.suppress(OSError):
+                    self.outbox.send(report)
+
+
+def import_all(names: Iterable[str]) -> None:
+    for name in names:
+        # A pillar that needs a library which fails here tries for itself, and reports the cause.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
 
 
 def added_to(entries: dict[str, Any], size_before: int) -> list[str]:
@@ -76,10 +84,21 @@ def added_to(entries: dict[str, Any], size_before: int) -> list[str]:
     return list(itertools.islice(reversed(entries), max(len(entries) - size_before, 0)))[::-1]
 
 
+def file_of(name: str) -> str:
+    return getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
+
+
 def is_library(name: str) -> bool:
     """What Salt's loader has loaded belongs to that loader, and so to one minion."""
-    path = getattr(sys.modules[name], "__dict__", {}).get("__file__") or ""
-    return path.startswith(INSTALLED) and not name.startswith(LOADED)
+    return file_of(name).startswith(INSTALLED) and not name.startswith(LOADED)
+
+
+def forget_own_modules(modules_before: int) -> None:
+    """Has each fork import anew those of the latest modules that are the site's own."""
+    for name in added_to(sys.modules, modules_before):
+        is_salts_plugin = name.startswith(LOADED + "int.")
+        if file_of(name) and not is_library(name) and not is_salts_plugin:
+            del sys.modules[name]
 
 
 def installation_times() -> list[int]:

@@ -91,6 +91,23 @@ def logged_errors() -> Iterator[list[str]]:
         COLLECTOR.messages = None
 
 
+@contextlib.contextmanager
+def withheld() -> Iterator[None]:
+    """Drops all that is logged meanwhile, because it may quote a decrypted file."""
+
+    def drop(_: logging.LogRecord) -> bool:
+        return False
+
+    handlers = list(logging.getLogger().handlers)
+    for handler in handlers:
+        handler.addFilter(drop)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(drop)
+
+
 def log_uncaught(failure: threading.ExceptHookArgs) -> None:
     logging.getLogger(__name__).error("a thread of a plug-in failed", exc_info=failure.exc_value)
 

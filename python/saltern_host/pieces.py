@@ -5,6 +5,8 @@ All of them run in one process, on one set of loaders, so they share globals and
 """
 
 import collections
+import contextlib
+import copy
 import functools
 import io
 import os
@@ -15,6 +17,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jinja2.filters
 import msgpack
 import salt.config
 import salt.payload
@@ -24,7 +27,7 @@ import salt.utils.url
 from salt.utils.decorators.jinja import JinjaFilter
 
 from . import framed, logs
-from .data import Export, StandIns, fingerprint
+from .data import Export, RefusalError, StandIns, changed_lists, fingerprint, lists_in
 from .journal import Journal
 from .leftovers import as_file_name
 from .logs import logged_errors
@@ -49,6 +52,8 @@ def pillar_pieces(site: Site, saltenv: str | None, pillarenv: str | None, git: l
         while packed := framed.receive(worker):
             try:
                 answer = msgpack.packb({**session.answer(packed), "logged": logged})
+            except RefusalError as refusal:
+                answer = msgpack.packb({"refused": str(refusal), "logged": logged})
             except Exception as error:
                 answer = msgpack.packb({"error": logs.describe(error), "logged": logged}, unicode_errors="replace")
             logged.clear()
@@ -145,7 +150,8 @@ class Tree:
         results: list[Any] = []
         variables = {"keep": results.append, "value": positional[0], "rest": positional[1:], "named": named}
         template = io.StringIO(f"{{% do keep(value | {name}(*rest, **named)) %}}")
-        with self.journal.recording(JinjaFilter.salt_jinja_filters, name):
+        filters = JinjaFilter.salt_jinja_filters
+        with self.journal.recording(filters if name in filters else jinja2.filters.FILTERS, name):
             self.compiler.rend["jinja"](template, _pillar_rend=True, **variables)
         return self.returned(results[0])
 
@@ -159,7 +165,7 @@ class Tree:
             return {"unusable": "its result is more than plain data"}
         return {"value": export.value, "ordered": export.is_ordered}
 
-    def file(self, name: str, environment: str, sls: str, defaults: Data) -> Data:
+    def file(self, name: str, environment: str, sls: str, defaults: Data, is_secret: bool) -> Data:
         compiler = self.compiler
         path = compiler.client.cache_file(salt.utils.url.create(name), environment)
         if not path:
@@ -168,7 +174,7 @@ class Tree:
 
         settings_before = self.shared_settings()
         defaults_before = fingerprint(defaults)
-        with self.journal.replaying(), GpgWatch() as gpg:
+        with self.journal.replaying(), GpgWatch() as gpg, logs.withheld() if is_secret else contextlib.nullcontext():
             data = salt.template.compile_template(
                 as_file_name(path), compiler.rend, *renderers, environment, sls, _pillar_rend=True, **defaults
             )
@@ -191,19 +197,36 @@ class Tree:
         results: list[Any] = []
         only_this = types.SimpleNamespace(
             ext=None,
-            opts={"ext_pillar": [compiler.opts["ext_pillar"][position]]},
+            # In Salt 3008, the arguments inside would be those of the master's own settings.
+            opts={"ext_pillar": [copy.deepcopy(compiler.opts["ext_pillar"][position])]},
             pillar_override={},
             ext_pillars=compiler.ext_pillars,
             _external_pillar_data=lambda *arguments: results.append(compiler._external_pillar_data(*arguments)),
         )
+        shown_before = self.separately_shown()
         _, errors = salt.pillar.Pillar.ext_pillar(only_this, self.pillar)
+        if self.separately_shown() != shown_before:
+            raise RefusalError("it changes `__pillar__`")
 
-        result = results[0] if results and results[0] is not self.pillar else None
-        answer = {"errors": errors, "data": self.document(result)}
+        answer = {"errors": errors, "data": self.document(results[0] if results else None)}
         if (now := fingerprint(self.pillar)) != self.known_pillar or self.stand_ins.objects:
+            self.check_no_alias_has_changed()
             self.known_pillar = now
             answer["changed"] = Export(self.pillar, self.stand_ins).document()
         return answer
+
+    def separately_shown(self) -> bytes | None:
+        """Returns Salt 3008's `__pillar__`, once that is no longer the dict that an external pillar is given."""
+        shown = getattr(self.compiler, "pillar_data", self.pillar)
+        return None if shown is self.pillar else fingerprint(shown)
+
+    def check_no_alias_has_changed(self) -> None:
+        """In Salt, two equal lists may be one, by a YAML alias. saltern has sent two."""
+        before = self.stand_ins.unpack(self.known_pillar)
+        changed = list(changed_lists(before, self.pillar))
+        lists = list(lists_in(before)) if changed else []
+        if any(lists.count(one) > 1 for one in changed):
+            raise RefusalError("it changes a list that may have an alias")
 
     def take_pillar(self, pillar: Data, from_files: Data | None) -> None:
         is_first = self.pillar is None

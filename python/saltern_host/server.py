@@ -1,8 +1,8 @@
 """Loads Salt once, and forks for each call.
 
 The master sends one socket for each call over standard input. A call lives no longer than the master holds its end of
-that socket, and whatever it leaks or breaks goes with its process. Only a process that has done the pieces of a
-pillar may serve again, as `spares.py` says.
+that socket, and whatever it leaks or breaks goes with its process. Only the forks of `spares.py` serve more than one
+call.
 """
 
 import contextlib
@@ -52,6 +52,9 @@ PREPARE = b"p"
 # These handlers work even while the settings lack their `sdb://` values.
 CHECKS = (checks.load_plugins, checks.look_up, checks.master_id)
 
+# This runs a call's handler, and may watch what that does.
+Run = Callable[[Callable[[], Any]], Any]
+
 
 def send(connection: socket.socket, message: dict[str, Any]) -> None:
     framed.send(connection, salt.payload.dumps(message, use_bin_type=True))
@@ -88,17 +91,18 @@ def run_handler(site: Site, connection: socket.socket, call: dict[str, Any]) -> 
         site.note = before
 
 
-def serve_call(
-    site: Site, connection: socket.socket, packed: bytes | None = None, spare: spares.Spare | None = None
-) -> None:
+def just_run(handler: Callable[[], Any]) -> Any:
+    return handler()
+
+
+def serve_call(site: Site, connection: socket.socket, packed: bytes | None = None, run: Run = just_run) -> None:
     """Serves one call. `packed` is its first message, if the host has read that already."""
     with connection, framed.closed_in_children(connection):
         call = unpack(packed or framed.receive(connection))
         die_with(connection)
         send(connection, {"pid": os.getpid()})
         try:
-            with spare or contextlib.nullcontext():
-                result = run_handler(site, connection, call)
+            result = run(functools.partial(run_handler, site, connection, call))
             outcome = salt.payload.dumps({"result": result}, use_bin_type=True)
         except BaseException as error:
             outcome = salt.payload.dumps({"error": logs.describe(error)}, use_bin_type=True)
@@ -107,12 +111,10 @@ def serve_call(
         framed.send(connection, outcome)
 
 
-def serve_pillars(site: Site, connection: socket.socket, packed: bytes, channel: socket.socket | None) -> None:
-    """Does the pieces of one pillar after another, for as long as they leave nothing behind."""
-    spare = spares.Spare(channel, site.libraries)
-    serve_call(site, connection, packed, spare)
-    while following := spare.next_call():
-        serve_call(site, *following, spare)
+def serve_as_spare(site: Site, channel: socket.socket) -> None:
+    spare = spares.Spare(site, channel)
+    while call := spare.next_call():
+        serve_call(site, *call, spare.run)
 
 
 def in_fork(work: Callable[[], None]) -> None:
@@ -135,14 +137,15 @@ def start_pillar(site: Site, forks: spares.Spares, connection: socket.socket, ma
     with contextlib.suppress(Exception):
         if not site.sdb_error:
             site.compilers.prepare(**unpack(packed)["arguments"])
-    site.libraries.import_reported()
-
-    if may_reuse and forks.hand_over((site.compilers.version, site.libraries.version), connection, packed):
+    version = (site.compilers.version, site.libraries.learn())
+    if forks.hand_over(version, connection, packed):
         return
-    channel = forks.new_channel() if may_reuse else None
-    in_fork(lambda: serve_pillars(site, connection, packed, channel))
-    if channel:
-        channel.close()
+
+    in_fork(functools.partial(serve_call, site, connection, packed, site.libraries.report_after))
+    connection.close()
+    if may_reuse and (channel := forks.new_channel()):
+        with channel:
+            in_fork(functools.partial(serve_as_spare, site, channel))
 
 
 def serve(directory: str) -> None:

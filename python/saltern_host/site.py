@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import salt.config
 import salt.minion
 
 from .compilers import Compilers
-from .libraries import Libraries
+from .libraries import Libraries, forget_own_modules
 
 Data = dict[str, Any]
 
@@ -52,7 +53,9 @@ class Site:
         has_returners = opts["event_return"] or opts["ext_job_cache"] or opts["master_job_cache"] != "local_cache"
         if has_returners:
             # Returners are called often, so their loader is built before the first fork.
+            modules_before = len(sys.modules)
             _ = self.minion
+            forget_own_modules(modules_before)
 
     @functools.cached_property
     def minion(self) -> Any:

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use saltern_common::{Map, Series, Value, msgpack};
+use saltern_common::{Map, Series, Value, msgpack, python};
 
 use crate::error::{Error, Result, unsupported};
 use crate::helpers::Decryption;
@@ -10,6 +10,22 @@ use crate::sls::Renderer;
 
 const BEGIN: &str = "-----BEGIN PGP MESSAGE-----";
 const END: &str = "-----END PGP MESSAGE-----";
+const CANNOT_DECRYPT: &str = "gpg cannot decrypt a value with the keys in `gpg_keydir`";
+
+impl Error {
+    /// Drops a cause that may quote the plaintext of a file. gpg's own never does.
+    pub(crate) fn without_quotes(self) -> Self {
+        if self.cause.starts_with(CANNOT_DECRYPT) {
+            return self;
+        }
+        let what = if self.outside { "saltern cannot render this" } else { "this has a mistake" };
+        let cause = format!(
+            "{what}; the cause is not shown, because it may quote what gpg has decrypted. To see \
+            it, try a copy of the file with no secret and no `gpg`"
+        );
+        Self { cause, ..self }
+    }
+}
 
 impl Renderer<'_> {
     /// Refuses gpg where Salt would use another module for it, or other keys.
@@ -26,22 +42,22 @@ impl Renderer<'_> {
         Ok(())
     }
 
-    /// Decrypts all the values at any depth, and no key.
-    pub(crate) fn decrypt(&self, value: &mut Value) -> Result<()> {
+    /// Decrypts all the values at any depth, and no key. `place` says in a message where they are.
+    pub(crate) fn decrypt(&self, value: &mut Value, place: &str) -> Result<()> {
         // A map that is shared is copied when it is changed, so the others are left alone.
         if !holds_message(value) {
             return Ok(());
         }
         match value {
-            Value::Text(text) => *value = self.decrypt_text(text)?,
+            Value::Text(text) => *value = self.decrypt_text(text, place)?,
             Value::List(items) => {
                 for item in items {
-                    self.decrypt(item)?;
+                    self.decrypt(item, place)?;
                 }
             }
             Value::Map(map) => {
-                for inner in map.values_mut() {
-                    self.decrypt(inner)?;
+                for (key, inner) in map.iter_mut() {
+                    self.decrypt(inner, &format!("{place}:{}", python::str(key)))?;
                 }
             }
             _ => return unsupported("a PGP message inside binary data"),
@@ -50,7 +66,7 @@ impl Renderer<'_> {
     }
 
     /// The result is binary data if a plaintext is.
-    pub(crate) fn decrypt_text(&self, text: &str) -> Result<Value> {
+    pub(crate) fn decrypt_text(&self, text: &str, place: &str) -> Result<Value> {
         let mut decrypted = Vec::new();
         let mut rest = text;
         while let Some(start) = rest.find(BEGIN)
@@ -58,7 +74,7 @@ impl Renderer<'_> {
         {
             let end = start + BEGIN.len() + length + END.len();
             decrypted.extend_from_slice(&rest.as_bytes()[..start]);
-            decrypted.extend(self.decrypt_message(&rest[start..end])?);
+            decrypted.extend(self.decrypt_message(&rest[start..end], place)?);
             rest = &rest[end..];
         }
         if rest.len() == text.len() {
@@ -69,7 +85,7 @@ impl Renderer<'_> {
         Ok(Value::from_raw(&decrypted))
     }
 
-    fn decrypt_message(&self, message: &str) -> Result<Vec<u8>> {
+    fn decrypt_message(&self, message: &str, place: &str) -> Result<Vec<u8>> {
         // A message on one line has a backslash and an `n` for each of its line ends.
         let message = message.replace("\\n", "\n");
         let config = self.config;
@@ -83,11 +99,15 @@ impl Renderer<'_> {
                 self.budget.spend(plaintext.len())?;
                 Ok(plaintext)
             }
-            Some(Decryption::NoGpg) => Err(Error::new("there is no `gpg` on PATH; install it")),
-            Some(Decryption::Failed(cause)) if must_succeed => Err(Error::new(format!(
-                "gpg cannot decrypt a value with the keys in `gpg_keydir`: {cause}"
-            ))),
-            Some(Decryption::Failed(_)) => Ok(message.into_bytes()),
+            Some(Decryption::NoGpg) => Err(Error::new(format!("{CANNOT_DECRYPT}: install `gpg`"))),
+            Some(Decryption::Failed(cause)) => {
+                let failure = format!("{CANNOT_DECRYPT}, at {place}: {cause}");
+                if must_succeed {
+                    return Err(Error::new(failure));
+                }
+                self.helpers.log(log::Level::Warn, &failure);
+                Ok(message.into_bytes())
+            }
         }
     }
 
@@ -98,7 +118,17 @@ impl Renderer<'_> {
             Value::Map(map) => map.get_mut(key),
             _ => None,
         });
-        found.map_or(Ok(()), |value| self.decrypt(value))
+        found.map_or(Ok(()), |value| self.decrypt(value, path))
+    }
+}
+
+/// Whether a message is inside an object of Python's, of which Salt decrypts only some kinds.
+pub(crate) fn is_in_stand_in(value: &Value) -> bool {
+    match value {
+        Value::Ext(_, bytes) => String::from_utf8_lossy(bytes).contains(BEGIN),
+        Value::List(items) => items.iter().any(is_in_stand_in),
+        Value::Map(map) => map.values().any(is_in_stand_in),
+        _ => false,
     }
 }
 

@@ -93,15 +93,21 @@ impl<'a> Pieces<'a> {
         })
     }
 
+    /// If the file `is_secret`, Python logs nothing about it.
     pub(crate) fn file(
         &self,
         piece: Piece,
         environment: &str,
         sls: &str,
         defaults: &Map,
+        is_secret: bool,
     ) -> Result<SharedDocument> {
-        let request =
-            map! { "environment" => environment, "sls" => sls, "defaults" => defaults.clone() };
+        let request = map! {
+            "environment" => environment,
+            "sls" => sls,
+            "defaults" => defaults.clone(),
+            "is_secret" => is_secret,
+        };
         let mut answer = self.ask(piece, request)?;
         if answer.field("changed_defaults").is_truthy() {
             return unsupported("a change to the `defaults` of an include");
@@ -141,9 +147,13 @@ impl<'a> Pieces<'a> {
             "tree" => self.tree,
             "file" => self.file.get(),
         });
+        let name = piece.name.clone();
         let reason = piece.reason.clone();
         let is_file = piece.kind == PieceKind::File;
         let answer = self.helpers.ask_python(piece, &request).ok_or_else(|| reason.clone())?;
+        if let Some(cause) = answer.text("refused") {
+            return unsupported(format!("`{name}`, because {cause}"));
+        }
         if answer.field("diverged").is_truthy() {
             self.has_diverged.set(true);
             self.added.set(self.document(answer.field("added").clone()));

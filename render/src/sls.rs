@@ -98,16 +98,30 @@ impl<'a> Renderer<'a> {
     /// is refused goes to Python.
     pub(crate) fn render_shared(&self, file: &File, variables: &Map) -> Result<SharedDocument> {
         self.pieces.begin_file();
+        let is_secret = self.parses_plaintext(file);
+        let place = |error: Error| {
+            let error = error.at(&file.path, None);
+            if is_secret { error.without_quotes() } else { error }
+        };
         let rendered = match self.render_natively(file, variables) {
             Err(reason) if reason.outside => {
-                let reason = reason.at(&file.path, None);
+                let reason = place(reason);
                 let piece = Piece { kind: PieceKind::File, name: file.path.clone(), reason };
-                self.pieces.file(piece, &file.environment, &file.sls, variables)
+                self.pieces.file(piece, &file.environment, &file.sls, variables, is_secret)
             }
             native => native,
         };
-        let document = rendered.map_err(|error| error.at(&file.path, None))?;
+        let document = rendered.map_err(place)?;
         Ok(if document.value.is_truthy() { document } else { empty() })
+    }
+
+    /// Whether another renderer follows gpg, so that an error may quote a secret.
+    fn parses_plaintext(&self, file: &File) -> bool {
+        let first_line = file.content.split(|byte| *byte == b'\n').next().unwrap_or_default();
+        let first_line = String::from_utf8_lossy(first_line);
+        let names =
+            renderer_names(&self.config.renderer, first_line.trim_start_matches('\u{feff}'));
+        names.iter().rev().skip(1).any(|name| name.starts_with("gpg"))
     }
 
     fn render_natively(&self, file: &File, variables: &Map) -> Result<SharedDocument> {
@@ -145,7 +159,7 @@ impl<'a> Renderer<'a> {
         for stage in pipeline.on_text {
             rendered = match stage {
                 TextStage::Jinja => self.run_jinja(file, &rendered, variables)?,
-                TextStage::Gpg => match self.decrypt_text(&rendered)? {
+                TextStage::Gpg => match self.decrypt_text(&rendered, &file.path)? {
                     Value::Text(text) => text,
                     _ => return unsupported("a file that gpg decrypts to binary data"),
                 },
@@ -157,7 +171,7 @@ impl<'a> Renderer<'a> {
         let mut document = parse(format, &rendered, sameness)
             .map_err(|error| error.in_file(&file.path, sameness))?;
         if pipeline.decrypts_data {
-            self.decrypt(&mut document.value)?;
+            self.decrypt(&mut document.value, &file.path)?;
         }
         if let Some(guard) = &self.guard {
             guard.keep_model(rendered);

@@ -106,7 +106,7 @@ fn print_impact(impact: &Impact, output: &Output) {
         print_minions(&format!("pillar changes in {}{warning}", keys.join(", ")), &ids, output);
     }
 
-    print_minions("pillar may change, since Python compiles it", &impact.python, output);
+    print_minions("pillar may change, since it needs Python or gpg", &impact.python, output);
     print_minions("pillar unknown, for want of cached grains", &impact.unknown, output);
 }
 

@@ -50,7 +50,8 @@ impl Compiler<'_> {
                     trees_before += trees.len() as u32;
                     self.merge_into(&mut progress, data)?;
                 }
-                "gpg" if !self.renderer.is_replaced("pillar", "gpg") => {
+                // Only Python can look inside the objects that it holds.
+                "gpg" if !self.renderer.is_replaced("pillar", "gpg") && !self.has_stand_ins() => {
                     self.decrypt_all(&mut progress)?;
                 }
                 name => self.run_in_python(&mut progress, name, position)?,
@@ -102,7 +103,7 @@ impl Compiler<'_> {
     fn decrypt_all(&mut self, progress: &mut Progress) -> Result<()> {
         let mut document = progress.pillar.to_document(&self.renderer.budget)?;
         self.renderer.check_gpg(document.value.as_map().unwrap_or(&Map::new()))?;
-        if let Err(error) = self.renderer.decrypt(&mut document.value) {
+        if let Err(error) = self.renderer.decrypt(&mut document.value, "pillar") {
             self.record_failure(format!("Failed to load ext_pillar gpg: {}", error.cause), error)?;
         }
         progress.pillar = self.layer(document)?;
@@ -139,6 +140,9 @@ impl Compiler<'_> {
             progress.pillar = self.layer(changed)?;
         }
         match data {
+            Some(data) if data.value.as_map().is_none() => {
+                Err(Error::new(format!("the external pillar `{name}` must return a dict")))
+            }
             Some(data) => {
                 let data = self.layer(data)?;
                 self.merge_into(progress, data)

@@ -182,13 +182,22 @@ impl<'a> Compiler<'a> {
 
     fn compile(&mut self, git: &[Vec<&dyn FileSource>]) -> Result<Map> {
         self.check_strategy()?;
+        // Salt then shows the overrides to the templates, as `pillar`.
+        let is_ext_first = self.renderer.salt.settings.field("ext_pillar_first").is_truthy();
+        if is_ext_first && !self.request.overrides.is_empty() {
+            return unsupported("`pillar=` with `ext_pillar_first`");
+        }
         let from_files = self.render_files()?;
         let mut pillar = self.add_external(from_files, git)?;
         self.add_messages(&mut pillar);
 
         let mut pillar =
             self.merged(pillar, self.overrides())?.into_map(&self.renderer.budget)?.into();
-        if self.renderer.pieces.has_stand_ins() || self.git_has_stand_ins {
+        if self.has_stand_ins() {
+            let decrypts = self.renderer.salt.settings.field("decrypt_pillar").is_truthy();
+            if decrypts && gpg::is_in_stand_in(&pillar) {
+                return unsupported("`decrypt_pillar` of bytes or a tuple");
+            }
             pillar = pieces::resolve_stand_ins(pillar);
         }
         self.decrypt_pillar(&mut pillar)?;
@@ -203,6 +212,10 @@ impl<'a> Compiler<'a> {
             pillar.set("_errors", all);
         }
         Ok(pillar)
+    }
+
+    fn has_stand_ins(&self) -> bool {
+        self.renderer.pieces.has_stand_ins() || self.git_has_stand_ins
     }
 
     fn decrypt_pillar(&mut self, pillar: &mut Value) -> Result<()> {

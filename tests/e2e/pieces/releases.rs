@@ -84,7 +84,7 @@ second: [RELEASE, {{ map.name }}, {{ opts.pillar_roots.base[0] }}]";
     let expected = |release: &str| json!([release, release, root]);
 
     // The first has only pieces done by Python, and the second its whole pillar.
-    for settings in ["", "ext_pillar_first: true"] {
+    for settings in ["", "allow_undefined: true"] {
         master.apply(&format!("timeout: 9\n{settings}"));
         let pillar = master.minion("web1").pillar(Map::new()).to_json();
         assert_eq!(pillar["second"], expected(pillar["first"].as_str().unwrap()));

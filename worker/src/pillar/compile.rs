@@ -8,7 +8,8 @@ use anyhow::{Context as _, Result, ensure};
 use saltern_common::{Map, Value, map, msgpack, python};
 use saltern_config::Config;
 use saltern_render::{
-    Compiled, Decryption, FileSource, Helpers, Piece, Request, TopMatches, compile_with_helpers,
+    Compiled, Decryption, Error, FileSource, Helpers, Piece, Request, TopMatches,
+    compile_with_helpers,
 };
 
 use super::gpg::Keyring;
@@ -212,7 +213,10 @@ impl Render<'_, '_> {
         self.ensure_session(state)?;
         let Some(session) = &state.session else { return Ok(None) };
         let began = Instant::now();
-        let answer = session.ask(request).with_context(|| format!("`{}` in Python", piece.name))?;
+        let answer = session.ask(request).with_context(|| {
+            Error { cause: format!("`{}` in Python", piece.name), ..piece.reason.clone() }
+                .to_string()
+        })?;
 
         let outcome = &mut state.outcome;
         outcome.pieces.push(PieceCost { piece, time: began.elapsed() });
@@ -238,10 +242,7 @@ impl Render<'_, '_> {
         let began = Instant::now();
         let decryption = keyring.decrypt(ciphertext)?;
         state.gpg_time += began.elapsed();
-        if let Decryption::Failed(cause) = &decryption {
-            state.outcome.has_undecrypted = true;
-            state.log(log::Level::Warn, &format!("gpg cannot decrypt a value: {cause}"));
-        }
+        state.outcome.has_undecrypted |= matches!(decryption, Decryption::Failed(_));
         Ok(decryption)
     }
 

@@ -26,6 +26,7 @@ use crate::files::FileStamp;
 const DEADLINE: Duration = Duration::from_secs(15);
 const SHORTEST_POLL: Duration = Duration::from_millis(1);
 const MAX_PLAINTEXT: u64 = 16 << 20;
+const MAX_CAUSE_LINES: usize = 4;
 const MAX_KEPT_BYTES: u64 = 32 << 20;
 /// What a kept plaintext takes beyond its own bytes.
 const ENTRY_BYTES: u64 = 128;
@@ -103,12 +104,24 @@ impl Keyring {
         // As in Salt, any output counts. gpg also fails for a signature that it cannot check.
         let plaintext = content(output)?;
         if plaintext.is_empty() {
-            let errors = content(errors)?;
-            let cause = String::from_utf8_lossy(&errors).lines().last().map(String::from);
-            return Ok(Decryption::Failed(cause.unwrap_or_else(|| "it is empty".into())));
+            return Ok(Decryption::Failed(self.cause(&content(errors)?)));
         }
         self.plaintexts.insert(sha256(ciphertext), plaintext.as_slice().into());
         Ok(Decryption::Plaintext(plaintext))
+    }
+
+    /// gpg's last line says "No secret key" for most faults. Those before it name the key and why.
+    fn cause(&self, errors: &[u8]) -> String {
+        let dir = self.dir.display();
+        if !self.dir.is_dir() {
+            return format!("there is no {dir}; put the master's GPG keys there");
+        }
+        let errors = String::from_utf8_lossy(errors);
+        let lines: Vec<_> = errors.lines().filter_map(|line| line.strip_prefix("gpg: ")).collect();
+        match &lines[lines.len().saturating_sub(MAX_CAUSE_LINES)..] {
+            [] => "it is empty".into(),
+            last => format!("{} (in {dir})", last.join("; ")),
+        }
     }
 }
 

@@ -44,7 +44,8 @@ impl Session {
             Ok(Some(answer)) => Ok(answer),
             // The master's clock for the process has started a moment before this one.
             _ if self.began.elapsed() >= self.limit.mul_f32(0.95) => {
-                bail!("it took more than {} s, and was killed", self.limit.as_secs_f64())
+                let seconds = self.limit.as_secs_f64();
+                bail!("it took more than {seconds} s, and was killed; see `saltern.python_timeout`")
             }
             Ok(None) => bail!("its process died"),
             Err(error) => Err(error.into()),

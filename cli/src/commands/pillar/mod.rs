@@ -23,6 +23,13 @@ const UNDECRYPTED: &str = "gpg cannot decrypt a value with the keys in `gpg_keyd
 
 pub(super) fn run(dir: &Path, action: PillarCommand, output: &Output) -> Result<bool> {
     let loaded = saltern_host::compile(Files::read(dir), dir)?;
+    let roots = loaded.config.pillar_roots.all_dirs();
+    for root in roots.iter().filter(|root| root.is_symlink() && !root.exists()) {
+        output.note_warning(format!(
+            "{} is a link to nothing, so it counts as empty",
+            root.display()
+        ));
+    }
     let host = Host::of(&loaded, dir, &std::env::temp_dir());
     let compiler =
         Compiler { settings: loaded.resolved_in(&std::path::absolute(dir)?), loaded, host };
