@@ -42,9 +42,14 @@ class Blank:
         self.contents = [(held, kind, copy_of(held, kind)) for held, kind in find_containers()]
         dicts = [held for held, _, _ in self.contents if isinstance(held, dict)]
         self.id_places = [(held, key) for held in dicts for key, value in dict.items(held) if value is marker_id]
-        self.grain_places = [held for held in dicts if dict.__contains__(held, MARKER_GRAIN)]
 
+        # The places that share a marker are views of one copy of the grains. Salt 3006 makes a dozen copies. Those that
+        # are no plug-in's `__grains__` form one group here.
         loaders = (self.compiler.functions, self.compiler.rend._dict, self.compiler.ext_pillars._dict)
+        of_plugins = {id(dict.get(loader.pack["__grains__"], MARKER_GRAIN)) for loader in loaders}
+        markers = [(held, id(dict.get(held, MARKER_GRAIN))) for held in dicts if dict.__contains__(held, MARKER_GRAIN)]
+        self.grain_places = [(held, marker if marker in of_plugins else 0) for held, marker in markers]
+
         utils = self.compiler.functions.pack["__utils__"]
         self.directories = sorted({path for loader in (*loaders, utils) for path in loader.module_dirs})
         self.times = change_times(self.directories)
@@ -60,13 +65,12 @@ class Blank:
         for held, key in self.id_places:
             dict.__setitem__(held, key, minion)
 
-        # The places that share a marker are views of one copy of the grains.
-        markers = [dict.pop(held, MARKER_GRAIN) for held in self.grain_places]
         copies: dict[int, Data] = {}
-        for held, marker in zip(self.grain_places, markers, strict=True):
-            if id(marker) not in copies:
-                copies[id(marker)] = new_grains()
-            dict.update(held, copies[id(marker)])
+        for held, group in self.grain_places:
+            if group not in copies:
+                copies[group] = new_grains()
+            dict.__delitem__(held, MARKER_GRAIN)
+            dict.update(held, copies[group])
         return self.compiler
 
     def restore(self) -> None:

@@ -55,9 +55,9 @@ class Leftovers:
         self.table_sizes = table_sizes()
         self.pillars_to_trace = TRACED_PILLARS
         self.modules = set(sys.modules)
-        self.finders = set(sys.path_importer_cache)
+        sys.path_importer_cache.clear()
         self.globals = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
-        self.globals_at_first = [dict(names) for names in self.globals]
+        self.globals_at_first = gc.get_referents(*self.globals)
         self.kept_alive = all_objects()
         gc.freeze()
         # Each pillar ends with a collection, so one of a usual size needs no other.
@@ -73,7 +73,7 @@ class Leftovers:
         else:
             cause = self.count(pillar)
 
-        if not cause and self.globals != self.globals_at_first:
+        if not cause and gc.get_referents(*self.globals) != self.globals_at_first:
             cause = "a library's global has changed"
         if not cause and self.state() != state_before:
             cause = "the settings or the state of the process have changed"
@@ -104,8 +104,9 @@ class Leftovers:
 
     def tidy(self) -> None:
         """Drops the modules that a pillar has loaded, the caches that it has filled, and what only refers to itself."""
-        drop_added(sys.modules, self.modules)
-        drop_added(sys.path_importer_cache, self.finders)
+        while next(reversed(sys.modules)) not in self.modules:
+            sys.modules.popitem()
+        sys.path_importer_cache.clear()
         re.purge()
         urllib.parse.clear_cache()  # type: ignore[attr-defined]
         logging.root.setLevel(logging.root.level)
@@ -150,9 +151,3 @@ def all_objects() -> list[Any]:
     inside = gc.get_referents(*listed)
     dicts = {id(held): held for held in inside if type(held) is dict}.values()
     return [listed, inside, gc.get_referents(*dicts), list(itertools.chain.from_iterable(dicts))]
-
-
-def drop_added(entries: dict[str, Any], known: set[str]) -> None:
-    # Whatever is added comes last.
-    while next(reversed(entries)) not in known:
-        entries.popitem()

@@ -19,7 +19,7 @@ def surroundings():
     return {**seen, "through_salt": __salt__["grains.get"]("id"), "in_opts": __opts__["grains"]["id"]}
 
 
-def count():
+def count(*_):
     global calls
     calls += 1
     __context__["calls"] = __context__.get("calls", 0) + 1

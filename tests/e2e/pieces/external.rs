@@ -23,12 +23,12 @@ const STEP: &str = indoc! {"
             'counts': [__context__['runs'], __salt__['own.count']()],
             'extra': extra_minion_data,
         }
-        scope = {'pillar': pillar, 'result': {name: seen}}
+        scope = {'pillar': pillar, 'shown': __pillar__, 'result': {name: seen}}
         exec(__grains__.get(name, ''), scope)
         return scope['result']
 "};
 
-const STEPS: [[&str; 2]; 9] = [
+const STEPS: [[&str; 2]; 15] = [
     ["", ""],
     ["result = None", "result = {}"],
     ["result['shop'] = {'port': 1}", "pillar['blog']['port'] += 1"],
@@ -38,6 +38,12 @@ const STEPS: [[&str; 2]; 9] = [
     ["result['odd'] = (1, b'two')", "result['list'] = [(3,), (3,), 2]"],
     ["raise ValueError('no')", "pillar['before'] = 1; raise KeyError('neither')"],
     ["result['a'] = result['b'] = {'x': 1}", "result['a'] = {'y': 2}"],
+    ["result = pillar", "del pillar['local']"],
+    ["", "shown['late'] = 1"],
+    ["pillar['list'].append(3)", ""],
+    ["result['odd'] = pillar['secret'].encode()", ""],
+    ["import decimal; result['odd'] = decimal.Decimal(1)", "result['odd'] = str(pillar['odd'])"],
+    ["result['kinds'] = [type(pillar['shop']).__name__, type(pillar['blog']).__name__]", ""],
 ];
 
 fn external_pillars_see_and_change_what_they_would_in_salt(stock: Stock) {
@@ -62,7 +68,8 @@ fn external_pillars_see_and_change_what_they_would_in_salt(stock: Stock) {
     let local = formatdoc! {"
         local: {{{{ salt['own.count']() }}}}
         secret: {}
-        list: [1, 2]
+        list: &list [1, 2]
+        same_list: *list
         shop: &site {{port: 443}}
         blog: *site
     ", keyring.encrypt("hunter2")};

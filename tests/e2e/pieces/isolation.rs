@@ -1,18 +1,14 @@
 //! The host stays warm, and still nothing of one pillar reaches another.
 
-use std::collections::HashSet;
 use std::thread;
 
 use indoc::indoc;
 use nix::sys::signal::Signal;
 use saltern_common::{Map, map};
-use saltern_tests::{Master, Site, Stock, on_both_series, signal, wait_for, wait_until};
-use serde_json::{Value as Json, json};
+use saltern_tests::{Stock, on_both_series, signal, wait_for};
+use serde_json::json;
 
-on_both_series!(
-    no_state_of_a_plugin_reaches_the_next_minion_and_an_edit_counts_at_once,
-    a_process_serves_again_only_if_nothing_is_left_in_it
-);
+on_both_series!(no_state_of_a_plugin_reaches_the_next_minion_and_an_edit_counts_at_once);
 
 const HOARDER: &str = indoc! {"
     import builtins, os, wave
@@ -38,7 +34,14 @@ const HOARDER: &str = indoc! {"
 "};
 
 fn no_state_of_a_plugin_reaches_the_next_minion_and_an_edit_counts_at_once(stock: Stock) {
-    let site = stock.plugin_site("site_list: []\next_pillar: [hoarder: {in_arguments: []}]");
+    // For a returner, the host itself runs the master's grains, and so imports the helper.
+    let site = stock.plugin_site(indoc! {"
+        site_list: []
+        ext_pillar: [hoarder: {in_arguments: []}]
+        event_return: nowhere
+    "});
+    site.write("modules/returners/nowhere.py", "def event_return(events):\n    pass");
+    site.write("modules/grains/own.py", "import helper\ndef own():\n    return {}");
     site.write("modules/pillar/hoarder.py", HOARDER);
     site.write("modules/utils/helper.py", "WORD = 'first'\nin_helper = []");
     site.write("pillar/top.sls", "base: {'*': [a]}");
@@ -61,95 +64,6 @@ fn no_state_of_a_plugin_reaches_the_next_minion_and_an_edit_counts_at_once(stock
     site.write("modules/modules/test.py", "def echo(text):\n    return 'own'");
     let pillar = ask("web1");
     assert_eq!([&pillar["word"], &pillar["a"]], ["the second-edition-two", "own"]);
-}
-
-/// The external pillar runs the minion's grain `deed`, and returns `seen` and its process.
-fn site_with_deeds(stock: Stock, settings: &str) -> Site {
-    let site = stock.plugin_site(&format!("ext_pillar: [own: [[]]]\nsite_list: []\n{settings}"));
-    site.write("modules/utils/helper.py", "kept = []");
-    site.write(
-        "modules/pillar/own.py",
-        indoc! {"
-            import builtins, logging, os, re, sys
-            had_library = 'wave' in sys.modules
-            import helper, wave
-            log = logging.getLogger(__name__)
-            kept = []
-            def ext_pillar(minion, pillar, argument):
-                log.debug('for %s', re.sub('[0-9]', '', minion))
-                scope = {**globals(), 'minion': minion, 'argument': argument}
-                exec(__grains__.get('deed', ''), scope)
-                return {'pid': os.getpid(), 'had_library': had_library, 'seen': scope.get('seen')}"},
-    );
-    site
-}
-
-fn after_deed(master: &Master<'_>, id: &str, deed: &str) -> Json {
-    let pillar = master.minion(id).pillar(map! { "deed" => deed }).to_json();
-    assert!(pillar["_errors"].is_null(), "{pillar}");
-    pillar
-}
-
-fn process_that_is_used_again(master: &Master<'_>) -> Json {
-    wait_for("a process to be used again", || {
-        // The first two pillars of a process have a stricter test than the later ones.
-        let [first, _, third] = ["web1", "web2", "web3"].map(|id| after_deed(master, id, ""));
-        (first["pid"] == third["pid"]).then_some(third)
-    })
-}
-
-fn a_process_serves_again_only_if_nothing_is_left_in_it(stock: Stock) {
-    let site = site_with_deeds(stock, "");
-    let master = site.start();
-    assert_eq!(after_deed(&master, "web1", "")["had_library"], false);
-    let warm = process_that_is_used_again(&master);
-    assert_eq!(warm["had_library"], true);
-
-    // saltern puts these back, so the process goes on.
-    let lists = "kept, helper.kept, __opts__['site_list'], __context__.setdefault('a', [])";
-    let deed = format!("seen = [{lists}]\nfor place in seen: place.append(minion)");
-    wait_until("one process to have both", || {
-        let [first, second] = ["db1", "db2"].map(|id| after_deed(&master, id, &deed));
-        assert_eq!(
-            [&first["seen"], &second["seen"]],
-            [&json!(vec![["db1"]; 4]), &json!(vec![["db2"]; 4])]
-        );
-        first["pid"] == second["pid"]
-    });
-
-    let deed = "import random\nseen = random.random()\nrandom.seed(1)";
-    wait_until("one process to draw three numbers", || {
-        let [first, second, third] = [(); 3].map(|()| after_deed(&master, "db1", deed));
-        assert_ne!(second["seen"], third["seen"]);
-        first["pid"] == third["pid"]
-    });
-
-    // These stay, so the process ends, whether that was its first pillar or a later one.
-    for (leave, look) in [
-        ("wave.__all__.append(minion)", "'db1' in wave.__all__"),
-        ("builtins.flag = True", "hasattr(builtins, 'flag')"),
-        ("wave.WAVE_FORMAT_PCM = 2", "wave.WAVE_FORMAT_PCM == 2"),
-        ("os.environ['LEAK'] = minion", "'LEAK' in os.environ"),
-        ("os.chdir('/tmp')", "os.getcwd() == '/tmp'"),
-        ("wave.Wave_read.last = [minion]", "hasattr(wave.Wave_read, 'last')"),
-    ] {
-        process_that_is_used_again(&master);
-        let deed = format!("seen = {look}\n{leave}");
-        let pillars = [(); 3].map(|()| after_deed(&master, "db1", &deed));
-        assert!(pillars.iter().all(|pillar| pillar["seen"] == false), "{leave}");
-        // After a change among the modules, the host tests its next fork at once.
-        site.write(&format!("modules/pillar/{}.py", pillars[0]["pid"]), "");
-    }
-}
-
-#[test]
-fn without_python_reuse_each_pillar_has_a_new_process() {
-    let site = site_with_deeds(Stock::V3006, "");
-    let master = site.start();
-    process_that_is_used_again(&master);
-    master.apply("ext_pillar: [own: [[]]]\nsite_list: []\nsaltern: {python_reuse: false}");
-    let pids: HashSet<_> = (0..8).map(|_| after_deed(&master, "web1", "")["pid"].take()).collect();
-    assert_eq!(pids.len(), 8);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod external;
 mod isolation;
 mod releases;
+mod reuse;
 mod secrets;
 
 use saltern_common::Value;

@@ -98,3 +98,13 @@ second: [RELEASE, {{ map.name }}, {{ opts.pillar_roots.base[0] }}]";
         json!({ "second": expected("green") })
     );
 }
+
+#[test]
+fn the_commands_name_a_link_to_a_release_that_is_not_there() {
+    let site = Site::new("");
+    symlink("blue", site.path("pillar")).unwrap();
+    site.write("grains", "os: Debian");
+    let grains = site.path("grains");
+    let shown = site.saltern(&["pillar", "show", "web1", "--grains", grains.to_str().unwrap()]);
+    shown.ok().says("pillar is a link to nothing");
+}

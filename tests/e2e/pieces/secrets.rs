@@ -90,7 +90,39 @@ fn a_plaintext_is_remembered_in_memory_until_the_keyring_changes() {
     let pillar = served(&master, "web1");
     assert!(pillar["word"].is_null() && pillar["_errors"].is_array(), "{pillar}");
     master.wait_for_log("secret.sls: gpg cannot decrypt a value with the keys in `gpg_keydir`");
+    master.wait_for_log(", at secret.sls:word: ");
+    master.wait_for_log(" key, ID ");
     assert!(!master.daemon.output().contains("hunter2"));
+
+    master.apply("gpg_keydir: $ROOT/typo\ngpg_decrypt_must_succeed: false");
+    served(&master, "web1");
+    master.wait_for_log(&format!("secret.sls:word: there is no {}", site.path("typo").display()));
+}
+
+#[test]
+fn an_error_in_a_decrypted_file_quotes_none_of_it() {
+    if !has(&["gpg"]) {
+        return;
+    }
+    let site = Stock::V3006.plugin_site("gpg_keydir: $ROOT/keys");
+    let keyring = Keyring::new(&site, "keys", "future-default");
+    let files = [
+        ("gpg|yaml", "a: !hunter2"),
+        ("gpg|yaml", "hunter2: 1\nhunter2: 2"),
+        ("gpg|jinja -s|yaml", "a: {{ hunter2 }}"),
+        ("gpg|jinja -s|yaml", "a: {% hunter2 %}"),
+    ];
+    for (number, (renderers, plaintext)) in files.into_iter().enumerate() {
+        let message = keyring.encrypt(plaintext).replace('"', "");
+        site.write(&format!("pillar/file{number}.sls"), &format!("#!{renderers}\n{message}"));
+    }
+    site.write("pillar/top.sls", "base: {'*': ['file*']}");
+    let master = site.start();
+
+    assert_eq!(with_errors_counted(served(&master, "web1"))["_errors"], files.len());
+    master.wait_for_log("file3.sls: this has a mistake; the cause is not shown");
+    let log = master.daemon.output();
+    assert!(!log.contains("hunter2"), "{log}");
 }
 
 #[test]
