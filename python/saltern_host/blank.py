@@ -9,6 +9,7 @@ import collections
 import functools
 import gc
 import io
+import itertools
 import os
 import sys
 import time
@@ -34,13 +35,18 @@ class Blank:
         # What exists already is out of the search below, and stays shared with the forks.
         gc.freeze()
         marker_id = f"saltern-marker-{began}"
-        self.compiler = build(marker_id, {MARKER_GRAIN: []})
-        warm_up_jinja(self.compiler)
-        unload_renderers(self.compiler)
-        self.is_bound = False
+        compiler = build(marker_id, {MARKER_GRAIN: []})
+        warm_up_jinja(compiler)
+        unload_renderers(compiler)
 
-        self.contents = [(held, kind, copy_of(held, kind)) for held, kind in find_containers()]
-        dicts = [held for held, _, _ in self.contents if isinstance(held, dict)]
+        attributes = find_attributes()
+        # This object gets no attribute before the search, which would otherwise find its `__dict__` too.
+        self.containers = find_containers()
+        self.compiler = compiler
+        self.is_bound = False
+        self.attributes = [(held, dict(held)) for held in attributes]
+        self.contents = {kind: [copy_of(held, kind) for held in found] for kind, found in self.containers.items()}
+        dicts = [*self.containers[collections.OrderedDict], *self.containers[dict]]
         self.id_places = [(held, key) for held in dicts for key, value in dict.items(held) if value is marker_id]
 
         # The places that share a marker are views of one copy of the grains. Salt 3006 makes a dozen copies. Those that
@@ -76,13 +82,14 @@ class Blank:
     def restore(self) -> None:
         """Puts back all that the loaders held before `bind`: their settings, their context, and no module."""
         self.is_bound = False
-        for held, kind, content in self.contents:
-            if kind.__ne__(held, content):
-                kind.clear(held)
-                (kind.extend if kind is list else kind.update)(held, content)
-            elif kind is dict:
-                # A value may have been replaced by an equal one.
-                dict.update(held, content)
+        for kind, found in self.containers.items():
+            contents = self.contents[kind]
+            for index in itertools.compress(itertools.count(), map(kind.__ne__, found, contents)):
+                kind.clear(found[index])
+                (kind.extend if kind is list else kind.update)(found[index], contents[index])
+        # An attribute may have been replaced by an equal value.
+        for held, content in self.attributes:
+            held.update(content)
 
 
 def warm_up_jinja(compiler: Any) -> None:
@@ -101,21 +108,23 @@ def unload_renderers(compiler: Any) -> None:
     gc.collect()
 
 
-def find_containers() -> list[tuple[Any, Any]]:
-    """Returns each container made since `gc.freeze`, with its kind. The attributes of Salt's objects count as one."""
-    for held in gc.get_objects():
-        if type(held).__dictoffset__ and str(type(held).__module__).startswith("salt."):
-            object.__getattribute__(held, "__dict__")
+def find_attributes() -> list[Data]:
+    """Returns the `__dict__` of each of Salt's objects made since `gc.freeze`. Until now, some had none."""
+    objects = [held for held in gc.get_objects() if str(type(held).__module__).startswith("salt.")]
+    found = [object.__getattribute__(held, "__dict__") for held in objects if type(held).__dictoffset__]
+    return [held for held in found if type(held) is dict]
 
+
+def find_containers() -> dict[Any, list[Any]]:
+    """Returns the containers made since `gc.freeze`, by their kinds."""
     listed = gc.get_objects()
     # The collector does not list a dict that holds only plain values.
     inside = [held for held in gc.get_referents(*listed) if type(held) is dict and not gc.is_tracked(held)]
-    found = []
+    found: dict[Any, list[Any]] = {kind: [] for kind in CONTAINERS}
     for held in {id(held): held for held in listed + inside}.values():
         # `isinstance` would ask a proxy for its class, and some of Salt's then load a module.
-        kinds = [kind for kind in CONTAINERS if issubclass(type(held), kind)]
-        if kinds:
-            found.append((held, kinds[0]))
+        if kind := next((kind for kind in CONTAINERS if issubclass(type(held), kind)), None):
+            found[kind].append(held)
     return found
 
 

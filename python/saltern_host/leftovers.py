@@ -42,6 +42,8 @@ BOOKKEEPING = (
     framed.__file__,
     __file__,
 )
+# Python 3.13 has renamed this.
+clear_type_cache = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
 
 class Leftovers:
@@ -58,6 +60,7 @@ class Leftovers:
         sys.path_importer_cache.clear()
         self.globals = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
         self.globals_at_first = gc.get_referents(*self.globals)
+        self.state_at_first: list[Any] = []
         self.kept_alive = all_objects()
         gc.freeze()
         # Each pillar ends with a collection, so one of a usual size needs no other.
@@ -66,7 +69,8 @@ class Leftovers:
     def is_clean_after(self, pillar: Callable[[], object]) -> bool:
         # Salt's `random.rand_int` takes a seed, from which the next pillar's numbers would follow.
         random.seed()
-        state_before = self.state()
+        # This is first taken during a call, because that has an open file.
+        self.state_at_first = self.state_at_first or self.state()
         if self.pillars_to_trace:
             self.pillars_to_trace -= 1
             cause = self.trace(pillar)
@@ -75,7 +79,7 @@ class Leftovers:
 
         if not cause and gc.get_referents(*self.globals) != self.globals_at_first:
             cause = "a library's global has changed"
-        if not cause and self.state() != state_before:
+        if not cause and self.state() != self.state_at_first:
             cause = "the settings or the state of the process have changed"
         if cause:
             log.debug("a pillar's process is not used again, because %s", cause)
@@ -111,7 +115,7 @@ class Leftovers:
         urllib.parse.clear_cache()  # type: ignore[attr-defined]
         logging.root.setLevel(logging.root.level)
         salt.utils.decorators.Depends.dependency_dict.clear()
-        sys._clear_type_cache()
+        clear_type_cache()
         gc.collect()
 
     def state(self) -> list[Any]:

@@ -164,7 +164,7 @@ def serve(directory: str) -> None:
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     forks = spares.Spares()
-    may_reuse = (site.opts.get("saltern") or {}).get("python_reuse", True)
+    may_reuse = spares.CAN_BE_CLEAN and (site.opts.get("saltern") or {}).get("python_reuse", True)
     while True:
         order, descriptors, _, _ = socket.recv_fds(control, 1, 1)
         if not descriptors:
@@ -175,7 +175,9 @@ def serve(directory: str) -> None:
             else:
                 in_fork(functools.partial(serve_call, site, connection))
 
-    forks.dismiss()
+    # This ends the spares, and any helper that a library has started and that waits for the host's end.
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     # With SIGCHLD ignored, `wait` blocks until the last call has ended, and then fails.
     with contextlib.suppress(ChildProcessError):
         os.wait()
+    os._exit(0)

@@ -9,6 +9,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable
 
@@ -26,6 +27,8 @@ IDLE_SECONDS = 30
 # A spare ends after this many pillars, whatever it may leak outside Python.
 MAX_PILLARS = 1000
 MAX_CALL = 128 << 10
+# Python 3.10 keeps a frame for each function that it has run, so no process would be clean.
+CAN_BE_CLEAN = sys.version_info >= (3, 11)
 
 
 class Spares:

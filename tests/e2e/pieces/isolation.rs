@@ -5,7 +5,7 @@ use std::thread;
 use indoc::indoc;
 use nix::sys::signal::Signal;
 use saltern_common::{Map, map};
-use saltern_tests::{Stock, on_both_series, signal, wait_for};
+use saltern_tests::{Stock, is_alive, on_both_series, signal, wait_for, wait_until};
 use serde_json::json;
 
 on_both_series!(no_state_of_a_plugin_reaches_the_next_minion_and_an_edit_counts_at_once);
@@ -87,6 +87,24 @@ fn a_pillar_whose_worker_dies_while_it_waits_for_python_is_begun_again() {
         signal(worker, Signal::SIGKILL);
     }
     assert_eq!(asking.join().unwrap(), map! { "done" => true }.into());
+}
+
+/// On Python 3.14, Salt's own use of `multiprocessing` starts such a helper.
+#[test]
+fn a_host_ends_although_a_helper_of_a_library_waits_for_it() {
+    let site = Stock::V3006.plugin_site("event_return: nowhere");
+    site.write("modules/returners/nowhere.py", "def event_return(events):\n    pass");
+    site.write(
+        "modules/grains/own.py",
+        indoc! {"
+            import builtins, subprocess
+            builtins.helper = subprocess.Popen(['/bin/cat'], stdin=subprocess.PIPE)
+        "},
+    );
+    let master = site.start();
+    let host = wait_for("the host", || master.status().python.host);
+    master.apply("");
+    wait_until("the old host to end", || !is_alive(host as i32));
 }
 
 #[test]
