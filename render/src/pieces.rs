@@ -116,8 +116,8 @@ impl<'a> Pieces<'a> {
     }
 
     /// Runs the entry of `ext_pillar` at `position`. Python keeps the latest pillar that it was
-    /// sent, so `pillar` is `None` if that still holds. Salt 3008 also shows the pillar of the files
-    /// alone to plug-ins; `from_files` has that, unless it is the same as `pillar`.
+    /// sent, so `pillar` is `None` if that still holds. Salt 3008 also shows the pillar of the
+    /// files alone to plug-ins; `from_files` has that, unless it is the same as `pillar`.
     pub(crate) fn external(
         &self,
         piece: Piece,
@@ -180,7 +180,8 @@ impl<'a> Pieces<'a> {
 
 fn packed(document: SharedDocument) -> Map {
     let identities = document.identities.iter().map(|identity| *identity as u64);
-    map! { "packed" => msgpack::encode(&document.value), "identities" => Value::from_iter(identities) }
+    let identities = Value::from_iter(identities);
+    map! { "packed" => msgpack::encode(&document.value), "identities" => identities }
 }
 
 /// Replaces each stand-in with what a minion would be sent for its object.

@@ -13,7 +13,8 @@ pub fn first_use_of_python(content: &str) -> Option<(usize, String)> {
     first_use(content, has_renderer, has_function)
 }
 
-/// Does as [`first_use_of_python`] for a reaction, which has no gpg and no `salt[...]` of saltern's.
+/// Does as [`first_use_of_python`] for a reaction, which has no gpg and no `salt[...]` of
+/// saltern's.
 pub fn first_use_of_python_in_reaction(content: &str) -> Option<(usize, String)> {
     first_use(content, |name| TEXT_RENDERERS.contains(&name), |_| false)
 }

@@ -30,7 +30,8 @@ const MODULE: &str = indoc! {"
 "};
 const EXT_PILLAR: &str = indoc! {"
     def ext_pillar(minion, pillar, site):
-        return {'inventory': {'site': site, 'owner': __grains__['role'], 'port': pillar['app']['port']}}
+        port = pillar['app']['port']
+        return {'inventory': {'site': site, 'owner': __grains__['role'], 'port': port}}
 "};
 const CALLS: &str = indoc! {"
     rack: {{ salt['site.rack'](grains['id']) }}
@@ -90,7 +91,8 @@ fn write_large_tree(site: &Site) {
         let import =
             if number < 50 { "{% set map = {} %}" } else { "{% import_yaml 'map.yaml' as map %}" };
         let data = format!(
-            "part{number}:\n  service: {{{{ map.get('service{number}') | json }}}}\n  host: {{{{ grains.id }}}}\n"
+            "part{number}:\n  service: {{{{ map.get('service{number}') | json }}}}\n  \
+            host: {{{{ grains.id }}}}\n"
         );
         site.write(&format!("pillar/parts/part{number}.sls"), &format!("{import}\n{data}"));
     }
@@ -177,7 +179,7 @@ pub(crate) fn run() {
             milliseconds(ours.cpu),
             ours.took
         );
-        // Stock Salt does not finish one pillar of the large tree within a minion's timeout.
+        // The large tree shows saltern's caches of parsed files, so it needs no comparison.
         if is_asked("alone") || case == Case::LargeTree {
             continue;
         }

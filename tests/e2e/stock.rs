@@ -220,6 +220,9 @@ fn minions_follow_the_key_policy(stock: Stock) {
         site.saltern(&["run", "web1", "test.ping"]).code == 0
     });
     assert_eq!(site.json(&["run", "-G", "id:web1", "test.ping"]), json!({ "web1": true }));
+    // Text of this length is packed differently for the signature and for the wire.
+    let text = "x".repeat(40);
+    assert_eq!(site.json(&["run", "web1", "test.echo", &text]), json!({ "web1": text }));
 
     let listed = stock.run(&site, "salt-key", &["--out=json", "-L"]).ok().json();
     assert_eq!(listed["minions_rejected"], json!(["web-bad"]));

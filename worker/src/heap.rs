@@ -8,7 +8,8 @@
 pub(crate) const LARGE_REQUEST: usize = 1 << 20;
 
 /// Has every block of a megabyte or more go back to the system when it is freed. Smaller ones are
-/// reused, because a pillar or a usual return would spend more time on page faults than on its work.
+/// reused, because a pillar or a usual return would spend more time on page faults than on its
+/// work.
 pub fn tune_heap() {
     #[cfg(target_env = "gnu")]
     for (option, bytes) in

@@ -154,7 +154,8 @@ fn check_signature(context: &Context<'_>, caller: &Caller, load: &mut PackedMap)
     let config = context.config;
     let signature = load.take("sig");
     let is_valid = |signature: &[u8]| {
-        let signed = load.encode();
+        // A minion signs the shortest msgpack of its load, and sends an older kind.
+        let signed = msgpack::encode_map(&load.unpack());
         caller.public_key().is_ok_and(|key| key.verifies(&signed, signature, caller.signing))
     };
     let (complaint, is_dropped) = match signature.as_bytes() {

@@ -269,8 +269,9 @@ pub(crate) enum PillarCommand {
     /// Compile every accepted minion's pillar with both saltern and Salt, and list the differences
     ///
     /// It also lists the pieces that went to Python, and the pillars that Salt compiled alone. The
-    /// exit status is 1 if a pillar differs or fails, or if none could be compiled. The command runs
-    /// your external pillars, and needs no master. It shows the names of keys, never their values.
+    /// exit status is 1 if a pillar differs or fails, or if none could be compiled. The command
+    /// runs your external pillars, and needs no master. It shows the names of keys, never their
+    /// values.
     Verify {
         /// Check only the minions whose ids match this glob
         #[arg(default_value = "*")]

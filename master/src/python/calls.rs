@@ -243,7 +243,8 @@ impl Calls {
                 Err(error) => Err(format!("{error:#}")),
             },
         };
-        // A call for pieces answers with its first note. It keeps its slot and its timeout after that.
+        // A call for pieces answers with its first note. It keeps its slot and its timeout after
+        // that.
         let mut topic = Some(topic);
         let on_note = |note| {
             if let Some(topic) = topic.take_if(|_| call.name == PIECES_CALL) {

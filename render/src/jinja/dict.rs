@@ -14,8 +14,8 @@ type Opened = IndexMap<Value, Object>;
 
 pub(super) struct Entries {
     data: Option<Map>,
-    /// The entries of `data` that have been looked up one by one. A second lookup must give the same
-    /// list or dict, because the template may have changed it.
+    /// The entries of `data` that have been looked up one by one. A second lookup must give the
+    /// same list or dict, because the template may have changed it.
     picked: RefCell<Opened>,
     opened: OnceCell<RefCell<Opened>>,
 }

@@ -142,7 +142,8 @@ impl Evaluator<'_> {
                 (path.to_string(), self.read_url(&path, &environment)?)
             }
             (None, Some(Object::Text(text) | Object::Markup(text))) => {
-                // In a string, Salt takes only the first word for the line that names the renderers.
+                // In a string, Salt takes only the first word for the line that names the
+                // renderers.
                 let is_plain =
                     text.split_whitespace().next().is_some_and(|word| !word.starts_with("#!"));
                 (":string:".into(), is_plain.then(|| text.as_bytes().to_vec())?)

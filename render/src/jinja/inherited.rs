@@ -38,14 +38,14 @@ pub(super) struct Inherited {
     /// The inherited values. They are held here, so that no other value can reuse one of their
     /// addresses.
     values: Vec<(Origin, Object)>,
-    /// The origin of each list and dict that has been found inside `values`. It is filled on demand,
-    /// because most templates never need it.
+    /// The origin of each list and dict that has been found inside `values`. It is filled on
+    /// demand, because most templates never need it.
     origins: HashMap<*const (), Origin>,
     /// The values that have yet to be searched. A dict waits here until the template looks into it.
     unsearched: Vec<(Origin, Object)>,
     opts: HashMap<String, Object>,
-    /// Whether a function has returned an `OrderedDict`. Its copies are ordered too, so from then on
-    /// any dict may be one.
+    /// Whether a function has returned an `OrderedDict`. Its copies are ordered too, so from then
+    /// on any dict may be one.
     pub(super) may_be_ordered: bool,
 }
 

@@ -187,7 +187,8 @@ impl Render<'_, '_> {
         let Some(open) = state.open_session.take() else { return Ok(()) };
         let Compiler { config, request, extra_minion_data, .. } = *self.compiler;
         let (_, pillarenv) = request.environments(config);
-        // The host keeps what it builds from these for later minions, so they say nothing of this one.
+        // The host keeps what it builds from these for later minions, so they say nothing of this
+        // one.
         let session = open(&map! {
             "saltenv" => request.saltenv,
             "pillarenv" => request.pillarenv,

@@ -1,8 +1,8 @@
 //! A minion fetches its pillar, and in doing so tells us its grains.
 //!
-//! A request begins in the lane `pillars`, where nothing may block. If it meets a secret that is not
-//! known yet, it begins again in the lane `secrets`. If it meets a piece for Python, it asks the
-//! master for a process, and begins again in the lane `mixed_pillars`. Nothing has run by then.
+//! A request begins in the lane `pillars`, where nothing may block. If it meets a secret that is
+//! not known yet, it begins again in the lane `secrets`. If it meets a piece for Python, it asks
+//! the master for a process, and begins again in the lane `mixed_pillars`. Nothing has run by then.
 
 mod cache;
 mod compile;
@@ -25,8 +25,8 @@ use trees::Trees;
 use crate::context::{Context, Deferred};
 use crate::session::Caller;
 
-/// How many processes of the plug-in host one request may ask for. It needs another after a worker's
-/// death, a reload, or a new release of the files.
+/// How many processes of the plug-in host one request may ask for. It needs another after a
+/// worker's death, a reload, or a new release of the files.
 const MAX_SESSIONS: usize = 8;
 
 pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
