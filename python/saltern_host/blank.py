@@ -18,7 +18,7 @@ from typing import Any
 
 from salt.utils.decorators.jinja import JinjaFilter
 
-Data = dict[str, Any]
+from .data import Data
 
 # File times are coarse, so a directory this fresh could change again and keep its time.
 SETTLING_NANOS = 50_000_000

@@ -13,7 +13,8 @@ from typing import Any
 import salt.pillar
 import salt.utils.jinja
 
-from .blank import Blank, Data
+from .blank import Blank
+from .data import Data
 
 MAX_KEPT = 16
 

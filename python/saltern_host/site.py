@@ -11,9 +11,8 @@ import salt.config
 import salt.minion
 
 from .compilers import Compilers
+from .data import Data as Data
 from .libraries import Libraries, forget_own_modules
-
-Data = dict[str, Any]
 
 # These modules are imported before the first fork, so that no call pays for them.
 SHARED_MODULES = ("salt.auth", "salt.pillar", "salt.runner", "salt.utils.reactor", "salt.utils.templates", "salt.wheel")
