@@ -21,8 +21,9 @@ pub struct Change {
 
 impl Change {
     pub fn needs_restart(&self) -> bool {
-        settings::declaration(&self.setting)
-            .is_some_and(|declaration| declaration.applies == Applies::Restart)
+        crate::cluster::needs_restart(&self.path)
+            || settings::declaration(&self.setting)
+                .is_some_and(|declaration| declaration.applies == Applies::Restart)
     }
 
     /// Returns whether this change can alter a minion's pillar or nodegroups, as the table of

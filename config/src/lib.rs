@@ -8,13 +8,14 @@
 //! 1. `files.rs` reads the files, which are in Salt's [`yaml`].
 //! 2. `review.rs` accounts for every key, with the help of `support.rs`.
 //! 3. `resolve.rs` settles paths and defaults.
-//! 4. [`settings`] parses each setting by its row in one table. [`acl`], [`availability`], [`git`],
-//!    [`plugins`], [`reactor`] and [`services`] parse the larger ones.
+//! 4. [`settings`] parses each setting by its row in one table. [`acl`], [`availability`],
+//!    [`cluster`], [`git`], [`plugins`], [`reactor`] and [`services`] parse the larger ones.
 //!
 //! [`diff`] and [`AnnotatedSettings`] present settings, with their [`secrets`] masked.
 
 pub mod acl;
 pub mod availability;
+pub mod cluster;
 pub mod diff;
 pub mod git;
 pub mod plugins;

@@ -35,6 +35,8 @@ pub fn mask(path: &[String], value: &Value) -> Value {
         [own, part, service @ ..] if own == "saltern" && part == "services" => {
             service.get(1..).unwrap_or_default()
         }
+        // The secret of a cluster is in a file, and these only name files.
+        [own, part, ..] if own == "saltern" && part == "cluster" => &[],
         [top, ..] if has_free_names(top) => return value.clone(),
         _ => path,
     };

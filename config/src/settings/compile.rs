@@ -29,6 +29,10 @@ impl Config {
             return Err(Invalid::new("must differ from `ret_port`").inside("publish_port"));
         }
 
+        if self.saltern.cluster.is_some() && !self.saltern.probes {
+            let cause = "must be on in a cluster, whose masters find their minions by probes";
+            return Err(Invalid::new(cause).inside("probes").inside("saltern"));
+        }
         let groups = &self.nodegroups;
         let inside = |key: &'static str| move |invalid: Invalid| invalid.inside(key);
         self.publisher_acl.check_targets(groups).map_err(inside("publisher_acl"))?;

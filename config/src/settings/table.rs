@@ -20,6 +20,7 @@ use super::{
 };
 use crate::acl::{Blacklist, FunctionsByMinion, PeerAcl, PublisherAcl};
 use crate::availability::Availability;
+use crate::cluster::{ClusterSettings, HttpSettings};
 use crate::git::Remotes;
 use crate::plugins::Plugins;
 use crate::reactor::ReactorMap;
@@ -452,6 +453,11 @@ settings! {
         /// The time between checks that each member's services are up to date, when nothing is
         /// known to have changed.
         drift_check: Duration = "30m", Live;
+        /// Makes this master one of [a cluster](cluster.md). A reload can change only `etcd`,
+        /// `tls`, `min_alive` and `engines`.
+        cluster: Option<ClusterSettings> = "null", Live;
+        /// The address at which `GET /healthz` is served, for a load balancer.
+        http: Option<HttpSettings> = "null", Live;
     }
 }
 
