@@ -23,7 +23,9 @@ impl ClusterSecret {
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
-            .with_context(|| format!("cannot read {shown}, which must be the same on each master"))?;
+            .with_context(|| {
+                format!("cannot read {shown}, which must be the same on each master")
+            })?;
         ensure!(
             bytes.len() >= MIN_BYTES,
             "{shown} has {} bytes, and needs {MIN_BYTES}; `openssl rand -hex 32` makes a secret",

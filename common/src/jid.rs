@@ -54,6 +54,25 @@ impl JidSequence {
         self.last_microsecond = first + i64::from(count) - 1;
         Timestamp::from_microsecond(first).unwrap_or(now)
     }
+
+    /// Does as [`reserve`](Self::reserve), for one of several sequences that must never meet. Time
+    /// is cut into blocks of 64 microseconds, and of each `slots` blocks this one has `slot`.
+    pub fn reserve_in_slot(
+        &mut self,
+        now: Timestamp,
+        count: u32,
+        slot: u32,
+        slots: u32,
+    ) -> Timestamp {
+        const BLOCK: i64 = crate::ipc::JOBS_PER_EVENT as i64;
+        let round = BLOCK * i64::from(slots);
+        let earliest = now.as_microsecond().max(self.last_microsecond + 1);
+        let into_round = (earliest - BLOCK * i64::from(slot)).rem_euclid(round);
+        if into_round + i64::from(count) > BLOCK {
+            self.last_microsecond = earliest + round - into_round - 1;
+        }
+        self.reserve(now, count)
+    }
 }
 
 #[cfg(test)]
@@ -71,5 +90,20 @@ mod tests {
     #[test]
     fn a_jid_cannot_reach_into_a_path_or_tag() {
         assert_eq!(["", "../x", "1/new", "1\n\n"].map(Jid::parse), [None, None, None, None]);
+    }
+
+    #[test]
+    fn sequences_in_different_slots_never_share_a_microsecond() {
+        let mut taken = std::collections::HashSet::new();
+        for slot in 0..8 {
+            let mut sequence = JidSequence::default();
+            for step in 0..1000 {
+                let now = Timestamp::from_microsecond(1_000_000 + step * 7).unwrap();
+                let count = if step % 5 == 0 { 64 } else { 1 };
+                let first = sequence.reserve_in_slot(now, count, slot, 8);
+                assert!(first >= now);
+                assert!((0..count).all(|n| taken.insert(first.as_microsecond() + i64::from(n))));
+            }
+        }
     }
 }

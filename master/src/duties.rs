@@ -6,8 +6,10 @@ use std::io;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
+use saltern_cluster::Revision;
 use saltern_common::lock;
 use tokio::sync::mpsc;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::keys::{KeyRotator, KeyUpdate};
@@ -34,6 +36,10 @@ impl Duties {
         let group = tasks.clone();
         tasks.repeat("schedule", move || scheduler.reconcile(&group))?;
 
+        // The leader of a cluster rotates the key in etcd instead.
+        if self.live.running().config().saltern.cluster.is_some() {
+            return Ok(tasks);
+        }
         let live = self.live.clone();
         let rotator = Arc::clone(&self.rotator);
         let key_updates = self.key_updates.clone();
@@ -41,6 +47,22 @@ impl Duties {
             lock(&rotator).rotate_if_due(live.running().config(), &key_updates)
         })?;
         Ok(tasks)
+    }
+
+    /// Does the duties during each term in which this master leads its cluster, until `stop`.
+    pub(crate) async fn follow(
+        self,
+        mut terms: watch::Receiver<Option<Revision>>,
+        stop: CancellationToken,
+    ) {
+        while let Ok(term) = terms.wait_for(Option::is_some).await.map(|term| *term) {
+            let tasks = match self.start(&stop) {
+                Ok(tasks) => tasks,
+                Err(error) => return log::error!("cannot start the leader's duties: {error}"),
+            };
+            let _ = terms.wait_for(|now| *now != term).await;
+            tasks.stop().await;
+        }
     }
 }
 
@@ -80,7 +102,12 @@ mod tests {
                 workers,
                 members,
             ),
-            scheduler: Engines::new(EngineKind::Scheduler, live.clone(), calls),
+            scheduler: Engines::new(
+                EngineKind::Scheduler,
+                live.clone(),
+                calls,
+                crate::shared::Lead::default(),
+            ),
             rotator: Arc::new(Mutex::new(rotator)),
             key_updates,
         }

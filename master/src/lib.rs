@@ -20,6 +20,9 @@ mod api;
 mod duties;
 mod periodic;
 
+// The cluster.
+mod cluster;
+
 // The reload.
 mod reload;
 
@@ -47,6 +50,9 @@ mod git;
 mod keys;
 mod python;
 mod workers;
+
+// The way to the other masters.
+mod peers;
 
 // The sockets, and the stored records.
 mod net;

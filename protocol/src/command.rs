@@ -89,6 +89,32 @@ pub enum Command {
     Upgrade {},
     /// Asks for the [`ClientSettings`](crate::ClientSettings).
     Site {},
+    ClusterMembers {},
+    ClusterStepDown {},
+    /// In this command and the next three, no name stands for the master that is asked.
+    ClusterCanLeave {
+        name: Option<String>,
+    },
+    ClusterLeave {
+        name: Option<String>,
+        #[serde(default)]
+        notice: Notice,
+        /// Whether to grant the leave even if `saltern.cluster.min_alive` forbids it.
+        #[serde(default)]
+        force: bool,
+    },
+    ClusterReturn {
+        name: Option<String>,
+    },
+    ClusterTag {
+        name: Option<String>,
+        /// An empty value removes its tag.
+        tags: BTreeMap<String, String>,
+    },
+    ClusterReload {
+        #[serde(default)]
+        dry_run: bool,
+    },
 }
 
 impl Command {
@@ -99,6 +125,7 @@ impl Command {
             self,
             Self::ConfigRollback { .. }
                 | Self::RolloutRun { .. }
+                | Self::ClusterStepDown {}
                 | Self::Stop { .. }
                 | Self::Upgrade {}
         )

@@ -4,6 +4,7 @@
 //! An answer may gain fields within a version, so clients ignore the fields that they do not know.
 
 mod addresses;
+mod cluster;
 mod command;
 mod members;
 mod reload;
@@ -14,6 +15,10 @@ mod upgrade;
 
 pub use addresses::{
     CONTROL_SOCKET, ClientSettings, EVENT_READER_SOCKET, EVENT_WRITER_SOCKET, locator, socket_path,
+};
+pub use cluster::{
+    ClusterMembers, ClusterReload, ClusterRemotes, ClusterStatus, MasterReload, MasterRemotes,
+    MasterStatus, MasterVerdict, StepDown,
 };
 pub use command::{Command, VERSION, parse};
 pub use members::{LeaveVerdict, MemberList, MemberStatus, Presence, Selection};

@@ -8,6 +8,7 @@ use saltern_common::ipc::Generation;
 use saltern_config::Problem;
 use serde::{Deserialize, Serialize};
 
+use crate::ClusterStatus;
 use crate::reload::ReloadReport;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,6 +51,8 @@ pub struct Status {
     pub requests_in_flight: usize,
     /// How many requests wait for a worker, by kind of request.
     pub queued: BTreeMap<String, usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cluster: Option<ClusterStatus>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

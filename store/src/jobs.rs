@@ -55,6 +55,35 @@ impl JobCache {
         write(REQUEST, &msgpack::encode_map(request))
     }
 
+    /// Stores the job of a return that has come before it, unless the job has come meanwhile.
+    #[doc(hidden)]
+    pub fn save_stand_in(&self, jid: &Jid, load: &Map, minion: &MinionId) -> Result<()> {
+        let dir = self.dir(jid)?;
+        let add =
+            |name, content: &[u8]| Draft::new(&dir.join(name), content, SHARED_FILE)?.create();
+        add(JID, jid.as_str().as_bytes())?;
+        if load.field("nocache").is_truthy() {
+            add(NO_CACHE, b"")?;
+        }
+        add(MINIONS, &msgpack::encode(&Value::from_iter([minion])))?;
+        add(REQUEST, &msgpack::encode_map(load)).map(drop)
+    }
+
+    /// Returns the files that a job may have, in the order in which they are written.
+    #[doc(hidden)]
+    pub fn job_files(&self, jid: &Jid) -> Result<Vec<PathBuf>> {
+        let dir = self.dir(jid)?;
+        Ok([JID, NO_CACHE, MINIONS, REQUEST].map(|name| dir.join(name)).into())
+    }
+
+    /// Returns the files that a return may have added to its job.
+    #[doc(hidden)]
+    pub fn return_files(&self, jid: &Jid, minion: &MinionId) -> Result<Vec<PathBuf>> {
+        let job = self.dir(jid)?;
+        let dir = job.join(minion.as_str());
+        Ok(vec![dir.join("out.p"), dir.join("return.p"), job.join("endtime")])
+    }
+
     /// The first return of a minion stands; a later one changes nothing.
     pub fn save_return(&self, jid: &Jid, minion: &MinionId, load: &Map) -> Result<()> {
         self.save_packed_return(jid, minion, &load.into())

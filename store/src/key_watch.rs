@@ -49,22 +49,26 @@ impl KeyWatch {
     /// Returns what has changed since the last call. A caller that fails to take this up must
     /// begin again with a new watch.
     pub fn changes(&mut self, keys: KeyStore<'_>) -> Result<KeyChanges> {
-        let metadata = keys.accepted_dir()?;
+        self.changes_in(&keys.dir(KeyState::Accepted), &keys.accepted_dir()?)
+    }
+
+    /// Does as [`changes`](Self::changes) for any directory of keys, which has this `metadata`.
+    #[doc(hidden)]
+    pub fn changes_in(&mut self, path: &Path, metadata: &Metadata) -> Result<KeyChanges> {
         let directory = Some((metadata.dev(), metadata.ino(), metadata.created().ok()));
         let Some(touched) = self.read_events().filter(|_| self.directory == directory) else {
-            let path = keys.dir(KeyState::Accepted);
-            self.inotify = watch(&path).ok();
+            self.inotify = watch(path).ok();
             self.directory = directory;
-            self.hears_everything = self.inotify.is_some() && is_local(&path);
-            self.listed = settled_time(&metadata);
+            self.hears_everything = self.inotify.is_some() && is_local(path);
+            self.listed = settled_time(metadata);
             return Ok(KeyChanges::Unknown);
         };
 
-        let is_as_listed = self.listed.is_some() && self.listed == changed_time(&metadata);
+        let is_as_listed = self.listed.is_some() && self.listed == changed_time(metadata);
         if self.hears_everything || is_as_listed {
             return Ok(KeyChanges::These(touched));
         }
-        self.listed = settled_time(&metadata);
+        self.listed = settled_time(metadata);
         Ok(KeyChanges::Unlisted(touched))
     }
 

@@ -133,6 +133,18 @@ impl<'a> MinionData<'a> {
         disk::remove(&store.path(Kind::Pillar, &file)).map(drop)
     }
 
+    /// Returns the files that a request for a pillar may write.
+    #[doc(hidden)]
+    pub fn pillar_files(self, id: &MinionId, pillarenv: Option<&str>) -> Vec<PathBuf> {
+        let mut paths = vec![self.path(Kind::Grains, id), self.path(Kind::Pillar, id)];
+        paths.dedup();
+        paths.push(self.environments_path(id));
+        if let Some(key) = pillarenv.and_then(|name| Self::pillar_key(id, name)) {
+            paths.extend([self.path(Kind::Pillar, &key), self.pillarenvs_path(id)]);
+        }
+        paths
+    }
+
     /// Whether a pillar has ever been cached as this minion's own, even if a runner has cleared it.
     pub fn has_had_pillar(self, id: &MinionId) -> bool {
         self.environments_path(id).exists() || self.path(Kind::Pillar, id).exists()

@@ -3,25 +3,20 @@
 //! `SALTERN_CHAOS_STEPS` makes it longer, and `SALTERN_CHAOS_SEED` picks other faults.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::time::Duration;
+use std::sync::atomic::Ordering::SeqCst;
 
 use indoc::formatdoc;
 use nix::sys::signal::Signal;
 use saltern::client::control::Control;
-use saltern::client::minion::{Minion, SignIn};
-use saltern_common::ipc::ROLLOUT_USER;
-use saltern_common::{Jid, Map, MinionId, lock, map, probe};
+use saltern_common::{Jid, MinionId, lock};
 use saltern_master::control::protocol::{Command, RolloutStatus};
 use saltern_store::JobCache;
 use saltern_tests::{Dice, Site, Stock, block_on, identity, signal, wait_until};
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+
+use crate::ledger::{CloseOnDrop, Ledger, number_from_env, result};
 
 const MINIONS: usize = 8;
-const MOMENT: Duration = Duration::from_millis(20);
 
 /// An `event_return` that writes each tag on a line of `returned`.
 const RETURNER: &str = "
@@ -36,116 +31,6 @@ pub(crate) fn add_returner(site: &Site) {
         "etc/master.d/returner.conf",
         "event_return: tags\nevent_return_whitelist: [saltern/rollout/*]",
     );
-}
-
-/// What the minions have seen, and what the test asks of them.
-#[derive(Default)]
-struct Ledger {
-    /// The jid and the minion's id of each job that has arrived.
-    delivered: Mutex<BTreeSet<(String, String)>>,
-    delivered_twice: AtomicUsize,
-    /// The jid and the minion's id of each return that the master has acknowledged.
-    acknowledged: Mutex<Vec<(String, String)>>,
-    /// Each member's turns in the rollout, by their tokens.
-    turns: Mutex<BTreeSet<(String, String)>>,
-    pillars: AtomicUsize,
-    connections_to_cut: AtomicUsize,
-    is_closed: AtomicBool,
-}
-
-/// Ends the minions' threads when it is dropped, even if the test fails.
-struct CloseOnDrop<'a>(&'a Ledger);
-
-impl Drop for CloseOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.is_closed.store(true, SeqCst);
-    }
-}
-
-fn result(jid: &str, id: &str) -> String {
-    format!("{jid} on {id}\n").repeat(500)
-}
-
-impl Ledger {
-    /// Acts as the minion `id` until the ledger is closed.
-    fn run_minion(&self, address: SocketAddr, id: &str) {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let mut unsent = None;
-        while !self.is_closed.load(SeqCst) {
-            runtime.block_on(async {
-                self.serve(address, id, &mut unsent).await;
-                sleep(MOMENT).await;
-            });
-        }
-    }
-
-    /// Takes one of the cuts that the test has asked for, if any is left.
-    fn take_cut(&self) -> bool {
-        self.connections_to_cut.try_update(SeqCst, SeqCst, |left| left.checked_sub(1)).is_ok()
-    }
-
-    /// Serves until a connection breaks. Like a real minion, it first sends again a return that
-    /// went unanswered.
-    async fn serve(&self, address: SocketAddr, id: &str, unsent: &mut Option<Map>) -> Option<()> {
-        let mut minion = Minion::connect(address, id, identity(0)).await.ok()?;
-        assert_eq!(minion.sign_in(Map::new()).await.ok()?, SignIn::Accepted);
-        let mut jobs = minion.subscribe("").await.ok()?;
-        while !self.is_closed.load(SeqCst) && !self.take_cut() {
-            if let Some(load) = unsent {
-                let jid = load.text("jid")?.to_owned();
-                let answer = minion.request("_return", load.clone()).await.ok()?;
-                // Text in place of an acknowledgement is a refusal.
-                if answer.as_str().is_some() {
-                    return None;
-                }
-                lock(&self.acknowledged).push((jid, id.into()));
-                *unsent = None;
-            }
-            if id == "m0" && minion.pillar(Map::new()).await.ok()?.field("from_python").is_truthy()
-            {
-                self.pillars.fetch_add(1, SeqCst);
-            }
-            let Ok(frame) = timeout(MOMENT * 10, jobs.socket.receive()).await else { continue };
-            let mut job = jobs.open(&frame.ok()?).expect("a job that is new");
-            if probe::is_one(&job) {
-                let arguments = job.take("arg");
-                job.set("fun_args", arguments);
-                minion.request("_return", job).await.ok()?;
-                continue;
-            }
-            if job.text("user") == Some(ROLLOUT_USER) {
-                minion.request("_return", self.take_turn(id, job)?).await.ok()?;
-                continue;
-            }
-            let jid = job.text("jid")?;
-            if !lock(&self.delivered).insert((jid.into(), id.into())) {
-                self.delivered_twice.fetch_add(1, SeqCst);
-            }
-            *unsent =
-                Some(map! { "jid" => jid, "fun" => "test.echo", "return" => result(jid, id) });
-        }
-        None
-    }
-
-    /// Answers as the minion extension does.
-    fn take_turn(&self, id: &str, mut job: Map) -> Option<Map> {
-        let token = job.field("arg").as_list()?.first()?.field("token").as_str().map(str::to_owned);
-        let mut turns = lock(&self.turns);
-        let outcome = match token {
-            Some(token) => {
-                turns.insert((id.into(), token));
-                "healthy"
-            }
-            None if turns.iter().any(|(member, _)| member == id) => "current",
-            None => "owed",
-        };
-        job.set("return", map! { "outcome" => outcome, "revision" => "1", "reason" => "" });
-        Some(job)
-    }
-}
-
-fn number_from_env(variable: &str, usual: u64) -> u64 {
-    std::env::var(variable).map_or(usual, |text| text.parse().unwrap())
 }
 
 /// Starts a rollout of a job to every minion, which runs beside the faults.

@@ -4,6 +4,7 @@
 
 mod batches;
 mod chaos;
+mod cluster;
 mod commands;
 mod confinement;
 mod control;
@@ -16,6 +17,7 @@ mod git;
 mod hostile;
 mod identity;
 mod impact;
+mod ledger;
 mod lifecycle;
 mod live;
 mod logins;

@@ -3,9 +3,11 @@
 
 #![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod cluster;
 mod dice;
 mod git;
 mod gpg;
+mod hosts;
 mod master;
 mod peers;
 mod postgres;
@@ -18,9 +20,11 @@ mod systemd;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+pub use cluster::{Cluster, from_manual};
 pub use dice::Dice;
 pub use git::Repository;
 pub use gpg::Keyring;
+pub use hosts::Hosts;
 pub use master::Master;
 pub use peers::{Events, FakeMinion, block_on, identity, send_alone, send_over_slow_link};
 pub use postgres::Postgres;

@@ -37,6 +37,14 @@ pub(crate) fn is_open_to_minions(tag: &str) -> bool {
 
 pub(crate) fn relay(context: &mut Context<'_>, caller: &Caller, mut load: Map) -> Result<Value> {
     load.take("sig");
+    if context.is_in_cluster() {
+        // A start event holds the time at which it was sent to that one master.
+        let start_tag = format!("salt/minion/{}/start", caller.id);
+        let is_start =
+            load.text("tag").is_some_and(|tag| tag == "minion_start" || tag == start_tag);
+        let keys: &[&str] = if is_start { &["tag"] } else { &["tag", "data", "pretag", "events"] };
+        context.mark_as_sent_to_each(&caller.id, &(&load.pick(keys)).into(), is_start);
+    }
     let Value::List(batch) = load.take("events") else {
         if load.text("tag") == Some("_salt_error") {
             let message = load.field("data").field("message").as_str().unwrap_or_default();

@@ -5,6 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::Result;
+use saltern_common::ipc::Copies;
 use saltern_common::ipc::{Effect, Publication};
 use saltern_common::target::{self, ParseOptions, Target};
 use saltern_common::{Jid, Map, MinionId, Series, Value, duration, map, msgpack, python, topic};
@@ -169,7 +170,9 @@ fn store_and_announce(
 ) -> Result<()> {
     // Stock `salt` reads the stored job as soon as it has the reply.
     let keep_returns = !load.field("kwargs").field("nocache").is_truthy();
-    context.jobs().save_job(jid, load, minions, keep_returns)?;
+    let jobs = context.jobs();
+    jobs.save_job(jid, load, minions, keep_returns)?;
+    context.share(Copies::None, || jobs.job_files(jid))?;
 
     let plugins = &context.config.plugins;
     if plugins.master_job_cache.is_some() || plugins.ext_job_cache.is_some() {

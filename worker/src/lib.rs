@@ -40,6 +40,7 @@ mod rollout_review;
 mod runners;
 mod services;
 mod session;
+mod sharing;
 mod sign_in;
 mod syntax_review;
 mod thread_group;

@@ -40,9 +40,11 @@ fn own(context: &Context<'_>, caller: &Caller) -> Map {
     if is_kept(context) { stored(context, &caller.id) } else { Map::new() }
 }
 
-fn save(context: &Context<'_>, caller: &Caller, mine: &Map) -> Result<Value> {
+fn save(context: &mut Context<'_>, caller: &Caller, mine: &Map) -> Result<Value> {
     if is_kept(context) {
-        context.minion_data().save_mine(&caller.id, mine)?;
+        let store = context.minion_data();
+        let paths = || vec![store.path(Kind::Mine, &caller.id)];
+        context.sharing_changes(paths, |_| store.save_mine(&caller.id, mine))?;
     }
     Ok(true.into())
 }

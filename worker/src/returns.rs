@@ -3,6 +3,7 @@
 use anyhow::Result;
 use bytes::Bytes;
 use saltern_common::event::TRIMMED;
+use saltern_common::ipc::Copies;
 use saltern_common::ipc::{Effect, ROLLOUT_USER};
 use saltern_common::msgpack::PackedMap;
 use saltern_common::{Jid, Map, MinionId, Value, map, msgpack, probe};
@@ -40,6 +41,10 @@ pub(crate) fn store(
 
     // We know of no resources, so nobody is entitled to speak for one.
     load.take("resource_id");
+    if context.is_in_cluster() && matches!(job.text("jid"), Some(NO_JID | NOT_KEPT)) {
+        let same_in_each = load.pick(&["fun", "fun_args", "schedule", "pid", "return"]);
+        context.mark_as_sent_to_each(&caller.id, &same_in_each, false);
+    }
     if job.text("jid") == Some(NO_JID) {
         describe_own_job(context, caller, &mut load);
     }
@@ -132,21 +137,21 @@ pub(crate) fn announce_and_keep(
 }
 
 fn save(
-    context: &Context<'_>,
+    context: &mut Context<'_>,
     jid: &Jid,
     minion: &MinionId,
     load: &PackedMap,
 ) -> saltern_store::Result<()> {
     let jobs = context.jobs();
     if !jobs.has(jid)? {
-        let keep_returns = !load.field("nocache").is_truthy();
-        jobs.save_job(jid, &load.unpack(), std::slice::from_ref(minion), keep_returns)?;
+        jobs.save_stand_in(jid, &load.unpack(), minion)?;
+        context.share(Copies::None, || jobs.job_files(jid))?;
     }
     jobs.save_packed_return(jid, minion, load)?;
     if context.config.job_cache_store_endtime {
         jobs.save_end_time(jid, &context.stamp.strftime("%Y, %b %d %H:%M:%S.%6f").to_string())?;
     }
-    Ok(())
+    context.share(Copies::One, || jobs.return_files(jid, minion))
 }
 
 /// Takes the signature out of `load`, and returns whether the settings let the return be kept.

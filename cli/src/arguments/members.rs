@@ -107,7 +107,7 @@ fn presence_parser() -> impl TypedValueParser<Value = Presence> {
     PossibleValuesParser::new(Presence::ALL.map(Presence::name)).map(named)
 }
 
-fn parse_tag(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn parse_tag(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("it must be NAME=VALUE")?;
     Ok((name.into(), value.into()))
 }

@@ -1,5 +1,6 @@
 //! The command line. The doc comments of commands and flags are the help text and the man page.
 
+mod cluster;
 mod keys;
 mod members;
 mod rollouts;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use clap::{Args, Parser, Subcommand};
 use saltern_common::duration;
 
+pub(crate) use cluster::{ClusterCommand, TagWord};
 pub(crate) use keys::{ChosenKeys, KeyCommand, KeyListArgs};
 pub(crate) use members::{LeaveArgs, MemberCommand, MembersArgs, MinionCommand};
 pub(crate) use rollouts::{RolloutCommand, RolloutRunArgs};
@@ -73,6 +75,9 @@ pub(crate) enum Command {
         /// a nodegroup, and whose pillar would change
         #[arg(long)]
         dry_run: bool,
+        /// Reload every master of the cluster, each from its own files: all of them, or none
+        #[arg(long)]
+        cluster: bool,
     },
 
     /// Show the master's state, its last reload, and whether the files have changed since
@@ -103,6 +108,9 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Member(MemberCommand),
 
+    /// List the masters of a cluster, move its leadership, or announce that a master will be away
+    #[command(subcommand)]
+    Cluster(ClusterCommand),
     /// Reload the minions' own configuration
     #[command(subcommand)]
     Minion(MinionCommand),
@@ -304,6 +312,9 @@ pub(crate) struct DemoArgs {
     /// Leave the master running afterwards
     #[arg(long)]
     pub(crate) keep: bool,
+    /// Run three masters on etcd instead, and show a step-down and a leave
+    #[arg(long, conflicts_with = "keep")]
+    pub(crate) cluster: bool,
 }
 
 #[derive(Subcommand)]

@@ -4,20 +4,32 @@ use std::path::Path;
 
 use anyhow::Result;
 use saltern_client::control::Control;
-use saltern_protocol::{Command, RemoteStatus, Remotes};
+use saltern_protocol::{ClusterRemotes, Command, RemoteStatus};
 
 use crate::output::{BAD, NAME, Output, paint};
 
 pub(super) fn update(dir: &Path, output: &Output) -> Result<bool> {
-    let answer: Remotes = Control::connect(dir)?.ask(&Command::GitUpdate {})?;
-    for remote in &answer.remotes {
+    let answer: serde_json::Value = Control::connect(dir)?.ask(&Command::GitUpdate {})?;
+    let ClusterRemotes { remotes, masters } = serde_json::from_value(answer.clone())?;
+    for remote in &remotes {
         output.line(describe(remote));
     }
-    if answer.remotes.is_empty() {
+    if remotes.is_empty() {
         output.line("No git remote is in use.");
     }
+    for master in &masters {
+        let name = paint(NAME, &master.name);
+        for remote in &master.remotes {
+            output.line(format!("on {name}: {}", describe(remote)));
+        }
+        if let Some(error) = &master.error {
+            output.line(format!("on {name}: {}", paint(BAD, error)));
+        }
+    }
     output.document(&answer);
-    Ok(answer.remotes.iter().all(|remote| remote.error.is_none() && remote.copy_error.is_none()))
+    let mut all = remotes.iter().chain(masters.iter().flat_map(|master| &master.remotes));
+    let have_answered = masters.iter().all(|master| master.error.is_none());
+    Ok(have_answered && all.all(|remote| remote.error.is_none() && remote.copy_error.is_none()))
 }
 
 pub(super) fn describe(remote: &RemoteStatus) -> String {

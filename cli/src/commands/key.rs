@@ -5,11 +5,13 @@ use std::io::{self, IsTerminal};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use saltern_client::control::Control;
 use saltern_client::{bus, control};
 use saltern_common::crypto::{self, PublicKey};
 use saltern_common::event::Event;
 use saltern_common::{MinionId, Series, glob};
 use saltern_protocol::ClientSettings;
+use saltern_protocol::{ClusterMembers, Command};
 use saltern_store::KeyState::{self, Accepted, Denied, Pending, Rejected};
 use saltern_store::KeyStore;
 use saltern_store::key_change::{self, Action, Change};
@@ -63,6 +65,9 @@ pub(super) fn run(dir: &Path, command: &KeyCommand, output: &Output) -> Result<b
     match command {
         KeyCommand::List(args) => list(&settings, args, output)?,
         KeyCommand::Accept { chosen, include_rejected } => {
+            if let Some(cause) = etcd_error(dir) {
+                bail!("accepting a key needs agreement, and etcd is away ({cause})");
+            }
             let states: &[_] = if *include_rejected { &[Pending, Rejected] } else { &[Pending] };
             change(&settings, Operation::Accept, chosen, states, output)?;
         }
@@ -74,7 +79,19 @@ pub(super) fn run(dir: &Path, command: &KeyCommand, output: &Output) -> Result<b
             change(&settings, Operation::Delete, chosen, &KeyState::ALL, output)?;
         }
     }
+    if matches!(command, KeyCommand::Reject { .. } | KeyCommand::Delete { .. })
+        && etcd_error(dir).is_some()
+    {
+        output.note_warning("etcd is away, so this counts on this master alone until it is back");
+    }
     Ok(true)
+}
+
+/// Says why the running master of a cluster cannot pass a change on, if it cannot.
+fn etcd_error(dir: &Path) -> Option<String> {
+    let members: ClusterMembers =
+        Control::connect(dir).ok()?.ask(&Command::ClusterMembers {}).ok()?;
+    members.etcd_error
 }
 
 fn list(settings: &ClientSettings, args: &KeyListArgs, output: &Output) -> Result<()> {

@@ -1,14 +1,17 @@
 //! `saltern members` and `saltern member`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use jiff::Timestamp;
 use saltern_client::block_on;
 use saltern_client::bus::EventReader;
 use saltern_client::control::{self, Control};
 use saltern_protocol::{Command, LeaveVerdict, MemberList, MemberStatus, Presence};
+use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
 use crate::arguments::{MemberCommand, MembersArgs};
@@ -97,63 +100,92 @@ fn update(dir: &Path, command: &Command, output: &Output) -> Result<bool> {
     Ok(true)
 }
 
-/// Repeats `command` until the leave is allowed or `max_wait` is over. The waiting is done here
-/// and not in the master, so that an interrupted command cannot start a leave later.
-fn ask_for_leave(
-    dir: &Path,
-    command: &Command,
-    max_wait: Duration,
-    output: &Output,
-) -> Result<bool> {
-    let began = Instant::now();
-    let mut control = Control::connect(dir)?;
-    let mut shown_reason = String::new();
-    let mut verdict: LeaveVerdict = control.ask(command)?;
-    while !verdict.allowed && began.elapsed() < max_wait {
-        if verdict.reason != shown_reason {
-            output.note(paint(DIM, format!("waiting: {}", verdict.reason)));
-            shown_reason = verdict.reason;
-        }
-        sleep(RETRY_INTERVAL);
-        verdict = control.ask(command)?;
-    }
-
-    let is_on_leave = verdict.allowed && matches!(command, Command::MemberLeave { .. });
-    if is_on_leave {
+fn ask_for_leave(dir: &Path, command: &Command, wait: Duration, output: &Output) -> Result<bool> {
+    let objection = |verdict: &LeaveVerdict| (!verdict.allowed).then(|| verdict.reason.clone());
+    let verdict = ask_until_allowed(dir, command, wait, objection, output)?;
+    if verdict.allowed && matches!(command, Command::MemberLeave { .. }) {
         output.line(describe(&verdict.member, 0));
     } else {
-        let answer = if verdict.allowed { paint(GOOD, "yes") } else { paint(BAD, "no") };
-        output.line(format!("{answer}: {}", plain(&verdict.reason)));
+        print_verdict(verdict.allowed, &verdict.reason, output);
     }
     output.document(&verdict);
     Ok(verdict.allowed)
 }
 
-fn describe(member: &MemberStatus, id_width: usize) -> String {
-    let mut details = Vec::new();
-    if let Some(since) = member.since {
-        details.push(format!("since {since:.0}"));
+/// Repeats `command` until there is no objection or `max_wait` is over. The waiting is done here
+/// and not in the master, so that an interrupted command cannot start a leave later.
+pub(super) fn ask_until_allowed<Verdict: DeserializeOwned>(
+    dir: &Path,
+    command: &Command,
+    max_wait: Duration,
+    objection: impl Fn(&Verdict) -> Option<String>,
+    output: &Output,
+) -> Result<Verdict> {
+    let began = Instant::now();
+    let mut control = Control::connect(dir)?;
+    let mut shown_reason = String::new();
+    let mut verdict = control.ask(command)?;
+    while let Some(reason) = objection(&verdict)
+        && began.elapsed() < max_wait
+    {
+        if reason != shown_reason {
+            output.note(paint(DIM, format!("waiting: {reason}")));
+            shown_reason = reason;
+        }
+        sleep(RETRY_INTERVAL);
+        verdict = control.ask(command)?;
     }
-    if member.status.is_present() && !member.connected {
-        details.push("not connected just now".into());
-    }
-    if let Some(back) = member.expected_back {
-        details.push(format!("due back {back:.0}"));
-    }
-    if let Some(reason) = &member.reason {
-        details.push(format!("({reason})"));
-    }
-    for (name, value) in &member.tags {
-        details.push(format!("{name}={value}"));
-    }
+    Ok(verdict)
+}
 
-    let style = match member.status {
-        Presence::Alive => GOOD,
-        Presence::Leaving | Presence::Offline => NOTABLE,
-        Presence::Failed => BAD,
-        Presence::Left | Presence::None => DIM,
+pub(super) fn print_verdict(is_allowed: bool, reason: &str, output: &Output) {
+    let answer = if is_allowed { paint(GOOD, "yes") } else { paint(BAD, "no") };
+    output.line(format!("{answer}: {}", plain(reason)));
+}
+
+fn describe(member: &MemberStatus, id_width: usize) -> String {
+    let MemberStatus { id, status, since, expected_back, reason, tags, connected } = member;
+    let is_awaited = status.is_present() && !connected;
+    let notes = Vec::from_iter(is_awaited.then(|| "not connected just now".to_owned()));
+    let row = Row {
+        name: id.as_str(),
+        status: *status,
+        since: *since,
+        notes,
+        expected_back: *expected_back,
+        reason,
+        tags,
     };
-    let id = paint(NAME, format!("{:id_width$}", member.id.as_str()));
-    let status = paint(style, format!("{:7}", member.status.name()));
-    format!("{id}  {status}  {}", plain(details.join("  ")))
+    row.line(id_width)
+}
+
+/// What a minion and a master have alike in a list.
+pub(super) struct Row<'a> {
+    pub(super) name: &'a str,
+    pub(super) status: Presence,
+    pub(super) since: Option<Timestamp>,
+    pub(super) notes: Vec<String>,
+    pub(super) expected_back: Option<Timestamp>,
+    pub(super) reason: &'a Option<String>,
+    pub(super) tags: &'a BTreeMap<String, String>,
+}
+
+impl Row<'_> {
+    pub(super) fn line(self, name_width: usize) -> String {
+        let mut details = Vec::new();
+        details.extend(self.since.map(|since| format!("since {since:.0}")));
+        details.extend(self.notes);
+        details.extend(self.expected_back.map(|back| format!("due back {back:.0}")));
+        details.extend(self.reason.as_ref().map(|reason| format!("({reason})")));
+        details.extend(self.tags.iter().map(|(name, value)| format!("{name}={value}")));
+        let style = match self.status {
+            Presence::Alive => GOOD,
+            Presence::Leaving | Presence::Offline => NOTABLE,
+            Presence::Failed => BAD,
+            Presence::Left | Presence::None => DIM,
+        };
+        let name = paint(NAME, format!("{:name_width$}", self.name));
+        let status = paint(style, format!("{:7}", self.status.name()));
+        format!("{name}  {status}  {}", plain(details.join("  ")))
+    }
 }

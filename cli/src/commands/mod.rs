@@ -5,6 +5,7 @@
 //! `dir` is always the configuration directory.
 
 mod check;
+mod cluster;
 mod config;
 mod demo;
 mod events;
@@ -47,7 +48,8 @@ pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
         Command::Impact { master_pid } => saltern_worker::assess_impact(master_pid).map(|()| true),
         Command::Git(GitCommand::Update) => git::update(dir, output),
         Command::Check => Ok(check::run(dir, output)),
-        Command::Reload { dry_run } => {
+        Command::Reload { dry_run, cluster: true } => reload::run_on_all(dir, dry_run, output),
+        Command::Reload { dry_run, cluster: false } => {
             reload::run(dir, &protocol::Command::Reload { dry_run }, output)
         }
         Command::Status => status::run(dir, output),
@@ -60,6 +62,7 @@ pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
         Command::Run(args) => run::run(dir, &args, output),
         Command::Members(args) => members::list(dir, &args, output),
         Command::Member(action) => members::manage(dir, action, output),
+        Command::Cluster(action) => cluster::run(dir, action, output),
         Command::Rollout(action) => rollout::run(dir, action, output),
         Command::Upgrade => upgrade::run(dir, output),
         Command::StandTrial => saltern_master::upgrade::stand_trial().map(|()| true),

@@ -11,7 +11,9 @@ use anyhow::Result;
 use indicatif::ProgressBar;
 use saltern_client::control::Control;
 use saltern_common::impact::Impact;
+use saltern_config::Problem;
 use saltern_config::diff::Change;
+use saltern_protocol::ClusterReload;
 use saltern_protocol::{Command, Outcome, Progress, ReloadReport, Status};
 
 use crate::output::{BAD, GOOD, NAME, NOTABLE, Output, one_line, paint, short_list};
@@ -33,6 +35,25 @@ pub(super) fn run(dir: &Path, command: &Command, output: &Output) -> Result<bool
     print(&report, output);
     output.document(&report);
     Ok(report.result != Outcome::Rejected)
+}
+
+/// Reloads every master of the cluster, and prints the report of each.
+pub(super) fn run_on_all(dir: &Path, dry_run: bool, output: &Output) -> Result<bool> {
+    let mut control = Control::connect(dir)?;
+    control.set_timeout(DRY_RUN_TIMEOUT)?;
+    let reload: ClusterReload = control.ask(&Command::ClusterReload { dry_run })?;
+    for master in &reload.masters {
+        output.line(paint(NAME, &master.name));
+        print(&master.report, output);
+    }
+    let is_of_one = |warning: &&Problem| {
+        reload.masters.iter().any(|master| master.report.warnings.contains(warning))
+    };
+    for warning in reload.report.warnings.iter().filter(|warning| !is_of_one(warning)) {
+        output.problems(&[], std::slice::from_ref(warning));
+    }
+    output.document(&reload);
+    Ok(reload.report.result != Outcome::Rejected)
 }
 
 /// Shows how far a dry run has got while `wait` lasts: as a bar on a terminal, and otherwise as a
@@ -70,6 +91,7 @@ pub(super) fn print(report: &ReloadReport, output: &Output) {
     let consequence = match report.result {
         Outcome::Applied => format!("generation {generation}"),
         Outcome::Unchanged => format!("still generation {generation}"),
+        Outcome::Rejected if generation == 0 => "no answer".into(),
         Outcome::Rejected => format!("generation {generation} serves on"),
         Outcome::Valid if report.changes.is_empty() => {
             format!("a reload would leave generation {generation} as it is")

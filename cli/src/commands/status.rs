@@ -6,15 +6,20 @@ use std::path::Path;
 use anyhow::Result;
 use jiff::Timestamp;
 use saltern_client::control::Control;
+use saltern_protocol::ClusterStatus;
 use saltern_protocol::{Command, Progress, PythonStatus, ReturnerStatus, ServiceStatus, Status};
 
 use super::{git, reload, workers};
+use crate::output::short_list;
 use crate::output::{BAD, NAME, NOTABLE, Output, paint, plain};
 
 pub(super) fn run(dir: &Path, output: &Output) -> Result<bool> {
     let status: Status = Control::connect(dir)?.ask(&Command::Status {})?;
     row(output, "master", format!("process {}, saltern {}", status.pid, status.release));
     print_configuration(&status, output);
+    if let Some(cluster) = &status.cluster {
+        print_cluster(cluster, output);
+    }
     print_load(&status, output);
     print_faults(&status, output);
     for remote in &status.remotes {
@@ -63,6 +68,38 @@ fn print_configuration(status: &Status, output: &Output) {
         "match what runs".into()
     };
     row(output, "files", files);
+}
+
+fn print_cluster(cluster: &ClusterStatus, output: &Output) {
+    let leader = match &cluster.leader {
+        Some(leader) if *leader == cluster.name => "which leads".into(),
+        Some(leader) => format!("led by {}", plain(leader)),
+        None => paint(BAD, "with no leader"),
+    };
+    let linked =
+        if cluster.linked.is_empty() { "no other".into() } else { short_list(&cluster.linked) };
+    row(
+        output,
+        "cluster",
+        format!("this is {}, {leader}; linked with {linked}", plain(&cluster.name)),
+    );
+    if let Some(error) = &cluster.etcd_error {
+        row(
+            output,
+            "",
+            paint(BAD, format!("etcd is away, so what needs agreement is refused: {error}")),
+        );
+    }
+    if !cluster.catching_up.is_empty() {
+        row(
+            output,
+            "",
+            paint(NOTABLE, format!("catching up with {}", cluster.catching_up.join(", "))),
+        );
+    }
+    for problem in &cluster.problems {
+        row(output, "", paint(BAD, problem));
+    }
 }
 
 fn print_load(status: &Status, output: &Output) {

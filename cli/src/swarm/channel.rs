@@ -26,7 +26,7 @@ pub(super) struct Channel<'a> {
 
 impl<'a> Channel<'a> {
     pub(super) async fn connect(minion: &'a SimulatedMinion) -> Result<Self> {
-        let client = Minion::connect(minion.address, &minion.id, &minion.identity).await?;
+        let client = Minion::connect(minion.address(), &minion.id, &minion.identity).await?;
         Ok(Self { minion, client })
     }
 
@@ -62,6 +62,7 @@ impl<'a> Channel<'a> {
     ) -> Result<Option<Value>> {
         let load = self.client.load(command, fields)?;
         let answer = match self.minion.profile {
+            _ if self.minion.roams => self.send_to_any(&load, patience).await?,
             Profile::Small => Some(self.client.send(&load).await?),
             Profile::Real => self.send_with_retries(&load, patience).await?,
         };
@@ -72,6 +73,23 @@ impl<'a> Channel<'a> {
         Ok(answer)
     }
 
+    pub(super) async fn reconnect(&mut self) -> Result<()> {
+        self.client.socket = self.minion.move_on(None, SocketType::Req).await?;
+        Ok(())
+    }
+
+    /// A request that a master leaves unanswered as it stops is sent again to another.
+    async fn send_to_any(&mut self, load: &Map, patience: Duration) -> Result<Option<Value>> {
+        for _ in 0..TRIES {
+            if let Ok(Ok(answer)) = timeout(patience, self.client.send(load)).await {
+                return Ok(Some(answer));
+            }
+            self.minion.tally.timeouts.increment();
+            self.reconnect().await?;
+        }
+        Ok(None)
+    }
+
     /// Like a stock minion, this hangs up at each timeout, and tries again on a new connection.
     async fn send_with_retries(&mut self, load: &Map, patience: Duration) -> Result<Option<Value>> {
         for _ in 0..TRIES {
@@ -79,7 +97,7 @@ impl<'a> Channel<'a> {
                 return answer.map(Some);
             }
             self.minion.tally.timeouts.increment();
-            self.client.socket = Socket::connect(self.minion.address, SocketType::Req).await?;
+            self.client.socket = Socket::connect(self.minion.address(), SocketType::Req).await?;
         }
         Ok(None)
     }

@@ -29,7 +29,7 @@ impl Connected<'_> {
             "pillar.items" => Some(self.refresh_pillar().await?),
             "saltutil.refresh_pillar" => self.refresh_pillar().await.map(|_| Some(true.into()))?,
             "saltutil.find_job" => Some(Map::new().into()),
-            _ if self.minion.profile == Profile::Real => {
+            _ if self.minion.profile == Profile::Real || self.minion.roams => {
                 Box::pin(self.execute_real(function, first.unwrap_or(&Value::Nil))).await?
             }
             _ => None,

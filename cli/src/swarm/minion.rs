@@ -1,5 +1,6 @@
 //! One simulated minion.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -8,8 +9,11 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
+use anyhow::bail;
 use saltern_client::minion::{Identity, SignIn, Subscription};
+use saltern_client::socket::Socket;
 use saltern_common::target::{MinionView, Nodegroups, ParseOptions, Target};
+use saltern_common::zmtp::{self, SocketType};
 use saltern_common::{Map, Value, map, probe, python};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -21,6 +25,10 @@ use super::highstate::FileCache;
 use super::tally::{EDITION_GROUP, Tally};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// The manual gives a stock minion behind a load balancer this interval too.
+const MOVE_INTERVAL: Duration = Duration::from_millis(200);
+const MOVE_TRIES: u32 = 50;
+const REMEMBERED_JIDS: usize = 1000;
 /// A pillar costs RSA on both sides, so only one request in this many asks for it.
 const REQUESTS_PER_PILLAR: u32 = 16;
 /// A minion that has this many jobs to do stops reading more.
@@ -29,7 +37,11 @@ const MAX_WAITING_JOBS: usize = 1000;
 pub(super) struct SimulatedMinion {
     pub(super) id: String,
     pub(super) number: u32,
-    pub(super) address: SocketAddr,
+    pub(super) masters: Arc<[SocketAddr]>,
+    /// How often the minion has gone on to the next of `masters`.
+    pub(super) moves: Cell<usize>,
+    /// Whether a connection that closes is opened again, and counts as no failure.
+    pub(super) roams: bool,
     pub(super) identity: Arc<Identity>,
     /// The pause between the minion's own requests. Without it, the minion only answers jobs.
     pub(super) request_pause: Option<Duration>,
@@ -44,6 +56,7 @@ pub(super) struct Connected<'a> {
     pub(super) grains: Value,
     pub(super) pillar: Value,
     pub(super) files: FileCache,
+    recent_jids: VecDeque<Value>,
 }
 
 impl SimulatedMinion {
@@ -81,15 +94,37 @@ impl SimulatedMinion {
             tokio::select! {
                 biased;
                 () = stop.cancelled() => break,
-                frame = jobs.socket.receive() => {
-                    connected.handle_jobs(&mut jobs, frame?.into()).await?;
-                }
+                frame = jobs.socket.receive() => match frame {
+                    Err(_) if self.roams => connected.subscribe_elsewhere(&mut jobs).await?,
+                    frame => connected.handle_jobs(&mut jobs, frame?.into()).await?,
+                },
                 // Salt 3008 pings an idle connection, and hangs up unless this reading answers.
-                unasked = connected.channel.client.socket.receive() => drop(unasked?),
+                unasked = connected.channel.client.socket.receive() => match unasked {
+                    Err(_) if self.roams => connected.channel.reconnect().await?,
+                    unasked => drop(unasked?),
+                },
                 () = self.next_request_is_due() => connected.make_request(round).await?,
             }
         }
         Ok(())
+    }
+
+    pub(super) fn address(&self) -> SocketAddr {
+        self.masters[(self.number as usize + self.moves.get()) % self.masters.len()]
+    }
+
+    /// Connects to the next master that answers, on `port` if that is not its request port.
+    pub(super) async fn move_on(&self, port: Option<u16>, kind: SocketType) -> Result<Socket> {
+        for _ in 0..MOVE_TRIES {
+            sleep(MOVE_INTERVAL).await;
+            self.moves.update(|moves| moves + 1);
+            let mut address = self.address();
+            address.set_port(port.unwrap_or(address.port()));
+            if let Ok(socket) = Socket::connect(address, kind).await {
+                return Ok(socket);
+            }
+        }
+        bail!("no master answers")
     }
 
     async fn connect(&self) -> Result<Connected<'_>> {
@@ -99,6 +134,7 @@ impl SimulatedMinion {
             grains: self.profile.grains(&self.id, self.number).into(),
             pillar: Value::Nil,
             files: FileCache::default(),
+            recent_jids: VecDeque::new(),
         })
     }
 
@@ -111,6 +147,12 @@ impl SimulatedMinion {
 }
 
 impl Connected<'_> {
+    async fn subscribe_elsewhere(&self, jobs: &mut Subscription) -> Result<()> {
+        let port = self.channel.client.session()?.publish_port;
+        jobs.socket = self.minion.move_on(Some(port), SocketType::Sub).await?;
+        jobs.socket.send(&zmtp::subscribe(b"")).await
+    }
+
     async fn make_request(&mut self, round: u32) -> Result<()> {
         if round.is_multiple_of(REQUESTS_PER_PILLAR) {
             self.refresh_pillar().await.map(drop)
@@ -133,6 +175,8 @@ impl Connected<'_> {
     /// Runs this job, and those that come meanwhile. Reading on also answers the master's pings.
     async fn handle_jobs(&mut self, jobs: &mut Subscription, first: Vec<u8>) -> Result<()> {
         let mut frames = VecDeque::from([first]);
+        let roams = self.minion.roams;
+        let mut is_open = true;
         while let Some(frame) = frames.pop_front() {
             let job = self.open_job(jobs, &frame).await?;
             let mut running = pin!(self.run_job(&job));
@@ -140,8 +184,11 @@ impl Connected<'_> {
                 tokio::select! {
                     biased;
                     result = &mut running => break result?,
-                    frame = jobs.socket.receive(), if frames.len() < MAX_WAITING_JOBS => {
-                        frames.push_back(frame?.into());
+                    frame = jobs.socket.receive(), if is_open && frames.len() < MAX_WAITING_JOBS => {
+                        is_open = frame.is_ok() || !roams;
+                        if is_open {
+                            frames.push_back(frame?.into());
+                        }
                     }
                 }
             }
@@ -160,6 +207,9 @@ impl Connected<'_> {
         if is_counted {
             tally.jobs.increment();
         }
+        if self.minion.roams && !self.is_new(job) {
+            tally.jobs_repeated.increment();
+        }
         let result = self.execute(job.text("fun").unwrap_or_default(), job.field("arg")).await?;
         let is_acknowledged = self.channel.send_return(return_fields(job, result)).await?;
         if is_counted {
@@ -167,6 +217,14 @@ impl Connected<'_> {
             count.increment();
         }
         Ok(())
+    }
+
+    fn is_new(&mut self, job: &Map) -> bool {
+        let jid = job.field("jid");
+        let is_new = !self.recent_jids.contains(jid);
+        self.recent_jids.truncate(REMEMBERED_JIDS);
+        self.recent_jids.push_front(jid.clone());
+        is_new
     }
 
     async fn open_job(&mut self, jobs: &mut Subscription, frame: &[u8]) -> Result<Map> {

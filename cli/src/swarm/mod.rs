@@ -9,24 +9,24 @@ mod minion;
 mod profile;
 mod tally;
 
+use std::cell::Cell;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use background::Background;
+pub use jobs::{JobCounts, JobTraffic};
+use minion::SimulatedMinion;
+pub use profile::Profile;
 use saltern_client::minion::Identity;
 use saltern_common::crypto::PrivateKey;
 use saltern_protocol::ClientSettings;
 use saltern_store::disk::{self, Draft, PRIVATE_FILE};
-use tokio::task::JoinSet;
-
-use background::Background;
-use minion::SimulatedMinion;
-
-pub use jobs::{JobCounts, JobTraffic};
-pub use profile::Profile;
 pub use tally::{Count, EDITION_GROUP, Tally};
+use tokio::task::JoinSet;
 
 /// The size and behaviour of a swarm.
 pub struct Plan {
@@ -49,11 +49,36 @@ impl Swarm {
     }
 
     pub fn start_as(profile: Profile, settings: &ClientSettings, plan: Plan) -> Result<Self> {
-        let address = settings.request_address;
-        ensure!(
-            address.ip().is_loopback(),
-            "a swarm runs only against a master on loopback, and this one is on {address}"
-        );
+        Self::spawn(profile, settings, vec![settings.request_address], false, plan)
+    }
+
+    /// Starts minions that are spread over the request ports of a cluster, or use its one address.
+    /// Like stock minions, they keep their session and their count of serials when a connection
+    /// closes, and go on at the next address.
+    #[doc(hidden)]
+    pub fn start_roaming(
+        settings: &ClientSettings,
+        masters: Vec<SocketAddr>,
+        plan: Plan,
+    ) -> Result<Self> {
+        Self::spawn(Profile::Small, settings, masters, true, plan)
+    }
+
+    fn spawn(
+        profile: Profile,
+        settings: &ClientSettings,
+        masters: Vec<SocketAddr>,
+        roams: bool,
+        plan: Plan,
+    ) -> Result<Self> {
+        ensure!(!masters.is_empty(), "a swarm needs a master");
+        for address in &masters {
+            ensure!(
+                address.ip().is_loopback(),
+                "a swarm runs only against a master on loopback, and this one is on {address}"
+            );
+        }
+        let masters: Arc<[SocketAddr]> = masters.into();
         let identity = load_or_create_identity(&settings.cachedir)?;
         let tally = Arc::<Tally>::default();
 
@@ -64,7 +89,9 @@ impl Swarm {
                 let minion = SimulatedMinion {
                     id: format!("{}{number}", plan.prefix),
                     number,
-                    address,
+                    masters: Arc::clone(&masters),
+                    moves: Cell::new(0),
+                    roams,
                     identity: Arc::clone(&identity),
                     request_pause: plan.busy,
                     profile,

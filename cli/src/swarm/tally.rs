@@ -16,6 +16,8 @@ pub struct Tally {
     pub sign_ins: Count,
     pub requests: Count,
     pub jobs: Count,
+    /// The jobs that reached a minion of a cluster a second time.
+    pub jobs_repeated: Count,
     pub returns: Count,
     /// The tries that went unanswered for as long as a stock minion waits.
     pub timeouts: Count,

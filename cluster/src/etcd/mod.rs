@@ -69,7 +69,8 @@ pub(crate) struct Watch {
 
 impl Etcd {
     pub fn new(settings: &EtcdSettings, runtime: Handle) -> Self {
-        let state = State { settings: settings.clone(), member: Member::new(settings, 0, &runtime) };
+        let state =
+            State { settings: settings.clone(), member: Member::new(settings, 0, &runtime) };
         Self { runtime, state: Arc::new(Mutex::new(state)) }
     }
 

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use openssl::ssl::{Ssl, SslContext, SslMethod, SslVerifyMode, SslVersion};
 use tokio::net::TcpStream;
 use tokio_openssl::SslStream;
@@ -21,8 +21,7 @@ impl Tls {
         context.set_min_proto_version(Some(SslVersion::TLS1_3))?;
         context.set_ciphersuites("TLS_AES_128_GCM_SHA256")?;
         context.set_num_tickets(0)?;
-        // No authority is trusted, so a peer that shows a certificate in place of the key fails.
-        context.set_verify(SslVerifyMode::PEER);
+
         context.set_psk_client_callback(move |_, _, name, secret| {
             name[..KEY_NAME.len()].copy_from_slice(KEY_NAME);
             secret[..key.len()].copy_from_slice(&key);
@@ -36,19 +35,27 @@ impl Tls {
     }
 
     pub(super) async fn connect(&self, stream: TcpStream) -> Result<Stream> {
-        let mut stream = self.wrap(stream)?;
-        Pin::new(&mut stream).connect().await.ok().context(REFUSED)?;
+        let mut ssl = Ssl::new(&self.0)?;
+        // No authority is trusted, so a peer that shows a certificate in place of the key fails.
+        ssl.set_verify(SslVerifyMode::PEER);
+        let mut stream = wrap(ssl, stream)?;
+        Pin::new(&mut stream).connect().await.map_err(explain)?;
         Ok(stream)
     }
 
+    /// This side has no certificate, so only a caller that has the key gets through.
     pub(super) async fn accept(&self, stream: TcpStream) -> Result<Stream> {
-        let mut stream = self.wrap(stream)?;
-        Pin::new(&mut stream).accept().await.ok().context(REFUSED)?;
+        let mut stream = wrap(Ssl::new(&self.0)?, stream)?;
+        Pin::new(&mut stream).accept().await.map_err(explain)?;
         Ok(stream)
     }
+}
 
-    fn wrap(&self, stream: TcpStream) -> Result<Stream> {
-        stream.set_nodelay(true)?;
-        Ok(SslStream::new(Ssl::new(&self.0)?, stream)?)
-    }
+fn wrap(ssl: Ssl, stream: TcpStream) -> Result<Stream> {
+    stream.set_nodelay(true)?;
+    Ok(SslStream::new(ssl, stream)?)
+}
+
+fn explain(error: openssl::ssl::Error) -> anyhow::Error {
+    error.into_io_error().map_or_else(|_| anyhow!(REFUSED), Into::into)
 }

@@ -406,6 +406,27 @@ pub enum Effect {
     },
     /// The request was not handled, and is to wait in this lane instead.
     Redirect(Lane),
+    /// Copies these files of the cache to the other masters of a cluster.
+    Share {
+        paths: Vec<PathBuf>,
+        copies: Copies,
+    },
+    /// The effects that follow are dropped if another master has had the same request.
+    SentToEachMaster {
+        minion: MinionId,
+        digest: u64,
+        /// Whether the request is one of the minion's start events.
+        is_start: bool,
+    },
+}
+
+/// How many of the other masters that are reachable must have a file before its request is answered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Copies {
+    #[default]
+    None,
+    One,
+    All,
 }
 
 /// A job to send out, and the minions that it is for.

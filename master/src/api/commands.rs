@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::os::fd::OwnedFd;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -11,13 +12,17 @@ use saltern_common::impact::{Impact, ImpactQuery};
 use saltern_common::ipc::Notice;
 use saltern_config::diff::Change;
 use saltern_config::{AnnotatedSettings, Problem};
+use saltern_protocol::RemoteStatus;
 use saltern_protocol::{
     ClientSettings, Command, Generations, Progress, ReloadReport, Remotes, Workers,
 };
+use tokio::sync::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use super::cluster::{Prepared, needs_leader};
 use super::{Answer, Principal};
+use crate::cluster::Cluster;
 use crate::git::Fetcher;
 use crate::hub::HubHandle;
 use crate::members::{LeaveRequest, Members};
@@ -52,6 +57,10 @@ pub(crate) struct Handlers {
     pub(crate) threads: Threads,
     /// The progress of the latest dry run, for as long as that lasts.
     pub(crate) dry_run: RefCell<Weak<Cell<Progress>>>,
+    pub(crate) cluster: Option<Rc<Cluster>>,
+    /// This is held for as long as this master takes part in a reload of the whole cluster.
+    pub(crate) cluster_reload: Arc<Mutex<()>>,
+    pub(crate) prepared: RefCell<Option<Prepared>>,
 }
 
 /// Work that may block has threads by what it may hang on, so that one hang stops no other command.
@@ -78,6 +87,21 @@ impl Handlers {
         command: Command,
         connection: Option<OwnedFd>,
     ) -> Result<Answer> {
+        match (&self.cluster, &command) {
+            (Some(cluster), _) if needs_leader(&command) => {
+                self.run_on_leader(cluster, &command).await
+            }
+            (Some(cluster), Command::GitUpdate {}) => self.update_git_everywhere(cluster).await,
+            _ => self.run_here(principal, command, connection).await,
+        }
+    }
+
+    pub(super) async fn run_here(
+        &self,
+        principal: Principal,
+        command: Command,
+        connection: Option<OwnedFd>,
+    ) -> Result<Answer> {
         let Self { members, rollouts, .. } = self;
         match command {
             Command::Status {} => Ok(Answer::Status(self.status().await?.into())),
@@ -85,16 +109,19 @@ impl Handlers {
                 Ok(Answer::ClientSettings(ClientSettings::of(self.live.running().config())))
             }
             Command::WorkersRestart {} => self.restart_workers().await,
-            Command::GitUpdate {} => self.update_git().await,
+            Command::GitUpdate {} => {
+                Ok(Answer::Remotes(Remotes { remotes: self.fetch_remotes().await? }))
+            }
             Command::Upgrade {} => self.reloader.upgrade(connection).await.map(Answer::Upgrade),
             Command::Stop { notice } => Ok(self.stop(notice).await),
 
             Command::Reload { dry_run } => {
                 let kind = if dry_run { ReloadKind::DryRun } else { ReloadKind::Reload };
-                self.reload(kind, Trigger::Command, principal).await
+                Ok(Answer::Reload(self.reload(kind, Trigger::Command, principal).await?.into()))
             }
             Command::ConfigRollback { generation } => {
-                self.reload(ReloadKind::Rollback(generation), Trigger::Rollback, principal).await
+                let kind = ReloadKind::Rollback(generation);
+                Ok(Answer::Reload(self.reload(kind, Trigger::Rollback, principal).await?.into()))
             }
             Command::ConfigShow { all } => self.show_settings(all).await,
             Command::ConfigHistory {} => self.show_history().await,
@@ -103,11 +130,8 @@ impl Handlers {
                 members.list(&selection, &status).await.map(Answer::Members)
             }
             Command::MemberCanLeave { id } => self.ask_leave(&id, LeaveRequest::Check).await,
-            Command::MemberLeave { id, notice, force: false } => {
-                self.ask_leave(&id, LeaveRequest::IfAllowed(notice)).await
-            }
-            Command::MemberLeave { id, notice, force: true } => {
-                self.ask_leave(&id, LeaveRequest::Forced(notice)).await
+            Command::MemberLeave { id, notice, force } => {
+                self.ask_leave(&id, leave_request(notice, force)).await
             }
             Command::MemberReturn { id } => members.cancel_leave(&id).await.map(Answer::Member),
             Command::MemberTag { id, tags } => members.tag(&id, tags).await.map(Answer::Member),
@@ -129,22 +153,38 @@ impl Handlers {
                 rollouts.abort(&service).await.map(Answer::Rollout)
             }
             Command::RolloutRun { job } => rollouts.run_job(job).await.map(Answer::Rollout),
+
+            Command::ClusterMembers {} => self.list_masters().await,
+            Command::ClusterStepDown {} => self.cluster()?.step_down().await.map(Answer::StepDown),
+            Command::ClusterCanLeave { name } => {
+                self.ask_master_leave(name, LeaveRequest::Check).await
+            }
+            Command::ClusterLeave { name, notice, force } => {
+                self.ask_master_leave(name, leave_request(notice, force)).await
+            }
+            Command::ClusterReturn { name } => self.return_master(name).await,
+            Command::ClusterTag { name, tags } => self.tag_master(name, tags).await,
+            Command::ClusterReload { dry_run } => self.reload_all(dry_run, principal).await,
         }
     }
 
-    async fn reload(
+    pub(super) async fn user_name(&self, principal: Principal) -> Result<String> {
+        run_blocking(&self.threads.lookups, move || principal.name()).await
+    }
+
+    pub(super) async fn reload(
         &self,
         kind: ReloadKind,
         trigger: Trigger,
         principal: Principal,
-    ) -> Result<Answer> {
-        let user = run_blocking(&self.threads.lookups, move || principal.name()).await?;
+    ) -> Result<ReloadReport> {
+        let user = self.user_name(principal).await?;
         let Findings { mut report, rehearsed_settings } =
             self.reloader.reload(kind, trigger, user).await?;
         if let Some(settings) = rehearsed_settings {
             self.add_impact(&mut report, settings).await;
         }
-        Ok(Answer::Reload(report.into()))
+        Ok(report)
     }
 
     /// Says in the report of a dry run which minions the settings `after` would touch.
@@ -199,12 +239,12 @@ impl Handlers {
         Ok(Answer::Workers(Workers { workers: self.hub.status().await?.workers }))
     }
 
-    async fn update_git(&self) -> Result<Answer> {
+    pub(super) async fn fetch_remotes(&self) -> Result<Vec<RemoteStatus>> {
         let git = self.git.clone();
         let (sender, fetched) = oneshot::channel();
         let fetch = move || sender.send(git.fetch_all());
         thread::Builder::new().name("git".into()).spawn(fetch).map_err(CommandError::failed)?;
-        Ok(Answer::Remotes(Remotes { remotes: fetched.await.map_err(CommandError::failed)? }))
+        fetched.await.map_err(CommandError::failed)
     }
 
     async fn ask_leave(&self, id: &str, request: LeaveRequest) -> Result<Answer> {
@@ -213,10 +253,17 @@ impl Handlers {
     }
 
     async fn stop(&self, notice: Notice) -> Answer {
+        if let Some(cluster) = &self.cluster {
+            cluster.stop_notice.replace(notice.clone());
+        }
         // This fails only if the master has all but stopped already.
         let _ = self.hub.stop(notice).await;
         Answer::Stopping { pid: std::process::id() }
     }
+}
+
+fn leave_request(notice: Notice, force: bool) -> LeaveRequest {
+    if force { LeaveRequest::Forced(notice) } else { LeaveRequest::IfAllowed(notice) }
 }
 
 /// Runs work that may block on one of `threads`, and waits a limited time for it.

@@ -12,6 +12,7 @@ use saltern_protocol::{Outcome, WorkerState};
 use tokio::time::timeout;
 
 use super::commands::{Handlers, Result, run_blocking};
+use crate::cluster::Cluster;
 use crate::hub::HubStatus;
 use crate::metrics::Label;
 use crate::shared::CommandError;
@@ -59,6 +60,21 @@ impl Handlers {
         gauge("minions_connected", "Connections to the publish port", hub.minions_connected as i64);
         gauge("requests_in_flight", "Requests that workers hold", hub.requests_in_flight as i64);
         gauge("event_readers", "Readers of the event bus", hub.event_readers as i64);
+
+        if let Some(Cluster { peers, .. }) = self.cluster.as_deref() {
+            let has_etcd = peers.agreement.require_etcd().is_ok();
+            let is_leader = peers.agreement.term().is_some();
+            let linked = peers.linked.borrow().len() as i64;
+            gauge("cluster_etcd_up", "0 if this master cannot reach etcd", has_etcd.into());
+            gauge("cluster_leader", "1 if this master leads", is_leader.into());
+            gauge("cluster_masters_linked", "Other masters with a link to this one", linked);
+            let overflows = ConstCounter::new(peers.links.overflows());
+            registry.register(
+                "cluster_link_overflows",
+                "Backlogs dropped for their size",
+                overflows,
+            );
+        }
 
         let depth = Family::<Label, Gauge<u64, AtomicU64>>::default();
         for (lane, waiting) in &hub.queued {

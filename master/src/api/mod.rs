@@ -3,6 +3,7 @@
 //! A front finds out who is asking, and calls [`Api::call`]. It gets a typed [`Answer`] or a
 //! [`CommandError`], and only has to put that in its own words.
 
+mod cluster;
 mod commands;
 mod metrics;
 mod principal;
@@ -11,19 +12,23 @@ mod status;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
+pub(crate) use commands::{Handlers, Threads};
+pub(crate) use principal::Principal;
 use saltern_common::ipc::Generation;
 use saltern_config::AnnotatedSettings;
 use saltern_protocol::{
     ClientSettings, Command, Generations, LeaveVerdict, MemberList, MemberStatus, ReloadReport,
     Remotes, RolloutList, RolloutStatus, Status, UpgradeReport, Workers,
 };
+use saltern_protocol::{
+    ClusterMembers, ClusterReload, ClusterRemotes, MasterStatus, MasterVerdict, StepDown,
+};
 use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 
-pub(crate) use commands::{Handlers, Threads};
-pub(crate) use principal::Principal;
-
+use crate::format::cluster::messages::Request;
+use crate::peers::Responder;
 use crate::shared::{CommandError, UpgradeGate};
 
 /// A front waits while this many calls have yet to be started.
@@ -60,13 +65,22 @@ pub(crate) enum Answer {
         pid: u32,
     },
     ClientSettings(ClientSettings),
+    Masters(ClusterMembers),
+    Master(MasterStatus),
+    MasterLeave(MasterVerdict),
+    StepDown(StepDown),
+    ClusterReload(Box<ClusterReload>),
+    AllRemotes(ClusterRemotes),
+    /// The answer of the cluster's leader.
+    Forwarded(serde_json::Value),
 }
 
 impl Answer {
     /// Whether the answer may grow with the fleet.
     pub(crate) fn may_be_large(&self) -> bool {
         match self {
-            Self::Members(_) | Self::Rollout(_) | Self::Rollouts(_) => true,
+            Self::Members(_) | Self::Rollout(_) | Self::Rollouts(_) | Self::Forwarded(_) => true,
+            Self::ClusterReload(reload) => reload.report.impact.is_some(),
             Self::Reload(report) => report.impact.is_some(),
             _ => false,
         }
@@ -81,13 +95,19 @@ enum ApiCall {
         reply: oneshot::Sender<Result<Answer, CommandError>>,
     },
     Metrics(oneshot::Sender<Result<String, CommandError>>),
+    Health(oneshot::Sender<Result<(), CommandError>>),
 }
 
 impl Api {
     /// This must be called on the hub's thread.
-    pub(crate) fn start(handlers: Handlers, gate: UpgradeGate) -> Self {
+    pub(crate) fn start(
+        handlers: Handlers,
+        gate: UpgradeGate,
+        from_others: mpsc::Receiver<(Request, Responder)>,
+    ) -> Self {
         let (sender, mut calls) = mpsc::channel(MAX_WAITING_CALLS);
         let handlers = Rc::new(handlers);
+        spawn_local(cluster::serve(Rc::clone(&handlers), from_others));
         spawn_local(async move {
             while let Some(call) = calls.recv().await {
                 spawn_local(answer(Rc::clone(&handlers), call));
@@ -116,6 +136,11 @@ impl Api {
         self.send(ApiCall::Metrics).await
     }
 
+    /// Fails if a load balancer should send this master no new minion.
+    pub(crate) async fn health(&self) -> Result<(), CommandError> {
+        self.send(ApiCall::Health).await
+    }
+
     async fn send<T>(
         &self,
         call: impl FnOnce(oneshot::Sender<Result<T, CommandError>>) -> ApiCall,
@@ -130,12 +155,18 @@ async fn answer(handlers: Rc<Handlers>, call: ApiCall) {
     match call {
         ApiCall::Command { principal, command, connection, mut reply } => {
             // A dry run may keep the workers busy for long, and is of no use without its caller.
-            let is_dry_run = matches!(*command, Command::Reload { dry_run: true });
+            let is_dry_run = matches!(
+                *command,
+                Command::Reload { dry_run: true } | Command::ClusterReload { dry_run: true }
+            );
             let answer = tokio::select! {
                 answer = handlers.run(principal, *command, connection) => answer,
                 () = reply.closed(), if is_dry_run => return,
             };
             let _ = reply.send(answer);
+        }
+        ApiCall::Health(reply) => {
+            let _ = reply.send(handlers.health().await);
         }
         ApiCall::Metrics(reply) => {
             let _ = reply.send(handlers.render_metrics().await);

@@ -12,11 +12,13 @@ const NO_LOGIN: u32 = u32::MAX;
 pub(crate) enum Principal {
     /// A process on this machine, as the kernel names it.
     Local { uid: u32, pid: Option<i32> },
+    /// Another master of the cluster, which has authenticated its own user.
+    OtherMaster,
 }
 
 impl Principal {
     pub(crate) fn authorize(self) -> Result<(), CommandError> {
-        let Self::Local { uid, .. } = self;
+        let Self::Local { uid, .. } = self else { return Ok(()) };
         if uid == 0 || uid == geteuid().as_raw() {
             return Ok(());
         }
@@ -28,7 +30,7 @@ impl Principal {
     /// Returns the user, with the login behind it where the kernel knows one: `root (alice)` after
     /// sudo. This may block, because accounts can be kept on a server.
     pub(super) fn name(self) -> String {
-        let Self::Local { uid, pid } = self;
+        let Self::Local { uid, pid } = self else { return "another master".into() };
         match pid.and_then(login_of) {
             Some(login) if login != uid && login != NO_LOGIN => {
                 format!("{} ({})", user_name(uid), user_name(login))

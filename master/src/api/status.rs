@@ -1,11 +1,13 @@
 //! Gathers the answer to `status` from every part.
 
 use saltern_config::{Files, Loaded, Problem};
+use saltern_protocol::WorkerState;
 use saltern_protocol::{ReloadReport, Status};
 use saltern_store::KeyStore;
 
 use super::commands::{Handlers, Result, run_blocking};
 use crate::reload::needing_restart;
+use crate::shared::CommandError;
 use crate::sys::dirs::is_full;
 
 impl Handlers {
@@ -50,7 +52,21 @@ impl Handlers {
             event_readers: hub.event_readers,
             requests_in_flight: hub.requests_in_flight,
             queued: hub.queued,
+            cluster: match &self.cluster {
+                Some(cluster) => Some(cluster.status().await),
+                None => None,
+            },
         })
+    }
+
+    pub(super) async fn health(&self) -> Result<()> {
+        let workers = self.hub.status().await?.workers;
+        let is_serving = workers.iter().any(|worker| worker.state == WorkerState::Serving);
+        let unfitness = self.cluster.as_ref().and_then(|cluster| cluster.unfitness());
+        match unfitness.or((!is_serving).then_some("no worker is serving")) {
+            Some(cause) => Err(CommandError::Refused(cause.into())),
+            None => Ok(()),
+        }
     }
 
     /// Compiles the files as they are now, with the `sdb://` values that are in use.

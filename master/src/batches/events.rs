@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use saltern_common::{Jid, lock};
 
+use crate::events::Origin;
 use crate::events::{Bus, BusEvent, Subscriber};
 use crate::metrics::Metrics;
 use crate::shared::{UpgradeGate, UpgradeGuard};
@@ -41,7 +42,8 @@ impl Subscriber for BatchEvents {
     fn receive(&self, event: &BusEvent<'_>, _: &Bus) {
         let Some(tag) = event.tag else { return };
         let mut contents = lock(&self.contents);
-        let is_wanted = tag.starts_with("salt/batch/")
+        // A batch is driven by the master on whose disk it lies.
+        let is_wanted = (tag.starts_with("salt/batch/") && event.origin != Origin::OtherMaster)
             || split_return_tag(tag).is_some_and(|(jid, _)| contents.watched.contains(jid));
         if !is_wanted {
             return;

@@ -1,7 +1,9 @@
 //! The event bus. Every event is given to each [`Subscriber`] in turn, on the hub's thread.
 
+mod others;
 mod reactor;
 mod returners;
+mod seen_returns;
 pub(crate) mod sockets;
 
 use std::rc::Rc;
@@ -11,11 +13,17 @@ use saltern_common::Map;
 use saltern_common::event::{self, Event};
 use saltern_config::Config;
 
+pub(crate) use others::OtherMasters;
 pub(crate) use reactor::{Reaction, Reactor};
 pub(crate) use returners::EventReturners;
+pub(crate) use seen_returns::SeenReturns;
 pub(crate) use sockets::EventSockets;
 
 use crate::shared::LiveConfig;
+
+/// In a cluster, the events whose tags begin like this say which master they are about.
+const ABOUT_ONE_MASTER: [&str; 4] =
+    ["saltern/reload/", "saltern/upgrade/", "saltern/master/leaving", "salt/fileserver/"];
 
 #[derive(Clone)]
 pub(crate) struct Bus {
@@ -39,6 +47,8 @@ pub(crate) enum Origin {
     Socket,
     /// It is an effect of the reaction to an event, which had this depth.
     Reaction { depth: u32 },
+    /// Another master of the cluster fired it, and has seen to its reactions and its records.
+    OtherMaster,
 }
 
 pub(crate) struct BusEvent<'a> {
@@ -62,8 +72,14 @@ impl Bus {
     }
 
     /// Fires an event of the master's own.
-    pub(crate) fn fire(&self, tag: &str, data: Map) {
-        self.relay(&pack(self.live.running().config(), tag, data), Origin::Master);
+    pub(crate) fn fire(&self, tag: &str, mut data: Map) {
+        let running = self.live.running();
+        if let Some(cluster) = &running.config().saltern.cluster
+            && ABOUT_ONE_MASTER.iter().any(|start| tag.starts_with(start))
+        {
+            data.set("master", &cluster.name);
+        }
+        self.relay(&pack(running.config(), tag, data), Origin::Master);
     }
 
     /// Passes on an event that is already packed.

@@ -1,5 +1,6 @@
 //! Passes events to the returners of `event_return`.
 
+use super::Origin;
 use super::{Bus, BusEvent, Subscriber};
 use crate::python::{Content, ReturnerQueues};
 use crate::shared::LiveConfig;
@@ -11,7 +12,7 @@ pub(crate) struct EventReturners {
 
 impl Subscriber for EventReturners {
     fn receive(&self, event: &BusEvent<'_>, _: &Bus) {
-        let Some(tag) = event.tag else { return };
+        let Some(tag) = event.tag.filter(|_| event.origin != Origin::OtherMaster) else { return };
         let running = self.live.running();
         let plugins = &running.config().plugins;
         if plugins.event_returners.is_empty() || !plugins.returns_event(tag) {

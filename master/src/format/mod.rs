@@ -9,5 +9,6 @@
 //! change needs a new version beside this one. The types from `saltern_protocol` are frozen too, as
 //! part of the control protocol.
 
+pub(crate) mod cluster;
 pub(crate) mod v1;
 pub(crate) mod v2;

@@ -35,7 +35,7 @@ pub(crate) enum MemberRecord {
     Released { number: u64, id: MinionId },
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum RolloutRecord {
     JobsStarted(u64),

@@ -1,24 +1,31 @@
 //! Applies the effects of a worker's response, and sends its reply once they hold.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use saltern_common::ipc::{Call, Effect, Publication};
+use saltern_common::ipc::{Copies, Notice};
 use saltern_common::{Jid, msgpack};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
+use tokio::time::timeout;
 use tokio::time::{Instant, timeout_at};
 
 use super::Hub;
 use super::launches::RECORD_DEADLINE;
 use crate::events::Origin;
+use crate::format::cluster::messages::{self, Message};
 use crate::jobs::{ProbeAnswer, Published};
 use crate::keys::NoticedKey;
 use crate::members::Unsent;
 use crate::net::Requester;
 use crate::python::{Caller, Content, Task};
 use crate::sys::turns::{self, SLICE};
+
+/// A minion has long given up on a reply that waits this long for another master.
+const COPY_DEADLINE: Duration = Duration::from_secs(60);
 
 /// A worker's reply, with what the effects have added to it.
 #[derive(Default)]
@@ -31,6 +38,8 @@ pub(super) struct Reply {
     queued_job: Option<Bytes>,
     /// The records that should be in an external job cache before the reply is sent.
     records: Vec<oneshot::Receiver<()>>,
+    /// The other masters that should have the request's files and events before that.
+    copies: Copies,
 }
 
 impl Reply {
@@ -67,7 +76,10 @@ impl Hub {
     }
 
     pub(super) fn send_when_stored(&self, mut reply: Reply, requester: Requester) {
-        if reply.records.is_empty() && reply.queued_job.is_none() && reply.unsent.len() <= SLICE {
+        let peers = self.parts.peers.as_ref().filter(|_| reply.copies != Copies::None);
+        let copied = peers.map(|peers| peers.copier.confirm(reply.copies));
+        let is_stored = reply.records.is_empty() && reply.queued_job.is_none() && copied.is_none();
+        if is_stored && reply.unsent.len() <= SLICE {
             return reply.send(requester);
         }
         let members = Rc::clone(&self.parts.members);
@@ -81,6 +93,12 @@ impl Hub {
             for stored in reply.records.drain(..) {
                 let _ = timeout_at(deadline, stored).await;
             }
+            // With no reply, the minion sends its request again.
+            if let Some(copied) = copied
+                && timeout(COPY_DEADLINE, copied).await.is_err()
+            {
+                return;
+            }
             turns::aside_if_large(reply.unsent.len(), move || reply.send(requester)).await;
             drop(guard);
         });
@@ -91,7 +109,7 @@ impl Hub {
         match effect {
             Effect::Fire(event) => parts.bus.relay(&event, origin),
             Effect::FireReturn { jid, minion, events, record } => {
-                if self.seen_returns.is_first(&jid, &minion) {
+                if parts.seen_returns.borrow_mut().is_first(jid.as_str(), minion.as_str()) {
                     self.announce_return(&events, record);
                 }
             }
@@ -101,29 +119,59 @@ impl Hub {
             Effect::Publish(publication) => self.publish(publication, origin, reply)?,
             Effect::Run { jid, call } => self.start_runner(jid, call, origin),
 
-            // The hub has acted on this one before it came here.
-            Effect::Redirect(_) => {}
+            // The hub has acted on these before they came here.
+            Effect::Redirect(_) | Effect::SentToEachMaster { .. } => {}
+            Effect::Share { paths, copies } => {
+                if let Some(peers) = &parts.peers {
+                    peers.copier.send_files(paths);
+                    reply.copies = reply.copies.max(copies);
+                }
+            }
             Effect::LearnSession { minion, key } => self.triage.learn(minion, &key),
-            Effect::SignedIn(minion) => parts.members.signed_in(&minion),
+            Effect::SignedIn(minion) => {
+                parts.members.signed_in(&minion);
+                self.tell_other_masters(Message::SignedIn(minion));
+            }
             Effect::KeySeen { minion, digest } => {
                 self.change_key(&minion, NoticedKey::Accepted(digest))?;
             }
             Effect::Identify { minion, nonce, clock } => {
-                let answer = ProbeAnswer { minion, nonce, is_proxy: false };
-                parts.members.probe_answered(&answer, clock);
+                self.take_probe_answer(ProbeAnswer { minion, nonce, is_proxy: false }, clock);
             }
             Effect::IdentifyProxy { minion, nonce, clock } => {
-                let answer = ProbeAnswer { minion, nonce, is_proxy: true };
-                parts.members.probe_answered(&answer, clock);
+                self.take_probe_answer(ProbeAnswer { minion, nonce, is_proxy: true }, clock);
             }
             Effect::Leave { minion, notice, clock } => {
-                parts.members.leave_announced(&minion, notice, clock);
+                parts.members.leave_announced(&minion, notice.clone(), clock);
+                let Notice { seconds, reason, permanent } = notice;
+                let notice = messages::Notice { seconds, reason, permanent };
+                self.tell_other_masters(Message::Leave { minion, notice, clock });
             }
 
-            Effect::PillarChanged(minion) => parts.rollouts.pillar_changed(&minion),
-            Effect::Report { minion, load } => parts.rollouts.handle_return(&minion, &load),
+            Effect::PillarChanged(minion) => {
+                parts.rollouts.pillar_changed(&minion);
+                self.tell_other_masters(Message::PillarChanged(minion));
+            }
+            Effect::Report { minion, load } => {
+                parts.rollouts.handle_return(&minion, &load);
+                self.tell_other_masters(Message::Report { minion, load });
+            }
         }
         Ok(())
+    }
+
+    fn tell_other_masters(&self, message: Message) {
+        if let Some(peers) = &self.parts.peers {
+            peers.broadcast(&message);
+        }
+    }
+
+    /// Behind one address, a minion's two connections may lead to different masters.
+    fn take_probe_answer(&self, answer: ProbeAnswer, clock: i64) {
+        if !self.parts.members.probe_answered(&answer, clock) {
+            let ProbeAnswer { minion, nonce, is_proxy } = answer;
+            self.tell_other_masters(Message::ProbeAnswered { minion, nonce, is_proxy, clock });
+        }
     }
 
     fn announce_return(&self, events: &[Bytes], record: Option<Bytes>) {
@@ -152,12 +200,14 @@ impl Hub {
     }
 
     fn publish(&self, publication: Publication, origin: Origin, reply: &mut Reply) -> Result<()> {
-        if let Origin::Reaction { depth } = origin
+        let depth = if let Origin::Reaction { depth } = origin { Some(depth) } else { None };
+        if let Some(depth) = depth
             && let Some(jid) = msgpack::peek(&publication.job, &["jid"])
         {
             self.parts.reactor.started(jid, depth);
         }
-        let published = self.parts.jobs.publish(&publication).context("cannot publish the job")?;
+        let published =
+            self.parts.jobs.publish(&publication, depth).context("cannot publish the job")?;
         reply.unsent = self.parts.members.unsent(&publication, published);
         reply.queued_job = (published == Published::SentAndQueued).then_some(publication.job);
         Ok(())

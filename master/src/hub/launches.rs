@@ -65,7 +65,11 @@ impl Hub {
         self.parts.metrics.dropped("abandoned").inc();
         log::warn!("a job was not started, because its sender gave up before it was ready");
         // A jid that the sender chose is left alone, since its next try has the same one.
-        let order = map! { "cmd" => "withdraw", "jid" => Jid::at(pending.request.stamp).as_str() };
+        self.remove_from_job_cache(&Jid::at(pending.request.stamp), now);
+    }
+
+    pub(super) fn remove_from_job_cache(&mut self, jid: &Jid, now: Instant) {
+        let order = map! { "cmd" => "withdraw", "jid" => jid.as_str() };
         let payload = msgpack::encode_map(&order).into();
         self.enqueue_trusted(RawRequest { payload, requester: Requester::nobody() }, now);
     }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
+use saltern_config::cluster::EnginePlacement;
 use saltern_protocol::WorkerState;
 use tokio::time::timeout;
 
@@ -16,6 +17,7 @@ const START_DEADLINE: Duration = Duration::from_secs(30);
 const UPGRADE_DEADLINE: Duration = Duration::from_secs(4);
 /// The wait for engines has a limit, because not every engine reads the bus.
 const ENGINES_DEADLINE: Duration = Duration::from_secs(5);
+const CLUSTER_DEADLINE: Duration = Duration::from_secs(30);
 /// A stop waits this long for the requests in flight.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(20);
 /// Each later step of a stop waits this long.
@@ -44,11 +46,20 @@ impl Hub {
     /// Minions fire their start events as soon as they are served, and engines must not miss those.
     pub(crate) async fn wait_for_engines(&mut self) {
         let running = self.parts.live.running();
-        let engines =
-            if running.host.is_some() { running.config().plugins.engines.len() } else { 0 };
+        let cluster = running.config().saltern.cluster.as_ref();
+        let runs_engines = running.host.is_some()
+            && cluster.is_none_or(|cluster| cluster.engines == EnginePlacement::All);
+        let engines = if runs_engines { running.config().plugins.engines.len() } else { 0 };
         let is_done =
             |hub: &Self| hub.parts.event_sockets.reader_count() >= engines || hub.is_stopping();
         self.run_until(Some(ENGINES_DEADLINE), is_done).await;
+    }
+
+    /// Takes turns until `is_ready`, for a limited time, before minions are served.
+    pub(crate) async fn wait_for_cluster(&mut self, is_ready: impl Fn() -> bool) {
+        if !self.run_until(Some(CLUSTER_DEADLINE), |hub| is_ready() || hub.is_stopping()).await {
+            log::warn!("serving before this master has caught up with its cluster");
+        }
     }
 
     /// Returns when a stop is asked for.
@@ -70,6 +81,7 @@ impl Hub {
             log::warn!("stopped with {} requests unanswered", self.pending.len());
         }
 
+        self.settle_copies(None);
         while self.parts.jobs.release_rekeyed(Timestamp::MAX) {}
         let is_flushed = |Self { parts, .. }: &Self| {
             parts.python.returners.is_flushed()
@@ -80,7 +92,7 @@ impl Hub {
         if let Ok(Err(error)) = timeout(FLUSH_DEADLINE, self.parts.members.save()).await {
             log::error!("the latest leaves, tags and queued jobs are lost: {error:#}");
         }
-        if let Ok(Err(error)) = timeout(FLUSH_DEADLINE, self.parts.rollouts.save()).await {
+        if let Ok(Err(error)) = timeout(FLUSH_DEADLINE, self.parts.rollouts.save_to_disk()).await {
             log::error!("the latest pauses and aborts of rollouts are lost: {error:#}");
         }
 

@@ -7,9 +7,11 @@
 //! | [`spool`], [`reply_budget`] | bound the memory of large returns and large replies |
 //! | [`launches`] | starts a job only if its sender will get the reply |
 //! | [`effects`] | what a worker's response makes the master do |
+//! | [`copies`] | drops an event that a minion has also sent to another master |
 //! | [`workers`] | carries out what the pool decides, including a reload's offer and commit |
 //! | [`life_cycle`], [`upgrade`] | the start, the stop and the hand-over |
 
+mod copies;
 mod effects;
 mod handle;
 mod inbox;
@@ -17,26 +19,20 @@ mod launches;
 mod life_cycle;
 mod reply_budget;
 mod requests;
-mod seen_returns;
+
 mod spool;
 mod triage;
 mod upgrade;
 mod workers;
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use saltern_common::ipc::{Keys, Lane, Notice, RequestId};
-use saltern_common::{MinionId, map};
-use saltern_protocol::WorkerStatus;
-use tokio::sync::oneshot;
-use tokio::task::JoinSet;
-use tokio::time::{Interval, MissedTickBehavior};
-use tokio_util::sync::CancellationToken;
-
 use handle::HubCommand;
 pub(crate) use handle::{Commit, Confirmation, HubHandle, HubStatus};
 use inbox::Input;
@@ -44,18 +40,26 @@ pub(crate) use inbox::{Inbox, Senders, channels};
 use launches::Launch;
 use reply_budget::ReplyBudget;
 use requests::Pending;
-use seen_returns::SeenReturns;
+use saltern_common::ipc::{Keys, Lane, Notice, RequestId};
+use saltern_common::{MinionId, map};
+use saltern_protocol::WorkerStatus;
 use spool::Spool;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+use tokio::time::{Interval, MissedTickBehavior};
+use tokio_util::sync::CancellationToken;
 use triage::Triage;
 use upgrade::PendingUpgrade;
 use workers::Offer;
 
+use crate::events::SeenReturns;
 use crate::events::{Bus, EventSockets, Reactor};
 use crate::jobs::{Jobs, PillarRefresher, own};
 use crate::keys::{KeyRotator, KeyUpdate, NoticedKey};
 use crate::members::Members;
 use crate::metrics::Metrics;
 use crate::net::Network;
+use crate::peers::Peers;
 use crate::python::Python;
 use crate::rollouts::Rollouts;
 use crate::shared::{LiveConfig, UpgradeGate};
@@ -68,7 +72,9 @@ const TICK: Duration = Duration::from_millis(100);
 /// The parts that the hub passes requests and effects between.
 pub(crate) struct Parts {
     pub(crate) live: LiveConfig,
+    /// This is cancelled when the master stops serving. In a cluster, it first takes its leave.
     pub(crate) stop: CancellationToken,
+    pub(crate) stop_request: CancellationToken,
     pub(crate) metrics: Metrics,
     pub(crate) gate: UpgradeGate,
     pub(crate) fds: InheritedFds,
@@ -76,7 +82,9 @@ pub(crate) struct Parts {
     /// A thread holds this while it changes keys on the disk, so the hub only ever tries the lock.
     pub(crate) rotator: Arc<Mutex<KeyRotator>>,
     pub(crate) python: Python,
+    pub(crate) peers: Option<Rc<Peers>>,
     pub(crate) bus: Bus,
+    pub(crate) seen_returns: Rc<RefCell<SeenReturns>>,
     pub(crate) event_sockets: Rc<EventSockets>,
     pub(crate) reactor: Rc<Reactor>,
     pub(crate) jobs: Rc<Jobs>,
@@ -103,7 +111,8 @@ pub(crate) struct Hub {
     reply_budget: ReplyBudget,
     /// The jobs that wait for a safe moment to start.
     launches: JoinSet<Launch>,
-    seen_returns: SeenReturns,
+    /// These are in the order in which they are due.
+    maybe_copies: BTreeMap<(Instant, u64), copies::MaybeCopy>,
     /// Why the latest return could not be stored, if it could not.
     storage_error: Option<String>,
 
@@ -141,7 +150,7 @@ impl Hub {
             spool,
             reply_budget: ReplyBudget::default(),
             launches: JoinSet::new(),
-            seen_returns: SeenReturns::default(),
+            maybe_copies: BTreeMap::new(),
             storage_error: None,
             offer: None,
             awaiting_confirmation: None,
@@ -173,6 +182,7 @@ impl Hub {
             for input in inputs.drain(..) {
                 self.handle(input, now);
             }
+            self.settle_copies(Some(now));
             self.try_upgrade(now);
             self.enqueue_reactions(now);
             self.advance_pool(now).await;
@@ -214,7 +224,7 @@ impl Hub {
             }
             HubCommand::Stop(notice, reply) => {
                 self.leave_notice = notice;
-                self.parts.stop.cancel();
+                self.parts.stop_request.cancel();
                 let _ = reply.send(());
             }
         }
@@ -236,6 +246,9 @@ impl Hub {
         self.keys = keys;
         self.pool.share_keys();
         self.parts.metrics.rotations.inc();
+        if !self.parts.jobs.is_speaker() {
+            return;
+        }
         self.parts.bus.fire("key", map! { "rotate_aes_key" => true });
 
         let running = self.parts.live.running();

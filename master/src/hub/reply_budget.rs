@@ -11,7 +11,7 @@ use saltern_common::ipc::{Lane, SMALL_MESSAGE};
 use tokio::sync::Notify;
 
 /// The lanes that have a budget. The replies of the others are small, or go to an operator.
-pub(super) const LANES: [Lane; 4] = [Lane::Files, Lane::Downloads, Lane::Pillars, Lane::Mine];
+const LANES: [Lane; 4] = [Lane::Files, Lane::Downloads, Lane::Pillars, Lane::Mine];
 const BYTES_PER_LANE: usize = 48 << 20;
 
 #[derive(Clone, Default)]

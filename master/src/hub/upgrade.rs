@@ -17,6 +17,7 @@ use tokio::sync::oneshot;
 use super::Hub;
 use crate::events::Reaction;
 use crate::format::v1::{self, HandOver};
+use crate::jobs::Locations;
 use crate::net::{Connection, ConnectionKind, Pieces, PublishPortWatcher};
 use crate::shared::CommandError;
 use crate::sys::{clock, signals};
@@ -52,12 +53,20 @@ impl Hub {
         });
     }
 
+    /// In a cluster, some reply is always waiting for another master. So while an upgrade waits, no
+    /// request is begun during the first half of each second.
+    pub(super) fn is_pausing_for_upgrade(&self, now: Instant) -> bool {
+        let is_early = |upgrade: &PendingUpgrade| (now - upgrade.requested).subsec_millis() < 500;
+        self.parts.peers.is_some() && self.upgrade.as_ref().is_some_and(is_early)
+    }
+
     /// Returns only if no upgrade is pending, or if it has to wait or has failed.
     pub(super) fn try_upgrade(&mut self, now: Instant) {
         let Some(upgrade) = self.upgrade.take() else { return };
         while let Some(input) = self.inbox.try_receive() {
             self.handle(input, now);
         }
+        self.settle_copies(None);
         let error = match self.depart(&upgrade.plan) {
             Ok(NotYet) if now < upgrade.requested + WAIT_DEADLINE => {
                 self.upgrade = Some(upgrade);
@@ -73,7 +82,7 @@ impl Hub {
     fn depart(&self, plan: &Plan) -> Result<NotYet> {
         let parts = &self.parts;
         let _signals = signals::hold_back();
-        if self.is_stopping() {
+        if parts.stop_request.is_cancelled() {
             bail!(CommandError::Stopping);
         }
         // A waiting upgrade comes here at every turn, and must not copy the rollouts each time.
@@ -86,7 +95,8 @@ impl Hub {
         let python = parts.python.freeze();
         let Ok(rotator) = parts.rotator.try_lock() else { return Ok(NotYet) };
         // Another thread may have begun something before the locks were taken.
-        if !parts.gate.can_upgrade() || !self.inbox.is_empty() {
+        let is_copying = parts.peers.as_ref().is_some_and(|peers| !peers.copier.is_idle());
+        if !parts.gate.can_upgrade() || !self.inbox.is_empty() || is_copying {
             return Ok(NotYet);
         }
 
@@ -110,6 +120,10 @@ impl Hub {
             python: python.pack(),
             reactions: self.pack_reactions(),
             outdated: parts.refresher.outstanding(),
+            cluster: parts
+                .peers
+                .as_ref()
+                .map(|peers| peers.pack(parts.jobs.locations.borrow().pack())),
         };
 
         if !plan.reload_signals.is_empty() {
@@ -158,6 +172,10 @@ impl Hub {
 
         if let Some(time) = hand_over.clock {
             clock::resume(time, hand_over.paused);
+        }
+        if let (Some(peers), Some(packed)) = (&parts.peers, hand_over.cluster) {
+            peers.unpack(&packed);
+            parts.jobs.locations.replace(Locations::unpack(packed.locations));
         }
         parts.members.unpack(hand_over.members);
         parts.rollouts.unpack(hand_over.rollouts);

@@ -2,10 +2,11 @@
 
 use std::time::Instant;
 
+use saltern_common::ipc::Lane;
 use saltern_common::ipc::{Generation, Snapshot, ToMaster, ToWorker};
 use tokio::sync::oneshot;
 
-use super::{Commit, Confirmation, Hub, reply_budget};
+use super::{Commit, Confirmation, Hub};
 use crate::workers::{Action, Death, WorkerEvent, WorkerId};
 
 /// A reload's candidate, which the workers compile and hold until it is committed.
@@ -98,8 +99,9 @@ impl Hub {
 
     pub(super) async fn advance_pool(&mut self, now: Instant) {
         self.drop_abandoned(now);
-        for lane in reply_budget::LANES {
-            self.pool.set_paused(lane, self.reply_budget.is_spent(lane));
+        let is_pausing = self.is_pausing_for_upgrade(now);
+        for lane in Lane::ALL {
+            self.pool.set_paused(lane, is_pausing || self.reply_budget.is_spent(lane));
         }
         let actions = self.pool.advance(now);
         if let Some(due) = self.pool.next_batch(now) {

@@ -11,6 +11,7 @@ use saltern_common::{MinionId, crypto, msgpack, probe};
 
 use super::Jobs;
 use super::rekeying::Outgoing;
+use super::rekeying::Rekeying;
 use crate::net::ConnectionId;
 use crate::sys::clock;
 
@@ -42,7 +43,7 @@ impl Jobs {
     pub(crate) fn signed_in(&self, minion: &MinionId) {
         let mut delivery = self.delivery.borrow_mut();
         self.rekeying.borrow_mut().signed_in(delivery.connections_of(minion), clock::now());
-        if self.uses_probes() {
+        if self.uses_probes() && !self.locations.borrow().has(minion) {
             delivery.signed_in(minion.clone(), clock::now());
         }
     }
@@ -51,11 +52,13 @@ impl Jobs {
     pub(crate) fn identify(&self, answer: &ProbeAnswer) -> Option<Timestamp> {
         let mut delivery = self.delivery.borrow_mut();
         let mut rekeying = self.rekeying.borrow_mut();
-        if answer.nonce == rekeying.nonce() {
+        if answer.nonce == self.key_nonce(&rekeying) {
             rekeying.answered(delivery.connections_of(&answer.minion), clock::now());
             return None;
         }
-        delivery.identify(&answer.minion, &answer.nonce, answer.is_proxy)
+        let opened = delivery.identify(&answer.minion, &answer.nonce, answer.is_proxy)?;
+        self.locations.borrow_mut().arrived(&answer.minion);
+        Some(opened)
     }
 
     /// The minion's key is gone. The next holder of its id inherits no connection and no job.
@@ -64,8 +67,9 @@ impl Jobs {
         Ok(())
     }
 
+    /// Whether the minion is connected to any master, and is not being let go.
     pub(crate) fn is_connected(&self, minion: &MinionId) -> bool {
-        self.delivery.borrow().is_connected(minion)
+        self.connected_here_since(minion).is_some() || self.locations.borrow().has(minion)
     }
 
     /// Whether a minion that went away at `since` may be behind a connection that is unidentified.
@@ -93,8 +97,14 @@ impl Jobs {
     /// Sends a probe that minions can only answer once they have fetched the new publish key.
     pub(super) fn probe_for_key(&self, connections: Vec<ConnectionId>) {
         if !connections.is_empty() {
-            self.probe(&self.rekeying.borrow().nonce(), connections);
+            self.probe(&self.key_nonce(&self.rekeying.borrow()), connections);
         }
+    }
+
+    /// The answer may come through any master, so in a cluster the nonce says whose probe it was.
+    fn key_nonce(&self, rekeying: &Rekeying) -> String {
+        let own = self.peers.as_ref().map(|peers| format!("-{}", peers.slot));
+        rekeying.nonce() + &own.unwrap_or_default()
     }
 
     fn probe(&self, nonce: &str, connections: Vec<ConnectionId>) {

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | Find out whose each connection is | [`connections`] |
 //! | Choose a job's connections, and hold it for minions that are away | [`delivery`], [`queue`] |
+//! | In a cluster, pass it to the other masters | [`shared`], [`locations`] |
 //! | Hold it back from minions that have yet to fetch a new publish key | [`rekeying`] |
 //! | Give it its serial, seal it and write it | [`publisher`], [`signer`] |
 //!
@@ -11,11 +12,13 @@
 
 mod connections;
 mod delivery;
+mod locations;
 pub(crate) mod own;
 mod pillar_refresh;
 mod publisher;
 mod queue;
 mod rekeying;
+mod shared;
 mod signer;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -25,21 +28,24 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use jiff::Timestamp;
-use saltern_common::ipc::{Keys, Publication};
-use saltern_common::{Jid, JidSequence, Map, MinionId, msgpack, topic};
-use tokio::sync::Notify;
-use tokio::time::timeout;
-
 pub(crate) use connections::ProbeAnswer;
 use delivery::Delivery;
+use jiff::Timestamp;
+pub(crate) use locations::Locations;
 pub(crate) use pillar_refresh::PillarRefresher;
 pub(crate) use publisher::Publisher;
 use rekeying::{Outgoing, Rekeying};
+use saltern_common::ipc::{Keys, Publication};
+use saltern_common::{Jid, JidSequence, Map, MinionId, msgpack, topic};
+use saltern_config::cluster::MAX_MASTERS;
+pub(crate) use shared::ToQueue;
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use crate::events::Bus;
 use crate::format::v1::jobs as wire;
 use crate::metrics::Metrics;
+use crate::peers::Peers;
 use crate::shared::{LiveConfig, UpgradeGate};
 use crate::sys::clock;
 
@@ -58,6 +64,12 @@ pub(crate) struct Jobs {
     next_release: Cell<Option<Instant>>,
     /// This is notified when a connection is ready for its probe.
     wake: Notify,
+    pub(crate) peers: Option<Rc<Peers>>,
+    pub(crate) locations: RefCell<Locations>,
+    /// Whether this master is leaving its cluster, so that jobs had better go through another.
+    pub(crate) is_leaving: Cell<bool>,
+    /// The jobs that were just sent, and have yet to be put in the cluster's queue.
+    to_queue: RefCell<Vec<ToQueue>>,
 }
 
 /// What [`Jobs::publish`] did with a job.
@@ -76,6 +88,7 @@ impl Jobs {
         gate: UpgradeGate,
         bus: Bus,
         publisher: Publisher,
+        peers: Option<Rc<Peers>>,
     ) -> Rc<Self> {
         Rc::new(Self {
             live,
@@ -88,6 +101,10 @@ impl Jobs {
             rekeying: RefCell::default(),
             next_release: Cell::new(Some(Instant::now())),
             wake: Notify::new(),
+            peers,
+            locations: RefCell::default(),
+            is_leaving: Cell::new(false),
+            to_queue: RefCell::default(),
         })
     }
 
@@ -109,6 +126,7 @@ impl Jobs {
                 self.release_rekeyed(clock::now());
                 self.release_held(&save_queue);
                 self.expire_held();
+                self.locations.borrow_mut().expire(clock::now());
             }
         }
     }
@@ -135,7 +153,13 @@ impl Jobs {
 
     /// Reserves `count` jids, a microsecond apart, and returns the time of the first.
     pub(crate) fn reserve_jids(&self, count: u32) -> Timestamp {
-        self.jids.borrow_mut().reserve(Timestamp::now(), count)
+        let mut jids = self.jids.borrow_mut();
+        match &self.peers {
+            Some(peers) => {
+                jids.reserve_in_slot(Timestamp::now(), count, peers.slot, MAX_MASTERS as u32)
+            }
+            None => jids.reserve(Timestamp::now(), count),
+        }
     }
 
     pub(crate) fn next_jid(&self) -> Jid {
@@ -143,8 +167,19 @@ impl Jobs {
     }
 
     /// Sends a job that a worker has checked and recorded.
-    pub(crate) fn publish(&self, publication: &Publication) -> Result<Published> {
+    pub(crate) fn publish(
+        &self,
+        publication: &Publication,
+        reaction_depth: Option<u32>,
+    ) -> Result<Published> {
         ensure!(self.publisher.has_room(), "too many jobs are waiting to be signed; try again");
+        if let Some(peers) = &self.peers {
+            ensure!(
+                publication.queue.is_none() || self.delivery.borrow().held.has_room(),
+                "too many jobs are queued"
+            );
+            return Ok(self.publish_to_all(peers, publication, reaction_depth));
+        }
         let route = self.delivery.borrow_mut().route(publication, clock::now());
         let route = route.context("too many jobs are queued")?;
         self.send(Outgoing {
@@ -160,6 +195,9 @@ impl Jobs {
     /// probes are off, since then no connection is ever identified.
     pub(crate) fn send_privately(&self, minion: &MinionId, job: &Map) {
         let job = msgpack::encode_map(job).into();
+        if let Some(peers) = &self.peers {
+            return self.send_as_leader(peers, minion, job);
+        }
         let topics = self.broadcast_topic();
         if self.uses_probes() {
             let connections = self.delivery.borrow().connections_of(minion).to_vec();
@@ -175,7 +213,7 @@ impl Jobs {
             queue: None,
             wants_report: false,
         };
-        if let Err(error) = self.publish(&publication) {
+        if let Err(error) = self.publish(&publication, None) {
             log::error!("cannot publish a job: {error:#}");
         }
     }
@@ -198,6 +236,11 @@ impl Jobs {
             self.publisher.submit(outgoing);
         }
         is_any
+    }
+
+    /// Whether this master fires the events that each master of a cluster could.
+    pub(crate) fn is_speaker(&self) -> bool {
+        self.peers.as_ref().is_none_or(|peers| peers.is_speaker.get())
     }
 
     pub(crate) fn uses_probes(&self) -> bool {

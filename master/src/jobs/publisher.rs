@@ -29,7 +29,7 @@ const SHORT_BACKLOG: usize = 16;
 pub(crate) struct Publisher {
     live: LiveConfig,
     metrics: Metrics,
-    serials: Serials,
+    pub(super) serials: Serials,
     signer: Signer,
     publish_key: RefCell<SealingKey>,
     pub(super) publish_port: Rc<Fanout>,
@@ -115,6 +115,12 @@ impl Publisher {
 
     pub(super) fn is_flushed(&self) -> bool {
         self.backlog.borrow().is_empty() && self.publish_port.is_flushed()
+    }
+
+    /// Whether these connections have been written every job up to this serial.
+    pub(super) fn has_written(&self, serial: u64, connections: &[ConnectionId]) -> bool {
+        self.backlog.borrow().front().is_none_or(|next| next.sealing.serial > serial)
+            && self.publish_port.has_flushed(connections)
     }
 
     /// Writes the jobs as they are sealed. This never returns.

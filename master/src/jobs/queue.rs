@@ -11,6 +11,7 @@ use saltern_common::{MinionId, Value, map, msgpack};
 use tokio::task::spawn_local;
 
 use super::Jobs;
+use super::ToQueue;
 use super::delivery::{Delivery, ReleasedJob};
 use super::rekeying::Outgoing;
 use crate::format::v1::jobs as wire;
@@ -37,6 +38,31 @@ impl Jobs {
     /// Takes a job out of the queue, and returns the minions that still waited for it.
     pub(crate) fn withdraw(&self, job: &Bytes) -> Vec<MinionId> {
         self.delivery.borrow_mut().held.withdraw(job)
+    }
+
+    pub(crate) fn queue(&self, ToQueue { job, until, minions }: ToQueue) {
+        self.delivery.borrow_mut().queue(job, until, minions);
+    }
+
+    pub(crate) fn unqueue_for(&self, job: &Bytes, minion: &MinionId) {
+        self.delivery.borrow_mut().unqueue_for(job, minion);
+    }
+
+    pub(crate) fn is_queued_for(&self, job: &Bytes, minion: &MinionId) -> bool {
+        self.delivery.borrow().is_queued_for(job, minion)
+    }
+
+    pub(crate) fn queued(&self) -> Vec<ToQueue> {
+        self.delivery.borrow().queued()
+    }
+
+    pub(crate) fn clear_queue(&self) {
+        self.delivery.borrow_mut().clear_queue();
+    }
+
+    /// Returns each queued job that is about to be sent, with the minion that it goes to.
+    pub(crate) fn releasing(&self) -> Vec<(Bytes, MinionId)> {
+        self.delivery.borrow().releasing()
     }
 
     /// Sends the held jobs whose minions are back. A queued job goes off the disk first, because
@@ -73,7 +99,7 @@ impl Jobs {
     /// Drops the held jobs whose time is up.
     pub(super) fn expire_held(&self) {
         let expired = self.delivery.borrow_mut().expire(clock::now());
-        for held in expired.iter().filter(|held| held.is_queued) {
+        for held in expired.iter().filter(|held| held.is_queued && self.is_speaker()) {
             let jid = msgpack::peek(&held.job, &["jid"]).unwrap_or_default();
             let jid = String::from_utf8_lossy(jid);
             let minions: Value = held.minions.keys().collect();

@@ -21,5 +21,5 @@ pub(crate) fn jobs(live: &LiveConfig, bus: &Bus) -> Rc<Jobs> {
     let metrics = Metrics::new();
     let publisher =
         Publisher::new(live.clone(), metrics.clone(), &keys, Serials::default(), Rc::default());
-    Jobs::new(live.clone(), metrics, UpgradeGate::default(), bus.clone(), publisher.unwrap())
+    Jobs::new(live.clone(), metrics, UpgradeGate::default(), bus.clone(), publisher.unwrap(), None)
 }

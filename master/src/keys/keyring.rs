@@ -8,7 +8,9 @@ use anyhow::Result;
 use jiff::Timestamp;
 use saltern_common::crypto::{SealingKey, Secret};
 use saltern_common::ipc::Keys;
+use saltern_config::Config;
 
+use crate::format::cluster::records;
 use crate::format::v1::keyring as wire;
 use crate::state::{RecordKind, Store};
 
@@ -45,6 +47,13 @@ pub(crate) fn has_holders(store: &Store) -> bool {
         .is_some_and(|ring| Keyring::from(&ring).has_holders)
 }
 
+/// Whether a publish key from then has outlived `publish_session`.
+pub(crate) fn is_key_old(config: &Config, rotated_at: Timestamp) -> bool {
+    let age = Timestamp::now().duration_since(rotated_at);
+    let lifetime = config.publish_session.unless_zero();
+    lifetime.is_some_and(|lifetime| age.is_positive() && age.unsigned_abs() >= lifetime)
+}
+
 impl Keyring {
     pub(super) fn generate() -> Result<Self> {
         Ok(Self {
@@ -68,6 +77,16 @@ impl Keyring {
             rotation_owed: false,
             ..self.clone()
         })
+    }
+
+    pub(super) fn shared(&self) -> records::Keyring {
+        let Self { publish_key, session_secret, epoch, rotated_at, .. } = self.clone();
+        records::Keyring { publish_key, session_secret, epoch, rotated_at }
+    }
+
+    pub(super) fn adopt(&mut self, shared: &records::Keyring) {
+        let records::Keyring { publish_key, session_secret, epoch, rotated_at } = shared.clone();
+        *self = Self { publish_key, session_secret, epoch, rotated_at, ..self.clone() };
     }
 
     pub(super) fn keys(&self, master_pem: Secret) -> Keys {

@@ -17,15 +17,15 @@ use super::Serials;
 use super::accepted::AcceptedKeys;
 use super::holders::Holders;
 use super::keyring::{self, Keyring};
+use super::{Deletions, is_key_old};
+use crate::format::cluster::records;
 use crate::format::v1;
 use crate::state::{PutError, Record, Revision, Store};
 
-/// A rotation makes the whole fleet sign in, so it waits until deletions have paused this long.
-const QUIET: Duration = Duration::from_secs(5);
-/// A deleted minion can read jobs until the rotation, so that waits no longer than this.
-const LONGEST_DELAY: Duration = Duration::from_secs(60);
 /// Serials are reserved ahead, so publishing never waits for a disk. Minions do not mind the gaps.
 const SERIAL_BLOCK: u64 = 1 << 32;
+/// No master restarts within this many microseconds.
+const SHARED_SLACK: u64 = 100_000;
 /// An upgrade goes ahead within this time, or not at all.
 const UPGRADE_TIME: Duration = Duration::from_secs(30);
 /// The hub takes many messages in one turn, so each holds only this many changes of keys.
@@ -62,11 +62,8 @@ pub(crate) struct KeyRotator {
     lists_holders: bool,
     /// When the latest upgrade was asked for.
     upgrade_asked: Option<Instant>,
-}
-
-struct Deletions {
-    first: Instant,
-    latest: Instant,
+    /// Whether the keyring is a cluster's, which this master does not rotate by itself.
+    is_shared: bool,
 }
 
 impl KeyRotator {
@@ -93,7 +90,9 @@ impl KeyRotator {
 
         // Keys may have been deleted while no master ran, or under salt-master.
         rotator.notice_changes(config, |_| {})?;
-        if rotator.ring.rotation_owed || rotator.is_key_old(config) {
+        if config.saltern.cluster.is_some() {
+            rotator.share(config)?;
+        } else if rotator.ring.rotation_owed || is_key_old(config, rotator.ring.rotated_at) {
             rotator.rotate()?;
         }
         rotator.reserve_serials();
@@ -106,11 +105,43 @@ impl KeyRotator {
         Ok(rotator)
     }
 
+    /// In a cluster it is the leader that rotates, so what this master owes becomes a request.
+    fn share(&mut self, config: &Config) -> Result<()> {
+        if std::mem::take(&mut self.ring.rotation_owed) {
+            KeyStore::request_rotation(&config.cachedir)?;
+        }
+        self.deletions = None;
+        self.is_shared = true;
+        Ok(())
+    }
+
+    pub(crate) fn shared_ring(&self) -> records::Keyring {
+        self.ring.shared()
+    }
+
+    pub(crate) fn is_behind(&self, shared: &records::Keyring) -> bool {
+        let own = self.ring.shared();
+        let is_other = !own.publish_key.is(shared.publish_key.expose().as_bytes());
+        shared.epoch >= own.epoch && is_other
+    }
+
+    /// Takes the cluster's keyring in place of this master's.
+    pub(crate) fn adopt(&mut self, shared: &records::Keyring) -> Result<()> {
+        self.ring.adopt(shared);
+        self.is_ring_unsaved = true;
+        Ok(self.save_ring()?)
+    }
+
     /// This touches no disk, so an upgrade keeps the keys that are in use, whatever is stored.
-    pub(crate) fn unpack(store: &Store, v1::Keys(ring, master_pem): v1::Keys, serial: u64) -> Self {
+    pub(crate) fn unpack(
+        config: &Config,
+        store: &Store,
+        v1::Keys(ring, master_pem): v1::Keys,
+        serial: u64,
+    ) -> Self {
         let holders = Holders::listed_in(&ring, store);
         let rotator = Self::new(store, (&ring).into(), holders, master_pem, Serials::after(serial));
-        Self { lists_holders: true, ..rotator }
+        Self { lists_holders: true, is_shared: config.saltern.cluster.is_some(), ..rotator }
     }
 
     fn new(
@@ -121,9 +152,8 @@ impl KeyRotator {
         serials: Serials,
     ) -> Self {
         let record = store.record(keyring::RECORD);
-        let now = Instant::now();
         Self {
-            deletions: ring.rotation_owed.then_some(Deletions { first: now, latest: now }),
+            deletions: ring.rotation_owed.then(|| Deletions::after(None, Instant::now())),
             ring,
             revision: record.revision(),
             record,
@@ -134,6 +164,7 @@ impl KeyRotator {
             is_ring_unsaved: false,
             lists_holders: false,
             upgrade_asked: None,
+            is_shared: false,
         }
     }
 
@@ -172,7 +203,7 @@ impl KeyRotator {
         };
         // A directory that cannot be read must not hold up the serials.
         let noticed = self.notice_changes(config, tell_hub);
-        if self.serials.latest() + SERIAL_BLOCK / 2 > self.ring.serials_reserved {
+        if self.is_reserve_low() {
             self.reserve_serials();
         }
         self.save()?;
@@ -184,10 +215,8 @@ impl KeyRotator {
         config: &Config,
         hub: &mpsc::Sender<KeyUpdate>,
     ) -> Result<()> {
-        let is_owed = self.deletions.as_ref().is_some_and(|Deletions { first, latest }| {
-            latest.elapsed() >= QUIET || first.elapsed() >= LONGEST_DELAY
-        });
-        if !is_owed && !self.is_key_old(config) {
+        let is_owed = self.deletions.as_ref().is_some_and(Deletions::is_due);
+        if !is_owed && !is_key_old(config, self.ring.rotated_at) {
             return Ok(());
         }
         self.rotate()?;
@@ -204,8 +233,20 @@ impl KeyRotator {
         Ok(())
     }
 
+    /// A cluster's serials go with the clock, as do those of a start. A reserve on top of that would
+    /// put each master that restarts ahead of the others.
+    fn is_reserve_low(&self) -> bool {
+        if self.is_shared {
+            let at_a_start = self.ring.serials_reserved + self.record.age().as_micros() as u64;
+            self.serials.latest() > at_a_start + SHARED_SLACK
+        } else {
+            self.serials.latest() + SERIAL_BLOCK / 2 > self.ring.serials_reserved
+        }
+    }
+
     fn reserve_serials(&mut self) {
-        self.ring.serials_reserved = self.serials.latest() + SERIAL_BLOCK;
+        let reserve = if self.is_shared { 0 } else { SERIAL_BLOCK };
+        self.ring.serials_reserved = self.serials.latest() + reserve;
         self.is_ring_unsaved = true;
     }
 
@@ -225,19 +266,14 @@ impl KeyRotator {
 
     fn save_ring(&mut self) -> Result<(), PutError> {
         if self.is_ring_unsaved {
+            if self.is_shared {
+                self.reserve_serials();
+            }
             let ring = if self.lists_holders { self.pack().0 } else { self.ring.clone().into() };
             self.revision = self.record.put_if(self.revision, &ring)?;
             self.is_ring_unsaved = false;
         }
         Ok(())
-    }
-
-    fn is_key_old(&self, config: &Config) -> bool {
-        let age = Timestamp::now().duration_since(self.ring.rotated_at);
-        config
-            .publish_session
-            .unless_zero()
-            .is_some_and(|lifetime| age.is_positive() && age.unsigned_abs() >= lifetime)
     }
 
     /// A key that was removed or replaced by hand counts as much as one deleted by `salt-key`.
@@ -263,7 +299,7 @@ impl KeyRotator {
 
         // In open mode, anyone who asks is given the next key too.
         let is_leaked = findings.is_any_gone || (findings.is_any_replaced && !config.open_mode);
-        if is_requested || (config.rotate_aes_key && is_leaked) {
+        if !self.is_shared && (is_requested || (config.rotate_aes_key && is_leaked)) {
             self.owe_rotation();
             // If that cannot be stored now, the next save will try again, and report the error.
             let _ = self.save_ring();
@@ -273,9 +309,7 @@ impl KeyRotator {
     }
 
     fn owe_rotation(&mut self) {
-        let now = Instant::now();
-        let first = self.deletions.as_ref().map_or(now, |deletions| deletions.first);
-        self.deletions = Some(Deletions { first, latest: now });
+        self.deletions = Some(Deletions::after(self.deletions.take(), Instant::now()));
         self.is_ring_unsaved |= !self.ring.rotation_owed;
         self.ring.rotation_owed = true;
     }

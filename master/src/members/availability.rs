@@ -78,6 +78,10 @@ impl Availability {
         self.set_up(id, is_up);
     }
 
+    pub(super) fn taken_down(&self) -> BTreeSet<MinionId> {
+        self.taken_down.clone()
+    }
+
     pub(crate) fn is_in_a_group(&self, id: &MinionId) -> bool {
         self.groups.iter().any(|group| group.members.contains(id))
     }

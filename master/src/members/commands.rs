@@ -74,8 +74,7 @@ impl Members {
         let objection = objection.filter(|_| is_alive);
         let allowed = objection.is_none() || matches!(request, LeaveRequest::Forced(_));
         if allowed && let LeaveRequest::IfAllowed(notice) | LeaveRequest::Forced(notice) = request {
-            self.update(|table, now| table.leave(&id, notice, now));
-            self.save().await.map_err(CommandError::not_stored)?;
+            self.change_and_store(&id, |table, now| table.leave(&id, notice, now)).await?;
         }
 
         let is_in_a_group = self.availability.borrow().is_in_a_group(&id);
@@ -89,8 +88,7 @@ impl Members {
 
     pub(crate) async fn cancel_leave(&self, id: &str) -> Result<MemberStatus> {
         let id = self.accepted(id).await?;
-        self.update(|table, now| table.cancel_leave(&id, now));
-        self.save().await.map_err(CommandError::not_stored)?;
+        self.change_and_store(&id, |table, now| table.cancel_leave(&id, now)).await?;
         Ok(self.describe(&id))
     }
 
@@ -102,20 +100,8 @@ impl Members {
     ) -> Result<MemberStatus> {
         let id = self.accepted(id).await?;
         let mut tags = self.describe(&id).tags;
-        tags.extend(changes);
-        tags.retain(|_, value| !value.is_empty());
-
-        let is_valid = |(name, value): (&String, &String)| {
-            !name.is_empty() && name.len() + value.len() <= MAX_TAG_BYTES
-        };
-        if tags.len() > MAX_TAGS || !tags.iter().all(is_valid) {
-            return Err(CommandError::Invalid(format!(
-                "a member may have {MAX_TAGS} tags, each with a name and up to \
-                {MAX_TAG_BYTES} bytes"
-            )));
-        }
-        self.update(|table, now| table.set_tags(&id, tags, now));
-        self.save().await.map_err(CommandError::not_stored)?;
+        change_tags(&mut tags, changes)?;
+        self.change_and_store(&id, |table, now| table.set_tags(&id, tags, now)).await?;
         Ok(self.describe(&id))
     }
 
@@ -123,4 +109,24 @@ impl Members {
         let found = self.workers.select("list", Value::from_iter([id])).await?.pop();
         found.ok_or_else(|| CommandError::NotFound(format!("no accepted minion has the id {id}")))
     }
+}
+
+/// An empty value removes its tag. After an error, `tags` must not be kept.
+pub(crate) fn change_tags(
+    tags: &mut BTreeMap<String, String>,
+    changes: BTreeMap<String, String>,
+) -> Result<()> {
+    tags.extend(changes);
+    tags.retain(|_, value| !value.is_empty());
+
+    let is_valid = |(name, value): (&String, &String)| {
+        !name.is_empty() && name.len() + value.len() <= MAX_TAG_BYTES
+    };
+    if tags.len() > MAX_TAGS || !tags.iter().all(is_valid) {
+        return Err(CommandError::Invalid(format!(
+            "a member may have {MAX_TAGS} tags, each with a name and up to \
+                {MAX_TAG_BYTES} bytes"
+        )));
+    }
+    Ok(())
 }

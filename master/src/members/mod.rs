@@ -5,7 +5,9 @@
 
 pub(crate) mod availability;
 mod commands;
+mod copies;
 mod records;
+mod shared;
 mod storage;
 mod table;
 #[cfg(test)]
@@ -21,23 +23,26 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use availability::Availability;
+pub(crate) use commands::{LeaveRequest, change_tags};
 use jiff::Timestamp;
 use saltern_common::ipc::Notice;
 use saltern_common::{MinionId, Value, map};
 use saltern_protocol::{MemberStatus, Presence};
+pub(crate) use shared::jid_of;
+pub(crate) use table::new_leave;
+use table::{Leave, Table};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
-
-use availability::Availability;
-pub(crate) use commands::LeaveRequest;
-use table::{Leave, Table};
 pub(crate) use unsent::Unsent;
 
 use crate::events::{self, Bus, Origin};
+use crate::format::cluster::messages::Connected;
 use crate::format::v2::MemberRecord;
 use crate::jobs::{Jobs, ProbeAnswer};
 use crate::keys::NoticedKey;
 use crate::net::{ConnectionId, PublishPortWatcher};
+use crate::peers::Peers;
 use crate::shared::LiveConfig;
 use crate::state::{Store, Writer};
 use crate::sys::clock::{self, monotonic};
@@ -63,8 +68,13 @@ pub(crate) struct Members {
     writer: Writer<MemberRecord>,
     /// The members whose records differ from what is stored.
     unsaved: RefCell<BTreeSet<MinionId>>,
-    /// When the master started, on the monotonic clock.
+    /// When the master started, or last lost sight of another's minions, on the monotonic clock.
     started: Cell<Duration>,
+    peers: Option<Rc<Peers>>,
+    /// The members whose records may differ from those in etcd.
+    unshared: RefCell<BTreeSet<MinionId>>,
+    share_lock: Mutex<()>,
+    copies: RefCell<copies::Copies>,
 }
 
 impl Members {
@@ -78,6 +88,7 @@ impl Members {
         Rc::new(Self {
             live,
             bus,
+            peers: jobs.peers.clone(),
             jobs,
             workers,
             table: RefCell::default(),
@@ -88,6 +99,9 @@ impl Members {
             writer: Writer::new(store, storage::RECORDS),
             unsaved: RefCell::default(),
             started: Cell::new(monotonic()),
+            unshared: RefCell::default(),
+            share_lock: Mutex::default(),
+            copies: RefCell::default(),
         })
     }
 
@@ -100,8 +114,10 @@ impl Members {
                 tokio::task::yield_now().await;
             }
 
+            self.copies.borrow_mut().expire(Instant::now());
             let is_list_due = last_presence_list.is_none_or(|at| at.elapsed() >= PRESENCE_INTERVAL);
-            if is_list_due && self.live.running().config().presence_events {
+            if is_list_due && self.live.running().config().presence_events && self.jobs.is_speaker()
+            {
                 last_presence_list = Some(Instant::now());
                 self.fire_presence_list().await;
             }
@@ -135,11 +151,15 @@ impl Members {
         }
     }
 
-    /// `minion_clock` is the time on the minion as it answered, in seconds.
-    pub(crate) fn probe_answered(&self, answer: &ProbeAnswer, minion_clock: i64) {
-        if let Some(opened) = self.jobs.identify(answer) {
-            self.update(|table, now| table.connected(&answer.minion, opened, minion_clock, now));
-        }
+    /// `minion_clock` is the time on the minion as it answered, in seconds. Returns whether the
+    /// answer has identified one of this master's connections.
+    pub(crate) fn probe_answered(&self, answer: &ProbeAnswer, minion_clock: i64) -> bool {
+        let Some(opened) = self.jobs.identify(answer) else { return false };
+        self.connected_to(
+            None,
+            Connected { minion: answer.minion.clone(), opened, clock: minion_clock },
+        );
+        true
     }
 
     /// Takes a leave that the minion announces itself.
@@ -208,6 +228,14 @@ impl Members {
         self.table.borrow().is_up(id)
     }
 
+    /// Notes that no rollout has any member down.
+    pub(crate) fn give_all_back(&self) {
+        let mut availability = self.availability.borrow_mut();
+        for id in availability.taken_down() {
+            availability.give_back(&id, self.is_up(&id));
+        }
+    }
+
     /// Announces the master's own leave.
     pub(crate) fn fire_master_leaving(&self, notice: Notice) {
         let Leave { reason, expected_back, .. } = Leave::new(notice, clock::now());
@@ -238,6 +266,9 @@ impl Members {
         for id in touched {
             self.availability.borrow_mut().set_up(&id, self.is_up(&id));
             self.changed.borrow_mut().insert(id.clone());
+            if self.peers.is_some() {
+                self.unshared.borrow_mut().insert(id.clone());
+            }
             self.unsaved.borrow_mut().insert(id);
         }
         self.fire_changes();
@@ -245,6 +276,9 @@ impl Members {
 
     fn fire_changes(&self) {
         let changes = self.table.borrow_mut().take_changes();
+        if !self.jobs.is_speaker() {
+            return;
+        }
         let mut new = Vec::new();
         let mut lost = Vec::new();
         for (member, before) in changes {
@@ -278,7 +312,7 @@ impl PublishPortWatcher for Members {
 
     fn closed(&self, connection: ConnectionId) {
         for minion in self.jobs.closed(connection) {
-            self.update(|table, now| table.disconnected(&minion, now));
+            self.disconnected_from(None, &minion);
         }
     }
 }

@@ -67,6 +67,13 @@ impl Members {
 
     /// Stores a job that was just queued. If that fails, it is withdrawn, and `unsent` says why.
     pub(crate) async fn store_queued(&self, job: &Bytes, unsent: &mut Unsent) {
+        if let (Some(peers), Some(queued)) = (&self.peers, self.jobs.take_to_queue(job)) {
+            if let Err(error) = self.queue_in_etcd(peers, &queued).await {
+                log::error!("cannot queue a job: {error}");
+                unsent.withdrawn = Some((error.to_string(), queued.minions));
+            }
+            return;
+        }
         let cause = match timeout(QUEUEING_DEADLINE, self.save()).await {
             Ok(Ok(())) => return,
             Ok(Err(error)) => format!("{error:#}"),

@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::HttpCaller;
 use super::listeners::{Listener, Role};
 use super::{Connection, ConnectionKind, Dial, Listeners, Network};
 
@@ -104,9 +105,10 @@ impl Network {
         let kind = match role {
             Role::Requests => ConnectionKind::Requests,
             Role::Jobs => ConnectionKind::Jobs(None),
-            Role::Metrics => {
+            Role::Metrics | Role::Http => {
                 // If too many are waiting, this one is closed.
-                let _ = self.outlets.http.try_send(stream);
+                let caller = HttpCaller { stream, may_read_metrics: role == Role::Metrics };
+                let _ = self.outlets.http.try_send(caller);
                 return;
             }
         };

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::net::Shutdown;
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -48,6 +49,19 @@ impl Fanout {
     ) -> u64 {
         let connections = self.connections.borrow();
         offer(ids.iter().filter_map(|id| connections.get(id)), pieces)
+    }
+
+    pub(crate) fn has_flushed(&self, ids: &[u64]) -> bool {
+        let connections = self.connections.borrow();
+        ids.iter().filter_map(|id| connections.get(id)).all(|connection| connection.is_flushed())
+    }
+
+    /// Ends these connections from this side. Each peer still reads all that was written to it.
+    pub(crate) fn close(&self, ids: &[u64]) {
+        let connections = self.connections.borrow();
+        for socket in ids.iter().filter_map(|id| connections.get(id)?.socket()) {
+            let _ = socket.shutdown(Shutdown::Write);
+        }
     }
 
     pub(crate) fn all(&self) -> Vec<Rc<Connection>> {

@@ -145,6 +145,7 @@ impl From<Role> for wire::Role {
             Role::Jobs => Self::Jobs,
             Role::Requests => Self::Requests,
             Role::Metrics => Self::Metrics,
+            Role::Http => Self::Http,
         }
     }
 }
@@ -155,6 +156,7 @@ impl From<wire::Role> for Role {
             wire::Role::Jobs => Self::Jobs,
             wire::Role::Requests => Self::Requests,
             wire::Role::Metrics => Self::Metrics,
+            wire::Role::Http => Self::Http,
         }
     }
 }

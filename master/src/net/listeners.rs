@@ -16,6 +16,7 @@ pub(super) enum Role {
     Jobs,
     Requests,
     Metrics,
+    Http,
 }
 
 pub(super) struct Listener {
@@ -148,12 +149,16 @@ fn wanted(config: &Config) -> Vec<(Role, SocketAddr)> {
     if let Some(address) = config.saltern.metrics {
         wanted.push((Role::Metrics, address));
     }
+    if let Some(http) = config.saltern.http {
+        wanted.push((Role::Http, http.listen));
+    }
     wanted
 }
 
 fn listen_problem(loaded: &Loaded, role: Role, address: SocketAddr, error: &io::Error) -> Problem {
     let setting = match role {
         Role::Metrics => "saltern.metrics",
+        Role::Http => "saltern.http.listen",
         _ if error.kind() == io::ErrorKind::AddrNotAvailable => "interface",
         Role::Jobs => "publish_port",
         Role::Requests => "ret_port",

@@ -62,8 +62,13 @@ pub(crate) struct Outlets {
     /// Each connection to the publish port joins this set once it has an id.
     pub(crate) publish_port: Rc<Fanout>,
     pub(crate) watcher: Rc<dyn PublishPortWatcher>,
-    /// The connections to the metrics port.
-    pub(crate) http: mpsc::Sender<TcpStream>,
+    pub(crate) http: mpsc::Sender<HttpCaller>,
+}
+
+/// A connection to the address of `saltern.metrics` or of `saltern.http`.
+pub(crate) struct HttpCaller {
+    pub(crate) stream: TcpStream,
+    pub(crate) may_read_metrics: bool,
 }
 
 impl Network {

@@ -5,11 +5,13 @@ mod content;
 mod network;
 mod places;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use nix::unistd::{AccessFlags, User, access, geteuid};
 use saltern_config::{Loaded, Problem, Report};
 
+use crate::cluster::join;
 use crate::keys::identity;
 use crate::sys::account::Account;
 
@@ -39,6 +41,7 @@ pub fn rehearse_start(loaded: &mut Loaded, config_dir: &Path) -> Report {
         inspect_keys(&mut findings);
     }
     places::inspect_accepted_keys(&mut findings);
+    inspect_cluster(&mut findings);
     content::inspect(&mut findings);
     network::inspect_remotes(&mut findings);
     findings.report
@@ -52,6 +55,17 @@ fn inspect_keys(findings: &mut Findings<'_>) {
     }
     if let Err(error) = identity::inspect_signing(&findings.loaded.config) {
         findings.fail("master_sign_pubkey", format!("{error:#}"));
+    }
+}
+
+fn inspect_cluster(findings: &mut Findings<'_>) {
+    let Some(cluster) = &findings.loaded.config.saltern.cluster else { return };
+    let secret = &cluster.secret_file;
+    if let Err(error) = join::check_files(cluster) {
+        findings.fail_if_certain("saltern.cluster", format!("{error:#}"));
+    } else if secret.metadata().is_ok_and(|file| file.mode() & 0o007 != 0) {
+        let message = format!("every user can read {}; `chmod o-rwx` it", secret.display());
+        findings.warn("saltern.cluster.secret_file", message);
     }
 }
 

@@ -9,11 +9,13 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use saltern_common::ipc::Call;
 use saltern_common::{Map, Value, lock, map};
+use saltern_config::cluster::EnginePlacement;
 use saltern_host::CallUpdate;
 use saltern_protocol::ServiceStatus;
 use tokio_util::sync::CancellationToken;
 
 use super::{Caller, Calls, Task};
+use crate::shared::Lead;
 use crate::shared::{LiveConfig, Running};
 use crate::sys::tasks::TaskGroup;
 
@@ -36,6 +38,7 @@ pub(crate) struct Engines {
     kind: EngineKind,
     live: LiveConfig,
     calls: Calls,
+    lead: Lead,
     started: Arc<Mutex<Vec<Engine>>>,
 }
 
@@ -87,13 +90,18 @@ impl EngineKind {
 }
 
 impl Engines {
-    pub(crate) fn new(kind: EngineKind, live: LiveConfig, calls: Calls) -> Self {
-        Self { kind, live, calls, started: Arc::default() }
+    pub(crate) fn new(kind: EngineKind, live: LiveConfig, calls: Calls, lead: Lead) -> Self {
+        Self { kind, live, calls, lead, started: Arc::default() }
     }
 
     /// Stops the engines that the settings no longer have, and starts the missing ones in `tasks`.
     pub(crate) fn reconcile(&self, tasks: &TaskGroup) -> Result<()> {
-        let wanted = self.kind.wanted(&self.live.running());
+        let running = self.live.running();
+        let cluster = running.config().saltern.cluster.as_ref();
+        let is_everywhere = matches!(self.kind, EngineKind::Configured)
+            && cluster.is_some_and(|cluster| cluster.engines == EnginePlacement::All);
+        let is_here = is_everywhere || self.lead.is_held();
+        let wanted = if is_here { self.kind.wanted(&running) } else { Vec::new() };
         let mut started = lock(&self.started);
         started.retain(|engine| !engine.thread.is_finished());
         for engine in started.iter() {
@@ -181,7 +189,7 @@ impl Supervisor {
     /// Salt counts only the copies of a job that have begun, and not those that wait for a slot.
     fn run_scheduled(&self, job: &Value, copies: &Arc<()>) {
         let max_running = job.field("maxrunning").as_int().unwrap_or(1);
-        if Arc::strong_count(copies) > max_running {
+        if Arc::strong_count(copies) > max_running || !self.engines.lead.is_held() {
             return;
         }
         let arguments = job.field("call").as_map().cloned().unwrap_or_default();

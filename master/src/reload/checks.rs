@@ -48,13 +48,25 @@ pub(crate) fn needing_restart(loaded: &Loaded, changes: &[Change]) -> Vec<Proble
         _ => change.needs_restart(),
     };
     let problem = |change: &Change| {
+        let name = if change.setting == "saltern" { &change.path } else { &change.setting };
         let message = format!(
-            "`{}` cannot change while the master runs; change it back, or restart the master",
-            change.setting
+            "`{name}` cannot change while the master runs; change it back, or restart the master"
         );
-        loaded.files.problem(std::slice::from_ref(&change.setting), message)
+        loaded.files.problem(&Vec::from_iter(name.split('.').map(String::from)), message)
     };
     changes.iter().filter(is_cause).map(problem).collect()
+}
+
+/// Checks the files with which a cluster's master would connect to etcd from now on.
+pub(super) fn could_reach_etcd(loaded: &Loaded, changes: &[Change]) -> Result<(), Problem> {
+    let is_changed = changes.iter().any(|change| change.path.starts_with("saltern.cluster.tls"));
+    let Some(cluster) = loaded.config.saltern.cluster.as_ref().filter(|_| is_changed) else {
+        return Ok(());
+    };
+    saltern_cluster::check_tls(&cluster.etcd.tls).map_err(|error| {
+        let setting = ["saltern", "cluster", "tls"].map(String::from);
+        loaded.files.problem(&setting, format!("`saltern.cluster.tls`: {error:#}"))
+    })
 }
 
 pub(super) fn open_log(loaded: &Loaded) -> Result<Outputs, Problem> {

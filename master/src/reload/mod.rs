@@ -39,7 +39,7 @@ pub(crate) use history::History;
 use queue::LastRead;
 use reading::Reading;
 pub(crate) use report::{LastReload, Reporter};
-pub(crate) use request::{Findings, ReloadHandle, ReloadKind, Trigger};
+pub(crate) use request::{Ballot, Findings, ReloadHandle, ReloadKind, Trigger};
 pub(crate) use thread::ReloaderThread;
 use watch::Watch;
 
@@ -49,6 +49,9 @@ use crate::net::Listeners;
 use crate::python;
 use crate::shared::{CommandError, ConfigSource, LiveConfig, Running};
 use crate::sys::logging::Outputs;
+
+/// Why a master whose own files are fine rejects a reload of its whole cluster.
+pub(crate) const OUTVOTED: &str = "the reload was called off, because not every master could do it";
 
 pub(crate) struct Reloader {
     source: ConfigSource,
@@ -86,9 +89,14 @@ impl Reloader {
     /// Carries out one reload, and fills in its report.
     ///
     /// Returns `None` if nobody asked for this reload and the files have nothing new.
-    fn reload(&mut self, kind: ReloadKind, mut findings: Findings) -> Option<Findings> {
+    fn reload(
+        &mut self,
+        kind: ReloadKind,
+        mut findings: Findings,
+        ballot: Option<Ballot>,
+    ) -> Option<Findings> {
         let files = self.load(kind)?;
-        findings.report.result = match self.apply(kind, files, &mut findings) {
+        findings.report.result = match self.apply(kind, files, &mut findings, ballot) {
             Ok(outcome) => outcome,
             Err(Rejection { errors, warnings }) => {
                 findings.report.errors.extend(errors);
@@ -106,6 +114,7 @@ impl Reloader {
         kind: ReloadKind,
         files: Files,
         findings: &mut Findings,
+        ballot: Option<Ballot>,
     ) -> Result<Outcome, Rejection> {
         let candidate = self.validate(kind, files, findings)?;
         if kind == ReloadKind::DryRun {
@@ -116,7 +125,7 @@ impl Reloader {
             self.keep_generation(candidate, findings);
             return Ok(Outcome::Unchanged);
         }
-        let prepared = self.prepare(&candidate, findings)?;
+        let prepared = self.prepare(&candidate, findings, ballot)?;
         self.commit(candidate, prepared, &findings.report.changes)?;
         Ok(Outcome::Applied)
     }
@@ -171,7 +180,9 @@ impl Reloader {
         if !errors.is_empty() {
             return Err(Rejection { errors, ..Rejection::default() });
         }
-        if report.changes.is_empty() && kind == ReloadKind::Reload {
+        checks::could_reach_etcd(&loaded, &report.changes)?;
+        if report.changes.is_empty() && matches!(kind, ReloadKind::Reload | ReloadKind::WithOthers)
+        {
             report.changes = snapshot::renewed_user_keys(&loaded, &running.snapshot);
         }
         Ok(Candidate { loaded, restored_from })
@@ -203,6 +214,7 @@ impl Reloader {
         &mut self,
         Candidate { loaded, restored_from }: &Candidate,
         findings: &mut Findings,
+        ballot: Option<Ballot>,
     ) -> Result<Prepared, Rejection> {
         let (listeners, host) = self.acquire(loaded, findings)?;
         let report = &mut findings.report;
@@ -220,6 +232,11 @@ impl Reloader {
         }
         // Each worker compiles the snapshot now and holds it, so that its swap cannot fail.
         self.hub.offer(snapshot.clone()).map_err(as_problem)?;
+
+        if ballot.is_some_and(|ballot| !ballot.cast(report)) {
+            self.hub.withdraw_offer();
+            return Err(Problem::new(OUTVOTED).into());
+        }
 
         // The generation is recorded before it serves, so that its number is never used again.
         report.generation = self.next_generation;

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use bytes::Bytes;
 use crossbeam_channel::Sender;
 use saltern_common::ipc::Generation;
+use saltern_protocol::Outcome;
 use saltern_protocol::{ReloadReport, UpgradeReport};
 use tokio::sync::oneshot;
 
@@ -20,6 +21,8 @@ pub(crate) enum ReloadKind {
     DryRun,
     /// A reload of an earlier generation: the chosen one, or else the one before.
     Rollback(Option<Generation>),
+    /// A reload that commits only if those of the other masters do.
+    WithOthers,
 }
 
 /// What set a reload off, or made the first generation.
@@ -37,6 +40,28 @@ pub(super) struct ReloadRequester {
     pub(super) trigger: Trigger,
     pub(super) user: Option<String>,
     pub(super) reply: Option<oneshot::Sender<Findings>>,
+    pub(super) ballot: Option<Ballot>,
+}
+
+/// Lets a reload that is prepared say so, and wait to hear whether it is to be committed.
+pub(crate) struct Ballot {
+    vote: oneshot::Sender<ReloadReport>,
+    verdict: oneshot::Receiver<bool>,
+}
+
+impl Ballot {
+    /// Also returns where the vote arrives, and where the verdict goes.
+    pub(crate) fn new() -> (Self, oneshot::Receiver<ReloadReport>, oneshot::Sender<bool>) {
+        let (vote, votes) = oneshot::channel();
+        let (verdicts, verdict) = oneshot::channel();
+        (Self { vote, verdict }, votes, verdicts)
+    }
+
+    pub(super) fn cast(self, report: &ReloadReport) -> bool {
+        log::info!("the reload is prepared, and waits for the other masters");
+        let _ = self.vote.send(ReloadReport { result: Outcome::Valid, ..report.clone() });
+        self.verdict.blocking_recv().unwrap_or(false)
+    }
 }
 
 /// What a reload has found.
@@ -70,7 +95,7 @@ impl Trigger {
 impl ReloadRequester {
     /// A requester that is no user, and waits for no reply.
     pub(super) fn anonymous(trigger: Trigger) -> Self {
-        Self { trigger, user: None, reply: None }
+        Self { trigger, user: None, reply: None, ballot: None }
     }
 }
 
@@ -81,8 +106,28 @@ impl ReloadHandle {
         trigger: Trigger,
         user: String,
     ) -> Result<Findings, CommandError> {
+        self.ask(kind, ReloadRequester { user: Some(user), ..ReloadRequester::anonymous(trigger) })
+            .await
+    }
+
+    pub(crate) async fn reload_with_others(
+        &self,
+        user: String,
+        ballot: Ballot,
+    ) -> Result<Findings, CommandError> {
+        let trigger = Trigger::Command;
+        let requester =
+            ReloadRequester { trigger, user: Some(user), reply: None, ballot: Some(ballot) };
+        self.ask(ReloadKind::WithOthers, requester).await
+    }
+
+    async fn ask(
+        &self,
+        kind: ReloadKind,
+        mut requester: ReloadRequester,
+    ) -> Result<Findings, CommandError> {
         let (sender, reply) = oneshot::channel();
-        let requester = ReloadRequester { trigger, user: Some(user), reply: Some(sender) };
+        requester.reply = Some(sender);
         if self.reloads.try_send((kind, requester)).is_err() {
             return Err(CommandError::Busy("too many reloads are waiting; try again".into()));
         }

@@ -27,7 +27,7 @@ fn a_reload_that_is_rejected_or_changes_nothing_keeps_the_generation() {
     let mut reload = |kind| {
         let findings =
             Findings { report: ReloadReport::new("test", None), rehearsed_settings: None };
-        reloader.reload(kind, findings).map(|findings| findings.report.result)
+        reloader.reload(kind, findings, None).map(|findings| findings.report.result)
     };
 
     assert_eq!(reload(ReloadKind::IfEdited), None);

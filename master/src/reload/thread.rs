@@ -113,8 +113,9 @@ impl ReloaderThread {
         Ok(())
     }
 
-    fn reload(&mut self, kind: ReloadKind, requesters: Vec<ReloadRequester>) {
-        let is_asked_for = matches!(kind, ReloadKind::Reload | ReloadKind::Rollback(_));
+    fn reload(&mut self, kind: ReloadKind, mut requesters: Vec<ReloadRequester>) {
+        let is_asked_for =
+            matches!(kind, ReloadKind::Reload | ReloadKind::Rollback(_) | ReloadKind::WithOthers);
         if is_asked_for && !self.signals.stop.is_cancelled() {
             systemd::reloading();
             self.reopen_log();
@@ -125,7 +126,8 @@ impl ReloaderThread {
         let Some(named) = requesters.iter().max_by_key(rank) else { return };
         let report = ReloadReport::new(named.trigger.name(), named.user.clone());
         let findings = Findings { report, rehearsed_settings: None };
-        let Some(findings) = self.reloader.reload(kind, findings) else { return };
+        let ballot = requesters.iter_mut().find_map(|requester| requester.ballot.take());
+        let Some(findings) = self.reloader.reload(kind, findings, ballot) else { return };
 
         if kind != ReloadKind::DryRun {
             self.reloader.git.note_missing_revisions();

@@ -111,8 +111,10 @@ impl Rollouts {
         // An operator who is told of a failure will try again, so the job must not also run later.
         if let Err(error) = self.save().await {
             self.state.borrow_mut().remove(&name);
-            let error = error.context("the job cannot be stored, and will not run");
-            return Err(CommandError::NotStored(error));
+            let of_disk = |error: anyhow::Error| {
+                CommandError::NotStored(error.context("the job cannot be stored, and will not run"))
+            };
+            return Err(error.downcast().unwrap_or_else(of_disk));
         }
         self.wake.notify_one();
         Ok(self.summarize(&name).await?.into_status().await)
@@ -155,7 +157,7 @@ impl Rollouts {
         self.wake.notify_one();
 
         if let Err(error) = self.save().await {
-            return Err(CommandError::not_stored(error));
+            return Err(error.downcast().unwrap_or_else(CommandError::not_stored));
         }
         Ok(self.summarize(name).await?.into_status().await)
     }

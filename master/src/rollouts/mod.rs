@@ -6,6 +6,7 @@
 //! | an edited file or a changed target | [`scan`], [`sources`] |
 //! | a check or a turn, and its report | [`machine`], [`messages`], [`returns`] |
 //! | an operator's command | [`commands`], [`dry_run`], [`status`] |
+//! | the leader of a cluster, and the other masters | [`shared`] |
 //! | what outlives the master | [`state`], [`records`], [`stored`] |
 
 mod commands;
@@ -15,6 +16,7 @@ mod messages;
 mod records;
 mod returns;
 mod scan;
+mod shared;
 mod sources;
 mod state;
 mod status;
@@ -26,18 +28,17 @@ use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
 
 use anyhow::Result;
-use saltern_common::{MinionId, map};
-use saltern_protocol::Presence;
-use tokio::sync::{Mutex, Notify};
-use tokio::time::timeout;
-use tokio_util::sync::CancellationToken;
-
 use dry_run::DryRun;
 use machine::{Advance, Conditions, InstructionKind, Rollout, RolloutEvent};
 use messages::ExtensionSync;
+use saltern_common::{MinionId, map};
+use saltern_protocol::Presence;
 use scan::{SCAN_INTERVAL, Scan};
 use sources::Sources;
 use state::State;
+use tokio::sync::{Mutex, Notify};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
 use crate::events::Bus;
 use crate::format::v1::rollouts as v1;
@@ -45,6 +46,8 @@ use crate::format::v2::RolloutRecord;
 use crate::jobs::Jobs;
 use crate::members::Members;
 use crate::metrics::Metrics;
+use crate::peers::Peers;
+use crate::shared::CommandError;
 use crate::shared::LiveConfig;
 use crate::state::{Found, RecordKind, Store, Writer};
 use crate::sys::clock;
@@ -82,6 +85,10 @@ pub(crate) struct Rollouts {
     is_running: Cell<bool>,
     /// Makes the rollouts advance before the next scan is due.
     wake: Notify,
+    peers: Option<Rc<Peers>>,
+    replica: shared::Replica,
+    /// Saves to etcd go one at a time, so that an older record never lands on a newer one.
+    share_lock: Mutex<()>,
 }
 
 fn random() -> u64 {
@@ -102,6 +109,7 @@ impl Rollouts {
             live,
             metrics,
             bus,
+            peers: jobs.peers.clone(),
             jobs,
             workers,
             members,
@@ -115,6 +123,8 @@ impl Rollouts {
             save_error: RefCell::default(),
             is_running: Cell::new(false),
             wake: Notify::new(),
+            replica: shared::Replica::default(),
+            share_lock: Mutex::default(),
         })
     }
 
@@ -123,6 +133,9 @@ impl Rollouts {
             Found::OldFile(file) => file.into(),
             Found::Records(records) => State::assemble(records),
         });
+        if self.peers.is_some() {
+            self.begin_as_follower();
+        }
         Ok(())
     }
 
@@ -132,12 +145,18 @@ impl Rollouts {
         while !self.catch_up() {}
         // Events are not carried over, so they are fired before the upgrade.
         self.fire_events();
+        // In a cluster, the next binary begins a term of its own from the records in etcd.
+        if self.peers.is_some() {
+            return (v1::State::default(), false);
+        }
         (v1::State::from(&*self.state.borrow()), true)
     }
 
     pub(crate) fn unpack(&self, (stored, _): (v1::State, bool)) {
-        self.state.replace(stored.into());
-        self.writer.rewrite();
+        if self.peers.is_none() {
+            self.state.replace(stored.into());
+            self.writer.rewrite();
+        }
     }
 
     /// Scans and advances the rollouts until `stop` is cancelled. An advance that has begun is
@@ -149,7 +168,9 @@ impl Rollouts {
             if self.is_scan_due() && stop.run_until_cancelled(self.scan()).await.is_none() {
                 break;
             }
-            if let Some(error) = outage.begins(self.advance().await) {
+            if let Some(error) = outage.begins(self.advance().await)
+                && !matches!(error.downcast_ref(), Some(CommandError::NotLeader))
+            {
                 log::error!("cannot store the rollouts, so their turns wait: {error:#}");
             }
             stop.run_until_cancelled(timeout(SCAN_INTERVAL, self.wake.notified())).await;
@@ -232,9 +253,16 @@ impl Rollouts {
     }
 
     pub(crate) async fn save(&self) -> Result<()> {
-        let saved = self.writer.save(self).await;
+        let saved = match &self.peers {
+            Some(peers) => self.save_to_etcd(peers).await.map_err(Into::into),
+            None => self.writer.save(self).await,
+        };
         self.save_error.replace(saved.as_ref().err().map(|error| format!("{error:#}")));
         saved
+    }
+
+    pub(crate) async fn save_to_disk(&self) -> Result<()> {
+        if self.peers.is_some() { self.writer.save(&self.replica).await } else { self.save().await }
     }
 
     /// Advances every rollout, saves the state, and sends the turns, in that order. A turn is on

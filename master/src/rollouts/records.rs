@@ -81,7 +81,7 @@ impl State {
     }
 
     /// Adds a slice of the changes to `changes`, and returns whether there may be more.
-    fn take_changes(&mut self, changes: &mut Changes) -> bool {
+    pub(super) fn take_changes(&mut self, changes: &mut Changes) -> bool {
         let Self { rollouts, jobs, saved, jobs_started, .. } = self;
         changes.extend(take(&mut saved.removed).into_iter().map(Change::DeleteFamily));
         if saved.jobs_started != *jobs_started {

@@ -24,6 +24,9 @@ pub(crate) enum CommandError {
     /// The disk did not take the change. The text says whether the change holds anyway.
     #[error("{0:#}")]
     NotStored(anyhow::Error),
+    /// Only the leader of a cluster could have done this, and nothing was done.
+    #[error("this master does not lead its cluster just now; try again")]
+    NotLeader,
     #[error("the master is stopping")]
     Stopping,
     /// The master or its machine is at fault.
@@ -35,6 +38,10 @@ impl CommandError {
     /// For a change that has taken effect in memory.
     pub(crate) fn not_stored(cause: anyhow::Error) -> Self {
         Self::NotStored(cause.context("it holds, but is not stored, so a restart would undo it"))
+    }
+
+    pub(crate) fn no_etcd(cause: impl std::fmt::Display) -> Self {
+        Self::Refused(format!("this needs agreement, and etcd is away ({cause})"))
     }
 
     pub(crate) fn failed(cause: impl Into<anyhow::Error>) -> Self {

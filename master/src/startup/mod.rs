@@ -134,8 +134,12 @@ async fn serve(
     }
 
     master.start_tasks()?;
-    let duties = master.duties().start(&signals.stop)?;
+    let duties = master.start_duties()?;
+    let cluster = master.cluster.clone();
     if !is_upgrade {
+        if let Some(cluster) = &cluster {
+            master.hub.wait_for_cluster(|| cluster.is_ready()).await;
+        }
         master.hub.wait_for_engines().await;
     }
     master.hub.enqueue_leftovers();
@@ -149,6 +153,9 @@ async fn serve(
         timeout(TASKS_DEADLINE, duties.stop()),
         timeout(TASKS_DEADLINE, tasks.stop()),
     );
+    if let Some(cluster) = cluster {
+        cluster.say_goodbye().await;
+    }
     Ok(())
 }
 

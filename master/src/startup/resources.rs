@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use nix::sys::stat::{Mode, umask};
 use saltern_store::extension;
 
+use crate::cluster::join::{self, Joined, Joining};
 use crate::control;
 use crate::events::sockets;
 use crate::format::v1;
@@ -26,6 +27,7 @@ pub(super) struct Resources {
     pub(super) store: Store,
     pub(super) rotator: KeyRotator,
     pub(super) remotes: Remotes,
+    pub(super) joined: Option<Joined>,
 }
 
 pub(super) fn acquire(
@@ -45,6 +47,7 @@ pub(super) fn acquire(
         fds.keep(format!("lock {index}"), lock);
     }
     let listeners = from_systemd.for_config(&reading.loaded)?;
+    join::bind(&mut fds, config)?;
     let locator = control::bind_locator(&mut fds, &source.dir);
     setup::raise_descriptor_limit(config);
     let pid_file = setup::write_pid_file(&config.pidfile);
@@ -68,15 +71,22 @@ pub(super) fn acquire(
     setup::protect_keys(config);
     setup::create_dirs(config)?;
     let store = Store::new(config);
+    let mut joining = Joining::begin(config)?;
+    if let Some(joining) = &mut joining {
+        identity::inspect(&reading.loaded, &source.dir)?;
+        joining.agree_on_identity(config, &store)?;
+    }
     let master_key = identity::load_or_create(&reading.loaded, &source.dir)?;
-    let rotator = KeyRotator::open(config, &store, master_key.pem(None)?)?;
+    let mut rotator = KeyRotator::open(config, &store, master_key.pem(None)?)?;
+    let joined =
+        joining.map(|joining| joining.finish(config, &store, &fds, &mut rotator)).transpose()?;
     let remotes = Remotes::default();
     remotes.prepare(&reading.loaded, config)?;
 
     let first = reading.adopt(&source.dir)?;
     sockets::bind(&mut fds, first.running.config())?;
     control::bind(&mut fds, &first.running.config().sock_dir)?;
-    Ok((first, Resources { listeners, fds, store, rotator, remotes }))
+    Ok((first, Resources { listeners, fds, store, rotator, remotes, joined }))
 }
 
 /// Every minion waits for this, and the disk may be full. So it reads little, and need not write.
@@ -105,6 +115,10 @@ pub(super) fn take_over(
     }
     let store = Store::new(config);
     let keys = hand_over.keys.clone().context("the hand-over has no keys")?;
-    let rotator = KeyRotator::unpack(&store, keys, hand_over.serial);
-    Ok((first, Resources { listeners, fds, store, rotator, remotes: Remotes::default() }))
+    let rotator = KeyRotator::unpack(config, &store, keys, hand_over.serial);
+    let joined = match (Joining::begin(config)?, &hand_over.cluster) {
+        (Some(joining), Some(packed)) => Some(joining.resume(config, &fds, &rotator, packed)?),
+        _ => None,
+    };
+    Ok((first, Resources { listeners, fds, store, rotator, remotes: Remotes::default(), joined }))
 }

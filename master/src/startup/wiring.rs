@@ -10,7 +10,6 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use saltern_common::lock;
-use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio_util::sync::CancellationToken;
@@ -18,27 +17,37 @@ use tokio_util::sync::CancellationToken;
 use super::resources::Resources;
 use crate::api::{Api, Handlers, Threads};
 use crate::batches::{BatchEvents, Batches};
+use crate::cluster::join::Joined;
+use crate::cluster::{self, Cluster};
 use crate::duties::Duties;
+use crate::events::OtherMasters;
 use crate::events::{Bus, EventReturners, EventSockets, Reactor, Subscriber};
+use crate::format::cluster::messages::Request;
 use crate::git::Fetcher;
 use crate::hub::{self, Hub, Parts, Senders};
 use crate::jobs::{Jobs, PillarRefresher, Publisher};
 use crate::members::Members;
 use crate::metrics::Metrics;
+use crate::net::HttpCaller;
 use crate::net::{Fanout, Listeners, Network, Outlets};
+use crate::peers::{Peers, Responder};
 use crate::periodic::{Heartbeat, Housekeeping, JobExpiry, RootEvents};
 use crate::python::{
     Calls, EngineKind, Engines, HostKeepAlive, PluginWatch, Python, ReturnerQueues,
 };
 use crate::reload::{FilesSeen, LastReload, Reloader, ReloaderThread, Reporter};
 use crate::rollouts::Rollouts;
+use crate::shared::Lead;
 use crate::shared::{ConfigSource, LiveConfig, Running, UpgradeGate};
 use crate::state::Store;
 use crate::sys::dirs::private_dir;
 use crate::sys::signals::Signals;
+use crate::sys::systemd;
 use crate::sys::tasks::TaskGroup;
 use crate::workers::Processes;
 use crate::{control, http};
+
+const MAX_REQUESTS_OF_OTHERS: usize = 256;
 
 /// A master whose parts are built, and which serves nobody yet.
 pub(super) struct Master {
@@ -50,7 +59,11 @@ pub(super) struct Master {
     git: Fetcher,
     batch_events: BatchEvents,
     listeners: Listeners,
-    http_connections: mpsc::Receiver<TcpStream>,
+    http_connections: mpsc::Receiver<HttpCaller>,
+    pub(super) cluster: Option<Rc<Cluster>>,
+    /// The cluster takes this when it starts.
+    joined: Option<Joined>,
+    requests_of_others: mpsc::Receiver<(Request, Responder)>,
     /// These tasks run until the master is told to stop.
     pub(super) tasks: TaskGroup,
 }
@@ -60,23 +73,32 @@ impl Master {
         source: ConfigSource,
         live: LiveConfig,
         metrics: Metrics,
-        stop: CancellationToken,
-        Resources { listeners, fds, store, rotator, remotes }: Resources,
+        stop_request: CancellationToken,
+        Resources { listeners, fds, store, rotator, remotes, joined }: Resources,
     ) -> Result<Self> {
         let (senders, inbox) = hub::channels();
         let gate = UpgradeGate::default();
         let git = Fetcher::new(remotes, live.clone(), senders.events.clone());
-        let python = python(&live, &metrics, &gate, &senders);
+        let lead = Lead::default();
+        let python = python(&live, &metrics, &gate, &senders, &lead);
+        let connect =
+            |joined: &Joined| Peers::new(joined.connections.clone(), &live, &metrics, lead);
+        let peers = joined.as_ref().map(connect).transpose()?;
+        let stop = if peers.is_some() { CancellationToken::new() } else { stop_request.clone() };
 
         let event_sockets = EventSockets::new(live.clone(), metrics.clone());
         let batch_events = BatchEvents::new(metrics.clone(), gate.clone());
         let reactor = Reactor::new(live.clone(), metrics.clone());
-        let subscribers: Vec<Rc<dyn Subscriber>> = vec![
+        let mut subscribers: Vec<Rc<dyn Subscriber>> = vec![
             event_sockets.clone(),
             Rc::new(batch_events.clone()),
             Rc::new(EventReturners { live: live.clone(), queues: python.returners.clone() }),
             reactor.clone(),
         ];
+        if let Some(peers) = peers.clone() {
+            // This comes first, so that an event is passed on before those that it sets off.
+            subscribers.insert(0, Rc::new(OtherMasters { live: live.clone(), peers }));
+        }
         let bus = Bus::new(live.clone(), subscribers);
 
         let keys = rotator.keys();
@@ -84,7 +106,14 @@ impl Master {
         let serials = rotator.serials().clone();
         let publisher =
             Publisher::new(live.clone(), metrics.clone(), &keys, serials, publish_port.clone())?;
-        let jobs = Jobs::new(live.clone(), metrics.clone(), gate.clone(), bus.clone(), publisher);
+        let jobs = Jobs::new(
+            live.clone(),
+            metrics.clone(),
+            gate.clone(),
+            bus.clone(),
+            publisher,
+            peers.clone(),
+        );
         let workers = senders.workers.clone();
         let refresher = PillarRefresher::new(live.clone(), workers, senders.requests.clone());
 
@@ -112,13 +141,16 @@ impl Master {
         let parts = Rc::new(Parts {
             live,
             stop,
+            stop_request,
             metrics,
             gate,
             fds,
             network,
             rotator: Arc::new(Mutex::new(rotator)),
             python,
+            peers,
             bus,
+            seen_returns: Rc::default(),
             event_sockets,
             reactor,
             jobs,
@@ -127,6 +159,8 @@ impl Master {
             rollouts,
         });
         let hub = Hub::new(parts.clone(), inbox, processes, keys)?;
+        let (requests, requests_of_others) = mpsc::channel(MAX_REQUESTS_OF_OTHERS);
+        let cluster = cluster(&parts, &store, &senders, requests, joined.as_ref())?;
         Ok(Self {
             source,
             hub,
@@ -137,6 +171,9 @@ impl Master {
             batch_events,
             listeners,
             http_connections,
+            cluster,
+            joined,
+            requests_of_others,
             tasks,
         })
     }
@@ -147,11 +184,19 @@ impl Master {
         self.parts.rollouts.load()
     }
 
-    pub(super) fn start_tasks(&self) -> Result<()> {
+    pub(super) fn start_tasks(&mut self) -> Result<()> {
+        if let (Some(cluster), Some(joined)) = (&self.cluster, self.joined.take()) {
+            cluster.start(joined)?;
+            spawn_local(stop_after_leave(Rc::clone(cluster), Rc::clone(&self.parts)));
+        }
         let Parts { jobs, members, refresher, reactor, .. } = &*self.parts;
-        // The queued jobs are stored in the members' record.
+        // A single master stores the queued jobs in the members' record.
         let owner = members.clone();
-        let save_queue = async move || owner.save().await.is_ok();
+        let cluster = self.cluster.clone();
+        let save_queue = async move || match &cluster {
+            Some(cluster) => cluster.claim_releasing().await,
+            None => owner.save().await.is_ok(),
+        };
         self.tasks.spawn_until_stopped(jobs.clone().run(save_queue));
         self.tasks.spawn_until_stopped(members.clone().run());
         self.tasks.spawn_until_stopped(refresher.clone().run());
@@ -207,7 +252,17 @@ impl Master {
         self.tasks.repeat(name, move || step(&live.running()))
     }
 
-    pub(super) fn duties(&self) -> Duties {
+    /// Starts what only one master may do. In a cluster, that runs whenever this one leads.
+    pub(super) fn start_duties(&self) -> io::Result<TaskGroup> {
+        let stop = &self.parts.stop;
+        let Some(peers) = &self.parts.peers else { return self.duties().start(stop) };
+        let tasks = TaskGroup::new(stop);
+        let terms = peers.agreement.acting.subscribe();
+        tasks.spawn_until_stopped(self.duties().follow(terms, stop.clone()));
+        Ok(tasks)
+    }
+
+    fn duties(&self) -> Duties {
         Duties {
             live: self.parts.live.clone(),
             rollouts: self.parts.rollouts.clone(),
@@ -257,8 +312,11 @@ impl Master {
             last_reload,
             threads: Threads::default(),
             dry_run: RefCell::default(),
+            cluster: self.cluster,
+            cluster_reload: Arc::default(),
+            prepared: RefCell::default(),
         };
-        let api = Api::start(handlers, gate.clone());
+        let api = Api::start(handlers, gate.clone(), self.requests_of_others);
         control::serve(&parts.fds, &api)?;
         spawn_local(http::serve(self.http_connections, api));
 
@@ -275,14 +333,54 @@ impl Master {
     }
 }
 
-fn python(live: &LiveConfig, metrics: &Metrics, gate: &UpgradeGate, senders: &Senders) -> Python {
+fn python(
+    live: &LiveConfig,
+    metrics: &Metrics,
+    gate: &UpgradeGate,
+    senders: &Senders,
+    lead: &Lead,
+) -> Python {
     let events = senders.events.clone();
     let replies = senders.python.clone();
     let calls = Calls::new(live.clone(), metrics.clone(), gate.clone(), events, replies);
     Python {
         returners: ReturnerQueues::new(live.clone(), metrics.clone(), gate.clone()),
-        engines: Engines::new(EngineKind::Configured, live.clone(), calls.clone()),
-        scheduler: Engines::new(EngineKind::Scheduler, live.clone(), calls.clone()),
+        engines: Engines::new(EngineKind::Configured, live.clone(), calls.clone(), lead.clone()),
+        scheduler: Engines::new(EngineKind::Scheduler, live.clone(), calls.clone(), lead.clone()),
         calls,
     }
+}
+
+fn cluster(
+    parts: &Parts,
+    store: &Store,
+    senders: &Senders,
+    requests: mpsc::Sender<(Request, Responder)>,
+    joined: Option<&Joined>,
+) -> Result<Option<Rc<Cluster>>> {
+    let (Some(peers), Some(joined)) = (parts.peers.clone(), joined) else { return Ok(None) };
+    let handles = cluster::Handles {
+        live: parts.live.clone(),
+        gate: parts.gate.clone(),
+        stop_request: parts.stop_request.clone(),
+        store: store.clone(),
+        peers,
+        bus: parts.bus.clone(),
+        seen_returns: parts.seen_returns.clone(),
+        reactor: parts.reactor.clone(),
+        jobs: parts.jobs.clone(),
+        members: parts.members.clone(),
+        rollouts: parts.rollouts.clone(),
+        rotator: parts.rotator.clone(),
+        key_updates: senders.keys.clone(),
+        requests,
+    };
+    Cluster::new(handles, joined).map(Some)
+}
+
+async fn stop_after_leave(cluster: Rc<Cluster>, parts: Rc<Parts>) {
+    parts.stop_request.cancelled().await;
+    systemd::stopping();
+    cluster.leave_for_stop().await;
+    parts.stop.cancel();
 }

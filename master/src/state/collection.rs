@@ -29,8 +29,8 @@ pub(crate) struct Collection<T> {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Key {
     /// The records of one family can be deleted together.
-    pub(super) family: String,
-    pub(super) name: String,
+    pub(crate) family: String,
+    pub(crate) name: String,
 }
 
 pub(crate) enum Change<T> {

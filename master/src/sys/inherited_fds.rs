@@ -30,9 +30,12 @@ impl InheritedFds {
         Ok(())
     }
 
+    pub(crate) fn duplicate(&self, name: &str) -> Result<OwnedFd> {
+        Ok(self.0.get(name).with_context(|| format!("there is no socket {name}"))?.try_clone()?)
+    }
+
     pub(crate) fn listener(&self, name: &str) -> Result<tokio::net::UnixListener> {
-        let socket = self.0.get(name).with_context(|| format!("there is no socket {name}"))?;
-        let listener = UnixListener::from(socket.try_clone()?);
+        let listener = UnixListener::from(self.duplicate(name)?);
         listener.set_nonblocking(true)?;
         Ok(listener.try_into()?)
     }

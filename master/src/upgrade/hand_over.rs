@@ -31,6 +31,7 @@ pub(super) fn sample(settings: v1::Settings) -> HandOver {
         python: v1::python::HandOver::default(),
         reactions: Vec::new(),
         outdated: Vec::new(),
+        cluster: None,
     }
 }
 

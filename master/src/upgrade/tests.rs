@@ -72,13 +72,16 @@ fn each_part_packs_again_all_that_it_has_unpacked() {
         assert_keeps(&untyped(&sample().members), &untyped(&members.pack()), "members");
 
         let workers = workers_of(&[]);
-        let rollouts = Rollouts::new(live, Metrics::new(), &store, bus, jobs, workers, members);
+        let rollouts =
+            Rollouts::new(live.clone(), Metrics::new(), &store, bus, jobs, workers, members);
         rollouts.unpack(sample().rollouts);
         let (packed, is_unsaved) = rollouts.pack();
         assert_keeps(&untyped(&sample().rollouts.0), &untyped(&packed), "rollouts");
         assert!(is_unsaved, "a release that keeps them in a file must write that again");
 
-        let rotator = KeyRotator::unpack(&store, sample().keys.unwrap(), sample().serial);
+        let running = live.running();
+        let rotator =
+            KeyRotator::unpack(running.config(), &store, sample().keys.unwrap(), sample().serial);
         assert_keeps(&untyped(&sample().keys), &untyped(&rotator.pack()), "keys");
         assert_eq!(rotator.serials().next(), sample().serial + 1);
     });

@@ -2,7 +2,7 @@
 
 mod nginx;
 mod outages;
-mod scripted;
+pub(crate) mod scripted;
 mod secrecy;
 mod status;
 

@@ -9,7 +9,10 @@ use crate::context::Context;
 
 pub(crate) fn remember(context: &mut Context<'_>, request: &Request<'_>, load: &Map, pillar: &Map) {
     let minion = request.minion;
-    match save(context, request, load, pillar) {
+    let store = context.minion_data();
+    let (_, pillarenv) = request.environments(context.config);
+    let paths = || store.pillar_files(minion, pillarenv);
+    match context.sharing_changes(paths, |context| save(context, request, load, pillar)) {
         Err(error) => log::error!("cannot cache the grains and pillar of {minion}: {error}"),
         Ok(()) if context.config.minion_data_cache_events => context.fire(
             format!("minion/refresh/{minion}"),

@@ -1,5 +1,6 @@
 //! `saltern demo`: a real master, simulated minions, two reloads, and a count of what was lost.
 
+mod cluster;
 mod scratch;
 
 use std::path::Path;
@@ -50,6 +51,9 @@ impl Edition {
 }
 
 pub(super) fn run(args: &DemoArgs, output: &Output) -> Result<bool> {
+    if args.cluster {
+        return cluster::run(output);
+    }
     let mut master = ScratchMaster::start(args, &FIRST.to_yaml())?;
     let dir = master.dir().to_owned();
     let mut control = wait_for("the master", || Control::connect(&dir).ok())?;
@@ -137,6 +141,7 @@ fn report_losses(jobs: &JobCounts, tally: &Tally, output: &Output) -> bool {
     let losses = [
         ("requests failed or connections lost", tally.failures.get()),
         ("returns lost", jobs.returns_missing.max(jobs.returns_not_stored) as u64),
+        ("jobs sent twice", tally.jobs_repeated.get()),
         ("returns announced twice", jobs.returns_repeated as u64),
         ("minions signed in again", tally.sign_ins.get().saturating_sub(MINIONS.into())),
         ("answers from an old generation", tally.stale_answers.get()),

@@ -23,18 +23,29 @@ pub(super) struct ScratchMaster {
 
 impl ScratchMaster {
     pub(super) fn start(args: &DemoArgs, nodegroups: &str) -> io::Result<Self> {
+        Self::spawn(Map::new(), nodegroups, args.keep)
+    }
+
+    /// `changes` take the place of the usual settings.
+    pub(super) fn start_with(changes: Map) -> io::Result<Self> {
+        Self::spawn(changes, "", false)
+    }
+
+    fn spawn(changes: Map, nodegroups: &str, is_detached: bool) -> io::Result<Self> {
         let dir = tempfile::Builder::new().prefix("saltern-").tempdir()?;
         let root = dir.path();
         for name in ["master.d", "states", "pillar"] {
             fs::create_dir(root.join(name))?;
         }
-        fs::write(root.join("master"), yaml::emit(&settings(root)?.into()))?;
+        let mut settings = settings(root)?;
+        settings.extend(changes);
+        fs::write(root.join("master"), yaml::emit(&settings.into()))?;
         fs::write(root.join(NODEGROUPS_FILE), nodegroups)?;
         fs::write(root.join("pillar/top.sls"), "base:\n  '*': [greeting]\n")?;
         fs::write(root.join("pillar/greeting.sls"), "greeting: Hello, {{ grains['id'] }}\n")?;
 
         let mut command = saltern_command(root)?;
-        if args.keep {
+        if is_detached {
             detach(&mut command);
         }
         let process = command.arg("master").spawn()?;
@@ -82,18 +93,28 @@ pub(super) fn detach(command: &mut Command) {
     command.process_group(0).stderr(Stdio::null());
 }
 
+/// The kernel picks the ports, which are released again when this function returns.
+pub(super) fn free_ports<const N: usize>() -> io::Result<[u16; N]> {
+    let mut listeners = Vec::new();
+    let mut ports = [0; N];
+    for port in &mut ports {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        *port = listener.local_addr()?.port();
+        listeners.push(listener);
+    }
+    Ok(ports)
+}
+
 fn settings(root: &Path) -> io::Result<Map> {
-    // The kernel picks two free ports, which are released again when this function returns.
-    let publish_listener = TcpListener::bind("127.0.0.1:0")?;
-    let request_listener = TcpListener::bind("127.0.0.1:0")?;
+    let [publish_port, request_port] = free_ports()?;
 
     let path = |name: &str| root.join(name).to_string_lossy().into_owned();
     Ok(map! {
         "root_dir" => path(""),
         "sock_dir" => "run",
         "interface" => "127.0.0.1",
-        "publish_port" => publish_listener.local_addr()?.port(),
-        "ret_port" => request_listener.local_addr()?.port(),
+        "publish_port" => publish_port,
+        "ret_port" => request_port,
         "auto_accept" => true,
         "log_level" => "quiet",
         "log_level_logfile" => "info",

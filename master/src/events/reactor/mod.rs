@@ -75,6 +75,7 @@ impl Subscriber for Reactor {
         let cause = match event.origin {
             Origin::Reaction { depth } => Some(depth),
             Origin::Master | Origin::Request | Origin::Socket => None,
+            Origin::OtherMaster => return,
         };
         let limit = config.reactor_worker_hwm.count();
         let admission =

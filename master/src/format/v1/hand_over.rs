@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::keyring::Keyring;
 use super::{members, net, python, rollouts};
+use crate::format::cluster;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct HandOver {
@@ -46,6 +47,8 @@ pub(crate) struct HandOver {
     pub(crate) reactions: Vec<Reaction>,
     /// The settings that minions may still have their pillar from, each as msgpack.
     pub(crate) outdated: Vec<Bytes>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) cluster: Option<cluster::HandOver>,
 }
 
 /// The keyring, and the master's own key as PEM.

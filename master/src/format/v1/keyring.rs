@@ -30,7 +30,7 @@ pub(crate) struct Keyring {
     pub(crate) has_stored_holders: bool,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Directory {
     pub(crate) inode: u64,
     pub(crate) created: Option<SystemTime>,

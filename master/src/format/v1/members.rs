@@ -39,7 +39,7 @@ pub(crate) struct Table {
     pub(crate) members: BTreeMap<MinionId, Member>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub(crate) status: Presence,
     pub(crate) since: Option<Timestamp>,
@@ -49,7 +49,7 @@ pub(crate) struct Member {
     pub(crate) returned: i64,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Leave {
     pub(crate) taken: Timestamp,
     pub(crate) reason: Option<String>,

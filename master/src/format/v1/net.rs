@@ -16,6 +16,7 @@ pub(crate) enum Role {
     Jobs,
     Requests,
     Metrics,
+    Http,
 }
 
 #[derive(Serialize, Deserialize)]

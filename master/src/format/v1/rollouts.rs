@@ -35,7 +35,7 @@ pub(crate) enum Hold {
     Aborted,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub(crate) phase: Phase,
     pub(crate) reason: String,
@@ -48,7 +48,7 @@ pub(crate) struct Member {
     pub(crate) has_lost_key: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Phase {
     Current,
@@ -58,7 +58,7 @@ pub(crate) enum Phase {
     Failed,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Turn {
     pub(crate) token: u64,
     pub(crate) delay: Duration,
@@ -75,7 +75,7 @@ pub(crate) struct Job {
     pub(crate) is_over: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Policy {
     pub(crate) max_parallel: Portion,
     pub(crate) canary: usize,
@@ -85,7 +85,7 @@ pub(crate) struct Policy {
     pub(crate) auto_revert: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Portion {
     Count(usize),

@@ -52,7 +52,7 @@ impl HeldJob {
 }
 
 impl Held {
-    pub(super) fn has_room(&self) -> bool {
+    pub(in crate::jobs) fn has_room(&self) -> bool {
         self.jobs.len() < MAX_JOBS && self.bytes < MAX_BYTES
     }
 

@@ -4,6 +4,7 @@
 //! A job is held for a minion only while the minion is certain to lack it, so no job runs twice.
 
 mod held;
+mod moves;
 mod release;
 mod stored;
 #[cfg(test)]
@@ -43,6 +44,8 @@ pub(super) struct Delivery {
     pub(super) held: Held,
     /// The minions that have connected while jobs were held for them.
     back: BTreeSet<MinionId>,
+    /// The connections that this master is about to close, as it leaves its cluster.
+    closing: BTreeSet<ConnectionId>,
 }
 
 /// A deltaproxy has many minions on one connection. Each answers the same probe, in its own time.
@@ -89,6 +92,7 @@ impl Delivery {
             self.drop_waits_behind(connection);
         }
         self.identified.remove(&connection);
+        self.closing.remove(&connection);
         for minion in &minions {
             let others = self.by_minion.entry(minion.clone()).or_default();
             others.retain(|other| *other != connection);
@@ -220,7 +224,7 @@ impl Delivery {
         Some(Route { connections, is_queued })
     }
 
-    fn connections_for(&self, publication: &Publication) -> Vec<ConnectionId> {
+    pub(super) fn connections_for(&self, publication: &Publication) -> Vec<ConnectionId> {
         let concerned = || publication.expected.iter().chain(&publication.possible);
         let known = concerned().flat_map(|minion| self.connections_of(minion));
         let mut connections: Vec<_> = known.copied().collect();

@@ -86,7 +86,8 @@ impl Delivery {
     /// Returns the minion's newest connection, if it came in time and is certain to lack the job.
     fn connection_for(&self, held: &HeldJob, minion: &MinionId) -> Option<ConnectionId> {
         let sent = held.minions.get(minion)?;
-        let newest = *self.connections_of(minion).iter().max()?;
+        let staying = self.connections_of(minion).iter().filter(|id| !self.closing.contains(id));
+        let newest = *staying.max()?;
         let (_, opened) = self.identified.get(&newest)?;
         let may_have_it = self.unidentified.has_any_in(sent.clone());
         (*opened <= held.until && !may_have_it).then_some(newest)

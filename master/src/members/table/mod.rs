@@ -2,6 +2,8 @@
 
 mod stored;
 
+pub(crate) use stored::new_leave;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -102,6 +104,18 @@ impl Table {
 
     pub(super) fn disconnected(&mut self, id: &MinionId, now: Timestamp) {
         self.change(id, now, |member| member.link = LinkState::Closed(now));
+    }
+
+    /// The master that had the member is gone, or has let it go. That says nothing of the member.
+    pub(super) fn await_return(&mut self, id: &MinionId, now: Timestamp) {
+        if self.members.get(id).is_some_and(|member| member.link == LinkState::Up) {
+            self.change(id, now, |member| member.link = LinkState::Awaited);
+            self.awaited.push(id.clone());
+        }
+    }
+
+    pub(super) fn returned_at(&self, id: &MinionId) -> i64 {
+        self.members.get(id).map_or(0, |member| member.returned_at)
     }
 
     pub(super) fn leave(&mut self, id: &MinionId, notice: Notice, now: Timestamp) {

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use saltern_common::MinionId;
+use saltern_common::ipc::Notice;
+use saltern_protocol::Presence;
 
 use super::{Entry, Leave, LinkState, Table};
 use crate::format::v1::members as wire;
@@ -15,6 +17,35 @@ impl Table {
 
     pub(in crate::members) fn pack_one(&self, id: &MinionId) -> Option<wire::Member> {
         self.members.get(id).map(Entry::pack)
+    }
+
+    /// Takes what the leader of a cluster has recorded. Whether the member is connected, this master
+    /// knows by itself, unless it has never heard of the member.
+    pub(in crate::members) fn adopt(
+        &mut self,
+        id: &MinionId,
+        member: wire::Member,
+        now: Timestamp,
+    ) {
+        let recorded = Entry::unpack(member, LinkState::Awaited);
+        let is_unknown = self.status(id) == Presence::None;
+        if is_unknown && recorded.status != Presence::None {
+            self.awaited.push(id.clone());
+        }
+        self.change(id, now, |entry| {
+            entry.leave = recorded.leave;
+            entry.tags = recorded.tags;
+            entry.returned_at = entry.returned_at.max(recorded.returned_at);
+            if is_unknown && recorded.status != Presence::None {
+                entry.status = recorded.status;
+                entry.link = recorded.link;
+            }
+        });
+        if let Some(entry) =
+            self.members.get_mut(id).filter(|entry| entry.status == recorded.status)
+        {
+            entry.since = recorded.since;
+        }
     }
 
     /// The states of the connections are not stored, because they outlive only an upgrade.
@@ -56,8 +87,6 @@ impl Table {
 
 impl Entry {
     fn pack(&self) -> wire::Member {
-        let pack_leave =
-            |Leave { taken, reason, expected_back }| wire::Leave { taken, reason, expected_back };
         wire::Member {
             status: self.status,
             since: self.since,
@@ -80,4 +109,13 @@ impl Entry {
             timer: None,
         }
     }
+}
+
+/// Returns the leave that a notice announces, as it is stored.
+pub(crate) fn new_leave(notice: Notice, now: Timestamp) -> wire::Leave {
+    pack_leave(Leave::new(notice, now))
+}
+
+fn pack_leave(Leave { taken, reason, expected_back }: Leave) -> wire::Leave {
+    wire::Leave { taken, reason, expected_back }
 }

@@ -6,20 +6,27 @@
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
-use saltern_common::{Jid, MinionId};
-
 /// At least this many returns are remembered, and at most twice as many.
 const REMEMBERED_RETURNS: usize = 500_000;
 
 #[derive(Default)]
-pub(super) struct SeenReturns {
+pub(crate) struct SeenReturns {
     hasher: RandomState,
     recent: HashSet<u64>,
     older: HashSet<u64>,
 }
 
 impl SeenReturns {
-    pub(super) fn is_first(&mut self, jid: &Jid, minion: &MinionId) -> bool {
+    /// Whether another master's event is not that of a return which was sent here too.
+    pub(crate) fn is_news(&mut self, tag: &str) -> bool {
+        match tag.strip_prefix("salt/job/").and_then(|rest| rest.split_once("/ret/")) {
+            // Every scheduled job that is not kept has this jid.
+            None | Some(("nocache", _)) => true,
+            Some((jid, minion)) => self.is_first(jid, minion),
+        }
+    }
+
+    pub(crate) fn is_first(&mut self, jid: &str, minion: &str) -> bool {
         if self.recent.len() >= REMEMBERED_RETURNS {
             self.older = std::mem::take(&mut self.recent);
         }
