@@ -15,7 +15,7 @@ mod reload;
 
 use std::process::ExitCode;
 
-const PARTS: [(&str, fn()); 18] = [
+const PARTS: [(&str, fn()); 19] = [
     ("highstate", real::highstate::run),
     ("pillars", pillars::run),
     ("returns", real::returns::run),
@@ -27,7 +27,8 @@ const PARTS: [(&str, fn()); 18] = [
     ("dry-run", real::dry_run::run),
     ("keys", real::keys::run),
     ("huge", real::huge::run),
-    ("costs", costs::run),
+    ("cluster", real::cluster::run),
+("costs", costs::run),
     ("reload", reload::run),
     ("fleet", fleet::run),
     ("upgrade", fleet::run_upgrades),

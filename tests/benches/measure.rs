@@ -35,12 +35,19 @@ pub(crate) fn timed<T>(work: impl FnOnce() -> T) -> Duration {
 
 /// Returns the CPU time that `pid` and its descendants use during `work`, and its result.
 pub(crate) fn cpu_of<T>(pid: i32, work: impl FnOnce() -> T) -> (Duration, T) {
+    let mut result = None;
+    let cpu = cpu_of_each(&[pid], || result = Some(work()));
+    (cpu, result.unwrap())
+}
+
+/// Returns the CPU time that all of `pids` and their descendants use during `work`.
+pub(crate) fn cpu_of_each(pids: &[i32], work: impl FnOnce()) -> Duration {
     let of_one =
         |pid| Some(Duration::from(clock_getcpuclockid(Pid::from_raw(pid)).ok()?.now().ok()?));
-    let used = || process_tree(pid).filter_map(of_one).sum::<Duration>();
+    let used = || pids.iter().copied().flat_map(process_tree).filter_map(of_one).sum::<Duration>();
     let before = used();
-    let result = work();
-    (used().saturating_sub(before), result)
+    work();
+used().saturating_sub(before)
 }
 
 /// Returns the CPU time that the whole machine uses during `work`, without this process, and the

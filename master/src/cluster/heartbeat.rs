@@ -210,7 +210,7 @@ impl Cluster {
         for (name, peer) in self.peers.linked.borrow().iter() {
             let skew =
                 (Timestamp::now() - peer.heard.elapsed()).duration_since(peer.heartbeat.time);
-            if  skew.unsigned_abs() > MAX_SKEW {
+            if skew.unsigned_abs() > MAX_SKEW {
                 let seconds = skew.unsigned_abs().as_secs();
                 problems
                     .push(format!("the clock of {name} differs by {seconds} s; run NTP on both"));

@@ -72,7 +72,7 @@ impl Peers {
         if is_small { decode() } else { turns::aside(decode).await }
     }
 
-    /// Whether the master is no longer linked as `process`. 
+    /// Whether the master is no longer linked as `process`.
     pub(crate) fn is_other_process(&self, name: &str, process: u64) -> bool {
         self.heartbeat_of(name).is_none_or(|now| now.process != process)
     }

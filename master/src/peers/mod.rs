@@ -133,8 +133,8 @@ impl Peers {
 
     pub(crate) fn pack(&self, locations: wire::Locations) -> wire::HandOver {
         let linked = self.linked.borrow();
-let pack = |peer: &Linked| (peer.stream, peer.heartbeat.clone());
- wire::HandOver {
+        let pack = |peer: &Linked| (peer.stream, peer.heartbeat.clone());
+        wire::HandOver {
             slot: self.slot,
             links: self.links.pack(),
             lease: self.agreement.lease.get(),
