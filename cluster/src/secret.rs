@@ -5,7 +5,8 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use saltern_common::crypto::{self, SealingKey};
+use saltern_common::crypto::{self, SealingKey, Secret};
+use serde::{Deserialize, Serialize};
 
 const MIN_BYTES: usize = 32;
 const MAX_BYTES: u64 = 64 << 10;
@@ -13,8 +14,9 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// A [`SealingKey`] has this many bytes.
 const KEY_BYTES: usize = 56;
 
-#[derive(Clone)]
-pub struct ClusterSecret(SealingKey);
+/// This is a key that was made from the secret's file.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ClusterSecret(Secret);
 
 impl ClusterSecret {
     /// What an editor adds around the secret is no part of it.
@@ -33,21 +35,21 @@ impl ClusterSecret {
         );
         let secret = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes).trim_ascii();
         ensure!(secret.len() >= MIN_BYTES / 2, "{shown} holds little but white space");
-        Self::new(secret)
+        Ok(Self::new(secret))
     }
 
-    pub(crate) fn new(secret: &[u8]) -> Result<Self> {
+    pub(crate) fn new(secret: &[u8]) -> Self {
         let digest = openssl::sha::sha512(secret);
-        Ok(Self(SealingKey::parse(&crypto::base64(&digest[..KEY_BYTES]))?))
+        Self(Secret::new(crypto::base64(&digest[..KEY_BYTES])))
     }
 
     pub(crate) fn records_key(&self) -> Result<SealingKey> {
-        Ok(self.0.derive(&[b"records"])?)
+        Ok(SealingKey::parse(self.0.expose())?.derive(&[b"records"])?)
     }
 
     /// Clusters that share a secret by mistake still have other links, if their `identity` differs.
     pub(crate) fn links_key(&self, identity: &[u8]) -> Result<[u8; 32]> {
-        let key = self.0.derive(&[b"links", identity])?;
+        let key = SealingKey::parse(self.0.expose())?.derive(&[b"links", identity])?;
         Ok(crypto::sha256(key.key_string().expose().as_bytes()))
     }
 }

@@ -34,7 +34,7 @@
 
 - support: unsupported
   error: true
-  consequence: saltern has no syndics and no cluster mode; remove it, or stay with salt-master
+  consequence: saltern has no syndics, and its cluster is `saltern.cluster`; remove it, or stay with salt-master
   keys: >
     cluster_id cluster_mode order_masters
 

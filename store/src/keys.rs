@@ -2,6 +2,7 @@
 
 use std::fs::{self, Metadata};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use saltern_common::MinionId;
 use saltern_common::crypto::{clean_pem, sha256};
@@ -10,6 +11,7 @@ use crate::disk::{self, At, Draft, Result, SHARED_DIR, SHARED_FILE};
 
 /// The file in `cachedir` by which `salt-key -d` asks for a new publish key.
 pub const ROTATION_REQUEST: &str = ".dfn";
+const DRAFT_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyState {
@@ -107,6 +109,16 @@ impl<'a> KeyStore<'a> {
         let remedy = "the directory is gone; restore it, or create an empty one if that is meant";
         let found = fs::metadata(&dir).if_present(&dir)?;
         found.filter(Metadata::is_dir).ok_or_else(|| disk::Error::other(&dir, remedy))
+    }
+
+    /// Whether this may be no key, but a file that 3008's `salt-key` is about to rename to one.
+    #[doc(hidden)]
+    pub fn is_draft(self, state: KeyState, id: &MinionId) -> bool {
+        let is_random = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_';
+        let random_part = id.as_str().strip_prefix("tmp");
+        let written = || self.path(state, id).metadata().ok()?.modified().ok();
+        random_part.is_some_and(|part| part.len() == 8 && part.chars().all(is_random))
+            && written().is_some_and(|time| time + DRAFT_TIME >= SystemTime::now())
     }
 
     /// Returns a short text that tells one key from another. `pem` is from [`read`](Self::read).

@@ -28,7 +28,7 @@ const PARTS: [(&str, fn()); 19] = [
     ("keys", real::keys::run),
     ("huge", real::huge::run),
     ("cluster", real::cluster::run),
-("costs", costs::run),
+    ("costs", costs::run),
     ("reload", reload::run),
     ("fleet", fleet::run),
     ("upgrade", fleet::run_upgrades),

@@ -47,7 +47,7 @@ pub(crate) fn cpu_of_each(pids: &[i32], work: impl FnOnce()) -> Duration {
     let used = || pids.iter().copied().flat_map(process_tree).filter_map(of_one).sum::<Duration>();
     let before = used();
     work();
-used().saturating_sub(before)
+    used().saturating_sub(before)
 }
 
 /// Returns the CPU time that the whole machine uses during `work`, without this process, and the

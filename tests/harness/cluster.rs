@@ -198,8 +198,13 @@ impl Cluster {
     /// Waits until these masters are linked, have caught up, and agree on a leader among them.
     #[track_caller]
     pub fn settle(&self, running: &[usize]) -> usize {
+        let mut shown = Vec::new();
         wait_for("the masters to settle", || {
             let statuses: Vec<_> = running.iter().map(|index| self.status(*index)).collect();
+            if statuses != shown {
+                println!("{}", Json::from(statuses.clone()));
+                shown.clone_from(&statuses);
+            }
             let leader = statuses[0]["leader"].as_str()?.strip_prefix('m')?.parse().ok()?;
             let is_settled = |status: &Json| {
                 status["leader"] == statuses[0]["leader"]

@@ -5,6 +5,7 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Context as _, Result};
+use saltern_common::ipc::Copies;
 use saltern_common::target::{DataKeys, ParseOptions, Target};
 use saltern_common::{Map, MinionId, Value, python};
 use saltern_store::Kind;
@@ -43,8 +44,9 @@ fn own(context: &Context<'_>, caller: &Caller) -> Map {
 fn save(context: &mut Context<'_>, caller: &Caller, mine: &Map) -> Result<Value> {
     if is_kept(context) {
         let store = context.minion_data();
-        let paths = || vec![store.path(Kind::Mine, &caller.id)];
-        context.sharing_changes(paths, |_| store.save_mine(&caller.id, mine))?;
+        store.save_mine(&caller.id, mine)?;
+        // This is shared even if it is as before, because a runner may have cleared it elsewhere.
+        context.share(Copies::All, || Ok(vec![store.path(Kind::Mine, &caller.id)]))?;
     }
     Ok(true.into())
 }

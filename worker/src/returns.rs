@@ -41,8 +41,8 @@ pub(crate) fn store(
 
     // We know of no resources, so nobody is entitled to speak for one.
     load.take("resource_id");
-    if context.is_in_cluster() && matches!(job.text("jid"), Some(NO_JID | NOT_KEPT)) {
-        let same_in_each = load.pick(&["fun", "fun_args", "schedule", "pid", "return"]);
+    if context.is_in_cluster() && load.contains_key("schedule") {
+        let same_in_each = load.pick(&["jid", "fun", "fun_args", "schedule", "pid", "return"]);
         context.mark_as_sent_to_each(&caller.id, &same_in_each, false);
     }
     if job.text("jid") == Some(NO_JID) {

@@ -27,11 +27,13 @@ impl Context<'_> {
         Ok(())
     }
 
-    /// Runs `save`, and shares those of `paths` that it has written. The minion's next request may
-    /// go to any master, so the reply waits for all.
+    /// Runs `save`, and shares those of `paths` that it has written, or all in a refresh, which
+    /// is how a cache that a runner has cleared is filled again. The minion's next request may go to
+    /// any master, so the reply waits for all.
     pub(crate) fn sharing_changes<T>(
         &mut self,
         paths: impl FnOnce() -> Vec<PathBuf>,
+        is_refresh: bool,
         save: impl FnOnce(&mut Self) -> T,
     ) -> T {
         if !self.is_in_cluster() {
@@ -42,7 +44,8 @@ impl Context<'_> {
         let before: Vec<_> = paths().into_iter().map(|path| (inode(&path), path)).collect();
         let first_effect = self.effects.len();
         let saved = save(self);
-        let changed = before.into_iter().filter(|(before, path)| inode(path) != *before);
+        let changed =
+            before.into_iter().filter(|(before, path)| is_refresh || inode(path) != *before);
         let paths: Vec<_> = changed.map(|(_, path)| path).collect();
         if !paths.is_empty() {
             self.effects.insert(first_effect, Effect::Share { paths, copies: Copies::All });

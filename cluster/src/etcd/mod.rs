@@ -123,6 +123,12 @@ impl Etcd {
         }
         causes.sort();
         causes.dedup();
+        // This is all that a client sees of a refusal by TLS.
+        if causes.iter().any(|cause| cause.contains("closed")) {
+            causes.push(
+                "if etcd runs, check `https` and the certificate in `saltern.cluster.tls`".into(),
+            );
+        }
         Err(Unavailable(causes.join("; ")))
     }
 

@@ -18,6 +18,7 @@ pub const MAX_MESSAGE: usize = 256 << 20;
 pub(super) struct Hello {
     pub(super) version: u32,
     pub(super) from: String,
+    pub(super) incarnation: u64,
     /// Where the caller can be called.
     pub(super) address: String,
     pub(super) to: String,

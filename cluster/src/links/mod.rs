@@ -276,6 +276,15 @@ impl Peer {
     fn link(&self, lane: Lane) -> &Link {
         &self.links[lane as usize]
     }
+
+    /// All lanes begin afresh before a master that has restarted is heard on any. Otherwise one of
+    /// them could drop an answer that is meant for the new process.
+    fn note_incarnation(&self, incarnation: u64) {
+        for link in &self.links {
+            lock(&link.outbox).welcomed(incarnation, Instant::now());
+            link.filled.notify_one();
+        }
+    }
 }
 
 impl Delivery {

@@ -59,6 +59,7 @@ async fn serve(
     let (connection, hello) = timeout(HANDSHAKE_DEADLINE, welcome(links, stream)).await??;
     drop(permit);
     let peer = links.add(&hello.from, &hello.address);
+    peer.note_incarnation(hello.incarnation);
     let link = peer.link(hello.lane);
     let replaced = peer.removed.child_token();
     let earlier = std::mem::replace(&mut *lock(&link.reader), replaced.clone());

@@ -57,11 +57,11 @@ async fn connect(links: &Links, peer: &Peer, lane: Lane) -> Result<(tls::Stream,
     let own = &links.0;
     let address = lock(&peer.address).clone();
     let mut connection = own.tls.connect(TcpStream::connect(address).await?).await?;
-    let outbox = &peer.link(lane).outbox;
-    let stream = lock(outbox).connected(Instant::now());
+    let stream = lock(&peer.link(lane).outbox).connected(Instant::now());
     let hello = Hello {
         version: frames::VERSION,
         from: own.name.clone(),
+        incarnation: own.incarnation,
         address: own.address.clone(),
         to: peer.name.to_string(),
         lane,
@@ -71,7 +71,7 @@ async fn connect(links: &Links, peer: &Peer, lane: Lane) -> Result<(tls::Stream,
     let welcome: Welcome = frames::hear(&mut connection).await?;
     frames::check_version(welcome.version)?;
     ensure!(*welcome.name == *peer.name, "the master at its address is {}", welcome.name);
-    lock(outbox).welcomed(welcome.incarnation, Instant::now());
+    peer.note_incarnation(welcome.incarnation);
     Ok((connection, stream))
 }
 

@@ -15,12 +15,22 @@ struct Master {
 
 impl Master {
     fn start(name: &str, secret: &str, port: &TcpListener, stored: Option<StoredLinks>) -> Self {
+        Self::start_at(name, secret, port, port, stored)
+    }
+
+    fn start_at(
+        name: &str,
+        secret: &str,
+        port: &TcpListener,
+        advertised: &TcpListener,
+        stored: Option<StoredLinks>,
+    ) -> Self {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let (consumer, data) = mpsc::channel(4);
         let settings = LinkSettings {
             name,
-            address: &address(port),
-            secret: &ClusterSecret::new(secret.as_bytes()).unwrap(),
+            address: &address(advertised),
+            secret: &ClusterSecret::new(secret.as_bytes()),
             identity: b"",
             consumers: Lane::ALL.map(|_| consumer.clone()),
         };
@@ -111,4 +121,24 @@ fn a_caller_with_another_secret_is_not_heard() {
     wait_for(|| stranger.links.status("b", Lane::Data)?.error.filter(|why| why.contains("secret")));
     assert!(receiver.data.is_empty());
     assert!(receiver.links.addresses().is_empty());
+}
+
+#[test]
+fn an_answer_to_a_master_that_has_restarted_is_not_dropped_with_the_old_backlog() {
+    let ports = [port(), port(), port()];
+    let mut answerer = Master::start("a", "secret", &ports[0], None);
+    let mut asker = Master::start("b", "secret", &ports[1], None);
+    answerer.links.connect("b", &address(&ports[1]));
+    answerer.links.send("b", Lane::Data, "before".into());
+    asker.receive();
+    asker.end();
+
+    // The new process names an address at which nobody answers yet, so only it can call.
+    let mut asker = Master::start_at("b", "secret", &port(), &ports[2], None);
+    asker.links.connect("a", &address(&ports[0]));
+    asker.links.send("a", Lane::Data, "question".into());
+    answerer.receive().delivery.acknowledge(true);
+    answerer.links.send("b", Lane::Data, "answer".into());
+    asker = Master::start("b", "secret", &ports[2], Some(asker.end()));
+    assert_eq!(asker.receive().body, "answer");
 }

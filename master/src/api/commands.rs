@@ -154,7 +154,7 @@ impl Handlers {
             }
             Command::RolloutRun { job } => rollouts.run_job(job).await.map(Answer::Rollout),
 
-            Command::ClusterMembers {} => self.list_masters().await,
+            Command::ClusterMembers {} => self.list_masters().await.map(Answer::Masters),
             Command::ClusterStepDown {} => self.cluster()?.step_down().await.map(Answer::StepDown),
             Command::ClusterCanLeave { name } => {
                 self.ask_master_leave(name, LeaveRequest::Check).await

@@ -52,10 +52,7 @@ impl Handlers {
             event_readers: hub.event_readers,
             requests_in_flight: hub.requests_in_flight,
             queued: hub.queued,
-            cluster: match &self.cluster {
-                Some(cluster) => Some(cluster.status().await),
-                None => None,
-            },
+            cluster: self.cluster.as_ref().map(|cluster| cluster.status()),
         })
     }
 

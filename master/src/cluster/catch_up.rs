@@ -11,7 +11,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use saltern_cluster::links::{Delivery, Incoming, Lane};
 use saltern_common::event::Event;
-use saltern_store::KeyStore;
+
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
@@ -22,7 +22,7 @@ use crate::events::Origin;
 use crate::format::cluster::Membership;
 use crate::format::cluster::messages::{Batch, CacheFile, Listed, Request};
 use crate::peers::Responder;
-use crate::peers::cache_files::{CacheFiles, DATA_PARTS, PARTS, owners_of};
+use crate::peers::cache_files::{CacheFiles, DATA_PARTS, PARTS};
 use crate::shared::CommandError;
 use crate::state::Store;
 use crate::sys::disk_threads::DiskThreads;
@@ -218,8 +218,8 @@ impl Cluster {
             return Ok(());
         }
         let files = self.cache_files();
-        let pki_dir = self.parts.live.running().config().pki_dir.clone();
-        let choose = move || wanted(&files, &pki_dir, listed);
+
+        let choose = move || wanted(&files, listed);
         let wanted = self.catch_up.asking.reserve().await?.run(choose).await?;
         let mut rest = &wanted[..];
         while !rest.is_empty() {
@@ -234,7 +234,15 @@ impl Cluster {
         Ok(())
     }
 
-    pub(super) fn answer_listing(&self, part: usize, since: SystemTime, responder: Responder) {
+    /// A master that was away first deletes the data of the minions that were deleted meanwhile.
+    pub(super) async fn answer_listing(
+        self: Rc<Self>,
+        part: usize,
+        since: SystemTime,
+        responder: Responder,
+    ) {
+        let is_tidy = || self.keys.is_in_step() || self.followed.borrow().has_failed;
+        self.peers.wait_until(ANSWER_DEADLINE / 2, is_tidy).await;
         let files = self.cache_files();
         self.answer(move || responder.reply(files.list(part, since).map_err(CommandError::failed)));
     }
@@ -242,7 +250,7 @@ impl Cluster {
     pub(super) fn answer_fetch(&self, paths: Vec<String>, responder: Responder) {
         let files = self.cache_files();
         self.answer(move || {
-            responder.reply(read_some(&files, &paths).map_err(CommandError::failed))
+            responder.reply(read_some(&files, &paths).map_err(CommandError::failed));
         });
     }
 
@@ -255,6 +263,7 @@ impl Cluster {
         let membership = Membership {
             name: self.peers.name.clone(),
             slot: self.peers.slot,
+            has_run_alone: false,
             addresses: self.peers.links.addresses(),
             in_step: self.catch_up.in_step.borrow().clone(),
         };
@@ -283,15 +292,8 @@ fn store_all(
     Ok(())
 }
 
-/// The data of a minion whose key is gone is not fetched, so that it does not come back.
-fn wanted(files: &CacheFiles, pki_dir: &Path, listed: Vec<Listed>) -> Vec<String> {
-    let keys = KeyStore::new(pki_dir);
-    let is_of_a_member = |file: &Listed| {
-        let owners = owners_of(&file.path);
-        owners.is_empty() || owners.iter().any(|id| keys.is_accepted(id).unwrap_or(false))
-    };
-    let lacking = listed.into_iter().filter(|file| files.lacks(file) && is_of_a_member(file));
-    lacking.map(|file| file.path).collect()
+fn wanted(files: &CacheFiles, listed: Vec<Listed>) -> Vec<String> {
+    listed.into_iter().filter(|file| files.lacks(file)).map(|file| file.path).collect()
 }
 
 fn read_some(

@@ -67,14 +67,14 @@ impl Cluster {
         }
     }
 
-    pub(crate) async fn status(&self) -> ClusterStatus {
+    pub(crate) fn status(&self) -> ClusterStatus {
         let agreement = &self.peers.agreement;
-        let mut problems = self.skewed_clocks();
+        let mut problems = self.mismatches();
         problems.extend(self.keys.problem());
         let etcd_error = agreement.error.borrow().clone();
         if etcd_error.is_none() {
             problems.extend(self.problems_among_masters());
-            if let Ok(version) = agreement.records.etcd.version().await
+            if let Some(version) = &self.followed.borrow().etcd_version
                 && FAULTY_ETCD.contains(&version.as_str())
             {
                 problems.push(format!("etcd {version} can lose data; upgrade it"));

@@ -122,6 +122,7 @@ impl Cluster {
         {
             let masters = self.masters.borrow();
             if masters.lease_of(name) == Some(lease) && masters.record(name).is_some() {
+                agreement.has_enlisted.set(true);
                 return Ok(());
             }
             if masters.running_at(name).is_some_and(|running| *running != address) {
@@ -250,6 +251,7 @@ impl Cluster {
         let mut outage = Outage::default();
         loop {
             sleep(SAVE_INTERVAL).await;
+            self.learn_etcd_version().await;
             self.free_unused_claims().await;
             if self.peers.agreement.term().is_some()
                 && let Err(error) = self.keep_leaders_records().await

@@ -27,6 +27,8 @@ pub(super) struct Followed {
     /// The master whose records the cluster begins with. An empty etcd has none.
     pub(super) seeder: Option<String>,
     pub(super) is_seeded: bool,
+    /// The release of the member that is in use, once it has been asked.
+    pub(super) etcd_version: Option<String>,
     /// Whether the records are those of a cluster with another key or secret.
     is_foreign: bool,
 }
@@ -46,6 +48,14 @@ impl Cluster {
         }
     }
 
+    pub(super) async fn learn_etcd_version(&self) {
+        let agreement = &self.peers.agreement;
+        if self.followed.borrow().etcd_version.is_none() && agreement.require_etcd().is_ok() {
+            let version = agreement.records.etcd.version().await;
+            self.followed.borrow_mut().etcd_version = Some(version.unwrap_or_default());
+        }
+    }
+
     fn note_outage(&self, cause: String) {
         if self.peers.agreement.error.borrow().is_none() {
             log::error!("etcd is away, so what needs agreement is refused: {cause}");
@@ -53,6 +63,7 @@ impl Cluster {
         }
         self.peers.agreement.error.replace(Some(cause));
         self.followed.borrow_mut().has_failed = true;
+        self.followed.borrow_mut().etcd_version = None;
     }
 
     async fn take_changes(&self, revision: Revision, deleted: Vec<String>, written: Vec<Record>) {
@@ -78,7 +89,11 @@ impl Cluster {
             self.take_masters(&of_masters);
         }
         let agreement = &self.peers.agreement;
-        agreement.followed.set(revision);
+        agreement.members_known.set(0);
+        // An etcd that was emptied or restored counts from an earlier revision.
+        if agreement.followed.replace(revision) > revision {
+            agreement.written.set(0);
+        }
         if agreement.error.take().is_some() {
             log::info!("etcd answers");
             self.keys.set_available(true);
@@ -116,7 +131,10 @@ impl Cluster {
             self.keys.take(MinionId::parse(id)?, record.cloned());
         } else if let Some(id) = name.strip_prefix(MEMBERS) {
             // What the leader reads here is the echo of an earlier state of its own.
-            if let Some(record) = record.filter(|_| self.peers.agreement.acting.borrow().is_none())
+            let agreement = &self.peers.agreement;
+            if let Some(record) = record
+                && agreement.acting.borrow().is_none()
+                && record.revision > agreement.members_known.get()
             {
                 self.parts.members.adopt(&MinionId::parse(id)?, record.decode()?);
             }

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use saltern_cluster::links::Lane;
+use saltern_common::Series;
+use saltern_common::crypto::HashType;
 use saltern_common::{MinionId, Value, map};
 use saltern_protocol::Presence;
 use tokio::task::spawn_local;
@@ -25,8 +27,8 @@ const MAX_SKEW: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Heartbeats {
-    /// The stream in which each master has been told of this one's minions.
-    introduced: BTreeMap<String, u64>,
+    /// The stream in which each master has been told of this one's minions, and its process then.
+    introduced: BTreeMap<String, (u64, u64)>,
     /// The stream in which each master has told of its own.
     heard_in: BTreeMap<String, u64>,
     last_linked: Option<Instant>,
@@ -39,10 +41,14 @@ pub(super) struct Heartbeats {
 }
 
 impl Cluster {
-    pub(super) async fn keep_beating(self: Rc<Self>) {
+    /// The streams that an upgrade has carried over are not new. This must come before any message.
+    pub(super) fn resume_streams(&self) {
         for (name, peer) in self.peers.linked.borrow().iter() {
             self.heartbeats.borrow_mut().heard_in.insert(name.clone(), peer.stream);
         }
+    }
+
+    pub(super) async fn keep_beating(self: Rc<Self>) {
         loop {
             self.send_heartbeat();
             self.introduce_minions();
@@ -72,16 +78,17 @@ impl Cluster {
             has_etcd: agreement.error.borrow().is_none(),
             is_leaving: self.is_leaving(),
             is_drained: self.departure.get().is_drained,
+            layout: Some(self.layout()),
         }));
     }
 
-    /// A master that is sent a new stream forgets this one's minions, and must be told them again.
+    /// A master that is sent a new stream forgets this one's minions, and so may one that is upgraded.
     fn introduce_minions(self: &Rc<Self>) {
-        for name in self.peers.links.addresses().into_keys() {
-            let Some(link) = self.peers.links.status(&name, Lane::Control) else { continue };
-            let mut heartbeats = self.heartbeats.borrow_mut();
-            if heartbeats.introduced.insert(name.clone(), link.stream_out) != Some(link.stream_out)
-            {
+        for (name, peer) in self.peers.linked.borrow().iter() {
+            let Some(link) = self.peers.links.status(name, Lane::Control) else { continue };
+            let now = (link.stream_out, peer.heartbeat.process);
+            if self.heartbeats.borrow_mut().introduced.insert(name.clone(), now) != Some(now) {
+                let name = name.clone();
                 let own = Rc::clone(self);
                 spawn_local(
                     async move { own.parts.members.introduce_minions(&own.peers, &name).await },
@@ -116,8 +123,16 @@ impl Cluster {
             log::info!("linked with {name}");
             let minions = self.parts.jobs.locations.borrow_mut().set_linked(name, true);
             self.review(name, minions);
+            self.send_heartbeat();
         }
         self.peers.changed.notify_waiters();
+    }
+
+    /// The master's minions have no connection to it any more.
+    pub(super) fn take_goodbye(&self, name: &str) {
+        let minions = self.parts.jobs.locations.borrow_mut().clear(name);
+        self.review(name, minions);
+        self.unlink(name);
     }
 
     pub(super) fn unlink(&self, name: &str) {
@@ -205,9 +220,21 @@ impl Cluster {
         }
     }
 
-    pub(super) fn skewed_clocks(&self) -> Vec<String> {
+    fn layout(&self) -> (Series, HashType) {
+        let running = self.parts.live.running();
+        (running.config().saltern.salt_version, running.config().hash_type)
+    }
+
+    /// Says how the linked masters differ from this one, where that does harm.
+    pub(super) fn mismatches(&self) -> Vec<String> {
         let mut problems = Vec::new();
         for (name, peer) in self.peers.linked.borrow().iter() {
+            if peer.heartbeat.layout.is_some_and(|layout| layout != self.layout()) {
+                problems.push(format!(
+                    "{name} has another `hash_type` or `saltern.salt_version`, so this master \
+                    cannot read its jobs or its minions' data"
+                ));
+            }
             let skew =
                 (Timestamp::now() - peer.heard.elapsed()).duration_since(peer.heartbeat.time);
             if skew.unsigned_abs() > MAX_SKEW {

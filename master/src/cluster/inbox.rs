@@ -7,6 +7,7 @@ use saltern_cluster::links::{Delivery, Incoming, Lane};
 use saltern_common::ipc::Notice;
 use saltern_common::msgpack;
 use tokio::sync::mpsc;
+use tokio::task::spawn_local;
 
 use super::Cluster;
 use crate::format::cluster::messages::{self, Job, Message, Request};
@@ -28,24 +29,21 @@ impl Cluster {
         }
     }
 
-    fn act_on(&self, message: Message, lane: Lane, delivery: &Delivery) {
+    fn act_on(self: &Rc<Self>, message: Message, lane: Lane, delivery: &Delivery) {
         let sender = delivery.sender();
         let members = &self.parts.members;
         let rollouts = &self.parts.rollouts;
         match message {
             Message::Heartbeat(beat) => self.take_heartbeat(sender, delivery.stream, beat),
-            Message::Goodbye => self.unlink(sender),
+            Message::Goodbye => self.take_goodbye(sender),
             Message::Keyring(keyring) => self.adopt_keyring(keyring),
             Message::Job(job) => self.take_job(sender, &job),
             Message::SignedIn(minion) => members.signed_in(&minion),
             Message::ProbeAnswered { minion, nonce, is_proxy, clock } => {
                 members.probe_answered(&ProbeAnswer { minion, nonce, is_proxy }, clock);
             }
-            Message::Connected(all) => {
-                for connected in all {
-                    members.connected_to(Some(sender), connected);
-                }
-            }
+            Message::Connected(connected) => members.connected_to(Some(sender), connected),
+            Message::Introduced(minions) => members.introduced_by(sender, minions),
             Message::Disconnected(minion) => members.disconnected_from(Some(sender), &minion),
             Message::Leave { minion, notice, clock } => {
                 let messages::Notice { seconds, reason, permanent } = notice;
@@ -72,7 +70,7 @@ impl Cluster {
         self.parts.jobs.receive(&self.peers, sender, job);
     }
 
-    fn take_request(&self, request: &Bytes, responder: Responder) {
+    fn take_request(self: &Rc<Self>, request: &Bytes, responder: Responder) {
         let refuse = |responder: Responder, cause: &str| {
             let refusal = CommandError::Refused(format!("{} {cause}", self.peers.name));
             responder.reply(Err::<(), _>(refusal));
@@ -83,7 +81,9 @@ impl Cluster {
                 self.parts.members.let_go_by(&responder.asker, &minions);
                 responder.reply(Ok(()));
             }
-            Ok(Request::List { part, since }) => self.answer_listing(part, since, responder),
+            Ok(Request::List { part, since }) => {
+                spawn_local(Rc::clone(self).answer_listing(part, since, responder));
+            }
             Ok(Request::Fetch(paths)) => self.answer_fetch(paths, responder),
             Ok(request) => {
                 if let Err(error) = self.parts.requests.try_send((request, responder)) {

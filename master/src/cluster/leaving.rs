@@ -20,10 +20,11 @@ const BALANCER_TIME: Duration = Duration::from_millis(1500);
 const SMALLEST_LOT: usize = 20;
 const MOST_LOTS: usize = 100;
 const LOT_INTERVAL: Duration = Duration::from_millis(100);
-/// A leave waits no longer than this for its minions to be moved.
+/// A command or a stop waits no longer than this for its minions to be moved.
 pub(super) const MOVE_DEADLINE: Duration = Duration::from_secs(25);
-/// A master that leaves for good stops this long after its minions have gone.
-const FAREWELL_TIME: Duration = Duration::from_secs(1);
+/// A connection can be moved only once its minion is known, and a leave waits this long for that.
+const IDENTIFYING_TIME: Duration = Duration::from_secs(5);
+const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 const FLUSH_DEADLINE: Duration = Duration::from_secs(2);
 const FLUSH_INTERVAL: Duration = Duration::from_millis(5);
 
@@ -44,26 +45,48 @@ impl Cluster {
 
     pub(super) async fn follow_own_leave(self: Rc<Self>) {
         loop {
-            let is_leaving = self.is_leaving();
-            self.parts.jobs.is_leaving.set(is_leaving);
-            if is_leaving != self.departure.get().is_drained {
-                self.send_heartbeat();
-                if is_leaving {
-                    self.move_minions().await;
-                }
-                self.departure
-                    .update(|departure| Departure { is_drained: is_leaving, ..departure });
-                self.send_heartbeat();
-                self.peers.changed.notify_waiters();
-            }
-            if is_leaving && self.is_leaving_for_good() {
-                sleep(FAREWELL_TIME).await;
-                if self.is_leaving_for_good() {
-                    self.parts.stop_request.cancel();
-                }
-            }
-            let _ = timeout(LOT_INTERVAL, self.peers.changed.notified()).await;
+            while !self.peers.wait_until(LOOK_INTERVAL, || self.is_leaving()).await {}
+            self.parts.jobs.is_leaving.set(true);
+            self.send_heartbeat();
+            self.drain().await;
+            self.parts.jobs.is_leaving.set(false);
+            self.set_drained(false);
         }
+    }
+
+    /// Returns when the leave ends. Until then, it moves each minion that it comes to know of.
+    async fn drain(&self) {
+        if self.parts.jobs.connection_count() > 0 && self.has_staying_peer() {
+            sleep(BALANCER_TIME).await;
+        }
+        let began = Instant::now();
+        let mut moved = BTreeSet::new();
+        while self.is_leaving() {
+            let is_done = self.move_minions(&mut moved).await;
+            let may_learn_of_more = self.has_staying_peer()
+                && self.parts.jobs.has_unidentified_connections()
+                && began.elapsed() < IDENTIFYING_TIME;
+            if is_done && !may_learn_of_more && !self.departure.get().is_drained {
+                log::info!("{} minions were moved to other masters", moved.len());
+                self.set_drained(true);
+            }
+            let is_drained = self.departure.get().is_drained;
+            let pause = if is_drained { LOOK_INTERVAL } else { LOT_INTERVAL };
+            self.peers.wait_until(pause, || !self.is_leaving()).await;
+            if is_drained && self.is_leaving_for_good() {
+                self.parts.stop_request.cancel();
+            }
+        }
+    }
+
+    fn set_drained(&self, is_drained: bool) {
+        self.departure.update(|departure| Departure { is_drained, ..departure });
+        self.send_heartbeat();
+        self.peers.changed.notify_waiters();
+    }
+
+    fn has_staying_peer(&self) -> bool {
+        self.peers.linked.borrow().values().any(|peer| !peer.heartbeat.is_leaving)
     }
 
     fn is_leaving_for_good(&self) -> bool {
@@ -71,32 +94,21 @@ impl Cluster {
     }
 
     /// Each minion is moved once. One that comes back has no other way in, and so it stays.
-    async fn move_minions(&self) {
-        let has_successor =
-            || self.peers.linked.borrow().values().any(|peer| !peer.heartbeat.is_leaving);
-        if self.parts.jobs.connection_count() == 0 || !has_successor() {
-            return;
-        }
-        let deadline = Instant::now() + MOVE_DEADLINE;
-        sleep(BALANCER_TIME).await;
-        let mut moved = BTreeSet::new();
-        loop {
-            let mut minions = self.parts.jobs.own_minions();
-            minions.retain(|minion| !moved.contains(minion) && !self.has_other_master(minion));
-            if minions.is_empty() {
-                return log::info!("{} minions were moved to other masters", moved.len());
+    /// Returns whether there was none to move.
+    async fn move_minions(&self, moved: &mut BTreeSet<MinionId>) -> bool {
+        let mut minions = self.parts.jobs.own_minions();
+        minions.retain(|minion| !moved.contains(minion) && !self.has_other_master(minion));
+        for lot in minions.chunks(SMALLEST_LOT.max(minions.len() / MOST_LOTS)) {
+            if !self.is_leaving() || !self.has_staying_peer() {
+                return self.is_leaving();
             }
-            for lot in minions.chunks(SMALLEST_LOT.max(minions.len() / MOST_LOTS)) {
-                if !self.is_leaving() || !has_successor() || Instant::now() > deadline {
-                    return;
-                }
-                let guard = self.parts.gate.guard();
-                self.parts.members.let_go(&self.peers, lot).await;
-                drop(guard);
-                sleep(LOT_INTERVAL).await;
-            }
-            moved.extend(minions);
+            let guard = self.parts.gate.guard();
+            self.parts.members.let_go(&self.peers, lot).await;
+            drop(guard);
+            moved.extend(lot.iter().cloned());
+            sleep(LOT_INTERVAL).await;
         }
+        minions.is_empty()
     }
 
     /// A minion with a list of masters need not move, because its jobs go through the others.

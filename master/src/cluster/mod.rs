@@ -116,7 +116,7 @@ impl Cluster {
             rotation: RefCell::default(),
             queue: RefCell::default(),
             catch_up: catch_up::CatchUp::new(&parts.store),
-            keys: keys::KeySync::start(&parts, joined.runtime.clone())?,
+            keys: keys::KeySync::start(&parts, joined)?,
             heartbeats: RefCell::default(),
             departure: Cell::default(),
             stop_notice: RefCell::default(),
@@ -126,6 +126,7 @@ impl Cluster {
 
     /// Starts the tasks, which run until the master exits.
     pub(crate) fn start(self: &Rc<Self>, joined: join::Joined) -> Result<()> {
+        self.resume_streams();
         let [control, data, catch_up] = joined.inboxes;
         let (changes, updates) = mpsc::channel(MAX_WAITING_UPDATES);
         joined.runtime.spawn(mirror::follow(self.peers.agreement.records.clone(), changes));

@@ -212,7 +212,7 @@ impl Hub {
             log::warn!("a return that had waited is lost: it is damaged, or its key has gone");
         }
         let bytes = reply.map(|reply| self.reply_budget.charge(pending.request.lane, reply));
-        let effects = self.hold_if_copied(effects, now);
+        let effects = self.hold_if_copied(effects, pending.request.stamp, now);
         let reply = self.apply_effects(effects, bytes, pending.reaction_depth);
         self.parts.metrics.answered(command, now - pending.arrived);
         self.send_when_stored(reply, pending.requester);

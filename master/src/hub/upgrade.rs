@@ -120,10 +120,9 @@ impl Hub {
             python: python.pack(),
             reactions: self.pack_reactions(),
             outdated: parts.refresher.outstanding(),
-            cluster: parts
-                .peers
-                .as_ref()
-                .map(|peers| peers.pack(parts.jobs.locations.borrow().pack())),
+            cluster: parts.peers.as_ref().map(|peers| {
+                peers.pack(parts.jobs.locations.borrow().pack(), parts.members.unshared())
+            }),
         };
 
         if !plan.reload_signals.is_empty() {
@@ -175,6 +174,7 @@ impl Hub {
         }
         if let (Some(peers), Some(packed)) = (&parts.peers, hand_over.cluster) {
             peers.unpack(&packed);
+            parts.members.mark_unshared(packed.unshared);
             parts.jobs.locations.replace(Locations::unpack(packed.locations));
         }
         parts.members.unpack(hand_over.members);

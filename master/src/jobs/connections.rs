@@ -77,6 +77,10 @@ impl Jobs {
         !self.uses_probes() || self.delivery.borrow().may_be_back(minion, since)
     }
 
+    pub(crate) fn has_unidentified_connections(&self) -> bool {
+        self.delivery.borrow().has_unidentified()
+    }
+
     pub(crate) fn has_unprobed_connections(&self) -> bool {
         self.delivery.borrow().has_unprobed()
     }

@@ -39,6 +39,11 @@ impl Locations {
         self.of(minion).next().is_some()
     }
 
+    /// Whether a master that is not linked had the minion, and so may well have it still.
+    pub(crate) fn is_out_of_sight(&self, minion: &MinionId) -> bool {
+        self.masters.values().any(|master| !master.is_linked && master.minions.contains_key(minion))
+    }
+
     /// Returns how the minion is connected to that master, if the master is linked.
     pub(crate) fn at(&self, name: &str, minion: &MinionId) -> Option<Connected> {
         self.masters.get(name).filter(|master| master.is_linked)?.minions.get(minion).cloned()

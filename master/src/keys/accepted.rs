@@ -80,6 +80,10 @@ impl AcceptedKeys {
     }
 
     fn sight(&mut self, keys: KeyStore<'_>, id: &MinionId) -> disk::Result<Sighting> {
+        if keys.is_draft(KeyState::Accepted, id) {
+            self.unfinished.insert(id.clone());
+            return Ok(Sighting::Absent);
+        }
         let Ok(Some(pem)) = keys.read(KeyState::Accepted, id) else {
             let is_there = keys.is_accepted(id)?;
             return Ok(if is_there { Sighting::Present(None) } else { Sighting::Absent });

@@ -68,8 +68,11 @@ impl Members {
         self.update_groups().await?;
 
         // A member that is down can always be spared. Just after the master's start, it may well be
-        // up though it has not connected yet.
-        let is_alive = self.status(&id) == Presence::Alive;
+        // up though it has not connected yet, and so may one whose master is cut off from this one.
+        let is_alive = match self.status(&id) {
+            Presence::Failed => self.jobs.locations.borrow().is_out_of_sight(&id),
+            status => status == Presence::Alive,
+        };
         let objection = self.availability.borrow().objector(&id).map(|group| group.objection(&id));
         let objection = objection.filter(|_| is_alive);
         let allowed = objection.is_none() || matches!(request, LeaveRequest::Forced(_));

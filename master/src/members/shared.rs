@@ -4,6 +4,7 @@
 //! with or without etcd. The leader alone writes the members' records there, and the others take
 //! their leaves and tags from those.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -43,8 +44,22 @@ impl Members {
             self.jobs.turned_up_elsewhere(minion);
             self.jobs.locations.borrow_mut().add(name, connected);
         } else if let Some(peers) = &self.peers {
-            peers.broadcast(&Message::Connected(vec![connected]));
+            peers.broadcast(&Message::Connected(connected));
         }
+    }
+
+    pub(crate) fn introduced_by(&self, name: &str, minions: Vec<Connected>) {
+        for connected in minions {
+            self.confirm(&connected);
+            self.jobs.turned_up_elsewhere(&connected.minion);
+            self.jobs.locations.borrow_mut().add(name, connected);
+        }
+    }
+
+    /// An old connection is no return from a leave, unless the member was thought to be away.
+    fn confirm(&self, Connected { minion, opened, clock }: &Connected) {
+        let opened = if self.status(minion).is_present() { Timestamp::MIN } else { *opened };
+        self.update(|table, now| table.connected(minion, opened, *clock, now));
     }
 
     /// Takes a minion whose last connection here, or to the master `name`, has closed.
@@ -74,9 +89,7 @@ impl Members {
             for minion in slice {
                 let connected = self.jobs.locations.borrow().at(name, minion);
                 match connected {
-                    Some(Connected { opened, clock, .. }) => {
-                        self.update(|table, now| table.connected(minion, opened, clock, now));
-                    }
+                    Some(connected) => self.confirm(&connected),
                     None => self.await_if_unplaced(minion),
                 }
             }
@@ -101,7 +114,7 @@ impl Members {
                 let clock = self.table.borrow().returned_at(minion);
                 Some(Connected { minion: minion.clone(), opened, clock })
             };
-            peers.send(name, &Message::Connected(slice.iter().filter_map(describe).collect()));
+            peers.send(name, &Message::Introduced(slice.iter().filter_map(describe).collect()));
             tokio::task::yield_now().await;
         }
     }
@@ -138,6 +151,15 @@ impl Members {
 
     pub(crate) fn key_digest(&self, id: &MinionId) -> Option<String> {
         self.keys.borrow().get(id).cloned()
+    }
+
+    /// The members that differ from etcd, for an upgrade.
+    pub(crate) fn unshared(&self) -> BTreeSet<MinionId> {
+        self.unshared.borrow().clone()
+    }
+
+    pub(crate) fn mark_unshared(&self, ids: BTreeSet<MinionId>) {
+        self.unshared.borrow_mut().extend(ids);
     }
 
     /// Makes the next [`share`](Self::share) write every member.

@@ -56,11 +56,12 @@ impl Fanout {
         ids.iter().filter_map(|id| connections.get(id)).all(|connection| connection.is_flushed())
     }
 
-    /// Ends these connections from this side. Each peer still reads all that was written to it.
+    /// Ends these connections from this side. Each peer still reads all that was written to it. The
+    /// peer's own close is not awaited, because a minion's running jobs hold copies of its socket.
     pub(crate) fn close(&self, ids: &[u64]) {
         let connections = self.connections.borrow();
         for socket in ids.iter().filter_map(|id| connections.get(id)?.socket()) {
-            let _ = socket.shutdown(Shutdown::Write);
+            let _ = socket.shutdown(Shutdown::Both);
         }
     }
 

@@ -20,6 +20,8 @@ pub(crate) struct Agreement {
     pub(crate) followed: Cell<Revision>,
     /// The revision of this master's latest write.
     pub(crate) written: Cell<Revision>,
+    /// Until the first listing after an upgrade: the members' records that hold nothing new.
+    pub(crate) members_known: Cell<Revision>,
     /// The term in which this master acts as the leader, if it does.
     pub(crate) acting: watch::Sender<Option<Revision>>,
 }
@@ -35,6 +37,7 @@ impl Agreement {
             error: Some("it has not answered yet".to_owned()).into(),
             followed: Cell::new(0),
             written: Cell::new(0),
+            members_known: Cell::new(0),
             acting: watch::Sender::new(None),
         }
     }

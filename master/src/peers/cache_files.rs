@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use saltern_common::{MinionId, msgpack};
+use saltern_common::msgpack;
 use saltern_config::Config;
 use saltern_store::disk::{self, At, Draft, PRIVATE_FILE, SHARED_FILE};
 
@@ -68,7 +68,13 @@ impl CacheFiles {
         let stands = match (rule, fs::metadata(&path).if_present(&path)?) {
             (_, None) => false,
             (Rule::First, Some(_)) => true,
-            (Rule::Newest, Some(here)) => here.modified().at(&path)? > file.modified,
+            (Rule::Newest, Some(here)) => {
+                // File times are coarse, so two versions can have the same.
+                let modified = here.modified().at(&path)?;
+                let is_same =
+                    || disk::read(&path).is_ok_and(|own| own.as_deref() == Some(&file.content));
+                modified > file.modified || (modified == file.modified && is_same())
+            }
             (Rule::Longest, Some(here)) => here.len() >= file.content.len() as u64,
             (Rule::Request, Some(_)) => {
                 is_stand_in(&file.content) || !is_stand_in(&disk::read(&path)?.unwrap_or_default())
@@ -136,15 +142,6 @@ impl CacheFiles {
         }
         Ok(())
     }
-}
-
-/// Returns the minions whose data a file may be. For a file of the job cache there are none.
-pub(crate) fn owners_of(path: &str) -> Vec<MinionId> {
-    let inside = |dir: &&str| path.strip_prefix(dir)?.strip_prefix('/');
-    let Some(name) = DATA_DIRS.iter().find_map(inside) else { return Vec::new() };
-    // A name is an id, which a directory, an environment or a suffix may follow.
-    let ends = name.match_indices(['/', ':', '.']).map(|(at, _)| at).chain([name.len()]);
-    ends.filter_map(|end| MinionId::parse(&name[..end]).ok()).collect()
 }
 
 /// Returns `None` for every path that is not shared, so another master can reach no other file.
@@ -225,15 +222,6 @@ mod tests {
             "extmods/runners/a.py",
         ] {
             assert!(rule_of(path).is_none(), "{path}");
-        }
-    }
-
-    #[test]
-    fn a_file_of_data_names_its_minion() {
-        let id = MinionId::parse("web.example").unwrap();
-        for path in ["minions/web.example/data.p", "pillar/web.example:dev.p", "mine/web.example.p"]
-        {
-            assert!(owners_of(path).contains(&id), "{path}");
         }
     }
 }

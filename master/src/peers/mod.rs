@@ -9,7 +9,7 @@ mod calls;
 mod copier;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::rc::Rc;
@@ -19,8 +19,9 @@ pub(crate) use agreement::Agreement;
 use bytes::Bytes;
 pub(crate) use calls::Responder;
 use copier::Copier;
-use saltern_cluster::Records;
 use saltern_cluster::links::{Lane, Links};
+use saltern_cluster::{ClusterSecret, Records};
+use saltern_common::MinionId;
 use serde::Serialize;
 use tokio::sync::Notify;
 
@@ -49,6 +50,7 @@ pub(crate) struct Peers {
     /// This is notified when a heartbeat has come, a master has gone, or a record has changed.
     pub(crate) changed: Notify,
     calls: calls::Calls,
+    secret: ClusterSecret,
 }
 
 pub(crate) struct Linked {
@@ -65,6 +67,7 @@ pub(crate) struct Connections {
     pub(crate) slot: u32,
     pub(crate) links: Links,
     pub(crate) records: Records,
+    pub(crate) secret: ClusterSecret,
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Bytes {
@@ -73,7 +76,7 @@ pub(crate) fn encode(value: &impl Serialize) -> Bytes {
 
 impl Peers {
     pub(crate) fn new(
-        Connections { name, slot, links, records }: Connections,
+        Connections { name, slot, links, records, secret }: Connections,
         live: &LiveConfig,
         metrics: &Metrics,
         lead: Lead,
@@ -90,6 +93,7 @@ impl Peers {
             is_speaker: Cell::new(false),
             changed: Notify::new(),
             calls: calls::Calls::after(process),
+            secret,
         }))
     }
 
@@ -131,10 +135,17 @@ impl Peers {
         tokio::time::timeout(limit, wait).await.is_ok()
     }
 
-    pub(crate) fn pack(&self, locations: wire::Locations) -> wire::HandOver {
+    pub(crate) fn pack(
+        &self,
+        locations: wire::Locations,
+        unshared: BTreeSet<MinionId>,
+    ) -> wire::HandOver {
+        let agreement = &self.agreement;
+        let own_writes = agreement.term().map_or(0, |_| agreement.written.get());
         let linked = self.linked.borrow();
         let pack = |peer: &Linked| (peer.stream, peer.heartbeat.clone());
         wire::HandOver {
+            secret: self.secret.clone(),
             slot: self.slot,
             links: self.links.pack(),
             lease: self.agreement.lease.get(),
@@ -142,6 +153,10 @@ impl Peers {
             is_speaker: self.is_speaker.get(),
             linked: linked.iter().map(|(name, peer)| (name.clone(), pack(peer))).collect(),
             locations,
+            members_known: own_writes
+                .max(agreement.followed.get())
+                .max(agreement.members_known.get()),
+            unshared,
         }
     }
 
@@ -149,6 +164,7 @@ impl Peers {
         self.agreement.lease.set(packed.lease);
         self.agreement.has_enlisted.set(packed.has_enlisted);
         self.is_speaker.set(packed.is_speaker);
+        self.agreement.members_known.set(packed.members_known);
         for (name, (stream, heartbeat)) in packed.linked.clone() {
             let peer = Linked { heartbeat, heard: Instant::now(), stream };
             self.linked.borrow_mut().insert(name, peer);

@@ -107,17 +107,25 @@ impl Rollouts {
         self.members.update_groups().await?;
 
         let rollout = turns::aside_if_large(ids.len(), move || Rollout::for_job(ids)).await;
+        if self.peers.as_ref().is_some_and(|peers| peers.agreement.term().is_none()) {
+            return Err(CommandError::NotLeader);
+        }
         let name = self.add_job(job, rollout)?;
         // An operator who is told of a failure will try again, so the job must not also run later.
         if let Err(error) = self.save().await {
             self.state.borrow_mut().remove(&name);
-            let of_disk = |error: anyhow::Error| {
-                CommandError::NotStored(error.context("the job cannot be stored, and will not run"))
-            };
-            return Err(error.downcast().unwrap_or_else(of_disk));
+            if self.peers.is_some() {
+                let doubt =
+                    format!("the job may have been stored ({error}); see `saltern rollout list`");
+                return Err(CommandError::TimedOut(doubt));
+            }
+            let error = error.context("the job cannot be stored, and will not run");
+            return Err(CommandError::NotStored(error));
         }
         self.wake.notify_one();
-        Ok(self.summarize(&name).await?.into_status().await)
+        let lost_lead =
+            |_| CommandError::TimedOut(format!("{name} has begun under another leader"));
+        Ok(self.summarize(&name).await.map_err(lost_lead)?.into_status().await)
     }
 
     /// Returns the new job's name. If there is no room, the oldest finished job is dropped.

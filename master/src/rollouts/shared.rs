@@ -91,6 +91,8 @@ impl Rollouts {
         let state = turns::aside_if_large(records.len(), move || State::assemble(records)).await;
         self.stop_leading();
         self.state.replace(state);
+        // No leave may be weighed before the members that are in their turns count as down.
+        self.caught_up().await;
     }
 
     pub(crate) fn stop_leading(&self) {

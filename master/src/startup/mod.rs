@@ -1,5 +1,6 @@
 //! From `main` to serving, and back. The order of the steps is the point of this file.
 
+mod cluster;
 mod resources;
 mod wiring;
 

@@ -75,6 +75,8 @@ pub(super) fn acquire(
     if let Some(joining) = &mut joining {
         identity::inspect(&reading.loaded, &source.dir)?;
         joining.agree_on_identity(config, &store)?;
+    } else {
+        join::note_running_alone(&store);
     }
     let master_key = identity::load_or_create(&reading.loaded, &source.dir)?;
     let mut rotator = KeyRotator::open(config, &store, master_key.pem(None)?)?;
@@ -116,9 +118,7 @@ pub(super) fn take_over(
     let store = Store::new(config);
     let keys = hand_over.keys.clone().context("the hand-over has no keys")?;
     let rotator = KeyRotator::unpack(config, &store, keys, hand_over.serial);
-    let joined = match (Joining::begin(config)?, &hand_over.cluster) {
-        (Some(joining), Some(packed)) => Some(joining.resume(config, &fds, &rotator, packed)?),
-        _ => None,
-    };
+    let resume = |packed| Joining::resume(config, &fds, &rotator, packed);
+    let joined = hand_over.cluster.as_ref().map(resume).transpose()?;
     Ok((first, Resources { listeners, fds, store, rotator, remotes: Remotes::default(), joined }))
 }

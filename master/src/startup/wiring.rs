@@ -1,6 +1,6 @@
 //! Builds each part of the master with the handles that it uses, and starts their tasks.
 //!
-//! This is the only file that knows every part.
+//! Only this module knows every part.
 
 use std::cell::RefCell;
 use std::io;
@@ -14,15 +14,15 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio_util::sync::CancellationToken;
 
+use super::cluster;
 use super::resources::Resources;
 use crate::api::{Api, Handlers, Threads};
 use crate::batches::{BatchEvents, Batches};
+use crate::cluster::Cluster;
 use crate::cluster::join::Joined;
-use crate::cluster::{self, Cluster};
 use crate::duties::Duties;
 use crate::events::OtherMasters;
 use crate::events::{Bus, EventReturners, EventSockets, Reactor, Subscriber};
-use crate::format::cluster::messages::Request;
 use crate::git::Fetcher;
 use crate::hub::{self, Hub, Parts, Senders};
 use crate::jobs::{Jobs, PillarRefresher, Publisher};
@@ -30,7 +30,7 @@ use crate::members::Members;
 use crate::metrics::Metrics;
 use crate::net::HttpCaller;
 use crate::net::{Fanout, Listeners, Network, Outlets};
-use crate::peers::{Peers, Responder};
+use crate::peers::Peers;
 use crate::periodic::{Heartbeat, Housekeeping, JobExpiry, RootEvents};
 use crate::python::{
     Calls, EngineKind, Engines, HostKeepAlive, PluginWatch, Python, ReturnerQueues,
@@ -42,12 +42,10 @@ use crate::shared::{ConfigSource, LiveConfig, Running, UpgradeGate};
 use crate::state::Store;
 use crate::sys::dirs::private_dir;
 use crate::sys::signals::Signals;
-use crate::sys::systemd;
 use crate::sys::tasks::TaskGroup;
 use crate::workers::Processes;
+use crate::workers::WorkerClient;
 use crate::{control, http};
-
-const MAX_REQUESTS_OF_OTHERS: usize = 256;
 
 /// A master whose parts are built, and which serves nobody yet.
 pub(super) struct Master {
@@ -63,7 +61,7 @@ pub(super) struct Master {
     pub(super) cluster: Option<Rc<Cluster>>,
     /// The cluster takes this when it starts.
     joined: Option<Joined>,
-    requests_of_others: mpsc::Receiver<(Request, Responder)>,
+    requests_of_others: cluster::Requests,
     /// These tasks run until the master is told to stop.
     pub(super) tasks: TaskGroup,
 }
@@ -81,25 +79,20 @@ impl Master {
         let git = Fetcher::new(remotes, live.clone(), senders.events.clone());
         let lead = Lead::default();
         let python = python(&live, &metrics, &gate, &senders, &lead);
-        let connect =
-            |joined: &Joined| Peers::new(joined.connections.clone(), &live, &metrics, lead);
-        let peers = joined.as_ref().map(connect).transpose()?;
+        let peers = cluster::peers(joined.as_ref(), &live, &metrics, lead)?;
         let stop = if peers.is_some() { CancellationToken::new() } else { stop_request.clone() };
 
         let event_sockets = EventSockets::new(live.clone(), metrics.clone());
         let batch_events = BatchEvents::new(metrics.clone(), gate.clone());
         let reactor = Reactor::new(live.clone(), metrics.clone());
-        let mut subscribers: Vec<Rc<dyn Subscriber>> = vec![
+        let returners = EventReturners { live: live.clone(), queues: python.returners.clone() };
+        let subscribers: [Rc<dyn Subscriber>; 4] = [
             event_sockets.clone(),
             Rc::new(batch_events.clone()),
-            Rc::new(EventReturners { live: live.clone(), queues: python.returners.clone() }),
+            Rc::new(returners),
             reactor.clone(),
         ];
-        if let Some(peers) = peers.clone() {
-            // This comes first, so that an event is passed on before those that it sets off.
-            subscribers.insert(0, Rc::new(OtherMasters { live: live.clone(), peers }));
-        }
-        let bus = Bus::new(live.clone(), subscribers);
+        let bus = bus(&live, peers.clone(), subscribers);
 
         let keys = rotator.keys();
         let publish_port = Rc::<Fanout>::default();
@@ -114,30 +107,18 @@ impl Master {
             publisher,
             peers.clone(),
         );
-        let workers = senders.workers.clone();
-        let refresher = PillarRefresher::new(live.clone(), workers, senders.requests.clone());
+        let refresher =
+            PillarRefresher::new(live.clone(), senders.workers.clone(), senders.requests.clone());
 
-        let workers = senders.workers.clone();
-        let members = Members::new(live.clone(), &store, bus.clone(), jobs.clone(), workers);
-        let workers = senders.workers.clone();
-        let rollouts = Rollouts::new(
-            live.clone(),
-            metrics.clone(),
-            &store,
-            bus.clone(),
-            jobs.clone(),
-            workers,
-            members.clone(),
-        );
+        let (members, rollouts) = fleet(&live, &metrics, &store, &bus, &jobs, &senders.workers);
 
         let (http, http_connections) = http::channel();
-        let requests = senders.requests.clone();
-        let outlets = Outlets { requests, publish_port, watcher: members.clone(), http };
+        let watcher = members.clone();
+        let outlets = Outlets { requests: senders.requests.clone(), publish_port, watcher, http };
         let network = Network::new(live.clone(), metrics.clone(), stop.clone(), outlets);
 
         let socket_dir = private_dir(&live.running().config().sock_dir);
         let processes = Processes::listen(&socket_dir, senders.worker_events.clone()).await?;
-        let tasks = TaskGroup::new(&stop);
         let parts = Rc::new(Parts {
             live,
             stop,
@@ -159,9 +140,10 @@ impl Master {
             rollouts,
         });
         let hub = Hub::new(parts.clone(), inbox, processes, keys)?;
-        let (requests, requests_of_others) = mpsc::channel(MAX_REQUESTS_OF_OTHERS);
-        let cluster = cluster(&parts, &store, &senders, requests, joined.as_ref())?;
+        let (cluster, requests_of_others) =
+            cluster::assemble(&parts, &store, &senders, joined.as_ref())?;
         Ok(Self {
+            tasks: TaskGroup::new(&parts.stop),
             source,
             hub,
             parts,
@@ -174,7 +156,6 @@ impl Master {
             cluster,
             joined,
             requests_of_others,
-            tasks,
         })
     }
 
@@ -187,7 +168,7 @@ impl Master {
     pub(super) fn start_tasks(&mut self) -> Result<()> {
         if let (Some(cluster), Some(joined)) = (&self.cluster, self.joined.take()) {
             cluster.start(joined)?;
-            spawn_local(stop_after_leave(Rc::clone(cluster), Rc::clone(&self.parts)));
+            spawn_local(cluster::stop_after_leave(Rc::clone(cluster), Rc::clone(&self.parts)));
         }
         let Parts { jobs, members, refresher, reactor, .. } = &*self.parts;
         // A single master stores the queued jobs in the members' record.
@@ -351,36 +332,32 @@ fn python(
     }
 }
 
-fn cluster(
-    parts: &Parts,
-    store: &Store,
-    senders: &Senders,
-    requests: mpsc::Sender<(Request, Responder)>,
-    joined: Option<&Joined>,
-) -> Result<Option<Rc<Cluster>>> {
-    let (Some(peers), Some(joined)) = (parts.peers.clone(), joined) else { return Ok(None) };
-    let handles = cluster::Handles {
-        live: parts.live.clone(),
-        gate: parts.gate.clone(),
-        stop_request: parts.stop_request.clone(),
-        store: store.clone(),
-        peers,
-        bus: parts.bus.clone(),
-        seen_returns: parts.seen_returns.clone(),
-        reactor: parts.reactor.clone(),
-        jobs: parts.jobs.clone(),
-        members: parts.members.clone(),
-        rollouts: parts.rollouts.clone(),
-        rotator: parts.rotator.clone(),
-        key_updates: senders.keys.clone(),
-        requests,
-    };
-    Cluster::new(handles, joined).map(Some)
+fn bus(live: &LiveConfig, peers: Option<Rc<Peers>>, own: [Rc<dyn Subscriber>; 4]) -> Bus {
+    let mut subscribers = Vec::from(own);
+    if let Some(peers) = peers {
+        // This comes first, so that an event is passed on before those that it sets off.
+        subscribers.insert(0, Rc::new(OtherMasters { live: live.clone(), peers }));
+    }
+    Bus::new(live.clone(), subscribers)
 }
 
-async fn stop_after_leave(cluster: Rc<Cluster>, parts: Rc<Parts>) {
-    parts.stop_request.cancelled().await;
-    systemd::stopping();
-    cluster.leave_for_stop().await;
-    parts.stop.cancel();
+fn fleet(
+    live: &LiveConfig,
+    metrics: &Metrics,
+    store: &Store,
+    bus: &Bus,
+    jobs: &Rc<Jobs>,
+    workers: &WorkerClient,
+) -> (Rc<Members>, Rc<Rollouts>) {
+    let members = Members::new(live.clone(), store, bus.clone(), jobs.clone(), workers.clone());
+    let rollouts = Rollouts::new(
+        live.clone(),
+        metrics.clone(),
+        store,
+        bus.clone(),
+        jobs.clone(),
+        workers.clone(),
+        members.clone(),
+    );
+    (members, rollouts)
 }

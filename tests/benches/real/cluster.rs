@@ -5,7 +5,9 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use saltern::client::control::Control;
 use saltern_common::Jid;
-use saltern_master::control::protocol::{ClusterMembers, Command, MemberList, Presence, Selection, StepDown};
+use saltern_master::control::protocol::{
+    ClusterMembers, Command, MemberList, Presence, Selection, StepDown,
+};
 use saltern_store::JobCache;
 use saltern_tests::{Cluster, Daemon, Master, Site, identity, signal};
 
@@ -146,7 +148,10 @@ fn hold_a_large_fleet() {
     let listed: ClusterMembers = ask(&cluster.sites[0], &Command::ClusterMembers {});
     let connected: usize = listed.masters.iter().filter_map(|master| master.minions).sum();
     let upgrade = masters[0].upgrade();
-    println!("  {connected} connected; an upgrade pauses for {:.0} ms", upgrade["pause_ms"].as_f64().unwrap());
+    println!(
+        "  {connected} connected; an upgrade pauses for {:.0} ms",
+        upgrade["pause_ms"].as_f64().unwrap()
+    );
     let complaints = masters.iter().map(|master| master.daemon.output().matches("is lost").count());
     println!("  links lost: {}", complaints.sum::<usize>());
 }

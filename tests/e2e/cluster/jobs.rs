@@ -7,7 +7,7 @@ use saltern::client::minion::Subscription;
 use saltern_common::{Map, Value, crypto, map};
 use saltern_tests::{Events, FakeMinion, Master, block_on, signal, wait_until};
 
-use super::{accept, connect, plain, stored_return};
+use super::{accept, connect, connected, plain, stored_return};
 
 fn next_jid(jobs: &mut Subscription) -> String {
     block_on(jobs.next_job()).unwrap().text("jid").unwrap().into()
@@ -85,6 +85,15 @@ fn a_job_from_any_master_reaches_a_minion_with_split_connections_once_and_all_ha
         let mine = master.minion("web").ask("_mine_get", map! { "tgt" => "*", "fun" => "ip" });
         assert_eq!(mine.field("web"), &"10.1.1.1".into());
     }
+    let cleared =
+        ["grains", "mine"].map(|kind| cluster.sites[2].path(&format!("cache/{kind}/web.p")));
+    for file in &cleared {
+        std::fs::remove_file(file).unwrap();
+    }
+    let grains = map! { "role" => "front" };
+    requests.ask("_pillar", map! { "grains" => grains, "ver" => "2", "clean_cache" => true });
+    requests.ask("_mine", map! { "data" => map! { "ip" => "10.1.1.1" } });
+    assert!(cleared.iter().all(|file| file.exists()));
 }
 
 #[test]
@@ -115,6 +124,10 @@ fn a_minion_with_a_list_of_masters_gets_each_job_once_and_its_events_are_fired_a
     }
     for minion in [&mut to_m1, &mut to_m0] {
         minion.ask("_return", scheduled.clone());
+        // A scheduled job that has a returner keeps its jid, and `salt-call` sends no copies.
+        minion
+            .ask("_return", map! { "jid" => "7", "fun" => "f", "schedule" => "r", "return" => 1 });
+        minion.ask("_return", map! { "jid" => "req", "fun" => "f", "return" => 1 });
     }
     for _ in 0..2 {
         assert_eq!(
@@ -124,7 +137,8 @@ fn a_minion_with_a_list_of_masters_gets_each_job_once_and_its_events_are_fired_a
     }
     let tags = tags_from(&events, &mut [&mut to_m0, &mut to_m1]);
     assert_eq!(tags.iter().filter(|tag| *tag == "deploy").count(), 2);
-    assert_eq!(tags.iter().filter(|tag| tag.ends_with("/ret/web")).count(), 1);
+    assert_eq!(tags.iter().filter(|tag| tag.ends_with("/ret/web")).count(), 4);
+    assert!(cluster.sites.iter().all(|site| stored_return(site, "7", "web").is_truthy()));
     let jid = m0.ping("web").jid;
     assert_eq!(next_jid(&mut jobs), jid);
 
@@ -210,6 +224,16 @@ fn the_jobs_of_a_minion_that_a_leaving_master_lets_go_wait_for_it_and_its_serial
     // The move is no reboot, so the minion's own leave is still to come.
     for master in [&m0, &m1, &m2] {
         assert_eq!(master.presence("web"), "leaving");
+    }
+    // Nor is it one when the masters tell each other of the minion again, after upgrades.
+    for master in [&m2, &m0] {
+        master.upgrade();
+        master.upgrade();
+    }
+    cluster.settle(&[0, 1, 2]);
+    for site in &cluster.sites {
+        wait_until("the minion to be seen", || connected(site) == ["web"]);
+        assert_eq!(site.json(&["members"])["members"][0]["status"], "leaving");
     }
     cluster.sites[1].json(&["cluster", "return"]);
     assert_eq!(cluster.health(1), "200");

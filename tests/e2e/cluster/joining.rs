@@ -16,6 +16,9 @@ fn a_site_becomes_a_cluster_and_any_of_its_masters_can_go_on_alone() {
     let mut minion = alone.minion("web");
     minion.pillar(map! { "role" => "front" });
     minion.ask("_return", map! { "jid" => "1", "fun" => "test.echo", "return" => "early" });
+    for number in 0..2000 {
+        first.write(&format!("pki/minions/a{number}"), &identity(0).public_pem);
+    }
     first.json(&["member", "tag", "web", "rack=7"]);
     first.saltern(&["run", "--queue", "1h", "web", "test.echo", "hush-hush"]).ok();
     roll_out(first, "web", &["test.ping"], 1);
@@ -35,15 +38,22 @@ fn a_site_becomes_a_cluster_and_any_of_its_masters_can_go_on_alone() {
     m0.daemon.end(Signal::SIGTERM);
     m1.daemon.end(Signal::SIGTERM);
     cluster.kill_etcd(0);
+    let own_settings = second.read("etc/master.d/cluster.conf");
     second.write("etc/master.d/cluster.conf", "");
     let alone = second.start();
-    assert_eq!(second.json(&["members"])["members"][0]["tags"]["rack"], "7");
+    assert_eq!(second.json(&["members", "web"])["members"][0]["tags"]["rack"], "7");
     assert_eq!(second.json(&["rollout", "list"])["rollouts"][0]["service"], "run-1");
     // The minion's session is still the one from before there was a cluster.
     minion.0.socket = super::connect(&alone, "web").0.socket;
     assert!(minion.ask("_file_envs", map! {}).is_truthy());
     let (_minion, mut jobs) = alone.member("web");
     assert_eq!(block_on(jobs.next_job()).unwrap().field("arg").to_json()[0], "hush-hush");
+
+    // etcd still has that job as queued.
+    drop(alone);
+    cluster.spawn_etcd(0);
+    second.write("etc/master.d/cluster.conf", &own_settings);
+    second.saltern(&["master"]).exits(1).says("has run alone since");
 }
 
 #[test]
@@ -57,7 +67,7 @@ fn a_master_with_another_key_secret_or_a_name_in_use_is_refused_and_keeps_all_it
     let own_key = identity(1).key.pem(None).unwrap();
     site.write("pki/master.pem", own_key.expose());
     site.write("pki/minions/its-own", &identity(0).public_pem);
-    site.saltern(&["master"]).exits(1).says("another identity than its cluster");
+    site.saltern(&["master"]).exits(1).says("another identity").says("if its 1 accepted minions");
     assert_eq!(site.read("pki/master.pem"), own_key.expose());
     assert_eq!(site.json(&["key", "list"])["accepted"], serde_json::json!(["its-own"]));
     assert!(!cluster.etcdctl(&["get", "--prefix", "--keys-only", "/"]).out.contains("m1"));

@@ -1,9 +1,13 @@
 //! Minions' keys, and the publish key.
 
+use std::io::Write;
+use std::time::SystemTime;
+
 use nix::sys::signal::Signal;
 use saltern::client::minion::SignIn;
 use saltern_common::map;
 use saltern_tests::{Master, block_on, wait_until};
+use saltern_tests::{PATIENCE, identity};
 
 use super::{accept, connect, plain, wait_for_key};
 
@@ -61,4 +65,21 @@ fn a_directory_of_keys_that_is_replaced_is_filled_again_and_deletes_nothing() {
     std::fs::create_dir(site.path("pki/minions")).unwrap();
     wait_for_key(&cluster, &[0, 1], "web", Some("minions"));
     assert!(block_on(minion.0.request("_file_envs", map! {})).is_ok());
+}
+
+#[test]
+fn a_draft_of_salt_key_is_no_key_and_a_ticket_is_used_up_on_all_masters() {
+    let Some(cluster) = plain(2) else { return };
+    let _masters: [_; 2] = cluster.start_all();
+    let [first, second] = &cluster.sites[..] else { unreachable!() };
+    second.write("pki/minions_autosign/web", "");
+    // The draft's time lies ahead, so that it stays fresh however slow this test is.
+    let mut draft = tempfile::NamedTempFile::new_in(first.path("pki")).unwrap();
+    draft.write_all(identity(0).public_pem.as_bytes()).unwrap();
+    draft.as_file().set_modified(SystemTime::now() + PATIENCE).unwrap();
+    draft.persist(first.path("pki/minions/tmp0a_b1c2d")).unwrap();
+    accept(&cluster, &[0, 1], "web");
+    let names = cluster.etcdctl(&["get", "--prefix", "--keys-only", "/saltern/v1/keys/"]).ok().out;
+    assert_eq!(names.trim(), "/saltern/v1/keys/web");
+    assert!(!second.path("pki/minions_autosign/web").exists());
 }

@@ -2,6 +2,7 @@
 
 use indoc::indoc;
 use nix::sys::signal::Signal;
+use saltern::swarm::JobTraffic;
 use saltern_common::map;
 use saltern_tests::{Cluster, signal, wait_until};
 
@@ -36,13 +37,13 @@ fn masters_step_down_stop_fail_come_back_and_leave_for_good() {
     cluster.sites[0].json(&["cluster", "tag", "m1", "rack=7"]);
 
     cluster.sites[1].saltern(&["stop", "--reason", "kernel"]).ok();
-    assert!(m1.daemon.wait().success());
     let event = events.next("saltern/master/m1/*");
     assert_eq!(event.tag, "saltern/master/m1/offline");
     assert_eq!(event.data.text("reason"), Some("kernel"));
     assert_eq!(cluster.master(0, 1)["tags"]["rack"], "7");
     assert_eq!(cluster.status(0)["leader"], "m2");
-    let _m1 = cluster.start(1);
+    let _m1_again = cluster.start(1);
+    assert!(m1.daemon.wait().success());
     assert_eq!(events.next("saltern/master/m1/*").tag, "saltern/master/m1/alive");
 
     signal(m2.pid(), Signal::SIGSTOP);
@@ -139,7 +140,10 @@ fn an_upgrade_under_load_keeps_the_leader_the_links_and_every_return() {
     let swarm = m1.swarm(10, None);
     wait_until("the members", || connected(&cluster.sites[0]).len() == 10);
     let events = m1.events();
-    let traffic = saltern::swarm::JobTraffic::start(&m0.addresses());
+    // An upgrade needs no file, and skips a record of a kind that it does not know.
+    std::fs::remove_file(cluster.front.path("secret")).unwrap();
+    cluster.etcdctl(&["put", "/saltern/v1/of a later release", "x"]).ok();
+    let traffic = JobTraffic::start(&m0.addresses());
     for master in [&m0, &m1, &m0] {
         let before = swarm.tally.returns.get();
         master.upgrade();
@@ -153,4 +157,20 @@ fn an_upgrade_under_load_keeps_the_leader_the_links_and_every_return() {
     tags.retain(|tag| tag.starts_with("saltern/master/") || tag.starts_with("saltern/member/"));
     assert_eq!(tags, [""; 0]);
     assert!([&m0, &m1].iter().all(|master| !master.daemon.output().contains("is lost")));
+}
+
+#[test]
+fn a_member_whose_master_the_leader_cannot_reach_is_not_taken_for_one_that_can_be_spared() {
+    let Some(cluster) = plain(2) else { return };
+    cluster.configure(indoc! {"
+        nodegroups: {web: 'web*'}
+        saltern: {availability: {web: {min_alive: 1}}, reconnect_grace: 0s}
+    "});
+    let [m0, m1] = cluster.start_all();
+    accept(&cluster, &[0, 1], "web");
+    let _member = m1.member("web");
+    m0.wait_for_presence("web", "alive");
+    signal(m1.pid(), Signal::SIGSTOP);
+    m0.wait_for_presence("web", "failed");
+    cluster.sites[0].saltern(&["member", "leave", "web"]).exits(1).says("must keep 1 alive");
 }

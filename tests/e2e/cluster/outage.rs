@@ -54,3 +54,28 @@ fn jobs_go_on_a_master_starts_a_deleted_key_is_barred_and_the_rest_is_refused() 
     events.next("key");
     assert_eq!(site.json(&["members", "web"])["members"][0]["status"], "alive");
 }
+
+#[test]
+fn a_key_that_was_accepted_meanwhile_gives_way_to_a_rejection_and_the_publish_key_is_rotated() {
+    let Some(cluster) = plain(2) else { return };
+    let [m0, m1] = cluster.start_all();
+    assert_eq!(connect(&m0, "web").sign_in(), SignIn::Pending);
+    wait_for_key(&cluster, &[0, 1], "web", Some("minions_pre"));
+    let site = &cluster.sites[1];
+    let settings = site.read("etc/master.d/cluster.conf");
+    site.write("etc/master.d/cluster.conf", &settings.replace("22379", "22378"));
+    site.json(&["reload"]);
+    wait_until("m1 to lose etcd", || cluster.status(1)["etcd_error"].is_string());
+
+    std::fs::rename(site.path("pki/minions_pre/web"), site.path("pki/minions/web")).unwrap();
+    assert_eq!(connect(&m1, "web").sign_in(), SignIn::Accepted);
+    cluster.sites[0].saltern(&["key", "reject", "web"]).ok();
+    // A master that has links still reaches the leader.
+    accept(&cluster, &[0], "other");
+    site.json(&["member", "tag", "other", "rack=7"]);
+    let events = m0.events();
+    site.write("etc/master.d/cluster.conf", &settings);
+    site.json(&["reload"]);
+    wait_for_key(&cluster, &[0, 1], "web", Some("minions_rejected"));
+    events.next("key");
+}

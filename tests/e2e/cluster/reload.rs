@@ -31,6 +31,12 @@ fn a_reload_of_the_cluster_commits_on_all_or_none_and_a_plain_one_stays_local() 
     assert!([&m0, &m1, &m2].iter().all(|master| master.status().generation == 2));
     assert_eq!(differing(), usual);
 
+    site.write("etc/master.d/test.conf", "nodegroups: {web: 'web*'}\nhash_type: sha512");
+    site.saltern(&["reload", "--cluster"]).ok().says("the masters now differ in");
+    wait_until("the warning", || {
+        cluster.status(0)["problems"].to_string().contains("m1 has another")
+    });
+
     cluster.configure("saltern: {cluster: {prefix: /other}}");
     site.saltern(&["reload"]).exits(1).says("`saltern.cluster.prefix` cannot change");
 

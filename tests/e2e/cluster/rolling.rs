@@ -57,6 +57,7 @@ fn no_job_return_or_restart_is_lost_or_doubled_while_each_master_restarts() {
             wait_until("the rollout to end", || state(site, name) == "done");
         }
         let jobs = traffic.stop().unwrap();
+
         assert!(jobs.is_complete(), "m{index}: {jobs:?}");
         let tags = events.tags_until_now();
         let count = |end: &str| tags.iter().filter(|tag| tag.ends_with(end)).count();

@@ -12,7 +12,9 @@ pub(crate) fn remember(context: &mut Context<'_>, request: &Request<'_>, load: &
     let store = context.minion_data();
     let (_, pillarenv) = request.environments(context.config);
     let paths = || store.pillar_files(minion, pillarenv);
-    match context.sharing_changes(paths, |context| save(context, request, load, pillar)) {
+    let is_refresh = load.field("clean_cache").is_truthy();
+    match context.sharing_changes(paths, is_refresh, |context| save(context, request, load, pillar))
+    {
         Err(error) => log::error!("cannot cache the grains and pillar of {minion}: {error}"),
         Ok(()) if context.config.minion_data_cache_events => context.fire(
             format!("minion/refresh/{minion}"),

@@ -137,7 +137,7 @@ impl Handlers {
             };
             match answered {
                 Err(CommandError::NotLeader) if Instant::now() < deadline => {
-                    sleep(RETRY_DELAY).await
+                    sleep(RETRY_DELAY).await;
                 }
                 Err(CommandError::NotLeader) => {
                     let cause = match leader {
@@ -201,7 +201,7 @@ impl Handlers {
         Ok(Answered { json: turns::aside(move || to_json(&answer)).await?, revision })
     }
 
-    pub(super) async fn list_masters(&self) -> Result<Answer> {
+    pub(super) async fn list_masters(&self) -> Result<ClusterMembers> {
         let cluster = self.cluster()?;
         let names = cluster.names();
         let describe = async |name: &String| {
@@ -221,12 +221,12 @@ impl Handlers {
             }
             masters.push(master);
         }
-        Ok(Answer::Masters(ClusterMembers {
+        Ok(ClusterMembers {
             leader: cluster.leader(),
             masters,
             differing_settings: differing_settings(&Vec::from_iter(descriptions.iter().flatten())),
             etcd_error: cluster.peers.agreement.error.borrow().clone(),
-        }))
+        })
     }
 
     async fn describe_self(&self) -> Result<Description> {

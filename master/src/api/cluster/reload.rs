@@ -12,7 +12,9 @@ use futures_util::future::join_all;
 use saltern_cluster::Transaction;
 use saltern_common::crypto;
 use saltern_config::Problem;
-use saltern_protocol::{ClusterReload, Command, MasterReload, Outcome, ReloadReport};
+use saltern_protocol::{
+    ClusterMembers, ClusterReload, Command, MasterReload, Outcome, ReloadReport,
+};
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::sleep;
@@ -64,6 +66,13 @@ impl Handlers {
         let mut reload = summarize(masters.collect());
         for name in absent.iter().filter(|name| **name != cluster.peers.name) {
             let message = format!("{name} is away, and reads its files when it starts");
+            reload.report.warnings.push(Problem::new(message));
+        }
+        if reload.report.result == Outcome::Applied
+            && let Ok(ClusterMembers { differing_settings, .. }) = self.list_masters().await
+            && !differing_settings.is_empty()
+        {
+            let message = format!("the masters now differ in {}", differing_settings.join(", "));
             reload.report.warnings.push(Problem::new(message));
         }
         Ok(Answer::ClusterReload(reload.into()))

@@ -49,6 +49,9 @@ pub(super) fn read(keys: KeyStore<'_>, id: &MinionId) -> disk::Result<Option<Key
     let mut files = KeyFiles::default();
     // A key moves towards accepted, so in this order it cannot slip between two reads.
     for state in [KeyState::Pending, KeyState::Denied, KeyState::Rejected, KeyState::Accepted] {
+        if keys.is_draft(state, id) {
+            return Ok(None);
+        }
         let Some(pem) = keys.read(state, id)? else { continue };
         let path = keys.dir(state).join(id.as_str());
         if pem.len() > MAX_PEM {
@@ -71,18 +74,22 @@ pub(super) fn write(
     let keys = KeyStore::new(&config.pki_dir);
     let mut deletions = Vec::new();
     for (id, before, after) in changes {
+        if before.accepted.is_none() && after.accepted.is_some() {
+            // A ticket admits one key, whichever master took it.
+            disk::remove(&keys.autosign_dir().join(id.as_str()))?;
+        }
         let [mut before, mut after] = [before.clone(), after.clone()];
         for state in KeyState::ALL {
             match (slot(&mut before, state).take(), slot(&mut after, state).take()) {
                 (Some(_), None) => {
-                    deletions.push(Change { id, action: Action::Delete { from: state } })
+                    deletions.push(Change { id, action: Action::Delete { from: state } });
                 }
                 (old, Some(pem)) if old.as_ref() != Some(&pem) => keys.replace(state, id, &pem)?,
                 _ => {}
             }
         }
     }
-    // The master that deleted the key has asked for the rotation.
+    // The caller has asked for a rotation, if one is needed.
     let settings = Settings {
         pki_dir: &config.pki_dir,
         cachedir: &config.cachedir,

@@ -23,7 +23,8 @@ use saltern_store::{KeyStore, ROTATION_REQUEST, disk};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
-use super::Handles;
+use super::join::Joined;
+use super::{Handles, LINK_TIME};
 use crate::format::cluster::records::{KEYS, KeyFiles, Keyring, MinionKeys, ROTATION};
 use crate::keys::{KeyRotator, KeyUpdate};
 use crate::shared::LiveConfig;
@@ -33,6 +34,8 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 /// The kernel does not tell of a write by another machine, or through a link.
 const REREAD_INTERVAL: Duration = Duration::from_secs(300);
 const KEYS_AT_ONCE: usize = 64;
+
+type Changes = Vec<(MinionId, MinionKeys)>;
 
 /// The hub's handle on the thread.
 pub(super) struct KeySync {
@@ -68,17 +71,17 @@ struct Syncer {
     unsettled: BTreeSet<MinionId>,
     is_available: bool,
     keyring: Option<Keyring>,
-    /// Whether a publish key has been given out while this master could not hear of deletions.
-    has_rotated_blindly: bool,
+    /// When this master got its publish key, if that was at its start, and before any comparison.
+    keyed_at_start: Option<Instant>,
 }
 
 impl KeySync {
-    pub(super) fn start(parts: &Handles, runtime: Handle) -> Result<Self> {
+    pub(super) fn start(parts: &Handles, joined: &Joined) -> Result<Self> {
         let (inputs, waiting) = crossbeam_channel::unbounded();
         let report = Arc::<Report>::default();
         let syncer = Syncer {
             live: parts.live.clone(),
-            runtime,
+            runtime: joined.runtime.clone(),
             records: parts.peers.agreement.records.clone(),
             rotator: Arc::clone(&parts.rotator),
             key_updates: parts.key_updates.clone(),
@@ -88,7 +91,7 @@ impl KeySync {
             unsettled: BTreeSet::new(),
             is_available: false,
             keyring: None,
-            has_rotated_blindly: false,
+            keyed_at_start: joined.has_new_keyring.then(Instant::now),
         };
         let own_report = Arc::clone(&report);
         let run = move || syncer.run(&waiting, &own_report);
@@ -162,7 +165,7 @@ impl Syncer {
         if !rotator.is_behind(&keyring) {
             return Ok(());
         }
-        self.has_rotated_blindly |= !self.is_available;
+
         let stored = rotator.adopt(&keyring);
         log::info!("the publish key was rotated");
         let _ = self.key_updates.blocking_send(KeyUpdate::Rotated(rotator.keys()));
@@ -189,10 +192,7 @@ impl Syncer {
 
     /// Brings the changes in etcd to the disk, and returns the records that etcd has yet to get. A
     /// key that cannot be read holds up no other, and its error is returned beside them.
-    fn take_from_etcd(
-        &mut self,
-        config: &Config,
-    ) -> Result<(Vec<(MinionId, MinionKeys)>, disk::Result<()>)> {
+    fn take_from_etcd(&mut self, config: &Config) -> Result<(Changes, disk::Result<()>)> {
         let keys = KeyStore::new(&config.pki_dir);
         let mut unreadable = Ok(());
         let mut writes = Vec::new();
@@ -214,13 +214,15 @@ impl Syncer {
         // A key that is absent from another directory than was thought has not been deleted.
         anyhow::ensure!(!self.bases.follow_directory(keys)?, "their directory has been replaced");
         let revokes = |(_, before, after): &(_, KeyFiles, KeyFiles)| {
-            before.accepted.is_some() && before.accepted != after.accepted
+            // In open mode, anyone who asks is given the next key too.
+            let is_replaced_openly = config.open_mode && after.accepted.is_some();
+            before.accepted.is_some() && before.accepted != after.accepted && !is_replaced_openly
         };
-        if self.has_rotated_blindly && config.rotate_aes_key && writes.iter().any(revokes) {
+        if config.rotate_aes_key && writes.iter().any(revokes) && self.may_have_given_key_out() {
             KeyStore::request_rotation(&config.cachedir)?;
         }
         files::write(config, &writes)?;
-        self.has_rotated_blindly = false;
+        self.keyed_at_start = None;
 
         let mut changed_here = Vec::new();
         for (id, files) in merged {
@@ -240,6 +242,13 @@ impl Syncer {
             }
         }
         Ok((changed_here, unreadable))
+    }
+
+    /// Whether a minion can have had the cluster's present publish key from this master. No master
+    /// serves before its first comparison, or before it has waited for its links.
+    fn may_have_given_key_out(&self) -> bool {
+        let is_behind = self.keyring.as_ref().is_some_and(|new| lock(&self.rotator).is_behind(new));
+        !is_behind && self.keyed_at_start.is_none_or(|start| start.elapsed() >= LINK_TIME)
     }
 
     fn agreed_on(&self, id: &MinionId) -> Option<&MinionKeys> {

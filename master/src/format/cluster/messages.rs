@@ -5,6 +5,8 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::MinionId;
+use saltern_common::Series;
+use saltern_common::crypto::HashType;
 use saltern_common::ipc::Generation;
 use serde::{Deserialize, Serialize};
 
@@ -27,7 +29,9 @@ pub(crate) enum Message {
         is_proxy: bool,
         clock: i64,
     },
-    Connected(Vec<Connected>),
+    Connected(Connected),
+    /// These minions have been connected to the sender for some time.
+    Introduced(Vec<Connected>),
     Disconnected(MinionId),
     Leave {
         minion: MinionId,
@@ -67,6 +71,9 @@ pub(crate) struct Heartbeat {
     pub(crate) is_leaving: bool,
     /// Whether it is leaving, and has moved its minions.
     pub(crate) is_drained: bool,
+    /// Masters can read each other's cache only if this is the same.
+    #[serde(default)]
+    pub(crate) layout: Option<(Series, HashType)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

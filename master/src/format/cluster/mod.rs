@@ -5,12 +5,14 @@
 
 pub(crate) mod messages;
 pub(crate) mod records;
+#[cfg(test)]
+mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use saltern_cluster::LeaseId;
 use saltern_cluster::links::StoredLinks;
+use saltern_cluster::{ClusterSecret, LeaseId, Revision};
 use saltern_common::MinionId;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +21,9 @@ use serde::{Deserialize, Serialize};
 pub(crate) struct Membership {
     pub(crate) name: String,
     pub(crate) slot: u32,
+    /// Whether the master has since been started without its cluster.
+    #[serde(default)]
+    pub(crate) has_run_alone: bool,
     /// The address of each other master.
     pub(crate) addresses: BTreeMap<String, String>,
     /// When this master last had all that each other master had stored.
@@ -37,6 +42,8 @@ pub(crate) enum AgreedKey {
 /// The cluster's part of an upgrade's hand-over.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct HandOver {
+    /// An upgrade applies no edit, and must not fail for want of the secret's file.
+    pub(crate) secret: ClusterSecret,
     pub(crate) slot: u32,
     pub(crate) links: StoredLinks,
     pub(crate) lease: Option<LeaseId>,
@@ -45,6 +52,10 @@ pub(crate) struct HandOver {
     /// The stream and the last heartbeat of each master that is linked.
     pub(crate) linked: BTreeMap<String, (u64, messages::Heartbeat)>,
     pub(crate) locations: Locations,
+    /// The members are as new as their records up to this revision.
+    pub(crate) members_known: Revision,
+    /// The members that are newer than their records.
+    pub(crate) unshared: BTreeSet<MinionId>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -31,6 +31,10 @@ impl Delivery {
         known.into_iter().copied().collect()
     }
 
+    pub(in crate::jobs) fn has_unidentified(&self) -> bool {
+        self.unidentified.iter().next().is_some()
+    }
+
     pub(in crate::jobs) fn opened_at(&self, id: ConnectionId) -> Option<Timestamp> {
         let identified = self.identified.get(&id).map(|(_, opened)| *opened);
         identified.or_else(|| Some(self.unidentified.get(id)?.opened))
