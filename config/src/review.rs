@@ -36,8 +36,8 @@ pub(crate) fn review_compiled(files: &Files, config: &Config, report: &mut Repor
     }
 
     if config.saltern.cluster.is_some() && files.settings.field("pillar_cache").is_truthy() {
-        let message = "`pillar_cache` is kept on each master of a cluster, and a refresh clears it on \
-            only one; minions may get an old pillar for up to `pillar_cache_ttl`";
+        let message = "`pillar_cache` is kept on each master of a cluster, and a refresh clears \
+            it on only one; minions may get an old pillar for up to `pillar_cache_ttl`";
         report.warnings.push(files.problem(&["pillar_cache".into()], message));
     }
     if matches!(config.hash_type, HashType::Md5 | HashType::Sha1) {

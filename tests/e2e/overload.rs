@@ -1,7 +1,7 @@
 //! More work than the master can do at once: what waits, what does not, and what is dropped.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Write};
 use std::path::PathBuf;
 
 use nix::sys::signal::Signal;
@@ -11,34 +11,47 @@ use saltern_common::crypto::HashType;
 use saltern_common::{Jid, Map, map, msgpack, zmtp};
 use saltern_store::JobCache;
 use saltern_tests::{
-    FakeMinion, Master, Site, Stock, block_on, resident_bytes, send_alone, send_over_slow_link,
-    wait_until,
+    FakeMinion, Master, Site, Stock, block_on, identity, resident_bytes, send_alone,
+    send_over_slow_link, wait_until,
 };
 
 const SETTINGS: &str = "worker_threads: 1\nsaltern: {metrics: '$HOST:24507'}";
 const METRICS_PORT: u16 = 24507;
 
 /// A pipe in the place of a file, which holds up whoever reads it, as a disk that hangs would.
-struct Stall(PathBuf);
+struct Stall {
+    path: PathBuf,
+    content: String,
+}
 
 impl Stall {
     fn at(path: PathBuf) -> Self {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         nix::unistd::mkfifo(&path, Mode::S_IRWXU).unwrap();
-        Self(path)
+        Self { path, content: String::new() }
     }
 
-    /// Holds up the first return of the job with this jid.
-    fn of_job(site: &Site, jid: &str) -> Self {
-        let hash = HashType::Sha256.hex(jid.as_bytes()).unwrap();
-        Self::at(site.path(&format!("cache/jobs/{}/{}/.minions.p", &hash[..2], &hash[2..])))
+    /// Holds up the next request of the minion that is returned. Its key is behind a link, so the
+    /// master's watcher sees no change.
+    fn of_key(site: &Site) -> (Self, FakeMinion) {
+        let content = identity(0).public_pem.clone();
+        let path = site.path("slow.pem");
+        fs::write(&path, &content).unwrap();
+        std::os::unix::fs::symlink(&path, site.path("pki/minions/slow")).unwrap();
+        let mut minion = FakeMinion::connect(site.request_address(), "slow", 0);
+        minion.sign_in();
+        wait_until("the master to have read the key", || site.has_stored("slow"));
+        fs::remove_file(&path).unwrap();
+        (Self { content, ..Self::at(path) }, minion)
     }
 
-    /// Lets the readers go on, with an empty file.
+    /// Lets the readers go on.
     fn end(self) {
-        let aside = self.0.with_extension("ended");
-        fs::rename(&self.0, &aside).unwrap();
-        drop(File::options().read(true).write(true).open(aside).unwrap());
+        let aside = self.path.with_extension("ended");
+        fs::rename(&self.path, &aside).unwrap();
+        fs::write(&self.path, &self.content).unwrap();
+        let mut pipe = File::options().read(true).write(true).open(aside).unwrap();
+        pipe.write_all(self.content.as_bytes()).unwrap();
     }
 }
 
@@ -69,12 +82,14 @@ fn large_return(minion: &FakeMinion, jid: usize) -> Vec<u8> {
     zmtp::message(&[Vec::new(), msgpack::encode_map(&envelope)]).into()
 }
 
-/// Stalls the job cache, and sends it `count` large returns whose minions then give up.
+/// Stalls the thread that stores returns, and sends it `count` large returns whose minions then
+/// give up.
 fn flood_with_returns(site: &Site, master: &Master<'_>, count: usize) -> Stall {
-    let stall = Stall::of_job(site, "0");
+    let (stall, slow) = Stall::of_key(site);
     let minion = master.minion("web1");
     for jid in 0..count {
-        drop(send_alone(site.request_address(), &large_return(&minion, jid)));
+        let sender = if jid == 0 { &slow } else { &minion };
+        drop(send_alone(site.request_address(), &large_return(sender, jid)));
     }
     wait_for_queue(master, "returns", count - 1);
     stall

@@ -44,8 +44,8 @@ pub(crate) enum ClusterCommand {
     },
     /// Set a master's tags
     Tag {
-        /// The master's name, unless it is this master, and then the tags to set; KEY= with no value
-        /// removes a tag
+        /// The master's name, unless it is this master, and then the tags to set; KEY= with no
+        /// value removes a tag
         #[arg(required = true, value_name = "[NAME] KEY=VALUE", value_parser = parse_word)]
         words: Vec<TagWord>,
     },

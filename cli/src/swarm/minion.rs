@@ -184,7 +184,9 @@ impl Connected<'_> {
                 tokio::select! {
                     biased;
                     result = &mut running => break result?,
-                    frame = jobs.socket.receive(), if is_open && frames.len() < MAX_WAITING_JOBS => {
+                    frame = jobs.socket.receive(),
+                        if is_open && frames.len() < MAX_WAITING_JOBS =>
+                    {
                         is_open = frame.is_ok() || !roams;
                         if is_open {
                             frames.push_back(frame?.into());

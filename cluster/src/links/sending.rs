@@ -46,8 +46,9 @@ async fn connect_and_send(links: &Links, peer: &Peer, lane: Lane) -> Result<Infa
     let link = peer.link(lane);
     *lock(&link.error) = None;
     let (reader, writer) = tokio::io::split(connection);
+    let writer = BufWriter::with_capacity(BUFFER_BYTES, writer);
     tokio::select! {
-        ended = write_messages(link, stream, BufWriter::with_capacity(BUFFER_BYTES, writer)) => ended,
+        ended = write_messages(link, stream, writer) => ended,
         ended = read_acks(link, stream, BufReader::new(reader)) => ended,
     }
 }

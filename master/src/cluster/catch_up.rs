@@ -77,7 +77,8 @@ impl CatchUp {
         }
     }
 
-    /// Notes that `source` may have files that `writer` wrote since this master was in step with it.
+    /// Notes that `source` may have files that `writer` wrote since this master was in step with
+    /// it.
     fn owe(&self, source: &str, writer: &str) {
         let in_step = self.in_step.borrow().get(writer).copied();
         let seconds = in_step.map_or(0, |time| (time - MARGIN).as_second());

@@ -82,7 +82,8 @@ impl Cluster {
         }));
     }
 
-    /// A master that is sent a new stream forgets this one's minions, and so may one that is upgraded.
+    /// A master that is sent a new stream forgets this one's minions, and so may one that is
+    /// upgraded.
     fn introduce_minions(self: &Rc<Self>) {
         for (name, peer) in self.peers.linked.borrow().iter() {
             let Some(link) = self.peers.links.status(name, Lane::Control) else { continue };

@@ -92,8 +92,8 @@ impl Joining {
                     Some(_) => log::info!("this master is the first of its cluster"),
                     None => log::warn!(
                         "there was no cluster under {prefix} in etcd, so this master has begun \
-                        one with a new key, which no minion knows; if it was to join one, stop it, and see \
-                        docs/cluster.md"
+                        one with a new key, which no minion knows; if it was to join one, stop \
+                        it, and see docs/cluster.md"
                     ),
                 }
                 return Ok(identity);
@@ -130,8 +130,8 @@ impl Joining {
             own == agreed,
             "this master has another identity than its cluster, and nothing was changed: its key \
              is {own}, and the cluster's is {agreed}\n\
-             if its {accepted} accepted minions are your fleet, stop the other masters, remove their \
-             `pki_dir`, run `etcdctl del --prefix {}`, and start this one first\n\
+             if its {accepted} accepted minions are your fleet, stop the other masters, remove \
+             their `pki_dir`, run `etcdctl del --prefix {}`, and start this one first\n\
              if the cluster has your fleet, move {} away",
             self.settings.prefix,
             config.pki_dir.display()
