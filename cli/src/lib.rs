@@ -4,12 +4,13 @@ pub mod swarm;
 
 mod arguments;
 mod commands;
+mod display;
 mod output;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-use saltern_client::control::NoMaster;
+use saltern_client::control::{self, NoMaster};
 
 use arguments::{Arguments, Command};
 use output::Output;
@@ -34,10 +35,19 @@ pub fn main() -> ExitCode {
         saltern_master::signals::unblock();
     }
 
-    let output = Output { is_json: arguments.json };
+    let output = Output { is_json: arguments.wants_json() };
+    let dir = arguments.config_dir.clone();
     match commands::run(arguments, &output) {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => FAILED.into(),
+        Err(error) if error.is::<NoMaster>() && control::has_event_bus(&dir) => {
+            output.failure(&anyhow::anyhow!(
+                "salt-master is running for {}, and this command needs saltern as the master; \
+                 `saltern check` says whether it can take over",
+                dir.display()
+            ));
+            NO_MASTER.into()
+        }
         Err(error) => {
             output.failure(&error);
             let status = if error.is::<NoMaster>() { NO_MASTER } else { FAILED };

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
 use anstyle::{AnsiColor, Style};
+use indicatif::HumanCount;
 use saltern_common::Value;
 use saltern_common::text::printable;
 use saltern_config::{Problem, Report, yaml};
@@ -48,6 +49,26 @@ pub(crate) fn short_list(names: &[impl Display]) -> String {
     }
 }
 
+/// Writes a count of things, such as `1 minion` or `2,987 minions`.
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    let ending = if count == 1 { "" } else { "s" };
+    format!("{} {noun}{ending}", HumanCount(count as u64))
+}
+
+/// Names the first few of `total` minions.
+pub(crate) fn a_few(ids: &[impl Display], total: usize) -> String {
+    const MAX_SHOWN: usize = 5;
+
+    let shown: Vec<_> = ids.iter().take(MAX_SHOWN).map(plain).collect();
+    let rest = if total > shown.len() { ", …" } else { "" };
+    shown.join(", ") + rest
+}
+
+/// Escapes one line as [`plain`] does, but keeps its tabs, since it is often a command's output.
+pub(crate) fn plain_with_tabs(line: &str) -> String {
+    Vec::from_iter(line.split('\t').map(printable)).join("\t")
+}
+
 /// Formats a value as indented lines. Text keeps its own lines and tabs, since it is often the
 /// output of a command.
 pub(crate) fn indented(value: &Value) -> String {
@@ -55,10 +76,7 @@ pub(crate) fn indented(value: &Value) -> String {
         Some(text) => text.into(),
         None => yaml::emit(value),
     };
-    let indent = |line: &str| {
-        let cells: Vec<_> = line.split('\t').map(printable).collect();
-        format!("    {}", cells.join("\t"))
-    };
+    let indent = |line| format!("    {}", plain_with_tabs(line));
     let lines: Vec<_> = text.lines().map(indent).collect();
     lines.join("\n")
 }

@@ -128,6 +128,13 @@ fn connect_by_path(config_dir: &Path, sock_dir: &Path) -> Result<UnixStream> {
     }
 }
 
+/// Whether anything answers on the event bus. If saltern does not run, that is salt-master.
+#[doc(hidden)]
+pub fn has_event_bus(config_dir: &Path) -> bool {
+    let sock_dir = SalvagedPaths::guess(&Files::read(config_dir)).sock_dir;
+    UnixStream::connect(sock_dir.join(saltern_protocol::EVENT_READER_SOCKET)).is_ok()
+}
+
 /// Asks the running master for its settings, or reads them from the files if no master is running
 /// or this user may not ask it.
 pub fn client_settings(config_dir: &Path) -> Result<ClientSettings> {

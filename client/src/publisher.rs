@@ -8,13 +8,15 @@ use saltern_common::crypto::Secret;
 use saltern_common::zmtp::SocketType;
 use saltern_common::{Map, Value, map, python};
 use saltern_protocol::ClientSettings;
-use saltern_store::user_keys;
+use saltern_store::{Person, user_keys};
 
 use crate::socket::Socket;
 
 pub struct Publisher {
     socket: Socket,
     user: String,
+    /// The person behind `user`, for the audit log.
+    person: Option<String>,
     key: Secret,
 }
 
@@ -60,7 +62,7 @@ impl Publisher {
             _ => own_name,
         };
         let socket = Socket::connect(settings.request_address, SocketType::Req).await?;
-        Ok(Self { socket, user, key })
+        Ok(Self { socket, user, person: Person::behind_this_process().real_name(), key })
     }
 
     pub async fn publish(&mut self, job: Job<'_>) -> Result<Published> {
@@ -74,13 +76,32 @@ impl Publisher {
         queue: Option<Duration>,
     ) -> Result<Published> {
         let queue_seconds = queue.map(|time| time.as_secs_f64());
-        let fields = map! {
+        self.publish_with(job, map! { "queue" => queue_seconds }, "").await
+    }
+
+    /// Publishes one slice of a batch. `jid` is that of the first slice, or empty for that one.
+    #[doc(hidden)]
+    pub async fn publish_slice(
+        &mut self,
+        job: Job<'_>,
+        jid: &str,
+        target: &str,
+    ) -> Result<Published> {
+        self.publish_with(job, map! { "target" => target }, jid).await
+    }
+
+    async fn publish_with(&mut self, job: Job<'_>, options: Map, jid: &str) -> Result<Published> {
+        let mut fields = map! {
+            "jid" => jid,
             "tgt_type" => job.kind,
             "tgt" => job.target,
             "fun" => job.function,
             "arg" => job.arguments,
-            "kwargs" => map! { "saltern" => map! { "queue" => queue_seconds } },
+            "kwargs" => map! { "saltern" => options },
         };
+        if let Some(person) = &self.person {
+            fields.set("saltern_person", person);
+        }
         let reply = self.send(fields).await?;
         if let Some(refusal) = reply.field("error").field("message").as_str().or(reply.as_str()) {
             bail!("the master refused the job: {refusal}");

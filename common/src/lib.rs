@@ -1,5 +1,6 @@
 //! Formats and pure logic that every other crate shares. Nothing here opens a file or a socket.
 
+pub mod audit;
 pub mod child_log;
 pub mod crypto;
 pub mod duration;
@@ -13,6 +14,8 @@ pub mod msgpack;
 pub mod probe;
 pub mod python;
 pub mod regex;
+#[doc(hidden)]
+pub mod returns;
 pub mod target;
 pub mod text;
 pub mod topic;

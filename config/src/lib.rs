@@ -9,7 +9,8 @@
 //! 2. `review.rs` accounts for every key, with the help of `support.rs`.
 //! 3. `resolve.rs` settles paths and defaults.
 //! 4. [`settings`] parses each setting by its row in one table. [`acl`], [`availability`],
-//!    [`cluster`], [`git`], [`plugins`], [`reactor`] and [`services`] parse the larger ones.
+//!    [`cluster`], [`git`], [`plugins`], [`reactor`], [`services`] and [`strategy`] parse the
+//!    larger ones.
 //!
 //! [`diff`] and [`AnnotatedSettings`] present settings, with their [`secrets`] masked.
 
@@ -24,6 +25,7 @@ pub mod sdb;
 pub mod secrets;
 pub mod services;
 pub mod settings;
+pub mod strategy;
 pub mod yaml;
 
 mod files;

@@ -7,12 +7,13 @@ use saltern_common::{Map, Value};
 
 use crate::{Files, read_plainly, resolve, yaml};
 
-const KEYS: [&str; 4] = ["user", "root_dir", "cachedir", "sock_dir"];
+const KEYS: [&str; 5] = ["user", "root_dir", "pki_dir", "cachedir", "sock_dir"];
 const MAX_BYTES: u64 = 1 << 20;
 
 /// The settings that a command needs to find a running master and its stored state.
 pub struct SalvagedPaths {
     pub user: Option<String>,
+    pub pki_dir: PathBuf,
     pub cachedir: PathBuf,
     pub sock_dir: PathBuf,
 }
@@ -27,6 +28,7 @@ impl SalvagedPaths {
         let path = |key| settings.text(key).unwrap_or_default().into();
         Self {
             user: settings.text("user").map(Into::into),
+            pki_dir: path("pki_dir"),
             cachedir: path("cachedir"),
             sock_dir: path("sock_dir"),
         }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::availability::Portion;
 use crate::settings::{Bounded, Fields, Invalid, Setting, entries, fields};
+use crate::strategy::Strategy;
 
 /// The names of `rollout run`'s rollouts begin with this.
 pub const JOB_PREFIX: &str = "run-";
@@ -37,8 +38,18 @@ const TEMPLATE_KEYS: [&str; 10] = [
     "tmp_dir",
     "tmp_ext",
 ];
-const POLICY_KEYS: [&str; 6] =
-    ["max_parallel", "canary", "min_healthy_time", "healthy_deadline", "splay", "auto_revert"];
+pub(crate) const UPDATE_KEYS: [&str; 10] = [
+    "max_parallel",
+    "canary",
+    "min_healthy_time",
+    "healthy_deadline",
+    "splay",
+    "auto_revert",
+    "auto_promote",
+    "max_failures",
+    "spread_by",
+    "window",
+];
 
 #[derive(Debug)]
 pub struct Services(pub Vec<Service>);
@@ -55,6 +66,7 @@ pub struct Service {
     /// The service as it is written, for minions to render.
     pub definition: Map,
     pub policy: Policy,
+    pub strategy: Strategy,
 }
 
 /// A service's `update` block: how a change is rolled out.
@@ -154,6 +166,7 @@ impl Service {
             state: text("state")?.filter(|state| !has_jinja(state)),
             definition,
             policy: written.get("update")?,
+            strategy: written.get("update")?,
         })
     }
 }
@@ -177,7 +190,7 @@ impl Setting for Policy {
     }
 
     fn parse(value: &Value) -> Result<Self, Invalid> {
-        let written = fields(value, &POLICY_KEYS)?;
+        let written = fields(value, &UPDATE_KEYS)?;
         let default = Self::default();
         let policy = Self {
             max_parallel: written.get_or("max_parallel", default.max_parallel)?,

@@ -59,7 +59,7 @@ pub(crate) async fn answer_upgrade(connection: OwnedFd, report: UpgradeReport) -
 async fn converse(api: Api, mut stream: UnixStream) -> io::Result<()> {
     let peer = stream.peer_cred()?;
     let principal = Principal::Local { uid: peer.uid(), pid: peer.pid() };
-    if let Err(denial) = principal.authorize() {
+    if let Err(denial) = api.admit(&principal) {
         log::info!("refused the control socket to uid {}", peer.uid());
         return send(&mut stream, json!({ "error": denial.to_string(), "denied": true })).await;
     }
@@ -79,7 +79,7 @@ async fn converse(api: Api, mut stream: UnixStream) -> io::Result<()> {
             continue;
         }
         let answer = tokio::select! {
-            answer = run(&api, principal, &line, stream.get_ref()) => answer,
+            answer = run(&api, principal.clone(), &line, stream.get_ref()) => answer,
             () = hung_up(stream.get_ref()) => return Ok(()),
         };
         let line = answer.unwrap_or_else(|error| line_of(json!({ "error": format!("{error:#}") })));

@@ -42,6 +42,10 @@ mod members;
 // The way out for a job.
 mod jobs;
 
+// What is kept of the past: who did what, and how jobs and members have fared.
+mod audit;
+mod index;
+
 // The event bus.
 mod events;
 

@@ -17,8 +17,18 @@ use crate::sys::turns::Turn;
 pub(crate) type Label = [(&'static str, String); 1];
 
 /// The kinds of things that are counted when they are refused or cannot be delivered.
-const DROPPED_KINDS: [&str; 9] =
-    ["abandoned", "connection", "event", "job", "reaction", "record", "request", "return", "run"];
+const DROPPED_KINDS: [&str; 10] = [
+    "abandoned",
+    "audit",
+    "connection",
+    "event",
+    "job",
+    "reaction",
+    "record",
+    "request",
+    "return",
+    "run",
+];
 const TURN_BUCKETS: [f64; 8] = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 1.0];
 /// The longest turn is remembered for at least this long, so that a scrape cannot miss it.
 const TURN_MEMORY: Duration = Duration::from_secs(60);
@@ -27,6 +37,10 @@ const TURN_MEMORY: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub(crate) struct Metrics {
     pub(crate) jobs: Counter,
+    pub(crate) jobs_failed: Counter,
+    pub(crate) returns_failed: Counter,
+    pub(crate) pillar_errors: Counter,
+    pillar_time: Histogram,
     pub(crate) workers_lost: Counter,
     pub(crate) rotations: Counter,
     requests: Family<Label, Counter>,
@@ -65,6 +79,10 @@ impl Metrics {
     pub(crate) fn new() -> Self {
         let metrics = Self {
             jobs: Counter::default(),
+            jobs_failed: Counter::default(),
+            returns_failed: Counter::default(),
+            pillar_errors: Counter::default(),
+            pillar_time: Histogram::new(exponential_buckets(0.001, 2.0, 17)),
             workers_lost: Counter::default(),
             rotations: Counter::default(),
             requests: Family::default(),
@@ -84,6 +102,9 @@ impl Metrics {
     }
 
     pub(crate) fn answered(&self, command: String, latency: Duration) {
+        if command == "_pillar" {
+            self.pillar_time.observe(latency.as_secs_f64());
+        }
         self.requests.get_or_create(&[("command", command)]).inc();
         self.latency.observe(latency.as_secs_f64());
     }
@@ -136,6 +157,14 @@ impl Metrics {
         registry.register("rollout_steps", "Steps of rollouts", self.rollout_steps.clone());
         registry.register("reloads", "Reloads, by result", self.reloads.clone());
         registry.register("jobs_published", "Jobs published", self.jobs.clone());
+        registry.register("jobs_failed", "Jobs that failed on a minion", self.jobs_failed.clone());
+        registry.register("returns_failed", "Returns of a failure", self.returns_failed.clone());
+        registry.register("pillar_errors", "Pillars that failed", self.pillar_errors.clone());
+        registry.register(
+            "pillar_duration_seconds",
+            "From a request for a pillar to its reply",
+            self.pillar_time.clone(),
+        );
         registry.register(
             "workers_lost",
             "Workers that died, or were killed for not answering",

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use saltern_common::audit::AuditFilter;
 use saltern_common::ipc::{Generation, Notice};
 use serde::{Deserialize, Serialize};
 
+use crate::jobs::JobFilter;
 use crate::members::{Presence, Selection};
 use crate::rollouts::RolloutJob;
 
@@ -19,6 +21,7 @@ pub const VERSION: u64 = 1;
 #[serde(tag = "command", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Command {
     Status {},
+    Health {},
     Reload {
         #[serde(default)]
         dry_run: bool,
@@ -41,6 +44,9 @@ pub enum Command {
         /// The statuses to list. An empty list means all of them.
         #[serde(default)]
         status: Vec<Presence>,
+    },
+    MemberShow {
+        id: String,
     },
     MemberCanLeave {
         id: String,
@@ -86,6 +92,27 @@ pub enum Command {
     RolloutRun {
         job: RolloutJob,
     },
+    RolloutPromote {
+        service: String,
+    },
+    RolloutHistory {
+        service: String,
+    },
+    JobsList {
+        #[serde(default)]
+        filter: JobFilter,
+    },
+    JobsQueued {},
+    JobsCancel {
+        jid: String,
+    },
+    Audit {
+        #[serde(default)]
+        filter: AuditFilter,
+    },
+    /// Has the master copy its records to a file, whose `path` is in the answer. The caller removes
+    /// it.
+    Backup {},
     Upgrade {},
     /// Asks for the [`ClientSettings`](crate::ClientSettings).
     Site {},
@@ -125,6 +152,8 @@ impl Command {
             self,
             Self::ConfigRollback { .. }
                 | Self::RolloutRun { .. }
+                | Self::RolloutPromote { .. }
+                | Self::JobsCancel { .. }
                 | Self::ClusterStepDown {}
                 | Self::Stop { .. }
                 | Self::Upgrade {}

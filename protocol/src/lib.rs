@@ -4,8 +4,10 @@
 //! An answer may gain fields within a version, so clients ignore the fields that they do not know.
 
 mod addresses;
+mod audit;
 mod cluster;
 mod command;
+mod jobs;
 mod members;
 mod reload;
 mod rollout_states;
@@ -16,18 +18,26 @@ mod upgrade;
 pub use addresses::{
     CONTROL_SOCKET, ClientSettings, EVENT_READER_SOCKET, EVENT_WRITER_SOCKET, locator, socket_path,
 };
+pub use audit::AuditEntries;
 pub use cluster::{
     ClusterMembers, ClusterReload, ClusterRemotes, ClusterStatus, MasterReload, MasterRemotes,
     MasterStatus, MasterVerdict, StepDown,
 };
 pub use command::{Command, VERSION, parse};
-pub use members::{LeaveVerdict, MemberList, MemberStatus, Presence, Selection};
+pub use jobs::{JobCounts, JobFilter, JobList, JobSummary, QueuedJob, QueuedJobs};
+pub use members::{
+    Highstate, LeaveVerdict, MemberList, MemberReport, MemberReports, MemberStatus, Presence,
+    Selection, StatusChange,
+};
 pub use reload::{Generations, HistoryEntry, Outcome, ReloadReport};
 pub use rollout_states::{MemberState, RolloutState};
-pub use rollouts::{RolloutJob, RolloutList, RolloutMember, RolloutStatus};
+pub use rollouts::{
+    PastRollout, RolloutHistory, RolloutJob, RolloutList, RolloutMember, RolloutStatus,
+};
+pub use saltern_common::audit::{AuditEntry, AuditFilter};
 pub use status::{
-    CrashLoop, Progress, PythonStatus, RemoteStatus, Remotes, ReturnerStatus, ServiceStatus,
-    Status, WorkerState, WorkerStatus, Workers,
+    CrashLoop, Health, Progress, PythonStatus, RemoteStatus, Remotes, ReturnerStatus,
+    ServiceStatus, Status, WorkerState, WorkerStatus, Workers,
 };
 pub use upgrade::UpgradeReport;
 

@@ -50,6 +50,57 @@ pub struct MemberList {
     pub members: Vec<MemberStatus>,
 }
 
+/// The answer to `members`. It is a [`MemberList`], with more said of each member.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MemberReports {
+    pub members: Vec<MemberReport>,
+    /// The minions whose ids match a glob or a list, and that have knocked but are no members.
+    #[serde(default)]
+    pub unaccepted: Vec<MemberReport>,
+    /// How many of the target's members have each status, whichever statuses are listed, and how
+    /// many keys are `pending` and `denied` in all.
+    #[serde(default)]
+    pub totals: BTreeMap<String, usize>,
+}
+
+/// All that is known of a minion. What is not known is `None`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemberReport {
+    #[serde(flatten)]
+    pub member: MemberStatus,
+    /// `accepted`, `pending`, `rejected`, `denied` or `none`.
+    #[serde(default)]
+    pub key: String,
+    /// Why it is silent or unwell, if it is.
+    pub cause: Option<String>,
+    pub remedy: Option<String>,
+    /// The address from which it last connected.
+    pub address: Option<String>,
+    /// Its release of Salt.
+    pub salt_version: Option<String>,
+    /// In a cluster, the master to which it last connected.
+    pub master: Option<String>,
+    pub pillar_error: Option<String>,
+    pub last_highstate: Option<Highstate>,
+    /// Its last changes of status, the oldest first. Only `member show` fills this in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<StatusChange>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Highstate {
+    pub jid: String,
+    pub time: Timestamp,
+    pub succeeded: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StatusChange {
+    pub time: Timestamp,
+    pub status: Presence,
+    pub reason: Option<String>,
+}
+
 /// Whether a member may take a leave, and why.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LeaveVerdict {

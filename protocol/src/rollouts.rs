@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use saltern_common::MinionId;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
@@ -39,6 +40,40 @@ pub struct RolloutStatus {
     pub reason: String,
     /// The members, in the order of their turns.
     pub members: Vec<RolloutMember>,
+    /// The function and its arguments, with secrets masked, if the rollout runs a job.
+    #[serde(default)]
+    pub job: Option<String>,
+    /// Who started it. A service's rollout that a change has set off has nobody.
+    #[serde(default)]
+    pub user: Option<String>,
+    #[serde(default)]
+    pub started: Option<Timestamp>,
+    /// Whether it is paused until `rollout promote`.
+    #[serde(default)]
+    pub awaits_promotion: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RolloutHistory {
+    pub service: String,
+    /// The oldest is first.
+    pub rollouts: Vec<PastRollout>,
+}
+
+/// One change, from its first turn on.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PastRollout {
+    pub rollout: u64,
+    pub user: Option<String>,
+    /// The job, or why the first member needed its turn.
+    pub cause: String,
+    pub started: Timestamp,
+    pub ended: Option<Timestamp>,
+    /// `open`, `done`, `aborted` or `superseded`.
+    pub result: String,
+    /// How many turns have ended in each way.
+    pub healthy: usize,
+    pub failed: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,4 +87,7 @@ pub struct RolloutMember {
     pub result: Option<Json>,
     /// How each file would change, by path. Only a dry run fills this in.
     pub diffs: BTreeMap<String, String>,
+    /// Its value of the tag or grain of `spread_by`, once that has been looked up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<String>,
 }

@@ -53,6 +53,16 @@ pub struct Status {
     pub queued: BTreeMap<String, usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cluster: Option<ClusterStatus>,
+    /// As in [`Health`].
+    #[serde(default)]
+    pub problems: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Health {
+    pub ok: bool,
+    /// All that an operator should look into, each as a sentence.
+    pub problems: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -345,11 +345,11 @@ class _Service:
             return "no restart was needed"
         if wanted.definition.get("command"):
             __salt__["saltern_command.run"]("the command", str(wanted.definition["command"]), self.time_left())
-            return "restarted"
+            return {"reload": "reloaded", "signal": "signalled"}.get(mode, "restarted")
 
         signal = (wanted.definition.get("change_signal") or "SIGHUP") if mode == "signal" else None
         if may_reload and __salt__["saltern_unit.reload"](unit, signal, wanted.paths()):
-            return "reloaded"
+            return "signalled" if signal else "reloaded"
         self.save(unit_digest="")
         __salt__["saltern_unit.restart"](unit)
         return "restarted"

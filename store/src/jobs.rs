@@ -11,14 +11,14 @@ use saltern_common::{Jid, Map, MinionId, Value, msgpack};
 
 use crate::disk::{self, At, Draft, Result, SHARED_FILE};
 
-const JID: &str = "jid";
-const REQUEST: &str = ".load.p";
-const MINIONS: &str = ".minions.p";
+pub(crate) const JID: &str = "jid";
+pub(crate) const REQUEST: &str = ".load.p";
+pub(crate) const MINIONS: &str = ".minions.p";
 /// Marks a job whose returns are not to be kept.
-const NO_CACHE: &str = "nocache";
+pub(crate) const NO_CACHE: &str = "nocache";
 
 pub struct JobCache {
-    root: PathBuf,
+    pub(crate) root: PathBuf,
     hash: HashType,
 }
 

@@ -162,6 +162,16 @@ impl Action<'_> {
     }
 }
 
+/// Returns `accept`, `reject` or `delete`, for the data of an event of either series.
+#[doc(hidden)]
+pub fn verb_of(event: &Map) -> &'static str {
+    let act = event.text("act").unwrap_or_default();
+    ["accept", "reject", "delete"]
+        .into_iter()
+        .find(|verb| act.starts_with(verb))
+        .unwrap_or("change")
+}
+
 impl Applied<'_> {
     /// Returns the data of the event, as `salt-key` of that series words it. An offered key has
     /// none, since its sign-in fires `salt/auth`.

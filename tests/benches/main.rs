@@ -15,7 +15,7 @@ mod reload;
 
 use std::process::ExitCode;
 
-const PARTS: [(&str, fn()); 19] = [
+const PARTS: [(&str, fn()); 20] = [
     ("highstate", real::highstate::run),
     ("pillars", pillars::run),
     ("returns", real::returns::run),
@@ -26,6 +26,7 @@ const PARTS: [(&str, fn()); 19] = [
     ("rollout", real::rollout::run),
     ("dry-run", real::dry_run::run),
     ("keys", real::keys::run),
+    ("jobs", real::jobs::run),
     ("huge", real::huge::run),
     ("cluster", real::cluster::run),
     ("costs", costs::run),

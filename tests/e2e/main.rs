@@ -2,6 +2,9 @@
 
 #![expect(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
+mod alerts;
+mod audit;
+mod backup;
 mod batches;
 mod chaos;
 mod cluster;
@@ -17,6 +20,7 @@ mod git;
 mod hostile;
 mod identity;
 mod impact;
+mod job_history;
 mod ledger;
 mod lifecycle;
 mod live;
@@ -24,6 +28,7 @@ mod logins;
 mod members;
 mod minion_reload;
 mod overload;
+mod packages;
 mod pieces;
 mod pillar_requests;
 mod plugin_faults;
@@ -39,11 +44,13 @@ mod reload;
 mod returners;
 mod rollouts;
 mod rotation;
+mod run_output;
 mod same_access;
 mod same_files;
 mod same_pillar;
 mod same_targets;
 mod service;
+mod silence;
 mod stock;
 mod syndic;
 mod under_load;

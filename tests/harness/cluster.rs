@@ -16,7 +16,8 @@ use crate::{
 
 const HEALTH_PORT: u16 = 24508;
 
-/// The masters are named `m0`, `m1` and so on. The first has a master key, and the others have none.
+/// The masters are named `m0`, `m1` and so on. The first has a master key, and the others have
+/// none.
 pub struct Cluster {
     etcd: Vec<Mutex<Option<Daemon>>>,
     pub sites: Vec<Site>,

@@ -82,6 +82,20 @@ impl FakeMinion {
         subscription
     }
 
+    /// Waits for the next job, and answers it with this result and retcode. Returns the job.
+    pub fn answer(
+        &mut self,
+        jobs: &mut Subscription,
+        result: impl Into<Value>,
+        retcode: i32,
+    ) -> Map {
+        let job = block_on(jobs.next_job()).unwrap();
+        let mut load = job.pick(&["jid", "fun"]);
+        load.extend(saltern_common::map! { "return" => result.into(), "retcode" => retcode });
+        self.ask("_return", load);
+        job
+    }
+
     /// Answers the next job, which must be the master's presence probe.
     pub fn answer_probe(&mut self, jobs: &mut Subscription) {
         let frame = block_on(jobs.socket.receive()).unwrap();
@@ -135,11 +149,13 @@ impl Events {
     }
 
     /// Returns every event that has been fired and not yet read. The bus keeps its order, so a
-    /// marker event shows where they end.
+    /// marker event shows where they end. The entries of the audit log are left out, since some
+    /// come by the clock.
     pub fn until_now(&self) -> Vec<Event> {
         let marker = crypto::nonce().unwrap();
         bus::fire(&self.site, [Event::new(&marker, Map::new())]).unwrap();
-        self.all().take_while(|event| event.tag != marker).collect()
+        let all = self.all().take_while(|event| event.tag != marker);
+        all.filter(|event| !event.tag.starts_with("saltern/audit/")).collect()
     }
 
     pub fn tags_until_now(&self) -> Vec<String> {

@@ -146,10 +146,11 @@ impl<'a> Context<'a> {
         }
     }
 
-    /// Fires the event of each key that has changed.
-    pub(crate) fn fire_key_events(&mut self, report: &key_change::Report<'_>) {
+    /// Fires the event of each key that `user` has changed.
+    pub(crate) fn fire_key_events(&mut self, report: &key_change::Report<'_>, user: &str) {
         for applied in &report.applied {
             if let Some(data) = applied.event(self.config.saltern.salt_version) {
+                self.audit_key(user, key_change::verb_of(&data), applied.change.id);
                 self.fire(key_change::EVENT_TAG, data);
             }
         }

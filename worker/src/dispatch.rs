@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail};
 use saltern_common::ipc::{self, Effect, Lane, Request, Response};
-use saltern_common::{Map, Value, map, msgpack};
+use saltern_common::{Map, MinionId, Value, map, msgpack};
 use saltern_store::disk::At;
 
 use self::SealedHandler::{List, Plain, Return};
@@ -50,6 +50,7 @@ const CLEAR: &[(&str, ClearHandler)] = &[
 /// The commands of the master alone.
 const OWN: &[(&str, ClearHandler)] = &[
     ("select", members::select),
+    ("grain", members::grain),
     ("publish", publish::for_master),
     ("withdraw", publish::withdraw),
     ("fingerprints", services::fingerprints),
@@ -161,6 +162,8 @@ fn answer(
             "refused a peer with a protocol older than version {PROTOCOL_VERSION}; it needs Salt \
             3006.12, 3007.4 or later"
         );
+        let id = envelope.field("load").field("id").as_str().or(envelope.text("id"));
+        context.effects.extend(id.and_then(|id| MinionId::parse(id).ok()).map(Effect::TooOld));
         return Ok(Some(BAD_LOAD.into()));
     }
     match envelope.text("enc") {
@@ -237,7 +240,13 @@ fn answer_sealed(
             match name {
                 // With no answer the minion sends its return again. With any answer it would not.
                 "_return" => return Ok(None),
-                "_pillar" => unavailable_pillar(),
+                "_pillar" => {
+                    let error = Some("it could not be compiled; the master's log says why".into());
+                    context
+                        .effects
+                        .push(Effect::PillarCompiled { minion: caller.id.clone(), error });
+                    unavailable_pillar()
+                }
                 _ => "".into(),
             }
         }

@@ -13,6 +13,7 @@
 //! `saltern pillar`.
 
 mod access;
+mod audit;
 mod autosign;
 mod cache;
 mod context;

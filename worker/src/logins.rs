@@ -1,6 +1,7 @@
 //! External authentication: Salt's plug-ins say who someone is, and which access list they have.
 
 use anyhow::Result;
+use saltern_common::audit::{AuditEntry, UNKNOWN_USER};
 use saltern_common::ipc::CallKind;
 use saltern_common::{Map, Value, map, python};
 use saltern_config::acl::Grant;
@@ -46,6 +47,11 @@ pub(crate) fn make_token(context: &mut Context<'_>, load: Map) -> Result<Value> 
         map! { "credentials" => credentials }
     });
     let token = ask(context, "mk_token", credentials)?;
+    let details = map! { "name" => load.text("username"), "eauth" => load.text("eauth") };
+    context.audit(match token.field("name").as_str() {
+        Some(user) => AuditEntry::new(user, "login", details),
+        None => AuditEntry::refusal(UNKNOWN_USER, "login", details, "not authenticated"),
+    });
     Ok(if token.is_truthy() { token } else { "".into() })
 }
 

@@ -2,8 +2,10 @@
 
 use anyhow::Result;
 use saltern_common::ipc::{Effect, Notice};
-use saltern_common::target::{ParseOptions, Target};
-use saltern_common::{Map, Value, duration, map, python};
+use saltern_common::target::{DataKeys, ParseOptions, Target, traverse};
+use saltern_common::text::shortened;
+use saltern_common::{Map, MinionId, Value, duration, map, python};
+use saltern_store::Kind;
 
 use crate::context::Context;
 use crate::session::Caller;
@@ -47,4 +49,21 @@ pub(crate) fn select(context: &mut Context<'_>, load: Map) -> Result<Value> {
         selections.push(answer.into());
     }
     Ok(map! { "selections" => Value::List(selections) }.into())
+}
+
+/// The master asks for one cached grain of each of `minions`, as text, or nil if it has none.
+pub(crate) fn grain(context: &mut Context<'_>, load: Map) -> Result<Value> {
+    const MAX_CHARS: usize = 256;
+
+    let path = load.text("name").unwrap_or_default();
+    let top = path.split(':').next().unwrap_or_default();
+    let keys = DataKeys::These([top.into()].into());
+    let value_of = |id: &Value| {
+        let id = MinionId::parse(id.as_str()?).ok()?;
+        let grains = context.minion_data().read_part(Kind::Grains, &id, &keys).ok()?;
+        let value = traverse(&grains, path, ":").filter(|value| !value.is_nil())?;
+        Some(shortened(&python::str(value), MAX_CHARS))
+    };
+    let minions = load.field("minions").as_list().unwrap_or_default();
+    Ok(map! { "values" => minions.iter().map(value_of).collect::<Value>() }.into())
 }

@@ -5,6 +5,7 @@ use saltern_common::{Jid, Map, Value, map};
 use saltern_config::yaml;
 
 use crate::access::Rights;
+use crate::audit;
 use crate::context::Context;
 use crate::launch::launch;
 use crate::session::Caller;
@@ -14,12 +15,18 @@ pub(crate) fn publish(context: &mut Context<'_>, caller: &Caller, load: Map) -> 
     let grants = context.config.peer.grants(caller.id.as_str());
     let Some(mut job) = read_job(&load).filter(|_| !grants.is_empty()) else {
         log::warn!("refused a job from {}: `peer` does not allow it", caller.id);
+        context.audit_refused_job(&audit::minion(&caller.id), &load, "`peer` does not allow it");
         return Ok(Map::new().into());
     };
     job.extend(map! { "user" => context.own_user(), "kwargs" => map! { "id" => &caller.id } });
     let written = load.field("arg").as_list().filter(|_| job.text("fun").is_some());
     let rights = Rights::OfPeer { grants, written };
     let started = launch(context, &Jid::at(context.stamp), &mut job, &rights)?;
+    let peer = audit::minion(&caller.id);
+    match &started {
+        Ok(reply) => context.audit_job(&peer, &job, reply),
+        Err(refusal) => context.audit_refused_job(&peer, &job, refusal),
+    }
     match started {
         Ok(reply) if reply.field("jid").is_truthy() => Ok(reply.pick(&["jid", "minions"]).into()),
         _ => Ok(Map::new().into()),

@@ -1,12 +1,13 @@
 //! The `publish` command: a user, or the master itself, asks for a job.
 
 use anyhow::{Context as _, Result};
+use saltern_common::audit::{UNKNOWN_USER, user_of_job};
 use saltern_common::{Jid, Map, Value, map, python};
 
 use crate::access::{self, Rights};
 use crate::context::Context;
 use crate::launch::{Refusal, launch, queue_time};
-use crate::logins;
+use crate::{audit, logins};
 
 pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
     let options = load.field("kwargs").as_map().cloned().unwrap_or_default();
@@ -18,12 +19,20 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
             "refused a job from {:.64}: not authenticated",
             load.text("user").unwrap_or("nobody")
         );
+        let claimed = options.text("username").or(load.text("user")).unwrap_or("nobody");
+        let cause = format!("not authenticated as {claimed:.64}");
+        context.audit_refused_job(UNKNOWN_USER, &load, cause);
         return Ok(Refusal::NotAuthenticated.reply());
     };
+    // Only the master's own user is believed about the person behind it, as about `user`.
+    let person = load.take("saltern_person");
+    let person = person.as_str().filter(|_| matches!(rights, Rights::Everything));
+    let publisher = audit::publisher(&user, person);
     // Beside a login, `user` is still the name under which the command runs.
     let blacklist = &context.config.publisher_acl_blacklist;
     if let Some(barred) = load.text("user").filter(|name| blacklist.has_user(name)) {
         log::warn!("refused a job from {barred:.64}: `publisher_acl_blacklist` has that user");
+        context.audit_refused_job(&publisher, &load, "`publisher_acl_blacklist` has the user");
         return Ok(Refusal::NotAuthorized.reply());
     }
     let from_syndic = access::grants_from_syndic(context, &load);
@@ -62,6 +71,7 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
     });
     match launched {
         Ok(mut reply) => {
+            context.audit_job(&publisher, &load, &reply);
             if reply.field("jid").is_nil() {
                 let target = python::str(load.field("tgt"));
                 reply.set("error", format!("Master could not resolve minions for target {target}"));
@@ -69,6 +79,7 @@ pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value>
             Ok(map! { "enc" => "clear", "load" => reply }.into())
         }
         Err(refusal) => {
+            context.audit_refused_job(&publisher, &load, &refusal);
             if is_restricted && matches!(refusal, Refusal::NotAuthorized) {
                 announce_refusal(context, load, &refusal);
             }
@@ -92,8 +103,14 @@ fn announce_refusal(context: &mut Context<'_>, mut load: Map, refusal: &Refusal)
 /// again, but a reply with `refused` is final.
 pub(crate) fn for_master(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
     let jid = load.text("jid").and_then(Jid::parse).context("it has no jid")?;
+    let asker = load.text("user").map(user_of_job);
+    let asker = asker.unwrap_or_else(|| audit::publisher(context.own_user(), Some("saltern")));
     load.set("user", context.own_user());
     let launched = launch(context, &jid, &mut load, &Rights::Everything)?;
+    match &launched {
+        Ok(reply) => context.audit_job(&asker, &load, reply),
+        Err(refusal) => context.audit_refused_job(&asker, &load, refusal),
+    }
     Ok(launched.unwrap_or_else(|refusal| map! { "refused" => refusal.to_string() }).into())
 }
 

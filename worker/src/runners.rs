@@ -1,14 +1,16 @@
 //! Runner and wheel functions, for local users, for logins and for minions.
 
 use anyhow::Result;
+use saltern_common::audit::{AuditEntry, UNKNOWN_USER};
 use saltern_common::ipc::{Call, CallKind, Effect};
 use saltern_common::{Jid, Map, Value, map, python};
 use saltern_config::acl::Arguments;
+use saltern_config::secrets::describe_call;
 
 use crate::access::{self, Rights};
 use crate::context::{Context, Deferred};
-use crate::logins;
 use crate::session::Caller;
+use crate::{audit, logins};
 
 const CREDENTIALS: [&str; 6] = ["cmd", "key", "token", "eauth", "username", "password"];
 
@@ -50,12 +52,21 @@ pub(crate) fn wheel(context: &mut Context<'_>, load: Map) -> Result<Value> {
 
 /// Calls a runner for a minion, and answers with its result.
 pub(crate) fn for_peer(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {
+    let peer = audit::minion(&caller.id);
+    let details = map! { "call" => describe_call(load.field("fun"), load.field("arg")) };
     if let Some(done) = context.earlier_answer("peer_run") {
+        context.audit(AuditEntry::new(&peer, "runner", details));
         return done;
     }
     let peer_run = &context.config.plugins.peer_run;
     if !load.text("fun").is_some_and(|function| peer_run.allows(caller.id.as_str(), function)) {
         log::warn!("refused a runner to {}: `peer_run` does not allow it", caller.id);
+        context.audit(AuditEntry::refusal(
+            &peer,
+            "runner",
+            details,
+            "`peer_run` does not allow it",
+        ));
         return Ok(Map::new().into());
     }
     let load = load.pick(&["id", "fun", "arg", "no_parse"]);
@@ -65,14 +76,15 @@ pub(crate) fn for_peer(context: &mut Context<'_>, caller: &Caller, load: Map) ->
 /// Returns the arguments for the plug-in host, or else the reply that refuses. Stock commands and
 /// salt-api go by the names of the errors, and show their messages.
 fn authorize(
-    context: &Context<'_>,
+    context: &mut Context<'_>,
     client: &str,
     jid: &Jid,
     mut load: Map,
 ) -> Result<Result<Map, Value>> {
     let function = load.take("fun").as_str().unwrap_or_default().to_owned();
-    let refuse = |name: &str, message: String| {
+    let refuse = |context: &mut Context<'_>, user: &str, name: &str, message: String| {
         log::log!(context.rate_limited_level(), "refused the {client} function {function:.64}");
+        context.audit(AuditEntry::refusal(user, client, map! { "call" => &function }, &message));
         Ok(Err(map! { "error" => map! { "name" => name, "message" => message } }.into()))
     };
     let (kind, error) = if load.contains_key("token") {
@@ -92,12 +104,12 @@ fn authorize(
             "eauth" => format!("{failure} for user {claimed}."),
             _ => failure,
         };
-        return refuse(error, message);
+        return refuse(context, UNKNOWN_USER, error, message);
     };
     let not_granted = format!("{failure} for user {user}.");
     let has_no_grants = matches!(&rights, Rights::Only(grants) if grants.is_empty());
     if has_no_grants || context.config.publisher_acl_blacklist.has_user(&user) {
-        return refuse(error, not_granted);
+        return refuse(context, &user, error, not_granted);
     }
 
     for name in CREDENTIALS {
@@ -106,11 +118,11 @@ fn authorize(
     let is_well_named = function.split('.').count() == 2 || matches!(rights, Rights::Everything);
     let Some(call) = MasterCall::read(client, load).filter(|_| is_well_named) else {
         let message = "A command invocation error occurred: Check syntax.";
-        return refuse("SaltInvocationError", message.into());
+        return refuse(context, &user, "SaltInvocationError", message.into());
     };
     let is_granted = |arguments| rights.permit_on_master(client, &function, arguments);
     if !(is_granted(&call.arguments) && is_granted(&call.as_salt_checks)) {
-        return refuse(error, not_granted);
+        return refuse(context, &user, error, not_granted);
     }
     let low = call.into_low();
     Ok(Ok(map! { "function" => function, "low" => low, "jid" => jid.as_str(), "user" => user }))

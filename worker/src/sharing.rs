@@ -28,8 +28,8 @@ impl Context<'_> {
     }
 
     /// Runs `save`, and shares those of `paths` that it has written, or all in a refresh, which
-    /// is how a cache that a runner has cleared is filled again. The minion's next request may go to
-    /// any master, so the reply waits for all.
+    /// is how a cache that a runner has cleared is filled again. The minion's next request may go
+    /// to any master, so the reply waits for all.
     pub(crate) fn sharing_changes<T>(
         &mut self,
         paths: impl FnOnce() -> Vec<PathBuf>,

@@ -3,15 +3,16 @@
 use std::sync::Mutex;
 
 use anyhow::{Result, bail};
+use saltern_common::audit::{AuditEntry, UNKNOWN_USER};
 use saltern_common::crypto::{Encryption, PublicKey, Signing, clean_pem};
 use saltern_common::ipc::Effect;
 use saltern_common::{Map, MinionId, Value, lock, map, msgpack};
 use saltern_store::KeyState;
 use saltern_store::key_change::{self, Action, Change};
 
-use crate::autosign;
 use crate::context::Context;
 use crate::session::{Caller, session_key};
+use crate::{audit, autosign};
 
 const MAX_PEM: usize = 8192;
 const MAX_NONCE: usize = 64;
@@ -109,21 +110,23 @@ fn announce(context: &mut Context<'_>, offer: &OfferedKey, grains: &Value, state
 
 /// Returns `None` if another process changed the minion's keys meanwhile.
 fn try_to_decide(
-    context: &Context<'_>,
+    context: &mut Context<'_>,
     offer: &OfferedKey,
     grains: &Value,
 ) -> Result<Option<KeyState>> {
     let config = context.config;
     let keys = context.key_store();
     let OfferedKey { id, pem, .. } = offer;
+    let settings = context.key_settings();
     let change_key = |action| {
-        let report = key_change::apply(context.key_settings(), &[Change { id, action }]);
+        let report = key_change::apply(settings, &[Change { id, action }]);
         report.result.map(|()| !report.applied.is_empty())
     };
 
     if config.open_mode {
         if keys.read(KeyState::Accepted, id)?.as_ref() != Some(pem) {
             change_key(Action::Replace { pem })?;
+            context.audit_key("saltern (open_mode)", "accept", id);
         }
         return Ok(Some(KeyState::Accepted));
     }
@@ -138,6 +141,15 @@ fn try_to_decide(
     let state = match &accepted {
         None if autosign::rejects(config, id)? => KeyState::Rejected,
         _ if is_other_key => {
+            if keys.read(KeyState::Denied, id)?.as_ref() != Some(pem) {
+                let cause = "this id has another key";
+                context.audit(AuditEntry::refusal(
+                    UNKNOWN_USER,
+                    "key.deny",
+                    map! { "id" => id },
+                    cause,
+                ));
+            }
             change_key(Action::Deny { pem })?;
             return Ok(Some(KeyState::Denied));
         }
@@ -163,8 +175,13 @@ fn try_to_decide(
     if !change_key(action)? {
         return Ok(None);
     }
-    if state == KeyState::Accepted {
-        autosign::remove_ticket(config, id)?;
+    match state {
+        KeyState::Accepted => {
+            context.audit_key("saltern (autosign)", "accept", id);
+            autosign::remove_ticket(config, id)?;
+        }
+        KeyState::Rejected => context.audit_key("saltern (autoreject)", "reject", id),
+        KeyState::Pending | KeyState::Denied => {}
     }
     Ok(Some(state))
 }
@@ -233,13 +250,21 @@ pub(crate) fn revoke(context: &mut Context<'_>, caller: &Caller, load: Map) -> R
     let config = context.config;
     if !config.allow_minion_key_revoke {
         log::warn!("{} asked to revoke its key, but allow_minion_key_revoke is off", caller.id);
+        let details = map! { "id" => &caller.id };
+        let cause = "`allow_minion_key_revoke` is off";
+        context.audit(AuditEntry::refusal(
+            &audit::minion(&caller.id),
+            "key.delete",
+            details,
+            cause,
+        ));
         return Ok(false.into());
     }
     let mut settings = context.key_settings();
     settings.preserve_minion_cache |= load.field("preserve_minion_cache").is_truthy();
     let change = Change { id: &caller.id, action: Action::Delete { from: KeyState::Accepted } };
     let report = key_change::apply(settings, &[change]);
-    context.fire_key_events(&report);
+    context.fire_key_events(&report, &audit::minion(&caller.id));
     report.result?;
     Ok(true.into())
 }

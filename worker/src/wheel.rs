@@ -165,7 +165,7 @@ impl KeyCall {
         for (state, id) in &report.invalid {
             log::error!("the {} key of {id} is not an RSA key, and is not accepted", state.name());
         }
-        context.fire_key_events(&report);
+        context.fire_key_events(&report, reactions::USER);
         Ok(report.result?)
     }
 

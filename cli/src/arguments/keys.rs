@@ -13,6 +13,9 @@ pub(crate) enum KeyCommand {
         /// Accept rejected keys too
         #[arg(long)]
         include_rejected: bool,
+        /// Accept denied keys too, in place of the accepted ones, as after a minion's reinstall
+        #[arg(long)]
+        include_denied: bool,
     },
     /// Reject pending keys
     Reject {

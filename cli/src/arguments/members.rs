@@ -27,6 +27,11 @@ pub(crate) struct MembersArgs {
 
 #[derive(Subcommand)]
 pub(crate) enum MemberCommand {
+    /// Show all that is known of a minion, and why it is silent if it is
+    Show {
+        /// The minion's id
+        id: String,
+    },
     /// Announce that a minion will be away, if `saltern.availability` allows it
     ///
     /// The check and the announcement are one step, so two commands at the same time cannot take a

@@ -1,18 +1,18 @@
 //! The command line. The doc comments of commands and flags are the help text and the man page.
 
 mod cluster;
+mod jobs;
 mod keys;
 mod members;
 mod rollouts;
 mod target;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
-use saltern_common::duration;
 
 pub(crate) use cluster::{ClusterCommand, TagWord};
+pub(crate) use jobs::{AuditArgs, DisplayArgs, Format, JobsCommand, JobsListArgs, RunArgs};
 pub(crate) use keys::{ChosenKeys, KeyCommand, KeyListArgs};
 pub(crate) use members::{LeaveArgs, MemberCommand, MembersArgs, MinionCommand};
 pub(crate) use rollouts::{RolloutCommand, RolloutRunArgs};
@@ -100,11 +100,32 @@ pub(crate) enum Command {
     /// As with `salt`, each argument is YAML, and NAME=VALUE is a keyword argument. The exit
     /// status is 1 unless every minion answered and succeeded.
     Run(RunArgs),
+    /// See how past jobs went, and list or cancel queued ones
+    #[command(subcommand)]
+    Jobs(JobsCommand),
+    /// Show who did what, and who was refused
+    Audit(AuditArgs),
+    /// Say what needs an operator's attention. The exit status is 1 if anything does
+    Health,
+    /// Write the configuration, the keys and the master's state to one file
+    ///
+    /// The master may be running. The file holds the master's private key and cached pillars, so
+    /// keep it as safe as the master. State and pillar files are not in it.
+    Backup {
+        file: PathBuf,
+        /// Include the job cache
+        #[arg(long)]
+        jobs: bool,
+    },
+    /// Unpack a backup on a machine that has no master key yet
+    ///
+    /// If the configuration directory has settings already, they stay, and say where the rest goes.
+    Restore { file: PathBuf },
 
     /// Show which accepted minions are connected, away or failed
     Members(MembersArgs),
 
-    /// Announce that a minion will be away, ask whether it may go, or tag it
+    /// See why a minion is silent, announce that it will be away, or tag it
     #[command(subcommand)]
     Member(MemberCommand),
 
@@ -174,6 +195,17 @@ pub(crate) enum Command {
     StandTrial,
 }
 
+impl Arguments {
+    pub(crate) fn wants_json(&self) -> bool {
+        let display = match &self.command {
+            Command::Run(args) => &args.display,
+            Command::Jobs(JobsCommand::Show { display, .. }) => display,
+            _ => return self.json,
+        };
+        self.json || display.out == Some(Format::Json)
+    }
+}
+
 #[derive(Args)]
 pub(crate) struct MasterArgs {
     /// The level of logging to standard error; overrides `log_level`
@@ -235,27 +267,6 @@ pub(crate) enum WorkersCommand {
 pub(crate) enum GitCommand {
     /// Fetch every remote now, and wait for the result
     Update,
-}
-
-#[derive(Args)]
-pub(crate) struct RunArgs {
-    #[command(flatten)]
-    pub(crate) kind: TargetKind,
-    /// Seconds to wait before asking the minions that have not answered whether they are still
-    /// running the job; overrides `timeout`
-    #[arg(short, long, value_name = "SECONDS")]
-    pub(crate) timeout: Option<u32>,
-    /// Keep the job this long, such as 10m, for minions that are away, and send it when they return
-    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
-    pub(crate) queue: Option<Duration>,
-    /// A glob of minion ids, unless a flag says otherwise
-    pub(crate) target: String,
-    /// The function, such as test.ping. To run several, join them with commas, and put a lone comma
-    /// between their arguments
-    pub(crate) function: String,
-    /// The function's arguments
-    #[arg(value_name = "ARG", allow_negative_numbers = true)]
-    pub(crate) arguments: Vec<String>,
 }
 
 #[derive(Subcommand)]

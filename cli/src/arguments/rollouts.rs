@@ -35,6 +35,16 @@ pub(crate) enum RolloutCommand {
         /// The name that `rollout list` shows
         service: String,
     },
+    /// Let a rollout with `auto_promote: false` go on past its canaries
+    Promote {
+        /// The name that `rollout list` shows
+        service: String,
+    },
+    /// List the last changes that were rolled out: when, by whom, and how each went
+    History {
+        /// The name that `rollout list` shows
+        service: String,
+    },
     /// Stop rolling out this change. The minions that are behind stay so until the next change
     Abort {
         /// The name that `rollout list` shows
@@ -56,6 +66,18 @@ pub(crate) struct RolloutRunArgs {
     /// How many minions go first, and must be healthy before the others start [default: 0]
     #[arg(long, value_name = "N")]
     pub(crate) canary: Option<String>,
+    /// With false, wait for `rollout promote` after the canaries [default: true]
+    #[arg(long, value_name = "BOOL", value_parser = clap::builder::BoolishValueParser::new())]
+    pub(crate) auto_promote: Option<bool>,
+    /// Go on past this many failures, as a number or a percentage [default: 0]
+    #[arg(long, value_name = "N")]
+    pub(crate) max_failures: Option<String>,
+    /// Take one group of minions at a time, as in tag:rack or grain:zone
+    #[arg(long, value_name = "KIND:NAME")]
+    pub(crate) spread_by: Option<String>,
+    /// Begin on a minion only in these hours, as in 'Mon-Fri 02:00-05:00 Europe/Berlin'
+    #[arg(long, value_name = "HOURS")]
+    pub(crate) window: Option<String>,
     /// How long each minion must stay healthy [default: 10s with a health check, else 0s]
     #[arg(long, value_name = "TIME")]
     pub(crate) min_healthy_time: Option<String>,

@@ -3,7 +3,7 @@
 use clap::Args;
 use saltern_protocol::Selection;
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[group(multiple = false)]
 pub(crate) struct TargetKind {
     /// TARGET is the name of a nodegroup

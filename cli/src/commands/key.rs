@@ -9,12 +9,12 @@ use saltern_client::control::Control;
 use saltern_client::{bus, control};
 use saltern_common::crypto::{self, PublicKey};
 use saltern_common::event::Event;
-use saltern_common::{MinionId, Series, glob};
+use saltern_common::{MinionId, Series, glob, map};
 use saltern_protocol::ClientSettings;
-use saltern_protocol::{ClusterMembers, Command};
+use saltern_protocol::{AuditEntry, ClusterMembers, Command};
 use saltern_store::KeyState::{self, Accepted, Denied, Pending, Rejected};
-use saltern_store::KeyStore;
 use saltern_store::key_change::{self, Action, Change};
+use saltern_store::{AuditLog, KeyStore, Person};
 use serde_json::json;
 
 use crate::arguments::{ChosenKeys, KeyCommand, KeyListArgs};
@@ -64,12 +64,14 @@ pub(super) fn run(dir: &Path, command: &KeyCommand, output: &Output) -> Result<b
     let settings = control::client_settings(dir)?;
     match command {
         KeyCommand::List(args) => list(&settings, args, output)?,
-        KeyCommand::Accept { chosen, include_rejected } => {
+        KeyCommand::Accept { chosen, include_rejected, include_denied } => {
             if let Some(cause) = etcd_error(dir) {
                 bail!("accepting a key needs agreement, and etcd is away ({cause})");
             }
-            let states: &[_] = if *include_rejected { &[Pending, Rejected] } else { &[Pending] };
-            change(&settings, Operation::Accept, chosen, states, output)?;
+            let mut states = vec![Pending];
+            states.extend(include_rejected.then_some(Rejected));
+            states.extend(include_denied.then_some(Denied));
+            change(&settings, Operation::Accept, chosen, &states, output)?;
         }
         KeyCommand::Reject { chosen, include_accepted } => {
             let states: &[_] = if *include_accepted { &[Pending, Accepted] } else { &[Pending] };
@@ -140,8 +142,15 @@ fn change(
     let store = KeyStore::new(&settings.pki_dir);
     let keys = select(store, &chosen.patterns, states)?;
     if operation == Operation::Accept {
+        let mut seen = BTreeSet::new();
         for key in &keys {
             check_acceptable(store, key)?;
+            ensure!(
+                seen.insert(&key.id),
+                "{} has offered two keys; `delete` both, and the real minion will offer its key \
+                 again",
+                key.id
+            );
         }
     }
 
@@ -175,8 +184,14 @@ fn apply(
     }
     // This command words its events as Salt 3006 does, under either series.
     let events = report.applied.iter().filter_map(|applied| applied.event(Series::V3006));
-    // This fails when no master is running, and then nobody is listening either.
-    let _ = bus::fire(settings, events.map(|data| Event::new(key_change::EVENT_TAG, data)));
+    // A master writes the audit log from these events. This fails when none is running.
+    let fired =
+        bus::fire_and_wait(settings, events.map(|data| Event::new(key_change::EVENT_TAG, data)));
+    if fired.is_err()
+        && let Err(error) = audit(settings, operation, &report)
+    {
+        output.note_warning(format!("this is not in the audit log: {error}"));
+    }
 
     report.result?;
     // A key can be invalid here only if its file was replaced after `check_acceptable` read it.
@@ -188,12 +203,26 @@ fn apply(
     Ok(())
 }
 
+fn audit(
+    settings: &ClientSettings,
+    operation: Operation,
+    report: &key_change::Report<'_>,
+) -> Result<()> {
+    let log = AuditLog::new(&settings.cachedir);
+    let user = Person::behind_this_process().name();
+    let action = format!("key.{}", operation.verb());
+    for applied in &report.applied {
+        log.append(&AuditEntry::new(&user, &action, map! { "id" => applied.change.id }))?;
+    }
+    Ok(())
+}
+
 fn check_acceptable(store: KeyStore<'_>, key: &StoredKey) -> Result<()> {
     let StoredKey { state, id } = key;
     let pem = store.read(*state, id)?.unwrap_or_default();
     PublicKey::parse(&pem).with_context(|| format!("the key of {id}; delete it"))?;
     ensure!(
-        store.read(Accepted, id)?.is_none(),
+        *state == Denied || store.read(Accepted, id)?.is_none(),
         "{id} has an accepted key already; delete that first"
     );
     Ok(())
@@ -211,7 +240,11 @@ fn select(store: KeyStore<'_>, patterns: &[String], states: &[KeyState]) -> Resu
         let matched = matching_ids(pattern, &keys);
         if matched.is_empty() {
             let names: Vec<_> = states.iter().map(|state| state.name()).collect();
-            bail!("no {} key matches `{pattern}`; {}", names.join(" or "), advice(store, pattern));
+            bail!(
+                "no {} key matches `{pattern}`; {}",
+                names.join(" or "),
+                advice(store, pattern, states)
+            );
         }
         chosen_ids.extend(matched);
     }
@@ -234,21 +267,29 @@ fn is_exact_id(pattern: &str, keys: &[StoredKey]) -> bool {
 }
 
 /// Says what to do about a pattern that matched no key in the states that were searched.
-fn advice(store: KeyStore<'_>, pattern: &str) -> &'static str {
+fn advice(store: KeyStore<'_>, pattern: &str, searched: &[KeyState]) -> &'static str {
+    let is_rejecting = searched.contains(&Accepted);
     match state_of(store, pattern) {
+        Some(Denied) if is_rejecting => "it is denied, and `delete` removes it",
+        Some(Denied) => {
+            "it is denied, as is the new key of a reinstalled minion; compare its fingerprint in \
+             `key list --finger`, and `accept --include-denied` takes it in place of the old one"
+        }
         Some(Accepted) => {
             "it is accepted, and `reject --include-accepted` or `delete` takes that back"
         }
         Some(Rejected) => "it is rejected, and `accept --include-rejected` takes that back",
-        Some(Denied) => "it is denied; `delete` it, and the minion will offer it again",
+
         Some(Pending) | None => "`saltern key list` shows them all",
     }
 }
 
-/// Returns the first state in which this minion has a key.
+/// Returns the state of the key that this minion has offered last.
 fn state_of(store: KeyStore<'_>, id: &str) -> Option<KeyState> {
     let id = MinionId::parse(id).ok()?;
-    KeyState::ALL.into_iter().find(|state| matches!(store.read(*state, &id), Ok(Some(_))))
+    [Denied, Accepted, Pending, Rejected]
+        .into_iter()
+        .find(|state| matches!(store.read(*state, &id), Ok(Some(_))))
 }
 
 fn confirm(operation: Operation, keys: &[StoredKey], output: &Output) -> Result<bool> {

@@ -10,10 +10,11 @@ use jiff::Timestamp;
 use saltern_client::block_on;
 use saltern_client::bus::EventReader;
 use saltern_client::control::{self, Control};
-use saltern_protocol::{Command, LeaveVerdict, MemberList, MemberStatus, Presence};
+use saltern_protocol::{Command, LeaveVerdict, MemberReports, MemberStatus, Presence};
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
+use super::member_report;
 use crate::arguments::{MemberCommand, MembersArgs};
 use crate::output::{BAD, DIM, GOOD, NAME, NOTABLE, Output, paint, plain};
 
@@ -28,11 +29,12 @@ pub(super) fn list(dir: &Path, args: &MembersArgs, output: &Output) -> Result<bo
         return block_on(watch(dir, &command, output));
     }
 
-    let list: MemberList = Control::connect(dir)?.ask(&command)?;
+    let list: MemberReports = Control::connect(dir)?.ask(&command)?;
     if list.members.is_empty() {
         output.line("No member matches.");
     }
     print_list(&list, output);
+    member_report::print_causes_and_totals(&list, output);
     Ok(true)
 }
 
@@ -40,13 +42,17 @@ pub(super) fn list(dir: &Path, args: &MembersArgs, output: &Output) -> Result<bo
 async fn watch(dir: &Path, command: &Command, output: &Output) -> Result<bool> {
     let settings = control::client_settings(dir)?;
     let mut events = super::connect_to_bus(dir, &settings).await?;
-    let mut shown: MemberList = Control::connect(dir)?.ask(command)?;
+    let mut shown: MemberReports = Control::connect(dir)?.ask(command)?;
     print_list(&shown, output);
     loop {
         wait_for_change(&mut events).await?;
-        let latest: MemberList = Control::connect(dir)?.ask(command)?;
-        let changed = latest.members.iter().filter(|member| !contains(&shown, member));
-        let changed = MemberList { members: changed.cloned().collect() };
+        let latest: MemberReports = Control::connect(dir)?.ask(command)?;
+        let changed = latest.members.iter().filter(|member| !contains(&shown, &member.member));
+        let changed = MemberReports {
+            members: changed.cloned().collect(),
+            unaccepted: Vec::new(),
+            totals: latest.totals.clone(),
+        };
         if !changed.members.is_empty() {
             print_list(&changed, output);
         }
@@ -62,22 +68,23 @@ async fn wait_for_change(events: &mut EventReader) -> Result<()> {
 }
 
 /// Whether the list has this member in exactly this state. The master sorts its lists by id.
-fn contains(list: &MemberList, member: &MemberStatus) -> bool {
-    let position = list.members.binary_search_by(|listed| listed.id.cmp(&member.id));
-    position.is_ok_and(|index| list.members[index] == *member)
+fn contains(list: &MemberReports, member: &MemberStatus) -> bool {
+    let position = list.members.binary_search_by(|listed| listed.member.id.cmp(&member.id));
+    position.is_ok_and(|index| list.members[index].member == *member)
 }
 
-fn print_list(list: &MemberList, output: &Output) {
-    let id_lengths = list.members.iter().map(|member| member.id.as_str().chars().count());
+fn print_list(list: &MemberReports, output: &Output) {
+    let id_lengths = list.members.iter().map(|report| report.member.id.as_str().chars().count());
     let id_width = id_lengths.max().unwrap_or(0);
-    for member in &list.members {
-        output.line(describe(member, id_width));
+    for report in &list.members {
+        output.line(describe_with(&report.member, member_report::notes(report), id_width));
     }
     output.document(list);
 }
 
 pub(super) fn manage(dir: &Path, action: MemberCommand, output: &Output) -> Result<bool> {
     match action {
+        MemberCommand::Show { id } => member_report::show(dir, id, output),
         MemberCommand::Return { id } => update(dir, &Command::MemberReturn { id }, output),
         MemberCommand::Tag { id, tags } => {
             let tags = tags.into_iter().collect();
@@ -95,7 +102,7 @@ pub(super) fn manage(dir: &Path, action: MemberCommand, output: &Output) -> Resu
 
 fn update(dir: &Path, command: &Command, output: &Output) -> Result<bool> {
     let member: MemberStatus = Control::connect(dir)?.ask(command)?;
-    output.line(describe(&member, 0));
+    output.line(describe(&member));
     output.document(&member);
     Ok(true)
 }
@@ -104,7 +111,7 @@ fn ask_for_leave(dir: &Path, command: &Command, wait: Duration, output: &Output)
     let objection = |verdict: &LeaveVerdict| (!verdict.allowed).then(|| verdict.reason.clone());
     let verdict = ask_until_allowed(dir, command, wait, objection, output)?;
     if verdict.allowed && matches!(command, Command::MemberLeave { .. }) {
-        output.line(describe(&verdict.member, 0));
+        output.line(describe(&verdict.member));
     } else {
         print_verdict(verdict.allowed, &verdict.reason, output);
     }
@@ -143,10 +150,14 @@ pub(super) fn print_verdict(is_allowed: bool, reason: &str, output: &Output) {
     output.line(format!("{answer}: {}", plain(reason)));
 }
 
-fn describe(member: &MemberStatus, id_width: usize) -> String {
+fn describe(member: &MemberStatus) -> String {
+    describe_with(member, Vec::new(), 0)
+}
+
+fn describe_with(member: &MemberStatus, mut notes: Vec<String>, id_width: usize) -> String {
     let MemberStatus { id, status, since, expected_back, reason, tags, connected } = member;
     let is_awaited = status.is_present() && !connected;
-    let notes = Vec::from_iter(is_awaited.then(|| "not connected just now".to_owned()));
+    notes.extend(is_awaited.then(|| "not connected just now".to_owned()));
     let row = Row {
         name: id.as_str(),
         status: *status,

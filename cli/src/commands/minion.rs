@@ -14,13 +14,6 @@ pub(super) fn reload(
     target: String,
     output: &Output,
 ) -> Result<bool> {
-    let args = RunArgs {
-        kind,
-        target,
-        function: "saltern.reload".into(),
-        arguments: Vec::new(),
-        timeout: None,
-        queue: None,
-    };
+    let args = RunArgs { kind, target, function: "saltern.reload".into(), ..RunArgs::default() };
     run::run(dir, &args, output)
 }

@@ -4,6 +4,8 @@
 //! negative result, such as a rejected reload. It returns an error if it could not do its work.
 //! `dir` is always the configuration directory.
 
+mod audit;
+mod backup;
 mod check;
 mod cluster;
 mod config;
@@ -11,8 +13,11 @@ mod demo;
 mod events;
 mod generate;
 mod git;
+mod health;
+mod jobs;
 mod key;
 mod master;
+mod member_report;
 mod members;
 mod minion;
 mod pillar;
@@ -60,6 +65,11 @@ pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
         }
         Command::Workers(WorkersCommand::Restart) => workers::restart(dir, output),
         Command::Run(args) => run::run(dir, &args, output),
+        Command::Jobs(action) => jobs::run(dir, action, output),
+        Command::Audit(args) => audit::run(dir, args, output),
+        Command::Health => health::run(dir, output),
+        Command::Backup { file, jobs } => backup::create(dir, &file, jobs, output),
+        Command::Restore { file } => backup::restore(dir, &file, output),
         Command::Members(args) => members::list(dir, &args, output),
         Command::Member(action) => members::manage(dir, action, output),
         Command::Cluster(action) => cluster::run(dir, action, output),

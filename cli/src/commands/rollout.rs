@@ -10,13 +10,14 @@ use anyhow::Result;
 use saltern_client::control::Control;
 use saltern_common::Value;
 use saltern_protocol::{
-    Command, MemberState, RolloutJob, RolloutList, RolloutMember, RolloutState, RolloutStatus,
+    Command, MemberState, PastRollout, RolloutHistory, RolloutJob, RolloutList, RolloutMember,
+    RolloutState, RolloutStatus,
 };
 use serde_json::Value as Json;
 
 use super::run::{note_unknown, parse_arguments};
 use crate::arguments::{RolloutCommand, RolloutRunArgs};
-use crate::output::{BAD, DIM, GOOD, NAME, NOTABLE, Output, indented, paint};
+use crate::output::{BAD, DIM, GOOD, NAME, NOTABLE, Output, indented, paint, plain};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// A status that takes the master long is asked for this many times less often.
@@ -35,12 +36,17 @@ pub(super) fn run(dir: &Path, action: RolloutCommand, output: &Output) -> Result
         RolloutCommand::Start { service, dry_run } => Command::RolloutStart { service, dry_run },
         RolloutCommand::Pause { service } => Command::RolloutPause { service },
         RolloutCommand::Resume { service } => Command::RolloutResume { service },
+        RolloutCommand::Promote { service } => Command::RolloutPromote { service },
+        RolloutCommand::History { service } => return history(&mut control, service, output),
         RolloutCommand::Abort { service } => Command::RolloutAbort { service },
         RolloutCommand::Run(args) => Command::RolloutRun { job: job(*args) },
     };
 
     let mut status: RolloutStatus = control.ask(&command)?;
     output.line(headline(&status));
+    if let Some(origin) = origin(&status) {
+        output.line(format!("  {origin}"));
+    }
     for member in &status.members {
         print_member(member, output);
     }
@@ -52,8 +58,8 @@ pub(super) fn run(dir: &Path, action: RolloutCommand, output: &Output) -> Result
     }
     output.document(&status);
 
-    let is_done = status.state == RolloutState::Done.name();
     let has_member = |state| count_members(&status, state) > 0;
+    let is_done = status.state == RolloutState::Done.name() && !has_member(MemberState::Failed);
     Ok(match command {
         Command::RolloutRun { .. } => is_done && !has_member(MemberState::Skipped),
         Command::RolloutStart { dry_run: true, .. } => !has_member(MemberState::Broken),
@@ -115,6 +121,9 @@ fn list(control: &mut Control, output: &Output) -> Result<bool> {
     let list: RolloutList = control.ask(&Command::RolloutList {})?;
     for status in &list.rollouts {
         output.line(headline(status));
+        if let Some(origin) = origin(status) {
+            output.line(format!("  {origin}"));
+        }
     }
     if list.rollouts.is_empty() {
         output.line("There is nothing in `saltern.services`, and no `rollout run` is on record.");
@@ -123,13 +132,38 @@ fn list(control: &mut Control, output: &Output) -> Result<bool> {
     Ok(true)
 }
 
+fn history(control: &mut Control, service: String, output: &Output) -> Result<bool> {
+    let history: RolloutHistory = control.ask(&Command::RolloutHistory { service })?;
+    if history.rollouts.is_empty() {
+        output.line("No member has had a turn yet.");
+    }
+    for past in &history.rollouts {
+        let PastRollout { rollout, started, result, healthy, failed, cause, .. } = past;
+        let by = past.user.as_deref().unwrap_or("a change");
+        let end = past.ended.map(|ended| format!(" at {ended:.0}")).unwrap_or_default();
+        let text =
+            format!("{started:.0}  by {by}  {result}{end}  {healthy} healthy, {failed} failed");
+        output.line(format!("{}  {}  {}", paint(NAME, rollout), plain(text), paint(DIM, cause)));
+    }
+    output.document(&history);
+    Ok(true)
+}
+
+/// Says what is rolled out, who started it, and when.
+fn origin(status: &RolloutStatus) -> Option<String> {
+    let mut parts = Vec::from_iter(status.job.clone());
+    let by = status.user.as_deref().unwrap_or("a change");
+    parts.extend(status.started.map(|started| format!("started by {by} at {started:.0}")));
+    (!parts.is_empty()).then(|| plain(parts.join(", ")))
+}
+
 fn job(args: RolloutRunArgs) -> RolloutJob {
     let has_health_check = args.http.is_some() || args.tcp.is_some() || args.command.is_some();
     let min_healthy_time = match args.min_healthy_time {
         None if !has_health_check => Some("0s".into()),
         given => given,
     };
-    RolloutJob {
+    let mut job = RolloutJob {
         selection: args.kind.selection(&args.target),
         function: args.function,
         arguments: parse_arguments(&args.arguments).iter().map(Value::to_json).collect(),
@@ -140,8 +174,15 @@ fn job(args: RolloutRunArgs) -> RolloutJob {
             ("min_healthy_time", min_healthy_time),
             ("healthy_deadline", args.healthy_deadline),
             ("splay", args.splay),
+            ("max_failures", args.max_failures),
+            ("spread_by", args.spread_by),
+            ("window", args.window),
         ]),
+    };
+    if let Some(auto_promote) = args.auto_promote {
+        job.update["auto_promote"] = auto_promote.into();
     }
+    job
 }
 
 /// Builds a JSON object of the flags that were given, so that the others keep their defaults.
@@ -162,7 +203,9 @@ fn headline(status: &RolloutStatus) -> String {
 
 fn print_member(member: &RolloutMember, output: &Output) {
     let state = paint(member_style(member), format!("{:STATE_WIDTH$}", member.state));
-    output.line(format!("  {state} {}  {}", paint(NAME, &member.id), paint(DIM, &member.reason)));
+    let group = member.group.as_ref().map(|group| plain(format!(" [{group}]"))).unwrap_or_default();
+    let id = paint(NAME, &member.id);
+    output.line(format!("  {state} {id}{group}  {}", paint(DIM, &member.reason)));
     if let Some(result) = &member.result {
         output.line(indented(&Value::from_json(result)));
     }
@@ -174,7 +217,7 @@ fn print_member(member: &RolloutMember, output: &Output) {
 fn rollout_style(status: &RolloutStatus) -> Style {
     match RolloutState::parse(&status.state) {
         Some(RolloutState::Done) => GOOD,
-        Some(RolloutState::Paused) => BAD,
+        Some(RolloutState::Paused) if !status.awaits_promotion => BAD,
         _ => NOTABLE,
     }
 }

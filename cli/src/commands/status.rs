@@ -29,6 +29,12 @@ pub(super) fn run(dir: &Path, output: &Output) -> Result<bool> {
         row(output, "reactor", paint(BAD, format!("a loop at {tag} is being slowed")));
     }
     print_python(&status.python, output);
+    if status.problems.is_empty() {
+        row(output, "health", "ok");
+    }
+    for problem in &status.problems {
+        row(output, "health", paint(BAD, problem));
+    }
     output.document(&status);
     Ok(true)
 }
@@ -42,7 +48,7 @@ pub(super) fn describe_cause(time: Timestamp, trigger: &str, user: Option<&str>)
 }
 
 /// Prints one row of the table. A row without a label continues the row above.
-fn row(output: &Output, label: &str, text: impl Display) {
+pub(super) fn row(output: &Output, label: &str, text: impl Display) {
     output.line(format!("{} {text}", paint(NAME, format!("{label:<12}"))));
 }
 

@@ -11,6 +11,7 @@ use jiff::Timestamp;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::audit::AuditEntry;
 use crate::crypto::Secret;
 use crate::{Jid, Map, MinionId, msgpack};
 #[doc(hidden)]
@@ -404,6 +405,15 @@ pub enum Effect {
         minion: MinionId,
         key: Secret,
     },
+    /// Adds this to the audit log.
+    Audit(Box<AuditEntry>),
+    /// A minion has fetched its own pillar, which has failed if there is an error.
+    PillarCompiled {
+        minion: MinionId,
+        error: Option<String>,
+    },
+    /// A peer that gives this id speaks a protocol that is too old.
+    TooOld(MinionId),
     /// The request was not handled, and is to wait in this lane instead.
     Redirect(Lane),
     /// Copies these files of the cache to the other masters of a cluster.
@@ -420,7 +430,8 @@ pub enum Effect {
     },
 }
 
-/// How many of the other masters that are reachable must have a file before its request is answered.
+/// How many of the other masters that are reachable must have a file before its request is
+/// answered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Copies {
     #[default]

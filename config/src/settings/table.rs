@@ -453,6 +453,9 @@ settings! {
         /// The time between checks that each member's services are up to date, when nothing is
         /// known to have changed.
         drift_check: Duration = "30m", Live;
+        /// The number of days for which [the audit log](audit.md) is kept. With 0, it is kept for
+        /// ever.
+        audit_days: Bounded<0, 36_500> = "90", Live;
         /// Makes this master one of [a cluster](cluster.md). A reload can change only `etcd`,
         /// `tls`, `min_alive` and `engines`.
         cluster: Option<ClusterSettings> = "null", Live;

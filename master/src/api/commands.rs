@@ -20,11 +20,15 @@ use tokio::sync::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use super::Answer;
 use super::cluster::{Prepared, needs_leader};
-use super::{Answer, Principal};
+use crate::audit::Audit;
 use crate::cluster::Cluster;
+use crate::events::Bus;
 use crate::git::Fetcher;
 use crate::hub::HubHandle;
+use crate::index::Index;
+use crate::jobs::Jobs;
 use crate::members::{LeaveRequest, Members};
 use crate::metrics::Metrics;
 use crate::python::Python;
@@ -48,6 +52,10 @@ pub(crate) struct Handlers {
     pub(crate) store: Store,
     pub(crate) git: Fetcher,
     pub(crate) python: Python,
+    pub(crate) bus: Bus,
+    pub(crate) audit: Rc<Audit>,
+    pub(crate) index: Index,
+    pub(crate) jobs: Rc<Jobs>,
     pub(crate) members: Rc<Members>,
     pub(crate) rollouts: Rc<Rollouts>,
     pub(crate) workers: WorkerClient,
@@ -67,7 +75,8 @@ pub(crate) struct Handlers {
 pub(crate) struct Threads {
     pub(super) config_files: DiskThreads,
     pub(super) cache: DiskThreads,
-    lookups: DiskThreads,
+    pub(super) lookups: DiskThreads,
+    pub(super) audit: DiskThreads,
 }
 
 impl Default for Threads {
@@ -76,6 +85,7 @@ impl Default for Threads {
             config_files: DiskThreads::new(2),
             cache: DiskThreads::new(2),
             lookups: DiskThreads::new(2),
+            audit: DiskThreads::new(2),
         }
     }
 }
@@ -83,28 +93,30 @@ impl Default for Threads {
 impl Handlers {
     pub(super) async fn run(
         &self,
-        principal: Principal,
+        user: &str,
         command: Command,
         connection: Option<OwnedFd>,
     ) -> Result<Answer> {
         match (&self.cluster, &command) {
             (Some(cluster), _) if needs_leader(&command) => {
-                self.run_on_leader(cluster, &command).await
+                self.run_on_leader(cluster, user, &command).await
             }
             (Some(cluster), Command::GitUpdate {}) => self.update_git_everywhere(cluster).await,
-            _ => self.run_here(principal, command, connection).await,
+            _ => self.run_here(user, command, connection).await,
         }
     }
 
     pub(super) async fn run_here(
         &self,
-        principal: Principal,
+        user: &str,
         command: Command,
         connection: Option<OwnedFd>,
     ) -> Result<Answer> {
         let Self { members, rollouts, .. } = self;
+        let rollout = |status: Result<_>| status.map(Answer::Rollout);
         match command {
             Command::Status {} => Ok(Answer::Status(self.status().await?.into())),
+            Command::Health {} => self.health().await.map(Answer::Health),
             Command::Site {} => {
                 Ok(Answer::ClientSettings(ClientSettings::of(self.live.running().config())))
             }
@@ -117,18 +129,26 @@ impl Handlers {
 
             Command::Reload { dry_run } => {
                 let kind = if dry_run { ReloadKind::DryRun } else { ReloadKind::Reload };
-                Ok(Answer::Reload(self.reload(kind, Trigger::Command, principal).await?.into()))
+                Ok(Answer::Reload(self.reload(kind, Trigger::Command, user).await?.into()))
             }
             Command::ConfigRollback { generation } => {
                 let kind = ReloadKind::Rollback(generation);
-                Ok(Answer::Reload(self.reload(kind, Trigger::Rollback, principal).await?.into()))
+                Ok(Answer::Reload(self.reload(kind, Trigger::Rollback, user).await?.into()))
             }
             Command::ConfigShow { all } => self.show_settings(all).await,
             Command::ConfigHistory {} => self.show_history().await,
 
             Command::Members { selection, status } => {
-                members.list(&selection, &status).await.map(Answer::Members)
+                self.list_members(selection, status).await.map(Answer::Members)
             }
+            Command::MemberShow { id } => {
+                Ok(Answer::MemberReport(self.show_member(&id).await?.into()))
+            }
+            Command::JobsList { filter } => self.list_jobs(filter).await.map(Answer::Jobs),
+            Command::JobsQueued {} => Ok(Answer::QueuedJobs(self.list_queued().await)),
+            Command::JobsCancel { jid } => self.cancel_job(&jid).await.map(Answer::QueuedJob),
+            Command::Audit { filter } => self.audit_entries(filter).await.map(Answer::Audit),
+            Command::Backup {} => self.copy_records().await,
             Command::MemberCanLeave { id } => self.ask_leave(&id, LeaveRequest::Check).await,
             Command::MemberLeave { id, notice, force } => {
                 self.ask_leave(&id, leave_request(notice, force)).await
@@ -137,23 +157,18 @@ impl Handlers {
             Command::MemberTag { id, tags } => members.tag(&id, tags).await.map(Answer::Member),
 
             Command::RolloutList {} => rollouts.list().await.map(Answer::Rollouts),
-            Command::RolloutStatus { service } => {
-                rollouts.status(&service).await.map(Answer::Rollout)
-            }
+            Command::RolloutStatus { service } => rollout(rollouts.status(&service).await),
             Command::RolloutStart { service, dry_run: true } => {
-                rollouts.start_dry_run(&service).await.map(Answer::Rollout)
+                rollout(rollouts.start_dry_run(&service).await)
             }
             Command::RolloutStart { service, .. } | Command::RolloutResume { service } => {
-                rollouts.resume(&service).await.map(Answer::Rollout)
+                rollout(rollouts.resume(&service, user).await)
             }
-            Command::RolloutPause { service } => {
-                rollouts.pause(&service).await.map(Answer::Rollout)
-            }
-            Command::RolloutAbort { service } => {
-                rollouts.abort(&service).await.map(Answer::Rollout)
-            }
-            Command::RolloutRun { job } => rollouts.run_job(job).await.map(Answer::Rollout),
-
+            Command::RolloutPause { service } => rollout(rollouts.pause(&service).await),
+            Command::RolloutPromote { service } => rollout(rollouts.promote(&service).await),
+            Command::RolloutAbort { service } => rollout(rollouts.abort(&service).await),
+            Command::RolloutRun { job } => rollout(rollouts.run_job(job, user).await),
+            Command::RolloutHistory { service } => rollouts.history(&service).map(Answer::History),
             Command::ClusterMembers {} => self.list_masters().await.map(Answer::Masters),
             Command::ClusterStepDown {} => self.cluster()?.step_down().await.map(Answer::StepDown),
             Command::ClusterCanLeave { name } => {
@@ -164,23 +179,18 @@ impl Handlers {
             }
             Command::ClusterReturn { name } => self.return_master(name).await,
             Command::ClusterTag { name, tags } => self.tag_master(name, tags).await,
-            Command::ClusterReload { dry_run } => self.reload_all(dry_run, principal).await,
+            Command::ClusterReload { dry_run } => self.reload_all(dry_run, user).await,
         }
-    }
-
-    pub(super) async fn user_name(&self, principal: Principal) -> Result<String> {
-        run_blocking(&self.threads.lookups, move || principal.name()).await
     }
 
     pub(super) async fn reload(
         &self,
         kind: ReloadKind,
         trigger: Trigger,
-        principal: Principal,
+        user: &str,
     ) -> Result<ReloadReport> {
-        let user = self.user_name(principal).await?;
         let Findings { mut report, rehearsed_settings } =
-            self.reloader.reload(kind, trigger, user).await?;
+            self.reloader.reload(kind, trigger, user.into()).await?;
         if let Some(settings) = rehearsed_settings {
             self.add_impact(&mut report, settings).await;
         }
@@ -227,6 +237,16 @@ impl Handlers {
         let history = History::new(&self.live.running().config().cachedir);
         let entries = run_blocking(&self.threads.cache, move || history.entries()).await?;
         Ok(Answer::Generations(Generations { generations: entries.map_err(CommandError::failed)? }))
+    }
+
+    async fn copy_records(&self) -> Result<Answer> {
+        // A disk that takes no change may still give what it has.
+        let _ = self.members.save().await;
+        let _ = self.rollouts.save_to_disk().await;
+        self.audit.writer.flush().await;
+        let store = self.store.clone();
+        let path = run_blocking(&self.threads.cache, move || store.copy_database()).await?;
+        Ok(Answer::Copy { path: path.map_err(CommandError::Failed)? })
     }
 
     async fn restart_workers(&self) -> Result<Answer> {

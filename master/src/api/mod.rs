@@ -3,13 +3,18 @@
 //! A front finds out who is asking, and calls [`Api::call`]. It gets a typed [`Answer`] or a
 //! [`CommandError`], and only has to put that in its own words.
 
+mod audit;
 mod cluster;
 mod commands;
+mod health;
+mod jobs;
+mod members;
 mod metrics;
 mod principal;
 mod status;
 
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::rc::Rc;
 
 pub(crate) use commands::{Handlers, Threads};
@@ -17,8 +22,9 @@ pub(crate) use principal::Principal;
 use saltern_common::ipc::Generation;
 use saltern_config::AnnotatedSettings;
 use saltern_protocol::{
-    ClientSettings, Command, Generations, LeaveVerdict, MemberList, MemberStatus, ReloadReport,
-    Remotes, RolloutList, RolloutStatus, Status, UpgradeReport, Workers,
+    AuditEntries, ClientSettings, Command, Generations, Health, JobList, LeaveVerdict,
+    MemberReport, MemberReports, MemberStatus, QueuedJob, QueuedJobs, ReloadReport, Remotes,
+    RolloutHistory, RolloutList, RolloutStatus, Status, UpgradeReport, Workers,
 };
 use saltern_protocol::{
     ClusterMembers, ClusterReload, ClusterRemotes, MasterStatus, MasterVerdict, StepDown,
@@ -55,7 +61,17 @@ pub(crate) enum Answer {
     Generations(Generations),
     Workers(Workers),
     Remotes(Remotes),
-    Members(MemberList),
+    Health(Health),
+    Members(MemberReports),
+    MemberReport(Box<MemberReport>),
+    Jobs(JobList),
+    QueuedJobs(QueuedJobs),
+    QueuedJob(QueuedJob),
+    Audit(AuditEntries),
+    History(RolloutHistory),
+    Copy {
+        path: PathBuf,
+    },
     Member(MemberStatus),
     Leave(LeaveVerdict),
     Rollouts(RolloutList),
@@ -80,6 +96,7 @@ impl Answer {
     pub(crate) fn may_be_large(&self) -> bool {
         match self {
             Self::Members(_) | Self::Rollout(_) | Self::Rollouts(_) | Self::Forwarded(_) => true,
+            Self::Jobs(_) | Self::QueuedJobs(_) | Self::QueuedJob(_) | Self::Audit(_) => true,
             Self::ClusterReload(reload) => reload.report.impact.is_some(),
             Self::Reload(report) => report.impact.is_some(),
             _ => false,
@@ -94,6 +111,7 @@ enum ApiCall {
         connection: Option<OwnedFd>,
         reply: oneshot::Sender<Result<Answer, CommandError>>,
     },
+    Denied(Principal, String),
     Metrics(oneshot::Sender<Result<String, CommandError>>),
     Health(oneshot::Sender<Result<(), CommandError>>),
 }
@@ -116,6 +134,13 @@ impl Api {
         Self { calls: sender, gate }
     }
 
+    /// A refusal goes into the audit log, unless very many calls are waiting.
+    pub(crate) fn admit(&self, principal: &Principal) -> Result<(), CommandError> {
+        principal.authorize().inspect_err(|denial| {
+            let _ = self.calls.try_send(ApiCall::Denied(principal.clone(), denial.to_string()));
+        })
+    }
+
     /// An upgrade that goes ahead never returns here. The next binary writes its report to
     /// `connection` instead, which other commands do not use.
     pub(crate) async fn call(
@@ -124,9 +149,11 @@ impl Api {
         command: Command,
         connection: Option<OwnedFd>,
     ) -> Result<Answer, CommandError> {
-        principal.authorize()?;
-        // An upgrade drops the commands that are under way, and a stop must not be lost like that.
-        let _guard = matches!(command, Command::Stop { .. }).then(|| self.gate.guard());
+        self.admit(&principal)?;
+        // An upgrade drops the commands that are under way. A stop must not be lost like that, nor
+        // the audit entry of a job that has begun.
+        let must_finish = matches!(command, Command::Stop { .. } | Command::RolloutRun { .. });
+        let _guard = must_finish.then(|| self.gate.guard());
         let command = Box::new(command);
         self.send(|reply| ApiCall::Command { principal, command, connection, reply }).await
     }
@@ -160,13 +187,14 @@ async fn answer(handlers: Rc<Handlers>, call: ApiCall) {
                 Command::Reload { dry_run: true } | Command::ClusterReload { dry_run: true }
             );
             let answer = tokio::select! {
-                answer = handlers.run(principal, *command, connection) => answer,
+                answer = handlers.run_and_audit(principal, *command, connection) => answer,
                 () = reply.closed(), if is_dry_run => return,
             };
             let _ = reply.send(answer);
         }
+        ApiCall::Denied(principal, cause) => handlers.record_denial(principal, cause).await,
         ApiCall::Health(reply) => {
-            let _ = reply.send(handlers.health().await);
+            let _ = reply.send(handlers.fitness().await);
         }
         ApiCall::Metrics(reply) => {
             let _ = reply.send(handlers.render_metrics().await);
@@ -185,11 +213,12 @@ mod tests {
     #[test]
     fn a_stranger_is_denied_before_the_command_is_passed_on() {
         on_hub_thread(async {
-            let (sender, calls) = mpsc::channel(1);
+            let (sender, mut calls) = mpsc::channel(1);
             let api = Api { calls: sender, gate: UpgradeGate::default() };
             let stranger = Principal::Local { uid: geteuid().as_raw() + 1, pid: None };
             let denied = api.call(stranger, Command::Status {}, None).await;
             assert!(matches!(denied, Err(CommandError::Denied(_))));
+            assert!(matches!(calls.try_recv(), Ok(ApiCall::Denied(..))));
             assert!(calls.is_empty());
 
             drop(calls);

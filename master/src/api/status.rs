@@ -2,7 +2,7 @@
 
 use saltern_config::{Files, Loaded, Problem};
 use saltern_protocol::WorkerState;
-use saltern_protocol::{ReloadReport, Status};
+use saltern_protocol::{Health, ReloadReport, Status};
 use saltern_store::KeyStore;
 
 use super::commands::{Handlers, Result, run_blocking};
@@ -28,7 +28,8 @@ impl Handlers {
         let look = move || (store.set_aside(), is_full(&cachedir));
         let (set_aside, cache_full) =
             run_blocking(&self.threads.cache, look).await.unwrap_or_default();
-        Ok(Status {
+        let mut status = Status {
+            problems: Vec::new(),
             pid: std::process::id(),
             release: env!("CARGO_PKG_VERSION").into(),
             generation: running.generation(),
@@ -53,10 +54,17 @@ impl Handlers {
             requests_in_flight: hub.requests_in_flight,
             queued: hub.queued,
             cluster: self.cluster.as_ref().map(|cluster| cluster.status()),
-        })
+        };
+        status.problems = self.problems(&status).await;
+        Ok(status)
     }
 
-    pub(super) async fn health(&self) -> Result<()> {
+    pub(super) async fn health(&self) -> Result<Health> {
+        let problems = self.status().await?.problems;
+        Ok(Health { ok: problems.is_empty(), problems })
+    }
+
+    pub(super) async fn fitness(&self) -> Result<()> {
         let workers = self.hub.status().await?.workers;
         let is_serving = workers.iter().any(|worker| worker.state == WorkerState::Serving);
         let unfitness = self.cluster.as_ref().and_then(|cluster| cluster.unfitness());

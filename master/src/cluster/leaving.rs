@@ -16,7 +16,8 @@ use crate::members;
 
 /// A load balancer needs this long to see that the health check fails.
 const BALANCER_TIME: Duration = Duration::from_millis(1500);
-/// Minions go in lots of this size. A large fleet has larger lots, so that it needs no more of them.
+/// Minions go in lots of this size. A large fleet has larger lots, so that it needs no more of
+/// them.
 const SMALLEST_LOT: usize = 20;
 const MOST_LOTS: usize = 100;
 const LOT_INTERVAL: Duration = Duration::from_millis(100);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use saltern_cluster::{Record, Revision, Transaction};
-use saltern_common::MinionId;
+use saltern_common::{Jid, MinionId};
 
 use super::Cluster;
 use crate::format::cluster::records::{QUEUE, QueuedJob};
@@ -18,6 +18,7 @@ use crate::shared::CommandError;
 use crate::sys::clock;
 
 const CLAIMS_AT_ONCE: usize = 32;
+const CANCEL_TRIES: usize = 10;
 /// A job stays in etcd this long after its time, or its last claim. A claim may yet be given back.
 const KEPT_TIME: Duration = Duration::from_secs(180);
 
@@ -168,6 +169,30 @@ impl Cluster {
             }
             self.queue.borrow_mut().unused_claims.remove(&claim);
         }
+    }
+
+    /// Removes a job from the queue, and returns those of `minions` that no master has claimed.
+    pub(crate) async fn cancel_queued(
+        &self,
+        jid: &Jid,
+        mut minions: Vec<MinionId>,
+    ) -> Result<Vec<MinionId>> {
+        let agreement = &self.peers.agreement;
+        let prefix = format!("{QUEUE}{jid}/");
+        for _ in 0..CANCEL_TRIES {
+            agreement.require_etcd()?;
+            let (found, revision) =
+                agreement.records.list(&prefix).await.map_err(CommandError::no_etcd)?;
+            let mut deletion = Transaction::default();
+            deletion.if_unchanged_since(&prefix, revision).delete_under(&prefix);
+            if let Some(revision) = agreement.commit(&deletion).await? {
+                let claims = BTreeSet::from_iter(found.into_iter().map(|record| record.name));
+                minions.retain(|minion| !claims.contains(&claim_name(jid.as_str(), minion)));
+                self.has_followed(revision).await;
+                return Ok(minions);
+            }
+        }
+        Err(CommandError::Busy("minions are fetching this job just now; try again".into()))
     }
 
     pub(super) async fn seed_queue(&self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The event bus. Every event is given to each [`Subscriber`] in turn, on the hub's thread.
 
+mod local_writer;
 mod others;
 mod reactor;
 mod returners;
@@ -13,6 +14,7 @@ use saltern_common::Map;
 use saltern_common::event::{self, Event};
 use saltern_config::Config;
 
+pub(crate) use local_writer::LocalWriter;
 pub(crate) use others::OtherMasters;
 pub(crate) use reactor::{Reaction, Reactor};
 pub(crate) use returners::EventReturners;
@@ -53,6 +55,8 @@ pub(crate) enum Origin {
 
 pub(crate) struct BusEvent<'a> {
     pub(crate) origin: Origin,
+    /// The program that wrote it, if it came through the socket.
+    pub(crate) writer: Option<&'a LocalWriter>,
     /// The tag, unless the event is malformed.
     pub(crate) tag: Option<&'a str>,
     /// The packed event.
@@ -84,9 +88,14 @@ impl Bus {
 
     /// Passes on an event that is already packed.
     pub(crate) fn relay(&self, body: &[u8], origin: Origin) {
+        self.pass_on(body, origin, None);
+    }
+
+    fn pass_on(&self, body: &[u8], origin: Origin, writer: Option<&LocalWriter>) {
         let frame = event::frame(body);
         let event = BusEvent {
             origin,
+            writer,
             tag: Event::tag_of(body),
             body: frame.slice(frame.len() - body.len()..),
             frame,

@@ -5,14 +5,14 @@ use std::path::Path;
 use std::rc::Rc;
 
 use anyhow::Result;
-use saltern_common::event;
+use saltern_common::{audit, event};
 use saltern_config::Config;
 use saltern_protocol::{EVENT_READER_SOCKET, EVENT_WRITER_SOCKET};
 use saltern_store::disk::{self, Draft, PRIVATE_FILE};
 use tokio::net::UnixStream;
 use tokio::task::spawn_local;
 
-use super::{Bus, BusEvent, Origin, Subscriber};
+use super::{Bus, BusEvent, LocalWriter, Origin, Subscriber};
 use crate::metrics::Metrics;
 use crate::net::{self, Connection, ConnectionKind, Fanout};
 use crate::shared::LiveConfig;
@@ -129,17 +129,28 @@ impl Subscriber for EventSockets {
 }
 
 async fn serve_writer(connection: &Connection, bus: &Bus) {
+    let writer = connection.local_peer().map(|(uid, pid)| LocalWriter::look_at(uid, pid));
+    let is_audit_entry = |body: &[u8]| body.starts_with(audit::TAG_PREFIX.as_bytes());
     loop {
         let body = event::take_body(&mut connection.read_state.borrow_mut().unread);
         match body {
-            Ok(Some(body)) => bus.relay(&body, Origin::Socket),
+            Ok(Some(body)) if is_audit_entry(&body) => {
+                log::warn!(
+                    "dropped an event with the tag of the audit log, which only the master may use"
+                );
+            }
+            Ok(Some(body)) => bus.pass_on(&body, Origin::Socket, writer.as_ref()),
             Ok(None) => {
                 if !connection.read(READ_SIZE).await.unwrap_or(false) {
-                    return;
+                    break;
                 }
             }
             Err(error) => return log::warn!("dropped an event writer that sent {error}"),
         }
+    }
+    // `saltern key` stays until the connection closes, so that it can be looked at.
+    if let Some(writer) = writer {
+        writer.person().await;
     }
 }
 

@@ -10,5 +10,6 @@
 //! part of the control protocol.
 
 pub(crate) mod cluster;
+pub(crate) mod index;
 pub(crate) mod v1;
 pub(crate) mod v2;

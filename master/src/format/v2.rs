@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use bytes::Bytes;
 use jiff::Timestamp;
 use saltern_common::MinionId;
+use saltern_protocol::PastRollout;
 use serde::{Deserialize, Serialize};
 
 use super::v1;
@@ -47,6 +48,8 @@ pub(crate) enum RolloutRecord {
         name: String,
         definition: serde_json::Value,
         policy: v1::rollouts::Policy,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        request: Option<v1::rollouts::JobRequest>,
     },
     Member {
         name: String,
@@ -71,4 +74,8 @@ pub(crate) struct RolloutHead {
     pub(crate) roots: BTreeSet<String>,
     /// Whether this is the rollout of a job, and that job is over.
     pub(crate) is_over: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_promoted: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) history: Vec<PastRollout>,
 }

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use saltern_common::audit::AuditEntry;
 use saltern_common::ipc::{Call, Effect, Publication};
 use saltern_common::ipc::{Copies, Notice};
-use saltern_common::{Jid, msgpack};
+use saltern_common::{Jid, MinionId, map, msgpack};
 use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 use tokio::time::timeout;
@@ -17,6 +18,7 @@ use super::Hub;
 use super::launches::RECORD_DEADLINE;
 use crate::events::Origin;
 use crate::format::cluster::messages::{self, Message};
+use crate::index::Note;
 use crate::jobs::{ProbeAnswer, Published};
 use crate::keys::NoticedKey;
 use crate::members::Unsent;
@@ -113,6 +115,14 @@ impl Hub {
                     self.announce_return(&events, record);
                 }
             }
+            Effect::Audit(entry) => parts.audit.record(*entry, &parts.bus, origin),
+            Effect::PillarCompiled { minion, error } => {
+                if error.is_some() {
+                    parts.metrics.pillar_errors.inc();
+                }
+                parts.index.note(Note::Pillar(minion, error));
+            }
+            Effect::TooOld(minion) => parts.index.note(Note::TooOld(minion)),
             Effect::Stored(failure) => self.storage_error = failure,
 
             Effect::Record(job) => reply.records.extend(self.record_job(job)),
@@ -141,13 +151,7 @@ impl Hub {
             Effect::IdentifyProxy { minion, nonce, clock } => {
                 self.take_probe_answer(ProbeAnswer { minion, nonce, is_proxy: true }, clock);
             }
-            Effect::Leave { minion, notice, clock } => {
-                parts.members.leave_announced(&minion, notice.clone(), clock);
-                let Notice { seconds, reason, permanent } = notice;
-                let notice = messages::Notice { seconds, reason, permanent };
-                self.tell_other_masters(Message::Leave { minion, notice, clock });
-            }
-
+            Effect::Leave { minion, notice, clock } => self.take_leave(minion, notice, clock),
             Effect::PillarChanged(minion) => {
                 parts.rollouts.pillar_changed(&minion);
                 self.tell_other_masters(Message::PillarChanged(minion));
@@ -158,6 +162,22 @@ impl Hub {
             }
         }
         Ok(())
+    }
+
+    fn take_leave(&self, minion: MinionId, notice: Notice, clock: i64) {
+        let parts = &self.parts;
+        parts.members.leave_announced(&minion, notice.clone(), clock);
+        let Notice { seconds, reason, permanent } = notice;
+        let details = map! {
+            "id" => &minion,
+            "seconds" => seconds,
+            "reason" => reason.as_ref(),
+            "permanent" => permanent,
+        };
+        let entry = AuditEntry::new(&format!("minion ({minion})"), "member.leave", details);
+        parts.audit.record(entry, &parts.bus, Origin::Request);
+        let notice = messages::Notice { seconds, reason, permanent };
+        self.tell_other_masters(Message::Leave { minion, notice, clock });
     }
 
     fn tell_other_masters(&self, message: Message) {

@@ -96,6 +96,7 @@ impl Hub {
             log::error!("the latest pauses and aborts of rollouts are lost: {error:#}");
         }
 
+        self.parts.audit.writer.flush().await;
         self.processes.kill_all();
         let _ = timeout(FLUSH_DEADLINE, self.reap_workers()).await;
     }

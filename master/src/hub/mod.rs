@@ -52,8 +52,10 @@ use triage::Triage;
 use upgrade::PendingUpgrade;
 use workers::Offer;
 
+use crate::audit::Audit;
 use crate::events::SeenReturns;
 use crate::events::{Bus, EventSockets, Reactor};
+use crate::index::{Index, Note};
 use crate::jobs::{Jobs, PillarRefresher, own};
 use crate::keys::{KeyRotator, KeyUpdate, NoticedKey};
 use crate::members::Members;
@@ -84,6 +86,8 @@ pub(crate) struct Parts {
     pub(crate) python: Python,
     pub(crate) peers: Option<Rc<Peers>>,
     pub(crate) bus: Bus,
+    pub(crate) audit: Rc<Audit>,
+    pub(crate) index: Index,
     pub(crate) seen_returns: Rc<RefCell<SeenReturns>>,
     pub(crate) event_sockets: Rc<EventSockets>,
     pub(crate) reactor: Rc<Reactor>,
@@ -204,6 +208,13 @@ impl Hub {
             Input::Keys(KeyUpdate::Rotated(keys)) => self.rotate(keys, now),
             Input::Keys(KeyUpdate::MinionKeys(changes)) => {
                 for (minion, change) in changes {
+                    let is_deleted = matches!(change, NoticedKey::Deleted);
+                    self.parts
+                        .audit
+                        .notice_key(&minion, if is_deleted { "delete" } else { "accept" });
+                    if is_deleted {
+                        self.parts.index.note(Note::KeyDeleted(minion.clone()));
+                    }
                     if let Err(error) = self.change_key(&minion, change) {
                         log::error!("{error:#}");
                     }

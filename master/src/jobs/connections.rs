@@ -4,6 +4,7 @@
 //! receives, and the authenticated return of that job names the minion.
 
 use std::io;
+use std::net::IpAddr;
 
 use anyhow::Result;
 use jiff::Timestamp;
@@ -59,6 +60,12 @@ impl Jobs {
         let opened = delivery.identify(&answer.minion, &answer.nonce, answer.is_proxy)?;
         self.locations.borrow_mut().arrived(&answer.minion);
         Some(opened)
+    }
+
+    /// Returns the address of the minion's newest connection to this master.
+    pub(crate) fn address_of(&self, minion: &MinionId) -> Option<IpAddr> {
+        let connection = *self.delivery.borrow().connections_of(minion).last()?;
+        self.publisher.publish_port.address_of(connection)
     }
 
     /// The minion's key is gone. The next holder of its id inherits no connection and no job.

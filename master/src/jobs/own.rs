@@ -30,6 +30,7 @@ fn publish_request(
         "fun" => function,
         "arg" => Value::List(Vec::new()),
         "user" => user,
+        "saltern_person" => "saltern",
         "key" => key.expose(),
     };
     let payload = msgpack::encode_map(&map! { "enc" => "clear", "version" => 3, "load" => load });

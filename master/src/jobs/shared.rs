@@ -4,8 +4,8 @@
 //! several, and for which minions it is held. So no two masters can disagree about one job.
 //!
 //! A master that leaves tells the others which minions it is letting go, and waits for their
-//! replies. A reply comes after every job that was not held for those minions, so each job is either
-//! sent before the connection closes, or held by every master until the minion turns up.
+//! replies. A reply comes after every job that was not held for those minions, so each job is
+//! either sent before the connection closes, or held by every master until the minion turns up.
 
 use std::collections::HashSet;
 use std::time::Duration;

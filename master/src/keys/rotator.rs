@@ -233,8 +233,8 @@ impl KeyRotator {
         Ok(())
     }
 
-    /// A cluster's serials go with the clock, as do those of a start. A reserve on top of that would
-    /// put each master that restarts ahead of the others.
+    /// A cluster's serials go with the clock, as do those of a start. A reserve on top of that
+    /// would put each master that restarts ahead of the others.
     fn is_reserve_low(&self) -> bool {
         if self.is_shared {
             let at_a_start = self.ring.serials_reserved + self.record.age().as_micros() as u64;

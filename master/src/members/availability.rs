@@ -2,7 +2,7 @@
 //!
 //! Each nodegroup keeps track of its members that serve, so an answer never takes a count of them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use saltern_common::MinionId;
 
@@ -15,8 +15,9 @@ const MAX_NAMED: usize = 5;
 #[derive(Default)]
 pub(crate) struct Availability {
     groups: Vec<Group>,
-    /// The members that a rollout has down. They do not serve, even while they are connected.
-    taken_down: BTreeSet<MinionId>,
+    /// The members that a rollout has down, each with its name. They do not serve, even while they
+    /// are connected.
+    taken_down: BTreeMap<MinionId, String>,
     /// The members that have joined or left a nodegroup. Nobody counts on one that has joined until
     /// it has been looked at.
     moved: Vec<MinionId>,
@@ -57,7 +58,7 @@ impl Availability {
     }
 
     pub(crate) fn set_up(&mut self, id: &MinionId, is_up: bool) {
-        let serves = is_up && !self.taken_down.contains(id);
+        let serves = is_up && !self.taken_down.contains_key(id);
         for group in &mut self.groups {
             if !serves {
                 group.serving.remove(id);
@@ -67,8 +68,8 @@ impl Availability {
         }
     }
 
-    pub(crate) fn take_down(&mut self, id: &MinionId) {
-        self.taken_down.insert(id.clone());
+    pub(crate) fn take_down(&mut self, id: &MinionId, rollout: &str) {
+        self.taken_down.insert(id.clone(), rollout.into());
         self.set_up(id, false);
     }
 
@@ -79,7 +80,7 @@ impl Availability {
     }
 
     pub(super) fn taken_down(&self) -> BTreeSet<MinionId> {
-        self.taken_down.clone()
+        self.taken_down.keys().cloned().collect()
     }
 
     pub(crate) fn is_in_a_group(&self, id: &MinionId) -> bool {
@@ -98,28 +99,35 @@ impl Availability {
         self.groups.iter().find(objects)
     }
 
+    /// Says why the member must stay, if it must.
+    pub(crate) fn objection(&self, id: &MinionId) -> Option<String> {
+        let group = self.objector(id)?;
+        let Group { name, min_alive, .. } = group;
+        let staying = group.staying(id);
+        let mut serving = group.serving.iter().peekable();
+        let down = group.members.ids.iter().filter(|other| serving.next_if_eq(other).is_none());
+        let mut away = Vec::new();
+        let mut notes = Vec::new();
+        for other in down.filter(|other| *other != id).take(MAX_NAMED) {
+            match self.taken_down.get(other) {
+                Some(rollout) => notes.push(format!("the rollout {rollout} holds {other}")),
+                None => away.push(other.as_str()),
+            }
+        }
+        if !away.is_empty() {
+            notes.insert(0, format!("down or away: {}", away.join(", ")));
+        }
+
+        let reason = format!("{name} must keep {min_alive} alive, and would have {staying}");
+        Some(if notes.is_empty() { reason } else { format!("{reason} ({})", notes.join("; ")) })
+    }
+
     fn group(&self, name: &str) -> Option<&Group> {
         self.groups.iter().find(|group| group.name == name)
     }
 }
 
 impl Group {
-    /// Says why the member must stay.
-    pub(crate) fn objection(&self, id: &MinionId) -> String {
-        let Self { name, min_alive, .. } = self;
-        let staying = self.staying(id);
-        let mut reason = format!("{name} must keep {min_alive} alive, and would have {staying}");
-
-        let mut serving = self.serving.iter().peekable();
-        let down = self.members.ids.iter().filter(|other| serving.next_if_eq(other).is_none());
-        let named = down.filter(|other| *other != id).take(MAX_NAMED);
-        let named: Vec<_> = named.map(MinionId::as_str).collect();
-        if !named.is_empty() {
-            reason += &format!(" (down or away: {})", named.join(", "));
-        }
-        reason
-    }
-
     fn staying(&self, leaving: &MinionId) -> usize {
         if self.serving.contains(leaving) { self.serving.len() - 1 } else { self.serving.len() }
     }

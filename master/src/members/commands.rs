@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use saltern_common::ipc::Notice;
 use saltern_common::{MinionId, Value};
-use saltern_protocol::{LeaveVerdict, MemberList, MemberStatus, Presence, Selection};
+use saltern_protocol::{LeaveVerdict, MemberStatus, Presence, Selection};
 
 use super::Members;
 use crate::shared::CommandError;
@@ -43,22 +43,14 @@ impl Members {
         Ok(())
     }
 
-    /// An empty list of `statuses` stands for all of them.
-    pub(crate) async fn list(
-        &self,
-        selection: &Selection,
-        statuses: &[Presence],
-    ) -> Result<MemberList> {
+    pub(crate) async fn list(&self, selection: &Selection) -> Result<Vec<MemberStatus>> {
         let ids = self.workers.select(&selection.kind, (&selection.target).into()).await?;
         let mut members = Vec::new();
         for slice in ids.chunks(SLICE) {
-            let all = slice.iter().map(|id| self.describe(id));
-            members.extend(
-                all.filter(|member| statuses.is_empty() || statuses.contains(&member.status)),
-            );
+            members.extend(slice.iter().map(|id| self.describe(id)));
             tokio::task::yield_now().await;
         }
-        Ok(MemberList { members })
+        Ok(members)
     }
 
     /// Nothing else runs between the verdict and the start of the leave, so two leaves cannot break
@@ -73,7 +65,7 @@ impl Members {
             Presence::Failed => self.jobs.locations.borrow().is_out_of_sight(&id),
             status => status == Presence::Alive,
         };
-        let objection = self.availability.borrow().objector(&id).map(|group| group.objection(&id));
+        let objection = self.availability.borrow().objection(&id);
         let objection = objection.filter(|_| is_alive);
         let allowed = objection.is_none() || matches!(request, LeaveRequest::Forced(_));
         if allowed && let LeaveRequest::IfAllowed(notice) | LeaveRequest::Forced(notice) = request {

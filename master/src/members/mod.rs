@@ -4,6 +4,7 @@
 //! bus, on the hub's thread.
 
 pub(crate) mod availability;
+mod census;
 mod commands;
 mod copies;
 mod records;
@@ -155,6 +156,13 @@ impl Members {
     /// answer has identified one of this master's connections.
     pub(crate) fn probe_answered(&self, answer: &ProbeAnswer, minion_clock: i64) -> bool {
         let Some(opened) = self.jobs.identify(answer) else { return false };
+        let data = map! {
+            "id" => &answer.minion,
+            "time" => Timestamp::now().to_string(),
+            "address" => self.jobs.address_of(&answer.minion).map(|address| address.to_string()),
+            "master" => self.peers.as_ref().map(|peers| &peers.name),
+        };
+        self.bus.fire(&format!("saltern/minion/{}/connected", answer.minion), data);
         self.connected_to(
             None,
             Connected { minion: answer.minion.clone(), opened, clock: minion_clock },

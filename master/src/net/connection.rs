@@ -12,6 +12,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use bytes::{Buf, Bytes, BytesMut};
+use nix::sys::socket::getsockopt;
+use nix::sys::socket::sockopt::PeerCredentials;
 use saltern_common::Series;
 use saltern_common::zmtp::{self, Decoder, SocketType};
 use socket2::Socket;
@@ -117,6 +119,12 @@ impl Connection {
 
     pub(super) fn socket(&self) -> Option<&Socket> {
         self.transport.socket()
+    }
+
+    /// Returns the user and the process at the other end of a Unix socket.
+    pub(crate) fn local_peer(&self) -> Option<(u32, i32)> {
+        let peer = getsockopt(self.socket()?, PeerCredentials).ok()?;
+        Some((peer.uid(), peer.pid()))
     }
 
     pub(crate) fn kind(&self) -> ConnectionKind {

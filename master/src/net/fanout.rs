@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
-use std::net::Shutdown;
+use std::net::{IpAddr, Shutdown};
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -63,6 +63,11 @@ impl Fanout {
         for socket in ids.iter().filter_map(|id| connections.get(id)?.socket()) {
             let _ = socket.shutdown(Shutdown::Both);
         }
+    }
+
+    pub(crate) fn address_of(&self, id: u64) -> Option<IpAddr> {
+        let address = self.connections.borrow().get(&id)?.socket()?.peer_addr().ok()?;
+        Some(address.as_socket()?.ip().to_canonical())
     }
 
     pub(crate) fn all(&self) -> Vec<Rc<Connection>> {

@@ -3,18 +3,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use jiff::Timestamp;
 use saltern_common::{Map, Value};
 use saltern_config::services::{JOB_PREFIX, Policy, check_health};
 use saltern_config::settings::Setting;
+use saltern_config::strategy::Strategy;
 use saltern_protocol::RolloutState;
-use saltern_protocol::{RolloutJob, RolloutList, RolloutStatus};
+use saltern_protocol::{RolloutHistory, RolloutJob, RolloutList, RolloutStatus};
 use serde_json::json;
 use tokio::time::timeout;
 
 use super::Rollouts;
-use super::machine::Rollout;
+use super::machine::{Conditions, Rollout};
 use super::state::Job;
 use super::status::{Summary, no_such_rollout};
+use crate::format::v1::rollouts::JobRequest;
 
 use crate::shared::CommandError;
 use crate::sys::turns;
@@ -62,13 +65,51 @@ impl Rollouts {
     }
 
     /// Resumes, and goes on without any root that has gone.
-    pub(crate) async fn resume(&self, name: &str) -> Result<RolloutStatus> {
+    pub(crate) async fn resume(&self, name: &str, user: &str) -> Result<RolloutStatus> {
         let resume = |rollout: &mut Rollout| {
             rollout.roots.clear();
+            rollout.asked_by = Some(user.into());
             rollout.resume();
         };
         self.change_and_save(name, resume).await?;
         self.status(name).await
+    }
+
+    /// Scans first, so that a change which the canaries have not had is never promoted.
+    pub(crate) async fn promote(&self, name: &str) -> Result<RolloutStatus> {
+        let summary = self.scan_and_summarize(name).await?;
+        let promote = |rollout: &mut Rollout, conditions: &Conditions<'_>| {
+            let may_promote = summary.state == RolloutState::Paused
+                && rollout.awaits_promotion(conditions)
+                && !rollout.has_blocker();
+            if may_promote {
+                rollout.promote();
+            }
+            may_promote
+        };
+        if self.with_rollout(name, promote) != Some(true) {
+            let state = summary.state.name();
+            return Err(CommandError::Refused(format!(
+                "{name} is {state}, and does not wait for a promotion; that takes \
+                 `auto_promote: false`, and canaries that are healthy"
+            )));
+        }
+        self.change_and_save(name, |_| {}).await
+    }
+
+    pub(crate) fn history(&self, name: &str) -> Result<RolloutHistory> {
+        self.add_if_service(name);
+        self.fire_events();
+        let state = self.state.borrow();
+        let rollout = state.rollouts.get(name).ok_or_else(|| no_such_rollout(name))?;
+        let mut rollouts = rollout.history.0.clone();
+        if let Some(job) = state.jobs.get(name) {
+            for past in &mut rollouts {
+                past.cause = job.call();
+                past.user = job.request.as_ref().map(|request| request.user.clone());
+            }
+        }
+        Ok(RolloutHistory { service: name.into(), rollouts })
     }
 
     /// Scans first, so that an edit from before the abort does not count as a newer change.
@@ -89,9 +130,9 @@ impl Rollouts {
     }
 
     /// Starts the rollout of a job.
-    pub(crate) async fn run_job(&self, request: RolloutJob) -> Result<RolloutStatus> {
-        let job =
-            parse_job(&request).map_err(|error| CommandError::Invalid(format!("{error:#}")))?;
+    pub(crate) async fn run_job(&self, request: RolloutJob, user: &str) -> Result<RolloutStatus> {
+        let job = parse_job(&request, user)
+            .map_err(|error| CommandError::Invalid(format!("{error:#}")))?;
         let function = &request.function;
         let is_barred = self.live.running().config().publisher_acl_blacklist.has_function(function);
         if is_barred {
@@ -162,6 +203,8 @@ impl Rollouts {
             }
             change(state.rollouts.get_mut(name).ok_or_else(|| no_such_rollout(name))?);
         }
+        // The step goes into the history, which is saved with it.
+        self.fire_events();
         self.wake.notify_one();
 
         if let Err(error) = self.save().await {
@@ -208,9 +251,10 @@ fn is_job(name: &str) -> bool {
     name.starts_with(JOB_PREFIX)
 }
 
-fn parse_job(request: &RolloutJob) -> anyhow::Result<Job> {
-    let policy = Policy::parse(&Value::from_json(&request.update))
-        .map_err(|invalid| invalid.inside("update"))?;
+fn parse_job(request: &RolloutJob, user: &str) -> anyhow::Result<Job> {
+    let update = Value::from_json(&request.update);
+    let policy = Policy::parse(&update).map_err(|invalid| invalid.inside("update"))?;
+    let strategy = Strategy::parse(&update).map_err(|invalid| invalid.inside("update"))?;
 
     let health = Value::from_json(&request.health);
     check_health(&health)?;
@@ -223,6 +267,12 @@ fn parse_job(request: &RolloutJob) -> anyhow::Result<Job> {
     Ok(Job {
         definition,
         policy,
+        strategy: Some(strategy),
+        request: Some(JobRequest {
+            user: user.into(),
+            time: Timestamp::now(),
+            update: request.update.clone(),
+        }),
         returns: BTreeMap::new(),
         unsaved_returns: BTreeSet::new(),
         is_over: false,

@@ -4,13 +4,14 @@
 //! | To follow | Read |
 //! |---|---|
 //! | an edited file or a changed target | [`scan`], [`sources`] |
-//! | a check or a turn, and its report | [`machine`], [`messages`], [`returns`] |
+//! | a check or a turn, and its report | [`machine`], [`groups`], [`messages`], [`returns`] |
 //! | an operator's command | [`commands`], [`dry_run`], [`status`] |
 //! | the leader of a cluster, and the other masters | [`shared`] |
 //! | what outlives the master | [`state`], [`records`], [`stored`] |
 
 mod commands;
 mod dry_run;
+mod groups;
 mod machine;
 mod messages;
 mod records;
@@ -32,6 +33,7 @@ use dry_run::DryRun;
 use machine::{Advance, Conditions, InstructionKind, Rollout, RolloutEvent};
 use messages::ExtensionSync;
 use saltern_common::{MinionId, map};
+use saltern_config::strategy::Strategy;
 use saltern_protocol::Presence;
 use scan::{SCAN_INTERVAL, Scan};
 use sources::Sources;
@@ -168,6 +170,11 @@ impl Rollouts {
             if self.is_scan_due() && stop.run_until_cancelled(self.scan()).await.is_none() {
                 break;
             }
+            if let Some(Err(error)) = stop.run_until_cancelled(self.find_groups()).await
+                && self.metrics.may_log("groups")
+            {
+                log::error!("cannot look up the groups of `spread_by`, so turns wait: {error}");
+            }
             if let Some(error) = outage.begins(self.advance().await)
                 && !matches!(error.downcast_ref(), Some(CommandError::NotLeader))
             {
@@ -218,8 +225,8 @@ impl Rollouts {
         }
         for id in &changed {
             let mut availability = self.members.availability.borrow_mut();
-            match state.down_for(id, None) {
-                Some(_) => availability.take_down(id),
+            match state.holder_of(id) {
+                Some(rollout) => availability.take_down(id, rollout),
                 None => availability.give_back(id, self.members.is_up(id)),
             }
         }
@@ -334,21 +341,25 @@ impl Rollouts {
         let job = state.jobs.get(name);
         let policy = service.map(|service| service.policy).or(job.map(|job| job.policy));
 
+        let strategy =
+            service.map(|service| &service.strategy).or(job.and_then(|job| job.strategy.as_ref()));
         let is_settled = |sources: &Sources| sources.is_settled(running.generation());
         let are_sources_settled =
             job.is_some() || self.sources.borrow().get(name).is_some_and(is_settled);
         let is_unsettled =
-            policy.is_none() || !are_sources_settled || self.scan_error(name).is_some();
+            strategy.is_none() || !are_sources_settled || self.scan_error(name).is_some();
 
         action(&Conditions {
+            name,
             now: clock::now(),
             policy: policy.unwrap_or_default(),
+            strategy: strategy.unwrap_or(&Strategy::default()),
             drift_check: service.map(|_| settings.drift_check),
             is_unsettled,
             availability: &self.members.availability,
             is_up: &|id| self.members.is_up(id),
             is_expected: &|id| self.members.status(id) == Presence::Alive,
-            down_elsewhere: &|id| state.down_for(id, Some(name)),
+            down_elsewhere: &|id| state.down_for(id, name),
             random: &random,
         })
     }
@@ -356,7 +367,9 @@ impl Rollouts {
     /// Logs, fires and counts each step that the rollouts have taken since the last call.
     fn fire_events(&self) {
         for (service, rollout) in &mut self.state.borrow_mut().rollouts {
-            for RolloutEvent { step, member, reason } in std::mem::take(&mut rollout.events) {
+            for event in std::mem::take(&mut rollout.events) {
+                rollout.add_to_history(&event, clock::now());
+                let RolloutEvent { step, member, reason } = event;
                 let level = if step.is_error() { log::Level::Error } else { log::Level::Info };
                 let id = member.as_ref().map_or("", MinionId::as_str);
                 log::log!(level, "rollout of {service}: {id} {} {reason}", step.name());

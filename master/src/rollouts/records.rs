@@ -46,9 +46,9 @@ impl State {
             match record {
                 RolloutRecord::JobsStarted(count) => stored.jobs_started = count,
                 RolloutRecord::Rollout { name, head } => _ = heads.insert(name, head),
-                RolloutRecord::Job { name, definition, policy } => {
-                    let job =
-                        v1::Job { definition, policy, returns: BTreeMap::new(), is_over: false };
+                RolloutRecord::Job { name, definition, policy, request } => {
+                    let returns = BTreeMap::new();
+                    let job = v1::Job { definition, policy, returns, is_over: false, request };
                     stored.jobs.insert(name, job);
                 }
                 RolloutRecord::Member { name, id, member } => {
@@ -60,11 +60,19 @@ impl State {
             }
         }
         for (name, head) in heads.clone() {
-            let RolloutHead { number, hold, is_under_way, successes, roots, .. } = head;
             let members = members.remove(&name).unwrap_or_default();
             stored.rollouts.insert(
                 name,
-                v1::Rollout { number, hold, members, is_under_way, successes, roots },
+                v1::Rollout {
+                    number: head.number,
+                    hold: head.hold,
+                    members,
+                    is_under_way: head.is_under_way,
+                    successes: head.successes,
+                    roots: head.roots,
+                    is_promoted: head.is_promoted,
+                    history: head.history,
+                },
             );
         }
 
@@ -139,12 +147,18 @@ fn add_head(
         successes: rollout.successes,
         roots: rollout.roots.clone(),
         is_over: job.is_some_and(|job| job.is_over),
+        is_promoted: rollout.is_promoted,
+        history: rollout.history.0.clone(),
     };
     let before = saved.heads.insert(name.into(), head.clone());
     if let (None, Some(job)) = (&before, job) {
         let definition = job.definition.clone();
-        let record =
-            RolloutRecord::Job { name: name.into(), definition, policy: store_policy(&job.policy) };
+        let record = RolloutRecord::Job {
+            name: name.into(),
+            definition,
+            policy: store_policy(&job.policy),
+            request: job.request.clone(),
+        };
         changes.push(Change::Put(Key::new(name, "job"), record));
     }
     if before.as_ref() != Some(&head) {

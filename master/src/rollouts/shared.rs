@@ -122,8 +122,8 @@ impl Rollouts {
     }
 }
 
-/// Many changes take several transactions, and the leader may die between them. So a hold is written
-/// first, and any other head last: a rollout never goes on from half of a change.
+/// Many changes take several transactions, and the leader may die between them. So a hold is
+/// written first, and any other head last: a rollout never goes on from half of a change.
 async fn commit(peers: &Peers, term: Revision, changes: Vec<Change<RolloutRecord>>) -> Result<()> {
     let mut latest = BTreeMap::new();
     for change in changes {

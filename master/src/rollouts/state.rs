@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use saltern_common::MinionId;
+use saltern_common::{MinionId, Value};
+use saltern_config::secrets;
 use saltern_config::services::Policy;
+use saltern_config::strategy::Strategy;
 
-use super::machine::{DownFor, Rollout};
+use super::machine::{DownFor, Progress, Rollout};
+use crate::format::v1::rollouts::JobRequest;
 use crate::format::v2::RolloutHead;
 
 #[derive(Default)]
@@ -36,11 +39,23 @@ pub(super) struct Job {
     /// The function, its arguments and the health check, as the minion extension takes them.
     pub(super) definition: serde_json::Value,
     pub(super) policy: Policy,
+    /// A machine that lacks the time zone of the job's window cannot read this, and the job waits.
+    pub(super) strategy: Option<Strategy>,
+    /// A job that an earlier release started has none.
+    pub(super) request: Option<JobRequest>,
     /// What the function returned on each member, as msgpack.
     pub(super) returns: BTreeMap<MinionId, Bytes>,
     pub(super) unsaved_returns: BTreeSet<MinionId>,
     /// Once a job is over, the members that were away are not given it when they return.
     pub(super) is_over: bool,
+}
+
+impl Job {
+    /// Returns the function and its arguments, with secrets masked.
+    pub(super) fn call(&self) -> String {
+        let job = Value::from_json(&self.definition["job"]);
+        secrets::describe_call(job.field("fun"), job.field("arg"))
+    }
 }
 
 impl State {
@@ -70,12 +85,20 @@ impl State {
         self.rollouts.keys().filter(|name| !self.is_finished_job(name)).cloned().collect()
     }
 
+    /// Returns the name of a rollout that has the member down.
+    pub(super) fn holder_of(&self, id: &MinionId) -> Option<&str> {
+        let holds =
+            |rollout: &Rollout| rollout.members.get(id).and_then(Progress::down_for).is_some();
+        let mut holders = self.rollouts.iter().filter(|(_, rollout)| holds(rollout));
+        holders.find(|(name, _)| !self.is_finished_job(name)).map(|(name, _)| name.as_str())
+    }
+
     /// Says why the rollouts have a member down, leaving out the rollout named `except`. A job that
     /// is over does not count, because it has no way to bring a member back.
-    pub(super) fn down_for(&self, id: &MinionId, except: Option<&str>) -> Option<DownFor> {
+    pub(super) fn down_for(&self, id: &MinionId, except: &str) -> Option<DownFor> {
         self.rollouts
             .iter()
-            .filter(|(name, _)| Some(name.as_str()) != except && !self.is_finished_job(name))
+            .filter(|(name, _)| *name != except && !self.is_finished_job(name))
             .filter_map(|(_, rollout)| rollout.members.get(id)?.down_for())
             .max()
     }

@@ -3,15 +3,17 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use jiff::Timestamp;
 use saltern_common::MinionId;
 use saltern_protocol::{MemberState, RolloutState};
 use saltern_protocol::{Presence, RolloutMember, RolloutStatus};
 
 use super::Rollouts;
-use super::machine::{Conditions, Count, Hold, Phase, Progress, Rank, Rollout};
+use super::machine::{Conditions, Count, Group, Hold, Phase, Progress, Rank, Rollout};
 use super::returns::to_json;
 use super::sources::Sources;
 use super::state::Job;
+use crate::format::cluster::messages::Standing;
 use crate::shared::CommandError;
 use crate::sys::turns::{self, SLICE};
 
@@ -23,6 +25,10 @@ pub(super) struct Summary {
     pub(super) reason: String,
     /// The members, in the order of their ids.
     pub(super) members: Vec<MemberSummary>,
+    job: Option<String>,
+    user: Option<String>,
+    started: Option<Timestamp>,
+    awaits_promotion: bool,
 }
 
 pub(super) struct MemberSummary {
@@ -30,6 +36,7 @@ pub(super) struct MemberSummary {
     pub(super) state: MemberState,
     pub(super) reason: String,
     rank: Rank,
+    group: Group,
     job_return: Option<Bytes>,
     pub(super) diffs: BTreeMap<String, String>,
 }
@@ -43,13 +50,14 @@ impl Summary {
 
 impl From<Summary> for RolloutStatus {
     fn from(mut summary: Summary) -> Self {
-        summary.members.sort_by_key(|member| member.rank);
+        summary.members.sort_by_cached_key(|member| (member.rank, member.group.clone()));
         let members = summary.members.into_iter().map(|member| RolloutMember {
             id: member.id,
             state: member.state.name().into(),
             reason: member.reason,
             result: member.job_return.as_deref().map(to_json),
             diffs: member.diffs,
+            group: if let Group::Named(name) = member.group { Some(name) } else { None },
         });
         Self {
             service: summary.name,
@@ -57,6 +65,10 @@ impl From<Summary> for RolloutStatus {
             state: summary.state.name().into(),
             reason: summary.reason,
             members: members.collect(),
+            job: summary.job,
+            user: summary.user,
+            started: summary.started,
+            awaits_promotion: summary.awaits_promotion,
         }
     }
 }
@@ -66,6 +78,27 @@ pub(super) fn no_such_rollout(name: &str) -> CommandError {
 }
 
 impl Rollouts {
+    /// This asks no worker, and looks at no member.
+    pub(crate) async fn standings(&self) -> Vec<Standing> {
+        self.caught_up().await;
+        let all = self.state.borrow();
+        let standing = |(name, rollout): (&String, &Rollout)| {
+            let Summary { state, reason, awaits_promotion, .. } =
+                self.summary_without_members(name).ok()?;
+            let is_meant = rollout.hold.is_some() || awaits_promotion;
+            let has_stopped = state == RolloutState::Paused && (rollout.has_blocker() || !is_meant);
+            let failures = rollout.tolerated_failures();
+            let fault = if has_stopped {
+                Some(format!("has stopped: {reason}"))
+            } else {
+                (failures > 0 && !all.is_finished_job(name))
+                    .then(|| format!("has failed on {failures} of its members"))
+            };
+            Some(Standing { name: name.clone(), state: state.name().into(), fault })
+        };
+        all.rollouts.iter().filter_map(standing).collect()
+    }
+
     /// The state is that of one moment. The members are listed afterwards, a slice at a time, so
     /// those of a rollout that is `done` have all their results.
     pub(super) async fn summarize(&self, name: &str) -> Result<Summary, CommandError> {
@@ -77,14 +110,30 @@ impl Rollouts {
         Ok(summary)
     }
 
-    fn summary_without_members(&self, name: &str) -> Result<Summary, CommandError> {
+    pub(super) fn summary_without_members(&self, name: &str) -> Result<Summary, CommandError> {
         let state = self.state.borrow();
         let rollout = state.rollouts.get(name).ok_or_else(|| no_such_rollout(name))?;
         let job = state.jobs.get(name);
         let (state, reason) = self
             .with_conditions(name, |conditions| self.rollout_state(name, rollout, job, conditions));
-        let members = Vec::with_capacity(rollout.members.len());
-        Ok(Summary { name: name.into(), number: rollout.number, state, reason, members })
+        let (user, started) =
+            match (job.and_then(|job| job.request.as_ref()), rollout.history.0.last()) {
+                (Some(request), _) => (Some(request.user.clone()), Some(request.time)),
+                (None, Some(latest)) => (latest.user.clone(), Some(latest.started)),
+                (None, None) => (None, None),
+            };
+        Ok(Summary {
+            name: name.into(),
+            number: rollout.number,
+            state,
+            reason,
+            members: Vec::new(),
+            job: job.map(Job::call),
+            user,
+            started,
+            awaits_promotion: self
+                .with_conditions(name, |conditions| rollout.awaits_promotion(conditions)),
+        })
     }
 
     /// Adds the next slice of members, and returns how many there were.
@@ -109,6 +158,7 @@ impl Rollouts {
                     state,
                     reason: self.reason_for(state, id, member, is_finished),
                     rank: member.rank(),
+                    group: member.group.clone(),
                     job_return: returns.and_then(|returns| returns.get(id).cloned()),
                     diffs: BTreeMap::new(),
                 });
@@ -143,6 +193,11 @@ impl Rollouts {
         if job.is_some_and(|job| job.is_over) {
             return (RolloutState::Done, rollout.shortfall());
         }
+        if job.is_some_and(|job| job.strategy.is_none()) {
+            let reason =
+                "this master cannot read its window; install tzdata and run `saltern upgrade`";
+            return (RolloutState::Paused, reason.into());
+        }
         if let Some(error) = scan_error {
             // A job will go on by itself, so `rollout run` must keep following it.
             let state = if job.is_some() { RolloutState::Running } else { RolloutState::Paused };
@@ -168,7 +223,11 @@ impl Rollouts {
         if !rollout.has_any(Count::ShownOwed) {
             return (RolloutState::Done, rollout.shortfall());
         }
-        (RolloutState::Running, rollout.reason_to_wait(conditions).unwrap_or_default())
+        let reason = rollout.reason_to_wait(conditions).unwrap_or_default();
+        if rollout.awaits_promotion(conditions) {
+            return (RolloutState::Paused, reason);
+        }
+        (RolloutState::Running, reason)
     }
 
     /// Says why a member is in this state.

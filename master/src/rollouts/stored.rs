@@ -7,8 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use saltern_common::{Value, msgpack};
 use saltern_config::availability::Portion;
 use saltern_config::services::Policy;
+use saltern_config::settings::Setting;
+use saltern_config::strategy::Strategy;
 
-use super::machine::{Hold, Phase, Progress, Rollout, Roster, Turn};
+use super::machine::{History, Hold, Phase, Progress, Rollout, Roster, Turn};
 use super::returns::to_json;
 use super::state::{Job, State};
 use crate::format::v1::rollouts as v1;
@@ -48,6 +50,8 @@ impl From<&Rollout> for v1::Rollout {
             is_under_way: rollout.is_under_way,
             successes: rollout.successes,
             roots: rollout.roots.clone(),
+            is_promoted: rollout.is_promoted,
+            history: rollout.history.0.clone(),
         }
     }
 }
@@ -64,6 +68,8 @@ impl Rollout {
         rollout.is_under_way = stored.is_under_way;
         rollout.successes = stored.successes;
         rollout.roots = stored.roots;
+        rollout.is_promoted = stored.is_promoted;
+        rollout.history = History(stored.history);
         rollout
     }
 }
@@ -86,6 +92,7 @@ impl From<&Progress> for v1::Member {
             is_reverted: member.is_reverted,
             stale_turns: member.stale_turns,
             has_lost_key: member.has_lost_key,
+            is_tolerated: member.is_tolerated,
         }
     }
 }
@@ -101,6 +108,7 @@ impl From<v1::Member> for Progress {
             is_reverted: stored.is_reverted,
             stale_turns: stored.stale_turns,
             has_lost_key: stored.has_lost_key,
+            is_tolerated: stored.is_tolerated,
             ..Self::default()
         }
     }
@@ -150,6 +158,7 @@ impl From<&Job> for v1::Job {
             policy: store_policy(&job.policy),
             returns: job.returns.iter().map(|(id, packed)| (id.clone(), to_json(packed))).collect(),
             is_over: job.is_over,
+            request: job.request.clone(),
         }
     }
 }
@@ -163,6 +172,8 @@ impl From<v1::Job> for Job {
             returns: stored.returns.into_iter().map(pack).collect(),
             unsaved_returns: BTreeSet::new(),
             is_over: stored.is_over,
+            strategy: stored.request.as_ref().map_or(Some(Strategy::default()), restore_strategy),
+            request: stored.request,
         }
     }
 }
@@ -179,6 +190,11 @@ pub(super) fn store_policy(policy: &Policy) -> v1::Policy {
         splay: policy.splay,
         auto_revert: policy.auto_revert,
     }
+}
+
+fn restore_strategy(request: &v1::JobRequest) -> Option<Strategy> {
+    let strategy = Strategy::parse(&Value::from_json(&request.update));
+    strategy.inspect_err(|error| log::error!("a job's rollout cannot go on: {error}")).ok()
 }
 
 fn restore_policy(stored: &v1::Policy) -> Policy {

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::cluster;
 use super::resources::Resources;
 use crate::api::{Api, Handlers, Threads};
+use crate::audit::{Audit, AuditEvents};
 use crate::batches::{BatchEvents, Batches};
 use crate::cluster::Cluster;
 use crate::cluster::join::Joined;
@@ -25,6 +26,7 @@ use crate::events::OtherMasters;
 use crate::events::{Bus, EventReturners, EventSockets, Reactor, Subscriber};
 use crate::git::Fetcher;
 use crate::hub::{self, Hub, Parts, Senders};
+use crate::index::Index;
 use crate::jobs::{Jobs, PillarRefresher, Publisher};
 use crate::members::Members;
 use crate::metrics::Metrics;
@@ -86,11 +88,15 @@ impl Master {
         let batch_events = BatchEvents::new(metrics.clone(), gate.clone());
         let reactor = Reactor::new(live.clone(), metrics.clone());
         let returners = EventReturners { live: live.clone(), queues: python.returners.clone() };
-        let subscribers: [Rc<dyn Subscriber>; 4] = [
+        let audit = Audit::start(&live, &metrics, &gate)?;
+        let index = Index::start(&live, &metrics, &senders.events)?;
+        let subscribers: Vec<Rc<dyn Subscriber>> = vec![
             event_sockets.clone(),
             Rc::new(batch_events.clone()),
             Rc::new(returners),
             reactor.clone(),
+            Rc::new(index.clone()),
+            Rc::new(AuditEvents(audit.clone())),
         ];
         let bus = bus(&live, peers.clone(), subscribers);
 
@@ -99,14 +105,7 @@ impl Master {
         let serials = rotator.serials().clone();
         let publisher =
             Publisher::new(live.clone(), metrics.clone(), &keys, serials, publish_port.clone())?;
-        let jobs = Jobs::new(
-            live.clone(),
-            metrics.clone(),
-            gate.clone(),
-            bus.clone(),
-            publisher,
-            peers.clone(),
-        );
+        let jobs = jobs(&live, &metrics, &gate, &bus, publisher, &peers);
         let refresher =
             PillarRefresher::new(live.clone(), senders.workers.clone(), senders.requests.clone());
 
@@ -131,6 +130,8 @@ impl Master {
             python,
             peers,
             bus,
+            audit,
+            index,
             seen_returns: Rc::default(),
             event_sockets,
             reactor,
@@ -180,6 +181,10 @@ impl Master {
         };
         self.tasks.spawn_until_stopped(jobs.clone().run(save_queue));
         self.tasks.spawn_until_stopped(members.clone().run());
+        let speaker = jobs.clone();
+        let audit = self.parts.audit.clone();
+        self.tasks
+            .spawn_until_stopped(audit.run(self.parts.bus.clone(), move || speaker.is_speaker()));
         self.tasks.spawn_until_stopped(refresher.clone().run());
 
         // These go on during a stop, while the last requests are answered.
@@ -285,6 +290,10 @@ impl Master {
             store: self.store,
             git,
             python: parts.python.clone(),
+            bus: parts.bus.clone(),
+            audit: parts.audit.clone(),
+            index: parts.index.clone(),
+            jobs: parts.jobs.clone(),
             members: parts.members.clone(),
             rollouts: parts.rollouts.clone(),
             workers: senders.workers.clone(),
@@ -332,13 +341,27 @@ fn python(
     }
 }
 
-fn bus(live: &LiveConfig, peers: Option<Rc<Peers>>, own: [Rc<dyn Subscriber>; 4]) -> Bus {
-    let mut subscribers = Vec::from(own);
+fn bus(
+    live: &LiveConfig,
+    peers: Option<Rc<Peers>>,
+    mut subscribers: Vec<Rc<dyn Subscriber>>,
+) -> Bus {
     if let Some(peers) = peers {
         // This comes first, so that an event is passed on before those that it sets off.
         subscribers.insert(0, Rc::new(OtherMasters { live: live.clone(), peers }));
     }
     Bus::new(live.clone(), subscribers)
+}
+
+fn jobs(
+    live: &LiveConfig,
+    metrics: &Metrics,
+    gate: &UpgradeGate,
+    bus: &Bus,
+    publisher: Publisher,
+    peers: &Option<Rc<Peers>>,
+) -> Rc<Jobs> {
+    Jobs::new(live.clone(), metrics.clone(), gate.clone(), bus.clone(), publisher, peers.clone())
 }
 
 fn fleet(

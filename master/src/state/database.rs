@@ -111,6 +111,13 @@ impl Database {
         Ok(self.losses())
     }
 
+    /// `path` must be an empty file.
+    pub(super) fn copy_to(&self, path: &Path) -> Result<(), PutError> {
+        let copy =
+            |open: &mut Open| open.connection.execute("VACUUM INTO ?", [path.to_string_lossy()]);
+        self.with(&mut lock(&self.open), copy).map(drop)
+    }
+
     /// An operator who empties `cachedir` must not leave the master writing to a removed file.
     pub(super) fn notice_removal(&self) {
         let mut open = lock(&self.open);

@@ -29,6 +29,9 @@ pub(crate) use writer::{Found, Stored, Writer};
 
 use crate::sys::dirs::private_dir;
 
+const COPY_PREFIX: &str = "state-copy.";
+const COPY_LIFETIME: Duration = Duration::from_secs(60);
+
 /// The records of one master.
 #[derive(Clone)]
 pub(crate) struct Store {
@@ -98,6 +101,21 @@ impl Store {
             revision: self.revision_of(kind),
             value: PhantomData,
         }
+    }
+
+    /// Writes the records as they are at one moment to a file of their own, and returns its path.
+    pub(crate) fn copy_database(&self) -> anyhow::Result<PathBuf> {
+        // A backup that was interrupted may have left its copy behind.
+        for name in disk::list(&self.dir)?.iter().filter(|name| name.starts_with(COPY_PREFIX)) {
+            let path = self.dir.join(name);
+            let written = path.metadata().and_then(|file| file.modified());
+            if written.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > COPY_LIFETIME)) {
+                disk::remove(&path)?;
+            }
+        }
+        let file = tempfile::Builder::new().prefix(COPY_PREFIX).tempfile_in(&self.dir)?;
+        self.database.copy_to(file.path())?;
+        Ok(file.into_temp_path().keep()?)
     }
 
     /// The files that were found damaged, and that nobody has removed yet.

@@ -8,6 +8,7 @@ pub(crate) mod downloads;
 pub(crate) mod dry_run;
 pub(crate) mod highstate;
 pub(crate) mod huge;
+pub(crate) mod jobs;
 pub(crate) mod keys;
 pub(crate) mod memory_fleet;
 pub(crate) mod overload;

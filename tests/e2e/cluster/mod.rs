@@ -5,6 +5,7 @@ mod jobs;
 mod joining;
 mod keys;
 mod leadership;
+mod operators;
 mod outage;
 mod reload;
 mod rolling;

@@ -5,6 +5,7 @@ mod outages;
 pub(crate) mod scripted;
 mod secrecy;
 mod status;
+mod strategies;
 
 use std::fs;
 use std::io::{Read, Write};

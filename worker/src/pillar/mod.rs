@@ -11,7 +11,8 @@ mod session;
 mod trees;
 
 use anyhow::{Context as _, Result, anyhow};
-use saltern_common::ipc::{CallKind, Lane, PIECES_CALL};
+use saltern_common::ipc::{CallKind, Effect, Lane, PIECES_CALL};
+use saltern_common::text::shortened;
 use saltern_common::{Map, MinionId, Value, map, python};
 use saltern_config::Config;
 use saltern_render::{Compiled, Request};
@@ -51,10 +52,23 @@ pub(crate) fn serve(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
     trees::ensure_no_root_is_away(&context.snapshot.pillar_root_guard, &local, &request)?;
     let pillar = compile_here_or_in_python(context, &request, &load)?;
 
+    if overrides.is_empty() && !load.field("ext").is_truthy() {
+        let error = first_error(&pillar);
+        context.effects.push(Effect::PillarCompiled { minion: caller.id.clone(), error });
+    }
     if config.minion_data_cache {
         cache::remember(context, &request, &load, &pillar);
     }
     Ok(pillar.into())
+}
+
+/// The details that follow a colon or a line break are left out, because they may quote a secret.
+fn first_error(pillar: &Map) -> Option<String> {
+    const MAX_CHARS: usize = 200;
+
+    let first = python::str(pillar.field("_errors").as_list()?.first()?);
+    let line = first.lines().next().unwrap_or_default();
+    Some(shortened(line.split(": ").next().unwrap_or(line), MAX_CHARS))
 }
 
 fn compile_here_or_in_python(

@@ -60,9 +60,13 @@ fn start_job(context: &mut Context<'_>, reaction: &Reaction, jid: Jid) -> Result
     job.extend(map! { "tgt_type" => kind, "user" => context.own_user() });
     job.set("kwargs", options.pick(&JOB_OPTIONS));
     match launch(context, &jid, &mut job, &Rights::Everything)? {
-        Ok(_) => Ok(()),
-        Err(refusal) => bail!("{refusal}"),
+        Ok(reply) => context.audit_job(super::USER, &job, &reply),
+        Err(refusal) => {
+            context.audit_refused_job(super::USER, &job, &refusal);
+            bail!("{refusal}");
+        }
     }
+    Ok(())
 }
 
 fn change_keys(context: &mut Context<'_>, reaction: &Reaction, jid: &Jid) -> Result<()> {

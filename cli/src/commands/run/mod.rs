@@ -1,70 +1,130 @@
 //! `saltern run`: publishes a job, and says what became of it on each minion.
 
-mod returns;
+mod collector;
+mod silence;
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use saltern_client::publisher::{Job, Publisher};
-use saltern_client::{block_on, control};
-use saltern_common::{Value, python};
+use collector::{Collector, Connection};
+use saltern_client::block_on;
+use saltern_client::control::{self, Control};
+use saltern_client::publisher::{Job, Published, Publisher};
+use saltern_common::Value;
+use saltern_config::availability::Portion;
 use saltern_config::yaml;
-use saltern_protocol::ClientSettings;
+use saltern_protocol::{ClientSettings, Command, MemberList};
+use serde_json::json;
+use silence::Silence;
+pub(super) use silence::note_unknown;
 
 use crate::arguments::RunArgs;
-use crate::output::{BAD, NOTABLE, Output, paint, plain};
-use returns::Collector;
+use crate::display::Printer;
+use crate::output::{BAD, DIM, Output, paint};
 
 pub(super) fn run(dir: &Path, args: &RunArgs, output: &Output) -> Result<bool> {
     let settings = control::client_settings(dir)?;
-    block_on(publish_and_wait(dir, &settings, args, output))
+    let job = build_job(dir, args)?;
+    let printer = Printer::new(dir, &args.display, &args.function, output)?;
+    block_on(publish_and_wait(dir, &settings, args, job, printer, output))
 }
 
 async fn publish_and_wait(
     dir: &Path,
     settings: &ClientSettings,
     args: &RunArgs,
+    job: Job<'static>,
+    mut printer: Printer<'_>,
     output: &Output,
 ) -> Result<bool> {
-    // The bus is connected first, so that no return can come too early to be seen.
-    let events = super::connect_to_bus(dir, settings).await?;
-    let mut publisher = Publisher::connect(settings).await?;
-    let job = publisher.publish_or_queue(build_job(args)?, args.queue).await?;
-    ensure!(!job.minions.is_empty(), "no accepted minion matches the target, so no job was sent");
+    let mut connection = Connection {
+        // The bus is connected first, so that no return can come too early to be seen.
+        events: super::connect_to_bus(dir, settings).await?,
+        publisher: Publisher::connect(settings).await?,
+        settings,
+        timeout: args.timeout.map_or(settings.timeout, f64::from),
+    };
+    let mut silence = Silence::new(settings);
+    let mut collector = match args.batch {
+        Some(size) => begin_batch(&mut connection, job, size, args, &mut silence).await?,
+        None => {
+            let published = publish(&mut connection, job, args, &mut silence).await?;
+            Collector::of(&published)
+        }
+    };
+    if !collector.jid.is_empty() {
+        output.note(paint(DIM, format!("jid: {}", collector.jid)));
+    }
+    if args.is_async {
+        silence.print(&collector.jid, output);
+        output.line(&collector.jid);
+        output.document(&json!({ "jid": collector.jid, "minions": collector.expected() }));
+        return Ok(silence.is_all_queued());
+    }
 
-    let mut collector = Collector::new(settings, &job, events, publisher, output);
-    let timeout = args.timeout.map_or(settings.timeout, f64::from);
-    if let Err(error) = collector.wait(timeout).await {
-        output.note(format!("{} {error:#}", paint(BAD, "error:")));
+    printer.expect(collector.expected().len());
+    printer.count_live();
+    let mut print = |id: &str, load: &Value| printer.add(id, load);
+    let waited = collector.wait(&mut connection, &mut silence, &mut print).await;
+    collector.finish(settings, &mut silence, &mut print);
+    if let Err(error) = waited {
+        printer.note(format!("{} {error:#}", paint(BAD, "error:")));
     }
-    let returns = collector.finish();
-
-    for id in &returns.silent {
-        output.note(format!(
-            "{}: no answer, though it was sent; if one comes, `salt-run jobs.lookup_jid {}` \
-             shows it",
-            paint(BAD, id),
-            job.jid
-        ));
-    }
-    for (id, absence) in job.unsent.iter() {
-        output.note(describe_unsent(id, absence));
-    }
-    for id in &job.missing {
-        note_unknown(id, output);
-    }
-    output.document(&returns.by_minion.to_json());
-
-    let all_answered = returns.silent.is_empty() && job.missing.is_empty();
-    let all_unsent_are_queued = job.unsent.values().all(is_queued);
-    Ok(returns.all_succeeded && all_answered && all_unsent_are_queued)
+    printer.end_count();
+    silence.print(&collector.jid, output);
+    let is_success = !printer.has_failure() && silence.is_all_queued();
+    output.document(&printer.finish(&collector.jid, silence.len()).to_json());
+    Ok(is_success)
 }
 
-fn build_job(args: &RunArgs) -> Result<Job<'static>> {
-    let kind = args.kind.name();
-    let target = match args.kind.ids(&args.target) {
-        Some(ids) => Value::from_iter(ids),
-        None => Value::from(&args.target),
+async fn publish(
+    connection: &mut Connection<'_>,
+    job: Job<'_>,
+    args: &RunArgs,
+    silence: &mut Silence<'_>,
+) -> Result<Published> {
+    let published = connection.publisher.publish_or_queue(job, args.queue).await?;
+    ensure!(
+        !published.minions.is_empty(),
+        "no accepted minion matches the target, so no job was sent"
+    );
+    silence.add_unsent(&published);
+    Ok(published)
+}
+
+/// Only a minion knows for sure whether it matches the target, so the batch is for those that
+/// answer a ping.
+async fn begin_batch(
+    connection: &mut Connection<'_>,
+    job: Job<'static>,
+    size: Portion,
+    args: &RunArgs,
+    silence: &mut Silence<'_>,
+) -> Result<Collector> {
+    let ping = Job {
+        function: "test.ping".into(),
+        arguments: Vec::new(),
+        target: job.target.clone(),
+        ..job
+    };
+    let mut pings = Collector::of(&publish(connection, ping, args, silence).await?);
+    let mut answered = BTreeSet::new();
+    let mut note = |id: &str, _: &Value| _ = answered.insert(id.to_owned());
+    pings.wait(connection, silence, &mut note).await?;
+    silence.leave_out(pings.expected());
+
+    let size = size.at_least(answered.len()).max(1);
+    let mut collector = Collector::of_batch(job, &args.target, answered, size);
+    collector.send_next(connection, silence).await?;
+    Ok(collector)
+}
+
+fn build_job(dir: &Path, args: &RunArgs) -> Result<Job<'static>> {
+    let (kind, target) = match args.kind.ids(&args.target) {
+        _ if !args.tags.is_empty() => ("list", tagged_members(dir, args)?),
+        Some(ids) => ("list", Value::from_iter(ids)),
+        None => (args.kind.name(), Value::from(&args.target)),
     };
     let functions: Vec<_> = args.function.split(',').collect();
     if let [function] = functions[..] {
@@ -73,6 +133,18 @@ fn build_job(args: &RunArgs) -> Result<Job<'static>> {
     }
     let arguments = parse_argument_lists(&args.arguments, functions.len())?;
     Ok(Job { kind, target, function: Value::from_iter(functions), arguments })
+}
+
+/// Minions do not know their tags, so the job names them.
+fn tagged_members(dir: &Path, args: &RunArgs) -> Result<Value> {
+    let command =
+        Command::Members { selection: args.kind.selection(&args.target), status: Vec::new() };
+    let MemberList { mut members } = Control::connect(dir)?.ask(&command)?;
+    members.retain(|member| {
+        args.tags.iter().all(|(name, value)| member.tags.get(name) == Some(value))
+    });
+    ensure!(!members.is_empty(), "no member of the target has those tags, so no job was sent");
+    Ok(members.iter().map(|member| &member.id).collect())
 }
 
 /// Reads a function's arguments as `salt` does.
@@ -93,33 +165,4 @@ fn parse_argument_lists(words: &[String], count: usize) -> Result<Vec<Value>> {
         "{count} functions need {count} lists of arguments; put a lone `,` between them"
     );
     Ok(lists)
-}
-
-/// Says why a minion that is away was not sent the job, and whether it will get the job later.
-fn describe_unsent(id: &Value, absence: &Value) -> String {
-    let status = match absence.field("status").as_str() {
-        None | Some("none") => "never seen",
-        Some(status) => status,
-    };
-    let reason = match absence.field("reason").as_str() {
-        Some(reason) => format!(" ({reason})"),
-        None => String::new(),
-    };
-    let outcome = if is_queued(absence) {
-        "queued for its return".into()
-    } else if let Some(error) = absence.field("error").as_str() {
-        format!("never sent, and it cannot be queued: {error}")
-    } else {
-        "never sent".into()
-    };
-    let id = paint(if is_queued(absence) { NOTABLE } else { BAD }, python::str(id));
-    format!("{id}: {}", plain(format!("{status}{reason}; {outcome}")))
-}
-
-fn is_queued(absence: &Value) -> bool {
-    absence.field("queued").is_truthy()
-}
-
-pub(super) fn note_unknown(id: &str, output: &Output) {
-    output.note(format!("{}: no accepted minion has this id", paint(BAD, id)));
 }

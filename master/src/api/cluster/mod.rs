@@ -19,7 +19,7 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::commands::Result;
-use super::{Answer, Handlers, Principal};
+use super::{Answer, Handlers};
 use crate::cluster::Cluster;
 use crate::format::cluster::messages::{Answered, Description, Request};
 use crate::members::LeaveRequest;
@@ -53,6 +53,8 @@ pub(super) fn needs_leader(command: &Command) -> bool {
             | Command::RolloutResume { .. }
             | Command::RolloutAbort { .. }
             | Command::RolloutRun { .. }
+            | Command::RolloutPromote { .. }
+            | Command::RolloutHistory { .. }
             | Command::ClusterStepDown {}
     )
 }
@@ -67,7 +69,10 @@ pub(super) async fn serve(
         spawn_local(async move {
             match request {
                 Request::Describe => responder.reply(handlers.describe_self().await),
-                Request::Command(line) => responder.reply(handlers.run_for_other(&line).await),
+                Request::Command { line, user } => {
+                    responder.reply(handlers.run_for_other(&user, &line).await);
+                }
+                Request::Standings => responder.reply(Ok(handlers.rollouts.standings().await)),
                 Request::PrepareReload { id, user } => {
                     let vote = handlers.prepare_reload(id, user, &responder.asker).await;
                     responder.reply(vote.and_then(|report| to_json(&report)));
@@ -121,6 +126,7 @@ impl Handlers {
     pub(super) async fn run_on_leader(
         &self,
         cluster: &Cluster,
+        user: &str,
         command: &Command,
     ) -> Result<Answer> {
         let line = to_json(command)?;
@@ -128,9 +134,11 @@ impl Handlers {
         loop {
             let leader = cluster.leader();
             let answered = match &leader {
-                _ if cluster.peers.agreement.term().is_some() => self.run_as_leader(&line).await,
+                _ if cluster.peers.agreement.term().is_some() => {
+                    self.run_as_leader(user, &line).await
+                }
                 Some(name) if cluster.peers.heartbeat_of(name).is_some() => {
-                    self.forward(cluster, name, command).await.map(Answer::Forwarded)
+                    self.forward(cluster, name, user, command).await.map(Answer::Forwarded)
                 }
                 Some(_) => Err(CommandError::NotLeader),
                 None => cluster.peers.agreement.require_etcd().and(Err(CommandError::NotLeader)),
@@ -152,12 +160,12 @@ impl Handlers {
     }
 
     /// What a command finds after its term has ended says nothing about the cluster.
-    async fn run_as_leader(&self, line: &str) -> Result<Answer> {
+    async fn run_as_leader(&self, user: &str, line: &str) -> Result<Answer> {
         let command = parse(line)?;
         let agreement = &self.cluster()?.peers.agreement;
         let term = agreement.term().ok_or(CommandError::NotLeader)?;
         let is_repeatable = command.is_repeatable();
-        let answer = self.run_here(Principal::OtherMaster, command, None).await;
+        let answer = self.run_here(user, command, None).await;
         if is_repeatable && agreement.term() != Some(term) {
             return Err(CommandError::NotLeader);
         }
@@ -165,13 +173,14 @@ impl Handlers {
     }
 
     /// Returns once this master's own answers would show what the command has changed.
-    async fn forward<T: DeserializeOwned + Send + 'static>(
+    pub(super) async fn forward<T: DeserializeOwned + Send + 'static>(
         &self,
         cluster: &Cluster,
         name: &str,
+        user: &str,
         command: &Command,
     ) -> Result<T> {
-        let request = Request::Command(to_json(command)?);
+        let request = Request::Command { line: to_json(command)?, user: user.into() };
         let answered: Answered = match cluster.peers.ask(name, &request, COMMAND_DEADLINE).await {
             Err(CommandError::TimedOut(_)) if needs_leader(command) && command.is_repeatable() => {
                 return Err(CommandError::NotLeader);
@@ -189,12 +198,13 @@ impl Handlers {
         turns::aside(move || from_json(&answered.json)).await
     }
 
-    async fn run_for_other(&self, line: &str) -> Result<Answered> {
+    async fn run_for_other(&self, user: &str, line: &str) -> Result<Answered> {
         let answer = match parse(line)? {
-            command if needs_leader(&command) => self.run_as_leader(line).await?,
+            command if needs_leader(&command) => self.run_as_leader(user, line).await?,
             command @ (Command::GitUpdate {} | Command::Reload { dry_run: true }) => {
-                self.run_here(Principal::OtherMaster, command, None).await?
+                self.run_here(user, command, None).await?
             }
+            Command::Audit { filter } => Answer::Audit(self.own_audit_entries(filter).await?),
             _ => return Err(CommandError::Denied("no master may ask that of another".into())),
         };
         let revision = self.cluster()?.peers.agreement.written.get();
@@ -245,7 +255,7 @@ impl Handlers {
     pub(super) async fn update_git_everywhere(&self, cluster: &Cluster) -> Result<Answer> {
         let update = async |name: String| {
             let fetched: Result<Remotes> =
-                self.forward(cluster, &name, &Command::GitUpdate {}).await;
+                self.forward(cluster, &name, "", &Command::GitUpdate {}).await;
             let error = fetched.as_ref().err().map(ToString::to_string);
             let remotes: Vec<RemoteStatus> = fetched.map(|found| found.remotes).unwrap_or_default();
             MasterRemotes { name, remotes, error }

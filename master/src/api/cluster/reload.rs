@@ -21,7 +21,7 @@ use tokio::time::sleep;
 
 use super::{COMMAND_DEADLINE, expected_others, from_json};
 use crate::api::commands::Result;
-use crate::api::{Answer, Handlers, Principal};
+use crate::api::{Answer, Handlers};
 use crate::cluster::Cluster;
 use crate::format::cluster::messages::Request;
 use crate::format::cluster::records::RELOADS;
@@ -43,21 +43,17 @@ pub(crate) struct Prepared {
 }
 
 impl Handlers {
-    pub(in crate::api) async fn reload_all(
-        &self,
-        dry_run: bool,
-        principal: Principal,
-    ) -> Result<Answer> {
+    pub(in crate::api) async fn reload_all(&self, dry_run: bool, user: &str) -> Result<Answer> {
         let cluster = self.cluster()?;
         let mut names = expected_others(cluster);
         let absent: Vec<_> =
             cluster.names().into_iter().filter(|name| !names.contains(name)).collect();
         names.insert(0, cluster.peers.name.clone());
         let reports = if dry_run {
-            join_all(names.iter().map(|name| self.rehearse_on(cluster, name, principal))).await
+            join_all(names.iter().map(|name| self.rehearse_on(cluster, name, user))).await
         } else {
             cluster.peers.agreement.require_etcd()?;
-            self.vote_and_commit(cluster, &names, self.user_name(principal).await?).await?
+            self.vote_and_commit(cluster, &names, user.into()).await?
         };
         let masters = names.into_iter().zip(reports).map(|(name, report)| MasterReload {
             report: report.unwrap_or_else(|error| unanswered(cluster, &name, &error)),
@@ -78,16 +74,11 @@ impl Handlers {
         Ok(Answer::ClusterReload(reload.into()))
     }
 
-    async fn rehearse_on(
-        &self,
-        cluster: &Cluster,
-        name: &str,
-        by: Principal,
-    ) -> Result<ReloadReport> {
+    async fn rehearse_on(&self, cluster: &Cluster, name: &str, by: &str) -> Result<ReloadReport> {
         if name == cluster.peers.name {
             self.reload(ReloadKind::DryRun, Trigger::Command, by).await
         } else {
-            self.forward(cluster, name, &Command::Reload { dry_run: true }).await
+            self.forward(cluster, name, by, &Command::Reload { dry_run: true }).await
         }
     }
 

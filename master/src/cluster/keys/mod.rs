@@ -1,4 +1,5 @@
-//! Keeps the minions' keys on this master's disk in step with those in etcd, on a thread of its own.
+//! Keeps the minions' keys on this master's disk in step with those in etcd, on a thread of its
+//! own.
 //!
 //! Stock `salt-key` only moves files, so the disk is watched, and a change there is as good as a
 //! command. Workers read the disk alone, so a key that is deleted here is barred here at once.

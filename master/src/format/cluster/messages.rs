@@ -123,7 +123,9 @@ pub(crate) enum Request {
     /// The reply is a [`Description`].
     Describe,
     /// This holds a line of the control protocol, and the reply is an [`Answered`].
-    Command(String),
+    Command { line: String, user: String },
+    /// The reply has a [`Standing`] for each rollout.
+    Standings,
     /// The reply is the report so far, as JSON.
     PrepareReload { id: String, user: String },
     /// With no decision, the master looks for one in etcd. The reply is the report, as JSON.
@@ -151,6 +153,15 @@ pub(crate) struct Description {
     pub(crate) minions: usize,
     /// The digest of each setting that should be the same on all masters.
     pub(crate) settings: Vec<(String, Bytes)>,
+}
+
+/// What alerts need to know of a rollout.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Standing {
+    pub(crate) name: String,
+    pub(crate) state: String,
+    /// What has gone wrong, if the rollout has stopped by itself or has left failures behind.
+    pub(crate) fault: Option<String>,
 }
 
 /// A message on the lane `Data`. Its files are stored before its events are fired.

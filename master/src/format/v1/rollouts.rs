@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use saltern_common::MinionId;
+use saltern_protocol::PastRollout;
 use serde::{Deserialize, Serialize};
 
 #[derive(Default, Serialize, Deserialize)]
@@ -26,6 +27,10 @@ pub(crate) struct Rollout {
     pub(crate) successes: usize,
     #[serde(default)]
     pub(crate) roots: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_promoted: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) history: Vec<PastRollout>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -46,6 +51,8 @@ pub(crate) struct Member {
     pub(crate) stale_turns: u8,
     #[serde(default)]
     pub(crate) has_lost_key: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_tolerated: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -73,6 +80,17 @@ pub(crate) struct Job {
     pub(crate) policy: Policy,
     pub(crate) returns: BTreeMap<MinionId, serde_json::Value>,
     pub(crate) is_over: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) request: Option<JobRequest>,
+}
+
+/// The command that started a job.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct JobRequest {
+    pub(crate) user: String,
+    pub(crate) time: Timestamp,
+    /// The `update` block as it was written, from which the strategy is read.
+    pub(crate) update: serde_json::Value,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -19,8 +19,8 @@ impl Table {
         self.members.get(id).map(Entry::pack)
     }
 
-    /// Takes what the leader of a cluster has recorded. Whether the member is connected, this master
-    /// knows by itself, unless it has never heard of the member.
+    /// Takes what the leader of a cluster has recorded. Whether the member is connected, this
+    /// master knows by itself, unless it has never heard of the member.
     pub(in crate::members) fn adopt(
         &mut self,
         id: &MinionId,

@@ -25,7 +25,8 @@ impl Rollout {
             && !self.has_blocker()
             && !conditions.is_unsettled
             && !self.has_any(Count::Awaited);
-        if may_proceed {
+        self.announce_promotable(conditions);
+        if may_proceed && self.closed_gate(conditions).is_none() {
             advance.has_more = self.start_turns(conditions);
         }
         self.follow_turns(conditions.now, &mut advance);
@@ -33,6 +34,10 @@ impl Rollout {
         if may_proceed && self.is_under_way && !self.has_any(Count::WithTurnLeft) {
             self.is_under_way = false;
             self.record(RolloutStep::Done, &self.shortfall());
+        }
+        // An operator who found nothing to do has not started the next change.
+        if may_proceed && !self.has_any(Count::WithTurnLeft) {
+            self.asked_by = None;
         }
         advance
     }

@@ -8,7 +8,7 @@ use saltern_common::MinionId;
 
 use super::conditions::Conditions;
 use super::index::List;
-use super::progress::{Check, Obstacle, Phase, Progress};
+use super::progress::{Check, Group, Obstacle, Phase, Progress};
 use super::rollout::Rollout;
 
 #[derive(Default)]
@@ -44,6 +44,7 @@ impl Rollout {
     pub(crate) fn catch_up(&mut self, conditions: &Conditions<'_>, budget: &mut usize) -> bool {
         while *budget > 0 {
             if !self.take_step(conditions) {
+                self.tolerate_failures(conditions);
                 return true;
             }
             *budget -= 1;
@@ -86,6 +87,7 @@ impl Rollout {
         self.members.edit(id, |member| {
             member.seen = conditions.see(id);
             member.waits_for = Obstacle::None;
+            member.group = Group::Unknown;
 
             // A member that has come or gone may have missed what it was sent meanwhile.
             if member.takes_part() != member.took_part {

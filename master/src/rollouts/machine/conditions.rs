@@ -6,14 +6,18 @@ use std::time::Duration;
 use jiff::Timestamp;
 use saltern_common::MinionId;
 use saltern_config::services::Policy;
+use saltern_config::strategy::Strategy;
 
 use super::progress::Seen;
 use crate::members::availability::Availability;
 
 /// The time, the settings and the state of the fleet, as they are at one moment.
 pub(crate) struct Conditions<'a> {
+    /// The name of the rollout.
+    pub(crate) name: &'a str,
     pub(crate) now: Timestamp,
     pub(crate) policy: Policy,
+    pub(crate) strategy: &'a Strategy,
     /// The time between routine checks. It is `None` for a job, whose members are never checked.
     pub(crate) drift_check: Option<Duration>,
     /// Whether the sources are being edited, or are not known. No check or turn begins meanwhile.

@@ -16,6 +16,7 @@ impl Rollout {
 
     /// Lifts the hold, and tries the failed and overdue members again.
     pub(crate) fn resume(&mut self) {
+        self.members.edit_each(List::Tolerated, |member| member.is_tolerated = false);
         self.release_blockers();
         self.hold = None;
         self.recheck_all();
@@ -69,6 +70,7 @@ impl Rollout {
     pub(super) fn supersede(&mut self) {
         self.lift_abort();
         self.successes = 0;
+        self.is_promoted = false;
         if self.is_under_way {
             self.is_under_way = false;
             self.record(RolloutStep::Superseded, "");

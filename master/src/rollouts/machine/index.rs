@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use saltern_common::MinionId;
 use saltern_protocol::MemberState;
 
-use super::progress::{Check, Obstacle, Phase, Progress, Rank};
+use super::progress::{Check, Group, Obstacle, Phase, Progress, Rank};
 
 /// A turn is sent again this often, in case a message was lost. A member runs each turn only once.
 pub(super) const RESEND_INTERVAL: Duration = Duration::from_secs(15);
@@ -29,7 +29,7 @@ pub(crate) enum Count {
     NotKnownCurrent,
     /// A rollout that ended now would not have reached them.
     Unreached,
-    /// They are broken, have failed, or are in a turn.
+    /// They block the rollout, or are in a turn.
     Unfinished,
     /// They are owed a turn, and are connected or expected to be.
     Expected,
@@ -42,6 +42,9 @@ pub(crate) enum Count {
 #[derive(Clone, Copy)]
 pub(super) enum List {
     Blocker,
+    Tolerated,
+    /// They are owed a turn or are in one, and their groups are not known.
+    Ungrouped,
     Reverted,
     Down,
     /// The time is that at which a member that the target has lost is dropped.
@@ -58,13 +61,14 @@ pub(super) enum List {
 }
 
 type Entry = (Timestamp, MinionId);
+type Order = (Rank, Group);
 
 #[derive(Default)]
 pub(super) struct Index {
     counts: [usize; Count::ALL.len()],
     lists: [BTreeSet<Entry>; List::ALL.len()],
     /// The members that are ready for a turn, by what they wait for, in the order of their turns.
-    ready: BTreeMap<Obstacle, BTreeSet<(Rank, MinionId)>>,
+    ready: BTreeMap<Obstacle, BTreeSet<(Order, MinionId)>>,
 }
 
 /// Where one member is in the index. The default is nowhere.
@@ -72,7 +76,7 @@ pub(super) struct Index {
 pub(super) struct Places {
     counts: [bool; Count::ALL.len()],
     lists: [Option<Timestamp>; List::ALL.len()],
-    ready: Option<(Obstacle, Rank)>,
+    ready: Option<(Obstacle, Order)>,
 }
 
 impl Count {
@@ -101,7 +105,8 @@ impl Count {
             Self::AwaitedWithRevision => is_awaited && !member.revision.is_empty(),
             Self::InTurn => member.is_in_turn(),
             Self::HoldingSlot => {
-                member.is_in_turn() || (member.is_down && seen.is_up) || seen.has_turn_elsewhere
+                let is_left_down = member.is_down && seen.is_up && !member.is_tolerated_failure();
+                member.is_in_turn() || is_left_down || seen.has_turn_elsewhere
             }
             Self::Owed => is_owed,
             Self::WithTurnLeft => member.is_in_turn() || (is_owed && member.takes_part()),
@@ -111,7 +116,9 @@ impl Count {
                 member.phase != Phase::Current || is_unknown || is_awaited
             }
             Self::Unreached => is_owed || (has_checks && (check.is_pending() || check.is_late())),
-            Self::Unfinished => !is_owed && member.phase != Phase::Current,
+            Self::Unfinished => {
+                !is_owed && member.phase != Phase::Current && !member.is_tolerated_failure()
+            }
             Self::Expected => is_owed && member.is_targeted() && seen.is_expected,
             Self::ShownChecking => member.state(seen, has_checks) == MemberState::Checking,
             Self::ShownUpdating => member.state(seen, has_checks) == MemberState::Updating,
@@ -121,8 +128,10 @@ impl Count {
 }
 
 impl List {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 11] = [
         Self::Blocker,
+        Self::Tolerated,
+        Self::Ungrouped,
         Self::Reverted,
         Self::Down,
         Self::Untargeted,
@@ -140,6 +149,11 @@ impl List {
         let is_broken = member.phase == Phase::Broken;
         match (self, member.check) {
             (Self::Blocker, _) => untimed(member.is_blocker()),
+            (Self::Tolerated, _) => untimed(member.is_tolerated_failure()),
+            (Self::Ungrouped, _) => {
+                let has_turn_left = member.phase == Phase::Owed || member.is_in_turn();
+                untimed(has_turn_left && member.group == Group::Unknown)
+            }
             (Self::Reverted, _) => untimed(member.is_reverted),
             (Self::Down, _) => untimed(member.down_for().is_some()),
             (Self::Untargeted, _) => {
@@ -168,7 +182,8 @@ impl Places {
         Self {
             counts: Count::ALL.map(|count| count.has(member, has_checks)),
             lists: List::ALL.map(|list| list.time_of(member, has_checks)),
-            ready: is_ready.then(|| (member.waits_for.clone(), member.rank())),
+            ready: is_ready
+                .then(|| (member.waits_for.clone(), (member.rank(), member.group.clone()))),
         }
     }
 }

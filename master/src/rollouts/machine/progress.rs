@@ -21,6 +21,9 @@ pub(crate) struct Progress {
     /// Whether the member failed but has nothing to try again, because its watched files were put
     /// back too.
     pub(crate) is_reverted: bool,
+    /// Whether the rollout goes on though the member's last turn failed.
+    pub(crate) is_tolerated: bool,
+    pub(crate) group: Group,
     /// The number of turns that found other files than the check before them.
     pub(crate) stale_turns: u8,
     /// Whether the member's key was deleted or replaced after its job began. The job was not meant
@@ -34,6 +37,15 @@ pub(crate) struct Progress {
     pub(crate) took_part: bool,
     /// What stood in the way of the member's turn, when that was last tried.
     pub(crate) waits_for: Obstacle,
+}
+
+/// A member's value of the tag or grain of `spread_by`. Turns are taken in this order.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Group {
+    Named(String),
+    None,
+    #[default]
+    Unknown,
 }
 
 /// What a rollout knows of a member from outside. It looks again whenever any of this changes.
@@ -54,7 +66,7 @@ pub(crate) enum Obstacle {
     Nodegroup(String),
 }
 
-/// Members take their turns in this order, and by their ids within it.
+/// Members take their turns in this order, and by their groups and ids within it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Rank {
     DownAndFailed,
@@ -213,6 +225,7 @@ impl Progress {
         self.is_down = false;
         self.has_failed = false;
         self.is_reverted = false;
+        self.is_tolerated = false;
         self.stale_turns = 0;
     }
 
@@ -231,7 +244,13 @@ impl Progress {
             phase => phase.clone(),
         };
         let flags = |member: &Self| {
-            [member.is_down, member.has_failed, member.is_reverted, member.has_lost_key]
+            [
+                member.is_down,
+                member.has_failed,
+                member.is_reverted,
+                member.has_lost_key,
+                member.is_tolerated,
+            ]
         };
         phase(self) == phase(other)
             && flags(self) == flags(other)
@@ -242,10 +261,16 @@ impl Progress {
 
     /// Whether this member keeps any further turn from beginning.
     pub(crate) fn is_blocker(&self) -> bool {
-        matches!(
-            self.phase,
-            Phase::Broken | Phase::Failed | Phase::Turn(Turn { is_overdue: true, .. })
-        )
+        match &self.phase {
+            Phase::Broken => true,
+            Phase::Failed => !self.is_tolerated,
+            Phase::Turn(turn) => turn.is_overdue,
+            Phase::Current | Phase::Owed => false,
+        }
+    }
+
+    pub(super) fn is_tolerated_failure(&self) -> bool {
+        self.phase == Phase::Failed && self.is_tolerated
     }
 
     /// Returns the instruction with this ticket, if the member has yet to report on it.

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use saltern_common::MinionId;
+use saltern_config::strategy::Spread;
 
 use super::backlog::{Backlog, Sweep};
 use super::events::{RolloutEvent, RolloutStep};
+use super::history::History;
 use super::index::Count;
 use super::progress::{Phase, Progress};
 use super::roster::Roster;
@@ -20,6 +22,14 @@ pub(crate) struct Rollout {
     pub(crate) is_under_way: bool,
     /// The number of healthy turns for the present change. The first ones are the canaries.
     pub(crate) successes: usize,
+    /// Whether an operator has let the present change go on past its canaries.
+    pub(crate) is_promoted: bool,
+    pub(super) was_promotable: bool,
+    /// What the members' groups go by.
+    pub(super) spread: Option<Spread>,
+    /// The operator whose command will be the cause of the next first turn.
+    pub(crate) asked_by: Option<String>,
+    pub(crate) history: History,
     /// The file roots and pillar roots that have been seen, so that the loss of one is noticed.
     pub(crate) roots: BTreeSet<String>,
     /// The events that have yet to be fired.
@@ -57,6 +67,11 @@ impl Rollout {
             members,
             is_under_way: false,
             successes: 0,
+            is_promoted: false,
+            was_promotable: false,
+            spread: None,
+            asked_by: None,
+            history: History::default(),
             roots: BTreeSet::new(),
             events: Vec::new(),
             backlog,
@@ -87,10 +102,12 @@ impl Rollout {
     /// Says what a finished rollout has not reached. The text is empty if every member is known to
     /// be current.
     pub(crate) fn shortfall(&self) -> String {
-        match self.members.count(Count::Unreached) {
-            0 if self.members.is_empty() => "its target matches no accepted minion".into(),
-            0 => String::new(),
-            skipped => format!("{skipped} skipped"),
+        match (self.tolerated_failures(), self.members.count(Count::Unreached)) {
+            (0, 0) if self.members.is_empty() => "its target matches no accepted minion".into(),
+            (0, 0) => String::new(),
+            (0, skipped) => format!("{skipped} skipped"),
+            (failed, 0) => format!("{failed} failed"),
+            (failed, skipped) => format!("{failed} failed, {skipped} skipped"),
         }
     }
 

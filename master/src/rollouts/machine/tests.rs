@@ -10,6 +10,7 @@ use proptest::test_runner::RngSeed;
 use saltern_common::MinionId;
 use saltern_config::availability::Portion;
 use saltern_config::services::Policy;
+use saltern_config::strategy::Strategy;
 
 use super::events::RolloutStep;
 use super::index::GRACE_PERIOD;
@@ -158,6 +159,8 @@ impl Fleet {
         let [rollout, other] = self.rollouts.get_disjoint_mut([service, 1 - service]).unwrap();
         let is_up = |id: &MinionId| self.is_up[self.ids.binary_search(id).unwrap()];
         let conditions = Conditions {
+            name: "app",
+            strategy: &Strategy::default(),
             now: self.now,
             policy: self.policy,
             drift_check: Some(Duration::from_secs(600)),
@@ -474,6 +477,8 @@ fn a_rollout_that_is_held_back_by_availability_looks_at_no_member_until_one_can_
     }
     let looks = Cell::new(0);
     let conditions = Conditions {
+        name: "app",
+        strategy: &Strategy::default(),
         now: Timestamp::UNIX_EPOCH,
         policy: Policy { max_parallel: Portion::Percent(25), canary: 0, ..Policy::default() },
         drift_check: None,

@@ -22,11 +22,14 @@ const TURNS_AT_ONCE: usize = 64;
 impl Rollout {
     /// Says why the member that is next cannot be spared for its turn, if it cannot.
     pub(crate) fn reason_to_wait(&self, conditions: &Conditions<'_>) -> Option<String> {
+        if let Some(reason) = self.closed_gate(conditions) {
+            return Some(reason);
+        }
         let id = self.members.first_ready(|_| true)?;
         let reason = match self.obstacle(id, conditions) {
             Obstacle::None => return None,
             Obstacle::OtherRollout => "it has a turn in another rollout".into(),
-            Obstacle::Nodegroup(_) => conditions.availability.borrow().objector(id)?.objection(id),
+            Obstacle::Nodegroup(_) => conditions.availability.borrow().objection(id)?,
         };
         Some(format!("{id} waits: {reason}"))
     }
@@ -69,7 +72,8 @@ impl Rollout {
         // A member that is down has kept the slot of its failed turn.
         let has_slot =
             self.members.get(id)?.is_down || self.members.count(Count::HoldingSlot) < slots;
-        (has_slot && self.members.count(Count::InTurn) < slots).then(|| id.clone())
+        let may_go = has_slot && self.members.count(Count::InTurn) < slots;
+        (may_go && self.fits_with_open_turns(id)).then(|| id.clone())
     }
 
     fn obstacle(&self, id: &MinionId, conditions: &Conditions<'_>) -> Obstacle {
@@ -140,8 +144,9 @@ impl Rollout {
         };
         self.members.edit(id, |member| {
             member.phase = Phase::Turn(turn);
+            member.is_tolerated = false;
             self.events.push(RolloutEvent::of_member(RolloutStep::Turn, id, member));
         });
-        conditions.availability.borrow_mut().take_down(id);
+        conditions.availability.borrow_mut().take_down(id, conditions.name);
     }
 }

@@ -1,5 +1,8 @@
-//! Hides secrets before settings are shown.
+//! Hides secrets before settings or jobs are shown.
 
+mod calls;
+
+pub use calls::describe_call;
 use saltern_common::{Value, python};
 
 use crate::settings;
