@@ -41,6 +41,11 @@ pub struct StateCounts {
 
 /// Returns the states in the order in which they ran, or `None` if `result` is no state run.
 pub fn states(result: &Value) -> Option<Vec<State<'_>>> {
+    // An orchestration has its states under the master's name.
+    let orchestrated = result.field("data").as_map().filter(|by_master| {
+        by_master.len() == 1 && result.field("outputter").as_str() == Some("highstate")
+    });
+    let result = orchestrated.and_then(|by_master| by_master.values().next()).unwrap_or(result);
     let entries = result.as_map().filter(|entries| !entries.is_empty())?;
     let states = entries.iter().map(|(key, fields)| State::parse(key.as_str()?, fields));
     let mut states: Vec<_> = states.collect::<Option<_>>()?;

@@ -65,12 +65,16 @@ impl StoredJob {
         // Each slice of a batch is sent to a list, under the same jid.
         let batch_target = load.field("kwargs").field("saltern").field("target");
         let first_given = |values: [&Value; 2]| values.into_iter().find(|it| !it.is_nil()).cloned();
+        // A runner's arguments are stored with its result.
+        let of_runner = || msgpack::decode_part(&packed, &["return"], |key| key == "fun_args");
         let written = || self.dir.join(JID).metadata().ok()?.modified().ok()?.try_into().ok();
         Ok(Some(JobHead {
             time: time_of(&jid).or_else(written).unwrap_or_default(),
             jid,
             function: load.field("fun").clone(),
-            arguments: first_given([load.field("arg"), load.field("fun_args")]).unwrap_or_default(),
+            arguments: first_given([load.field("arg"), load.field("fun_args")])
+                .or_else(|| Some(of_runner().ok()?.field("fun_args").clone()))
+                .unwrap_or_default(),
             target: joined(&first_given([batch_target, load.field("tgt")]).unwrap_or_default()),
             user: joined(load.field("user")),
         }))
@@ -147,6 +151,17 @@ mod tests {
     use saltern_common::map;
 
     use super::*;
+
+    #[test]
+    fn a_runner_has_its_arguments() {
+        let dir = tempfile::tempdir().unwrap();
+        let cache = JobCache::new(dir.path(), HashType::Sha256);
+        let jid = Jid::parse("20270102030405000006").unwrap();
+        let arguments = Value::List(vec!["deploy".into()]);
+        let load = map! { "fun" => "runner.state.orchestrate", "return" => map! { "fun_args" => &arguments } };
+        cache.save_job(&jid, &load, &[], true).unwrap();
+        assert_eq!(cache.stored(&jid).unwrap().head().unwrap().unwrap().arguments, arguments);
+    }
 
     #[test]
     fn only_a_whole_run_that_is_no_test_is_a_highstate() {

@@ -63,11 +63,14 @@ fn minions_members_and_rollouts_carry_on_after_a_restore(stock: Stock) {
 fn a_bad_file_or_a_used_machine_is_refused_and_nothing_is_written() {
     let site = Site::new("");
     site.write("etc/minion.d/own.conf", "id: master");
+    site.write("etc/gpgkeys/secret", "key");
     site.saltern(&["backup", "$ROOT/whole"]).ok();
     site.saltern(&["restore", "$ROOT/whole"]).exits(1).says("has been a master");
     let whole = fs::read(site.path("whole")).unwrap();
     fs::write(site.path("short"), &whole[..whole.len() - 4]).unwrap();
     site.write("text", "This is no backup.");
+    site.saltern(&["backup", "$ROOT/text"]).exits(1).says("is no backup");
+    site.saltern(&["backup", "$ROOT/whole"]).ok();
     site.write("newer/saltern-backup.json", r#"{"version": 2, "release": "9.0"}"#);
     let mut tar = std::process::Command::new("tar");
     run(tar.current_dir(site.path("newer")).args(["czf", "../later", "saltern-backup.json"])).ok();
@@ -81,6 +84,15 @@ fn a_bad_file_or_a_used_machine_is_refused_and_nothing_is_written() {
     }
     site.saltern(&["restore", "$ROOT/whole"]).ok();
     assert!(site.path("pki/master.pem").exists() && !site.path("etc/minion.d").exists());
+
+    for name in ["pki", "cache", "etc/gpgkeys"] {
+        fs::remove_dir_all(site.path(name)).unwrap();
+    }
+    site.saltern(&["restore", "$ROOT/whole"])
+        .ok()
+        .says("Not restored: master")
+        .says("any job that was queued");
+    assert_eq!(site.read("etc/gpgkeys/secret"), "key");
 }
 
 #[test]

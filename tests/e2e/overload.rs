@@ -27,6 +27,7 @@ struct Stall {
 impl Stall {
     fn at(path: PathBuf) -> Self {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
+        let _ = fs::remove_file(&path);
         nix::unistd::mkfifo(&path, Mode::S_IRWXU).unwrap();
         Self { path, content: String::new() }
     }

@@ -65,6 +65,8 @@ fn each_other_cause_is_named_until_it_is_mended() {
         .says("2 members: 1 alive, 1 none, 1 pending key");
     site.saltern(&["run", "migrated", "test.ping"]).exits(1).says("yet to connect since");
     assert_eq!(site.json(&["member", "show", "new one"])["key"], "pending");
+    site.write("pki/minions_pre/old", &saltern_tests::identity(0).public_pem);
+    site.saltern(&["member", "show", "old"]).says("its key is pending");
     site.saltern(&["member", "show", "nobody"]).exits(1).says("no minion has offered a key");
     site.saltern(&["health"]).exits(1).says("the pillar of web fails");
 

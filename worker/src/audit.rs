@@ -3,7 +3,7 @@
 use saltern_common::audit::{AuditEntry, user_of_job};
 use saltern_common::ipc::Effect;
 use saltern_common::{Map, MinionId, Value, map, python};
-use saltern_config::secrets::describe_call;
+use saltern_config::secrets::{describe_call, describe_target};
 
 use crate::context::Context;
 
@@ -42,10 +42,13 @@ fn queue(options: &Map) -> Option<(Value, Value)> {
 }
 
 fn describe_job(load: &Map) -> Map {
-    map! {
-        "call" => describe_call(load.field("fun"), load.field("arg")),
-        "target" => python::str(load.field("tgt")),
+    // Each slice of a batch is sent to a list, and names the whole target beside it.
+    let whole = load.field("kwargs").field("saltern").field("target");
+    let mut details = map! { "call" => describe_call(load.field("fun"), load.field("arg")), "target" => describe_target(&python::str(load.field("tgt"))) };
+    if !whole.is_nil() {
+        details.set("batch_of", describe_target(&python::str(whole)));
     }
+    details
 }
 
 pub(crate) fn minion(id: &MinionId) -> String {

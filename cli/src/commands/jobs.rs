@@ -8,7 +8,7 @@ use saltern_client::control::{self, Control};
 use saltern_common::returns::has_succeeded;
 use saltern_common::text::shortened;
 use saltern_common::{Jid, MinionId};
-use saltern_config::secrets::describe_call;
+use saltern_config::secrets::{describe_call, describe_target};
 use saltern_protocol::{Command, JobFilter, JobList, JobSummary, QueuedJob, QueuedJobs};
 use saltern_store::JobCache;
 use serde_json::json;
@@ -122,7 +122,8 @@ fn show(
     let job = cache.stored(&Jid::parse(jid).with_context(missing)?)?;
     let head = job.head()?.with_context(missing)?;
     let call = describe_call(&head.function, &head.arguments);
-    let what = format!("{call}  on {}  by {}  at {:.0}", head.target, head.user, head.time);
+    let target = describe_target(&head.target);
+    let what = format!("{call}  on {target}  by {}  at {:.0}", head.user, head.time);
     output.note(format!("{}  {}", paint(NAME, jid), plain(what)));
 
     let returned = BTreeSet::from_iter(cache.returned(&head.jid)?);
@@ -158,7 +159,7 @@ fn show(
         "jid": jid,
         "function": head.function_name(),
         "call": call,
-        "target": head.target,
+        "target": target,
         "user": head.user,
         "time": head.time,
         "succeeded": succeeded,

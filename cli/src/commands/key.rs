@@ -140,7 +140,7 @@ fn change(
     output: &Output,
 ) -> Result<()> {
     let store = KeyStore::new(&settings.pki_dir);
-    let keys = select(store, &chosen.patterns, states)?;
+    let keys = select(store, operation, &chosen.patterns, states)?;
     if operation == Operation::Accept {
         let mut seen = BTreeSet::new();
         for key in &keys {
@@ -229,7 +229,12 @@ fn check_acceptable(store: KeyStore<'_>, key: &StoredKey) -> Result<()> {
 }
 
 /// Returns the keys in `states` that match any of `patterns`. Each pattern must match a key.
-fn select(store: KeyStore<'_>, patterns: &[String], states: &[KeyState]) -> Result<Vec<StoredKey>> {
+fn select(
+    store: KeyStore<'_>,
+    operation: Operation,
+    patterns: &[String],
+    states: &[KeyState],
+) -> Result<Vec<StoredKey>> {
     let mut keys = Vec::new();
     for &state in states {
         keys.extend(store.list(state)?.into_iter().map(|id| StoredKey { state, id }));
@@ -243,7 +248,7 @@ fn select(store: KeyStore<'_>, patterns: &[String], states: &[KeyState]) -> Resu
             bail!(
                 "no {} key matches `{pattern}`; {}",
                 names.join(" or "),
-                advice(store, pattern, states)
+                advice(store, operation, pattern)
             );
         }
         chosen_ids.extend(matched);
@@ -267,10 +272,9 @@ fn is_exact_id(pattern: &str, keys: &[StoredKey]) -> bool {
 }
 
 /// Says what to do about a pattern that matched no key in the states that were searched.
-fn advice(store: KeyStore<'_>, pattern: &str, searched: &[KeyState]) -> &'static str {
-    let is_rejecting = searched.contains(&Accepted);
-    match state_of(store, pattern) {
-        Some(Denied) if is_rejecting => "it is denied, and `delete` removes it",
+fn advice(store: KeyStore<'_>, operation: Operation, pattern: &str) -> &'static str {
+    match state_of(store, operation, pattern) {
+        Some(Denied) if operation == Operation::Reject => "it is denied, and `delete` removes it",
         Some(Denied) => {
             "it is denied, as is the new key of a reinstalled minion; compare its fingerprint in \
              `key list --finger`, and `accept --include-denied` takes it in place of the old one"
@@ -284,10 +288,11 @@ fn advice(store: KeyStore<'_>, pattern: &str, searched: &[KeyState]) -> &'static
     }
 }
 
-/// Returns the state of the key that this minion has offered last.
-fn state_of(store: KeyStore<'_>, id: &str) -> Option<KeyState> {
+/// Returns the state of the minion's key that the operator most likely means.
+fn state_of(store: KeyStore<'_>, operation: Operation, id: &str) -> Option<KeyState> {
     let id = MinionId::parse(id).ok()?;
-    [Denied, Accepted, Pending, Rejected]
+    let likeliest = if operation == Operation::Accept { Denied } else { Accepted };
+    [likeliest, Denied, Accepted, Pending, Rejected]
         .into_iter()
         .find(|state| matches!(store.read(*state, &id), Ok(Some(_))))
 }

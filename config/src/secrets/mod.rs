@@ -2,7 +2,7 @@
 
 mod calls;
 
-pub use calls::describe_call;
+pub use calls::{describe_call, describe_target};
 use saltern_common::{Value, python};
 
 use crate::settings;

@@ -106,5 +106,7 @@ fn of_local_event(tag: &str, data: impl Fn() -> Map) -> Option<AuditEntry> {
         "call" => describe_call(data.field("fun"), data.field("fun_args")),
         "jid" => data.field("jid"),
     };
-    Some(AuditEntry::new(&user_of_job(data.text("user").unwrap_or(UNKNOWN_USER)), action, details))
+    // Salt writes this word in capitals.
+    let user = data.text("user").filter(|user| !user.eq_ignore_ascii_case(UNKNOWN_USER));
+    Some(AuditEntry::new(&user_of_job(user.unwrap_or(UNKNOWN_USER)), action, details))
 }

@@ -12,12 +12,12 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// An entry accounts for a change that is noticed this long after it.
 const MEMORY: Duration = Duration::from_secs(60);
 
-/// These hold one item for each key at most, and are emptied when keys stop changing.
+/// These hold the changes of the last few minutes.
 #[derive(Default)]
 pub(super) struct KeyChanges {
     /// When an entry last said that a minion has an accepted key, or has none.
     explained: HashMap<(MinionId, bool), Instant>,
-    last_explained: Option<Instant>,
+    pruned: Option<Instant>,
     noticed: VecDeque<(Instant, MinionId, &'static str)>,
 }
 
@@ -27,7 +27,6 @@ impl KeyChanges {
         let id = entry.details["id"].as_str().and_then(|id| MinionId::parse(id).ok());
         if let Some(id) = id.filter(|_| !entry.is_refusal()) {
             self.explained.insert((id, verb == "accept"), now);
-            self.last_explained = Some(now);
         }
     }
 
@@ -44,8 +43,9 @@ impl KeyChanges {
                 return Some(AuditEntry::new(UNKNOWN_USER, &format!("key.{verb}"), details));
             }
         }
-        if self.last_explained.take_if(|last| now > *last + MEMORY + PATIENCE).is_some() {
-            self.explained = HashMap::new();
+        if self.pruned.is_none_or(|pruned| now > pruned + MEMORY) {
+            self.explained.retain(|_, explained| now < *explained + MEMORY + PATIENCE);
+            self.pruned = Some(now);
         }
         None
     }
@@ -68,5 +68,7 @@ mod tests {
         assert_eq!(changes.next_unexplained(start), None);
         assert_eq!(changes.next_unexplained(start + PATIENCE).unwrap().details["id"], "by-hand");
         assert_eq!(changes.next_unexplained(start + PATIENCE), None);
+        changes.next_unexplained(start + MEMORY * 2);
+        assert!(changes.explained.is_empty());
     }
 }

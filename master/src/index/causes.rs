@@ -102,11 +102,21 @@ impl Explainer<'_> {
     /// A denied key stays on the disk for good, so it counts only if the minion has not connected
     /// since.
     fn is_denied_lately(&self, member: &MemberStatus, facts: &Facts) -> bool {
-        let path = self.keys().dir(KeyState::Denied).join(member.id.as_str());
-        let offered = path.metadata().and_then(|file| file.modified()).ok();
-        // A file's time is a little behind the clock.
-        let offered = offered.and_then(|time| Timestamp::try_from(time + CLOCK_TICK).ok());
+        let offered = self.time_of_key(KeyState::Denied, &member.id);
         offered.is_some_and(|offered| facts.connected.is_none_or(|connected| connected < offered))
+    }
+
+    /// A minion that has offered a key since it was last too old has been upgraded.
+    fn is_too_old(&self, member: &MemberStatus, facts: &Facts) -> bool {
+        let offered = |state| self.time_of_key(state, &member.id);
+        let last_offer = || offered(KeyState::Pending).max(offered(KeyState::Denied));
+        facts.too_old.is_some() && !member.connected && last_offer() < facts.too_old
+    }
+
+    fn time_of_key(&self, state: KeyState, id: &MinionId) -> Option<Timestamp> {
+        let written = self.keys().dir(state).join(id.as_str()).metadata().ok()?.modified().ok()?;
+        // A file's time is a little behind the clock.
+        Timestamp::try_from(written + CLOCK_TICK).ok()
     }
 
     /// Returns the cause and the remedy.
@@ -123,7 +133,7 @@ impl Explainer<'_> {
              minion"
         );
         let (cause, remedy) = match key {
-            _ if facts.too_old.is_some() && !member.connected => (
+            _ if self.is_too_old(member, facts) => (
                 "it speaks a protocol that is too old",
                 "upgrade it to Salt 3006.12, 3007.4 or later".into(),
             ),

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, params};
 use saltern_common::MinionId;
 use saltern_common::text::shortened;
-use saltern_config::secrets::describe_call;
+use saltern_config::secrets::{describe_call, describe_target};
 use saltern_protocol::Highstate;
 use saltern_store::StoredJob;
 
@@ -60,7 +60,7 @@ impl Indexer<'_> {
             head.time.as_microsecond(),
             shortened(&function, MAX_CHARS),
             shortened(&describe_call(&head.function, &head.arguments), MAX_CHARS),
-            shortened(&head.target, MAX_CHARS),
+            shortened(&describe_target(&head.target), MAX_CHARS),
             shortened(&head.user, MAX_CHARS),
             function != NOT_LISTED,
             head.is_highstate(),

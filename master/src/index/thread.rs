@@ -1,5 +1,6 @@
 //! The index's thread: it takes up notes, sweeps when there is time, and answers questions.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -162,9 +163,13 @@ impl Thread {
 
         let metrics = Some(&self.metrics);
         let mut indexer = Indexer { db: &transaction, members: &mut self.members, metrics };
+        // The slices of a batch have one jid, and each look at it costs the whole batch.
+        let mut added = HashSet::new();
         for note in notes {
             match note {
-                Note::Job(jid) => indexer.add_job(&cache.stored(jid)?)?,
+                Note::Job(jid) if added.insert(jid.as_str()) => {
+                    indexer.add_job(&cache.stored(jid)?)?
+                }
                 Note::Return(jid, minion) => indexer.add_return(&cache.stored(jid)?, minion)?,
                 _ => {}
             }

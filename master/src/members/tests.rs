@@ -27,7 +27,10 @@ fn a_leave_counts_on_no_member_that_a_rollout_has_down_and_outlives_a_restart() 
         let leave = || LeaveRequest::IfAllowed(Notice::default());
         before.availability.borrow_mut().take_down(&id("web2"), "app");
         let verdict = before.ask_leave("web1", leave()).await.unwrap();
-        assert_eq!(verdict.reason, "web must keep 1 alive, and would have 0 (down or away: web2)");
+        assert_eq!(
+            verdict.reason,
+            "web must keep 1 alive, and would have 0 (the rollout app holds web2)"
+        );
         before.availability.borrow_mut().give_back(&id("web2"), true);
         assert!(before.ask_leave("web1", leave()).await.unwrap().allowed);
         assert_eq!(recorder.0.borrow().last().unwrap().0, "saltern/member/web1/leaving");

@@ -314,9 +314,11 @@ impl Rollouts {
 
     fn advance_one(&self, name: &str) -> Advance {
         let advance = self.with_rollout(name, Rollout::advance).unwrap_or_default();
-        let mut state = self.state.borrow_mut();
-        if state.rollouts.get(name).is_some_and(Rollout::is_over) {
-            state.end_job(name);
+        let is_over = self.with_rollout(name, |rollout, conditions| {
+            rollout.is_over() && !rollout.waits_for_window(conditions)
+        });
+        if is_over == Some(true) {
+            self.state.borrow_mut().end_job(name);
         }
         advance
     }

@@ -220,7 +220,8 @@ impl Rollouts {
             return (RolloutState::Checking, String::new());
         }
 
-        if !rollout.has_any(Count::ShownOwed) {
+        let waits_for_window = job.is_some() && rollout.waits_for_window(conditions);
+        if !rollout.has_any(Count::ShownOwed) && !waits_for_window {
             return (RolloutState::Done, rollout.shortfall());
         }
         let reason = rollout.reason_to_wait(conditions).unwrap_or_default();

@@ -212,7 +212,7 @@ fn a_minions_life_fires_the_same_events(stock: Stock) {
         events.iter().filter(is_compared).map(outline).collect()
     };
     let theirs = outlines(&theirs, &NOT_FIRED);
-    let ours = outlines(&ours, &["saltern/member*"]);
+    let ours = outlines(&ours, &["saltern/*"]);
     let only_theirs: Vec<_> = theirs.difference(&ours).collect();
     let only_ours: Vec<_> = ours.difference(&theirs).collect();
     assert!(theirs == ours, "only on stock: {only_theirs:#?}\nonly on saltern: {only_ours:#?}");

@@ -157,7 +157,11 @@ impl<'a> Work<'a> {
     /// Checks the tags and the leave, and that both stock minions answer a job.
     pub(super) fn check_members(&self, master: &Master<'_>) {
         assert_eq!(member(self.site, "web1")["tags"], json!({ "work": self.name }));
-        assert_eq!(member(self.site, "db1"), self.absent_member);
+        let absent = member(self.site, "db1");
+        // A release says less of a member than this build does.
+        for field in ["id", "status", "since", "reason", "expected_back", "connected", "tags"] {
+            assert_eq!(absent[field], self.absent_member[field], "{field}");
+        }
 
         for (id, _) in MINIONS {
             wait_until("the minion to connect", || member(self.site, id)["connected"] == true);

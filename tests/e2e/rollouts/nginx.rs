@@ -119,7 +119,7 @@ fn a_file_that_nginx_refuses_is_never_left_installed_and_a_signal_that_cannot_do
     assert!(!master.daemon.output().contains("correct"));
 
     edit(&site, "return 200 two");
-    watch("nginx").ok().says("reloaded");
+    watch("nginx").ok().says("signalled");
     serve("two");
     assert_eq!(pids(), first_pids);
 

@@ -135,5 +135,7 @@ fn no_turn_begins_outside_the_window_and_a_job_keeps_its_own_across_a_restart() 
     wait_until("the window", || {
         status(&site, "run-1")["reason"].as_str().unwrap().contains("waits for its window")
     });
+    site.saltern(&["member", "leave", "--force", "b"]).ok();
+    assert_eq!(status(&site, "run-1")["state"], "running");
     site.saltern(&["rollout", "list"]).ok().says("cmd.run reboot, started by ");
 }

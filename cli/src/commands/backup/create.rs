@@ -17,16 +17,19 @@ use tar::{Builder, Header};
 use tempfile::TempPath;
 use walkdir::{DirEntry, WalkDir};
 
+use super::restore::is_backup;
 use super::{MANIFEST, MASTER_KEY, Manifest, Part, VERSION};
 use crate::output::{Output, counted, plain};
 
 /// The publish key is left out. A restored master makes a new one, and so needs no serial that is
 /// above all which minions have seen since.
-const KEPT_CACHE: [&str; 8] = [
+const KEPT_CACHE: [&str; 10] = [
+    "extmods",
     "grains",
     "mine",
     "minions",
     "pillar",
+    "queues",
     "saltern/audit",
     "saltern/environments",
     "saltern/generations",
@@ -39,6 +42,8 @@ const OTHER_RECORDS: [&str; 3] =
 /// These belong to a minion on the same machine.
 const MINIONS_OWN: [&str; 8] =
     ["grains", "minion", "minion.d", "minion_id", "pki/minion", "pki/proxy", "proxy", "proxy.d"];
+
+const NOT_ASKED: &str = "any job that was queued or rolling out when the master stopped";
 
 struct Archive<'a> {
     builder: Builder<GzEncoder<BufWriter<&'a File>>>,
@@ -55,8 +60,13 @@ pub(in crate::commands) fn create(
     let master_key = settings.pki_dir.join(MASTER_KEY);
     let has_key = fs::exists(&master_key).at(&master_key)?;
     ensure!(has_key, "there is no {}, and so no master to back up", master_key.display());
+    ensure!(
+        !path.is_file() || is_backup(path),
+        "{} exists, and is no backup; name another file",
+        path.display()
+    );
     let (records, unfinished) = match Control::connect(dir) {
-        Err(error) if error.is::<NoMaster>() => (None, Vec::new()),
+        Err(error) if error.is::<NoMaster>() => (None, vec![NOT_ASKED.into()]),
         control => ask_master(control?)?,
     };
 

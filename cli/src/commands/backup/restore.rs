@@ -19,7 +19,7 @@ use serde_json::json;
 use tar::{Archive, Header};
 
 use super::{MANIFEST, MASTER_KEY, Manifest, Part, VERSION};
-use crate::output::{Output, counted, plain};
+use crate::output::{Output, a_few, counted, plain};
 
 const MAX_MANIFEST: u64 = 64 << 20;
 
@@ -60,9 +60,15 @@ pub(in crate::commands) fn restore(dir: &Path, path: &Path, output: &Output) -> 
     give(&paths.cachedir, owner.as_ref())?;
 
     let mut files = 0;
+    let mut skipped = Vec::new();
     read(path, |item| {
         let root = match item.part {
-            Part::Config if keeps_settings => return Ok(()),
+            Part::Config
+                if keeps_settings && (is_setting(item.name) || dir.join(item.name).exists()) =>
+            {
+                skipped.extend(item.header.entry_type().is_file().then(|| item.name.to_owned()));
+                return Ok(());
+            }
             Part::Config => dir,
             Part::Cache => &paths.cachedir,
             Part::Pki => &paths.pki_dir,
@@ -83,6 +89,8 @@ pub(in crate::commands) fn restore(dir: &Path, path: &Path, output: &Output) -> 
     output.line(format!("Restored {} of {:.0}.", counted(files, "file"), manifest.time));
     if keeps_settings {
         output.line(plain(format!("The settings in {} have stayed as they were.", dir.display())));
+        let names: Vec<_> = skipped.iter().map(|name| name.display()).collect();
+        output.line(plain(format!("Not restored: {}", a_few(&names, names.len()))));
     }
     output.line(
         "Put the state and pillar files in place, run `saltern check`, and start the master.",
@@ -94,6 +102,7 @@ pub(in crate::commands) fn restore(dir: &Path, path: &Path, output: &Output) -> 
         "files": files,
         "time": manifest.time,
         "kept_settings": keeps_settings,
+        "skipped": skipped,
         "unfinished": manifest.unfinished,
     }));
     Ok(true)
@@ -103,6 +112,11 @@ pub(in crate::commands) fn restore(dir: &Path, path: &Path, output: &Output) -> 
 fn has_settings(dir: &Path) -> bool {
     let files = Files::read(dir);
     !files.settings.is_empty() || (dir.join("master").exists() && !files.errors.is_empty())
+}
+
+/// Whether the master would read this file of the configuration directory as settings.
+fn is_setting(name: &Path) -> bool {
+    name.starts_with("master") || name.starts_with("master.d")
 }
 
 /// Returns the account that the master will run as, if it is another than this process's.
@@ -136,6 +150,15 @@ fn read(path: &Path, mut take: impl FnMut(Item<'_>) -> Result<()>) -> Result<Man
     }
     io::copy(&mut archive.into_inner(), &mut io::sink()).context(damaged)?;
     Ok(manifest)
+}
+
+/// An empty file counts, since a script may have made it to hold the name.
+pub(super) fn is_backup(path: &Path) -> bool {
+    let Ok(file) = File::open(path) else { return false };
+    let is_empty = file.metadata().is_ok_and(|metadata| metadata.len() == 0);
+    let mut archive = Archive::new(GzDecoder::new(BufReader::new(file)));
+    let first = archive.entries().ok().and_then(|mut entries| entries.next()?.ok());
+    is_empty || first.is_some_and(|entry| *entry.path_bytes() == *MANIFEST.as_bytes())
 }
 
 fn read_manifest(entry: impl Read) -> Result<Manifest> {

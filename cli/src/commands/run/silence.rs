@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use saltern_client::publisher::Published;
 use saltern_common::{MinionId, Value, python};
-use saltern_protocol::ClientSettings;
+use saltern_protocol::{ClientSettings, Presence};
 use saltern_store::{Kind, MinionData};
 
-use crate::output::{BAD, NOTABLE, Output, a_few, counted, paint, plain};
+use crate::output::{BAD, DIM, NOTABLE, Output, a_few, counted, paint, plain};
 
 /// A cause with more minions than this gets one line for all of them.
 const MAX_LINES: usize = 10;
@@ -116,6 +116,12 @@ impl<'a> Silence<'a> {
                     reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
                 note(id, format!("{status}{reason}{fate}"));
             }
+        }
+        if self.by_cause.keys().any(|cause| cause.status == Presence::Failed.name()) {
+            output.note(paint(
+                DIM,
+                "A member that has failed is not connected; `saltern members` says why.",
+            ));
         }
     }
 }

@@ -84,6 +84,7 @@ impl Rollout {
     /// Takes in all that the world outside says of one minion.
     fn observe(&mut self, id: &MinionId, conditions: &Conditions<'_>) {
         self.follow_target(id, conditions.now);
+        let is_under_way = self.is_under_way;
         self.members.edit(id, |member| {
             member.seen = conditions.see(id);
             member.waits_for = Obstacle::None;
@@ -92,6 +93,11 @@ impl Rollout {
             // A member that has come or gone may have missed what it was sent meanwhile.
             if member.takes_part() != member.took_part {
                 member.took_part = member.takes_part();
+                // What it reports on its return is the change that the others know of, and no newer one.
+                if is_under_way && member.took_part && member.phase == Phase::Current {
+                    member.revision.clear();
+                }
+
                 member.check = Check::Due;
                 member.resend_turn();
             }

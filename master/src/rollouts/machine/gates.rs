@@ -34,6 +34,13 @@ impl Rollout {
         self.was_promotable = is_promotable;
     }
 
+    /// A job leaves out no member for being away while none could have its turn anyway.
+    pub(crate) fn waits_for_window(&self, conditions: &Conditions<'_>) -> bool {
+        let window = conditions.strategy.window.as_ref();
+        let is_closed = window.is_some_and(|window| window.closed_until(conditions.now).is_some());
+        is_closed && !self.is_aborted() && self.has_any(Count::Owed)
+    }
+
     /// Says why no turn may begin just now, if the strategy forbids it.
     pub(crate) fn closed_gate(&self, conditions: &Conditions<'_>) -> Option<String> {
         let strategy = conditions.strategy;

@@ -115,7 +115,10 @@ impl Count {
                 let is_unknown = has_checks && member.revision.is_empty();
                 member.phase != Phase::Current || is_unknown || is_awaited
             }
-            Self::Unreached => is_owed || (has_checks && (check.is_pending() || check.is_late())),
+            Self::Unreached => {
+                let is_unchecked = has_checks && (check.is_pending() || check.is_late());
+                is_owed || (is_unchecked && !member.is_tolerated_failure())
+            }
             Self::Unfinished => {
                 !is_owed && member.phase != Phase::Current && !member.is_tolerated_failure()
             }

@@ -350,6 +350,19 @@ fn a_failure_stands_though_the_revert_has_left_the_member_nothing_to_do() {
 }
 
 #[test]
+fn a_member_that_returns_does_not_undo_a_promotion() {
+    let mut fleet = Fleet::new(Policy { splay: Duration::ZERO, ..Policy::default() });
+    fleet.run_rounds(1);
+    fleet.is_up[2] = false;
+    fleet.edit(0, Edit::Good);
+    fleet.run_rounds(2);
+    fleet.rollouts[0].promote();
+    fleet.is_up[2] = true;
+    fleet.run_rounds(1);
+    assert!(fleet.rollouts[0].is_promoted);
+}
+
+#[test]
 fn a_member_that_returns_does_not_undo_an_abort() {
     let mut fleet = after_a_failure();
     fleet.rollouts[0].abort();
