@@ -1,6 +1,7 @@
 //! The entries of the audit log.
 
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::text::shortened;
@@ -15,8 +16,9 @@ const MAX_TEXT_CHARS: usize = 2001;
 const MAX_ITEMS: usize = 64;
 
 /// One thing that someone did, or was refused.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct AuditEntry {
+    #[schemars(with = "String")]
     pub time: Timestamp,
     /// The account, and in brackets the person behind it: `root (alice)`.
     pub user: String,
@@ -31,11 +33,13 @@ pub struct AuditEntry {
 }
 
 /// Which entries to list. The newest that match are listed.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AuditFilter {
+    #[schemars(with = "Option<String>")]
     pub since: Option<Timestamp>,
     /// Only entries from before this time.
+    #[schemars(with = "Option<String>")]
     pub until: Option<Timestamp>,
     /// An account, or a person behind one.
     pub user: Option<String>,

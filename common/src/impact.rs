@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::MinionId;
@@ -17,7 +18,7 @@ pub struct ImpactQuery {
 }
 
 /// The answer to an [`ImpactQuery`].
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Impact {
     /// The nodegroups whose members change, by name.
     pub nodegroups: BTreeMap<String, Membership>,
@@ -30,7 +31,7 @@ pub struct Impact {
 }
 
 /// The minions that join and leave one nodegroup.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Membership {
     pub joined: Vec<MinionId>,
     pub left: Vec<MinionId>,

@@ -6,6 +6,8 @@ pub mod crypto;
 pub mod duration;
 pub mod event;
 #[doc(hidden)]
+pub mod fold;
+#[doc(hidden)]
 pub mod framed;
 pub mod glob;
 pub mod impact;

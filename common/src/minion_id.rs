@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::Value;
@@ -12,7 +13,9 @@ const MAX_LEN: usize = 253;
 
 /// A minion's id, known to name one visible file directly inside a directory. Clones share
 /// their text.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema,
+)]
 pub struct MinionId(Arc<str>);
 
 #[derive(Debug, thiserror::Error)]

@@ -1,4 +1,4 @@
-//! `saltern.cluster`, which joins this master to others, and `saltern.http`.
+//! `saltern.cluster`, which joins this master to others.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -59,11 +59,6 @@ pub enum EnginePlacement {
     All,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct HttpSettings {
-    pub listen: SocketAddr,
-}
-
 /// Whether a change at this path, such as `saltern.cluster.name`, needs a restart.
 pub(crate) fn needs_restart(path: &str) -> bool {
     let mut keys = path.split('.');
@@ -96,7 +91,7 @@ impl Setting for ClusterSettings {
     }
 }
 
-fn required<T: Setting>(fields: &Fields, key: &str) -> Result<T, Invalid> {
+pub(crate) fn required<T: Setting>(fields: &Fields, key: &str) -> Result<T, Invalid> {
     if fields.0.field(key).is_truthy() {
         fields.get(key)
     } else {
@@ -185,7 +180,7 @@ impl Setting for TlsFiles {
 }
 
 /// A path that means the same to the master and to a command that runs in another directory.
-struct AbsolutePath(PathBuf);
+pub(crate) struct AbsolutePath(pub(crate) PathBuf);
 
 impl Setting for AbsolutePath {
     fn kind() -> String {
@@ -209,16 +204,6 @@ impl Setting for EnginePlacement {
             Some("all") => Ok(Self::All),
             _ => Err(Self::out_of_range()),
         }
-    }
-}
-
-impl Setting for HttpSettings {
-    fn kind() -> String {
-        "a map with `listen`".into()
-    }
-
-    fn parse(value: &Value) -> Result<Self, Invalid> {
-        Ok(Self { listen: required(&fields(value, &["listen"])?, "listen")? })
     }
 }
 

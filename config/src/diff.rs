@@ -1,6 +1,7 @@
 //! What changes from one generation to the next.
 
 use saltern_common::{Map, Value, python};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::secrets;
@@ -9,7 +10,7 @@ use crate::settings::{self, Applies, Config, SalternSettings};
 /// One value that differs. Secrets are masked already, and `null` stands for "not set".
 ///
 /// Its serialized form is frozen, as part of the control protocol and of the hand-over.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Change {
     /// The top-level key.
     pub setting: String,

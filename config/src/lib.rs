@@ -19,6 +19,7 @@ pub mod availability;
 pub mod cluster;
 pub mod diff;
 pub mod git;
+pub mod http;
 pub mod plugins;
 pub mod reactor;
 pub mod sdb;

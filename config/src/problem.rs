@@ -4,12 +4,13 @@ use std::fmt;
 use std::path::Path;
 
 use saltern_common::text::printable;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// An error or a warning, and where to mend it.
 ///
 /// Its serialized form is frozen, as part of the control protocol and of the hand-over.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
     pub file: Option<String>,
     pub line: Option<usize>,

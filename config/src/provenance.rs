@@ -1,12 +1,13 @@
 //! Settings as an operator is shown them: masked, and each with where it comes from.
 
 use saltern_common::{Map, Value, python};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Files, Origin, secrets};
 
 /// The masked settings, and where each value was set.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct AnnotatedSettings {
     pub settings: serde_json::Value,
     /// One entry for each value, down to lists and scalars.
@@ -14,7 +15,7 @@ pub struct AnnotatedSettings {
 }
 
 /// Where one value was set, and what it replaced or was joined with.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Provenance {
     pub path: String,
     /// The assignment that is in effect.
@@ -27,7 +28,7 @@ pub struct Provenance {
 }
 
 /// A value, and the line that sets it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Assignment {
     pub value: serde_json::Value,
     /// The file, or `None` for a default.

@@ -49,10 +49,11 @@ mod index;
 // The event bus.
 mod events;
 
-// The keys, and the other processes.
+// The keys and tokens, and the other processes.
 mod git;
 mod keys;
 mod python;
+mod tokens;
 mod workers;
 
 // The way to the other masters.
@@ -70,6 +71,8 @@ mod shared;
 // The operating system.
 mod sys;
 
+#[doc(hidden)]
+pub use http::openapi;
 pub use startup::{Options, run};
 pub use sys::signals;
 

@@ -1,9 +1,10 @@
 //! The answer to a request for the audit log.
 
 use saltern_common::audit::{AuditEntry, AuditFilter};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct AuditEntries {
     /// The oldest is first.
     pub entries: Vec<AuditEntry>,

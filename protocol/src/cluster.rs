@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use saltern_common::ipc::Generation;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Presence, ReloadReport, RemoteStatus};
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterMembers {
     pub leader: Option<String>,
     pub masters: Vec<MasterStatus>,
@@ -18,13 +19,15 @@ pub struct ClusterMembers {
     pub etcd_error: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MasterStatus {
     pub name: String,
     pub status: Presence,
     /// When the answering master saw the status change, if it did.
+    #[schemars(with = "Option<String>")]
     pub since: Option<Timestamp>,
     pub reason: Option<String>,
+    #[schemars(with = "Option<String>")]
     pub expected_back: Option<Timestamp>,
     pub tags: BTreeMap<String, String>,
     pub address: String,
@@ -38,21 +41,21 @@ pub struct MasterStatus {
 }
 
 /// Whether a master may take a leave, and why.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MasterVerdict {
     pub allowed: bool,
     pub reason: String,
     pub member: MasterStatus,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct StepDown {
     pub leader: String,
     pub previous: String,
 }
 
 /// The cluster, as one master sees it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterStatus {
     pub name: String,
     pub leader: Option<String>,
@@ -68,14 +71,14 @@ pub struct ClusterStatus {
 
 /// The outcome of `reload --cluster`. `report` is that of the master that was asked, but its
 /// `result` and `errors` are those of the whole cluster.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterReload {
     #[serde(flatten)]
     pub report: ReloadReport,
     pub masters: Vec<MasterReload>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MasterReload {
     pub name: String,
     #[serde(flatten)]
@@ -83,14 +86,14 @@ pub struct MasterReload {
 }
 
 /// The answer to `git update`. It is [`Remotes`](crate::Remotes), with the other masters added.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ClusterRemotes {
     pub remotes: Vec<RemoteStatus>,
     #[serde(default)]
     pub masters: Vec<MasterRemotes>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MasterRemotes {
     pub name: String,
     pub remotes: Vec<RemoteStatus>,

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::jobs::JobFilter;
 use crate::members::{Presence, Selection};
 use crate::rollouts::RolloutJob;
+use crate::tokens::Role;
 
 /// The version of the protocol, which requests and answers carry in their `version` field.
 pub const VERSION: u64 = 1;
@@ -113,6 +114,16 @@ pub enum Command {
     /// Has the master copy its records to a file, whose `path` is in the answer. The caller removes
     /// it.
     Backup {},
+    TokenCreate {
+        name: String,
+        role: Role,
+        /// The token's lifetime. Without it, the token lasts until it is revoked.
+        seconds: Option<f64>,
+    },
+    TokenList {},
+    TokenRevoke {
+        name: String,
+    },
     Upgrade {},
     /// Asks for the [`ClientSettings`](crate::ClientSettings).
     Site {},
@@ -154,6 +165,8 @@ impl Command {
                 | Self::RolloutRun { .. }
                 | Self::RolloutPromote { .. }
                 | Self::JobsCancel { .. }
+                | Self::TokenCreate { .. }
+                | Self::TokenRevoke { .. }
                 | Self::ClusterStepDown {}
                 | Self::Stop { .. }
                 | Self::Upgrade {}

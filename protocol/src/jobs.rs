@@ -2,19 +2,23 @@
 
 use jiff::Timestamp;
 use saltern_common::MinionId;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Which jobs to list. The newest that match are listed.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JobFilter {
     /// Only jobs that have failed on a minion: on `minion`, if that is given.
     pub failed: bool,
     /// The same for a minion that has not answered. With `failed`, either is enough.
     pub silent: bool,
+    #[schemars(with = "Option<String>")]
     pub since: Option<Timestamp>,
     /// Only jobs from before this time.
+    #[schemars(with = "Option<String>")]
     pub until: Option<Timestamp>,
+    pub jid: Option<String>,
     pub minion: Option<String>,
     /// A glob.
     pub function: Option<String>,
@@ -24,7 +28,7 @@ pub struct JobFilter {
     pub max_ids: Option<usize>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct JobList {
     /// The newest is first.
     pub jobs: Vec<JobSummary>,
@@ -34,7 +38,7 @@ pub struct JobList {
     pub complete: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct JobSummary {
     pub jid: String,
     pub function: String,
@@ -42,6 +46,7 @@ pub struct JobSummary {
     pub call: String,
     pub target: String,
     pub user: String,
+    #[schemars(with = "String")]
     pub time: Timestamp,
     pub succeeded: Vec<String>,
     pub failed: Vec<String>,
@@ -49,20 +54,20 @@ pub struct JobSummary {
     pub counts: JobCounts,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct JobCounts {
     pub succeeded: usize,
     pub failed: usize,
     pub silent: usize,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct QueuedJobs {
     /// They are in the order in which they will be sent.
     pub jobs: Vec<QueuedJob>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct QueuedJob {
     pub jid: String,
     pub function: String,
@@ -70,6 +75,7 @@ pub struct QueuedJob {
     pub call: String,
     pub user: String,
     /// When it is dropped, for the minions that have not come back.
+    #[schemars(with = "String")]
     pub until: Timestamp,
     /// The minions that have yet to be sent it.
     pub minions: Vec<MinionId>,

@@ -13,6 +13,7 @@ mod reload;
 mod rollout_states;
 mod rollouts;
 mod status;
+mod tokens;
 mod upgrade;
 
 pub use addresses::{
@@ -39,6 +40,7 @@ pub use status::{
     CrashLoop, Health, Progress, PythonStatus, RemoteStatus, Remotes, ReturnerStatus,
     ServiceStatus, Status, WorkerState, WorkerStatus, Workers,
 };
+pub use tokens::{NewToken, Role, TokenInfo, TokenList};
 pub use upgrade::UpgradeReport;
 
 // Released programs use these names.

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use saltern_common::MinionId;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A target, and the way to read it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Selection {
     /// Salt's `tgt_type`.
@@ -15,7 +16,7 @@ pub struct Selection {
     pub target: String,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Presence {
     /// The member is connected.
@@ -33,25 +34,27 @@ pub enum Presence {
     None,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct MemberStatus {
     pub id: MinionId,
     pub status: Presence,
+    #[schemars(with = "Option<String>")]
     pub since: Option<Timestamp>,
     pub reason: Option<String>,
+    #[schemars(with = "Option<String>")]
     pub expected_back: Option<Timestamp>,
     /// After the master starts, this is false until the member reconnects, whatever its status.
     pub connected: bool,
     pub tags: BTreeMap<String, String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MemberList {
     pub members: Vec<MemberStatus>,
 }
 
 /// The answer to `members`. It is a [`MemberList`], with more said of each member.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MemberReports {
     pub members: Vec<MemberReport>,
     /// The minions whose ids match a glob or a list, and that have knocked but are no members.
@@ -64,7 +67,7 @@ pub struct MemberReports {
 }
 
 /// All that is known of a minion. What is not known is `None`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct MemberReport {
     #[serde(flatten)]
     pub member: MemberStatus,
@@ -87,22 +90,24 @@ pub struct MemberReport {
     pub history: Vec<StatusChange>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Highstate {
     pub jid: String,
+    #[schemars(with = "String")]
     pub time: Timestamp,
     pub succeeded: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct StatusChange {
+    #[schemars(with = "String")]
     pub time: Timestamp,
     pub status: Presence,
     pub reason: Option<String>,
 }
 
 /// Whether a member may take a leave, and why.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct LeaveVerdict {
     pub allowed: bool,
     pub reason: String,

@@ -5,9 +5,10 @@ use saltern_common::impact::Impact;
 use saltern_common::ipc::Generation;
 use saltern_config::Problem;
 use saltern_config::diff::Change;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Applied,
@@ -17,11 +18,12 @@ pub enum Outcome {
     Valid,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ReloadReport {
     pub result: Outcome,
     /// The generation that is in force afterwards.
     pub generation: Generation,
+    #[schemars(with = "String")]
     pub time: Timestamp,
     /// `start`, `last-good`, `signal`, `command`, `watch` or `rollback`.
     pub trigger: String,
@@ -33,15 +35,16 @@ pub struct ReloadReport {
     pub impact: Option<Impact>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Generations {
     /// The recorded generations, oldest first.
     pub generations: Vec<HistoryEntry>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct HistoryEntry {
     pub generation: Generation,
+    #[schemars(with = "String")]
     pub time: Timestamp,
     /// `start`, `last-good`, `signal`, `command`, `watch` or `rollback`.
     pub trigger: String,

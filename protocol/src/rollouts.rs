@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use saltern_common::MinionId;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use crate::members::Selection;
 
 /// A function to run on a few members at a time.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct RolloutJob {
     pub selection: Selection,
@@ -25,12 +26,12 @@ pub struct RolloutJob {
     pub update: Json,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RolloutList {
     pub rollouts: Vec<RolloutStatus>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RolloutStatus {
     pub service: String,
     /// The rollout's number, which rises with each rollout that starts.
@@ -47,13 +48,14 @@ pub struct RolloutStatus {
     #[serde(default)]
     pub user: Option<String>,
     #[serde(default)]
+    #[schemars(with = "Option<String>")]
     pub started: Option<Timestamp>,
     /// Whether it is paused until `rollout promote`.
     #[serde(default)]
     pub awaits_promotion: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RolloutHistory {
     pub service: String,
     /// The oldest is first.
@@ -61,13 +63,15 @@ pub struct RolloutHistory {
 }
 
 /// One change, from its first turn on.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct PastRollout {
     pub rollout: u64,
     pub user: Option<String>,
     /// The job, or why the first member needed its turn.
     pub cause: String,
+    #[schemars(with = "String")]
     pub started: Timestamp,
+    #[schemars(with = "Option<String>")]
     pub ended: Option<Timestamp>,
     /// `open`, `done`, `aborted` or `superseded`.
     pub result: String,
@@ -76,7 +80,7 @@ pub struct PastRollout {
     pub failed: usize,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct RolloutMember {
     pub id: MinionId,
     /// `checking`, `current`, `owed`, `updating`, `skipped`, `failed`, `overdue` or `broken`.

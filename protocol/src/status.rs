@@ -6,12 +6,13 @@ use std::path::PathBuf;
 use jiff::Timestamp;
 use saltern_common::ipc::Generation;
 use saltern_config::Problem;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::ClusterStatus;
 use crate::reload::ReloadReport;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub pid: u32,
     pub release: String,
@@ -58,20 +59,20 @@ pub struct Status {
     pub problems: Vec<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Health {
     pub ok: bool,
     /// All that an operator should look into, each as a sentence.
     pub problems: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Progress {
     pub done: usize,
     pub total: usize,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct WorkerStatus {
     pub pid: u32,
     /// This is `None` while the worker is starting.
@@ -79,7 +80,7 @@ pub struct WorkerStatus {
     pub state: WorkerState,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum WorkerState {
     Starting,
@@ -88,17 +89,18 @@ pub enum WorkerState {
 }
 
 /// A series of workers that died as they started.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CrashLoop {
     pub failures: u32,
     pub retry_in_seconds: f64,
 }
 
 /// The state of a remote of gitfs or git_pillar.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RemoteStatus {
     pub url: String,
     /// The time of the last successful fetch since the master started.
+    #[schemars(with = "Option<String>")]
     pub fetched: Option<Timestamp>,
     /// Why the latest fetch failed, if it did.
     pub error: Option<String>,
@@ -113,7 +115,7 @@ pub struct RemoteStatus {
     pub mirror_missing: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PythonStatus {
     pub path: Option<PathBuf>,
     /// The process id of this generation's plug-in host, if it runs.
@@ -128,7 +130,7 @@ pub struct PythonStatus {
 }
 
 /// An engine, or the scheduler.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ServiceStatus {
     pub name: String,
     pub pid: Option<u32>,
@@ -137,7 +139,7 @@ pub struct ServiceStatus {
     pub error: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ReturnerStatus {
     pub name: String,
     /// What the returner stores: `events` or `jobs`.
@@ -148,12 +150,12 @@ pub struct ReturnerStatus {
     pub error: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Remotes {
     pub remotes: Vec<RemoteStatus>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Workers {
     pub workers: Vec<WorkerStatus>,
 }

@@ -95,10 +95,14 @@ impl StoredJob {
         Ok(disk::list(&self.dir)?.iter().filter_map(|name| MinionId::parse(name).ok()).collect())
     }
 
+    pub fn return_path(&self, minion: &MinionId) -> PathBuf {
+        self.dir.join(minion.as_str()).join("return.p")
+    }
+
     /// Says whether the job has succeeded on this minion, without building the result. Returns
     /// `None` if there is no return that can be read.
     pub fn outcome(&self, minion: &MinionId, is_on_master: bool) -> Option<bool> {
-        let packed = fs::read(self.dir.join(minion.as_str()).join("return.p")).ok()?;
+        let packed = fs::read(self.return_path(minion)).ok()?;
         let path: &[&str] = if is_on_master { &["return"] } else { &[] };
         let load = msgpack::decode_part(&packed, path, |key| ["retcode", "success"].contains(&key));
         Some(has_succeeded(&load.ok()?))
@@ -158,7 +162,8 @@ mod tests {
         let cache = JobCache::new(dir.path(), HashType::Sha256);
         let jid = Jid::parse("20270102030405000006").unwrap();
         let arguments = Value::List(vec!["deploy".into()]);
-        let load = map! { "fun" => "runner.state.orchestrate", "return" => map! { "fun_args" => &arguments } };
+        let result = map! { "fun_args" => &arguments };
+        let load = map! { "fun" => "runner.state.orchestrate", "return" => result };
         cache.save_job(&jid, &load, &[], true).unwrap();
         assert_eq!(cache.stored(&jid).unwrap().head().unwrap().unwrap().arguments, arguments);
     }

@@ -15,7 +15,7 @@ const USERS: &str = "external_auth: {own: {ann: [test.*, {'db*': [pkg.*]}, \
     {'@site': [{mark: {kwargs: {name: 'allowed$'}}}]}, \
     {'@key': [list_all]}], 'ops%': ['@wheel']}}\n";
 
-fn site(stock: Stock, settings: &str) -> Site {
+pub(crate) fn site(stock: Stock, settings: &str) -> Site {
     let site = stock.plugin_site(settings);
     site.write(
         "modules/auth/own.py",

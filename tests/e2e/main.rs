@@ -18,6 +18,7 @@ mod formats;
 mod full_disk;
 mod git;
 mod hostile;
+mod http;
 mod identity;
 mod impact;
 mod job_history;

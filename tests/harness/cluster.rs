@@ -86,7 +86,7 @@ impl Cluster {
         let tls = if self.hosts.is_some() { &tls } else { "{}" };
         formatdoc! {"
             saltern:
-              http: {{listen: '$HOST:{HEALTH_PORT}'}}
+              metrics: '$HOST:{HEALTH_PORT}'
               cluster:
                 name: m{index}
                 etcd: {urls:?}

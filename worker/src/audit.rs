@@ -44,7 +44,10 @@ fn queue(options: &Map) -> Option<(Value, Value)> {
 fn describe_job(load: &Map) -> Map {
     // Each slice of a batch is sent to a list, and names the whole target beside it.
     let whole = load.field("kwargs").field("saltern").field("target");
-    let mut details = map! { "call" => describe_call(load.field("fun"), load.field("arg")), "target" => describe_target(&python::str(load.field("tgt"))) };
+    let mut details = map! {
+        "call" => describe_call(load.field("fun"), load.field("arg")),
+        "target" => describe_target(&python::str(load.field("tgt"))),
+    };
     if !whole.is_nil() {
         details.set("batch_of", describe_target(&python::str(whole)));
     }

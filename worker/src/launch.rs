@@ -45,8 +45,8 @@ struct Recipients {
     by_name: bool,
 }
 
-/// Returns `jid`, `minions` and `missing`. The jid is nil if no minion matched. `load` is left as
-/// the job was checked and stored.
+/// Returns `jid`, `minions` and `missing`. The jid is nil if no minion matched, or if only a
+/// preview was asked for. `load` is left as the job was checked and stored.
 pub(crate) fn launch(
     context: &mut Context<'_>,
     jid: &Jid,
@@ -88,7 +88,8 @@ pub(crate) fn launch(
     }
 
     let mut reply = map! { "jid" => Value::Nil, "minions" => minions.iter().collect::<Value>() };
-    if minions.is_empty() {
+    let is_preview = load.field("kwargs").field("saltern").field("preview").is_truthy();
+    if minions.is_empty() || is_preview {
         return Ok(Ok(reply));
     }
     let accepted = fleet.accepted_for(config, &target)?;

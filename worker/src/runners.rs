@@ -178,3 +178,21 @@ fn arguments_in(low: &Map) -> Option<Arguments> {
     }
     Some(arguments)
 }
+
+/// The master asks whose `token` this is, and whether that user may call `function` on the master.
+pub(crate) fn rights(context: &mut Context<'_>, load: Map) -> Result<Value> {
+    let Some(logins::Login { user, grants }) = logins::check(context, &load)? else {
+        return Ok(Map::new().into());
+    };
+    // Like salt-api, this lets nobody in who may do nothing.
+    if grants.is_empty() {
+        return Ok(Map::new().into());
+    }
+    let client = load.text("client").unwrap_or_default();
+    let function = load.text("function").unwrap_or_default();
+    let named = load.field("arguments").as_map().cloned().unwrap_or_default();
+    let arguments = Arguments { positional: Vec::new(), named };
+    let is_granted = !context.config.publisher_acl_blacklist.has_user(&user)
+        && Rights::Only(grants.iter().collect()).permit_on_master(client, function, &arguments);
+    Ok(map! { "user" => user, "is_granted" => is_granted }.into())
+}

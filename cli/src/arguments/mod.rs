@@ -6,6 +6,7 @@ mod keys;
 mod members;
 mod rollouts;
 mod target;
+mod tokens;
 
 use std::path::PathBuf;
 
@@ -17,6 +18,7 @@ pub(crate) use keys::{ChosenKeys, KeyCommand, KeyListArgs};
 pub(crate) use members::{LeaveArgs, MemberCommand, MembersArgs, MinionCommand};
 pub(crate) use rollouts::{RolloutCommand, RolloutRunArgs};
 pub(crate) use target::TargetKind;
+pub(crate) use tokens::TokenCommand;
 
 use crate::swarm::Profile;
 
@@ -153,6 +155,9 @@ pub(crate) enum Command {
     #[command(subcommand)]
     Key(KeyCommand),
 
+    /// Create, list and revoke the tokens of the HTTP API and the console
+    #[command(subcommand)]
+    Token(TokenCommand),
     /// Print the events on the master's bus as they happen
     ///
     /// With --json, each event is one line.
@@ -178,7 +183,7 @@ pub(crate) enum Command {
     /// Reload a real master under traffic, in a scratch folder, and count what is lost
     Demo(DemoArgs),
 
-    /// Print shell completions, the man page or the settings table
+    /// Print shell completions, the man page, the settings table or the OpenAPI document
     #[command(subcommand)]
     Generate(GenerateCommand),
 
@@ -320,7 +325,7 @@ pub(crate) struct SwarmArgs {
 
 #[derive(Args)]
 pub(crate) struct DemoArgs {
-    /// Leave the master running afterwards
+    /// Leave the master running afterwards, and print the address of its console
     #[arg(long)]
     pub(crate) keep: bool,
     /// Run three masters on etcd instead, and show a step-down and a leave
@@ -334,6 +339,8 @@ pub(crate) enum GenerateCommand {
     Completions { shell: clap_complete::Shell },
     /// The man page, in roff
     Man,
+    /// The OpenAPI document of the HTTP API
+    Openapi,
     /// Every setting that saltern supports, in Markdown
     Settings,
 }

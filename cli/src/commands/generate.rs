@@ -28,6 +28,9 @@ pub(super) fn run(what: &GenerateCommand, output: &Output) -> Result<bool> {
         GenerateCommand::Completions { shell } => {
             clap_complete::generate(*shell, &mut Arguments::command(), "saltern", &mut text);
         }
+        GenerateCommand::Openapi => {
+            serde_json::to_writer_pretty(&mut text, &saltern_master::openapi())?;
+        }
         GenerateCommand::Man => write_man_page(&mut text)?,
         GenerateCommand::Settings => {
             writeln!(text, "{SETTINGS_INTRODUCTION}\n## Salt's settings\n")?;

@@ -49,6 +49,7 @@ pub(super) fn run(dir: &Path, action: JobsCommand, output: &Output) -> Result<bo
 fn list(dir: &Path, args: JobsListArgs, output: &Output) -> Result<()> {
     let JobsListArgs { failed, silent, period, minion, function, user, limit } = args;
     let filter = JobFilter {
+        jid: None,
         failed,
         silent,
         since: period.since,

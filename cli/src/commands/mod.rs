@@ -27,6 +27,7 @@ mod run;
 mod status;
 mod stop;
 mod swarm;
+mod token;
 mod upgrade;
 mod workers;
 
@@ -80,6 +81,7 @@ pub(crate) fn run(arguments: Arguments, output: &Output) -> Result<bool> {
         Command::Minion(MinionCommand::Reload { kind, target }) => {
             minion::reload(dir, kind, target, output)
         }
+        Command::Token(action) => token::run(dir, action, output),
         Command::Key(action) => key::run(dir, &action, output),
         Command::Events { tag, count } => events::run(dir, &tag, count, output),
         Command::Pillar(action) => pillar::run(dir, action, output),

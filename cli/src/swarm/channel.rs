@@ -63,7 +63,7 @@ impl<'a> Channel<'a> {
         let load = self.client.load(command, fields)?;
         let answer = match self.minion.profile {
             _ if self.minion.roams => self.send_to_any(&load, patience).await?,
-            Profile::Small => Some(self.client.send(&load).await?),
+            Profile::Small | Profile::Demo => Some(self.client.send(&load).await?),
             Profile::Real => self.send_with_retries(&load, patience).await?,
         };
         if let Some(answer) = &answer {

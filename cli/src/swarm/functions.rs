@@ -7,7 +7,7 @@ use saltern_common::{Map, Value, map, msgpack, python};
 use tokio::time::sleep;
 
 use super::minion::Connected;
-use super::{Profile, highstate};
+use super::{Profile, highstate, scenery};
 
 /// A real swarm keeps only the pillar keys up to this size, since it runs in one process.
 const KEPT_PILLAR_BYTES: usize = 1000;
@@ -29,11 +29,27 @@ impl Connected<'_> {
             "pillar.items" => Some(self.refresh_pillar().await?),
             "saltutil.refresh_pillar" => self.refresh_pillar().await.map(|_| Some(true.into()))?,
             "saltutil.find_job" => Some(Map::new().into()),
+            _ if self.minion.profile == Profile::Demo => self.execute_demo(function),
             _ if self.minion.profile == Profile::Real || self.minion.roams => {
                 Box::pin(self.execute_real(function, first.unwrap_or(&Value::Nil))).await?
             }
             _ => None,
         })
+    }
+
+    fn execute_demo(&mut self, function: &str) -> Option<Value> {
+        let number = self.minion.number;
+        match function {
+            "state.apply" | "state.highstate" => Some(scenery::highstate(number)),
+            "saltern_service.check" => {
+                Some(scenery::check(scenery::is_current(number, self.turns)))
+            }
+            "saltern_service.turn" => {
+                self.turns += 1;
+                Some(scenery::turn(number, self.turns))
+            }
+            _ => None,
+        }
     }
 
     async fn execute_real(&mut self, function: &str, argument: &Value) -> Result<Option<Value>> {

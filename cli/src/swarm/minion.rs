@@ -12,6 +12,7 @@ use anyhow::Result;
 use anyhow::bail;
 use saltern_client::minion::{Identity, SignIn, Subscription};
 use saltern_client::socket::Socket;
+use saltern_common::returns::{State, states};
 use saltern_common::target::{MinionView, Nodegroups, ParseOptions, Target};
 use saltern_common::zmtp::{self, SocketType};
 use saltern_common::{Map, Value, map, probe, python};
@@ -54,6 +55,8 @@ pub(super) struct Connected<'a> {
     pub(super) minion: &'a SimulatedMinion,
     pub(super) channel: Channel<'a>,
     pub(super) grains: Value,
+    /// How many turns of a rollout it has taken.
+    pub(super) turns: u32,
     pub(super) pillar: Value,
     pub(super) files: FileCache,
     recent_jids: VecDeque<Value>,
@@ -132,6 +135,7 @@ impl SimulatedMinion {
             minion: self,
             channel: Channel::connect(self).await?,
             grains: self.profile.grains(&self.id, self.number).into(),
+            turns: 0,
             pillar: Value::Nil,
             files: FileCache::default(),
             recent_jids: VecDeque::new(),
@@ -273,6 +277,8 @@ fn edition_of(options: &Value) -> Option<u64> {
 fn return_fields(job: &Map, result: Option<Value>) -> Map {
     let success = result.is_some();
     let result = result.unwrap_or_else(|| lacks(&python::str(job.field("fun"))).into());
+    let has_failed_state = states(&result).is_some_and(|all| all.iter().any(State::has_failed));
+    let success = success && !has_failed_state;
     let mut fields = map! {
         "success" => success,
         "retcode" => if success { 0 } else { 1 },

@@ -7,6 +7,7 @@ mod highstate;
 mod jobs;
 mod minion;
 mod profile;
+mod scenery;
 mod tally;
 
 use std::cell::Cell;

@@ -11,6 +11,9 @@ pub enum Profile {
     Small,
     /// 20 KB of grains, highstates and rollouts, and a stock minion's timeouts and retries
     Real,
+    /// Small highstates and a rollout with some failures, for the demo's console
+    #[value(hide = true)]
+    Demo,
 }
 
 impl Profile {

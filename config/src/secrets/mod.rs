@@ -39,7 +39,7 @@ pub fn mask(path: &[String], value: &Value) -> Value {
             service.get(1..).unwrap_or_default()
         }
         // The secret of a cluster is in a file, and these only name files.
-        [own, part, ..] if own == "saltern" && part == "cluster" => &[],
+        [own, part, ..] if own == "saltern" && (part == "cluster" || part == "http") => &[],
         [top, ..] if has_free_names(top) => return value.clone(),
         _ => path,
     };

@@ -20,8 +20,9 @@ use super::{
 };
 use crate::acl::{Blacklist, FunctionsByMinion, PeerAcl, PublisherAcl};
 use crate::availability::Availability;
-use crate::cluster::{ClusterSettings, HttpSettings};
+use crate::cluster::ClusterSettings;
 use crate::git::Remotes;
+use crate::http::HttpSettings;
 use crate::plugins::Plugins;
 use crate::reactor::ReactorMap;
 use crate::services::Services;
@@ -420,7 +421,8 @@ settings! {
         watch: bool = "false", Live;
         /// The format of log lines.
         log_format: LogFormat = "text", Live;
-        /// The address at which Prometheus metrics are served. If unset, they are not served.
+        /// The address at which Prometheus metrics and `GET /healthz` are served. If unset, they
+        /// are not.
         metrics: Option<SocketAddr> = "null", Live;
         /// The number of keys that may be pending in `minions_pre`, or be rejected automatically.
         /// Further keys are not stored.
@@ -459,7 +461,7 @@ settings! {
         /// Makes this master one of [a cluster](cluster.md). A reload can change only `etcd`,
         /// `tls`, `min_alive` and `engines`.
         cluster: Option<ClusterSettings> = "null", Live;
-        /// The address at which `GET /healthz` is served, for a load balancer.
+        /// Where [the HTTP API and the console](console.md) are served. If unset, they are not.
         http: Option<HttpSettings> = "null", Live;
     }
 }

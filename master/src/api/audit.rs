@@ -33,6 +33,8 @@ pub(super) fn action_of(command: &Command) -> Option<&'static str> {
         Command::WorkersRestart {} => "workers.restart",
         Command::GitUpdate {} => "git.update",
         Command::Backup {} => "backup",
+        Command::TokenCreate { .. } => "token.create",
+        Command::TokenRevoke { .. } => "token.revoke",
         Command::JobsCancel { .. } => "job.cancel",
         Command::MemberLeave { .. } => "member.leave",
         Command::MemberReturn { .. } => "member.return",
@@ -60,6 +62,7 @@ pub(super) fn action_of(command: &Command) -> Option<&'static str> {
         | Command::MemberCanLeave { .. }
         | Command::JobsList { .. }
         | Command::JobsQueued {}
+        | Command::TokenList {}
         | Command::Audit { .. }
         | Command::RolloutList {}
         | Command::RolloutStatus { .. }
@@ -159,7 +162,7 @@ impl Handlers {
         self.record(AuditEntry::refusal(&user, "control", Map::new(), cause));
     }
 
-    fn record(&self, entry: AuditEntry) {
+    pub(super) fn record(&self, entry: AuditEntry) {
         self.audit.record(entry, &self.bus, Origin::Master);
     }
 

@@ -22,6 +22,7 @@ use tokio::time::timeout;
 
 use super::Answer;
 use super::cluster::{Prepared, needs_leader};
+use super::returns::Folds;
 use crate::audit::Audit;
 use crate::cluster::Cluster;
 use crate::events::Bus;
@@ -37,6 +38,7 @@ use crate::rollouts::Rollouts;
 use crate::shared::{CommandError, ConfigSource, LiveConfig};
 use crate::state::Store;
 use crate::sys::disk_threads::DiskThreads;
+use crate::tokens::Tokens;
 use crate::workers::{WorkerClient, impact};
 
 const DISK_DEADLINE: Duration = Duration::from_secs(10);
@@ -50,6 +52,8 @@ pub(crate) struct Handlers {
     pub(crate) live: LiveConfig,
     pub(crate) metrics: Metrics,
     pub(crate) store: Store,
+    pub(crate) tokens: Tokens,
+    pub(crate) folds: Arc<Folds>,
     pub(crate) git: Fetcher,
     pub(crate) python: Python,
     pub(crate) bus: Bus,
@@ -77,6 +81,8 @@ pub(crate) struct Threads {
     pub(super) cache: DiskThreads,
     pub(super) lookups: DiskThreads,
     pub(super) audit: DiskThreads,
+    /// These read returns, grains and keys for the HTTP API.
+    pub(super) readers: DiskThreads,
 }
 
 impl Default for Threads {
@@ -86,6 +92,7 @@ impl Default for Threads {
             cache: DiskThreads::new(2),
             lookups: DiskThreads::new(2),
             audit: DiskThreads::new(2),
+            readers: DiskThreads::new(2),
         }
     }
 }
@@ -148,6 +155,11 @@ impl Handlers {
             Command::JobsQueued {} => Ok(Answer::QueuedJobs(self.list_queued().await)),
             Command::JobsCancel { jid } => self.cancel_job(&jid).await.map(Answer::QueuedJob),
             Command::Audit { filter } => self.audit_entries(filter).await.map(Answer::Audit),
+            Command::TokenCreate { name, role, seconds } => {
+                self.create_token(name, role, seconds, user).await.map(Answer::NewToken)
+            }
+            Command::TokenList {} => Ok(Answer::Tokens(self.list_tokens())),
+            Command::TokenRevoke { name } => self.revoke_token(&name).await.map(Answer::Token),
             Command::Backup {} => self.copy_records().await,
             Command::MemberCanLeave { id } => self.ask_leave(&id, LeaveRequest::Check).await,
             Command::MemberLeave { id, notice, force } => {

@@ -6,25 +6,38 @@
 mod audit;
 mod cluster;
 mod commands;
+mod fleet;
 mod health;
 mod jobs;
+mod keys;
+mod logins;
 mod members;
 mod metrics;
 mod principal;
+mod publishing;
+mod returns;
 mod status;
+mod tokens;
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::rc::Rc;
 
 pub(crate) use commands::{Handlers, Threads};
+pub(crate) use fleet::{Fleet, Grains};
+use futures_util::future::LocalBoxFuture;
+pub(crate) use keys::{KeyAction, KeyChange, KeyFilter, KeyList};
+pub(crate) use logins::SaltCall;
 pub(crate) use principal::Principal;
+pub(crate) use publishing::{JobRequest, Launched, Publisher};
+pub(crate) use returns::{FoldedJob, JobDetails, ReturnsFilter};
 use saltern_common::ipc::Generation;
 use saltern_config::AnnotatedSettings;
 use saltern_protocol::{
-    AuditEntries, ClientSettings, Command, Generations, Health, JobList, LeaveVerdict,
-    MemberReport, MemberReports, MemberStatus, QueuedJob, QueuedJobs, ReloadReport, Remotes,
-    RolloutHistory, RolloutList, RolloutStatus, Status, UpgradeReport, Workers,
+    AuditEntries, AuditEntry, ClientSettings, Command, Generations, Health, JobList, LeaveVerdict,
+    MemberReport, MemberReports, MemberStatus, NewToken, QueuedJob, QueuedJobs, ReloadReport,
+    Remotes, RolloutHistory, RolloutList, RolloutStatus, Status, TokenInfo, TokenList,
+    UpgradeReport, Workers,
 };
 use saltern_protocol::{
     ClusterMembers, ClusterReload, ClusterRemotes, MasterStatus, MasterVerdict, StepDown,
@@ -72,6 +85,9 @@ pub(crate) enum Answer {
     Copy {
         path: PathBuf,
     },
+    NewToken(NewToken),
+    Tokens(TokenList),
+    Token(TokenInfo),
     Member(MemberStatus),
     Leave(LeaveVerdict),
     Rollouts(RolloutList),
@@ -104,6 +120,9 @@ impl Answer {
     }
 }
 
+/// Something that is to be done on the hub's thread.
+type Work = Box<dyn FnOnce(Rc<Handlers>) -> LocalBoxFuture<'static, ()> + Send>;
+
 enum ApiCall {
     Command {
         principal: Principal,
@@ -112,8 +131,7 @@ enum ApiCall {
         reply: oneshot::Sender<Result<Answer, CommandError>>,
     },
     Denied(Principal, String),
-    Metrics(oneshot::Sender<Result<String, CommandError>>),
-    Health(oneshot::Sender<Result<(), CommandError>>),
+    Work(Work),
 }
 
 impl Api {
@@ -152,7 +170,10 @@ impl Api {
         self.admit(&principal)?;
         // An upgrade drops the commands that are under way. A stop must not be lost like that, nor
         // the audit entry of a job that has begun.
-        let must_finish = matches!(command, Command::Stop { .. } | Command::RolloutRun { .. });
+        let must_finish = matches!(
+            command,
+            Command::Stop { .. } | Command::RolloutRun { .. } | Command::TokenRevoke { .. }
+        );
         let _guard = must_finish.then(|| self.gate.guard());
         let command = Box::new(command);
         self.send(|reply| ApiCall::Command { principal, command, connection, reply }).await
@@ -160,12 +181,36 @@ impl Api {
 
     /// Returns the metrics as OpenMetrics text. They hold no secret, so they need no principal.
     pub(crate) async fn metrics(&self) -> Result<String, CommandError> {
-        self.send(ApiCall::Metrics).await
+        self.on_hub(async |handlers| handlers.render_metrics().await).await
     }
 
     /// Fails if a load balancer should send this master no new minion.
     pub(crate) async fn health(&self) -> Result<(), CommandError> {
-        self.send(ApiCall::Health).await
+        self.on_hub(async |handlers| handlers.fitness().await).await
+    }
+
+    /// Adds an entry to the audit log, for what a front has decided by itself.
+    pub(crate) async fn record(&self, entry: AuditEntry) {
+        let record = async move |handlers: Rc<Handlers>| {
+            handlers.record(entry);
+            Ok(())
+        };
+        let _ = self.on_hub(record).await;
+    }
+
+    /// The work is finished even if its caller goes away.
+    async fn on_hub<T: Send + 'static>(
+        &self,
+        work: impl AsyncFnOnce(Rc<Handlers>) -> Result<T, CommandError> + Send + 'static,
+    ) -> Result<T, CommandError> {
+        self.send(|reply| {
+            ApiCall::Work(Box::new(|handlers| {
+                Box::pin(async move {
+                    let _ = reply.send(work(handlers).await);
+                })
+            }))
+        })
+        .await
     }
 
     async fn send<T>(
@@ -193,12 +238,7 @@ async fn answer(handlers: Rc<Handlers>, call: ApiCall) {
             let _ = reply.send(answer);
         }
         ApiCall::Denied(principal, cause) => handlers.record_denial(principal, cause).await,
-        ApiCall::Health(reply) => {
-            let _ = reply.send(handlers.fitness().await);
-        }
-        ApiCall::Metrics(reply) => {
-            let _ = reply.send(handlers.render_metrics().await);
-        }
+        ApiCall::Work(work) => work(handlers).await,
     }
 }
 

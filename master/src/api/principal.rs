@@ -10,11 +10,13 @@ use crate::shared::CommandError;
 pub(crate) enum Principal {
     /// A process on this machine, as the kernel names it.
     Local { uid: u32, pid: Option<i32> },
+    /// A token or a login, by its name in the audit log. Its front has checked its rights.
+    Remote(String),
 }
 
 impl Principal {
     pub(crate) fn authorize(&self) -> Result<(), CommandError> {
-        let Self::Local { uid, .. } = *self;
+        let Self::Local { uid, .. } = *self else { return Ok(()) };
         if uid == 0 || uid == geteuid().as_raw() {
             return Ok(());
         }
@@ -25,13 +27,17 @@ impl Principal {
 
     /// Returns the user, with the person behind it: `root (alice)` after sudo. This may block.
     pub(super) fn name(&self) -> String {
-        let Self::Local { uid, pid } = *self;
-        Person::behind(uid, pid).name()
+        match self {
+            Self::Local { uid, pid } => Person::behind(*uid, *pid).name(),
+            Self::Remote(name) => name.clone(),
+        }
     }
 
     /// Returns what is known without looking anything up.
     pub(super) fn number(&self) -> String {
-        let Self::Local { uid, .. } = self;
-        uid.to_string()
+        match self {
+            Self::Local { uid, .. } => uid.to_string(),
+            Self::Remote(name) => name.clone(),
+        }
     }
 }

@@ -192,6 +192,7 @@ impl Cluster {
         if !is_seeded {
             self.parts.rollouts.seed(&self.peers, term).await?;
             self.seed_queue().await?;
+            self.seed_tokens().await?;
             self.has_followed(agreement.written.get()).await;
         }
         self.parts.rollouts.begin_leading().await;

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use super::Cluster;
 use super::masters::Masters;
 use crate::format::cluster::records::{
-    IDENTITY, Identity, KEYRING, KEYS, MEMBERS, QUEUE, RELOADS, ROLLOUTS, ROTATION, SEEDED,
+    IDENTITY, Identity, KEYRING, KEYS, MEMBERS, QUEUE, RELOADS, ROLLOUTS, ROTATION, SEEDED, TOKENS,
 };
 
 /// A record can be as much work as many minions.
@@ -142,6 +142,8 @@ impl Cluster {
             self.take_queue_change(name, record)?;
         } else if let Some(name) = name.strip_prefix(ROLLOUTS).filter(|_| !is_kept) {
             self.parts.rollouts.replicate(name, record.map(Record::decode).transpose()?);
+        } else if let Some(record) = record.filter(|_| name == TOKENS) {
+            self.take_tokens(record.decode()?);
         } else if name == KEYRING {
             self.take_keyring(record)?;
         } else if name == ROTATION {

@@ -24,6 +24,7 @@ mod leaving;
 mod masters;
 mod queue;
 mod rotation;
+mod tokens;
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -50,6 +51,7 @@ use crate::peers::{Peers, Responder};
 use crate::rollouts::Rollouts;
 use crate::shared::{LiveConfig, UpgradeGate};
 use crate::state::Store;
+use crate::tokens::Tokens;
 
 const MAX_WAITING_UPDATES: usize = 64;
 /// A start waits this long for the masters that etcd says are alive.
@@ -62,6 +64,7 @@ pub(crate) struct Handles {
     /// Cancelling this asks the master to stop, as SIGTERM does.
     pub(crate) stop_request: CancellationToken,
     pub(crate) store: Store,
+    pub(crate) tokens: Tokens,
     pub(crate) peers: Rc<Peers>,
     pub(crate) bus: Bus,
     pub(crate) seen_returns: Rc<RefCell<SeenReturns>>,

@@ -6,6 +6,7 @@ mod reactor;
 mod returners;
 mod seen_returns;
 pub(crate) mod sockets;
+mod stream;
 
 use std::rc::Rc;
 
@@ -20,6 +21,7 @@ pub(crate) use reactor::{Reaction, Reactor};
 pub(crate) use returners::EventReturners;
 pub(crate) use seen_returns::SeenReturns;
 pub(crate) use sockets::EventSockets;
+pub(crate) use stream::{EventStream, StreamedEvent};
 
 use crate::shared::LiveConfig;
 

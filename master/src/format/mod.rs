@@ -11,5 +11,6 @@
 
 pub(crate) mod cluster;
 pub(crate) mod index;
+pub(crate) mod tokens;
 pub(crate) mod v1;
 pub(crate) mod v2;

@@ -24,6 +24,7 @@ pub(super) fn search(db: &Connection, filter: &JobFilter) -> Result<(Vec<JobSumm
     let mut select = db.prepare_cached(&format!(
         "SELECT id, jid, time, function, call, target, user, silent, succeeded, failed FROM jobs
         WHERE {among} AND time >= :since AND time < :until
+            AND (:jid IS NULL OR jid = :jid)
             AND (:function IS NULL OR function GLOB :function)
             AND (:user IS NULL OR user IN (:user, 'sudo_' || :user))
             AND (:minion IS NULL OR EXISTS (
@@ -35,6 +36,7 @@ pub(super) fn search(db: &Connection, filter: &JobFilter) -> Result<(Vec<JobSumm
     let mut rows = select.query(named_params! {
         ":since": filter.since.map_or(i64::MIN, Timestamp::as_microsecond),
         ":until": filter.until.map_or(i64::MAX, Timestamp::as_microsecond),
+        ":jid": filter.jid,
         ":function": filter.function,
         ":user": filter.user,
         ":minion": filter.minion,

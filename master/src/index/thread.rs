@@ -168,7 +168,7 @@ impl Thread {
         for note in notes {
             match note {
                 Note::Job(jid) if added.insert(jid.as_str()) => {
-                    indexer.add_job(&cache.stored(jid)?)?
+                    indexer.add_job(&cache.stored(jid)?)?;
                 }
                 Note::Return(jid, minion) => indexer.add_return(&cache.stored(jid)?, minion)?,
                 _ => {}

@@ -107,8 +107,10 @@ impl Network {
             Role::Jobs => ConnectionKind::Jobs(None),
             Role::Metrics | Role::Http => {
                 // If too many are waiting, this one is closed.
-                let caller = HttpCaller { stream, may_read_metrics: role == Role::Metrics };
-                let _ = self.outlets.http.try_send(caller);
+                if let Ok(stream) = stream.into_std() {
+                    let caller = HttpCaller { stream, is_for_metrics: role == Role::Metrics };
+                    let _ = self.outlets.http.try_send(caller);
+                }
                 return;
             }
         };

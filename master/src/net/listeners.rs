@@ -149,7 +149,7 @@ fn wanted(config: &Config) -> Vec<(Role, SocketAddr)> {
     if let Some(address) = config.saltern.metrics {
         wanted.push((Role::Metrics, address));
     }
-    if let Some(http) = config.saltern.http {
+    if let Some(http) = &config.saltern.http {
         wanted.push((Role::Http, http.listen));
     }
     wanted

@@ -20,10 +20,9 @@ mod transport;
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::rc::Rc;
 
-use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio_util::sync::CancellationToken;
@@ -68,7 +67,7 @@ pub(crate) struct Outlets {
 /// A connection to the address of `saltern.metrics` or of `saltern.http`.
 pub(crate) struct HttpCaller {
     pub(crate) stream: TcpStream,
-    pub(crate) may_read_metrics: bool,
+    pub(crate) is_for_metrics: bool,
 }
 
 impl Network {

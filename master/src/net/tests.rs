@@ -1,7 +1,7 @@
 use bytes::{Bytes, BytesMut};
 use saltern_common::zmtp::{self, Decoder, Incoming, SocketType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 use crate::shared::testing::{live_config, on_hub_thread};

@@ -92,7 +92,12 @@ fn error_of(failure: Failure) -> CommandError {
     if failure.needs_leader {
         return CommandError::NotLeader;
     }
-    CommandError::Refused(failure.message)
+    match failure.kind.as_deref() {
+        Some("denied") => CommandError::Denied(failure.message),
+        Some("invalid") => CommandError::Invalid(failure.message),
+        Some("not_found") => CommandError::NotFound(failure.message),
+        _ => CommandError::Refused(failure.message),
+    }
 }
 
 impl Responder {
@@ -101,6 +106,12 @@ impl Responder {
         let result = result.map(|answer| encode(&answer)).map_err(|error| Failure {
             needs_leader: matches!(error, CommandError::NotLeader),
             message: error.to_string(),
+            kind: match error {
+                CommandError::Denied(_) => Some("denied".into()),
+                CommandError::Invalid(_) => Some("invalid".into()),
+                CommandError::NotFound(_) => Some("not_found".into()),
+                _ => None,
+            },
         });
         self.links.send(&self.asker, self.lane, encode(&Message::Reply { id: self.id, result }));
     }

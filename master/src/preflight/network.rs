@@ -13,6 +13,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::{Findings, is_installed};
 use crate::git::missing;
+use crate::shared::tls;
 
 /// An address to listen on, and the settings that a problem with it is reported under.
 struct Endpoint {
@@ -23,6 +24,12 @@ struct Endpoint {
 
 pub(super) fn inspect_addresses(findings: &mut Findings<'_>) {
     let config = &findings.loaded.config;
+    if let Err(problem) = tls::load(findings.loaded) {
+        findings.fail_if_certain(
+            "saltern.http.tls",
+            problem.message.replace("`saltern.http.tls`: ", ""),
+        );
+    }
     // Endpoints share `interface`, and a wrong one is reported only once.
     let mut last_bad_host = None;
     for Endpoint { address, port_setting, host_setting } in endpoints(config) {
@@ -58,6 +65,14 @@ fn endpoints(config: &Config) -> Vec<Endpoint> {
     if let Some(address) = config.saltern.metrics {
         let setting = "saltern.metrics";
         endpoints.push(Endpoint { address, port_setting: setting, host_setting: setting });
+    }
+    if let Some(http) = &config.saltern.http {
+        let setting = "saltern.http.listen";
+        endpoints.push(Endpoint {
+            address: http.listen,
+            port_setting: setting,
+            host_setting: setting,
+        });
     }
     endpoints
 }

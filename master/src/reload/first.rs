@@ -17,6 +17,7 @@ use crate::git::Fetcher;
 use crate::hub::HubHandle;
 use crate::net::Listeners;
 use crate::python;
+use crate::shared::tls;
 use crate::shared::{ConfigSource, LiveConfig, Running};
 use crate::sys::dirs::hosts_dir;
 use crate::upgrade::settings as carried;
@@ -125,6 +126,7 @@ impl FirstReading {
         };
 
         let snapshot = snapshot::make(&loaded, config_dir, report.generation)?;
+        let tls = tls::load(&loaded)?;
         let host = python::first_host(&loaded, config_dir, &mut report.warnings)?;
         seen.unrecorded = history.write_unless_full(&loaded, config_dir, &mut report)?;
         if seen.unrecorded.is_none() {
@@ -134,7 +136,7 @@ impl FirstReading {
             log::warn!("{warning}");
         }
 
-        let mut running = Running { loaded, snapshot, host, restored_from: None };
+        let mut running = Running { loaded, snapshot, host, tls, restored_from: None };
         if let Some((generation, rejection)) = fallback {
             for error in &rejection.errors {
                 log::error!("{error}");
@@ -175,6 +177,9 @@ pub(crate) fn resume(settings: &v1::Settings, source: &ConfigSource) -> Result<F
     };
     let host = Host::of(&loaded, &source.dir, &hosts_dir(&loaded.config)).map(Arc::new);
     let snapshot = snapshot::make(&loaded, &source.dir, settings.generation)?;
-    let running = Running { loaded, snapshot, host, restored_from: settings.restored_from };
+    // An upgrade must not fail for a file that the running master no longer needed.
+    let tls =
+        tls::load(&loaded).inspect_err(|problem| log::error!("{problem}")).unwrap_or_default();
+    let running = Running { loaded, snapshot, host, tls, restored_from: settings.restored_from };
     Ok(FirstGeneration { running, report: settings.last_reload.clone(), seen })
 }

@@ -25,6 +25,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use jiff::Timestamp;
+use openssl::ssl::SslAcceptor;
 use saltern_common::ipc::{Generation, Snapshot};
 use saltern_common::msgpack;
 use saltern_config::diff::Change;
@@ -47,7 +48,7 @@ use crate::git::{Fetcher, missing};
 use crate::hub::{Commit, Confirmation, HubHandle};
 use crate::net::Listeners;
 use crate::python;
-use crate::shared::{CommandError, ConfigSource, LiveConfig, Running};
+use crate::shared::{CommandError, ConfigSource, LiveConfig, Running, tls};
 use crate::sys::logging::Outputs;
 
 /// Why a master whose own files are fine rejects a reload of its whole cluster.
@@ -73,6 +74,7 @@ pub(crate) struct Reloader {
 /// A configuration that is valid, and not in force yet.
 struct Candidate {
     loaded: Loaded,
+    tls: Option<SslAcceptor>,
     /// The generation that it is a copy of, in a rollback.
     restored_from: Option<Generation>,
 }
@@ -185,17 +187,17 @@ impl Reloader {
         {
             report.changes = snapshot::renewed_user_keys(&loaded, &running.snapshot);
         }
-        Ok(Candidate { loaded, restored_from })
+        Ok(Candidate { tls: tls::load(&loaded)?, loaded, restored_from })
     }
 
     /// Ends a reload that changes nothing. The files and lines of the settings may still be new.
     fn keep_generation(&self, candidate: Candidate, findings: &mut Findings) {
-        let Candidate { loaded, restored_from } = candidate;
+        let Candidate { loaded, tls, restored_from } = candidate;
         findings.report.warnings.extend(missing::warnings(&loaded));
         let running = self.live.running();
         let snapshot = running.snapshot.clone();
         let host = running.host.clone();
-        self.live.swap(Arc::new(Running { loaded, snapshot, host, restored_from }));
+        self.live.swap(Arc::new(Running { loaded, snapshot, host, tls, restored_from }));
     }
 
     /// A dry run takes the place of step 3. It leaves no trace but the mirror of a new remote.
@@ -212,7 +214,7 @@ impl Reloader {
     /// Step 3 gets all that the generation needs, while the one in force serves on.
     fn prepare(
         &mut self,
-        Candidate { loaded, restored_from }: &Candidate,
+        Candidate { loaded, restored_from, .. }: &Candidate,
         findings: &mut Findings,
         ballot: Option<Ballot>,
     ) -> Result<Prepared, Rejection> {
@@ -271,7 +273,7 @@ impl Reloader {
     /// Step 4 swaps the generation, and returns when every worker has confirmed it.
     fn commit(
         &mut self,
-        Candidate { loaded, restored_from }: Candidate,
+        Candidate { loaded, tls, restored_from }: Candidate,
         Prepared { listeners, host, log, snapshot }: Prepared,
         changes: &[Change],
     ) -> Result<(), Problem> {
@@ -281,7 +283,7 @@ impl Reloader {
         self.listeners = listeners.clone();
         process::adjust(self.live.running().config(), &loaded.config);
 
-        let running = Arc::new(Running { loaded, snapshot, host, restored_from });
+        let running = Arc::new(Running { loaded, snapshot, host, tls, restored_from });
         let touches_pillar = changes.iter().any(Change::touches_pillar);
         match self.hub.commit(Commit { running, listeners, touches_pillar }).map_err(as_problem)? {
             Confirmation::Served => Ok(()),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
+use openssl::ssl::SslAcceptor;
 use saltern_common::Map;
 use saltern_common::ipc::{Generation, Snapshot};
 use saltern_config::{Config, Loaded};
@@ -18,6 +19,8 @@ pub(crate) struct Running {
     pub(crate) loaded: Loaded,
     pub(crate) snapshot: Snapshot,
     pub(crate) host: Option<Arc<Host>>,
+    /// The certificate of `saltern.http`.
+    pub(crate) tls: Option<SslAcceptor>,
     /// The earlier generation that this is a copy of, if it is not what the files say.
     pub(crate) restored_from: Option<Generation>,
 }

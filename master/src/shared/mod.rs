@@ -6,6 +6,7 @@ mod lead;
 mod live_config;
 #[cfg(test)]
 pub(crate) mod testing;
+pub(crate) mod tls;
 mod upgrade_gate;
 
 pub(crate) use error::CommandError;

@@ -28,7 +28,10 @@ pub(crate) fn live_config(settings: &str) -> (LiveConfig, TempDir) {
         administrators: Vec::new(),
         key_signatures: BTreeMap::new(),
     };
-    (LiveConfig::new(Running { loaded, snapshot, host: None, restored_from: None }), root)
+    (
+        LiveConfig::new(Running { loaded, snapshot, host: None, tls: None, restored_from: None }),
+        root,
+    )
 }
 
 /// Runs `test` on a runtime like the hub's. A test that hangs fails.

@@ -16,6 +16,7 @@ use crate::peers::Responder;
 use crate::shared::{Lead, LiveConfig};
 use crate::state::Store;
 use crate::sys::systemd;
+use crate::tokens::Tokens;
 
 const MAX_WAITING_REQUESTS: usize = 256;
 
@@ -34,8 +35,8 @@ pub(super) fn peers(
 pub(super) fn assemble(
     parts: &Parts,
     store: &Store,
+    tokens: &Tokens,
     senders: &Senders,
-
     joined: Option<&Joined>,
 ) -> Result<(Option<Rc<Cluster>>, Requests)> {
     let (requests, received) = mpsc::channel(MAX_WAITING_REQUESTS);
@@ -47,6 +48,7 @@ pub(super) fn assemble(
         gate: parts.gate.clone(),
         stop_request: parts.stop_request.clone(),
         store: store.clone(),
+        tokens: tokens.clone(),
         peers,
         bus: parts.bus.clone(),
         seen_returns: parts.seen_returns.clone(),

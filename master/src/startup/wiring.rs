@@ -23,7 +23,7 @@ use crate::cluster::Cluster;
 use crate::cluster::join::Joined;
 use crate::duties::Duties;
 use crate::events::OtherMasters;
-use crate::events::{Bus, EventReturners, EventSockets, Reactor, Subscriber};
+use crate::events::{Bus, EventReturners, EventSockets, EventStream, Reactor, Subscriber};
 use crate::git::Fetcher;
 use crate::hub::{self, Hub, Parts, Senders};
 use crate::index::Index;
@@ -45,6 +45,7 @@ use crate::state::Store;
 use crate::sys::dirs::private_dir;
 use crate::sys::signals::Signals;
 use crate::sys::tasks::TaskGroup;
+use crate::tokens::Tokens;
 use crate::workers::Processes;
 use crate::workers::WorkerClient;
 use crate::{control, http};
@@ -56,6 +57,8 @@ pub(super) struct Master {
     pub(super) parts: Rc<Parts>,
     senders: Senders,
     store: Store,
+    tokens: Tokens,
+    event_stream: EventStream,
     git: Fetcher,
     batch_events: BatchEvents,
     listeners: Listeners,
@@ -78,6 +81,7 @@ impl Master {
     ) -> Result<Self> {
         let (senders, inbox) = hub::channels();
         let gate = UpgradeGate::default();
+        let tokens = Tokens::load(&store)?;
         let git = Fetcher::new(remotes, live.clone(), senders.events.clone());
         let lead = Lead::default();
         let python = python(&live, &metrics, &gate, &senders, &lead);
@@ -87,15 +91,16 @@ impl Master {
         let event_sockets = EventSockets::new(live.clone(), metrics.clone());
         let batch_events = BatchEvents::new(metrics.clone(), gate.clone());
         let reactor = Reactor::new(live.clone(), metrics.clone());
-        let returners = EventReturners { live: live.clone(), queues: python.returners.clone() };
         let audit = Audit::start(&live, &metrics, &gate)?;
         let index = Index::start(&live, &metrics, &senders.events)?;
+        let event_stream = EventStream::default();
         let subscribers: Vec<Rc<dyn Subscriber>> = vec![
             event_sockets.clone(),
             Rc::new(batch_events.clone()),
-            Rc::new(returners),
+            Rc::new(EventReturners { live: live.clone(), queues: python.returners.clone() }),
             reactor.clone(),
             Rc::new(index.clone()),
+            Rc::new(event_stream.clone()),
             Rc::new(AuditEvents(audit.clone())),
         ];
         let bus = bus(&live, peers.clone(), subscribers);
@@ -108,14 +113,10 @@ impl Master {
         let jobs = jobs(&live, &metrics, &gate, &bus, publisher, &peers);
         let refresher =
             PillarRefresher::new(live.clone(), senders.workers.clone(), senders.requests.clone());
-
         let (members, rollouts) = fleet(&live, &metrics, &store, &bus, &jobs, &senders.workers);
 
-        let (http, http_connections) = http::channel();
-        let watcher = members.clone();
-        let outlets = Outlets { requests: senders.requests.clone(), publish_port, watcher, http };
+        let (outlets, http_connections) = outlets(&senders, publish_port, &members);
         let network = Network::new(live.clone(), metrics.clone(), stop.clone(), outlets);
-
         let socket_dir = private_dir(&live.running().config().sock_dir);
         let processes = Processes::listen(&socket_dir, senders.worker_events.clone()).await?;
         let parts = Rc::new(Parts {
@@ -142,7 +143,7 @@ impl Master {
         });
         let hub = Hub::new(parts.clone(), inbox, processes, keys)?;
         let (cluster, requests_of_others) =
-            cluster::assemble(&parts, &store, &senders, joined.as_ref())?;
+            cluster::assemble(&parts, &store, &tokens, &senders, joined.as_ref())?;
         Ok(Self {
             tasks: TaskGroup::new(&parts.stop),
             source,
@@ -150,6 +151,8 @@ impl Master {
             parts,
             senders,
             store,
+            tokens,
+            event_stream,
             git,
             batch_events,
             listeners,
@@ -288,6 +291,8 @@ impl Master {
             live: live.clone(),
             metrics: metrics.clone(),
             store: self.store,
+            tokens: self.tokens.clone(),
+            folds: Arc::default(),
             git,
             python: parts.python.clone(),
             bus: parts.bus.clone(),
@@ -308,7 +313,9 @@ impl Master {
         };
         let api = Api::start(handlers, gate.clone(), self.requests_of_others);
         control::serve(&parts.fds, &api)?;
-        spawn_local(http::serve(self.http_connections, api));
+        let front =
+            http::Front { api, live: live.clone(), tokens: self.tokens, events: self.event_stream };
+        http::spawn(front, self.http_connections)?;
 
         let batches = Batches {
             live: live.clone(),
@@ -321,6 +328,17 @@ impl Master {
         batches.start(&self.tasks)?;
         Ok(self.hub)
     }
+}
+
+/// Also returns the connections that are for the HTTP front.
+fn outlets(
+    senders: &Senders,
+    publish_port: Rc<Fanout>,
+    members: &Rc<Members>,
+) -> (Outlets, mpsc::Receiver<HttpCaller>) {
+    let (http, http_connections) = http::channel();
+    let watcher = members.clone();
+    (Outlets { requests: senders.requests.clone(), publish_port, watcher, http }, http_connections)
 }
 
 fn python(

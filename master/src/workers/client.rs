@@ -25,6 +25,15 @@ impl WorkerClient {
         decode(&self.exchange(request).await?)
     }
 
+    /// Does as [`ask`](Self::ask), for a command that Salt's clients have too, whose reply need not
+    /// be a map.
+    pub(crate) async fn ask_any(&self, request: &Map) -> Result<Value> {
+        let reply = self.exchange(request).await?;
+        let size = reply.len() / size_of::<MinionId>();
+        turns::aside_if_large(size, move || msgpack::decode(&reply).map_err(CommandError::failed))
+            .await
+    }
+
     /// Returns the accepted minions of a target, sorted.
     pub(crate) async fn select(&self, kind: &str, target: Value) -> Result<Vec<MinionId>> {
         let update = self.follow([(kind, target, Matches::default())]).await?.pop();

@@ -23,7 +23,7 @@ use crate::output::{Output, counted, plain};
 
 /// The publish key is left out. A restored master makes a new one, and so needs no serial that is
 /// above all which minions have seen since.
-const KEPT_CACHE: [&str; 10] = [
+const KEPT_CACHE: [&str; 11] = [
     "extmods",
     "grains",
     "mine",
@@ -34,6 +34,7 @@ const KEPT_CACHE: [&str; 10] = [
     "saltern/environments",
     "saltern/generations",
     "saltern/pillarenvs",
+    "saltern/tokens.json",
 ];
 const RECORDS: &str = "saltern/state.db";
 /// A stopped master may have its records in these too.

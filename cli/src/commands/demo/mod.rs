@@ -1,6 +1,7 @@
 //! `saltern demo`: a real master, simulated minions, two reloads, and a count of what was lost.
 
 mod cluster;
+mod console;
 mod scratch;
 
 use std::path::Path;
@@ -92,13 +93,14 @@ pub(super) fn run(args: &DemoArgs, output: &Output) -> Result<bool> {
         && web_after_change == SECOND.web_size
         && web_after_rejection == SECOND.web_size;
 
-    let pid = if args.keep { Some(leave_running(&mut master, output)?) } else { None };
+    let (pid, console) = args.keep.then(|| leave_running(&mut master, output)).transpose()?.unzip();
     output.document(&json!({
         "ok": is_ok,
         "swarm": &*tally,
         "jobs": jobs,
         "config_dir": args.keep.then_some(&dir),
         "pid": pid,
+        "console": console,
     }));
     Ok(is_ok)
 }
@@ -154,8 +156,8 @@ fn report_losses(jobs: &JobCounts, tally: &Tally, output: &Output) -> bool {
 }
 
 /// Mends the file, starts minions that outlive this command, and says what to try next. Returns
-/// the master's process id.
-fn leave_running(master: &mut ScratchMaster, output: &Output) -> Result<u32> {
+/// the master's process id, and the address of its console.
+fn leave_running(master: &mut ScratchMaster, output: &Output) -> Result<(u32, String)> {
     master.write_nodegroups(&SECOND.to_yaml())?;
     let swarm_pid = spawn_swarm(master)?.id();
     let mut control = Control::connect(master.dir())?;
@@ -163,6 +165,7 @@ fn leave_running(master: &mut ScratchMaster, output: &Output) -> Result<u32> {
         let status: Status = control.ask(&Command::Status {}).ok()?;
         (status.minions_connected >= MINIONS as usize).then_some(())
     })?;
+    let url = console::set_scene(master, &mut control)?;
     let master_pid = master.keep();
 
     let program = shell_word(&env::current_exe()?);
@@ -178,17 +181,19 @@ The file is mended, the master is still running, and so are the minions for an h
   {program} -c {dir} reload
   {program} -c {dir} config history
 
+Its console, already signed in:
+  {url}
 To end it:
 
   kill {master_pid} {swarm_pid} && rm -r {dir}"
     ));
-    Ok(master_pid)
+    Ok((master_pid, url))
 }
 
 fn spawn_swarm(master: &ScratchMaster) -> Result<Child> {
     let mut command = scratch::saltern_command(master.dir())?;
     command
-        .args(["swarm", "--prefix", PREFIX])
+        .args(["swarm", "--profile", "demo", "--busy", "2000", "--prefix", PREFIX])
         .args(["--minions", &MINIONS.to_string()])
         .args(["--duration", &KEPT_SWARM_TIME.as_secs().to_string()]);
     scratch::detach(&mut command);

@@ -137,6 +137,9 @@ pub(crate) struct Failure {
     pub(crate) message: String,
     /// Whether only a leader could have answered, and nothing was done.
     pub(crate) needs_leader: bool,
+    /// `denied`, `invalid` or `not_found`, if it is one of these.
+    #[serde(default)]
+    pub(crate) kind: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -16,6 +16,8 @@ pub(crate) const SEEDED: &str = "seeded";
 pub(crate) const KEYRING: &str = "keyring";
 /// This holds `true` while a new publish key is wanted.
 pub(crate) const ROTATION: &str = "rotation";
+/// This holds all [tokens](crate::format::tokens::Tokens) of the HTTP API.
+pub(crate) const TOKENS: &str = "tokens";
 pub(crate) const KEYS: &str = "keys/";
 pub(crate) const MASTERS: &str = "masters/";
 /// Each running master holds its address here, under its lease.

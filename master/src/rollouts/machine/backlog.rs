@@ -93,7 +93,8 @@ impl Rollout {
             // A member that has come or gone may have missed what it was sent meanwhile.
             if member.takes_part() != member.took_part {
                 member.took_part = member.takes_part();
-                // What it reports on its return is the change that the others know of, and no newer one.
+                // What it reports on its return is the change that the others know of, and no newer
+                // one.
                 if is_under_way && member.took_part && member.phase == Phase::Current {
                     member.revision.clear();
                 }

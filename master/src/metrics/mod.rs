@@ -1,8 +1,11 @@
 //! What the master counts as it happens. The gauges are read off the hub at each scrape.
 
+mod traffic;
+
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use jiff::Timestamp;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::ConstGauge;
@@ -10,6 +13,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use saltern_common::lock;
 use saltern_protocol::Outcome;
+
+pub(crate) use traffic::TrafficSample;
 
 use crate::sys::throttle::Throttle;
 use crate::sys::turns::Turn;
@@ -29,6 +34,8 @@ const DROPPED_KINDS: [&str; 10] = [
     "return",
     "run",
 ];
+/// The master sends these to its workers itself, so they are no traffic.
+const OWN_COMMANDS: [&str; 5] = ["fingerprints", "grain", "impact", "rights", "select"];
 const TURN_BUCKETS: [f64; 8] = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 1.0];
 /// The longest turn is remembered for at least this long, so that a scrape cannot miss it.
 const TURN_MEMORY: Duration = Duration::from_secs(60);
@@ -51,6 +58,7 @@ pub(crate) struct Metrics {
     turn_cpu: Histogram,
     longest_turn: Arc<Mutex<RecentMaximum>>,
     log_throttle: Arc<Throttle>,
+    traffic: Arc<Mutex<traffic::Traffic>>,
 }
 
 /// The greatest value of the present period and of the one before.
@@ -93,6 +101,7 @@ impl Metrics {
             turn_cpu: Histogram::new(TURN_BUCKETS),
             longest_turn: Arc::default(),
             log_throttle: Arc::default(),
+            traffic: Arc::default(),
         };
         // An alert on a rise needs a series that is there from the start.
         for kind in DROPPED_KINDS {
@@ -102,11 +111,18 @@ impl Metrics {
     }
 
     pub(crate) fn answered(&self, command: String, latency: Duration) {
+        if !OWN_COMMANDS.contains(&command.as_str()) {
+            lock(&self.traffic).add(latency, Timestamp::now());
+        }
         if command == "_pillar" {
             self.pillar_time.observe(latency.as_secs_f64());
         }
         self.requests.get_or_create(&[("command", command)]).inc();
         self.latency.observe(latency.as_secs_f64());
+    }
+
+    pub(crate) fn traffic(&self) -> Vec<TrafficSample> {
+        lock(&self.traffic).samples(Timestamp::now())
     }
 
     pub(crate) fn turn_ended(&self, turn: &Turn) {
