@@ -197,7 +197,13 @@ async function start() {
   // The browser's history must not keep a token.
   if (token) history.replaceState(null, "", "#/");
   try {
-    begin(await (token ? post("/v1/login", { token, cookie: true }) : get("/v1/session")));
+    const present = token && (await get("/v1/session").catch(() => null));
+    // Another's link must not make someone act under another name unawares.
+    if (present)
+      announce("bad", `The link was ignored, since you are signed in as ${present.user}.`);
+    begin(
+      present || (await (token ? post("/v1/login", { token, cookie: true }) : get("/v1/session"))),
+    );
   } catch (error) {
     const isExpected = !token && error instanceof ApiError && error.kind === "unauthenticated";
     askToSignIn(isExpected ? "" : messageOf(error));

@@ -12,6 +12,8 @@ use crate::text::shortened;
 use crate::{Value, python};
 
 const MAX_CHARS: usize = 120;
+/// A minion is listed under this many of its failures.
+const MAX_CAUSES: usize = 20;
 /// Salt gives this as the cause of each state that depends on a failed one.
 const CONSEQUENCE: &str = "One or more requisite failed";
 
@@ -74,9 +76,11 @@ impl Fold {
         let failed: Vec<_> = states.iter().filter(|state| state.has_failed()).collect();
         let is_cause = |state: &&State<'_>| !state.comment().starts_with(CONSEQUENCE);
         let has_cause = failed.iter().any(is_cause);
-        for state in failed.into_iter().filter(|state| is_cause(state) || !has_cause) {
+        let causes = failed.into_iter().filter(|state| is_cause(state) || !has_cause);
+        for state in causes.take(MAX_CAUSES) {
             let cause = cause_of(state);
-            let label = || format!("{} {}: {cause}", state.function, state.id);
+            let name = || shortened(&format!("{} {}", state.function, state.id), MAX_CHARS);
+            let label = || format!("{}: {cause}", name());
             // A cause often names the minion.
             let key = (state.id, &state.function, cause.replace(id, ""));
             self.failures.add(key, id, GroupOutcome::Failed, label);

@@ -52,7 +52,7 @@ const OWN: &[(&str, ClearHandler)] = &[
     ("select", members::select),
     ("grain", members::grain),
     ("publish", publish::for_master),
-    ("publish_for", publish::publish),
+    ("publish_for", publish::for_front),
     ("mk_token", logins::make_token),
     ("rights", runners::rights),
     ("withdraw", publish::withdraw),

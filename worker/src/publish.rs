@@ -10,6 +10,17 @@ use crate::launch::{Refusal, launch, queue_time};
 use crate::{audit, logins};
 
 pub(crate) fn publish(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
+    // This lets a login read the job's returns, and a stranger may choose the jid of any job.
+    if let Some(Value::Map(options)) = load.get_mut("kwargs")
+        && let Some(Value::Map(own)) = options.get_mut("saltern")
+    {
+        own.take("login");
+    }
+    for_front(context, load)
+}
+
+/// The master passes on a request of the HTTP API, whose rights are checked like any other's.
+pub(crate) fn for_front(context: &mut Context<'_>, mut load: Map) -> Result<Value> {
     let options = load.field("kwargs").as_map().cloned().unwrap_or_default();
     let login = logins::check(context, &options)?;
     let Some((user, mut rights)) = access::identify(context, login.as_ref(), &options, &load)

@@ -191,8 +191,13 @@ pub(crate) fn rights(context: &mut Context<'_>, load: Map) -> Result<Value> {
     let client = load.text("client").unwrap_or_default();
     let function = load.text("function").unwrap_or_default();
     let named = load.field("arguments").as_map().cloned().unwrap_or_default();
-    let arguments = Arguments { positional: Vec::new(), named };
+    // A caller of Salt's could give the first argument by its name or by its position.
+    let mut others = named.clone();
+    let positional = Vec::from_iter(others.shift_remove_index(0).map(|(_, first)| first));
+    let forms =
+        [Arguments { positional: Vec::new(), named }, Arguments { positional, named: others }];
+    let rights = Rights::Only(grants.iter().collect());
     let is_granted = !context.config.publisher_acl_blacklist.has_user(&user)
-        && Rights::Only(grants.iter().collect()).permit_on_master(client, function, &arguments);
+        && forms.iter().any(|arguments| rights.permit_on_master(client, function, arguments));
     Ok(map! { "user" => user, "is_granted" => is_granted }.into())
 }

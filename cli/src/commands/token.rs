@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use saltern_client::control::Control;
-use saltern_protocol::{Command, NewToken, TokenInfo, TokenList};
+use saltern_protocol::{ClusterMembers, Command, NewToken, Presence, TokenInfo, TokenList};
 
 use crate::arguments::TokenCommand;
 use crate::output::{DIM, NAME, Output, paint, plain};
@@ -33,9 +33,21 @@ pub(super) fn run(dir: &Path, action: TokenCommand, output: &Output) -> Result<b
             let token: TokenInfo = control.ask(&Command::TokenRevoke { name })?;
             output.line(format!("revoked {}", paint(NAME, &token.name)));
             output.document(&token);
+            for name in masters_out_of_touch(&mut control) {
+                output.note_warning(format!(
+                    "if {name} is running without etcd, it still takes the token"
+                ));
+            }
         }
     }
     Ok(true)
+}
+
+/// A master that is in no cluster refuses the question.
+fn masters_out_of_touch(control: &mut Control) -> Vec<String> {
+    let masters = control.ask(&Command::ClusterMembers {}).map(|all: ClusterMembers| all.masters);
+    let failed = masters.unwrap_or_default().into_iter().filter(|it| it.status == Presence::Failed);
+    failed.map(|master| master.name).collect()
 }
 
 fn describe(token: &TokenInfo) -> String {

@@ -88,10 +88,17 @@ impl Api {
         let guard = self.gate.guard();
         self.on_hub(async move |handlers| {
             let name = format!("key.{}", action.verb());
-            let details = map! { "id" => &id };
+            let mut details = map! { "id" => &id, "state" => change.state.as_ref() };
             let changed = handlers.change_key(action, id, change).await;
             handlers.record(match &changed {
-                Ok(_) => AuditEntry::new(&user, &name, details),
+                Ok(list) => {
+                    details.set("fingerprint", list.keys.first().map(|key| &key.fingerprint));
+                    AuditEntry::new(&user, &name, details)
+                }
+                Err(error @ (CommandError::Failed(_) | CommandError::TimedOut(_))) => {
+                    details.extend(map! { "result" => "failed", "cause" => error.to_string() });
+                    AuditEntry::new(&user, &name, details)
+                }
                 Err(error) => AuditEntry::refusal(&user, &name, details, error),
             });
             drop(guard);
@@ -113,7 +120,9 @@ impl Handlers {
         }
         let running = self.live.running();
         let apply = move || apply(running.config(), action, &id, &change);
-        let (keys, events) = run_blocking(&self.threads.readers, apply).await??;
+        // A change that has begun is waited for, so that its event is not lost.
+        let thread = self.threads.readers.reserve().await.map_err(CommandError::failed)?;
+        let (keys, events) = thread.run(apply).await.map_err(CommandError::failed)??;
         for data in events {
             self.bus.fire(key_change::EVENT_TAG, data);
         }
@@ -183,6 +192,9 @@ fn apply(
             {
                 return Err(CommandError::Refused(format!("{id} has an accepted key already")));
             }
+            KeyAction::Reject if from == KeyState::Rejected => {
+                return Err(CommandError::Refused(format!("the key of {id} is rejected already")));
+            }
             KeyAction::Accept => Action::Accept { from },
             KeyAction::Reject => Action::Reject { from },
             KeyAction::Delete => Action::Delete { from },
@@ -202,7 +214,11 @@ fn apply(
     let report = key_change::apply(settings, &changes);
     let events: Vec<_> =
         report.applied.iter().filter_map(|applied| applied.event(series)).collect();
-    report.result.map_err(CommandError::failed)?;
+    match report.result {
+        Err(error) if events.is_empty() => return Err(CommandError::failed(error)),
+        Err(error) => log::error!("the key of {id} was changed, but: {error}"),
+        Ok(()) => {}
+    }
     if !report.invalid.is_empty() {
         return Err(CommandError::Refused(format!("the key of {id} is not an RSA key; delete it")));
     }

@@ -72,9 +72,12 @@ impl Handlers {
             return cluster.change_tokens(change).await;
         }
         let mut all = self.tokens.all();
-        let result = change(&mut all)?;
-        self.tokens.replace(all);
+        let result = change(&mut all);
+        if result.is_ok() {
+            self.tokens.replace(all);
+        }
+        // This also stores a revocation that could not be stored at its first try.
         self.tokens.save().await.map_err(CommandError::not_stored)?;
-        Ok(result)
+        result
     }
 }

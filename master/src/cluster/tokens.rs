@@ -51,7 +51,9 @@ impl Cluster {
             if let Some(written) =
                 agreement.commit(update.if_at(TOKENS, revision).put(TOKENS, &all)).await?
             {
-                self.has_followed(written).await;
+                if !self.has_followed(written).await {
+                    self.take_tokens(all);
+                }
                 return Ok(result);
             }
         }

@@ -34,6 +34,8 @@ pub(super) enum Identity {
     /// It has no role, but exactly the rights that Salt's access list gives it.
     Login {
         user: String,
+        /// The user with the system that knows them, as `pam:bob`.
+        name: String,
         token: Secret,
     },
 }
@@ -98,9 +100,9 @@ impl Identity {
     pub(super) async fn of(app: &App, credential: Credential) -> Result<Option<Self>> {
         Ok(match credential {
             Credential::Token(digest) => app.front.tokens.find(&digest).map(Self::Token),
-            Credential::Login(token) => {
+            Credential::Login { token, name } => {
                 let rights = app.front.api.rights_of(&token, None).await?;
-                rights.map(|(user, _)| Self::Login { user, token })
+                rights.map(|(user, _)| Self::Login { user, name, token })
             }
         })
     }
@@ -139,6 +141,17 @@ fn too_many(what: &str) -> ApiError {
     ApiError::new(Kind::RateLimited, format!("there have been too many {what}; wait a little"))
 }
 
+/// This comes before a login is checked, since that costs a call to Python.
+pub(super) fn count_request(app: &App, credential: &Credential) -> Result<()> {
+    let name = match credential {
+        Credential::Token(digest) if app.front.tokens.find(digest).is_none() => return Ok(()),
+        Credential::Token(digest) => digest.clone(),
+        Credential::Login { name, .. } => name.clone(),
+    };
+    let is_allowed = lock(&app.limits).take(&Counted::Requests(name), Instant::now());
+    if is_allowed { Ok(()) } else { Err(too_many("requests")) }
+}
+
 pub(super) fn count_failure(app: &App, counted: &Counted) -> Result<()> {
     let is_allowed = lock(&app.limits).take(counted, Instant::now());
     if is_allowed { Ok(()) } else { Err(too_many("failed sign-ins")) }
@@ -154,10 +167,6 @@ pub(super) async fn refuse_stranger(app: &App, peer: &Peer, cause: &str) -> ApiE
 impl Caller {
     pub(super) async fn admit(app: App, parts: &Parts, access: Access) -> Result<Self> {
         let caller = Self::authenticate(app, parts).await?;
-        let requests = Counted::Requests(caller.identity.name());
-        if !lock(&caller.app.limits).take(&requests, Instant::now()) {
-            return Err(too_many("requests"));
-        }
         let lacks_header =
             bearer(&parts.headers).is_none() && !parts.headers.contains_key(CONSOLE_HEADER);
         if let Err(error) = refuse_other_sites(parts) {
@@ -190,7 +199,10 @@ impl Caller {
         let session = lock(&app.sessions).find(&digest);
         let credential = session.or_else(|| offered.map(|_| Credential::Token(digest.clone())));
         let identity = match credential {
-            Some(credential) => Identity::of(&app, credential).await?,
+            Some(credential) => {
+                count_request(&app, &credential)?;
+                Identity::of(&app, credential).await?
+            }
             None => None,
         };
         match identity {
@@ -235,12 +247,23 @@ impl Caller {
     /// call.
     pub(super) async fn require(&self, call: SaltCall) -> Result<()> {
         let Identity::Login { token, .. } = &self.identity else { return Ok(()) };
+        self.require_client(call.client).await?;
         let cause =
             format!("this needs the {} function {} in `external_auth`", call.client, call.function);
         match self.app.front.api.rights_of(token, Some(call)).await? {
             Some((_, true)) => Ok(()),
             _ => Err(self.deny(&cause).await),
         }
+    }
+
+    /// Salt lets a login use over HTTP only the clients that the settings list.
+    pub(super) async fn require_client(&self, client: &str) -> Result<()> {
+        let running = self.app.front.live.running();
+        let listed = running.loaded.resolved.field("netapi_enable_clients").as_list();
+        if listed.unwrap_or_default().contains(&client.into()) {
+            return Ok(());
+        }
+        Err(self.deny(&format!("a login needs `{client}` in `netapi_enable_clients`")).await)
     }
 
     /// Logs a refusal, and returns its error.

@@ -1,6 +1,7 @@
 //! The event bus as a stream of server-sent events.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::Request;
@@ -8,7 +9,7 @@ use axum::response::sse::{Event as SentEvent, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 use saltern_common::event::Event;
-use saltern_common::glob;
+use saltern_common::{glob, lock};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::broadcast::Receiver;
@@ -23,6 +24,7 @@ use super::table::admit;
 use crate::events::StreamedEvent;
 
 const MAX_STREAMS: usize = 32;
+const MAX_PER_USER: usize = 8;
 const MAX_GLOB_BYTES: usize = 256;
 /// A quiet stream is sent a comment this often, and ends then if its token has been revoked.
 const QUIET_TIME: Duration = Duration::from_secs(2);
@@ -47,6 +49,33 @@ struct Reader {
     caller: Caller,
     glob: String,
     events: Receiver<StreamedEvent>,
+    _share: Share,
+}
+
+/// One of the streams that a user may have open.
+struct Share {
+    _name: Arc<str>,
+}
+
+/// The users who have streams open. Each stream holds a reference to its user's name.
+#[derive(Default)]
+pub(super) struct Readers(Vec<Arc<str>>);
+
+impl Share {
+    fn take(caller: &Caller) -> Result<Self> {
+        let name = caller.identity.name();
+        let Readers(all) = &mut *lock(&caller.app.readers);
+        all.retain(|name| Arc::strong_count(name) > 1);
+        if all.iter().filter(|other| ***other == name).count() >= MAX_PER_USER {
+            return Err(ApiError::new(
+                Kind::RateLimited,
+                format!("you have {MAX_PER_USER} streams open"),
+            ));
+        }
+        let name = Arc::from(name);
+        all.push(Arc::clone(&name));
+        Ok(Self { _name: name })
+    }
 }
 
 pub(super) async fn stream(app: App, request: Request, access: Access) -> Result<Response> {
@@ -59,7 +88,8 @@ pub(super) async fn stream(app: App, request: Request, access: Access) -> Result
     if bus.readers() >= MAX_STREAMS {
         return Err(ApiError::new(Kind::Unavailable, format!("{MAX_STREAMS} streams are open")));
     }
-    let reader = Reader { events: bus.subscribe(), caller: call.caller, glob };
+    let share = Share::take(&call.caller)?;
+    let reader = Reader { events: bus.subscribe(), caller: call.caller, glob, _share: share };
     let next = async |mut reader: Reader| Some((reader.next().await?, reader));
     let all =
         stream::iter([SentEvent::default().comment("open")]).chain(stream::unfold(reader, next));

@@ -14,7 +14,7 @@ pub(super) enum Counted {
     Requests(String),
     /// The wrong tokens and passwords from one address.
     FailuresFrom(IpAddr),
-    /// The wrong passwords for one name, from wherever.
+    /// The passwords that are tried for one name, from wherever.
     FailuresFor(String),
 }
 

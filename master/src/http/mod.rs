@@ -44,6 +44,7 @@ struct Shared {
     front: Front,
     sessions: Mutex<sessions::Sessions>,
     limits: Mutex<limits::Limits>,
+    readers: Mutex<events::Readers>,
 }
 
 type App = Arc<Shared>;

@@ -115,9 +115,10 @@ fn hide_arguments(call: &mut String) {
     call.truncate(call.find(' ').unwrap_or(call.len()));
 }
 
-/// A target of grains or pillar has their values in it.
+/// A target of grains or pillar has their values in it, after a delimiter of its sender's choice.
 fn hide_data_target(target: &mut String) {
-    if target.contains(':') {
+    let is_of_ids = |c: char| c.is_alphanumeric() || "*?[]._-,".contains(c);
+    if !target.chars().all(is_of_ids) {
         hide(target);
     }
 }
@@ -177,6 +178,8 @@ impl Outcomes for Status {
     fn hide_contents(&mut self) {
         hide_causes(&mut self.problems);
         self.file_errors.hide_contents();
+        hide_some(&mut self.storage_error);
+        hide_some(&mut self.keys_error);
         self.last_reload.hide_contents();
         self.python.not_loaded.hide_contents();
         for remote in &mut self.remotes {
@@ -251,8 +254,8 @@ impl Outcomes for QueuedJobs {
 impl Outcomes for RolloutPage {
     fn hide_contents(&mut self) {
         let status = &mut self.status;
-        // A pause gives the words of the member that caused it.
-        if status.state == "paused" && status.reason.contains(": ") {
+        // A cause follows a colon, be it a member's words or an error of the master's.
+        if status.reason.contains(": ") {
             hide(&mut status.reason);
         }
         if let Some(call) = &mut status.job {
@@ -263,6 +266,7 @@ impl Outcomes for RolloutPage {
                 hide(&mut member.reason);
             }
             member.result = None;
+            member.group = None;
             member.diffs.clear();
         }
     }

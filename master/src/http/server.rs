@@ -66,7 +66,12 @@ pub(crate) fn channel() -> (mpsc::Sender<HttpCaller>, mpsc::Receiver<HttpCaller>
 }
 
 pub(crate) fn spawn(front: Front, callers: mpsc::Receiver<HttpCaller>) -> io::Result<()> {
-    let app = Arc::new(Shared { front, sessions: Mutex::default(), limits: Mutex::default() });
+    let app = Arc::new(Shared {
+        front,
+        sessions: Mutex::default(),
+        limits: Mutex::default(),
+        readers: Mutex::default(),
+    });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let serve = move || runtime.block_on(accept(app, callers));
     std::thread::Builder::new().name("http".into()).spawn(serve).map(drop)

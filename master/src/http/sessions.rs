@@ -16,8 +16,8 @@ const MAX_PER_USER: usize = 50;
 pub(super) enum Credential {
     /// The digest of one of saltern's tokens.
     Token(String),
-    /// Salt's token of an `external_auth` login.
-    Login(Secret),
+    /// Salt's token of an `external_auth` login, and whose it is, as `pam:bob`.
+    Login { token: Secret, name: String },
 }
 
 struct Session {

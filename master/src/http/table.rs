@@ -95,7 +95,12 @@ pub(super) async fn admit<In: DeserializeOwned>(
     let names = Path::<Vec<String>>::from_request_parts(&mut parts, &()).await;
     let name =
         names.map_err(|error| ApiError::invalid(error.body_text()))?.0.pop().unwrap_or_default();
-    Ok((Call { caller, name }, read_input(&parts, body).await?))
+    let input = read_input(&parts, body).await?;
+    // A body may take its time.
+    if caller.identity.role().is_some() && !caller.is_still_valid() {
+        return Err(ApiError::new(Kind::Unauthenticated, "the token has been revoked"));
+    }
+    Ok((Call { caller, name }, input))
 }
 
 impl Table {

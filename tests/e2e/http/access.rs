@@ -142,6 +142,9 @@ fn guesses_and_large_requests_are_limited_and_shut_out_no_token() {
     admin.get("/v1/reload").is(405);
     admin.get("/v1/nothing").is(404);
 
+    let _streams = [(); 8].map(|()| admin.follow(&site, ""));
+    admin.get("/v1/events").is(429);
+
     let many = vec![format!("{}/v1/session", admin.url); 1000];
     let flood = admin.with(&Vec::from_iter(many.iter().map(String::as_str)));
     wait_until("the rate's limit", || flood.get("/v1/session").body.contains("rate_limited"));

@@ -1,5 +1,6 @@
 //! Logins of `external_auth` have exactly their rights in Salt.
 
+use saltern_common::{Value, map};
 use saltern_tests::{Stock, has, identity, on_both_series, wait_until};
 use serde_json::json;
 
@@ -12,7 +13,10 @@ fn a_login_may_do_what_salt_lets_it_and_no_more(stock: Stock) {
         return;
     }
     let with_rights = |rights: &str| {
-        format!("{}auto_accept: true\nexternal_auth: {{own: {{{rights}}}}}", settings(""))
+        format!(
+            "{}auto_accept: true\nnetapi_enable_clients: [local, runner, wheel]\nexternal_auth: {{own: {{{rights}}}}}",
+            settings("")
+        )
     };
     let rights = "ann: [{m1: [test.*]}, {'@wheel': [key.list_all, {key.accept: {kwargs: {match: \
         'web.*'}}}]}], bob: ['@jobs']";
@@ -43,6 +47,21 @@ fn a_login_may_do_what_salt_lets_it_and_no_more(stock: Stock) {
     for path in [&others, "/v1/jobs", "/v1/members", "/v1/status", "/v1/events"] {
         ann.get(path).is(403);
     }
+    // Publishing under the jid of another's job does not make it one's own.
+    let mut forged = map! { "eauth" => "own", "username" => "ann", "password" => "ann-hunter2" };
+    forged.set("saltern", map! { "login" => "own:ann" });
+    let load = map! {
+        "cmd" => "publish",
+        "jid" => others.rsplit('/').next(),
+        "tgt" => "m1",
+        "fun" => "test.ping",
+        "arg" => Value::List(Vec::new()),
+        "kwargs" => forged,
+    };
+    let reply =
+        master.minion("spare").send(&map! { "enc" => "clear", "version" => 3, "load" => load });
+    assert!(reply.field("load").field("jid").is_truthy());
+    ann.get(&others).is(403);
     bob.get(&others).ok();
     bob.get("/v1/jobs").ok();
     bob.get("/v1/keys").is(403);
@@ -58,6 +77,9 @@ fn a_login_may_do_what_salt_lets_it_and_no_more(stock: Stock) {
 
     master.apply(&with_rights("bob: ['@jobs']"));
     assert_ne!(run("m1", "test.ping", false).status, 200);
+    site.write("etc/master.d/clients.conf", "netapi_enable_clients: [local]");
+    master.reload();
+    bob.get("/v1/jobs").is(403);
     wait_until("the limit", || log_in("bob", "guess").status == 429);
     assert!(!site.saltern(&["audit"]).says("http.login").out.contains("hunter2"));
 }

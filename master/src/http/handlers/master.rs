@@ -9,7 +9,7 @@ use saltern_protocol::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{DryRun, Nothing};
+use super::{DryRun, MAX_ENTRIES, Nothing, USUAL_LIMIT};
 use crate::api::Fleet;
 use crate::http::error::Result;
 use crate::http::table::Call;
@@ -41,7 +41,8 @@ pub(in crate::http) async fn health(call: Call, _: Nothing) -> Result<Health> {
     call.command(Command::Health {}).await
 }
 
-pub(in crate::http) async fn audit(call: Call, filter: AuditFilter) -> Result<AuditEntries> {
+pub(in crate::http) async fn audit(call: Call, mut filter: AuditFilter) -> Result<AuditEntries> {
+    filter.limit = Some(filter.limit.unwrap_or(USUAL_LIMIT).min(MAX_ENTRIES));
     call.command(Command::Audit { filter }).await
 }
 

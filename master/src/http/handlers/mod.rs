@@ -15,6 +15,8 @@ use serde::Deserialize;
 
 const USUAL_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 10_000;
+/// The most jobs, or entries of the audit log, in one answer.
+const MAX_ENTRIES: usize = 1000;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

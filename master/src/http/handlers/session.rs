@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use super::Nothing;
 use crate::http::App;
 use crate::http::access::{
-    Access, Identity, Peer, count_failure, refuse_other_sites, refuse_stranger,
+    Access, Identity, Peer, count_failure, count_request, refuse_other_sites, refuse_stranger,
 };
 use crate::http::error::{ApiError, Kind, Result};
 use crate::http::limits::Counted;
@@ -76,7 +76,7 @@ pub(in crate::http) async fn sign_in(app: App, request: Request) -> Result<Respo
     };
 
     let mut answer = SignedIn::of(&identity);
-    count_failure(&app, &Counted::Requests(answer.user.clone()))?;
+    count_request(&app, &credential)?;
     let details = map! { "address" => peer.address.to_string() };
     app.front.api.record(AuditEntry::new(&answer.user, "http.login", details)).await;
     let secret = new_secret().map_err(|error| ApiError::new(Kind::Failed, error))?;
@@ -95,6 +95,13 @@ pub(in crate::http) async fn sign_out(
 ) -> Result<Response> {
     let (Call { caller, .. }, Nothing {}) = admit(app, request, access).await?;
     lock(&caller.app.sessions).end(&caller.digest);
+    let details = map! { "address" => caller.peer.address.to_string() };
+    caller
+        .app
+        .front
+        .api
+        .record(AuditEntry::new(&caller.identity.name(), "http.logout", details))
+        .await;
     Ok((set_cookie(&caller.peer, "", 0), Json(SignedIn::of(&caller.identity))).into_response())
 }
 
@@ -121,13 +128,14 @@ async fn check_password(
         count_failure(app, counted)?;
     }
     let eauth = eauth.or_else(|| first_system(app)).unwrap_or_default();
-    if let Some(token) = app.front.api.log_in(eauth, name, password).await?
-        && let Some(identity) = Identity::of(app, Credential::Login(token.clone())).await?
-    {
-        for counted in &counts {
-            lock(&app.limits).give_back(counted);
+    let full_name = format!("{eauth}:{name}");
+    if let Some(token) = app.front.api.log_in(eauth, name, password).await? {
+        let credential = Credential::Login { token, name: full_name };
+        if let Some(identity) = Identity::of(app, credential.clone()).await? {
+            // The name's count stays, because each login leaves a token of Salt's on the disk.
+            lock(&app.limits).give_back(&counts[0]);
+            return Ok((credential, identity));
         }
-        return Ok((Credential::Login(token), identity));
     }
     Err(refuse_stranger(app, peer, "the name or the password is wrong").await)
 }
