@@ -10,7 +10,7 @@ const USUAL_LEAVE_MINUTES = 10;
 let noticeTimer = 0;
 
 /**
- * A failure stays until it is dismissed.
+ * A failure stays until it is dismissed, or the view is left.
  * @param {"good" | "bad"} tone
  * @param {string} text
  */
@@ -19,6 +19,7 @@ export function announce(tone, text) {
   show(byId("notice"), [callout(tone, prose(text)), button("Dismiss", clear)]);
   clearTimeout(noticeTimer);
   if (tone === "good") noticeTimer = setTimeout(clear, NOTICE_MS);
+  else addEventListener("hashchange", clear, { once: true });
 }
 
 /**

@@ -33,7 +33,8 @@ export function get(path, values = {}) {
 export function post(path, values = {}) {
   const { url, rest } = fill(path, values);
   const headers = { "Content-Type": "application/json", "X-Saltern-Console": "1" };
-  return send(url, { method: "POST", headers, body: JSON.stringify(rest) });
+  const doubt = rest.dry_run ? "" : " It may or may not have done this.";
+  return send(url, { method: "POST", headers, body: JSON.stringify(rest) }, doubt);
 }
 
 /**
@@ -60,13 +61,12 @@ function fill(path, values) {
  * @param {string} url
  * @param {RequestInit} request
  */
-async function send(url, request) {
+async function send(url, request, doubt = "") {
   let response, body;
   try {
     response = await fetch(url, { ...request, signal: AbortSignal.timeout(DEADLINE_MS) });
     body = await response.json();
   } catch {
-    const doubt = request.method ? " It may or may not have done this." : "";
     throw new ApiError("disconnected", `The master does not answer.${doubt}`);
   }
   if (!response.ok) throw new ApiError(body.kind, body.error);

@@ -184,12 +184,14 @@ async function keepFresh(page, title, draw) {
 function showFailure(error, title, drawn) {
   const kind = error instanceof ApiError ? error.kind : "failed";
   if (kind === "unauthenticated") return askToSignIn("The session has ended.");
-  const age = drawn ? ` What you see is from ${drawn.toLocaleTimeString()}.` : "";
+  const age = drawn ? ` What you see is from ${drawn.toLocaleTimeString("sv")}.` : "";
   const retry = kind === "disconnected" ? " The console keeps trying." : "";
   show(byId("connection"), callout("bad", prose(messageOf(error)), retry, age));
   // The filters stay, since one of them may be what is wrong.
   const filters = byId("view").querySelector("form[role=search]");
-  if (!drawn) byId("view").replaceChildren(heading(title), filters ?? "");
+  const [whole = "", query] = location.hash.split("?");
+  const way = query ? h("a", { href: whole }, "Clear the filters") : "";
+  if (!drawn) byId("view").replaceChildren(heading(title), filters ?? way);
 }
 
 async function start() {

@@ -7,6 +7,8 @@ export const PAGE_SIZE = 50;
 export const STATUSES = ["alive", "leaving", "offline", "failed", "left", "none"];
 export const TARGET_KINDS = ["glob", "list", "nodegroup", "compound", "grain", "pillar", "pcre"];
 
+/** @type {Record<string, number>} */
+const PERIODS = { hour: 1, "12 hours": 12, day: 24, week: 168 };
 /** @type {Record<Tone, string[]>} */
 const WORDS = {
   good: ["alive", "accepted", "succeeded", "current", "done", "applied", "healthy", "valid"],
@@ -297,4 +299,18 @@ export async function folded(page, key, summary, load, isOpen = false) {
   };
   const attributes = { "data-key": key, open: state.isOpen, ontoggle };
   return h("details", attributes, h("summary", {}, summary), state.draw?.() ?? empty("Loading…"));
+}
+
+/** @param {Page} page */
+export function periodChoice({ query }) {
+  return choice("Last", "last", ["", ...Object.keys(PERIODS)], query.last);
+}
+
+/**
+ * Returns the beginning of the period that is chosen, if one is.
+ * @param {Page} page
+ */
+export function since({ query }) {
+  const hours = PERIODS[query.last ?? ""];
+  return hours ? new Date(Date.now() - hours * 3_600_000).toISOString() : null;
 }

@@ -15,6 +15,8 @@ import {
   link,
   note,
   olderLink,
+  periodChoice,
+  since,
   table,
 } from "../parts.js";
 
@@ -25,6 +27,7 @@ export async function audit(page) {
     user,
     action,
     refused,
+    since: since(page),
     until,
     limit: PAGE_SIZE,
   });
@@ -41,6 +44,7 @@ export async function audit(page) {
     filters(
       field("User", "user", { value: user }),
       field("Action", "action", { value: action, placeholder: "key.*" }),
+      periodChoice(page),
       checkbox("Refused", "refused", refused),
     ),
     unasked.length > 0 && callout("warn", `Entries may be missing from ${unasked.join(", ")}.`),

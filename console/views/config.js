@@ -168,10 +168,23 @@ async function reload(page, { cluster }) {
   const report = await post("/v1/reload", { dry_run: true });
   const body = [
     preview(report),
+    cutOffWarning(report.changes),
     cluster && checkbox("Reload every master, each from its own files", "all"),
   ];
-  ask(page, { title: "Reload the configuration?", body, verb: "Reload" }, async ({ all }) =>
-    outcome(await post(all ? "/v1/cluster/reload" : "/v1/reload")),
+  ask(page, { title: "Reload the configuration?", body, verb: "Reload" }, async ({ all }) => {
+    const { changes } = await post("/v1/reload", { dry_run: true });
+    if (JSON.stringify(changes) !== JSON.stringify(report.changes)) {
+      throw new Error("The files have changed since. Cancel, and look again.");
+    }
+    return outcome(await post(all ? "/v1/cluster/reload" : "/v1/reload"));
+  });
+}
+
+/** @param {Api["Change"][]} changes */
+function cutOffWarning(changes) {
+  const isOfConsole = changes.some(({ path }) => /^saltern($|\.http\b)/.test(path));
+  return (
+    isOfConsole && callout("warn", "This changes where the console is served, and may cut you off.")
   );
 }
 
@@ -183,10 +196,13 @@ async function reload(page, { cluster }) {
 function rollBack(page, generation, history) {
   const undone = history
     .filter((entry) => entry.generation > generation)
-    .flatMap(({ changes }) => changes);
+    .flatMap(({ changes }) => changes)
+    .reverse()
+    .map((change) => ({ ...change, old: change.new, new: change.old }));
   const body = [
     h("p", {}, "The files stay as they are, so the next reload brings their settings back."),
-    undone.length > 0 && [h("p", {}, "These changes are undone:"), showChanges(undone)],
+    undone.length > 0 && showChanges(undone),
+    cutOffWarning(undone),
   ];
   const title = `Roll back to generation ${generation}?`;
   ask(page, { title, body, verb: "Roll back", isDestructive: true }, async () =>

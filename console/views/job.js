@@ -43,7 +43,7 @@ export async function job(page) {
   if (page.session.role === "viewer") {
     const lists = [
       listed("Failed", found.failed),
-      listed("Silent", found.silent),
+      listed("Not returned", found.silent),
       listed("Succeeded", found.succeeded),
     ];
     return [head, lists, note("A viewer sees outcomes, and not what minions returned.")];
@@ -56,7 +56,7 @@ export async function job(page) {
   return [
     head,
     await groups(page),
-    listed("Silent", found.silent),
+    listed("Not returned", found.silent),
     filters(field("One minion's return", "minion", { value: minion })),
     minion && card(`The return of ${minion}`, own),
   ];

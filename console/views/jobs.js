@@ -18,6 +18,8 @@ import {
   link,
   memberLinks,
   olderLink,
+  periodChoice,
+  since,
   table,
   time,
 } from "../parts.js";
@@ -36,7 +38,7 @@ const COLUMNS = {
 /** @param {Page} page */
 export async function jobs(page) {
   const { function: name, minion, user, failed, silent, until } = page.query;
-  const filter = { function: name, minion, user, until, max_ids: 0 };
+  const filter = { function: name, minion, user, since: since(page), until, max_ids: 0 };
   const [all, failures, queued] = await Promise.all([
     get("/v1/jobs", { ...filter, failed, silent, limit: PAGE_SIZE }),
     !failed &&
@@ -53,8 +55,9 @@ export async function jobs(page) {
       field("Function", "function", { value: name, placeholder: "state.*" }),
       field("Minion", "minion", { value: minion }),
       field("User", "user", { value: user }),
+      periodChoice(page),
       checkbox("Failed", "failed", failed),
-      checkbox("Silent", "silent", silent),
+      checkbox("Not returned", "silent", silent),
     ),
     !all.complete && callout("warn", "The index is being rebuilt, so some jobs may be missing."),
     failures && failures.jobs.length > 0 && card("Latest failures", list(failures)),
@@ -67,7 +70,12 @@ export async function jobs(page) {
 export function outcomes(counts) {
   const words = /** @type {const} */ (["failed", "silent", "succeeded"]);
   const each = words.map(
-    (word) => counts[word] > 0 && badge(word, `${counts[word].toLocaleString("en")} ${word}`),
+    (word) =>
+      counts[word] > 0 &&
+      badge(
+        word,
+        `${counts[word].toLocaleString("en")} ${word === "silent" ? "not returned" : word}`,
+      ),
   );
   return h("span.list", {}, each);
 }

@@ -21,6 +21,7 @@ import {
   prose,
   table,
   tags,
+  time,
 } from "../parts.js";
 
 const FAILED_JOBS = 3;
@@ -72,10 +73,12 @@ function withoutIndex(error) {
 function attention(status, pendingKeys, failedJobs) {
   const items = [
     ...status.problems.map((problem) => callout("bad", prose(problem), " ", linkFor(problem))),
-    ...failedJobs.map(({ jid, function: name, counts }) =>
+    ...failedJobs.map(({ jid, function: name, counts, time: started }) =>
       callout(
         "warn",
-        `${name} failed on ${counted(counts.failed, "minion")} `,
+        `${name} failed on ${counted(counts.failed, "minion")}, `,
+        time(started),
+        " ",
         link(["jobs", jid], "See the job"),
       ),
     ),

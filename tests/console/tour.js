@@ -103,9 +103,16 @@ async function reload(page) {
   await see(page, "canary gains 1 minion");
   await inspect(page, "config");
   await press(page, "Reload…");
+  await page.getByRole("dialog").waitFor();
+  writeFileSync(file, "nodegroups: {canary: minion-8}");
+  await confirm(page, "Reload");
+  await see(page, "The files have changed since.");
+  await confirm(page, "Cancel");
+  await press(page, "Reload…");
   await confirm(page, "Reload");
   await see(page, "The files say what is in force.");
   await press(page, "Roll back…");
+  await see(page, '- nodegroups.canary: "minion-8"');
   await confirm(page, "Roll back");
   await see(page, "Restored from");
 }

@@ -2,6 +2,7 @@
 
 use saltern_common::crypto::Secret;
 use saltern_common::{Map, Value, map, python};
+use saltern_config::secrets::describe_call;
 use saltern_config::yaml;
 use saltern_protocol::Selection;
 use schemars::JsonSchema;
@@ -32,6 +33,8 @@ pub(crate) struct JobRequest {
 pub(crate) struct Launched {
     /// This is `null` after a dry run.
     jid: Option<String>,
+    /// The function with its arguments as they were read, in which secrets are masked.
+    call: String,
     minions: Vec<String>,
     /// Those of the minions that are known to be away. A dry run does not fill this in.
     away: Vec<String>,
@@ -44,8 +47,21 @@ pub(crate) enum Publisher {
     Login(Secret, String),
 }
 
+impl JobRequest {
+    fn parsed_arguments(&self) -> Vec<Value> {
+        let words: Vec<_> = self.arguments.iter().map(Value::from_json).collect();
+        yaml::job_arguments(&words, &[])
+    }
+}
+
 impl Api {
     pub(crate) async fn publish(&self, publisher: Publisher, job: JobRequest) -> Result<Launched> {
+        if job.function.is_empty() || job.function.contains(char::is_whitespace) {
+            return Err(CommandError::Invalid(
+                "a function is one word, such as `cmd.run`; its arguments go apart".into(),
+            ));
+        }
+        let call = describe_call(&job.function.as_str().into(), &job.parsed_arguments().into());
         let is_dry_run = job.dry_run;
         let reply = self
             .on_hub(async move |handlers| {
@@ -69,10 +85,11 @@ impl Api {
         let Some(minions) = load.field("minions").as_list() else {
             return Err(CommandError::Busy(python::str(&reply)));
         };
-        if minions.is_empty() && !is_dry_run {
+        if load.field("jid").is_nil() && !is_dry_run {
             return Err(CommandError::NotFound("no accepted minion matches the target".into()));
         }
         Ok(Launched {
+            call,
             jid: load.field("jid").as_str().map(Into::into),
             minions: minions.iter().map(python::str).collect(),
             away: reply
@@ -87,19 +104,20 @@ impl Api {
 }
 
 fn request_of(running: &Running, publisher: Publisher, job: JobRequest) -> Map {
+    let arguments = job.parsed_arguments();
     let kind = job.kind.unwrap_or_else(|| Selection::default().kind);
     let target = if kind == "list" {
         job.target.split(',').map(str::trim).collect()
     } else {
         Value::from(job.target)
     };
-    let words: Vec<_> = job.arguments.iter().map(Value::from_json).collect();
+
     let mut request = map! {
         "cmd" => "publish_for",
         "tgt" => target,
         "tgt_type" => kind,
         "fun" => job.function,
-        "arg" => yaml::job_arguments(&words, &[]),
+        "arg" => arguments,
     };
     let mut options = Map::new();
     let mut own = map! { "queue" => job.queue_seconds, "preview" => job.dry_run };

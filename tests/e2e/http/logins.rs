@@ -14,7 +14,8 @@ fn a_login_may_do_what_salt_lets_it_and_no_more(stock: Stock) {
     }
     let with_rights = |rights: &str| {
         format!(
-            "{}auto_accept: true\nnetapi_enable_clients: [local, runner, wheel]\nexternal_auth: {{own: {{{rights}}}}}",
+            "{}auto_accept: true\nnetapi_enable_clients: [local, runner, wheel]\nexternal_auth: \
+             {{own: {{{rights}}}}}",
             settings("")
         )
     };

@@ -142,7 +142,9 @@ fn run_jobs(api: &Recorder, master: &Master<'_>, member: &mut Scripted) {
         "arguments": ["n=1"],
         "dry_run": true,
     });
-    assert!(api.post("jobs", job.clone())["jid"].is_null());
+    let preview = api.post("jobs", job.clone());
+    assert_eq!((&preview["jid"], &preview["call"]), (&Json::Null, &json!("test.echo n=1")));
+    api.ask(400, "jobs", Some(json!({ "target": "a", "function": "cmd.run ls" })));
     member.has_no_job(master);
     job["dry_run"] = false.into();
     let path = format!("jobs/{}", api.post("jobs", job)["jid"].as_str().unwrap());
