@@ -24,7 +24,13 @@ const ROUNDS: usize = 5;
 const JOBS: [(&str, usize); 3] = [("state.apply", 3), ("pillar.items", 3), ("test.ping", 20)];
 
 fn new_cluster() -> Cluster {
-    Cluster::new(3, || Contender::Saltern.site("")).expect("this part needs etcd")
+    let site = || {
+        let site = Contender::Saltern.site("");
+        // A master that joins must have no half of a key of its own.
+        std::fs::remove_file(site.path("pki/master.pub")).unwrap();
+        site
+    };
+    Cluster::new(3, site).expect("this part needs etcd")
 }
 
 fn ask<T: serde::de::DeserializeOwned>(site: &Site, command: &Command) -> T {
@@ -122,10 +128,7 @@ fn time_changes() {
             let leader = cluster.settle(&[0, 1, 2]);
             let witness = masters[(leader + 1) % 3].events();
             signal(masters[leader].pid(), how);
-            let took = timed(|| {
-                witness.next(&format!("saltern/master/m{leader}/*"));
-                witness.next("saltern/master/*/leader");
-            });
+            let took = timed(|| witness.next("saltern/master/*/leader"));
             masters[leader].daemon.end(Signal::SIGKILL);
             masters[leader] = cluster.start(leader);
             took
