@@ -23,6 +23,15 @@ pub fn job(jid: &Jid, nonce: &str) -> Map {
     }
 }
 
+/// Returns a probe that no minion below a syndic runs. A syndic passes every job on, but without
+/// its delimiter, and then this target matches nobody.
+#[doc(hidden)]
+pub fn job_above_syndics(jid: &Jid, nonce: &str) -> Map {
+    let mut job = job(jid, nonce);
+    job.extend(map! { "tgt" => "id=*", "tgt_type" => "grain", "delimiter" => "=" });
+    job
+}
+
 /// Returns whether `load` is a probe, or the return of one.
 pub fn is_probe(load: &Map) -> bool {
     let is_ours = load.text("user") == Some(USER) || load.field("metadata").field(USER).is_truthy();

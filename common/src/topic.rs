@@ -9,6 +9,9 @@ use crate::MinionId;
 /// The topic to which every minion subscribes.
 pub const BROADCAST: &str = "broadcast";
 
+/// The topic to which syndics subscribe as well.
+pub const SYNDIC: &str = "syndic";
+
 /// Returns the topic to which only this minion subscribes: the SHA-1 of its id, in hex.
 pub fn of_minion(id: &MinionId) -> String {
     let mut digest = Sha1::new();

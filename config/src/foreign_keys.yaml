@@ -14,13 +14,28 @@
     disable_matchers disable_pillars disable_renders pillar
     extension_modules module_dirs render_dirs returner_dirs runner_dirs utils_dirs
 
+- support: python
+  # These belong to caches, to file server backends, and to the logs and processes of plug-ins.
+  keys: >
+    azurefs azurefs_update_interval cache ext_processes fileserver_dirs hgfs_base hgfs_branch_method hgfs_mountpoint
+    hgfs_remotes hgfs_root hgfs_saltenv_blacklist hgfs_saltenv_whitelist hgfs_update_interval log_granular_levels
+    minionfs_blacklist minionfs_env minionfs_mountpoint minionfs_update_interval minionfs_whitelist mmap_cache_key_size
+    mmap_cache_max_segment_bytes mmap_cache_size mmap_cache_slot_size s3fs_update_interval svnfs_branches
+    svnfs_mountpoint svnfs_remotes svnfs_root svnfs_saltenv_blacklist svnfs_saltenv_whitelist svnfs_tags svnfs_trunk
+    svnfs_update_interval
+
+- support: stock
+  # `salt-syndic` reads these, and `salt` reads `syndic_wait`.
+  keys: >
+    syndic_event_forward_timeout syndic_failover syndic_finger syndic_forward_all_events syndic_jid_forward_cache_hwm
+    syndic_log_file syndic_master syndic_pidfile syndic_retries syndic_sock_dir syndic_user syndic_wait
+
 - support: unsupported
   error: true
-  consequence: stock commands would look for keys or minion data where saltern does not put them; remove it, or stay with salt-master
+  consequence: stock commands would look for keys or pillars where saltern does not put them; remove it, or stay with salt-master
   keys: >
     pillar.cache_driver
   unless:
-    cache: [localfs]
     keys.cache_driver: [localfs_key]
 
 - support: unsupported
@@ -34,15 +49,15 @@
 
 - support: unsupported
   error: true
-  consequence: saltern has no syndics, and its cluster is `saltern.cluster`; remove it, or stay with salt-master
+  consequence: saltern's own cluster is `saltern.cluster`; remove it, or stay with salt-master
   keys: >
-    cluster_id cluster_mode order_masters
+    cluster_id cluster_mode
 
 - support: unsupported
   error: true
   consequence: it restricts access, and saltern cannot enforce it; remove it, or stay with salt-master
   keys: >
-    auth.enable_expanded_auth_matching client_acl client_acl_blacklist fips_mode max_minions
+    auth.enable_expanded_auth_matching client_acl client_acl_blacklist fips_mode
     request_server_aes_session
   unless:
     auth_mode: [1]
@@ -56,30 +71,26 @@
   consequence: it has no effect; stay with salt-master if you rely on it
   keys: >
     archive_jobs auth_events_pend_autosign_grains discovery dummy_pub
-    enable_ssh_minions master_stats syndic_master unique_jid
+    enable_ssh_minions master_stats unique_jid
 
 - support: unsupported
   consequence: it tunes something that saltern lacks, or does in another way; you can remove it
   keys: >
-    azurefs_update_interval cluster_auto_replace_voters cluster_demote_cooldown cluster_encryption_algorithm
-    cluster_isolated_filesystem cluster_key_pass cluster_max_log_size cluster_max_voters cluster_min_voters
-    cluster_peers cluster_pki_dir cluster_pool_port cluster_pub_fingerprint cluster_secret
-    cluster_voter_health_check_interval cluster_voter_timeout detect_remote_minions git_pillar_depth
-    git_pillar_disable_saltenv_mapping git_pillar_global_lock git_pillar_pubkey git_pillar_verify_config gitfs_depth
-    gitfs_global_lock gitfs_pubkey hgfs_base hgfs_branch_method hgfs_mountpoint hgfs_remotes hgfs_root
-    hgfs_saltenv_blacklist hgfs_saltenv_whitelist hgfs_update_interval master_stats_event_iter minionfs_blacklist
-    minionfs_env minionfs_mountpoint minionfs_update_interval minionfs_whitelist reactor_refresh_interval
-    reactor_worker_threads remote_minions_port s3fs_update_interval svnfs_branches svnfs_mountpoint svnfs_remotes
-    svnfs_root svnfs_saltenv_blacklist svnfs_saltenv_whitelist svnfs_tags svnfs_trunk svnfs_update_interval
-    syndic_event_forward_timeout syndic_failover syndic_finger syndic_forward_all_events
-    syndic_jid_forward_cache_hwm syndic_log_file syndic_pidfile syndic_retries syndic_wait
+    cluster_auto_replace_voters cluster_demote_cooldown cluster_encryption_algorithm cluster_isolated_filesystem
+    cluster_key_pass cluster_max_log_size cluster_max_voters cluster_min_voters cluster_peers cluster_pki_dir
+    cluster_pool_port cluster_pub_fingerprint cluster_secret cluster_voter_health_check_interval cluster_voter_timeout
+    detect_remote_minions git_pillar_depth git_pillar_disable_saltenv_mapping git_pillar_global_lock git_pillar_pubkey
+    git_pillar_verify_config gitfs_depth gitfs_global_lock gitfs_pubkey master_stats_event_iter reactor_refresh_interval
+    reactor_worker_threads remote_minions_port
+
+
     tcp_master_pub_port tcp_master_publish_pull tcp_master_pull_port tcp_master_workers
 
 - support: unsupported
   consequence: saltern has its own log lines; see `saltern.log_format`, and rotate with logrotate
   keys: >
     log_datefmt log_datefmt_logfile log_fmt_console log_fmt_jid log_fmt_logfile log_fmt_minion_id
-    log_granular_levels log_rotate_backup_count log_rotate_max_bytes
+    log_rotate_backup_count log_rotate_max_bytes
 
 - support: unsupported
   consequence: see `saltern.metrics`
@@ -118,10 +129,6 @@
     wheel_dirs whitelist_modules
 
 - support: unsupported
-  consequence: saltern starts no such process; write it as an engine
-  keys: ext_processes
-
-- support: unsupported
   consequence: saltern refuses range targets; use nodegroups
   keys: range_server
 
@@ -150,11 +157,10 @@
 - support: unsupported
   consequence: it belongs to a backend, a mode or a process of salt-master that saltern does not have; you can remove it
   keys: >
-    azurefs cluster_election_max cluster_election_min cluster_join_timeout cluster_port
-    fileserver_dirs mmap_cache_key_size mmap_cache_max_segment_bytes mmap_cache_size mmap_cache_slot_size
-    mmap_key_id_size mmap_key_max_segment_bytes mmap_key_size mmap_key_slot_size resource_index_primary_capacity
+    cluster_election_max cluster_election_min cluster_join_timeout cluster_port mmap_key_id_size
+    mmap_key_max_segment_bytes mmap_key_size mmap_key_slot_size resource_index_primary_capacity
     resource_index_primary_slot_size resource_registry_compact_load_factor resource_registry_compact_min_interval
-    resource_registry_compact_tombstone_ratio resources_dirs run_schedule_jobs_in_background syndic_sock_dir syndic_user
+    resource_registry_compact_tombstone_ratio resources_dirs run_schedule_jobs_in_background
 
 - support: stock
   keys: >

@@ -3,7 +3,7 @@
 use saltern_common::{Map, Value, glob, python};
 
 use crate::acl::FunctionsByMinion;
-use crate::settings::{Invalid, Setting, entries};
+use crate::settings::{Backend, Invalid, LogLevel, Setting, entries};
 
 /// With any of these settings, every pillar is compiled by Salt.
 const SEND_EVERY_PILLAR_TO_PYTHON: [&str; 8] = [
@@ -22,7 +22,7 @@ const UNSEEN_BY_HOST: &str = "\
     tcp_keepalive_intvl tcp_keepalive_cnt log_level log_file log_dir log_level_logfile \
     auto_accept open_mode autosign_file autoreject_file autosign_grains_dir autosign_timeout \
     auth_events auth_events_autosign_grains publish_session ping_on_rotate request_server_ttl \
-    publisher_acl publisher_acl_blacklist sudo_acl peer reactor reactor_worker_hwm \
+    publisher_acl publisher_acl_blacklist sudo_acl max_minions peer reactor reactor_worker_hwm \
     event_return_whitelist event_return_blacklist";
 /// The external pillars that saltern has itself.
 pub(crate) const NATIVE_EXT_PILLARS: [&str; 2] = ["git", "gpg"];
@@ -43,6 +43,12 @@ pub struct Plugins {
     /// The returner that keeps the job cache, unless that is the local one.
     pub master_job_cache: Option<String>,
     pub ext_job_cache: Option<String>,
+    /// The driver of `cache`, unless that is `localfs`.
+    pub cache: Option<String>,
+    /// The name of each backend in `fileserver_backend` that is a plug-in, with its index there.
+    pub file_backends: Vec<(usize, String)>,
+    /// The classes in `ext_processes`.
+    pub processes: Vec<String>,
     event_whitelist: Vec<String>,
     event_blacklist: Vec<String>,
 }
@@ -97,6 +103,9 @@ impl Plugins {
             event_returners: read(settings, "event_return")?,
             master_job_cache: cache("master_job_cache")?,
             ext_job_cache: cache("ext_job_cache")?,
+            cache: read::<Option<String>>(settings, "cache")?.filter(|name| name != "localfs"),
+            file_backends: file_backends(settings)?,
+            processes: read(settings, "ext_processes")?,
             event_whitelist: read(settings, "event_return_whitelist")?,
             event_blacklist: read(settings, "event_return_blacklist")?,
             ..Self::default()
@@ -104,6 +113,9 @@ impl Plugins {
 
         plugins.require_pillar_plugins(settings)?;
         plugins.require_other_plugins(settings)?;
+        let levels = settings.field("log_granular_levels");
+        entries(levels, |_, level| LogLevel::parse(level))
+            .map_err(|invalid| invalid.inside("log_granular_levels"))?;
         Ok(plugins)
     }
 
@@ -157,6 +169,11 @@ impl Plugins {
         let for_external_cache = qualify(self.ext_job_cache.as_slice(), &["save_load"]);
         self.require("ext_job_cache", "returner", for_external_cache);
 
+        self.require("cache", "cache", qualify(self.cache.as_slice(), &["fetch"]));
+        let backends = self.file_backends.iter().map(|(_, name)| format!("{name}.envs"));
+        self.require("fileserver_backend", "fileserver", backends.collect());
+        self.require("ext_processes", "class", self.processes.clone());
+
         let schedule: Map = read(settings, "schedule")?;
         let runners = schedule.values().filter_map(scheduled_function);
         self.require("schedule", "runner", runners.collect());
@@ -207,6 +224,12 @@ pub fn gpg_paths(settings: &Map) -> Option<Vec<String>> {
 
 fn read<T: Setting>(settings: &Map, key: &str) -> Result<T, Invalid> {
     T::parse(settings.field(key)).map_err(|invalid| invalid.inside(key))
+}
+
+fn file_backends(settings: &Map) -> Result<Vec<(usize, String)>, Invalid> {
+    let names: Vec<String> = read(settings, "fileserver_backend")?;
+    let is_hosted = |name: &String| matches!(Backend::parse(&name.into()), Ok(Backend::Hosted));
+    Ok(names.into_iter().enumerate().filter(|(_, name)| is_hosted(name)).collect())
 }
 
 fn keys_of(settings: &Map, key: &str) -> Result<Vec<String>, Invalid> {

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use saltern_common::{Value, glob, python, text};
+use saltern_common::{Value, glob, map, python, text};
 
 use crate::settings::{Invalid, Setting, entries};
 use crate::{Problem, yaml};
@@ -32,6 +32,12 @@ impl ReactorMap {
 
     pub fn all_files(&self) -> impl Iterator<Item = &str> {
         self.rules.iter().flat_map(|(_, files)| files).map(String::as_str)
+    }
+
+    /// Returns the rules as they would be written.
+    pub fn to_value(&self) -> Value {
+        let rule = |(tag, files): &(String, Vec<String>)| map! { tag => Value::from_iter(files) };
+        self.rules.iter().map(rule).collect()
     }
 
     /// Returns the file that holds the rules, if the setting names one. As in Salt, an edit of that

@@ -15,8 +15,15 @@ pub const NO_PYTHON: &str =
 
 /// Without Python these settings grant nothing and do nothing. No minion is given anything wrong by
 /// that, so it is only a warning.
-const SAFE_WITHOUT_PYTHON: [&str; 6] =
-    ["eauth_acl_module", "engines", "event_return", "external_auth", "peer_run", "schedule"];
+const SAFE_WITHOUT_PYTHON: [&str; 7] = [
+    "eauth_acl_module",
+    "engines",
+    "event_return",
+    "ext_processes",
+    "external_auth",
+    "peer_run",
+    "schedule",
+];
 
 /// Reports the problems that only the compiled settings can show.
 pub(crate) fn review_compiled(files: &Files, config: &Config, report: &mut Report) {
@@ -33,6 +40,16 @@ pub(crate) fn review_compiled(files: &Files, config: &Config, report: &mut Repor
             &["gitfs_remotes".into()],
             "`gitfs_remotes` has no effect until `fileserver_backend` has `gitfs`",
         ));
+    }
+
+    if config.order_masters && config.saltern.syndics.is_empty() {
+        let message = "`order_masters` is on, but no return from below is taken until the ids of \
+            the syndics are in `saltern.syndics`";
+        report.warnings.push(files.problem(&["order_masters".into()], message));
+    }
+    if !config.order_masters && !config.saltern.syndics.is_empty() {
+        let message = "`saltern.syndics` has no effect until `order_masters` is on";
+        report.warnings.push(files.problem(&["saltern".into(), "syndics".into()], message));
     }
 
     if config.saltern.cluster.is_some() && files.settings.field("pillar_cache").is_truthy() {

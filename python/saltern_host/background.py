@@ -9,6 +9,7 @@ import salt.payload
 import salt.runner
 import salt.utils.schedule
 
+from .checks import find_class
 from .site import Data, Site
 
 
@@ -26,6 +27,11 @@ def engine(site: Site, module: str, position: int) -> None:
     runners = salt.loader.runner(site.opts, utils=utils)
     engines = salt.loader.engines(site.opts, functions, runners, utils)
     engines[f"{module}.start"](**options)
+
+
+def process(site: Site, name: str) -> None:
+    """Runs one class of `ext_processes`, in this call's own process."""
+    find_class(name)(site.opts).run()
 
 
 def new_schedule(site: Site) -> Any:

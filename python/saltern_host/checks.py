@@ -1,5 +1,6 @@
 """Checks that plug-ins load. Salt goes on without a plug-in that does not, and that must not pass for success."""
 
+import importlib
 from typing import Any
 
 import salt.loader
@@ -25,7 +26,9 @@ class Loaders:
         get = self.get
         return {
             "auth": lambda: salt.loader.auth(opts),
+            "cache": lambda: salt.loader.cache(opts),
             "engine": lambda: salt.loader.engines(opts, get("module"), get("runner"), get("utils")),
+            "fileserver": lambda: salt.loader.fileserver(opts, opts["fileserver_backend"]),
             "module": lambda: salt.loader.minion_mods(opts, utils=get("utils")),
             "pillar": lambda: salt.loader.pillars(opts, get("module")),
             "returner": lambda: salt.loader.returners(opts, get("module")),
@@ -37,6 +40,8 @@ class Loaders:
 
     def fault(self, kind: str, name: str) -> str | None:
         """Returns why this function cannot be loaded, or None if it can."""
+        if kind == "class":
+            return class_fault(name)
         loader = self.get(kind)
         if name in loader:
             return None
@@ -49,6 +54,19 @@ class Loaders:
             "`salt-run saltutil.sync_all` fetches those on the file server"
         )
         return str(reason or usual_reason)
+
+
+def find_class(name: str) -> Any:
+    module, _, attribute = name.rpartition(".")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def class_fault(name: str) -> str | None:
+    try:
+        find_class(name)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
 
 
 def load_plugins(site: Site, wanted: list[tuple[str, str]]) -> str:

@@ -12,6 +12,8 @@ import threading
 import traceback
 from collections.abc import Iterator
 
+import salt._logging
+
 # These are the master's names for the levels, with the most severe first.
 LEVELS = {"ERROR": logging.ERROR, "WARN": logging.WARNING, "INFO": logging.INFO, "DEBUG": logging.DEBUG, "TRACE": 5}
 # Each part of a line is cut to this length, because the master would cut off the end, where the
@@ -122,3 +124,18 @@ def send_to_master() -> None:
 def set_level(name: str) -> None:
     """Errors are recorded even when the log is off, because they decide some results."""
     logging.getLogger().setLevel(LEVELS.get(name, logging.ERROR))
+
+
+def set_granular_levels(levels: dict[str, str]) -> None:
+    """Keeps a logger's lesser records from the master's log. Its errors still decide results."""
+    lowest = {name: salt._logging.LOG_LEVELS.get(level.lower(), logging.WARNING) for name, level in levels.items()}
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        name = record.name
+        while name and name not in lowest:
+            name = name.rpartition(".")[0]
+        return bool(record.levelno >= lowest.get(name, 0))
+
+    for handler in logging.getLogger().handlers:
+        if lowest and handler is not COLLECTOR:
+            handler.addFilter(is_wanted)

@@ -6,7 +6,6 @@ import logging
 import os
 from typing import Any
 
-import salt.cache
 import salt.loader
 import salt.pillar
 import salt.utils.cache
@@ -91,7 +90,7 @@ def was_cleared(opts: Data, minion: str, options: Data) -> bool:
     by_default = options["saltenv"] if opts.get("pillarenv_from_saltenv") else opts.get("pillarenv")
     pillarenv = options["pillarenv"] or by_default
     key = f"{minion}:{pillarenv}" if pillarenv else minion
-    return not salt.cache.factory(opts).contains("pillar", key)
+    return not os.path.exists(os.path.join(opts["cachedir"], "pillar", f"{key}.p"))
 
 
 def use_one_release(site: Site, compiler: Any) -> None:

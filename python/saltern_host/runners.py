@@ -1,8 +1,10 @@
 """Runner and wheel functions. The master has decided that the caller may run them."""
 
 import os
+import time
 from typing import Any
 
+import salt.client
 import salt.daemons.masterapi
 import salt.runner
 import salt.wheel
@@ -36,3 +38,17 @@ def wheel_opts(site: Site, function: str) -> Data:
 
 def peer_run(site: Site, load: Data) -> Any:
     return salt.daemons.masterapi.RemoteFuncs({**site.opts, "quiet": True}).minion_runner(load)
+
+
+def peer_publish(site: Site, peer: str, job: Data, minions: list[str], seconds: int, is_full: bool) -> Data:
+    """Publishes a peer's job, and returns the results that come in time."""
+    results: Data = {}
+    with salt.client.get_local_client(mopts=site.opts) as client:
+        returner = job.get("ret") or ""
+        started = client.run_job(minions, job["fun"], job["arg"], "list", returner, listen=True, id=peer)
+        deadline = time.monotonic() + seconds
+        while started and len(results) < len(minions) and (left := deadline - time.monotonic()) > 0:
+            if returned := client.event.get_event(wait=left, tag=f"salt/job/{started['jid']}/ret/"):
+                full = {"id": returned["id"], "jid": started["jid"], "ret": returned["return"]}
+                results[returned["id"]] = full if is_full else full["ret"]
+    return {**results, "__jid__": started.get("jid")} if is_full else results

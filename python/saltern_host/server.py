@@ -18,16 +18,36 @@ from typing import Any
 
 import salt.payload
 
-from . import background, checks, framed, git, logins, logs, pieces, pillar, reactions, returners, runners, spares
+from . import (
+    background,
+    caches,
+    checks,
+    files,
+    framed,
+    git,
+    logins,
+    logs,
+    pieces,
+    pillar,
+    reactions,
+    returners,
+    runners,
+    spares,
+)
 from .site import Site
 
 # The master calls each handler by its name, and passes arguments by their names.
 HANDLERS: dict[str, Callable[..., Any]] = {
     handler.__name__: handler
     for handler in (
+        caches.keep_cache,
         checks.load_plugins,
         checks.look_up,
         checks.master_id,
+        files.hosted_file,
+        files.hosted_links,
+        files.hosted_list,
+        files.update_files,
         git.make_git_copies,
         logins.authenticate,
         logins.get_token,
@@ -37,10 +57,12 @@ HANDLERS: dict[str, Callable[..., Any]] = {
         pillar.tops,
         reactions.react,
         reactions.render_reaction,
+        runners.peer_publish,
         runners.peer_run,
         runners.runner,
         runners.wheel,
         background.engine,
+        background.process,
         background.scheduled,
         background.scheduler,
         background.tidy,
@@ -159,6 +181,7 @@ def serve(directory: str) -> None:
     except Exception as error:
         send(control, {"error": logs.describe(error)})
         return
+    logs.set_granular_levels(site.opts["log_granular_levels"] or {})
     os.chdir("/")
     send(control, {"pid": os.getpid()})
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import salt.config
+import salt.fileserver
 import salt.minion
 
 from .compilers import Compilers
@@ -19,6 +20,7 @@ SHARED_MODULES = ("salt.auth", "salt.pillar", "salt.runner", "salt.utils.reactor
 # A git hook that runs `saltern check` has these variables. They would point Salt's git commands at
 # the hook's repository.
 HOOK_VARIABLES = ("GIT_COMMON_DIR", "GIT_DIR", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_WORK_TREE")
+NATIVE_BACKENDS = ("git", "gitfs", "roots")
 
 
 class Site:
@@ -55,6 +57,27 @@ class Site:
             modules_before = len(sys.modules)
             _ = self.minion
             forget_own_modules(modules_before)
+        if self.file_backends:
+            self.load_file_backends()
+
+    def load_file_backends(self) -> None:
+        """Spares each call the loading. If one does not load now, each call tries again."""
+        modules_before = len(sys.modules)
+        try:
+            for backend in self.file_backends:
+                _ = self.file_server.servers[f"{backend}.envs"]
+        except Exception:
+            vars(self).pop("file_server", None)
+        forget_own_modules(modules_before)
+
+    @property
+    def file_backends(self) -> list[str]:
+        return [name for name in self.opts["fileserver_backend"] if name not in NATIVE_BACKENDS]
+
+    @functools.cached_property
+    def file_server(self) -> Any:
+        """Salt's file server, with only the backends that are plug-ins."""
+        return salt.fileserver.Fileserver({**self.opts, "fileserver_backend": self.file_backends})
 
     @functools.cached_property
     def minion(self) -> Any:

@@ -69,6 +69,22 @@ impl JobCache {
         add(REQUEST, &msgpack::encode_map(load)).map(drop)
     }
 
+    /// Stores whom the job is for below a syndic, and returns the file.
+    #[doc(hidden)]
+    pub fn save_minions_below(
+        &self,
+        jid: &Jid,
+        syndic: &MinionId,
+        minions: &[Value],
+    ) -> Result<PathBuf> {
+        let path = self.dir(jid)?.join(format!(".minions.{syndic}.p"));
+        let earlier = disk::read_value(&path).unwrap_or_default();
+        let all = earlier.as_list().unwrap_or_default().iter().chain(minions);
+        let ids: BTreeSet<_> = all.filter_map(Value::as_str).collect();
+        Draft::new(&path, &msgpack::encode(&ids.into_iter().collect()), SHARED_FILE)?.replace()?;
+        Ok(path)
+    }
+
     /// Returns the files that a job may have, in the order in which they are written.
     #[doc(hidden)]
     pub fn job_files(&self, jid: &Jid) -> Result<Vec<PathBuf>> {

@@ -4,6 +4,8 @@
 //! Three things here are saltern's own, because several of its processes share them: the [`git`]
 //! mirrors, the minion [`extension`], and the audit log.
 
+#[doc(hidden)]
+pub mod cache_marks;
 pub mod disk;
 pub mod extension;
 pub mod git;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use saltern_common::target::DataKeys;
 use saltern_common::{Map, MinionId, Series, Value, map, msgpack};
 
+use crate::cache_marks;
 use crate::disk::{self, Draft, PRIVATE_FILE, Result};
 
 /// For each minion, the pillars of this many environments are kept beside its own.
@@ -130,7 +131,7 @@ impl<'a> MinionData<'a> {
         if is_minion(key) || longer_ids.any(is_minion) {
             return Ok(());
         }
-        disk::remove(&store.path(Kind::Pillar, &file)).map(drop)
+        store.remove(Kind::Pillar, &file)
     }
 
     /// Returns the files that a request for a pillar may write.
@@ -201,7 +202,7 @@ impl<'a> MinionData<'a> {
     fn remove_own_files(self, id: &MinionId) -> Result<()> {
         for series in [Series::V3006, Series::V3008] {
             for kind in Kind::ALL {
-                disk::remove(&Self { series, ..self }.path(kind, id))?;
+                Self { series, ..self }.remove(kind, id)?;
             }
         }
         disk::remove(&self.pillarenvs_path(id))?;
@@ -241,7 +242,18 @@ impl<'a> MinionData<'a> {
     }
 
     fn write(self, kind: Kind, id: &MinionId, packed: &[u8]) -> Result<()> {
-        write_if_changed(&self.path(kind, id), packed)
+        let path = self.path(kind, id);
+        write_if_changed(&path, packed)?;
+        // This is marked even if it is as before, because a runner may have cleared the other copy.
+        cache_marks::mark(self.cachedir, &path)
+    }
+
+    fn remove(self, kind: Kind, id: &MinionId) -> Result<()> {
+        let path = self.path(kind, id);
+        if disk::remove(&path)? {
+            cache_marks::mark(self.cachedir, &path)?;
+        }
+        Ok(())
     }
 
     pub fn path(self, kind: Kind, id: &MinionId) -> PathBuf {

@@ -1,5 +1,6 @@
 //! Reads one job of the job cache, whichever master or command has written it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -11,7 +12,7 @@ use saltern_common::returns::has_succeeded;
 use saltern_common::{Jid, MinionId, Value, msgpack, python};
 
 use crate::disk::{self, Result};
-use crate::jobs::{JID, JobCache, MINIONS, NO_CACHE, REQUEST};
+use crate::jobs::{JID, JobCache, NO_CACHE, REQUEST};
 
 const HEAD_KEYS: [&str; 6] = ["fun", "arg", "fun_args", "tgt", "user", "kwargs"];
 
@@ -85,9 +86,16 @@ impl StoredJob {
         if self.dir.join(NO_CACHE).is_file() {
             return Vec::new();
         }
-        let listed = disk::read_value(&self.dir.join(MINIONS)).unwrap_or_default();
-        let ids = listed.as_list().unwrap_or_default().iter();
-        ids.filter_map(|id| MinionId::parse(id.as_str()?).ok()).collect()
+        // Each syndic has a list of its own.
+        let mut names = disk::list(&self.dir).unwrap_or_default();
+        names.retain(|name| name.starts_with(".minions."));
+        let mut all = BTreeSet::new();
+        for name in names {
+            let listed = disk::read_value(&self.dir.join(name)).unwrap_or_default();
+            let ids = listed.as_list().unwrap_or_default().iter();
+            all.extend(ids.filter_map(|id| MinionId::parse(id.as_str()?).ok()));
+        }
+        all.into_iter().collect()
     }
 
     /// Returns the minions that may have returned. This opens none of their directories.

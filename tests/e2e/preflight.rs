@@ -222,7 +222,7 @@ fn check_says_how_each_key_is_served() {
 fn what_cannot_be_honoured_or_understood_is_an_error_with_its_place() {
     let site = Site::new("");
     let cases = [
-        ("max_minions: 10", 2, "it restricts access"),
+        ("fips_mode: true", 2, "it restricts access"),
         ("ext_pillar: [{vault: x}]", 2, "needs Salt's Python"),
         ("transport: tcp", 2, "ZeroMQ alone"),
         ("auto_accept: 'false'", 2, "without quotes"),

@@ -1,8 +1,86 @@
-//! saltern below a stock master, by way of the stock `salt-syndic`. Only 3006 is tested, since the
-//! syndic of 3008 stalls beside any master.
+//! saltern above and below the stock `salt-syndic`. Only that of 3006 is used, since the syndic of
+//! 3008 stalls beside any master.
 
-use saltern_tests::{Daemon, Site, Stock, wait_until};
+use saltern_common::{Map, Value, map};
+use saltern_tests::{Daemon, Site, Stock, on_both_series, wait_until};
 use serde_json::json;
+
+on_both_series!(jobs_go_down_and_returns_and_events_come_up);
+
+/// Starts a syndic with the id `etc`.
+fn start_syndic(below: &Site) -> Daemon {
+    let stock = Stock::V3006;
+    stock.configure_minion(below, "etc", "syndic_event_forward_timeout: 0.1");
+    let mut command = stock.command("salt-syndic");
+    Daemon::start(command.arg("-c").arg(below.path("etc")), &below.path("syndic.out"))
+}
+
+fn settings_below(above: &Site) -> String {
+    format!(
+        "auto_accept: true\nsyndic_master: {}\nsyndic_master_port: {}\n\
+         syndic_log_file: $ROOT/syndic.log\nsyndic_pidfile: $ROOT/syndic.pid",
+        above.host,
+        above.request_address().port(),
+    )
+}
+
+fn jobs_go_down_and_returns_and_events_come_up(stock: Stock) {
+    let settings = "order_masters: true\nauto_accept: true\nzmq_filtering: true\nsyndic_wait: 2\n\
+        external_auth: {auto: {ann: [{'m*': [test.ping]}, {'db*': [test.echo]}]}}\n";
+    let above = stock.plugin_site(settings);
+    above.saltern(&["check"]).says("`saltern.syndics`");
+    let master = above.start();
+    let below = Stock::V3006.site(&(settings_below(&above) + "\nzmq_filtering: true"));
+    let _stock_master = Stock::V3006.serving_master(&below);
+    let _minion = stock.minion(&below, "m1", "grains: {role: shop}\nzmq_filtering: true");
+    let _syndic = start_syndic(&below);
+    let _direct = stock.minion(&above, "direct", "");
+    master.wait_for_presence("direct", "alive");
+    wait_until("a return that is not taken", || {
+        above.saltern(&["run", "m*", "test.ping"]);
+        master.daemon.output().contains("dropped the returns of etc")
+    });
+
+    master.apply(&format!("{settings}saltern: {{syndics: [etc]}}"));
+    let answers = |arguments: &[&str]| stock.salt(&above, arguments);
+    assert_eq!(answers(&["*", "test.ping"]), json!({ "direct": true, "m1": true }));
+    assert_eq!(above.json(&["run", "-G", "role:shop", "test.echo", "a"]), json!({ "m1": "a" }));
+    assert_eq!(
+        above.json(&["jobs", "list", "--function=test.echo"])["jobs"][0]["succeeded"],
+        json!(["m1"])
+    );
+    above.saltern(&["run", "none*", "test.ping"]).exits(1).says("here or below a syndic");
+
+    let events = master.events();
+    answers(&["m1", "event.send", "hello"]);
+    events.next("syndic/etc/hello");
+    let as_ann = ["-a", "auto", "--username=ann", "--password=any", "m1"];
+    assert_eq!(answers(&[&as_ann[..], &["test.ping"]].concat()), json!({ "m1": true }));
+    stock.run(&above, "salt", &[&as_ann[..], &["--async", "test.echo", "hello"]].concat());
+    assert_eq!(events.next("syndic/etc/salt/job/*/error").data.text("fun"), Some("test.echo"));
+
+    let jobs_below = Stock::V3006.run(&below, "salt-run", &["jobs.list_jobs"]).ok().out;
+    assert!(jobs_below.contains("test.ping") && !jobs_below.contains("probe-"), "{jobs_below}");
+}
+
+#[test]
+fn a_minion_cannot_speak_as_a_syndic() {
+    let site = Site::new("order_masters: true\nsaltern: {syndics: [trusted]}");
+    let master = site.start();
+    let mut speakers = ["trusted", "other"].map(|id| master.minion(id));
+    let jid = master.ping("m1").jid;
+    let events = master.events();
+    let tags = speakers.each_mut().map(|speaker| {
+        let job = map! { "jid" => &jid, "return" => map! { "m1" => map! { "return" => true } } };
+        speaker.ask("_syndic_return", map! { "load" => Value::from_iter([job]) });
+        speaker.fire("syndic/trusted/word", Map::new());
+        events.tags_until_now()
+    });
+    assert_eq!(
+        tags,
+        [vec![format!("salt/job/{jid}/ret/m1"), "syndic/trusted/word".into()], Vec::new()]
+    );
+}
 
 #[test]
 fn a_user_who_is_restricted_above_is_restricted_below() {
@@ -12,25 +90,13 @@ fn a_user_who_is_restricted_above_is_restricted_below() {
         "{order_masters: true, auto_accept: true, worker_threads: 1, \
          external_auth: {auto: {ann: [{'m*': [test.ping]}, {'db*': [test.echo]}]}}}",
     );
-    std::fs::remove_file(above.path("pki/master.pem")).unwrap();
-    let _stock_master = stock.master(&above);
+    let _stock_master = stock.serving_master(&above);
     let below = Site::new("");
-    let settings = format!(
-        "{{auto_accept: true, saltern: {{salt_version: 3006}}, syndic_master: {}, \
-         syndic_master_port: {}, syndic_log_file: $ROOT/syndic.log, \
-         syndic_pidfile: $ROOT/syndic.pid}}",
-        above.host,
-        above.request_address().port(),
-    );
-    below.configure(&settings);
-    stock.configure_minion(&below, "etc", "syndic_event_forward_timeout: 0.1");
+    below.configure(&(settings_below(&above) + "\nsaltern: {salt_version: 3006}"));
     let master = below.start();
     let _swarm = master.swarm(1, None);
     let events = master.events();
-    let _syndic = Daemon::start(
-        stock.command("salt-syndic").arg("-c").arg(below.path("etc")),
-        &below.path("syndic.out"),
-    );
+    let _syndic = start_syndic(&below);
     wait_until("the syndic to sign in", || above.path("pki/minions/etc").exists());
 
     let as_ann = |call: &[&str]| {

@@ -93,6 +93,17 @@ impl Stock {
         )
     }
 
+    /// Starts a master that makes its own key, which 3006 needs in order to sign anyone in, and
+    /// waits until it listens.
+    pub fn serving_master(self, site: &Site) -> Daemon {
+        std::fs::remove_file(site.path("pki/master.pem")).unwrap();
+        let master = self.master(site);
+        crate::wait_until("salt-master", || {
+            std::net::TcpStream::connect(site.request_address()).is_ok()
+        });
+        master
+    }
+
     pub fn minion(self, site: &Site, id: &str, settings: &str) -> Daemon {
         self.configure_minion(site, id, settings);
         self.start_minion(site, id, &[])

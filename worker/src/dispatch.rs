@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context as _, Result, bail};
 use saltern_common::ipc::{self, Effect, Lane, Request, Response};
+use saltern_common::msgpack::PackedMap;
 use saltern_common::{Map, MinionId, Value, map, msgpack};
 use saltern_store::disk::At;
 
@@ -15,7 +16,7 @@ use crate::fleet::Fleet;
 use crate::session::{self, Caller};
 use crate::{
     events, files, impact, logins, members, mine, options, peers, pillar, publish, reactions,
-    returns, runners, services, sign_in,
+    returns, runners, services, sign_in, syndics,
 };
 
 const PROTOCOL_VERSION: i64 = 3;
@@ -31,9 +32,9 @@ type ClearHandler = fn(&mut Context<'_>, Map) -> Result<Value>;
 enum SealedHandler {
     Plain(fn(&mut Context<'_>, &Caller, Map) -> Result<Value>),
     /// It gives its reply packed.
-    List(fn(&Context<'_>, &Caller, &Map) -> Vec<u8>),
+    List(fn(&Context<'_>, &Caller, &Map) -> Result<Vec<u8>>),
     /// It takes its load packed.
-    Return,
+    Return(fn(&mut Context<'_>, &Caller, PackedMap) -> Result<Value>),
 }
 
 /// The commands of anyone who can reach the port.
@@ -62,7 +63,8 @@ const OWN: &[(&str, ClearHandler)] = &[
 
 /// The commands of accepted minions.
 const SEALED: &[(&str, SealedHandler)] = &[
-    ("_return", Return),
+    ("_return", Return(returns::store)),
+    ("_syndic_return", Return(syndics::store_returns)),
     ("_minion_event", Plain(events::relay)),
     ("_pillar", Plain(pillar::serve)),
     ("_master_opts", Plain(options::master_opts)),
@@ -72,6 +74,7 @@ const SEALED: &[(&str, SealedHandler)] = &[
     ("_saltern_leave", Plain(members::leave)),
     ("revoke_auth", Plain(sign_in::revoke)),
     ("minion_pub", Plain(peers::publish)),
+    ("minion_publish", Plain(peers::publish_and_wait)),
     ("pub_ret", Plain(peers::returns)),
     ("_mine", Plain(mine::update)),
     ("_mine_get", Plain(mine::get)),
@@ -230,9 +233,9 @@ fn answer_sealed(
 
     let result = match handler {
         Plain(handler) => handler(context, &caller, load.unpack()),
-        Return => returns::store(context, &caller, load),
+        Return(handler) => handler(context, &caller, load),
         List(handler) => {
-            return caller.seal_packed(&handler(context, &caller, &load.unpack())).map(Some);
+            return caller.seal_packed(&handler(context, &caller, &load.unpack())?).map(Some);
         }
     };
     let result = match result {
@@ -242,7 +245,7 @@ fn answer_sealed(
             log::error!("{name} from {} failed: {error:#}", caller.id);
             match name {
                 // With no answer the minion sends its return again. With any answer it would not.
-                "_return" => return Ok(None),
+                "_return" | "_syndic_return" => return Ok(None),
                 "_pillar" => {
                     let error = Some("it could not be compiled; the master's log says why".into());
                     context

@@ -6,6 +6,7 @@ use saltern_common::{Map, Value, glob, map};
 
 use crate::context::Context;
 use crate::session::Caller;
+use crate::syndics;
 
 pub(crate) const MAX_BATCH: usize = 10_000;
 const MAX_TAG: usize = 4096;
@@ -70,6 +71,9 @@ pub(crate) fn relay(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
             Some(other) => map! { "data" => other },
             None => event,
         };
+        if context.config.is_syndic(&caller.id) {
+            syndics::note_minions(context, &caller.id, &data)?;
+        }
         if let Some(pretag) = load.text("pretag").filter(|pretag| pretag.len() <= MAX_TAG) {
             let prefixed = if pretag.is_empty() { tag.clone() } else { format!("{pretag}/{tag}") };
             fire(context, caller, prefixed, data.clone());
@@ -80,15 +84,21 @@ pub(crate) fn relay(context: &mut Context<'_>, caller: &Caller, mut load: Map) -
 }
 
 fn fire(context: &mut Context<'_>, caller: &Caller, tag: String, mut data: Map) {
-    if !is_open_to_minions(&tag) {
-        log::warn!(
+    let is_syndic = context.config.is_syndic(&caller.id);
+    // Above syndics, stock `salt` takes an event under this tag for their word.
+    let is_syndics_tag = context.config.order_masters && tag.starts_with("syndic/");
+    if !is_open_to_minions(&tag) || (is_syndics_tag && !is_syndic) {
+        // A syndic sends up all events of its master, whose reserved tags arrive under its prefix.
+        let level = if is_syndic { log::Level::Debug } else { log::Level::Warn };
+        log::log!(
+            level,
             "dropped an event from {} with the reserved or malformed tag {tag:.100}",
             caller.id
         );
         return;
     }
     // Stock `salt` takes any event under its job's tag for the result of the minion named here.
-    if tag.starts_with("salt/job/") {
+    if tag.starts_with("salt/job/") && !is_syndic {
         data.set("id", &caller.id);
     }
     context.fire(tag, data);

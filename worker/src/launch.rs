@@ -13,6 +13,7 @@ use saltern_store::{KeyState, KeyStore};
 
 use crate::access::{self, Permission, Rights};
 use crate::context::Context;
+use crate::syndics;
 
 /// The options that travel with a job. `id` names the minion that asked for it.
 const JOB_OPTIONS: [&str; 9] = [
@@ -77,7 +78,14 @@ pub(crate) fn launch(
     let permission =
         if is_barred { Permission::Refused } else { rights.permit(context, load, &minions) };
     // A peer's pillar target is matched exactly, and minions must not match it again their own way.
-    let by_name = permission == Permission::OnTheseMinions || (is_from_peer && target.needs_data());
+    let is_limited = permission == Permission::OnTheseMinions;
+    // A target of ids matches the same here as on each minion, and must reach the syndics as it is.
+    let by_name = if target.needs_data() {
+        is_limited || is_from_peer
+    } else {
+        is_limited && !config.order_masters
+    };
+    let goes_below = config.order_masters && !by_name;
     if permission == Permission::Refused || (lacks_data && by_name) {
         log::warn!(
             "refused a job from {:.64}: not authorized for {:.64}",
@@ -89,7 +97,7 @@ pub(crate) fn launch(
 
     let mut reply = map! { "jid" => Value::Nil, "minions" => minions.iter().collect::<Value>() };
     let is_preview = load.field("kwargs").field("saltern").field("preview").is_truthy();
-    if minions.is_empty() || is_preview {
+    if (minions.is_empty() && !goes_below) || is_preview {
         return Ok(Ok(reply));
     }
     let accepted = fleet.accepted_for(config, &target)?;
@@ -109,7 +117,9 @@ pub(crate) fn launch(
     };
     let recipients = Recipients { expected: minions, possible, by_name };
     store_and_announce(context, jid, load, &recipients.expected, &reply)?;
-    publish(context, jid, load, recipients, &reply);
+    let for_syndics =
+        if config.order_masters { syndics::job_fields(load, rights) } else { Map::new() };
+    publish(context, jid, load, recipients, &reply, for_syndics);
     Ok(Ok(reply))
 }
 
@@ -191,11 +201,19 @@ fn store_and_announce(
     Ok(())
 }
 
-fn publish(context: &mut Context<'_>, jid: &Jid, load: &Map, recipients: Recipients, reply: &Map) {
+fn publish(
+    context: &mut Context<'_>,
+    jid: &Jid,
+    load: &Map,
+    recipients: Recipients,
+    reply: &Map,
+    for_syndics: Map,
+) {
     let config = context.config;
     let Recipients { expected, possible, by_name } = recipients;
     let options = load.field("kwargs").as_map().cloned().unwrap_or_default();
     let mut job = job_for_minions(context, load, &options);
+    job.extend(for_syndics);
     if by_name {
         // Each minion matches the target for itself, and our cached grains may be out of date.
         job.extend(map! { "tgt" => reply.field("minions"), "tgt_type" => "list" });
@@ -208,8 +226,14 @@ fn publish(context: &mut Context<'_>, jid: &Jid, load: &Map, recipients: Recipie
     if queue.is_some() {
         report_keys(context, &expected);
     }
+    let mut topics = config.zmq_filtering.then(|| topic::of_job(job.text("tgt_type"), &expected));
+    if let Some(topics) =
+        topics.as_mut().filter(|topics| config.order_masters && **topics != topic::broadcast())
+    {
+        topics.push(topic::SYNDIC.into());
+    }
     context.effects.push(Effect::Publish(Publication {
-        topics: config.zmq_filtering.then(|| topic::of_job(job.text("tgt_type"), &expected)),
+        topics,
         job: msgpack::encode_map(&job).into(),
         expected,
         possible,

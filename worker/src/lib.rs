@@ -43,6 +43,7 @@ mod services;
 mod session;
 mod sharing;
 mod sign_in;
+mod syndics;
 mod syntax_review;
 mod thread_group;
 mod top_review;

@@ -38,7 +38,12 @@ pub(crate) fn for_front(context: &mut Context<'_>, mut load: Map) -> Result<Valu
     // Only the master's own user is believed about the person behind it, as about `user`.
     let person = load.take("saltern_person");
     let person = person.as_str().filter(|_| matches!(rights, Rights::Everything));
-    let publisher = audit::publisher(&user, person);
+    // The plug-in host publishes for a peer with the master's key.
+    let peer = options
+        .text("id")
+        .filter(|_| matches!(rights, Rights::Everything))
+        .map(|id| format!("minion {id}"));
+    let publisher = audit::publisher(&user, person.or(peer.as_deref()));
     // Beside a login, `user` is still the name under which the command runs.
     let blacklist = &context.config.publisher_acl_blacklist;
     if let Some(barred) = load.text("user").filter(|name| blacklist.has_user(name)) {

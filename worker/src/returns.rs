@@ -155,7 +155,11 @@ fn save(
 }
 
 /// Takes the signature out of `load`, and returns whether the settings let the return be kept.
-fn check_signature(context: &Context<'_>, caller: &Caller, load: &mut PackedMap) -> bool {
+pub(crate) fn check_signature(
+    context: &Context<'_>,
+    caller: &Caller,
+    load: &mut PackedMap,
+) -> bool {
     let config = context.config;
     let signature = load.take("sig");
     let is_valid = |signature: &[u8]| {

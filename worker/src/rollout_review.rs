@@ -21,7 +21,8 @@ pub fn missing_service_files(loaded: &Loaded) -> Vec<Problem> {
         // An error does not count, since a remote that has not been fetched may have the file.
         let is_missing = |source: &String| {
             let path = source.trim_start_matches("salt://");
-            matches!(files::find_served(config, saltenv, path), Ok(None))
+            config.plugins.file_backends.is_empty()
+                && matches!(files::find_served(config, saltenv, path), Ok(None))
         };
         let setting = ["saltern", "services", name].map(String::from);
         for choices in named_files(service).iter().filter(|files| files.iter().all(is_missing)) {

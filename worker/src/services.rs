@@ -13,7 +13,7 @@ use saltern_config::services::Service;
 use saltern_config::settings::Backend;
 use saltern_store::git::Mirror;
 
-use crate::context::Context;
+use crate::context::{Context, Deferred};
 use crate::files;
 
 /// Answers with `services`, which has for each service a digest of each of its files and one of all
@@ -30,7 +30,7 @@ pub(crate) fn fingerprints(context: &mut Context<'_>, load: Map) -> Result<Value
         let reported = reported.iter().filter_map(Value::as_str);
         let mut digests = Map::new();
         for source in named.iter().map(String::as_str).chain(reported) {
-            digests.set(source, digest_of(context, service, source));
+            digests.set(source, digest_of(context, service, source)?);
         }
         digests.set("pillar", pillar_digest);
 
@@ -58,14 +58,14 @@ fn pillar_digest(config: &Config) -> Result<u64> {
 
 /// Returns the digest of a file's content, or of the names under a directory that a state lists.
 /// The minion extension makes its digests in the same way.
-fn digest_of(context: &Context<'_>, service: &Service, source: &str) -> Option<String> {
+fn digest_of(context: &Context<'_>, service: &Service, source: &str) -> Result<Option<String>> {
     let path = source.trim_start_matches("salt://");
-    if let Some((dir, saltenv)) = path.split_once("/?saltenv=") {
-        let names = files::files_under(context, saltenv, &format!("{dir}/")).ok()?;
-        return HashType::Sha256.hex(names.join("\n").as_bytes()).ok();
-    }
-    let found = files::find_served(context.config, &service.saltenv, path).ok()??;
-    context.snapshot.files.digest(&found, context.config.hash_type).ok()
+    let digest = match path.split_once("/?saltenv=") {
+        Some((dir, saltenv)) => files::files_under(context, saltenv, &format!("{dir}/"))
+            .map(|names| HashType::Sha256.hex(names.join("\n").as_bytes()).ok()),
+        None => files::digest_of(context, &service.saltenv, path),
+    };
+    digest.or_else(|error| if error.is::<Deferred>() { Err(error) } else { Ok(None) })
 }
 
 /// Returns the directories that a service's files and pillar come from, and whether each can be

@@ -34,29 +34,49 @@ pub(crate) fn sign_in(context: &mut Context<'_>, load: Map) -> Result<Value> {
         return unsigned("bad enc algo");
     };
 
-    let mut reply = match OfferedKey::parse(&load) {
+    let sign = |context: &Context<'_>, reply| signed(context, reply, &load, signing);
+    let offer = match OfferedKey::parse(&load) {
+        Ok(offer) => offer,
         Err(error) => {
             log::info!("refused a sign-in: {error:#}");
-            map! { "ret" => false }
+            return sign(context, map! { "ret" => false });
         }
-        Ok(offer) => match decide(context, &offer, load.field("autosign_grains"))? {
-            KeyState::Accepted => {
-                context.effects.push(Effect::SignedIn(offer.id.clone()));
-                let mut reply = credentials(context, &offer, load.field("token"), encryption)?;
-                if let Some(signature) = context.snapshot.key_signatures.get(signing.name()) {
-                    reply.set("pub_sig", signature);
-                }
-                reply
-            }
-            state => map! { "ret" => state == KeyState::Pending },
-        },
     };
+    let grains = load.field("autosign_grains");
+    let Some(state) = decide(context, &offer, grains)? else {
+        return sign(context, map! { "ret" => true });
+    };
+    if state == KeyState::Accepted && context.config.max_minions.count() > 0 {
+        let refusal = sign(context, map! { "ret" => "full" })?;
+        ask_for_room(context, &offer, &refusal);
+    }
+    announce(context, &offer, grains, state);
+    if state != KeyState::Accepted {
+        return sign(context, map! { "ret" => state == KeyState::Pending });
+    }
 
+    context.effects.push(Effect::SignedIn(offer.id.clone()));
+    let mut reply = credentials(context, &offer, load.field("token"), encryption)?;
+    if let Some(signature) = context.snapshot.key_signatures.get(signing.name()) {
+        reply.set("pub_sig", signature);
+    }
+    sign(context, reply)
+}
+
+fn signed(context: &Context<'_>, mut reply: Map, load: &Map, signing: Signing) -> Result<Value> {
     // We sign what a stranger chose, so it is held to the size and type of a nonce.
     reply.set("nonce", load.text("nonce").filter(|nonce| nonce.len() <= MAX_NONCE));
     let packed = msgpack::encode_map(&reply);
     let signature = context.keys.master.sign(&packed, signing)?;
     Ok(map! { "enc" => "clear", "load" => packed, "sig" => signature }.into())
+}
+
+/// Only the master knows who is connected, so it chooses between the two replies.
+fn ask_for_room(context: &mut Context<'_>, offer: &OfferedKey, refusal: &Value) {
+    let data = map! { "result" => false, "act" => "full", "id" => &offer.id, "pub" => &offer.pem };
+    let event = context.config.auth_events.then(|| context.pack("salt/auth", data));
+    let refusal = msgpack::encode(refusal).into();
+    context.effects.push(Effect::Admit { minion: offer.id.clone(), refusal, event });
 }
 
 impl OfferedKey {
@@ -69,18 +89,22 @@ impl OfferedKey {
 }
 
 /// Decides on the offered key, stores it if need be, and returns the state that it is in.
-fn decide(context: &mut Context<'_>, offer: &OfferedKey, grains: &Value) -> Result<KeyState> {
+/// Returns `None` if that cannot be known just now.
+fn decide(
+    context: &mut Context<'_>,
+    offer: &OfferedKey,
+    grains: &Value,
+) -> Result<Option<KeyState>> {
     // `salt-key` or another worker may move the key between our look and our write.
     for _ in 0..3 {
         // Without the directory, every minion would pass for a new one. A minion that is told to
         // wait keeps its return and asks again, whereas an error makes it drop the return.
         if let Err(error) = context.key_store().accepted_dir() {
             log::log!(context.rate_limited_level(), "{} must wait to sign in: {error}", offer.id);
-            return Ok(KeyState::Pending);
+            return Ok(None);
         }
         if let Some(state) = try_to_decide(context, offer, grains)? {
-            announce(context, offer, grains, state);
-            return Ok(state);
+            return Ok(Some(state));
         }
     }
     bail!("the key of {} keeps changing", offer.id)

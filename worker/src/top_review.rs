@@ -19,7 +19,10 @@ pub fn review_top_files(loaded: &Loaded) -> Report {
     let config = &loaded.config;
     let mut warnings = Review::new(loaded, TopKind::Pillar).run();
     // To read a git remote is to write a checkout, and what was last fetched may be out of date.
-    if config.fileserver_backend.contains(&Backend::Roots) && config.git.files.is_empty() {
+    if config.fileserver_backend.contains(&Backend::Roots)
+        && config.git.files.is_empty()
+        && config.plugins.file_backends.is_empty()
+    {
         warnings.extend(Review::new(loaded, TopKind::States).run());
     }
     Report { errors: Vec::new(), warnings }

@@ -85,7 +85,7 @@ impl Lane {
     /// Returns the lane for a minion's command.
     pub fn of_command(command: &[u8]) -> Self {
         match command {
-            b"_return" | b"_saltern_leave" => Self::Returns,
+            b"_return" | b"_syndic_return" | b"_saltern_leave" => Self::Returns,
             b"_file_hash" | b"_file_hash_and_stat" | b"_file_find" => Self::Lookups,
             b"_serve_file"
             | b"_file_envs"
@@ -206,6 +206,10 @@ pub const ROLLOUT_USER: &str = "saltern-rollout";
 /// which it waits for a worker, and that is the [`Answer`].
 pub const PIECES_CALL: &str = "pillar_pieces";
 
+/// The [`Answer`] of this topic has the rules that the `reactor` runner has made, if it has made
+/// any.
+#[doc(hidden)]
+pub const REACTOR_RULES: &str = "reactor rules";
 /// The [`ThreadGroup::batch_time`] of requests that need no RSA.
 pub const BATCH_TIME: Duration = Duration::from_millis(2);
 
@@ -369,6 +373,13 @@ pub enum Effect {
     /// The outcome of putting a return in the job cache: `None`, or else why it failed.
     Stored(Option<String>),
     SignedIn(MinionId),
+    /// If `max_minions` leaves no room for this minion, `refusal` is the reply, and the effects
+    /// that follow are dropped.
+    Admit {
+        minion: MinionId,
+        refusal: Bytes,
+        event: Option<Bytes>,
+    },
     /// A minion has fetched another pillar than before, so its services are checked again.
     PillarChanged(MinionId),
     /// The return of one of a rollout's jobs, as msgpack.

@@ -11,6 +11,8 @@ use crate::settings::Invalid;
 #[derive(Debug, Default)]
 pub struct Grant {
     pub target: Option<String>,
+    /// The entry as it stands in its list, for a syndic's master to check.
+    pub written: Value,
     /// For a grant on the master: what follows the `@` in `@runner`, `@wheel` or `@MODULE`.
     pub(super) scope: Option<String>,
     pub(super) functions: Vec<FunctionRule>,

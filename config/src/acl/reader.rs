@@ -244,7 +244,7 @@ impl Reader {
     }
 
     fn grant(&mut self, item: &Value) -> Grant {
-        let mut grant = Grant::default();
+        let mut grant = Grant { written: item.clone(), ..Grant::default() };
         if let Some(text) = item.as_str() {
             if text.is_empty() {
                 self.warn(

@@ -3,7 +3,7 @@
 use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use saltern_common::{Map, glob};
+use saltern_common::{Map, MinionId, glob};
 
 use super::{Config, Invalid, Port};
 use crate::git::Remotes;
@@ -33,6 +33,10 @@ impl Config {
             let cause = "must be on in a cluster, whose masters find their minions by probes";
             return Err(Invalid::new(cause).inside("probes").inside("saltern"));
         }
+        if self.max_minions.count() > 0 && !self.saltern.probes {
+            let cause = "needs `saltern.probes`, which tell who is connected";
+            return Err(Invalid::new(cause).inside("max_minions"));
+        }
         let groups = &self.nodegroups;
         let inside = |key: &'static str| move |invalid: Invalid| invalid.inside(key);
         self.publisher_acl.check_targets(groups).map_err(inside("publisher_acl"))?;
@@ -59,6 +63,11 @@ impl Config {
         let is_default = self.keep_jobs_seconds.0.as_secs() == 86400;
         let lifetime = if is_default { self.keep_jobs.0 } else { self.keep_jobs_seconds };
         lifetime.unless_zero()
+    }
+
+    /// Returns whether this id may speak for the minions below it.
+    pub fn is_syndic(&self, id: &MinionId) -> bool {
+        self.order_masters && self.saltern.syndics.iter().any(|listed| listed == id.as_str())
     }
 
     /// Returns the level below which nothing is logged anywhere.

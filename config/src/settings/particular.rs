@@ -55,6 +55,22 @@ pub enum MergeStrategy {
 pub enum Backend {
     Roots,
     Git,
+    /// One of Salt's plug-ins, which the plug-in host runs.
+    Hosted,
+}
+
+impl Setting for Backend {
+    fn kind() -> String {
+        "`roots`, `gitfs` or the name of a plug-in".into()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        Ok(match String::parse(value)?.to_lowercase().as_str() {
+            "roots" => Self::Roots,
+            "git" | "gitfs" => Self::Git,
+            _ => Self::Hosted,
+        })
+    }
 }
 
 /// A time that is written in hours.
@@ -258,7 +274,7 @@ choice!(LogLevel:
     "debug" => Self(LevelFilter::Debug),
     "trace" | "garbage" | "all" => Self(LevelFilter::Trace),
 );
-choice!(Backend: "roots" => Self::Roots, "git" | "gitfs" => Self::Git);
+
 choice!(LogFormat: "text" => Self::Text, "json" => Self::Json);
 choice!(MergeStrategy:
     "smart" | "recurse" => Self::Recurse,

@@ -193,6 +193,10 @@ settings! {
         /// The most bytes of data in an event. In a larger event, the largest values are replaced
         /// by `VALUE_TRIMMED`.
         max_event_size: Bounded<1024, 60_000_000> = "1048576", Live;
+        /// Send jobs to [syndics](syndics.md) too, even if no minion of this master matches.
+        order_masters: bool = "false", Live;
+        /// The number of minions that may be connected. Further ones cannot sign in. 0 is no limit.
+        max_minions: Bounded<0, 10_000_000> = "0", Live;
         /// A name for this master that is sent with each job, for minions that have several
         /// masters.
         master_id: Option<String> = "null", Live;
@@ -210,7 +214,8 @@ settings! {
 
         /// The directories that the file server serves, for each environment.
         file_roots: Roots = "{base: [/srv/salt, /srv/spm/salt]}", Live, Pillar;
-        /// The backends in which the file server looks for a file, in order.
+        /// The backends in which the file server looks for a file, in order. Any but `roots` and
+        /// `gitfs` [runs in Python](files.md#other-backends).
         fileserver_backend: Vec<Backend> = "[roots]", Live;
         /// The file server hides each path that matches one of these regexes.
         file_ignore_regex: Vec<Regex> = "[]", Live, Pillar;
@@ -427,6 +432,8 @@ settings! {
         /// The number of keys that may be pending in `minions_pre`, or be rejected automatically.
         /// Further keys are not stored.
         max_pending_keys: Bounded<1, 10_000_000> = "20000", Live;
+        /// The ids of the [syndics](syndics.md). Only these may return results for other minions.
+        syndics: Vec<String> = "[]", Live;
         /// The number of connections that one IP address may have open. A minion has two, and more
         /// while it runs jobs.
         max_connections_per_address: Bounded<1, 10_000_000> = "40000", Live;

@@ -1,5 +1,6 @@
 //! The event bus. Every event is given to each [`Subscriber`] in turn, on the hub's thread.
 
+mod cache_runners;
 mod local_writer;
 mod others;
 mod reactor;
@@ -15,6 +16,7 @@ use saltern_common::Map;
 use saltern_common::event::{self, Event};
 use saltern_config::Config;
 
+pub(crate) use cache_runners::CacheRunners;
 pub(crate) use local_writer::LocalWriter;
 pub(crate) use others::OtherMasters;
 pub(crate) use reactor::{Reaction, Reactor};

@@ -3,11 +3,11 @@
 use bytes::Bytes;
 use tokio::sync::broadcast;
 
+use super::reactor::RUNNER_TAG;
 use super::{Bus, BusEvent, Subscriber};
 
 const BACKLOG: usize = 1024;
-/// The events of the `reactor` runner hold the key with which root publishes.
-const WITH_ROOTS_KEY: &str = "salt/reactors/manage";
+
 /// Of a larger event, only the tag is passed on. That bounds the backlog's memory.
 const MAX_BYTES: usize = 64 << 10;
 
@@ -41,7 +41,8 @@ impl Subscriber for EventStream {
         let Some(tag) = event.tag.filter(|tag| self.readers() > 0 && tag.len() <= MAX_BYTES) else {
             return;
         };
-        let _ = self.0.send(if event.body.len() <= MAX_BYTES && !tag.contains(WITH_ROOTS_KEY) {
+        // The events of the `reactor` runner hold the key with which root publishes.
+        let _ = self.0.send(if event.body.len() <= MAX_BYTES && !tag.contains(RUNNER_TAG) {
             StreamedEvent::Packed(event.body.clone())
         } else {
             StreamedEvent::TagOnly(tag.into())

@@ -68,6 +68,18 @@ impl Hub {
         let origin = reaction_depth.map_or(Origin::Request, |depth| Origin::Reaction { depth });
         let mut reply = Reply { bytes, ..Reply::default() };
         for effect in effects {
+            if let Effect::Admit { minion, refusal, event } = &effect
+                && !self.parts.jobs.has_room_for(minion)
+            {
+                if self.parts.metrics.count_overflow("sign_in") {
+                    log::warn!("{minion} cannot sign in: `max_minions` is reached");
+                }
+                if let Some(event) = event {
+                    self.parts.bus.relay(event, origin);
+                }
+                reply.bytes = Some(refusal.clone());
+                break;
+            }
             if let Err(error) = self.apply(effect, origin, &mut reply) {
                 log::error!("{error:#}");
                 reply.bytes = Some(msgpack::encode(&format!("{error:#}").into()).into());
@@ -130,7 +142,7 @@ impl Hub {
             Effect::Run { jid, call } => self.start_runner(jid, call, origin),
 
             // The hub has acted on these before they came here.
-            Effect::Redirect(_) | Effect::SentToEachMaster { .. } => {}
+            Effect::Admit { .. } | Effect::Redirect(_) | Effect::SentToEachMaster { .. } => {}
             Effect::Share { paths, copies } => {
                 if let Some(peers) = &parts.peers {
                     peers.copier.send_files(paths);

@@ -52,18 +52,24 @@ impl Pending {
 impl Hub {
     pub(super) fn enqueue(&mut self, request: RawRequest, now: Instant) {
         let sorting = self.triage.sort(&request.payload);
-        self.submit(request, sorting, None, now);
+        self.submit(request, sorting, now);
     }
 
     pub(super) fn enqueue_trusted(&mut self, request: RawRequest, now: Instant) {
         let sorting = Sorting::of_own(&request.payload);
-        self.submit(request, sorting, None, now);
+        self.submit(request, sorting, now);
     }
 
     pub(super) fn enqueue_reactions(&mut self, now: Instant) {
         while let Some(reaction) = self.parts.reactor.next(now) {
             let request = RawRequest { payload: reaction.body, requester: Requester::nobody() };
-            self.submit(request, Sorting::in_lane(Lane::Reactions), Some(reaction.depth), now);
+            let sorting = Sorting::in_lane(Lane::Reactions);
+            let mut pending = self.admit(request, &sorting, Some(reaction.depth), now);
+            if let Some(rules) = self.parts.reactor.edited_rules() {
+                let answer = ipc::Answer { host_generation: 0, result: Ok(rules) };
+                pending.request.answers.insert(ipc::REACTOR_RULES.into(), answer);
+            }
+            self.queue(pending, None);
         }
     }
 
@@ -84,14 +90,8 @@ impl Hub {
         }
     }
 
-    fn submit(
-        &mut self,
-        request: RawRequest,
-        sorting: Sorting,
-        reaction_depth: Option<u32>,
-        now: Instant,
-    ) {
-        let pending = self.admit(request, &sorting, reaction_depth, now);
+    fn submit(&mut self, request: RawRequest, sorting: Sorting, now: Instant) {
+        let pending = self.admit(request, &sorting, None, now);
         self.queue(pending, sorting.in_order_for);
     }
 
@@ -204,7 +204,8 @@ impl Hub {
         let Some(pending) = self.remove_pending(id) else { return };
         let Response { reply, effects, command, .. } = response;
         let is_unstored = effects.iter().any(|effect| matches!(effect, Effect::Stored(Some(_))));
-        let is_refused = pending.is_counted && command != "_return" && pending.requester.has_left();
+        let is_refused =
+            pending.is_counted && !command.ends_with("_return") && pending.requester.has_left();
         if is_unstored || is_refused {
             self.parts.metrics.dropped("return").inc();
         }

@@ -119,6 +119,7 @@ impl Hub {
             members: parts.members.pack(),
             python: python.pack(),
             reactions: self.pack_reactions(),
+            reactor_edits: parts.reactor.pack_edits(),
             outdated: parts.refresher.outstanding(),
             cluster: parts.peers.as_ref().map(|peers| {
                 peers.pack(parts.jobs.locations.borrow().pack(), parts.members.unshared())
@@ -180,6 +181,7 @@ impl Hub {
         parts.members.unpack(hand_over.members);
         parts.rollouts.unpack(hand_over.rollouts);
         parts.python.unpack(hand_over.python, &mut descriptors);
+        parts.reactor.unpack_edits(hand_over.reactor_edits);
         for v1::Reaction { body, depth } in hand_over.reactions {
             parts.reactor.readmit(Reaction { body, depth });
         }

@@ -176,6 +176,10 @@ impl Explainer<'_> {
                 let remedy = format!("`saltern pillar show {id}` shows the file and the line");
                 return Some((format!("its pillar fails: {error}"), remedy));
             }
+            (Presence::None, _) if self.running.config().is_syndic(&member.id) => (
+                "it is a syndic, which answers no probe",
+                "run salt-minion beside it to see it here",
+            ),
             (Presence::None, _) if self.was_served_before(&member.id) => (
                 "it has yet to connect since saltern took over",
                 "minions reconnect by themselves; after a few minutes, restart its salt-minion",

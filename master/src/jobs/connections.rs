@@ -79,6 +79,25 @@ impl Jobs {
         self.connected_here_since(minion).is_some() || self.locations.borrow().has(minion)
     }
 
+    /// Whether the minion may sign in under `max_minions`. One that has just signed in holds its
+    /// place until it has connected.
+    pub(crate) fn has_room_for(&self, minion: &MinionId) -> bool {
+        let limit = self.live.running().config().max_minions.count();
+        let delivery = self.delivery.borrow();
+        let locations = self.locations.borrow();
+        if limit == 0 || delivery.has_place(minion) || locations.has(minion) {
+            return true;
+        }
+        if delivery.place_count() + locations.count() < limit {
+            return true;
+        }
+        // In a cluster, a minion may be connected to several masters.
+        let is_shared = locations.count() > 0;
+        is_shared
+            && delivery.places().filter(|id| !locations.has(id)).count() + locations.distinct()
+                < limit
+    }
+
     /// Whether a minion that went away at `since` may be behind a connection that is unidentified.
     pub(crate) fn may_be_back(&self, minion: &MinionId, since: Option<Timestamp>) -> bool {
         !self.uses_probes() || self.delivery.borrow().may_be_back(minion, since)
@@ -119,7 +138,9 @@ impl Jobs {
     }
 
     fn probe(&self, nonce: &str, connections: Vec<ConnectionId>) {
-        let job = msgpack::encode_map(&probe::job(&self.next_jid(), nonce)).into();
+        let has_syndics = self.live.running().config().order_masters;
+        let make = if has_syndics { probe::job_above_syndics } else { probe::job };
+        let job = msgpack::encode_map(&make(&self.next_jid(), nonce)).into();
         let topics = self.broadcast_topic();
         self.publisher.submit(Outgoing { job, topics, connections });
     }

@@ -1,6 +1,6 @@
 //! Which minions are connected to the other masters of a cluster. This does no I/O.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -37,6 +37,19 @@ impl Locations {
 
     pub(crate) fn has(&self, minion: &MinionId) -> bool {
         self.of(minion).next().is_some()
+    }
+
+    /// Counts the minions of each linked master. One that is with several counts for each.
+    pub(super) fn count(&self) -> usize {
+        self.linked().map(|master| master.minions.len()).sum()
+    }
+
+    pub(super) fn distinct(&self) -> usize {
+        self.linked().flat_map(|master| master.minions.keys()).collect::<HashSet<_>>().len()
+    }
+
+    fn linked(&self) -> impl Iterator<Item = &Master> {
+        self.masters.values().filter(|master| master.is_linked)
     }
 
     /// Whether a master that is not linked had the minion, and so may well have it still.

@@ -10,6 +10,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use saltern_common::crypto::{PrivateKey, SealingKey};
 use saltern_common::ipc::Keys;
+use saltern_common::topic;
 use saltern_common::zmtp;
 use tokio::sync::Notify;
 
@@ -181,9 +182,11 @@ impl Publisher {
     }
 }
 
-/// Returns the first of a job's `topics` that a subscriber wants. An empty subscription wants all.
-fn first_wanted<'a>(wanted: &[Bytes], topics: &'a BTreeSet<Vec<u8>>) -> Option<&'a Vec<u8>> {
-    wanted
-        .iter()
-        .find_map(|wanted| if wanted.is_empty() { topics.first() } else { topics.get(&wanted[..]) })
+/// Returns the first of a job's `topics` that a subscriber wants. One that subscribes to all still
+/// drops what is under another's topic, so it is sent the job as a broadcast.
+fn first_wanted<'a>(wanted: &[Bytes], topics: &'a BTreeSet<Vec<u8>>) -> Option<&'a [u8]> {
+    wanted.iter().find_map(|wanted| match &wanted[..] {
+        [] => Some(topic::BROADCAST.as_bytes()),
+        wanted => topics.get(wanted).map(Vec::as_slice),
+    })
 }

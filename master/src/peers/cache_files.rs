@@ -11,6 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use saltern_common::msgpack;
 use saltern_config::Config;
+use saltern_store::cache_marks;
 use saltern_store::disk::{self, At, Draft, PRIVATE_FILE, SHARED_FILE};
 
 use crate::format::cluster::messages::{CacheFile, Listed};
@@ -87,7 +88,8 @@ impl CacheFiles {
         let draft = Draft::new(&path, &file.content, mode)?;
         draft.file().set_modified(file.modified).at(&path)?;
         let is_weak = rule == Rule::First || (rule == Rule::Request && is_stand_in(&file.content));
-        if is_weak { draft.create().map(drop) } else { draft.replace() }
+        if is_weak { draft.create().map(drop) } else { draft.replace() }?;
+        cache_marks::mark(&self.cachedir, &path)
     }
 
     /// Whether the listed version may win against what is here.
@@ -154,7 +156,7 @@ fn rule_of(path: &str) -> Option<Rule> {
     }
     match (dirs, *name) {
         ([JOBS_DIR, _, _], ".load.p") => Some(Rule::Request),
-        ([JOBS_DIR, _, _], ".minions.p") => Some(Rule::Longest),
+        ([JOBS_DIR, _, _], name) if name.starts_with(".minions.") => Some(Rule::Longest),
         ([JOBS_DIR, _, _], "endtime") => Some(Rule::Newest),
         ([JOBS_DIR, _, _], "jid" | "nocache") => Some(Rule::First),
         ([JOBS_DIR, _, _, _], "return.p" | "out.p") => Some(Rule::First),

@@ -1,5 +1,6 @@
 //! Calls that are meant to run for ever. Each is restarted when it ends, and when its own settings
-//! change. Salt's scheduler is run as one more engine.
+//! change. Salt's scheduler, the keeper of an external cache and the updates of file server
+//! backends are run as engines too.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use saltern_common::ipc::Call;
-use saltern_common::{Map, Value, lock, map};
+use saltern_common::{Map, Series, Value, lock, map};
 use saltern_config::cluster::EnginePlacement;
 use saltern_host::CallUpdate;
 use saltern_protocol::ServiceStatus;
@@ -26,7 +27,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 pub(crate) enum EngineKind {
-    /// The engines of the setting `engines`.
+    /// All but the scheduler.
     Configured,
     /// The scheduler, which only one master may run.
     Scheduler,
@@ -66,27 +67,51 @@ struct Supervisor {
 
 impl EngineKind {
     fn wanted(self, running: &Running) -> Vec<(Spec, Call)> {
-        let plugins = &running.config().plugins;
-        let mut wanted = Vec::new();
         match self {
-            Self::Configured => {
-                for engine in &plugins.engines {
-                    let name = format!("engine {}", engine.name);
-                    let spec = Spec { name, options: engine.options.clone() };
-                    let arguments =
-                        map! { "module" => &engine.module, "position" => engine.position };
-                    wanted.push((spec, Call::new("engine", &arguments)));
-                }
-            }
-            Self::Scheduler if plugins.has("schedule") => {
+            Self::Configured => [configured(running), on_every_master(running)].concat(),
+            Self::Scheduler if running.config().plugins.has("schedule") => {
                 let options = running.loaded.resolved.field("schedule").clone();
-                let spec = Spec { name: "schedule".into(), options };
-                wanted.push((spec, Call::new("scheduler", &Map::new())));
+                vec![(
+                    Spec { name: "schedule".into(), options },
+                    Call::new("scheduler", &Map::new()),
+                )]
             }
-            Self::Scheduler => {}
+            Self::Scheduler => Vec::new(),
         }
-        wanted
     }
+}
+
+/// Returns the site's `engines` and `ext_processes`.
+fn configured(running: &Running) -> Vec<(Spec, Call)> {
+    let plugins = &running.config().plugins;
+    let mut wanted = Vec::new();
+    for engine in &plugins.engines {
+        let spec =
+            Spec { name: format!("engine {}", engine.name), options: engine.options.clone() };
+        let arguments = map! { "module" => &engine.module, "position" => engine.position };
+        wanted.push((spec, Call::new("engine", &arguments)));
+    }
+    for name in &plugins.processes {
+        let spec = Spec { name: format!("process {name}"), options: Value::Nil };
+        wanted.push((spec, Call::new("process", &map! { "name" => name })));
+    }
+    wanted
+}
+
+/// Returns what keeps a master's own files current. Each is restarted with the plug-in host.
+fn on_every_master(running: &Running) -> Vec<(Spec, Call)> {
+    let config = running.config();
+    let spec = |name| Spec { name, options: running.snapshot.host_generation.into() };
+    let mut wanted = Vec::new();
+    if let Some(driver) = &config.plugins.cache {
+        let arguments = map! { "is_3006" => config.saltern.salt_version == Series::V3006 };
+        wanted.push((spec(format!("cache {driver}")), Call::new("keep_cache", &arguments)));
+    }
+    for (_, backend) in &config.plugins.file_backends {
+        let call = Call::new("update_files", &map! { "backend" => backend });
+        wanted.push((spec(format!("backend {backend}")), call));
+    }
+    wanted
 }
 
 impl Engines {
@@ -101,7 +126,11 @@ impl Engines {
         let is_everywhere = matches!(self.kind, EngineKind::Configured)
             && cluster.is_some_and(|cluster| cluster.engines == EnginePlacement::All);
         let is_here = is_everywhere || self.lead.is_held();
-        let wanted = if is_here { self.kind.wanted(&running) } else { Vec::new() };
+        let wanted = match self.kind {
+            kind if is_here => kind.wanted(&running),
+            EngineKind::Configured => on_every_master(&running),
+            EngineKind::Scheduler => Vec::new(),
+        };
         let mut started = lock(&self.started);
         started.retain(|engine| !engine.thread.is_finished());
         for engine in started.iter() {

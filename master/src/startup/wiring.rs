@@ -23,7 +23,9 @@ use crate::cluster::Cluster;
 use crate::cluster::join::Joined;
 use crate::duties::Duties;
 use crate::events::OtherMasters;
-use crate::events::{Bus, EventReturners, EventSockets, EventStream, Reactor, Subscriber};
+use crate::events::{
+    Bus, CacheRunners, EventReturners, EventSockets, EventStream, Reactor, Subscriber,
+};
 use crate::git::Fetcher;
 use crate::hub::{self, Hub, Parts, Senders};
 use crate::index::Index;
@@ -97,13 +99,12 @@ impl Master {
         let subscribers: Vec<Rc<dyn Subscriber>> = vec![
             event_sockets.clone(),
             Rc::new(batch_events.clone()),
-            Rc::new(EventReturners { live: live.clone(), queues: python.returners.clone() }),
             reactor.clone(),
             Rc::new(index.clone()),
             Rc::new(event_stream.clone()),
             Rc::new(AuditEvents(audit.clone())),
         ];
-        let bus = bus(&live, peers.clone(), subscribers);
+        let bus = bus(&live, &python, peers.clone(), subscribers);
 
         let keys = rotator.keys();
         let publish_port = Rc::<Fanout>::default();
@@ -361,9 +362,13 @@ fn python(
 
 fn bus(
     live: &LiveConfig,
+    python: &Python,
     peers: Option<Rc<Peers>>,
     mut subscribers: Vec<Rc<dyn Subscriber>>,
 ) -> Bus {
+    subscribers
+        .push(Rc::new(EventReturners { live: live.clone(), queues: python.returners.clone() }));
+    subscribers.push(Rc::new(CacheRunners(live.clone())));
     if let Some(peers) = peers {
         // This comes first, so that an event is passed on before those that it sets off.
         subscribers.insert(0, Rc::new(OtherMasters { live: live.clone(), peers }));

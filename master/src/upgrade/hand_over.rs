@@ -30,6 +30,7 @@ pub(super) fn sample(settings: v1::Settings) -> HandOver {
         members: v1::members::HandOver::default(),
         python: v1::python::HandOver::default(),
         reactions: Vec::new(),
+        reactor_edits: None,
         outdated: Vec::new(),
         cluster: None,
     }

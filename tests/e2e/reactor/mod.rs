@@ -1,6 +1,7 @@
 //! Reactions: what they start, across reloads, and with hostile event data.
 
 mod guard;
+mod runner;
 mod same_bus;
 mod same_order;
 

@@ -164,9 +164,9 @@ impl Listing {
     }
 }
 
-/// Salt's list of links is that of its last backend alone.
+/// Salt's list of links is that of its last backend alone. A plug-in may yet replace it.
 fn reports_links_of(config: &Config, backend: Backend) -> bool {
-    config.fileserver_backend.last() == Some(&backend)
+    config.fileserver_backend.iter().rfind(|other| **other != Backend::Hosted) == Some(&backend)
 }
 
 fn target_of(entry: &Entry<'_>) -> Option<PathBuf> {

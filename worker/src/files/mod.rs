@@ -4,6 +4,7 @@
 mod cache;
 mod git;
 mod history;
+mod hosted;
 mod links;
 mod listing;
 mod roots;
@@ -28,8 +29,7 @@ pub(crate) use cache::{FileCache, FileStamp};
 pub(crate) use history::RootGuard;
 use listing::Listing;
 pub(crate) use roots::{
-    FoundFile, Root, confine, environment_names, find_served, pillar_files, pillar_sls_files,
-    roots_of,
+    FoundFile, Root, confine, find_served, pillar_files, pillar_sls_files, roots_of,
 };
 pub(crate) use tree::{Tree, read_template};
 pub(crate) use upload::receive;
@@ -41,32 +41,48 @@ use crate::session::Caller;
 const LARGE_FILE: u64 = 1 << 20;
 
 pub(crate) fn environments(context: &mut Context<'_>, caller: &Caller, _: Map) -> Result<Value> {
-    let names = environment_names(context.config).map(Value::from_iter);
-    Ok(names.unwrap_or_else(|error| no_list(caller, &error)))
+    all_environments(context).map(Value::from_iter).or_else(|error| no_list(caller, error))
 }
 
-pub(crate) fn list_files(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<u8> {
-    list(context, caller, load, |listing| under_prefix(load, &listing.files))
+pub(crate) fn all_environments(context: &Context<'_>) -> Result<BTreeSet<String>> {
+    let hosted = hosted::list(context, "envs", "", "")?;
+    Ok(roots::environment_names(context.config)?.into_iter().chain(hosted).collect())
 }
 
-pub(crate) fn list_dirs(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<u8> {
-    list(context, caller, load, |listing| under_prefix(load, &listing.dirs))
+pub(crate) fn list_files(context: &Context<'_>, caller: &Caller, load: &Map) -> Result<Vec<u8>> {
+    list(context, caller, load, "file_list", |listing| &listing.files)
 }
 
-pub(crate) fn list_empty_dirs(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<u8> {
-    list(context, caller, load, |listing| under_prefix(load, &listing.empty_dirs))
+pub(crate) fn list_dirs(context: &Context<'_>, caller: &Caller, load: &Map) -> Result<Vec<u8>> {
+    list(context, caller, load, "dir_list", |listing| &listing.dirs)
 }
 
-pub(crate) fn list_links(context: &Context<'_>, caller: &Caller, load: &Map) -> Vec<u8> {
-    list(context, caller, load, |listing| {
+pub(crate) fn list_empty_dirs(
+    context: &Context<'_>,
+    caller: &Caller,
+    load: &Map,
+) -> Result<Vec<u8>> {
+    list(context, caller, load, "file_list_emptydirs", |listing| &listing.empty_dirs)
+}
+
+pub(crate) fn list_links(context: &Context<'_>, caller: &Caller, load: &Map) -> Result<Vec<u8>> {
+    let environment = environment(load);
+    let links = || {
+        if let Some(links) = hosted::links(context, &environment, prefix(load))? {
+            return Ok(links);
+        }
+        let listing = listing(context, &environment, prefix(load))?;
         let links = listing.links.iter().filter(|(link, _)| link.starts_with(prefix(load)));
-        msgpack::encode_map(&links.map(|(link, target)| (link.into(), target.into())).collect())
-    })
+        Ok(links.map(|(link, target)| (link.into(), target.into())).collect())
+    };
+    Ok(msgpack::encode(&links().map(Value::Map).or_else(|error| no_list(caller, error))?))
 }
 
 pub(crate) fn find(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    let Some(found) = locate(context, &load)? else {
-        return Ok(map! { "path" => "", "rel" => "" }.into());
+    let found = match locate(context, "find", &load)? {
+        Place::Native(found) => found,
+        Place::Hosted(answer) => return Ok(answer),
+        Place::Nowhere => return Ok(map! { "path" => "", "rel" => "" }.into()),
     };
     let description = map! {
         "path" => &*found.path.to_string_lossy(),
@@ -78,22 +94,28 @@ pub(crate) fn find(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<V
 }
 
 pub(crate) fn hash(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    match locate(context, &load)? {
-        Some(found) => digest(context, &found),
-        None => Ok("".into()),
+    match locate(context, "hash", &load)? {
+        Place::Native(found) => digest(context, &found),
+        Place::Hosted(answer) => Ok(answer),
+        Place::Nowhere => Ok("".into()),
     }
 }
 
 pub(crate) fn hash_and_stat(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    let Some(found) = locate(context, &load)? else {
-        return Ok(vec!["".into(), Value::Nil].into());
-    };
-    Ok(vec![digest(context, &found)?, stat(&found)].into())
+    match locate(context, "hash_and_stat", &load)? {
+        Place::Native(found) => Ok(vec![digest(context, &found)?, stat(&found)].into()),
+        Place::Hosted(answer) => Ok(answer),
+        Place::Nowhere => Ok(vec!["".into(), Value::Nil].into()),
+    }
 }
 
 pub(crate) fn chunk(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
-    let (Some(found), Some(offset)) = (locate(context, &load)?, load.field("loc").as_int()) else {
-        return Ok(map! { "data" => "", "dest" => "" }.into());
+    let nothing = || Ok(map! { "data" => "", "dest" => "" }.into());
+    let Some(offset) = load.field("loc").as_int() else { return nothing() };
+    let found = match locate(context, "chunk", &load)? {
+        Place::Native(found) => found,
+        Place::Hosted(answer) => return Ok(answer),
+        Place::Nowhere => return nothing(),
     };
     let most = context.config.file_buffer_size.count() as u64;
     let expected = most.min(found.metadata.len().saturating_sub(offset)) as usize;
@@ -120,16 +142,60 @@ pub(crate) fn chunk(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<
 
 /// Returns the files under `dir`, sorted. `dir` ends in a slash.
 pub(crate) fn files_under(context: &Context<'_>, saltenv: &str, dir: &str) -> Result<Vec<String>> {
+    let hosted = hosted::list(context, "file_list", saltenv, dir)?;
     let listing = listing(context, saltenv, dir.trim_matches('/'))?;
-    Ok(listing.files.iter().filter(|path| path.starts_with(dir)).cloned().collect())
+    let native = listing.files.iter().filter(|path| path.starts_with(dir)).cloned();
+    Ok(BTreeSet::from_iter(native.chain(hosted)).into_iter().collect())
 }
 
 fn environment(load: &Map) -> String {
     load.get("saltenv").map_or("base".into(), python::str)
 }
 
-fn locate(context: &Context<'_>, load: &Map) -> Result<Option<FoundFile>> {
-    find_served(context.config, &environment(load), load.text("path").unwrap_or_default())
+/// Where a file is.
+enum Place {
+    Native(FoundFile),
+    /// A plug-in has the file, and has given this answer.
+    Hosted(Value),
+    Nowhere,
+}
+
+/// `command` is what a plug-in is asked, if the file is its own.
+fn locate(context: &Context<'_>, command: &str, load: &Map) -> Result<Place> {
+    let path = load.text("path").unwrap_or_default();
+    let native = find_served(context.config, &environment(load), path)?;
+    Ok(match hosted::ask_for_file(context, command, load, native.as_ref())? {
+        Some(answer) => Place::Hosted(answer),
+        None => native.map_or(Place::Nowhere, Place::Native),
+    })
+}
+
+/// Does as [`find_served`] for all backends. A plug-in's file is copied to the disk.
+pub(crate) fn find_on_disk(
+    context: &Context<'_>,
+    saltenv: &str,
+    path: &str,
+) -> Result<Option<FoundFile>> {
+    Ok(match locate(context, "copy", &map! { "path" => path, "saltenv" => saltenv })? {
+        Place::Native(found) => Some(found),
+        Place::Hosted(copy) => Root::plain("".into()).find(&python::str(&copy))?,
+        Place::Nowhere => None,
+    })
+}
+
+/// Returns the digest that a minion would be told, if there is such a file.
+pub(crate) fn digest_of(
+    context: &Context<'_>,
+    saltenv: &str,
+    path: &str,
+) -> Result<Option<String>> {
+    Ok(match locate(context, "hash", &map! { "path" => path, "saltenv" => saltenv })? {
+        Place::Native(found) => {
+            Some(context.snapshot.files.digest(&found, context.config.hash_type)?)
+        }
+        Place::Hosted(hash) => hash.field("hsum").as_str().map(Into::into),
+        Place::Nowhere => None,
+    })
 }
 
 fn listing(context: &Context<'_>, environment: &str, prefix: &str) -> Result<Arc<Listing>> {
@@ -143,31 +209,43 @@ fn list(
     context: &Context<'_>,
     caller: &Caller,
     load: &Map,
-    pack: impl Fn(&Listing) -> Vec<u8>,
-) -> Vec<u8> {
-    match listing(context, &environment(load), prefix(load)) {
-        Ok(listing) => pack(&listing),
-        Err(error) => msgpack::encode(&no_list(caller, &error)),
-    }
+    command: &str,
+    paths_of: fn(&Listing) -> &BTreeSet<String>,
+) -> Result<Vec<u8>> {
+    let environment = environment(load);
+    let packed = || {
+        let hosted = hosted::list(context, command, &environment, prefix(load))?;
+        let listing = listing(context, &environment, prefix(load))?;
+        let mut paths = under_prefix(load, paths_of(&listing));
+        if !hosted.is_empty() {
+            paths.extend(hosted.iter().map(String::as_str));
+            paths.sort_unstable();
+            paths.dedup();
+        }
+        Ok(msgpack::encode_texts(&paths))
+    };
+    packed().or_else(|error| Ok(msgpack::encode(&no_list(caller, error)?)))
 }
 
 /// A minion reads the usual reply to a failure, an empty text, as an empty list, and deletes what
 /// that lacks. Nil makes its sync or its state fail instead.
-fn no_list(caller: &Caller, error: &anyhow::Error) -> Value {
+fn no_list(caller: &Caller, error: anyhow::Error) -> Result<Value> {
+    if error.is::<Deferred>() {
+        return Err(error);
+    }
     log::error!("{} gets no list of files: {error:#}", caller.id);
-    Value::Nil
+    Ok(Value::Nil)
 }
 
 fn prefix(load: &Map) -> &str {
     load.text("prefix").unwrap_or_default().trim_matches('/')
 }
 
-fn under_prefix(load: &Map, paths: &BTreeSet<String>) -> Vec<u8> {
+fn under_prefix<'a>(load: &Map, paths: &'a BTreeSet<String>) -> Vec<&'a str> {
     let prefix = prefix(load);
     let from_prefix = paths.range::<str, _>((Included(prefix), Unbounded)).map(String::as_str);
     // On some processors, comparing with an empty text costs more than packing the path.
-    let under = from_prefix.take_while(|path| prefix.is_empty() || path.starts_with(prefix));
-    msgpack::encode_texts(&under.collect::<Vec<_>>())
+    from_prefix.take_while(|path| prefix.is_empty() || path.starts_with(prefix)).collect()
 }
 
 fn digest(context: &Context<'_>, found: &FoundFile) -> Result<Value> {

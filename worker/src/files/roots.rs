@@ -135,7 +135,8 @@ pub(crate) fn pillar_sls_files(config: &Config) -> BTreeSet<PathBuf> {
 pub(crate) fn roots_of(config: &Config, environment: &str) -> Result<Vec<Root>> {
     let mut roots = site_roots(config, environment)?;
     // A minion syncs from the environments of its top file, which need not include `base`.
-    if config.saltern.minion_extension && !roots.is_empty() {
+    let is_hosted = environment == "base" && !config.plugins.file_backends.is_empty();
+    if config.saltern.minion_extension && (!roots.is_empty() || is_hosted) {
         let base = if environment == "base" { Vec::new() } else { site_roots(config, "base")? };
         let is_replaced =
             |path: &str| base.iter().any(|root| root.find(path).is_ok_and(|found| found.is_some()));
@@ -149,10 +150,10 @@ pub(crate) fn roots_of(config: &Config, environment: &str) -> Result<Vec<Root>> 
 fn site_roots(config: &Config, environment: &str) -> Result<Vec<Root>> {
     let mut roots = Vec::new();
     for backend in &config.fileserver_backend {
-        if *backend == Backend::Roots {
-            roots.extend(file_roots(config, environment));
-        } else {
-            roots.extend(git::roots(config, environment)?);
+        match backend {
+            Backend::Roots => roots.extend(file_roots(config, environment)),
+            Backend::Git => roots.extend(git::roots(config, environment)?),
+            Backend::Hosted => {}
         }
     }
     Ok(roots)
@@ -181,17 +182,21 @@ pub(crate) fn confine(path: &str) -> Option<String> {
     (!escapes && !steps.is_empty()).then(|| steps.join("/"))
 }
 
+/// A leading `|` says that a `?` belongs to the name.
+pub(super) fn split_query(path: &str) -> (&str, &str) {
+    match path.strip_prefix('|') {
+        Some(literal) => (literal, ""),
+        None => path.split_once('?').unwrap_or((path, "")),
+    }
+}
+
 /// The first root that holds the file wins. `path` may end in `?saltenv=NAME`.
 pub(crate) fn find_served(
     config: &Config,
     environment: &str,
     path: &str,
 ) -> Result<Option<FoundFile>> {
-    // A leading `|` says that a `?` belongs to the name.
-    let (path, query) = match path.strip_prefix('|') {
-        Some(literal) => (literal, ""),
-        None => path.split_once('?').unwrap_or((path, "")),
-    };
+    let (path, query) = split_query(path);
     let environment =
         query.rsplit('&').find_map(|option| option.strip_prefix("saltenv=")).unwrap_or(environment);
     let Some(relative) = confine(path).filter(|relative| !config.ignores_file(relative)) else {

@@ -278,7 +278,9 @@ impl Helpers for Render<'_, '_> {
     }
 
     fn served_file(&self, environment: &str, path: &str) -> Option<Vec<u8>> {
-        let found = files::find_served(self.compiler.config, environment, path).ok()??;
+        // Only Python knows what a backend that is a plug-in has.
+        let config = Some(self.compiler.config).filter(|it| it.plugins.file_backends.is_empty())?;
+        let found = files::find_served(config, environment, path).ok()??;
         files::read_template(&found).ok()
     }
 

@@ -13,9 +13,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use saltern_common::event::Event;
-use saltern_common::ipc::CallKind;
+use saltern_common::ipc::{CallKind, REACTOR_RULES};
 use saltern_common::map;
 use saltern_config::reactor::ReactorMap;
+use saltern_config::settings::Setting;
 use saltern_config::{Config, Problem, expand_glob};
 use saltern_render::{Rendered, render_reaction, vet_reaction};
 
@@ -119,13 +120,23 @@ fn declare(
     failures: &mut Vec<Failure>,
 ) -> Result<Declarations> {
     let references = |map: &ReactorMap| map.files_for(&event.tag).map(String::from).collect();
-    let references: Vec<_> = with_map(context.config, references).unwrap_or_else(|problem| {
+    let edited = context.earlier_answer(REACTOR_RULES).transpose()?;
+    let references = match edited.and_then(|rules| ReactorMap::parse(&rules).ok()) {
+        Some(map) => Ok(references(&map)),
+        None => with_map(context.config, references),
+    };
+    let references: Vec<_> = references.unwrap_or_else(|problem| {
         failures.push(Failure::new(problem.file.clone().unwrap_or_default(), problem.into()));
         Vec::new()
     });
     let mut files = Vec::new();
     for reference in references {
-        match files_of(context.config, &reference) {
+        let found = match reference.strip_prefix("salt://") {
+            Some(path) => files::find_on_disk(context, "base", path).map(Vec::from_iter),
+            None => files_of(context.config, &reference),
+        };
+        match found {
+            Err(error) if error.is::<Deferred>() => return Err(error),
             Ok(found) if found.is_empty() => {
                 failures.push(Failure::new(reference, anyhow!("there is no such file")));
             }

@@ -25,6 +25,17 @@ pub(super) struct Connection<'a> {
     pub(super) publisher: Publisher,
     /// After this many seconds, a minion is asked whether it is still running the job.
     pub(super) timeout: f64,
+    /// Above syndics, a job is waited for at least this long.
+    pub(super) syndic_wait: Option<Duration>,
+}
+
+impl Connection<'_> {
+    /// An id that this master does not know may be that of a minion below a syndic.
+    pub(super) fn expect_missing(&self, job: &mut Published) {
+        if self.syndic_wait.is_some() {
+            job.minions.append(&mut job.missing);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -87,6 +98,10 @@ impl Collector {
         self.running.keys().chain(&self.given_up).chain(waiting).collect()
     }
 
+    pub(super) fn has_any_minion(&self) -> bool {
+        !self.answered.is_empty() || !self.expected().is_empty()
+    }
+
     /// Sends a batch's job to as many minions as it has room for.
     pub(super) async fn send_next(
         &mut self,
@@ -109,6 +124,7 @@ impl Collector {
             for id in &next {
                 waiting.remove(id);
             }
+            connection.expect_missing(&mut published);
             if published.minions.is_empty() {
                 published.missing = next;
             }
@@ -130,11 +146,14 @@ impl Collector {
         // Minions are looked at in rounds, so that one question serves many of them.
         let round = patience.min(grace).clamp(SHORTEST_ROUND, LONGEST_ROUND);
         let mut next_round = Instant::now() + round;
-        while !self.running.is_empty() {
+        let syndics_are_due = Instant::now() + connection.syndic_wait.unwrap_or_default();
+        while !self.running.is_empty() || Instant::now() < syndics_are_due {
             if let Ok(event) = timeout_at(next_round, connection.events.next()).await {
                 let event = event?;
                 if let Some((jid, id)) = parse_return_tag(&event.tag) {
                     self.take_return(jid, id, &event.data.into(), connection.settings, receive);
+                } else if connection.syndic_wait.is_some() && event.tag.starts_with("syndic/") {
+                    self.add_minions_below(&event);
                 }
             } else {
                 self.give_up_after(grace);
@@ -166,6 +185,22 @@ impl Collector {
             && load.field("return").field("jid").is_truthy()
         {
             *wait = Wait::from_now();
+        }
+    }
+
+    fn add_minions_below(&mut self, event: &event::Event) {
+        if !event.tag.split('/').any(|part| part == self.jid) {
+            return;
+        }
+        let ids = event
+            .data
+            .field("minions")
+            .as_list()
+            .unwrap_or_default()
+            .iter()
+            .filter_map(Value::as_str);
+        for id in ids.filter(|id| !self.answered.contains(*id)) {
+            self.running.entry(id.into()).or_insert_with(Wait::from_now);
         }
     }
 

@@ -5,15 +5,16 @@ mod silence;
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use collector::{Collector, Connection};
 use saltern_client::block_on;
 use saltern_client::control::{self, Control};
 use saltern_client::publisher::{Job, Published, Publisher};
-use saltern_common::Value;
+use saltern_common::{Value, duration, python};
 use saltern_config::availability::Portion;
-use saltern_config::yaml;
+use saltern_config::{Files, yaml};
 use saltern_protocol::{ClientSettings, Command, MemberList};
 use serde_json::json;
 use silence::Silence;
@@ -22,6 +23,8 @@ pub(super) use silence::note_unknown;
 use crate::arguments::RunArgs;
 use crate::display::Printer;
 use crate::output::{BAD, DIM, Output, paint};
+
+const USUAL_SYNDIC_WAIT: Duration = Duration::from_secs(5);
 
 pub(super) fn run(dir: &Path, args: &RunArgs, output: &Output) -> Result<bool> {
     let settings = control::client_settings(dir)?;
@@ -44,6 +47,7 @@ async fn publish_and_wait(
         publisher: Publisher::connect(settings).await?,
         settings,
         timeout: args.timeout.map_or(settings.timeout, f64::from),
+        syndic_wait: syndic_wait(dir),
     };
     let mut silence = Silence::new(settings);
     let mut collector = match args.batch {
@@ -73,6 +77,10 @@ async fn publish_and_wait(
     }
     printer.end_count();
     silence.print(&collector.jid, output);
+    ensure!(
+        collector.has_any_minion() || silence.len() > 0,
+        "no minion matches the target, here or below a syndic"
+    );
     let is_success = !printer.has_failure() && silence.is_all_queued();
     output.document(&printer.finish(&collector.jid, silence.len()).to_json());
     Ok(is_success)
@@ -84,11 +92,9 @@ async fn publish(
     args: &RunArgs,
     silence: &mut Silence<'_>,
 ) -> Result<Published> {
-    let published = connection.publisher.publish_or_queue(job, args.queue).await?;
-    ensure!(
-        !published.minions.is_empty(),
-        "no accepted minion matches the target, so no job was sent"
-    );
+    let mut published = connection.publisher.publish_or_queue(job, args.queue).await?;
+    connection.expect_missing(&mut published);
+    ensure!(!published.jid.is_empty(), "no accepted minion matches the target, so no job was sent");
     silence.add_unsent(&published);
     Ok(published)
 }
@@ -118,6 +124,14 @@ async fn begin_batch(
     let mut collector = Collector::of_batch(job, &args.target, answered, size);
     collector.send_next(connection, silence).await?;
     Ok(collector)
+}
+
+/// Returns how long syndics have to say whom a job is for, if there are any. As in Salt, the
+/// command reads these settings itself.
+fn syndic_wait(dir: &Path) -> Option<Duration> {
+    let settings = Files::read(dir).settings;
+    let wait = duration::parse(&python::str(settings.field("syndic_wait")));
+    settings.field("order_masters").is_truthy().then(|| wait.unwrap_or(USUAL_SYNDIC_WAIT))
 }
 
 fn build_job(dir: &Path, args: &RunArgs) -> Result<Job<'static>> {

@@ -6,6 +6,7 @@ use std::cell::RefCell;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use saltern_common::Value;
 use saltern_config::reactor::ReactorMap;
 use tokio::task::spawn_blocking;
 
@@ -37,6 +38,10 @@ impl MapFile {
             path if path != readings.path.as_deref() => true,
             _ => has_rule(&readings.latest) || has_rule(&readings.previous),
         }
+    }
+
+    pub(super) fn rules(&self) -> Value {
+        self.0.borrow().latest.to_value()
     }
 
     pub(super) async fn follow(&self, live: &LiveConfig) {

@@ -1,32 +1,46 @@
 //! Decides which events go to a worker for their reactions, and when.
 
+mod edits;
 mod map_file;
 mod queue;
+mod runner;
 
 use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Instant;
 
+use bytes::Bytes;
+use saltern_common::event::Event;
 use saltern_common::map;
 
+use edits::Edits;
 use map_file::MapFile;
 pub(crate) use queue::Reaction;
 use queue::{Admission, ReactionQueue};
+pub(super) use runner::TAG as RUNNER_TAG;
 
 use super::{Bus, BusEvent, Origin, Subscriber};
+use crate::format::v1::ReactorEdits;
 use crate::metrics::Metrics;
-use crate::shared::LiveConfig;
+use crate::shared::{LiveConfig, Running};
 
 pub(crate) struct Reactor {
     live: LiveConfig,
     metrics: Metrics,
     map_file: MapFile,
+    edits: RefCell<Edits>,
     queue: RefCell<ReactionQueue>,
 }
 
 impl Reactor {
     pub(crate) fn new(live: LiveConfig, metrics: Metrics) -> Rc<Self> {
-        Rc::new(Self { live, metrics, map_file: MapFile::default(), queue: RefCell::default() })
+        Rc::new(Self {
+            live,
+            metrics,
+            map_file: MapFile::default(),
+            edits: RefCell::default(),
+            queue: RefCell::default(),
+        })
     }
 
     /// Keeps reading the file that the setting `reactor` may name. This never returns.
@@ -58,6 +72,30 @@ impl Reactor {
         self.queue.borrow().waiting()
     }
 
+    /// Returns the rules as msgpack, if the `reactor` runner has changed them.
+    pub(crate) fn edited_rules(&self) -> Option<Bytes> {
+        let running = self.live.running();
+        let mut edits = self.edits.borrow_mut();
+        edits.rules(running.loaded.resolved.field("reactor")).map(|rules| rules.packed.clone())
+    }
+
+    fn may_react(&self, running: &Running, tag: &str) -> bool {
+        let mut edits = self.edits.borrow_mut();
+        if edits.is_paused {
+            return false;
+        }
+        let edited = edits.rules(running.loaded.resolved.field("reactor")).map(|rules| &rules.map);
+        self.map_file.may_react(edited.unwrap_or(&running.config().reactor), tag)
+    }
+
+    pub(crate) fn pack_edits(&self) -> Option<ReactorEdits> {
+        self.edits.borrow().pack()
+    }
+
+    pub(crate) fn unpack_edits(&self, edits: Option<ReactorEdits>) {
+        self.edits.replace(edits.map(Edits::unpack).unwrap_or_default());
+    }
+
     /// Takes back a reaction from before an upgrade, which has passed the limits once already.
     pub(crate) fn readmit(&self, reaction: Reaction) {
         self.queue.borrow_mut().push(reaction);
@@ -69,7 +107,13 @@ impl Subscriber for Reactor {
         let Some(tag) = event.tag else { return };
         let running = self.live.running();
         let config = running.config();
-        if !self.map_file.may_react(&config.reactor, tag) {
+        if let Some((_, order)) = tag.split_once(runner::TAG) {
+            if let (Origin::Socket, Some(event)) = (event.origin, Event::unpack(&event.body)) {
+                self.answer_runner(&running, order, event, bus);
+            }
+            return;
+        }
+        if !self.may_react(&running, tag) {
             return;
         }
         let cause = match event.origin {

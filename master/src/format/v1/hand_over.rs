@@ -49,6 +49,16 @@ pub(crate) struct HandOver {
     pub(crate) outdated: Vec<Bytes>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) cluster: Option<cluster::HandOver>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) reactor_edits: Option<ReactorEdits>,
+}
+
+/// What the `reactor` runner has changed.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ReactorEdits {
+    pub(crate) is_paused: bool,
+    /// The setting `reactor`, and what takes its place, both as msgpack.
+    pub(crate) rules: Option<(Bytes, Bytes)>,
 }
 
 /// The keyring, and the master's own key as PEM.

@@ -9,4 +9,4 @@ pub(crate) mod net;
 pub(crate) mod python;
 pub(crate) mod rollouts;
 
-pub(crate) use hand_over::{HandOver, Keys, Reaction, Settings};
+pub(crate) use hand_over::{HandOver, Keys, Reaction, ReactorEdits, Settings};

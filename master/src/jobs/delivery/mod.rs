@@ -273,6 +273,19 @@ impl Delivery {
         self.by_minion.contains_key(minion)
     }
 
+    pub(super) fn has_place(&self, minion: &MinionId) -> bool {
+        self.is_connected(minion) || self.arriving.contains_key(minion)
+    }
+
+    /// Returns the minions that are connected, or have just signed in.
+    pub(super) fn places(&self) -> impl Iterator<Item = &MinionId> {
+        self.by_minion.keys().chain(self.arriving.keys())
+    }
+
+    pub(super) fn place_count(&self) -> usize {
+        self.by_minion.len() + self.arriving.len()
+    }
+
     /// Whether a minion that went away at `since` might be back, though that is not known yet.
     pub(super) fn may_be_back(&self, minion: &MinionId, since: Option<Timestamp>) -> bool {
         // A minion counts as gone only a moment after its old connection has closed.

@@ -1,0 +1,155 @@
+"""Keeps a `cache` other than `localfs` the same as the minions' data in `cachedir`, from which saltern serves.
+
+An entry that the master has marked as changed goes to the external cache. For any other entry the external cache is
+right, so what a runner clears there is cleared here. The marks are files, and outlast an outage of either side.
+"""
+
+import contextlib
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import salt.cache
+
+from .site import Data, Site
+
+POLL_SECONDS = 0.1
+CHECK_SECONDS = 60
+# A cache tells the time of an entry in whole seconds.
+TIME_MARGIN = 2
+
+
+class Entry(NamedTuple):
+    """`kind` is `data` or `mine` in the layout of 3006, and `grains`, `pillar` or `mine` in that of 3008."""
+
+    kind: str
+    name: str
+
+
+class Keeper:
+    def __init__(self, opts: Data, is_3006: bool) -> None:
+        self.opts = opts
+        self.is_3006 = is_3006
+        self.kinds = ("data", "mine") if is_3006 else ("grains", "pillar", "mine")
+        self.external = salt.cache.Cache(opts)
+        self.local = salt.cache.Cache({**opts, "cache": "localfs"})
+        self.cachedir = Path(opts["cachedir"])
+        self.dir = self.cachedir / "saltern/cache/v1"
+        for kind in self.kinds:
+            for stage in ("changed", "storing"):
+                (self.dir / stage / kind).mkdir(mode=0o700, parents=True, exist_ok=True)
+
+        # This file's time is that of the last check. Another cache has another file.
+        settings = sorted((key, str(value)) for key, value in opts.items() if key.split(".")[0] in cache_keys(opts))
+        self.checked = self.dir / f"checked-{hashlib.sha256(str((is_3006, settings)).encode()).hexdigest()}"
+
+    def place(self, entry: Entry) -> tuple[str, str]:
+        """Returns the bank and the key."""
+        return (f"minions/{entry.name}", entry.kind) if self.is_3006 else entry
+
+    def path(self, entry: Entry) -> Path:
+        bank, key = self.place(entry)
+        return self.cachedir / bank / f"{key}.p"
+
+    def is_marked(self, entry: Entry) -> bool:
+        return any((self.dir / stage / entry.kind / entry.name).exists() for stage in ("changed", "storing"))
+
+    def store_changes(self) -> None:
+        """A mark is moved before its file is read, so a later change gets a mark of its own."""
+        for kind in self.kinds:
+            storing = self.dir / "storing" / kind
+            for mark in (self.dir / "changed" / kind).iterdir():
+                mark.replace(storing / mark.name)
+            for mark in storing.iterdir():
+                self.push(Entry(kind, mark.name))
+                mark.unlink()
+
+    def push(self, entry: Entry) -> None:
+        if self.path(entry).exists():
+            self.external.store(*self.place(entry), self.local.fetch(*self.place(entry)))
+        elif self.is_3006 and entry.kind == "data":
+            # Salt takes each bank under `minions` for a minion.
+            self.external.flush(f"minions/{entry.name}")
+        else:
+            self.external.flush(*self.place(entry))
+
+    def entries(self) -> Iterator[Entry]:
+        """Yields what each accepted minion may have, and its pillars of other environments."""
+        accepted = {name for name in os.listdir(Path(self.opts["pki_dir"], "minions")) if not name.startswith(".")}
+        for name in accepted:
+            yield from (Entry(kind, name) for kind in self.kinds)
+        if not self.is_3006:
+            names = (path.stem for path in self.cachedir.glob("pillar/*:*.p"))
+            yield from (Entry("pillar", name) for name in names if name not in accepted)
+
+    def check(self) -> None:
+        """Takes what has changed in the external cache. At the first check of a cache, the newer side wins."""
+        began = time.time()
+        last = self.checked.stat().st_mtime if self.checked.exists() else None
+        next_store = began
+        for entry in self.entries():
+            self.check_entry(entry, last)
+            if time.time() > next_store:
+                self.store_changes()
+                next_store = time.time() + POLL_SECONDS
+
+        for other in self.dir.glob("checked-*"):
+            if other != self.checked:
+                other.unlink()
+        self.checked.touch()
+        os.utime(self.checked, (began, began))
+
+    def check_entry(self, entry: Entry, last: float | None) -> None:
+        path = self.path(entry)
+        written = modified(path)
+        updated = self.updated(entry)
+        if last is None and written is not None and (updated is None or updated <= written):
+            self.push(entry)
+            return
+        if written is not None and last is not None and updated is not None and updated < last - TIME_MARGIN:
+            return
+
+        value = None if updated is None else self.external.fetch(*self.place(entry))
+        is_same = written is not None and updated is not None and value == self.local.fetch(*self.place(entry))
+        # The master may have written the file meanwhile.
+        if is_same or self.is_marked(entry) or modified(path) != written:
+            return
+        if updated is None:
+            path.unlink(missing_ok=True)
+        else:
+            self.local.store(*self.place(entry), value)
+
+    def updated(self, entry: Entry) -> Any:
+        """Returns None if there is no such entry. In a cache that keeps no times, each counts as new."""
+        if not self.external.contains(*self.place(entry)):
+            return None
+        has_times = f"{self.external.driver}.updated" in self.external.modules
+        return (has_times and self.external.updated(*self.place(entry))) or time.time()
+
+
+def cache_keys(opts: Data) -> tuple[str, ...]:
+    """Returns the first words of the settings that say where the cache is."""
+    return ("cache", opts["cache"])
+
+
+def modified(path: Path) -> float | None:
+    with contextlib.suppress(FileNotFoundError):
+        return path.stat().st_mtime
+    return None
+
+
+def keep_cache(site: Site, is_3006: bool) -> NoReturn:
+    """Ends with an error while the cache is down. The master shows that, and starts it again."""
+    keeper = Keeper(site.opts, is_3006)
+    request = keeper.dir / "check"
+    next_check = time.monotonic()
+    while True:
+        keeper.store_changes()
+        if request.exists() or time.monotonic() >= next_check:
+            request.unlink(missing_ok=True)
+            keeper.check()
+            next_check = time.monotonic() + CHECK_SECONDS
+        time.sleep(POLL_SECONDS)

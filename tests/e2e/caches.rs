@@ -1,0 +1,119 @@
+//! A `cache` other than `localfs`, as stock commands see it.
+
+use std::net::TcpStream;
+use std::process::Command;
+
+use saltern_common::map;
+use saltern_tests::{Daemon, FakeMinion, Master, Site, Stock, has, on_both_series, wait_until};
+use serde_json::{Value as Json, json};
+
+on_both_series!(
+    runners_read_and_clear_redis_and_its_outage_loses_nothing,
+    what_salt_master_left_in_redis_is_served
+);
+
+const REDIS: &str =
+    "cache: redis\ncache.redis.host: $HOST\ncache.redis.port: 24579\nauto_accept: true";
+
+fn start_redis(site: &Site) -> Daemon {
+    let flags = site.expand(
+        "--bind $HOST --port 24579 --dir $ROOT --protected-mode no \
+        --appendonly yes --appendfsync always",
+    );
+    let redis =
+        Daemon::start(Command::new("redis-server").args(flags.split(' ')), &site.path("redis.out"));
+    wait_until("Redis", || TcpStream::connect((site.host, 24579)).is_ok());
+    redis
+}
+
+fn runner(stock: Stock, site: &Site, words: &str) -> Json {
+    let arguments = Vec::from_iter(words.split(' ').chain(["--out=json"]));
+    serde_json::from_str(&stock.run(site, "salt-run", &arguments).out).unwrap_or_default()
+}
+
+fn report(minion: &mut FakeMinion, role: &str) {
+    minion.pillar(map! { "role" => role });
+    minion.ask("_mine", map! { "data" => map! { "role" => role } });
+}
+
+fn mine_of(minion: &mut FakeMinion) -> Json {
+    minion.ask("_mine_get", map! { "tgt" => "*", "fun" => "role" }).to_json()
+}
+
+fn is_cached(stock: Stock, site: &Site, role: &str) -> bool {
+    runner(stock, site, "cache.mine web")["web"]["role"] == role
+        && runner(stock, site, "cache.grains web")["web"]["role"] == role
+}
+
+/// Follows a minion's data from its first report to a runner that clears it.
+fn fill_and_clear(stock: Stock, site: &Site, master: &Master<'_>, settings: &str) -> FakeMinion {
+    site.write("pillar/top.sls", "base: {'*': [a]}");
+    site.write("pillar/a.sls", "word: one");
+    let mut web = master.minion("web");
+    report(&mut web, "shop");
+    master.apply(settings);
+    wait_until("what was there before the reload", || is_cached(stock, site, "shop"));
+    assert_eq!(runner(stock, site, "cache.pillar web")["web"]["word"], "one");
+
+    runner(stock, site, "cache.clear_mine web");
+    wait_until("the mine to be cleared", || mine_of(&mut web) == json!({}));
+    runner(stock, site, "cache.clear_grains web");
+    wait_until("the grains to be cleared", || {
+        site.json(&["members", "-G", "role:shop"])["members"] == json!([])
+    });
+    report(&mut web, "shop");
+    wait_until("the same data again", || is_cached(stock, site, "shop"));
+    web
+}
+
+fn runners_read_and_clear_redis_and_its_outage_loses_nothing(stock: Stock) {
+    if !has(&["redis-server"]) {
+        return;
+    }
+    let site = stock.plugin_site("");
+    let redis = start_redis(&site);
+    let master = site.start();
+    let mut web = fill_and_clear(stock, &site, &master, REDIS);
+
+    drop(redis);
+    report(&mut web, "blog");
+    assert_eq!(mine_of(&mut web), json!({ "web": "blog" }));
+    wait_until("the complaint", || site.saltern(&["health"]).out.contains("cache redis has ended"));
+    let _redis = start_redis(&site);
+    wait_until("what changed meanwhile", || is_cached(stock, &site, "blog"));
+
+    site.saltern(&["key", "delete", "--yes", "web"]).ok();
+    let place = if stock.series == 3006 { "minions/web mine" } else { "mine web" };
+    wait_until("the data to go with the key", || {
+        runner(stock, &site, &format!("cache.fetch {place}")) == json!({})
+    });
+}
+
+fn what_salt_master_left_in_redis_is_served(stock: Stock) {
+    if !has(&["redis-server"]) {
+        return;
+    }
+    let site = stock.plugin_site(REDIS);
+    let _redis = start_redis(&site);
+    let mut stock_master = stock.serving_master(&site);
+    let mut web = FakeMinion::connect(site.request_address(), "web", 0);
+    web.sign_in();
+    report(&mut web, "shop");
+    assert!(is_cached(stock, &site, "shop"));
+    stock_master.end(nix::sys::signal::Signal::SIGTERM);
+    drop(stock_master);
+
+    let master = site.start();
+    let mut other = master.minion("other");
+    wait_until("the mine", || mine_of(&mut other) == json!({ "web": "shop" }));
+}
+
+#[test]
+fn runners_read_and_clear_the_mmap_cache() {
+    let stock = Stock::V3008;
+    let site = stock.plugin_site("");
+    let master = site.start();
+    site.configure("cache: none_such");
+    site.saltern(&["reload"]).exits(1).says("cannot load `none_such.fetch`");
+    fill_and_clear(stock, &site, &master, "cache: mmap_cache\nmmap_cache_size: 1000");
+}
