@@ -6,6 +6,7 @@ right, so what a runner clears there is cleared here. The marks are files, and o
 
 import contextlib
 import hashlib
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ import salt.cache
 
 from .site import Data, Site
 
+log = logging.getLogger(__name__)
+PROBE = ("saltern", "probe")
 POLL_SECONDS = 0.1
 CHECK_SECONDS = 60
 # A cache tells the time of an entry in whole seconds.
@@ -36,6 +39,10 @@ class Keeper:
         self.kinds = ("data", "mine") if is_3006 else ("grains", "pillar", "mine")
         self.external = salt.cache.Cache(opts)
         self.local = salt.cache.Cache({**opts, "cache": "localfs"})
+        # These stay here, though the cache lacks them.
+        self.refused: set[Entry] = set()
+        # A cache's clock may be behind, so a time that has changed counts even if it is old.
+        self.times: dict[Entry, Any] = {}
         self.cachedir = Path(opts["cachedir"])
         self.dir = self.cachedir / "saltern/cache/v1"
         for kind in self.kinds:
@@ -64,10 +71,24 @@ class Keeper:
             for mark in (self.dir / "changed" / kind).iterdir():
                 mark.replace(storing / mark.name)
             for mark in storing.iterdir():
-                self.push(Entry(kind, mark.name))
+                with self.tolerating(Entry(kind, mark.name)):
+                    self.push(Entry(kind, mark.name))
                 mark.unlink()
 
+    @contextlib.contextmanager
+    def tolerating(self, entry: Entry) -> Iterator[None]:
+        """One entry that a working cache refuses, as for its size, must not hold up the others."""
+        try:
+            yield
+        except Exception as error:
+            # These fail too if the cache is down, or full.
+            self.external.store(*PROBE, {})
+            self.external.flush(*PROBE)
+            self.refused.add(entry)
+            log.error("the cache refuses the %s of %s: %s", entry.kind, entry.name, error)
+
     def push(self, entry: Entry) -> None:
+        self.refused.discard(entry)
         if self.path(entry).exists():
             self.external.store(*self.place(entry), self.local.fetch(*self.place(entry)))
         elif self.is_3006 and entry.kind == "data":
@@ -91,7 +112,8 @@ class Keeper:
         last = self.checked.stat().st_mtime if self.checked.exists() else None
         next_store = began
         for entry in self.entries():
-            self.check_entry(entry, last)
+            with self.tolerating(entry):
+                self.check_entry(entry, last)
             if time.time() > next_store:
                 self.store_changes()
                 next_store = time.time() + POLL_SECONDS
@@ -109,7 +131,10 @@ class Keeper:
         if last is None and written is not None and (updated is None or updated <= written):
             self.push(entry)
             return
-        if written is not None and last is not None and updated is not None and updated < last - TIME_MARGIN:
+        is_as_before = self.times.get(entry, updated) == updated
+        self.times[entry] = updated
+        is_old = last is not None and updated is not None and updated < last - TIME_MARGIN
+        if entry in self.refused or (written is not None and is_old and is_as_before):
             return
 
         value = None if updated is None else self.external.fetch(*self.place(entry))
@@ -151,5 +176,6 @@ def keep_cache(site: Site, is_3006: bool) -> NoReturn:
         if request.exists() or time.monotonic() >= next_check:
             request.unlink(missing_ok=True)
             keeper.check()
+            site.note(None)
             next_check = time.monotonic() + CHECK_SECONDS
         time.sleep(POLL_SECONDS)

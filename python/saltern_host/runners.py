@@ -40,12 +40,16 @@ def peer_run(site: Site, load: Data) -> Any:
     return salt.daemons.masterapi.RemoteFuncs({**site.opts, "quiet": True}).minion_runner(load)
 
 
-def peer_publish(site: Site, peer: str, job: Data, minions: list[str], seconds: int, is_full: bool) -> Data:
+def peer_publish(
+    site: Site, peer: str, rights: list[Any], job: Data, minions: list[str], seconds: int, is_full: bool
+) -> Data:
     """Publishes a peer's job, and returns the results that come in time."""
     results: Data = {}
     with salt.client.get_local_client(mopts=site.opts) as client:
         returner = job.get("ret") or ""
-        started = client.run_job(minions, job["fun"], job["arg"], "list", returner, listen=True, id=peer)
+        started = client.run_job(
+            minions, job["fun"], job["arg"], "list", returner, listen=True, id=peer, auth_list=rights
+        )
         deadline = time.monotonic() + seconds
         while started and len(results) < len(minions) and (left := deadline - time.monotonic()) > 0:
             if returned := client.event.get_event(wait=left, tag=f"salt/job/{started['jid']}/ret/"):

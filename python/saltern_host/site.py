@@ -77,7 +77,9 @@ class Site:
     @functools.cached_property
     def file_server(self) -> Any:
         """Salt's file server, with only the backends that are plug-ins."""
-        return salt.fileserver.Fileserver({**self.opts, "fileserver_backend": self.file_backends})
+        server = salt.fileserver.Fileserver({**self.opts, "fileserver_backend": self.file_backends})
+        server.init()
+        return server
 
     @functools.cached_property
     def minion(self) -> Any:

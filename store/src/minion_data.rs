@@ -243,6 +243,8 @@ impl<'a> MinionData<'a> {
 
     fn write(self, kind: Kind, id: &MinionId, packed: &[u8]) -> Result<()> {
         let path = self.path(kind, id);
+        // The first mark outlasts a crash, and the second a keeper that was quicker than the write.
+        cache_marks::mark(self.cachedir, &path)?;
         write_if_changed(&path, packed)?;
         // This is marked even if it is as before, because a runner may have cleared the other copy.
         cache_marks::mark(self.cachedir, &path)

@@ -81,6 +81,7 @@ fn runners_read_and_clear_redis_and_its_outage_loses_nothing(stock: Stock) {
     wait_until("the complaint", || site.saltern(&["health"]).out.contains("cache redis has ended"));
     let _redis = start_redis(&site);
     wait_until("what changed meanwhile", || is_cached(stock, &site, "blog"));
+    wait_until("health", || site.saltern(&["health"]).code == 0);
 
     site.saltern(&["key", "delete", "--yes", "web"]).ok();
     let place = if stock.series == 3006 { "minions/web mine" } else { "mine web" };
@@ -106,6 +107,31 @@ fn what_salt_master_left_in_redis_is_served(stock: Stock) {
     let master = site.start();
     let mut other = master.minion("other");
     wait_until("the mine", || mine_of(&mut other) == json!({ "web": "shop" }));
+}
+
+#[test]
+fn an_entry_that_a_sites_own_cache_refuses_holds_up_no_other() {
+    let site = Stock::V3008.plugin_site("cache: own");
+    site.write(
+        "modules/cache/own.py",
+        indoc::indoc! {"
+            def store(bank, key, data):
+                if key == 'large':
+                    raise ValueError('too large')
+                open(f'$ROOT/stored-{bank}-{key}', 'w').close()
+            def fetch(bank, key):
+                return {}
+            def flush(bank, key=None):
+                pass
+            def contains(bank, key):
+                return False"},
+    );
+    let master = site.start();
+    report(&mut master.minion("large"), "shop");
+    master.wait_for_log("the cache refuses the mine of large");
+    report(&mut master.minion("small"), "shop");
+    wait_until("the other", || site.path("stored-mine-small").exists());
+    assert!(site.path("cache/mine/large.p").exists());
 }
 
 #[test]

@@ -13,6 +13,8 @@ const SETTINGS: &str = "auto_accept: true\nfile_recv: true\nfileserver_dirs: \
 const OWN: &str = indoc! {"
     import os
     FILES = {'both': 'own', 'dir/only': 'é', 'react.sls': 'ping: {local.test.ping: [tgt: web]}'}
+    def init():
+        open('$ROOT/initialised', 'w').close()
     def envs():
         return ['base', 'extra']
     def find_file(path, saltenv='base', **_):
@@ -50,7 +52,8 @@ fn ask(minion: &mut FakeMinion, command: &str, path: &str) -> Json {
 fn answers(site: &Site) -> Vec<Json> {
     let mut web = FakeMinion::connect(site.request_address(), "web", 0);
     web.sign_in();
-    web.ask("_file_recv", map! { "path" => Value::from_iter(["etc", "motd"]), "loc" => 0, "data" => b"pushed".to_vec() });
+    let path = Value::from_iter(["etc", "motd"]);
+    web.ask("_file_recv", map! { "path" => path, "loc" => 0, "data" => b"pushed".to_vec() });
     let mut all = vec![ask(&mut web, "_file_envs", "")];
     for prefix in ["", "dir", "web/etc"] {
         all.extend(["_file_list", "_symlink_list"].map(|command| ask(&mut web, command, prefix)));
@@ -69,6 +72,8 @@ fn minionfs_and_a_sites_own_are_served_as_salt_serves_them(stock: Stock) {
     let master = ours.start();
     assert_eq!(answers(&ours), answers(&theirs));
     saltern_tests::wait_until("the update", || ours.path("updated").exists());
+
+    assert!(ours.path("initialised").exists());
 
     let mut web = master.minion("web");
     ours.write("down", "");

@@ -34,6 +34,7 @@ fn a_stock_minion_is_turned_away_until_a_reload_makes_room(stock: Stock) {
     let _turned_away = stock.minion(&site, "web", "");
     assert_eq!(events.next("salt/auth").data.text("act"), Some("full"));
     assert_eq!(master.presence("web"), "none");
+    site.saltern(&["member", "show", "web"]).says("`max_minions`");
 
     master.apply("auto_accept: true\nmax_minions: 2");
     master.wait_for_presence("web", "alive");

@@ -50,7 +50,8 @@ fn a_peer_gets_the_results_that_it_waits_for(stock: Stock) {
     let _swarm = master.swarm(2, None);
     let mut web = master.minion("web");
     let mut publish = |function: &str| {
-        let job = map! { "fun" => function, "arg" => Value::List(Vec::new()), "tgt" => "m?", "tmo" => 60 };
+        let none = Value::List(Vec::new());
+        let job = map! { "fun" => function, "arg" => none, "tgt" => "m?", "tmo" => 60 };
         web.ask("minion_publish", job).to_json()
     };
     assert_eq!(publish("test.ping"), json!({ "m1": true, "m2": true }));

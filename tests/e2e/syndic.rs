@@ -49,9 +49,13 @@ fn jobs_go_down_and_returns_and_events_come_up(stock: Stock) {
         above.json(&["jobs", "list", "--function=test.echo"])["jobs"][0]["succeeded"],
         json!(["m1"])
     );
-    above.saltern(&["run", "none*", "test.ping"]).exits(1).says("here or below a syndic");
+    assert_eq!(above.json(&["run", "-t", "1", "-L", "etc,m1", "test.ping"]), json!({ "m1": true }));
+    above.saltern(&["run", "none*", "test.ping"]).exits(1).says("none of `saltern.syndics`");
 
     let events = master.events();
+    below.write("states/broken.sls", "broken: test.fail_without_changes");
+    above.saltern(&["run", "m1", "state.sls", "broken"]).exits(1);
+    events.next("salt/job/*/sub/m1/error/*");
     answers(&["m1", "event.send", "hello"]);
     events.next("syndic/etc/hello");
     let as_ann = ["-a", "auto", "--username=ann", "--password=any", "m1"];

@@ -1,12 +1,12 @@
 //! Salt fires two more events for each state that failed in a return, and reactors rely on them.
 
 use bytes::Bytes;
+use saltern_common::MinionId;
 use saltern_common::msgpack::PackedMap;
 use saltern_common::{Map, Value, map};
 
 use crate::context::Context;
 use crate::events::{MAX_BATCH, is_open_to_minions};
-use crate::session::Caller;
 
 /// Each event about a failed state repeats parts of the return, which the minion can make large.
 const MAX_BYTES: usize = 16 << 20;
@@ -21,7 +21,7 @@ struct Outcome<'a> {
 }
 
 /// Returns the events for the failed states in the return `load`.
-pub(crate) fn events(context: &Context<'_>, caller: &Caller, load: &PackedMap) -> Vec<Bytes> {
+pub(crate) fn events(context: &Context<'_>, minion: &MinionId, load: &PackedMap) -> Vec<Bytes> {
     let load = &unpack_for_failures(load);
     let outcomes = outcomes(load);
     let failures = outcomes
@@ -47,7 +47,7 @@ pub(crate) fn events(context: &Context<'_>, caller: &Caller, load: &PackedMap) -
         data.extend(load.pick(&["jid", "id", "user"]));
         data.set("fun", outcome.function);
         data.extend(map! { "success" => false, "return" => format!("Error: {kind}") });
-        let tag = format!("salt/job/{jid}/sub/{}/error/{}", caller.id, outcome.function);
+        let tag = format!("salt/job/{jid}/sub/{}/error/{}", minion, outcome.function);
         events.push(context.pack(tag, data));
 
         bytes += events.iter().rev().take(2).map(Bytes::len).sum::<usize>();

@@ -37,9 +37,11 @@ pub(crate) fn publish_and_wait(
     if !reply.field("minions").is_truthy() {
         return Ok(Map::new().into());
     }
+    let grants = context.config.peer.grants(caller.id.as_str());
     let wait = ["timeout", "tmo"].iter().find_map(|key| load.field(key).as_int());
     let arguments = map! {
         "peer" => &caller.id,
+        "rights" => Value::from_iter(grants.iter().map(|grant| &grant.written)),
         "job" => job.pick(&["fun", "arg", "ret"]),
         "minions" => reply.field("minions"),
         "seconds" => wait.unwrap_or(USUAL_WAIT_SECONDS).min(LONGEST_WAIT_SECONDS),

@@ -51,6 +51,7 @@ pub(crate) fn for_front(context: &mut Context<'_>, mut load: Map) -> Result<Valu
         context.audit_refused_job(&publisher, &load, "`publisher_acl_blacklist` has the user");
         return Ok(Refusal::NotAuthorized.reply());
     }
+    let has_masters_key = matches!(rights, Rights::Everything);
     let from_syndic = access::grants_from_syndic(context, &load);
     if let Some(grants) = &from_syndic {
         rights = Rights::Only(grants.iter().collect());
@@ -63,7 +64,7 @@ pub(crate) fn for_front(context: &mut Context<'_>, mut load: Map) -> Result<Valu
         // Those who sign for minions trust `id`, so a user who is held to an ACL cannot set it.
         options.retain(|name, _| match name.as_str() {
             Some("key" | "password" | "token" | "auth_list") => false,
-            Some("id") => !is_restricted,
+            Some("id") => has_masters_key,
             _ => true,
         });
     }

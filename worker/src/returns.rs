@@ -54,7 +54,7 @@ pub(crate) fn store(
         return Ok(false.into());
     };
 
-    let about_failures = failed_states::events(context, caller, &load);
+    let about_failures = failed_states::events(context, &caller.id, &load);
     let events = |context: &Context<'_>, load| {
         let own = context.pack_data(&format!("salt/job/{jid}/ret/{}", caller.id), load);
         [vec![own], about_failures].concat()

@@ -1,13 +1,14 @@
 //! What goes down to a stock `salt-syndic` with each job, and what comes up from it.
 
 use anyhow::Result;
-use saltern_common::ipc::Copies;
+use saltern_common::ipc::{Copies, Effect};
 use saltern_common::msgpack::PackedMap;
-use saltern_common::{Jid, Map, MinionId, Value, map};
+use saltern_common::{Jid, Map, MinionId, Value, map, msgpack};
 use saltern_store::disk::{Draft, SHARED_FILE};
 
 use crate::access::Rights;
 use crate::context::Context;
+use crate::failed_states;
 use crate::returns::{announce_and_keep, check_signature};
 use crate::session::Caller;
 
@@ -62,6 +63,10 @@ fn store_job(context: &mut Context<'_>, mut job: Map) -> Result<()> {
     {
         let request = request.pick(&["jid", "fun", "arg", "tgt", "tgt_type", "user"]);
         jobs.save_job(&jid, &request, &[], true)?;
+        if context.config.plugins.master_job_cache.is_some() {
+            let record = map! { "load" => request, "minions" => Value::List(Vec::new()) };
+            context.effects.push(Effect::Record(msgpack::encode_map(&record).into()));
+        }
         context.share(Copies::None, || jobs.job_files(&jid))?;
     }
 
@@ -73,8 +78,12 @@ fn store_job(context: &mut Context<'_>, mut job: Map) -> Result<()> {
         load.extend(result.pick(&["return", "retcode", "success", "fun_args"]));
         load.set("id", &id);
         let tag = format!("salt/job/{jid}/ret/{id}");
-        let events = |context: &Context<'_>, load| vec![context.pack_data(&tag, load)];
-        announce_and_keep(context, &jid, &id, PackedMap::from(&load), events)?;
+        let load = PackedMap::from(&load);
+        let about_failures = failed_states::events(context, &id, &load);
+        let events = |context: &Context<'_>, load| {
+            [vec![context.pack_data(&tag, load)], about_failures].concat()
+        };
+        announce_and_keep(context, &jid, &id, load, events)?;
     }
     Ok(())
 }

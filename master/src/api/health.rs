@@ -6,7 +6,9 @@
 use std::time::Duration;
 
 use saltern_common::MinionId;
-use saltern_protocol::{Outcome, Presence, PythonStatus, RemoteStatus, Status, WorkerState};
+use saltern_protocol::{
+    Outcome, Presence, PythonStatus, RemoteStatus, ServiceStatus, Status, WorkerState,
+};
 use tokio::time::timeout;
 
 use super::commands::Handlers;
@@ -116,7 +118,9 @@ fn of_remote(remote: &RemoteStatus) -> Option<String> {
 
 fn of_python(python: &PythonStatus) -> Vec<String> {
     let mut problems: Vec<_> = python.not_loaded.iter().map(ToString::to_string).collect();
-    for service in python.services.iter().filter(|service| service.pid.is_none()) {
+    // The keeper of a cache runs for a while before it finds that the cache is still down.
+    let may_be_down = |it: &&ServiceStatus| it.pid.is_none() || it.name.starts_with("cache ");
+    for service in python.services.iter().filter(may_be_down) {
         let name = &service.name;
         problems.extend(service.error.as_ref().map(|error| format!("{name} has ended: {error}")));
     }

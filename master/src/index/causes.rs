@@ -160,7 +160,10 @@ impl Explainer<'_> {
 
     fn diagnose_accepted(&self, member: &MemberStatus, facts: &Facts) -> Option<(String, String)> {
         let id = shell_word(member.id.as_str());
-        let look = "see whether salt-minion runs there, and can reach both of the master's ports";
+        let look = match self.running.config().max_minions.count() {
+            0 => "see whether salt-minion runs there, and can reach both of the master's ports",
+            _ => "see whether `max_minions` is reached, and whether salt-minion runs there",
+        };
         let (cause, remedy) = match (member.status, &facts.pillar_error) {
             (Presence::Offline, _) => {
                 ("it is away on a leave", "wait; the leave ends when it is back")

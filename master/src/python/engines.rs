@@ -204,6 +204,8 @@ impl Supervisor {
         while !self.stop.is_cancelled() {
             match open.listen(POLL)? {
                 CallUpdate::Nothing => {}
+                // The keeper of a cache says when it has reached that.
+                CallUpdate::Note(Value::Nil) => lock(&self.status).error = None,
                 CallUpdate::Note(job) => {
                     let copies = copies_by_job.entry(job.field("name").clone()).or_default();
                     self.run_scheduled(&job, copies);

@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::{self, PathBuf};
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::hand_over;
 use crate::format::v1::HandOver;
@@ -78,7 +78,7 @@ pub(super) fn prepare(
 }
 
 pub(super) fn in_memory(content: &[u8]) -> io::Result<File> {
-    let mut file = File::from(memfd_create(c"saltern-hand-over", MFdFlags::MFD_CLOEXEC)?);
+    let mut file = File::from(memfd_create(c"saltern-hand-over", MemfdFlags::CLOEXEC)?);
     file.write_all(content)?;
     Ok(file)
 }

@@ -13,9 +13,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use jiff::Timestamp;
-use nix::sys::memfd::{MFdFlags, memfd_create};
 use quick_cache::Weighter;
 use quick_cache::sync::Cache;
+use rustix::fs::{MemfdFlags, memfd_create};
 use saltern_common::crypto::sha256;
 use saltern_common::{Map, lock};
 use saltern_config::Config;
@@ -153,7 +153,7 @@ fn wait(mut gpg: Child, output: &File) -> Result<ExitStatus> {
 }
 
 fn in_memory(content: &[u8]) -> Result<File> {
-    let mut file = File::from(memfd_create("gpg", MFdFlags::MFD_CLOEXEC)?);
+    let mut file = File::from(memfd_create("gpg", MemfdFlags::CLOEXEC)?);
     file.write_all(content)?;
     file.rewind()?;
     Ok(file)

@@ -240,6 +240,8 @@ impl Collector {
         for id in self.running.keys().chain(&self.given_up) {
             match self.stored_return(settings, id) {
                 Some(stored) => receive(id, &stored),
+                // A syndic answers no job itself, unless a minion runs beside it.
+                None if settings.cachedir.join("syndics").join(id).is_file() => {}
                 None => silence.add_unanswered(id),
             }
         }

@@ -79,7 +79,7 @@ async fn publish_and_wait(
     silence.print(&collector.jid, output);
     ensure!(
         collector.has_any_minion() || silence.len() > 0,
-        "no minion matches the target, here or below a syndic"
+        "no minion matches the target here, and none of `saltern.syndics` has named one"
     );
     let is_success = !printer.has_failure() && silence.is_all_queued();
     output.document(&printer.finish(&collector.jid, silence.len()).to_json());

@@ -42,6 +42,10 @@ impl Reactor {
         let edits = &mut *self.edits.borrow_mut();
         if order == "set_leader" && config.saltern.cluster.is_none() {
             edits.is_paused = !data.field("value").is_truthy();
+            log::warn!(
+                "`reactor.set_leader` has turned reactions {}",
+                if edits.is_paused { "off" } else { "on" }
+            );
         }
         let result = match order {
             "is_leader" | "set_leader" => {
