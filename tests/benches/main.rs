@@ -15,7 +15,7 @@ mod reload;
 
 use std::process::ExitCode;
 
-const PARTS: [(&str, fn()); 20] = [
+const PARTS: [(&str, fn()); 21] = [
     ("highstate", real::highstate::run),
     ("pillars", pillars::run),
     ("returns", real::returns::run),
@@ -27,6 +27,7 @@ const PARTS: [(&str, fn()); 20] = [
     ("dry-run", real::dry_run::run),
     ("keys", real::keys::run),
     ("jobs", real::jobs::run),
+    ("console", real::console::run),
     ("huge", real::huge::run),
     ("cluster", real::cluster::run),
     ("costs", costs::run),

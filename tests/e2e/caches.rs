@@ -139,6 +139,8 @@ fn runners_read_and_clear_the_mmap_cache() {
     let stock = Stock::V3008;
     let site = stock.plugin_site("");
     let master = site.start();
+    site.configure("cache: mmap_cache");
+    site.saltern(&["reload", "--dry-run"]).ok().says("cache: mmap_cache");
     site.configure("cache: none_such");
     site.saltern(&["reload"]).exits(1).says("cannot load `none_such.fetch`");
     fill_and_clear(stock, &site, &master, "cache: mmap_cache\nmmap_cache_size: 1000");

@@ -16,6 +16,9 @@ const SECRET_PARTS: [&str; 7] =
 const SECRET_LAST_WORDS: [&str; 10] =
     ["pass", "pw", "pwd", "bindpw", "token", "key", "keyid", "dsn", "proxy", "authorization"];
 
+/// These settings are not in the table, but name only modules and levels.
+const ONLY_NAMES: [&str; 3] = ["cache", "ext_processes", "log_granular_levels"];
+
 /// The kinds of value that [`mask_all`] hides.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Hide {
@@ -63,11 +66,9 @@ pub fn mask(path: &[String], value: &Value) -> Value {
 /// since its name does not say whether it is secret.
 pub fn mask_strictly(path: &[String], value: &Value) -> Value {
     let masked = mask(path, value);
-    if path.first().is_some_and(|top| settings::declaration(top).is_some()) {
-        masked
-    } else {
-        mask_all(&masked, Hide::Text)
-    }
+    let is_known =
+        |top: &String| settings::declaration(top).is_some() || ONLY_NAMES.contains(&top.as_str());
+    if path.first().is_some_and(is_known) { masked } else { mask_all(&masked, Hide::Text) }
 }
 
 /// Hides the login of a URL, which may stand anywhere in the text.

@@ -4,6 +4,7 @@
 //! `1x` and `10x` on the command line pick one size, and `alone` leaves stock Salt out.
 
 pub(crate) mod cluster;
+pub(crate) mod console;
 pub(crate) mod downloads;
 pub(crate) mod dry_run;
 pub(crate) mod highstate;
