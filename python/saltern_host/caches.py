@@ -39,7 +39,7 @@ class Keeper:
         self.kinds = ("data", "mine") if is_3006 else ("grains", "pillar", "mine")
         self.external = salt.cache.Cache(opts)
         self.local = salt.cache.Cache({**opts, "cache": "localfs"})
-        # These stay here, though the cache lacks them.
+        # These stay here, though the cache lacks them, and are tried again at each check.
         self.refused: set[Entry] = set()
         # A cache's clock may be behind, so a time that has changed counts even if it is old.
         self.times: dict[Entry, Any] = {}
@@ -91,7 +91,7 @@ class Keeper:
         self.refused.discard(entry)
         if self.path(entry).exists():
             self.external.store(*self.place(entry), self.local.fetch(*self.place(entry)))
-        elif self.is_3006 and entry.kind == "data":
+        elif self.is_3006 and not any(self.path(Entry(kind, entry.name)).exists() for kind in self.kinds):
             # Salt takes each bank under `minions` for a minion.
             self.external.flush(f"minions/{entry.name}")
         else:
@@ -111,6 +111,8 @@ class Keeper:
         began = time.time()
         last = self.checked.stat().st_mtime if self.checked.exists() else None
         next_store = began
+        for kind, name in self.refused:
+            (self.dir / "changed" / kind / name).touch()
         for entry in self.entries():
             with self.tolerating(entry):
                 self.check_entry(entry, last)
