@@ -87,11 +87,12 @@ impl StoredJob {
             return Vec::new();
         }
         // Each syndic has a list of its own.
-        let mut names = disk::list(&self.dir).unwrap_or_default();
-        names.retain(|name| name.starts_with(".minions."));
+        let files = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        let lists =
+            files.filter(|file| file.file_name().to_string_lossy().starts_with(".minions."));
         let mut all = BTreeSet::new();
-        for name in names {
-            let listed = disk::read_value(&self.dir.join(name)).unwrap_or_default();
+        for list in lists {
+            let listed = disk::read_value(&list.path()).unwrap_or_default();
             let ids = listed.as_list().unwrap_or_default().iter();
             all.extend(ids.filter_map(|id| MinionId::parse(id.as_str()?).ok()));
         }

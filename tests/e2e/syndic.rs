@@ -73,6 +73,11 @@ fn a_minion_cannot_speak_as_a_syndic() {
     let master = site.start();
     let mut speakers = ["trusted", "other"].map(|id| master.minion(id));
     let jid = master.ping("m1").jid;
+    let below = map! { "jid" => &jid, "minions" => Value::from_iter(["m2"]) };
+    let event = map! { "tag" => "expected", "data" => below };
+    speakers[0].ask("_minion_event", map! { "events" => Value::from_iter([event]) });
+    assert_eq!(site.json(&["jobs", "show", &jid])["silent"], json!(["m2"]));
+
     let events = master.events();
     let tags = speakers.each_mut().map(|speaker| {
         let job = map! { "jid" => &jid, "return" => map! { "m1" => map! { "return" => true } } };
