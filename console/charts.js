@@ -1,7 +1,7 @@
 // Draws the bars and the charts. Each says in words what it shows.
 
 import { h } from "./dom.js";
-import { badge, toneOf } from "./parts.js";
+import { badge, sum, toneOf } from "./parts.js";
 
 const MINUTE_MS = 60_000;
 const STEP_MS = 10_000;
@@ -15,10 +15,10 @@ const SIZE = 1000;
  */
 export function shares(counts, addressOf) {
   const present = counts.filter(([, count]) => count > 0);
-  const total = present.reduce((sum, [, count]) => sum + count, 0);
+  const total = sum(present.map(([, count]) => count));
   // One failure among thousands must still be seen.
   const weights = present.map(([, count]) => Math.max(count, total / 100));
-  const whole = weights.reduce((sum, weight) => sum + weight, 0);
+  const whole = sum(weights);
   let start = 0;
   const parts = present.map(([word], index) => {
     const width = (100 * (weights[index] ?? 0)) / whole;

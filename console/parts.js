@@ -18,6 +18,11 @@ const WORDS = {
   idle: [],
 };
 
+/** @param {number[]} numbers */
+export function sum(numbers) {
+  return numbers.reduce((total, number) => total + number, 0);
+}
+
 /** @param {string} word */
 export function toneOf(word) {
   return Object.entries(WORDS).find(([, words]) => words.includes(word))?.[0] ?? "idle";

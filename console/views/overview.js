@@ -19,6 +19,7 @@ import {
   link,
   note,
   prose,
+  sum,
   table,
   tags,
   time,
@@ -115,7 +116,7 @@ function nodegroups(fleet) {
    * @param {Values} query
    */
   const row = (name, counts, query) => {
-    const total = Object.values(counts).reduce((sum, count) => sum + count, 0);
+    const total = sum(Object.values(counts));
     const label = h(
       "div",
       {},

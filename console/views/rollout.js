@@ -23,6 +23,7 @@ import {
   note,
   pager,
   prose,
+  sum,
   table,
   time,
 } from "../parts.js";
@@ -43,9 +44,7 @@ export async function rollout(page) {
     get("/v1/rollouts/{name}", { name, state, offset, limit: PAGE_SIZE }),
     get("/v1/rollouts/{name}/history", { name }),
   ]);
-  const total = state
-    ? (status.counts[state] ?? 0)
-    : Object.values(status.counts).reduce((sum, count) => sum + count, 0);
+  const total = state ? (status.counts[state] ?? 0) : sum(Object.values(status.counts));
   const all = {
     State: badge(status.state),
     Number: status.rollout,
@@ -114,7 +113,7 @@ async function loadDiffs(name) {
     Object.entries(diffs).map(([path, text]) => ({ id, path, text })),
   );
   const same = [...Map.groupBy(each, ({ path, text }) => `${path}\n${text}`).values()];
-  const total = Object.values(preview.counts).reduce((sum, count) => sum + count, 0);
+  const total = sum(Object.values(preview.counts));
   const draw = (/** @type {typeof each} */ group) => [
     h("strong", {}, group[0]?.path),
     memberLinks(group.map(({ id }) => id)),

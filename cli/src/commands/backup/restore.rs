@@ -16,7 +16,7 @@ use saltern_config::{Files, SalvagedPaths};
 use saltern_store::disk::{self, At, Draft, SHARED_DIR};
 use saltern_store::{AuditLog, Person};
 use serde_json::json;
-use tar::{Archive, Header};
+use tar::{Archive, Entries, Entry, Header};
 
 use super::{MANIFEST, MASTER_KEY, Manifest, Part, VERSION};
 use crate::output::{Output, a_few, counted, plain};
@@ -135,8 +135,7 @@ fn give(path: &Path, owner: Option<&User>) -> disk::Result<()> {
 fn read(path: &Path, mut take: impl FnMut(Item<'_>) -> Result<()>) -> Result<Manifest> {
     let mut archive = Archive::new(GzDecoder::new(BufReader::new(File::open(path)?)));
     let mut entries = archive.entries()?;
-    let first = entries.next().and_then(Result::ok);
-    let first = first.filter(|entry| *entry.path_bytes() == *MANIFEST.as_bytes());
+    let first = manifest_entry(&mut entries);
     let manifest = read_manifest(first.context("it is no backup of saltern")?)?;
 
     let damaged = "it is damaged or incomplete";
@@ -157,8 +156,12 @@ pub(super) fn is_backup(path: &Path) -> bool {
     let Ok(file) = File::open(path) else { return false };
     let is_empty = file.metadata().is_ok_and(|metadata| metadata.len() == 0);
     let mut archive = Archive::new(GzDecoder::new(BufReader::new(file)));
-    let first = archive.entries().ok().and_then(|mut entries| entries.next()?.ok());
-    is_empty || first.is_some_and(|entry| *entry.path_bytes() == *MANIFEST.as_bytes())
+    is_empty || archive.entries().is_ok_and(|mut entries| manifest_entry(&mut entries).is_some())
+}
+
+/// Takes the first entry, and returns it if it is the manifest.
+fn manifest_entry<'a, R: Read>(entries: &mut Entries<'a, R>) -> Option<Entry<'a, R>> {
+    entries.next()?.ok().filter(|entry| *entry.path_bytes() == *MANIFEST.as_bytes())
 }
 
 fn read_manifest(entry: impl Read) -> Result<Manifest> {
