@@ -6,6 +6,7 @@ mod alerts;
 mod audit;
 mod backup;
 mod batches;
+mod bus;
 mod caches;
 mod chaos;
 mod cluster;

@@ -78,6 +78,14 @@ impl Stock {
         self.run(site, "salt", &arguments).ok().json()
     }
 
+    /// Runs `salt-run` with these words, and gives its result, or null if it has none.
+    pub fn runner(self, site: &Site, words: &str) -> Json {
+        let arguments = Vec::from_iter(words.split(' ').chain(["--out=json"]));
+        // Some runners print their own events before their result.
+        let out = self.run(site, "salt-run", &arguments).out;
+        serde_json::Deserializer::from_str(&out).into_iter().flatten().last().unwrap_or_default()
+    }
+
     /// Runs `salt-call` as the minion `id`, asserts that it succeeds, and gives its return.
     #[track_caller]
     pub fn call(self, site: &Site, id: &str, arguments: &[&str]) -> Json {

@@ -47,10 +47,15 @@ impl Event {
         str::from_utf8(&body[..end]).ok()
     }
 
+    /// Returns the data of a packed event, still packed.
+    #[doc(hidden)]
+    pub fn data_of(body: &[u8]) -> Option<&[u8]> {
+        body.get(Self::tag_of(body)?.len() + TAG_END.len()..)
+    }
+
     pub fn unpack(body: &[u8]) -> Option<Self> {
-        let tag = Self::tag_of(body)?;
-        let data = msgpack::decode_map(&body[tag.len() + TAG_END.len()..]).ok()?;
-        Some(Self::new(tag, data))
+        let data = msgpack::decode_map(Self::data_of(body)?).ok()?;
+        Some(Self::new(Self::tag_of(body)?, data))
     }
 }
 

@@ -40,6 +40,7 @@ pub const PIECES_CALL: &str = "pillar_pieces";
 /// any.
 #[doc(hidden)]
 pub const REACTOR_RULES: &str = "reactor rules";
+
 /// A message from the master to a worker. Messages are sent in lists, and the requests that share a
 /// list are a batch for one [`ThreadGroup`].
 ///

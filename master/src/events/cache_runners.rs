@@ -1,5 +1,6 @@
 //! Notices the runners that change an external `cache`, so that its keeper follows them at once.
 
+use saltern_common::event::Event;
 use saltern_common::msgpack;
 use saltern_store::cache_marks;
 
@@ -18,11 +19,11 @@ pub(crate) struct CacheRunners(pub(crate) LiveConfig);
 
 impl Subscriber for CacheRunners {
     fn receive(&self, event: &BusEvent<'_>, _: &Bus) {
-        let is_result = |tag: &&str| tag.starts_with("salt/run/") && tag.ends_with("/ret");
-        let Some(tag) = event.tag.filter(is_result) else { return };
+        if !event.tag.is_some_and(|tag| tag.starts_with("salt/run/") && tag.ends_with("/ret")) {
+            return;
+        }
         let running = self.0.running();
-        // Two newlines stand between the tag and the data.
-        let data = event.body.get(tag.len() + 2..).unwrap_or_default();
+        let data = Event::data_of(&event.body).unwrap_or_default();
         let function = msgpack::peek(data, &["fun"]).unwrap_or_default();
         let is_changing = CHANGING.iter().any(|start| function.starts_with(start.as_bytes()));
         if is_changing && running.config().plugins.cache.is_some() {

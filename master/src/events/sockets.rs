@@ -1,6 +1,9 @@
 //! The bus's two Unix sockets. Programs write events to one, and read every event from the other.
 
+use std::cell::OnceCell;
 use std::future::pending;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::rc::Rc;
 
@@ -28,6 +31,8 @@ pub(crate) struct EventSockets {
     metrics: Metrics,
     readers: Rc<Fanout>,
     writers: Rc<Fanout>,
+    /// A second handle on the socket that readers connect to.
+    reader_socket: OnceCell<UnixListener>,
 }
 
 pub(crate) fn bind(fds: &mut InheritedFds, config: &Config) -> Result<()> {
@@ -58,38 +63,60 @@ fn reader_mode(config: &Config) -> u32 {
 
 impl EventSockets {
     pub(crate) fn new(live: LiveConfig, metrics: Metrics) -> Rc<Self> {
-        Rc::new(Self { live, metrics, readers: Rc::default(), writers: Rc::default() })
+        Rc::new(Self {
+            live,
+            metrics,
+            readers: Rc::default(),
+            writers: Rc::default(),
+            reader_socket: OnceCell::new(),
+        })
     }
 
     pub(crate) fn accept(self: &Rc<Self>, fds: &InheritedFds, bus: &Bus) -> Result<()> {
+        let reader_socket = fds.listener(EVENT_READER_SOCKET)?.into_std()?;
+        self.reader_socket.get_or_init(|| reader_socket);
         for name in [EVENT_READER_SOCKET, EVENT_WRITER_SOCKET] {
             let sockets = Rc::clone(self);
             let bus = bus.clone();
-            let admit = move |stream| sockets.admit(name, stream, &bus);
+            let admit = move |stream: UnixStream| {
+                if let Ok(stream) = stream.into_std() {
+                    sockets.admit(name, stream.into(), &bus);
+                }
+            };
             spawn_local(net::accept_local(fds.listener(name)?, admit));
         }
         Ok(())
     }
 
-    fn admit(&self, socket_name: &str, stream: UnixStream, bus: &Bus) {
+    /// A program connects as a reader, writes an event, and waits for what answers that. The
+    /// kernel completes its connection at once, so it may write before it has been accepted.
+    fn admit_waiting_readers(self: &Rc<Self>, bus: &Bus) {
+        let Some(listener) = self.reader_socket.get() else { return };
+        for stream in listener.incoming().map_while(Result::ok) {
+            if stream.set_nonblocking(true).is_ok() {
+                self.admit(EVENT_READER_SOCKET, stream.into(), bus);
+            }
+        }
+    }
+
+    fn admit(self: &Rc<Self>, socket_name: &str, socket: OwnedFd, bus: &Bus) {
         let kind = if socket_name == EVENT_READER_SOCKET {
             ConnectionKind::EventReader(self.live.running().config().saltern.salt_version)
         } else {
             ConnectionKind::EventWriter
         };
-        if let Ok(stream) = stream.into_std()
-            && let Ok(connection) = Connection::new(stream.into(), kind)
-        {
+        if let Ok(connection) = Connection::new(socket, kind) {
             self.serve(connection, bus);
         }
     }
 
-    pub(crate) fn serve(&self, connection: Rc<Connection>, bus: &Bus) {
+    pub(crate) fn serve(self: &Rc<Self>, connection: Rc<Connection>, bus: &Bus) {
         if connection.kind() == ConnectionKind::EventWriter {
             let registration = self.writers.join(&connection);
+            let sockets = Rc::clone(self);
             let bus = bus.clone();
             spawn_local(async move {
-                serve_writer(&connection, &bus).await;
+                serve_writer(&sockets, &connection, &bus).await;
                 drop(registration);
             });
         } else {
@@ -128,7 +155,7 @@ impl Subscriber for EventSockets {
     }
 }
 
-async fn serve_writer(connection: &Connection, bus: &Bus) {
+async fn serve_writer(sockets: &Rc<EventSockets>, connection: &Connection, bus: &Bus) {
     let writer = connection.local_peer().map(|(uid, pid)| LocalWriter::look_at(uid, pid));
     let is_audit_entry = |body: &[u8]| body.starts_with(audit::TAG_PREFIX.as_bytes());
     loop {
@@ -144,6 +171,7 @@ async fn serve_writer(connection: &Connection, bus: &Bus) {
                 if !connection.read(READ_SIZE).await.unwrap_or(false) {
                     break;
                 }
+                sockets.admit_waiting_readers(bus);
             }
             Err(error) => return log::warn!("dropped an event writer that sent {error}"),
         }

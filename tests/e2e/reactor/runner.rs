@@ -2,18 +2,11 @@
 
 use saltern_common::map;
 use saltern_tests::{Site, Stock, on_both_series, wait_until};
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
 on_both_series!(the_runner_answers_as_on_stock_and_its_rules_hold_until_the_setting_changes);
 
 const SETTINGS: &str = "reactor: [{old: [/nowhere.sls]}]";
-
-fn runner(stock: Stock, site: &Site, words: &str) -> Json {
-    let arguments = Vec::from_iter(words.split(' ').chain(["--out=json"]));
-    // The runner prints its own event before its result.
-    let out = stock.run(site, "salt-run", &arguments).out;
-    serde_json::Deserializer::from_str(&out).into_iter().flatten().last().unwrap_or_default()
-}
 
 fn the_runner_answers_as_on_stock_and_its_rules_hold_until_the_setting_changes(stock: Stock) {
     let calls = [
@@ -24,11 +17,11 @@ fn the_runner_answers_as_on_stock_and_its_rules_hold_until_the_setting_changes(s
         "set_leader False",
         "list",
     ];
-    let answers = |site: &Site| calls.map(|call| runner(stock, site, &format!("reactor.{call}")));
+    let answers = |site: &Site| calls.map(|call| stock.runner(site, &format!("reactor.{call}")));
     let theirs = stock.site(SETTINGS);
     let _stock_master = stock.serving_master(&theirs);
     // Its reactor misses what is fired before it listens.
-    wait_until("the reactor", || runner(stock, &theirs, "reactor.is_leader") == true);
+    wait_until("the reactor", || stock.runner(&theirs, "reactor.is_leader") == true);
     let site = stock.site(SETTINGS);
     site.write("states/new.sls", "echo: {local.test.echo: [tgt: web, arg: [{{ data.data.n }}]]}");
     let master = site.start_installed();
@@ -39,12 +32,12 @@ fn the_runner_answers_as_on_stock_and_its_rules_hold_until_the_setting_changes(s
     master.apply(&format!("{SETTINGS}\ntimeout: 9"));
     let events = master.events();
     web.fire("new", map! { "n" => 1 });
-    assert_eq!(runner(stock, &site, "reactor.set_leader True"), true);
+    assert_eq!(stock.runner(&site, "reactor.set_leader True"), true);
     web.fire("new", map! { "n" => 2 });
     assert_eq!(events.next("salt/job/*/new").data.field("arg").to_json(), json!([2]));
 
     web.fire("salt/reactors/manage/delete", map! { "event" => "new" });
-    assert_eq!(runner(stock, &site, "reactor.list"), json!([{ "new": ["salt://new.sls"] }]));
+    assert_eq!(stock.runner(&site, "reactor.list"), json!([{ "new": ["salt://new.sls"] }]));
     master.apply("reactor: [{other: [/nowhere.sls]}]");
-    assert_eq!(runner(stock, &site, "reactor.list"), json!([{ "other": ["/nowhere.sls"] }]));
+    assert_eq!(stock.runner(&site, "reactor.list"), json!([{ "other": ["/nowhere.sls"] }]));
 }

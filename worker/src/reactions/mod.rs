@@ -28,8 +28,6 @@ pub use review::review_reactions;
 /// The `user` of the runner and wheel functions that reactions start.
 pub(crate) const USER: &str = "Reactor";
 const ERROR_TAG: &str = "saltern/reactor/error";
-/// The `reactor` runner's events, which hold root's key.
-const MANAGEMENT: &str = "salt/reactors/manage";
 
 /// Why a reaction did not run.
 struct Failure {
@@ -47,7 +45,7 @@ impl Failure {
 /// The tags are matched again here, so that one generation decides everything about an event.
 pub(crate) fn react(context: &mut Context<'_>, body: &[u8]) -> Result<()> {
     let Some(event) = Event::unpack(body) else { return Ok(()) };
-    if event.data.text("user") == Some(USER) || event.tag.contains(MANAGEMENT) {
+    if event.data.text("user") == Some(USER) {
         return Ok(());
     }
 

@@ -7,6 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use saltern_common::event::Event;
 use saltern_common::msgpack;
 
 const LOOP_DEPTH: u32 = 8;
@@ -123,8 +124,7 @@ impl ReactionQueue {
         let prefixes = ["salt/job/", "salt/run/", "salt/wheel/"];
         let jid = match prefixes.iter().find_map(|prefix| tag.strip_prefix(prefix)) {
             Some(rest) => rest.split('/').next()?.as_bytes(),
-            // Two newlines stand between the tag and the data.
-            None => msgpack::peek(body.get(tag.len() + 2..)?, &["data", "__pub_jid"])?,
+            None => msgpack::peek(Event::data_of(body)?, &["data", "__pub_jid"])?,
         };
         self.recent_depths.get(jid).or_else(|| self.older_depths.get(jid)).copied()
     }

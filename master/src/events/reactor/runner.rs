@@ -1,22 +1,15 @@
 //! Answers the events with which Salt's `reactor` runner asks and orders.
 
-use std::time::Duration;
-
 use saltern_common::event::Event;
 use saltern_common::{Map, Value, map};
-use tokio::task::spawn_local;
-use tokio::time::sleep;
 
 use super::Reactor;
 use super::edits::outcome;
 use crate::events::Bus;
 use crate::shared::Running;
 
+/// These events hold root's key, so no reaction or console sees them.
 pub(crate) const TAG: &str = "salt/reactors/manage/";
-
-/// The runner connects to the bus just before it asks, and would miss an answer that came before
-/// its connection was taken.
-const ANSWER_DELAY: Duration = Duration::from_millis(200);
 
 impl Reactor {
     /// `order` is what follows [`TAG`]. The answers have no key, and so are not answered in turn.
@@ -28,11 +21,7 @@ impl Reactor {
         if keys.any(|key| key.is(offered))
             && let Some((tag, data)) = self.obey(running, order, &event.data)
         {
-            let bus = bus.clone();
-            spawn_local(async move {
-                sleep(ANSWER_DELAY).await;
-                bus.fire(&format!("{TAG}{tag}"), data);
-            });
+            bus.fire(&format!("{TAG}{tag}"), data);
         }
     }
 
