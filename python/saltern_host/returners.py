@@ -40,6 +40,11 @@ def store(site: Site, returner: str, events: list[bytes], jobs: list[bytes]) -> 
 
     def save_job(packed: bytes) -> None:
         record = unpack(packed)
+        if "syndic" in record:
+            if f"{returner}.save_minions" in functions:
+                call("save_minions", record["jid"], record["minions"], syndic_id=record["syndic"])
+            return
+
         load = record["load"]
         if f"{returner}.prep_jid" in functions:
             call("prep_jid", nocache=False, passed_jid=load["jid"])

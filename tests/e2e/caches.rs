@@ -1,35 +1,15 @@
 //! A `cache` other than `localfs`, as stock commands see it.
 
-use std::net::TcpStream;
-use std::process::Command;
-
 use saltern_common::map;
-use saltern_tests::{Daemon, FakeMinion, Master, Site, Stock, has, on_both_series, wait_until};
+use saltern_tests::{
+    Cluster, FakeMinion, Master, REDIS, Site, Stock, has, on_both_series, start_redis, wait_until,
+};
 use serde_json::{Value as Json, json};
 
 on_both_series!(
     runners_read_and_clear_redis_and_its_outage_loses_nothing,
     what_salt_master_left_in_redis_is_served
 );
-
-const REDIS: &str =
-    "cache: redis\ncache.redis.host: $HOST\ncache.redis.port: 24579\nauto_accept: true";
-
-fn start_redis(site: &Site) -> Daemon {
-    let flags = site.expand(
-        "--bind $HOST --port 24579 --dir $ROOT --protected-mode no \
-        --appendonly yes --appendfsync always",
-    );
-    let redis =
-        Daemon::start(Command::new("redis-server").args(flags.split(' ')), &site.path("redis.out"));
-    wait_until("Redis", || TcpStream::connect((site.host, 24579)).is_ok());
-    redis
-}
-
-fn runner(stock: Stock, site: &Site, words: &str) -> Json {
-    let arguments = Vec::from_iter(words.split(' ').chain(["--out=json"]));
-    serde_json::from_str(&stock.run(site, "salt-run", &arguments).out).unwrap_or_default()
-}
 
 fn report(minion: &mut FakeMinion, role: &str) {
     minion.pillar(map! { "role" => role });
@@ -41,8 +21,8 @@ fn mine_of(minion: &mut FakeMinion) -> Json {
 }
 
 fn is_cached(stock: Stock, site: &Site, role: &str) -> bool {
-    runner(stock, site, "cache.mine web")["web"]["role"] == role
-        && runner(stock, site, "cache.grains web")["web"]["role"] == role
+    stock.runner(site, "cache.mine web")["web"]["role"] == role
+        && stock.runner(site, "cache.grains web")["web"]["role"] == role
 }
 
 /// Follows a minion's data from its first report to a runner that clears it.
@@ -53,11 +33,11 @@ fn fill_and_clear(stock: Stock, site: &Site, master: &Master<'_>, settings: &str
     report(&mut web, "shop");
     master.apply(settings);
     wait_until("what was there before the reload", || is_cached(stock, site, "shop"));
-    assert_eq!(runner(stock, site, "cache.pillar web")["web"]["word"], "one");
+    assert_eq!(stock.runner(site, "cache.pillar web")["web"]["word"], "one");
 
-    runner(stock, site, "cache.clear_mine web");
+    stock.runner(site, "cache.clear_mine web");
     wait_until("the mine to be cleared", || mine_of(&mut web) == json!({}));
-    runner(stock, site, "cache.clear_grains web");
+    stock.runner(site, "cache.clear_grains web");
     wait_until("the grains to be cleared", || {
         site.json(&["members", "-G", "role:shop"])["members"] == json!([])
     });
@@ -86,7 +66,7 @@ fn runners_read_and_clear_redis_and_its_outage_loses_nothing(stock: Stock) {
     site.saltern(&["key", "delete", "--yes", "web"]).ok();
     let place = if stock.series == 3006 { "minions/web mine" } else { "mine web" };
     wait_until("the data to go with the key", || {
-        runner(stock, &site, &format!("cache.fetch {place}")) == json!({})
+        stock.runner(&site, &format!("cache.fetch {place}")) == json!({})
     });
 }
 
@@ -94,7 +74,7 @@ fn what_salt_master_left_in_redis_is_served(stock: Stock) {
     if !has(&["redis-server"]) {
         return;
     }
-    let site = stock.plugin_site(REDIS);
+    let site = stock.plugin_site(&format!("{REDIS}auto_accept: true"));
     let _redis = start_redis(&site);
     let mut stock_master = stock.serving_master(&site);
     let mut web = FakeMinion::connect(site.request_address(), "web", 0);
@@ -144,4 +124,30 @@ fn runners_read_and_clear_the_mmap_cache() {
     site.configure("cache: none_such");
     site.saltern(&["reload"]).exits(1).says("cannot load `none_such.fetch`");
     fill_and_clear(stock, &site, &master, "cache: mmap_cache\nmmap_cache_size: 1000");
+}
+
+#[test]
+fn the_masters_of_a_cluster_share_one_redis() {
+    let stock = Stock::V3008;
+    if !has(&["redis-server"]) {
+        return;
+    }
+    let Some(cluster) = Cluster::new(2, || stock.plugin_site("")) else { return };
+    let _redis = start_redis(&cluster.front);
+    cluster.configure(&cluster.front.expand(&format!("{REDIS}auto_accept: true")));
+    let _masters: [_; 2] = cluster.start_all();
+    let mut minions = [(0, "web"), (1, "db")].map(|(index, id)| {
+        let mut minion = FakeMinion::connect(cluster.sites[index].request_address(), id, 0);
+        minion.sign_in();
+        minion
+    });
+    let mut all_have = |mine: Json| minions.iter_mut().all(|minion| mine_of(minion) == mine);
+
+    let mut web = FakeMinion::connect(cluster.sites[0].request_address(), "web", 0);
+    web.sign_in();
+    report(&mut web, "shop");
+    wait_until("the mine on both", || all_have(json!({ "web": "shop" })));
+    wait_until("the cache", || is_cached(stock, &cluster.sites[1], "shop"));
+    stock.runner(&cluster.sites[1], "cache.clear_mine web");
+    wait_until("the mine to be cleared on both", || all_have(json!({})));
 }

@@ -1,8 +1,10 @@
 //! Backends of the file server that are plug-ins, beside the stock master.
 
+use std::net::TcpStream;
+
 use indoc::indoc;
 use saltern_common::{Value, map};
-use saltern_tests::{FakeMinion, Site, Stock, on_both_series};
+use saltern_tests::{Daemon, FakeMinion, Site, Stock, on_both_series, repository, wait_until};
 use serde_json::Value as Json;
 
 on_both_series!(minionfs_and_a_sites_own_are_served_as_salt_serves_them);
@@ -71,7 +73,7 @@ fn minionfs_and_a_sites_own_are_served_as_salt_serves_them(stock: Stock) {
     let ours = site(stock, order);
     let master = ours.start();
     assert_eq!(answers(&ours), answers(&theirs));
-    saltern_tests::wait_until("the update", || ours.path("updated").exists());
+    wait_until("the update", || ours.path("updated").exists());
 
     assert!(ours.path("initialised").exists());
 
@@ -89,4 +91,50 @@ fn minionfs_and_a_sites_own_are_served_as_salt_serves_them(stock: Stock) {
     assert_eq!(events.next("salt/job/*/new").data.text("fun"), Some("test.ping"));
     ours.configure("fileserver_backend: [rots]");
     ours.saltern(&["reload"]).exits(1).says("cannot load `rots.envs`");
+}
+
+/// With no key or location, Salt would ask the metadata address of a cloud for them.
+const S3: &str = indoc! {"
+    fileserver_backend: [roots, s3fs]
+    s3fs_update_interval: 1
+    s3.service_url: $HOST:24590
+    s3.path_style: true
+    s3.https_enable: false
+    s3.location: here
+    s3.keyid: reader
+    s3.key: not-for-diffs
+    s3.buckets: {base: [states]}
+    s3.s3_cache_expire: 1
+"};
+
+/// Salt 3008 has no `s3fs`.
+#[test]
+fn s3fs_is_served_as_salt_serves_it_and_follows_its_bucket() {
+    let stock = Stock::V3006;
+    let bucket = Site::new("");
+    for name in ["both", "dir/only"] {
+        bucket.write(&format!("s3/states/{name}"), "from S3, é");
+    }
+    let mut server = stock.command("python");
+    server.arg(repository().join("tests/oracle/s3.py"));
+    server.args(bucket.expand("$HOST 24590 $ROOT/s3").split(' '));
+    let _server = Daemon::start(&mut server, &bucket.path("s3.out"));
+    wait_until("S3", || TcpStream::connect((bucket.host, 24590)).is_ok());
+
+    let settings = format!("{SETTINGS}{}", bucket.expand(S3));
+    let theirs = site(stock, "[roots]");
+    theirs.configure(&settings);
+    let _stock_master = stock.serving_master(&theirs);
+    let ours = site(stock, "[roots]");
+    let master = ours.start();
+    ours.configure(&settings);
+    let reloaded = ours.saltern(&["reload"]).ok().says("s3.buckets");
+    assert!(!reloaded.out.contains("not-for-diffs"), "{}", reloaded.out);
+    assert_eq!(answers(&ours), answers(&theirs));
+
+    let mut web = master.minion("web");
+    assert_eq!(ask(&mut web, "_serve_file", "dir/only")["data"], "from S3, é");
+    bucket.write("s3/states/later", "new");
+    wait_until("the update", || ours.path("cache/s3cache/base/states/later").exists());
+    assert_eq!(ask(&mut web, "_serve_file", "later")["data"], "new");
 }

@@ -1,7 +1,7 @@
 //! `max_minions`.
 
 use saltern::client::minion::SignIn;
-use saltern_tests::{FakeMinion, Site, Stock, identity, on_both_series};
+use saltern_tests::{Cluster, FakeMinion, Site, Stock, identity, on_both_series};
 
 on_both_series!(a_stock_minion_is_turned_away_until_a_reload_makes_room);
 
@@ -38,4 +38,20 @@ fn a_stock_minion_is_turned_away_until_a_reload_makes_room(stock: Stock) {
 
     master.apply("auto_accept: true\nmax_minions: 2");
     master.wait_for_presence("web", "alive");
+}
+
+#[test]
+fn a_cluster_counts_the_minions_of_all_its_masters() {
+    let Some(cluster) = Cluster::new(2, || Site::new("")) else { return };
+    cluster.configure("max_minions: 1\nauto_accept: true");
+    let [m0, m1] = cluster.start_all();
+    let (_first, connection) = m0.member("a");
+    m1.wait_for_presence("a", "alive");
+    let signs_in = |id| {
+        FakeMinion::connect(cluster.sites[1].request_address(), id, 0).sign_in() == SignIn::Accepted
+    };
+    assert!(!signs_in("b"));
+
+    drop(connection);
+    saltern_tests::wait_until("the free place", || signs_in("b"));
 }

@@ -2,7 +2,7 @@
 //! 3008 stalls beside any master.
 
 use saltern_common::{Map, Value, map};
-use saltern_tests::{Daemon, Site, Stock, on_both_series, wait_until};
+use saltern_tests::{Cluster, Daemon, Site, Stock, on_both_series, wait_until};
 use serde_json::json;
 
 on_both_series!(jobs_go_down_and_returns_and_events_come_up);
@@ -119,4 +119,55 @@ fn a_user_who_is_restricted_above_is_restricted_below() {
     events.until_now();
     as_ann(&["--async", "test.echo", "hello"]);
     assert_eq!(events.next("salt/job/*/error").data.text("fun"), Some("test.echo"));
+}
+
+#[test]
+fn a_job_from_any_master_of_a_cluster_reaches_a_syndic() {
+    let Some(cluster) = Cluster::new(2, || Stock::V3006.site("")) else { return };
+    cluster.configure("order_masters: true\nauto_accept: true\nsaltern: {syndics: [etc]}");
+    let _masters: [_; 2] = cluster.start_all();
+    let below = Stock::V3006.site(&settings_below(&cluster.sites[0]));
+    let master_below = below.start();
+    let _swarm = master_below.swarm(1, None);
+    let _syndic = start_syndic(&below);
+    wait_until("the syndic to subscribe", || {
+        cluster.sites[0].saltern(&["run", "m1", "test.ping"]).code == 0
+    });
+
+    assert_eq!(cluster.sites[1].json(&["run", "m*", "test.echo", "a"]), json!({ "m1": "a" }));
+    for site in &cluster.sites {
+        wait_until("the return on each master", || {
+            let listed = site.json(&["jobs", "list", "--function=test.echo"]);
+            listed["jobs"][0]["succeeded"] == json!(["m1"])
+        });
+    }
+}
+
+#[test]
+fn an_external_job_cache_learns_the_minions_below() {
+    let site = Stock::V3008
+        .plugin_site("order_masters: true\nmaster_job_cache: own\nsaltern: {syndics: [trusted]}");
+    site.write(
+        "modules/returners/own.py",
+        indoc::indoc! {"
+            def save_minions(jid, minions, syndic_id=None):
+                with open('$ROOT/below', 'w') as file:
+                    file.write(f'{jid} {minions} {syndic_id}')
+            def prep_jid(nocache=False, passed_jid=None):
+                return passed_jid
+            def get_load(jid):
+                return {}
+            def save_load(jid, load, minions=None):
+                pass
+            def returner(load):
+                pass"},
+    );
+    site.write("below", "");
+    let master = site.start();
+    let mut syndic = master.minion("trusted");
+    let jid = master.ping("m1").jid;
+    let below = map! { "jid" => &jid, "minions" => Value::from_iter(["m2"]) };
+    let event = map! { "tag" => "expected", "data" => below };
+    syndic.ask("_minion_event", map! { "events" => Value::from_iter([event]) });
+    wait_until("the list", || site.read("below") == format!("{jid} ['m2'] trusted"));
 }

@@ -12,6 +12,7 @@ mod master;
 mod peers;
 mod postgres;
 mod process;
+mod redis;
 mod release;
 mod site;
 mod stock;
@@ -32,6 +33,7 @@ pub use process::{
     Daemon, Ran, allow_many_descriptors, bytes_written, children_of, descendants_of,
     descriptors_of, is_alive, resident_bytes, run, signal,
 };
+pub use redis::{REDIS, start_redis};
 pub use release::{Release, installed_command};
 pub use site::{Site, binary, repository};
 pub use stock::Stock;

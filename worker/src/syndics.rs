@@ -63,10 +63,7 @@ fn store_job(context: &mut Context<'_>, mut job: Map) -> Result<()> {
     {
         let request = request.pick(&["jid", "fun", "arg", "tgt", "tgt_type", "user"]);
         jobs.save_job(&jid, &request, &[], true)?;
-        if context.config.plugins.master_job_cache.is_some() {
-            let record = map! { "load" => request, "minions" => Value::List(Vec::new()) };
-            context.effects.push(Effect::Record(msgpack::encode_map(&record).into()));
-        }
+        record(context, &map! { "load" => request, "minions" => Value::List(Vec::new()) });
         context.share(Copies::None, || jobs.job_files(&jid))?;
     }
 
@@ -97,6 +94,15 @@ pub(crate) fn note_minions(context: &mut Context<'_>, syndic: &MinionId, data: &
     {
         let path = jobs.save_minions_below(&jid, syndic, minions)?;
         context.share(Copies::None, || Ok(vec![path]))?;
+        let minions = Value::List(minions.into());
+        record(context, &map! { "jid" => jid.as_str(), "minions" => minions, "syndic" => syndic });
     }
     Ok(())
+}
+
+/// Passes a record to the external `master_job_cache`, if there is one.
+fn record(context: &mut Context<'_>, record: &Map) {
+    if context.config.plugins.master_job_cache.is_some() {
+        context.effects.push(Effect::Record(msgpack::encode_map(record).into()));
+    }
 }
