@@ -15,7 +15,7 @@ mod reload;
 
 use std::process::ExitCode;
 
-const PARTS: [(&str, fn()); 21] = [
+const PARTS: [(&str, fn()); 22] = [
     ("highstate", real::highstate::run),
     ("pillars", pillars::run),
     ("returns", real::returns::run),
@@ -28,6 +28,7 @@ const PARTS: [(&str, fn()); 21] = [
     ("keys", real::keys::run),
     ("jobs", real::jobs::run),
     ("console", real::console::run),
+    ("backends", real::backends::run),
     ("huge", real::huge::run),
     ("cluster", real::cluster::run),
     ("costs", costs::run),

@@ -3,6 +3,7 @@
 //! Each case runs at its usual size beside stock Salt, and at ten times that size alone. The words
 //! `1x` and `10x` on the command line pick one size, and `alone` leaves stock Salt out.
 
+pub(crate) mod backends;
 pub(crate) mod cluster;
 pub(crate) mod console;
 pub(crate) mod downloads;
