@@ -76,6 +76,9 @@ pub use http::openapi;
 pub use startup::{Options, run};
 pub use sys::signals;
 
-// These are for the benchmarks, and may change.
+// These are for the benchmarks and the fuzzers, and may change.
 #[doc(hidden)]
-pub use {net::Dial, net::MemoryStream, startup::run_with_dials};
+pub use {
+    format::cluster::messages::read_any as read_link_message, net::Dial, net::MemoryStream,
+    startup::run_with_dials,
+};

@@ -12,6 +12,15 @@ use serde::{Deserialize, Serialize};
 
 use super::records::Keyring;
 
+/// Reads `packed` as each thing that another master may send. This is for the fuzzer.
+pub fn read_any(packed: &[u8]) {
+    let _ = rmp_serde::from_slice::<Message>(packed);
+    let _ = rmp_serde::from_slice::<Request>(packed);
+    let _ = rmp_serde::from_slice::<Batch>(packed);
+    let _ = rmp_serde::from_slice::<Vec<Listed>>(packed);
+    let _ = rmp_serde::from_slice::<Description>(packed);
+}
+
 /// A message on the lanes `Control` and `CatchUp`.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
