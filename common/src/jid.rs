@@ -5,6 +5,9 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+/// How many jids, a microsecond apart, are reserved for the jobs that one event may start.
+pub const JOBS_PER_EVENT: u32 = 64;
+
 /// A job id that is safe inside an event tag. Usually the UTC time as 20 digits.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Jid(String);
@@ -64,7 +67,7 @@ impl JidSequence {
         slot: u32,
         slots: u32,
     ) -> Timestamp {
-        const BLOCK: i64 = crate::ipc::JOBS_PER_EVENT as i64;
+        const BLOCK: i64 = JOBS_PER_EVENT as i64;
         let round = BLOCK * i64::from(slots);
         let earliest = now.as_microsecond().max(self.last_microsecond + 1);
         let into_round = (earliest - BLOCK * i64::from(slot)).rem_euclid(round);

@@ -25,7 +25,9 @@ pub mod zmtp;
 
 mod git_source;
 mod jid;
+mod json;
 mod lock;
+mod merge;
 mod minion_id;
 mod series;
 mod value;

@@ -6,8 +6,6 @@ use std::sync::Arc;
 
 use indexmap::{Equivalent, IndexMap};
 
-use crate::python;
-
 #[derive(Clone, Debug, Default)]
 pub enum Value {
     #[default]
@@ -25,7 +23,8 @@ pub enum Value {
 
 /// A map that keeps insertion order, and takes any value as a key. Equality ignores the order.
 ///
-/// Keys of different types are different here. [`python::dict_get`] looks one up as Python does.
+/// Keys of different types are different here. [`dict_get`](crate::python::dict_get) looks one up
+/// as Python does.
 ///
 /// Clones share their entries until one of them is changed, so a copy of a large pillar is free.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -107,40 +106,6 @@ impl Value {
             Self::Map(_) => "a map",
         }
     }
-
-    /// Returns the nearest JSON. Keys become text, and so does whatever JSON has no form for.
-    pub fn to_json(&self) -> serde_json::Value {
-        use serde_json::{Number, Value as Json};
-        let number =
-            |number: Option<Number>| number.map_or_else(|| python::str(self).into(), Json::Number);
-        match self {
-            Self::Nil => Json::Null,
-            Self::Bool(flag) => Json::Bool(*flag),
-            Self::Int(int) => number(Number::from_i128(*int)),
-            Self::Float(float) => number(Number::from_f64(*float)),
-            Self::Text(text) => text.as_str().into(),
-            Self::Bytes(bytes) => String::from_utf8_lossy(bytes).into(),
-            Self::Ext(_, bytes) => String::from_utf8_lossy(bytes).into(),
-            Self::List(items) => items.iter().map(Self::to_json).collect(),
-            Self::Map(map) => map.to_json(),
-        }
-    }
-
-    pub fn from_json(json: &serde_json::Value) -> Self {
-        use serde_json::Value as Json;
-        match json {
-            Json::Null => Self::Nil,
-            Json::Bool(flag) => Self::Bool(*flag),
-            Json::Number(number) => {
-                number.as_i128().map_or_else(|| number.as_f64().into(), Self::Int)
-            }
-            Json::String(text) => text.into(),
-            Json::Array(items) => items.iter().map(Self::from_json).collect(),
-            Json::Object(map) => Self::Map(
-                map.iter().map(|(key, value)| (key.into(), Self::from_json(value))).collect(),
-            ),
-        }
-    }
 }
 
 impl Map {
@@ -173,25 +138,6 @@ impl Map {
     /// Returns a copy that has only these keys.
     pub fn pick(&self, keys: &[&str]) -> Map {
         keys.iter().filter_map(|key| Some(((*key).into(), self.get(*key)?.clone()))).collect()
-    }
-
-    /// Merges maps at every depth. Lists are replaced, or with `join_lists` joined without repeats.
-    pub fn merge(&mut self, other: Map, join_lists: bool) {
-        for (key, incoming) in other {
-            let key = python::dict_key(self, key);
-            match (self.entry(key).or_default(), incoming) {
-                (Value::Map(ours), Value::Map(theirs)) => ours.merge(theirs, join_lists),
-                (Value::List(ours), Value::List(mut theirs)) if join_lists => {
-                    theirs.retain(|item| !ours.iter().any(|known| python::equal(known, item)));
-                    ours.extend(theirs);
-                }
-                (ours, theirs) => *ours = theirs,
-            }
-        }
-    }
-
-    pub fn to_json(&self) -> serde_json::Value {
-        self.iter().map(|(key, value)| (python::str(key), value.to_json())).collect()
     }
 }
 
@@ -295,19 +241,5 @@ impl<T: Into<Value>> From<Option<T>> for Value {
 impl<T: Into<Value>> FromIterator<T> for Value {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
         Self::List(items.into_iter().map(Into::into).collect())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_change_to_a_clone_copies_only_the_maps_on_its_path() {
-        let original = map! { "a" => map! { "x" => 1 }, "b" => map! { "y" => 2 } };
-        let mut clone = original.clone();
-        clone.merge(map! { "a" => map! { "x" => 3 } }, false);
-
-        assert_eq!(original.field("a").field("x"), &1.into());
-        assert_eq!(clone.field("a").field("x"), &3.into());
-        assert!(std::ptr::eq(original.field("b").field("y"), clone.field("b").field("y")));
     }
 }

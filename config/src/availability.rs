@@ -4,7 +4,7 @@ use saltern_common::target::Nodegroups;
 use saltern_common::{Value, python};
 use serde::{Deserialize, Serialize};
 
-use crate::settings::{Invalid, Setting, entries, fields};
+use crate::parsing::{Invalid, Setting, entries, fields};
 
 /// Each nodegroup that has a rule, with its `min_alive`.
 #[derive(Debug)]

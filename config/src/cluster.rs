@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use saltern_common::Value;
 
-use crate::settings::{Bounded, Fields, Invalid, Setting, fields};
+use crate::parsing::{Bounded, Fields, Invalid, Setting, fields};
 
 /// Each master takes its jids from one of this many slots of time.
 pub const MAX_MASTERS: usize = 8;

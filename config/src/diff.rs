@@ -7,6 +7,15 @@ use serde::{Deserialize, Serialize};
 use crate::secrets;
 use crate::settings::{self, Applies, Config, SalternSettings};
 
+/// Only saltern reads these, so a change of one leaves the plug-in host as it is.
+const UNSEEN_BY_HOST: &str = "\
+    saltern worker_threads max_open_files pidfile zmq_backlog tcp_keepalive tcp_keepalive_idle \
+    tcp_keepalive_intvl tcp_keepalive_cnt log_level log_file log_dir log_level_logfile \
+    auto_accept open_mode autosign_file autoreject_file autosign_grains_dir autosign_timeout \
+    auth_events auth_events_autosign_grains publish_session ping_on_rotate request_server_ttl \
+    publisher_acl publisher_acl_blacklist sudo_acl max_minions peer reactor reactor_worker_hwm \
+    event_return_whitelist event_return_blacklist";
+
 /// One value that differs. Secrets are masked already, and `null` stands for "not set".
 ///
 /// Its serialized form is frozen, as part of the control protocol and of the hand-over.
@@ -71,6 +80,12 @@ fn change(path: &[String], old: &Value, new: &Value) -> Change {
     Change { setting: path[0].clone(), path: path.join("."), old: shown(old), new: shown(new) }
 }
 
+/// Returns whether `change` calls for a new plug-in host.
+pub fn concerns_host(change: &Change) -> bool {
+    ["saltern.python", "saltern.python_reuse"].contains(&change.path.as_str())
+        || !UNSEEN_BY_HOST.split_whitespace().any(|name| name == change.setting)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -133,5 +148,11 @@ mod tests {
             between("pillar_roots: {a: [], b: []}", "pillar_roots: {b: [], a: []}"),
             [r#"pillar_roots ["a","b"] ["b","a"]"#]
         );
+    }
+
+    #[test]
+    fn what_the_host_does_not_see_is_named_rightly() {
+        let is_unknown = |name: &&str| crate::support(name) == crate::Support::FreeForm;
+        assert_eq!(Vec::from_iter(UNSEEN_BY_HOST.split_whitespace().filter(is_unknown)), [""; 0]);
     }
 }

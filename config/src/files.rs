@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use nix::fcntl::OFlag;
 use saltern_common::{Map, Value, python, text};
 
-use crate::{Problem, resolve, yaml};
+use crate::{Problem, paths, yaml};
 
 const MAX_TOTAL_BYTES: u64 = 16 << 20;
 /// The most memory that the settings may take, with every alias expanded.
@@ -259,9 +259,9 @@ impl Reader<'_> {
                 continue;
             };
             let dir = from.parent().unwrap_or(from);
-            let pattern = resolve::expand_home(pattern);
+            let pattern = paths::expand_home(pattern);
             self.files.patterns.push(dir.join(&pattern));
-            match resolve::expand_glob(dir, &pattern) {
+            match paths::expand_glob(dir, &pattern) {
                 Ok(found) if found.is_empty() && key == "include" => {
                     self.files.warnings.push(self.problem_in(
                         from,

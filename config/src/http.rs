@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use saltern_common::Value;
 
 use crate::cluster::{AbsolutePath, required};
-use crate::settings::{Invalid, Setting, fields};
+use crate::parsing::{Invalid, Setting, fields};
 
 #[derive(Clone, Debug)]
 pub struct HttpSettings {

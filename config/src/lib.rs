@@ -8,9 +8,9 @@
 //! 1. `files.rs` reads the files, which are in Salt's [`yaml`].
 //! 2. `review.rs` accounts for every key, with the help of `support.rs`.
 //! 3. `resolve.rs` settles paths and defaults.
-//! 4. [`settings`] parses each setting by its row in one table. [`acl`], [`availability`],
-//!    [`cluster`], [`git`], [`plugins`], [`reactor`], [`services`] and [`strategy`] parse the
-//!    larger ones.
+//! 4. [`settings`] parses each setting by its row in one table, with the types of `parsing`.
+//!    [`acl`], [`availability`], [`cluster`], [`git`], [`plugins`], [`reactor`], [`services`] and
+//!    [`strategy`] parse the larger ones.
 //!
 //! [`diff`] and [`AnnotatedSettings`] present settings, with their [`secrets`] masked.
 
@@ -30,8 +30,11 @@ pub mod strategy;
 pub mod yaml;
 
 mod files;
+mod inspect;
 mod installed;
 mod load;
+mod parsing;
+mod paths;
 mod problem;
 mod provenance;
 mod replaced_modules;
@@ -39,14 +42,15 @@ mod resolve;
 mod review;
 mod salvage;
 mod support;
+mod url_logins;
 
 pub use files::{Files, Origin, ReadFile, Source, read_plainly};
-pub use load::{Loaded, Report};
-pub use problem::Problem;
+pub use load::Loaded;
+pub use paths::expand_glob;
+pub use problem::{Problem, Report};
 pub use provenance::{AnnotatedSettings, Assignment, Provenance};
 #[doc(hidden)]
 pub use replaced_modules::own_modules;
-pub use resolve::expand_glob;
 pub use review::NO_PYTHON;
 pub use salvage::SalvagedPaths;
 pub use settings::Config;

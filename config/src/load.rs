@@ -3,18 +3,10 @@
 use std::path::Path;
 
 use saltern_common::{Map, msgpack};
-use serde::{Deserialize, Serialize};
 
 use crate::diff::{self, Change};
-use crate::settings::Invalid;
-use crate::{Config, Files, Problem, replaced_modules, resolve, review, sdb, secrets};
-
-/// The problems that were found in a configuration. Any error refuses it.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Report {
-    pub errors: Vec<Problem>,
-    pub warnings: Vec<Problem>,
-}
+use crate::parsing::Invalid;
+use crate::{Config, Files, Problem, Report, replaced_modules, resolve, review, sdb, secrets};
 
 /// A valid configuration, in each of the forms that something needs.
 #[derive(Debug)]
@@ -114,17 +106,3 @@ impl Config {
         Self::compile(resolved).map_err(|mut invalid| invalid.swap_remove(0))
     }
 }
-
-impl From<Problem> for Report {
-    fn from(error: Problem) -> Self {
-        Self { errors: vec![error], warnings: Vec::new() }
-    }
-}
-
-impl std::fmt::Display for Report {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.errors.iter().map(Problem::to_string).collect::<Vec<_>>().join("\n"))
-    }
-}
-
-impl std::error::Error for Report {}

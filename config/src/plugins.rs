@@ -3,7 +3,9 @@
 use saltern_common::{Map, Value, glob, python};
 
 use crate::acl::FunctionsByMinion;
-use crate::settings::{Backend, Invalid, LogLevel, Setting, entries};
+use crate::parsing::{Backend, Invalid, LogLevel, Setting, entries};
+
+pub use crate::diff::concerns_host;
 
 /// With any of these settings, every pillar is compiled by Salt.
 const SEND_EVERY_PILLAR_TO_PYTHON: [&str; 8] = [
@@ -16,14 +18,6 @@ const SEND_EVERY_PILLAR_TO_PYTHON: [&str; 8] = [
     "pillar_opts",
     "use_yamlloader_old",
 ];
-/// Only saltern reads these, so a change of one leaves the plug-in host as it is.
-const UNSEEN_BY_HOST: &str = "\
-    saltern worker_threads max_open_files pidfile zmq_backlog tcp_keepalive tcp_keepalive_idle \
-    tcp_keepalive_intvl tcp_keepalive_cnt log_level log_file log_dir log_level_logfile \
-    auto_accept open_mode autosign_file autoreject_file autosign_grains_dir autosign_timeout \
-    auth_events auth_events_autosign_grains publish_session ping_on_rotate request_server_ttl \
-    publisher_acl publisher_acl_blacklist sudo_acl max_minions peer reactor reactor_worker_hwm \
-    event_return_whitelist event_return_blacklist";
 /// The external pillars that saltern has itself.
 pub(crate) const NATIVE_EXT_PILLARS: [&str; 2] = ["git", "gpg"];
 const LOCAL_CACHE: &str = "local_cache";
@@ -69,12 +63,6 @@ pub struct Engine {
     pub options: Value,
     /// The engine's index in the list `engines`.
     pub position: u32,
-}
-
-/// Returns whether `change` calls for a new plug-in host.
-pub fn concerns_host(change: &crate::diff::Change) -> bool {
-    ["saltern.python", "saltern.python_reuse"].contains(&change.path.as_str())
-        || !UNSEEN_BY_HOST.split_whitespace().any(|name| name == change.setting)
 }
 
 impl Plugins {
@@ -273,15 +261,4 @@ fn engines(written: &Value) -> Result<Vec<Engine>, Invalid> {
         }
     }
     Ok(engines)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn what_the_host_does_not_see_is_named_rightly() {
-        let is_unknown = |name: &&str| crate::support(name) == crate::Support::FreeForm;
-        assert_eq!(Vec::from_iter(UNSEEN_BY_HOST.split_whitespace().filter(is_unknown)), [""; 0]);
-    }
 }

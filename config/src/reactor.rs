@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use saltern_common::{Value, glob, map, python, text};
 
-use crate::settings::{Invalid, Setting, entries};
+use crate::parsing::{Invalid, Setting, entries};
 use crate::{Problem, yaml};
 
 const MAX_FILE: u64 = 1 << 20;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use saltern_common::{Map, Value};
 
-use crate::{Config, Files, Problem, resolve};
+use crate::{Config, Files, Problem, paths};
 
 const DEFAULT_DIR: &str = "/var/cache/salt/master/extmods";
 
@@ -60,7 +60,7 @@ pub fn own_modules(config: &Config, settings: &Map, kind: &str) -> HashSet<Strin
 
 fn extension_modules(config: &Config, settings: &Map) -> PathBuf {
     let written = settings.text("extension_modules").unwrap_or(DEFAULT_DIR);
-    resolve::under_root(&config.root_dir, written).into()
+    paths::under_root(&config.root_dir, written).into()
 }
 
 /// Warns of the copies that saltern does not load.

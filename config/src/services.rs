@@ -1,13 +1,10 @@
 //! `saltern.services`: what each service is made of, and how a change to it is rolled out.
 
-use std::time::Duration;
-
 use saltern_common::target::{Nodegroups, ParseOptions, Target};
 use saltern_common::{Map, Value};
-use serde::{Deserialize, Serialize};
 
-use crate::availability::Portion;
-use crate::settings::{Bounded, Fields, Invalid, Setting, entries, fields};
+use crate::parsing::{Fields, Invalid, Setting, entries, fields, require};
+pub use crate::strategy::Policy;
 use crate::strategy::Strategy;
 
 /// The names of `rollout run`'s rollouts begin with this.
@@ -38,18 +35,6 @@ const TEMPLATE_KEYS: [&str; 10] = [
     "tmp_dir",
     "tmp_ext",
 ];
-pub(crate) const UPDATE_KEYS: [&str; 10] = [
-    "max_parallel",
-    "canary",
-    "min_healthy_time",
-    "healthy_deadline",
-    "splay",
-    "auto_revert",
-    "auto_promote",
-    "max_failures",
-    "spread_by",
-    "window",
-];
 
 #[derive(Debug)]
 pub struct Services(pub Vec<Service>);
@@ -67,17 +52,6 @@ pub struct Service {
     pub definition: Map,
     pub policy: Policy,
     pub strategy: Strategy,
-}
-
-/// A service's `update` block: how a change is rolled out.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Policy {
-    pub max_parallel: Portion,
-    pub canary: usize,
-    pub min_healthy_time: Duration,
-    pub healthy_deadline: Duration,
-    pub splay: Duration,
-    pub auto_revert: bool,
 }
 
 impl Services {
@@ -171,47 +145,6 @@ impl Service {
     }
 }
 
-impl Default for Policy {
-    fn default() -> Self {
-        Self {
-            max_parallel: Portion::Count(1),
-            canary: 0,
-            min_healthy_time: Duration::from_secs(10),
-            healthy_deadline: Duration::from_secs(300),
-            splay: Duration::ZERO,
-            auto_revert: true,
-        }
-    }
-}
-
-impl Setting for Policy {
-    fn kind() -> String {
-        Map::kind()
-    }
-
-    fn parse(value: &Value) -> Result<Self, Invalid> {
-        let written = fields(value, &UPDATE_KEYS)?;
-        let default = Self::default();
-        let policy = Self {
-            max_parallel: written.get_or("max_parallel", default.max_parallel)?,
-            canary: written.get_or("canary", Bounded::<0, 100_000>(0))?.count(),
-            min_healthy_time: written.get_or("min_healthy_time", default.min_healthy_time)?,
-            healthy_deadline: written.get_or("healthy_deadline", default.healthy_deadline)?,
-            splay: written.get_or("splay", default.splay)?,
-            auto_revert: written.get_or("auto_revert", default.auto_revert)?,
-        };
-        require(
-            policy.max_parallel.at_most(100) > 0,
-            "`max_parallel` must be above 0; `saltern rollout pause` stops a rollout",
-        )?;
-        require(
-            policy.healthy_deadline > policy.min_healthy_time,
-            "`healthy_deadline` must be longer than `min_healthy_time`",
-        )?;
-        Ok(policy)
-    }
-}
-
 /// Checks a service's `health` block. Text that holds Jinja is known only on the minion.
 pub fn check_health(written: &Value) -> Result<(), Invalid> {
     check_health_fields(written).map_err(|invalid| invalid.inside("health"))
@@ -276,10 +209,6 @@ fn check_absolute(path: &str) -> Result<(), Invalid> {
 
 fn has_jinja(text: &str) -> bool {
     text.contains("{{") || text.contains("{%")
-}
-
-fn require(holds: bool, complaint: &str) -> Result<(), Invalid> {
-    if holds { Ok(()) } else { Err(Invalid::new(complaint)) }
 }
 
 #[cfg(test)]

@@ -1,17 +1,43 @@
-//! The parts of an `update` block that say when a rollout goes on, and in which order.
+//! The `update` block: how many members take their turn at once, when, and in which order.
 
 use std::fmt;
+use std::time::Duration;
 
 use jiff::civil::{Date, Time};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 use saltern_common::{Map, Value};
+use serde::{Deserialize, Serialize};
 
 use crate::availability::Portion;
-use crate::services::{Policy, UPDATE_KEYS};
-use crate::settings::{Invalid, Setting, fields};
+
+use crate::parsing::{Bounded, Invalid, Setting, fields, require};
 
 const DAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];
+
+const UPDATE_KEYS: [&str; 10] = [
+    "max_parallel",
+    "canary",
+    "min_healthy_time",
+    "healthy_deadline",
+    "splay",
+    "auto_revert",
+    "auto_promote",
+    "max_failures",
+    "spread_by",
+    "window",
+];
+
+/// A service's `update` block: how a change is rolled out.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Policy {
+    pub max_parallel: Portion,
+    pub canary: usize,
+    pub min_healthy_time: Duration,
+    pub healthy_deadline: Duration,
+    pub splay: Duration,
+    pub auto_revert: bool,
+}
 
 /// What an `update` block says beyond its [`Policy`].
 #[derive(Clone, Debug)]
@@ -38,6 +64,47 @@ pub struct Window {
     /// If this is not after `opens`, it is on the next day.
     closes: Time,
     zone: TimeZone,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            max_parallel: Portion::Count(1),
+            canary: 0,
+            min_healthy_time: Duration::from_secs(10),
+            healthy_deadline: Duration::from_secs(300),
+            splay: Duration::ZERO,
+            auto_revert: true,
+        }
+    }
+}
+
+impl Setting for Policy {
+    fn kind() -> String {
+        Map::kind()
+    }
+
+    fn parse(value: &Value) -> Result<Self, Invalid> {
+        let written = fields(value, &UPDATE_KEYS)?;
+        let default = Self::default();
+        let policy = Self {
+            max_parallel: written.get_or("max_parallel", default.max_parallel)?,
+            canary: written.get_or("canary", Bounded::<0, 100_000>(0))?.count(),
+            min_healthy_time: written.get_or("min_healthy_time", default.min_healthy_time)?,
+            healthy_deadline: written.get_or("healthy_deadline", default.healthy_deadline)?,
+            splay: written.get_or("splay", default.splay)?,
+            auto_revert: written.get_or("auto_revert", default.auto_revert)?,
+        };
+        require(
+            policy.max_parallel.at_most(100) > 0,
+            "`max_parallel` must be above 0; `saltern rollout pause` stops a rollout",
+        )?;
+        require(
+            policy.healthy_deadline > policy.min_healthy_time,
+            "`healthy_deadline` must be longer than `min_healthy_time`",
+        )?;
+        Ok(policy)
+    }
 }
 
 impl Default for Strategy {

@@ -9,7 +9,7 @@ use saltern_config::{Loaded, Problem, Report, sdb};
 
 use crate::{Host, secrets};
 
-pub(crate) const DEADLINE: Duration = Duration::from_secs(60);
+const DEADLINE: Duration = Duration::from_secs(60);
 
 /// The result of trying to load each plug-in that the settings name.
 #[derive(Clone, Debug, Default)]

@@ -1,13 +1,15 @@
 //! `sdb://` values, which only Salt can look up.
 
 use std::path::Path;
+use std::time::Duration;
 
 use saltern_common::ipc::Call;
 use saltern_common::{Map, Value, map, python};
 use saltern_config::{Files, Loaded, Report, Support, sdb, support};
 
 use crate::Host;
-use crate::checks::DEADLINE;
+
+const DEADLINE: Duration = Duration::from_secs(60);
 
 /// Compiles the settings as [`Loaded::compile`] does, after Salt has looked up their `sdb://`
 /// values.

@@ -79,6 +79,6 @@ pub use sys::signals;
 // These are for the benchmarks and the fuzzers, and may change.
 #[doc(hidden)]
 pub use {
-    format::cluster::messages::read_any as read_link_message, net::Dial, net::MemoryStream,
+    format::v1::cluster::messages::read_any as read_link_message, net::Dial, net::MemoryStream,
     startup::run_with_dials,
 };

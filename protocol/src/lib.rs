@@ -10,6 +10,7 @@ mod command;
 mod jobs;
 mod members;
 mod reload;
+mod remotes;
 mod rollout_states;
 mod rollouts;
 mod status;
@@ -31,14 +32,15 @@ pub use members::{
     Selection, StatusChange,
 };
 pub use reload::{Generations, HistoryEntry, Outcome, ReloadReport};
+pub use remotes::{RemoteStatus, Remotes};
 pub use rollout_states::{MemberState, RolloutState};
 pub use rollouts::{
     PastRollout, RolloutHistory, RolloutJob, RolloutList, RolloutMember, RolloutStatus,
 };
 pub use saltern_common::audit::{AuditEntry, AuditFilter};
 pub use status::{
-    CrashLoop, Health, Progress, PythonStatus, RemoteStatus, Remotes, ReturnerStatus,
-    ServiceStatus, Status, WorkerState, WorkerStatus, Workers,
+    CrashLoop, Health, Progress, PythonStatus, ReturnerStatus, ServiceStatus, Status, WorkerState,
+    WorkerStatus, Workers,
 };
 pub use tokens::{NewToken, Role, TokenInfo, TokenList};
 pub use upgrade::UpgradeReport;

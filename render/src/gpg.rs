@@ -6,7 +6,7 @@ use saltern_common::{Map, Series, Value, msgpack, python};
 
 use crate::error::{Error, Result, unsupported};
 use crate::helpers::Decryption;
-use crate::sls::Renderer;
+use crate::jinja::Renderer;
 
 const BEGIN: &str = "-----BEGIN PGP MESSAGE-----";
 const END: &str = "-----END PGP MESSAGE-----";

@@ -5,6 +5,7 @@
 //! If the caller can ask Python, the smallest piece around a refusal goes there: a call or a
 //! filter, or else the file. Only a refusal that no piece covers ends the whole pillar.
 
+mod documents;
 mod error;
 mod gpg;
 mod helpers;

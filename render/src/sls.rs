@@ -1,76 +1,20 @@
 //! Runs one SLS file through its renderers.
 
-use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
-use std::rc::Rc;
+use saltern_common::{Map, Value, map, python};
+use saltern_config::yaml::SharedDocument;
 
-use saltern_common::{Map, Value, map, python, text};
-use saltern_config::Config;
-use saltern_config::yaml::{self, SharedDocument};
-
-use crate::FileSource;
+use crate::documents::{File, decode, parse_json, parse_yaml, read};
 use crate::error::{Error, Result, unsupported};
-use crate::helpers::{Helpers, NoHelpers, Piece, PieceKind};
-use crate::jinja::{self, Budget, Whitespace};
-use crate::parse_cache::{self, Sameness};
-use crate::pieces::Pieces;
+use crate::helpers::{Piece, PieceKind};
+use crate::jinja::{self, Renderer, Whitespace};
+use crate::parse_cache::Sameness;
 use crate::pipeline::{Format, Pipeline, TextStage, renderer_names};
 
-/// Salt passes a file's variables as keyword arguments, through functions that have parameters of
-/// these names.
-const RESERVED_NAMES: &str = "_pillar_rend argline blacklist context default encoding env \
-    fileclient from_str grains input_data json_data opts pillar proxy renderers salt saltenv self \
-    sls template template_file tmplpath tmplsrc to_str translate_newlines whitelist yaml_data";
 /// Salt's modules that match a top file's targets.
 const MATCHERS: &str = "compound_match confirm_top glob_match grain_match grain_pcre_match \
     ipcidr_match list_match nodegroup_match pcre_match pillar_match pillar_pcre_match";
 
-/// What stays the same for all the files rendered for one minion, or for one event.
-pub(crate) struct Renderer<'a> {
-    pub(crate) config: &'a Config,
-    pub(crate) source: &'a dyn FileSource,
-    pub(crate) salt: jinja::Salt<'a>,
-    pub(crate) budget: Rc<Budget>,
-    pub(crate) helpers: &'a dyn Helpers,
-    pub(crate) pieces: Pieces<'a>,
-    pub(crate) imports: jinja::Imports,
-    /// Only a reaction has a guard.
-    pub(crate) guard: Option<jinja::Guard>,
-    /// Whether this renders a file for a template's call of `slsutil.renderer`.
-    pub(crate) is_nested: bool,
-    /// The site's own modules by their kind, each kind listed when it first matters.
-    pub(crate) own_modules: RefCell<HashMap<&'static str, HashSet<String>>>,
-}
-
-pub(crate) struct File {
-    pub(crate) environment: String,
-    pub(crate) path: String,
-    /// The dotted SLS name, which is empty for a top file.
-    pub(crate) sls: String,
-    pub(crate) content: Vec<u8>,
-}
-
-impl<'a> Renderer<'a> {
-    /// Makes a renderer that has no helpers.
-    pub(crate) fn new(
-        config: &'a Config,
-        source: &'a dyn FileSource,
-        salt: jinja::Salt<'a>,
-    ) -> Self {
-        Self {
-            config,
-            source,
-            salt,
-            budget: Rc::new(Budget::new()),
-            helpers: &NoHelpers,
-            pieces: Pieces::new(&NoHelpers, 0),
-            imports: jinja::Imports::default(),
-            guard: None,
-            is_nested: false,
-            own_modules: RefCell::default(),
-        }
-    }
-
+impl Renderer<'_> {
     pub(crate) fn read(&self, environment: &str, path: &str, sls: &str) -> Result<Option<File>> {
         let content = read(self.source, environment, path)?;
         Ok(content.map(|content| File {
@@ -186,16 +130,6 @@ impl<'a> Renderer<'a> {
         jinja::render(self, &template, &globals, self.whitespace(file)?)
     }
 
-    /// Whether Salt would load the site's own module in place of the one that saltern imitates.
-    /// Without Python, and in a reaction, saltern's stands.
-    pub(crate) fn is_replaced(&self, kind: &'static str, module: &str) -> bool {
-        if self.config.saltern.python.is_none() || self.salt.grains.is_none() {
-            return false;
-        }
-        let list = || saltern_config::own_modules(self.config, self.salt.settings, kind);
-        self.own_modules.borrow_mut().entry(kind).or_insert_with(list).contains(module)
-    }
-
     pub(crate) fn has_own_matchers(&self) -> bool {
         MATCHERS.split(' ').any(|matcher| self.is_replaced("matchers", matcher))
     }
@@ -253,11 +187,6 @@ impl Error {
     }
 }
 
-/// Whether a variable of this name would not reach the template in Salt.
-pub(crate) fn is_reserved(name: &Value) -> bool {
-    name.as_str().is_none_or(|name| RESERVED_NAMES.split_whitespace().any(|other| other == name))
-}
-
 fn empty() -> SharedDocument {
     Value::from(Map::new()).into()
 }
@@ -278,50 +207,4 @@ fn without_shebang(text: &str) -> &str {
         return text;
     }
     text.split_once('\n').map_or("", |(_, rest)| rest)
-}
-
-pub(crate) fn read(
-    source: &dyn FileSource,
-    environment: &str,
-    path: &str,
-) -> Result<Option<Vec<u8>>> {
-    source.read(environment, path).map_err(|error| {
-        Error::unsupported(format!("a file that it cannot read: {error}")).at(path, None)
-    })
-}
-
-pub(crate) fn decode(content: &[u8], path: &str) -> Result<String> {
-    text::decode_file(content)
-        .map_err(|error| Error::new(error.to_string()).at(path, Some(error.line)))
-}
-
-pub(crate) fn parse_yaml(text: &str, sameness: Sameness) -> Result<SharedDocument> {
-    parse_cache::parse_yaml(text, sameness).map_err(from_yaml_error)
-}
-
-fn from_yaml_error(error: yaml::Error) -> Error {
-    Error { file: None, line: Some(error.line), cause: error.message, outside: error.unsupported }
-}
-
-pub(crate) fn parse_json(text: &str) -> Result<Value> {
-    if text.trim().is_empty() {
-        return Ok(Value::Nil);
-    }
-
-    // Python also reads `NaN` and numbers of any size.
-    let is_long_number = |run: &str| run.len() > 18;
-    if text.contains("NaN")
-        || text.contains("Infinity")
-        || text.split(|c: char| !c.is_ascii_digit()).any(is_long_number)
-    {
-        return unsupported(
-            "JSON that may hold a number beyond 64 bits, or one that is not finite",
-        );
-    }
-
-    let json = serde_json::from_str(text).map_err(|error| Error {
-        line: Some(error.line()),
-        ..Error::new(format!("not valid JSON: {error}"))
-    })?;
-    Ok(Value::from_json(&json))
 }

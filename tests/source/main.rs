@@ -1,5 +1,6 @@
 //! Rules for the Rust source that rustfmt and clippy cannot check.
 
+mod circles;
 mod layers;
 mod style;
 

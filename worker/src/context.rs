@@ -7,17 +7,17 @@ use std::time::Instant;
 use anyhow::Result;
 use bytes::Bytes;
 use jiff::Timestamp;
-use saltern_common::crypto::{self, HashType, PrivateKey, SealingKey, Secret};
+use saltern_common::crypto::Secret;
 use saltern_common::ipc::{self, Answer, Effect, Generation, Lane, Question};
 use saltern_common::msgpack::PackedMap;
 use saltern_common::{Map, event, msgpack};
 use saltern_config::Config;
 use saltern_store::{JobCache, KeyStore, MinionData, key_change};
 
+use crate::comparison::LatestComparison;
 use crate::files::{FileCache, RootGuard};
 use crate::fleet::Fleet;
-use crate::impact::LatestComparison;
-use crate::session::SessionCache;
+use crate::keys::Keys;
 
 /// One generation of the settings. What is cached under those settings is dropped with them.
 pub(crate) struct Snapshot {
@@ -30,17 +30,6 @@ pub(crate) struct Snapshot {
     pub(crate) files: FileCache,
     pub(crate) pillar_root_guard: RootGuard,
     pub(crate) comparison: LatestComparison,
-}
-
-pub(crate) struct Keys {
-    pub(crate) master: PrivateKey,
-    pub(crate) master_public_pem: String,
-    pub(crate) publish: Secret,
-    /// The proof to a minion that the publish key is ours. All get the same, so it is made once.
-    publish_signature: std::sync::OnceLock<Vec<u8>>,
-    pub(crate) session_secret: SealingKey,
-    pub(crate) epoch: u64,
-    pub(crate) sessions: SessionCache,
 }
 
 pub(crate) struct Context<'a> {
@@ -87,30 +76,6 @@ impl Snapshot {
             pillar_root_guard: RootGuard::default(),
             comparison: LatestComparison::default(),
         })
-    }
-}
-
-impl Keys {
-    pub(crate) fn new(sent: ipc::Keys) -> Result<Self> {
-        let master = PrivateKey::parse(sent.master_pem.expose().as_bytes(), None)?;
-        Ok(Self {
-            master_public_pem: crypto::clean_pem(&master.public_pem()?),
-            master,
-            publish: sent.publish_key,
-            publish_signature: Default::default(),
-            session_secret: SealingKey::parse(sent.session_secret.expose())?,
-            epoch: sent.epoch,
-            sessions: SessionCache::default(),
-        })
-    }
-
-    pub(crate) fn publish_signature(&self) -> Result<Vec<u8>> {
-        if let Some(signature) = self.publish_signature.get() {
-            return Ok(signature.clone());
-        }
-        let digest = HashType::Sha256.hex(self.publish.expose().as_bytes())?;
-        let signature = self.master.sign_x931(digest.as_bytes())?;
-        Ok(self.publish_signature.get_or_init(|| signature).clone())
     }
 }
 

@@ -11,11 +11,12 @@ use saltern_common::{Map, MinionId, Value, map, msgpack};
 use saltern_store::disk::At;
 
 use self::SealedHandler::{List, Plain, Return};
-use crate::context::{Context, Deferred, Keys, Snapshot};
+use crate::context::{Context, Deferred, Snapshot};
 use crate::fleet::Fleet;
+use crate::keys::Keys;
 use crate::session::{self, Caller};
 use crate::{
-    events, files, impact, logins, members, mine, options, peers, pillar, publish, reactions,
+    events, file_server, impact, logins, members, mine, options, peers, pillar, publish, reactions,
     returns, runners, services, sign_in, syndics,
 };
 
@@ -80,16 +81,16 @@ const SEALED: &[(&str, SealedHandler)] = &[
     ("_mine_get", Plain(mine::get)),
     ("_mine_delete", Plain(mine::delete)),
     ("_mine_flush", Plain(mine::flush)),
-    ("_file_envs", Plain(files::environments)),
-    ("_file_list", List(files::list_files)),
-    ("_dir_list", List(files::list_dirs)),
-    ("_file_list_emptydirs", List(files::list_empty_dirs)),
-    ("_symlink_list", List(files::list_links)),
-    ("_file_find", Plain(files::find)),
-    ("_file_hash", Plain(files::hash)),
-    ("_file_hash_and_stat", Plain(files::hash_and_stat)),
-    ("_serve_file", Plain(files::chunk)),
-    ("_file_recv", Plain(files::receive)),
+    ("_file_envs", Plain(file_server::environments)),
+    ("_file_list", List(file_server::list_files)),
+    ("_dir_list", List(file_server::list_dirs)),
+    ("_file_list_emptydirs", List(file_server::list_empty_dirs)),
+    ("_symlink_list", List(file_server::list_links)),
+    ("_file_find", Plain(file_server::find)),
+    ("_file_hash", Plain(file_server::hash)),
+    ("_file_hash_and_stat", Plain(file_server::hash_and_stat)),
+    ("_serve_file", Plain(file_server::chunk)),
+    ("_file_recv", Plain(file_server::receive)),
 ];
 
 /// Returns `None` if the request is slow and `others_wait`. It must then be made again, alone.

@@ -6,7 +6,7 @@ use saltern_common::msgpack::PackedMap;
 use saltern_common::{Map, Value, map};
 
 use crate::context::Context;
-use crate::events::{MAX_BATCH, is_open_to_minions};
+use crate::event_rules::{MAX_BATCH, is_open_to_minions};
 
 /// Each event about a failed state repeats parts of the return, which the minion can make large.
 const MAX_BYTES: usize = 16 << 20;

@@ -5,7 +5,7 @@ use saltern_common::ipc::CallKind;
 use saltern_common::{Map, Value, map};
 
 use crate::context::{Context, Deferred};
-use crate::files;
+use crate::file_server;
 use crate::session::Caller;
 
 /// A minion takes an error for an empty answer, and would apply a part of its states. An SLS that
@@ -29,7 +29,7 @@ const FOR_STATES: [&str; 11] = [
 pub(crate) fn master_opts(context: &mut Context<'_>, _: &Caller, load: Map) -> Result<Value> {
     let settings = &context.snapshot.settings;
     let mut options = settings.pick(&FOR_TOP_FILES);
-    let environments = files::all_environments(context)?.into_iter();
+    let environments = file_server::all_environments(context)?.into_iter();
     let file_roots: Map = environments.map(|name| (name.into(), Value::List(Vec::new()))).collect();
     options.set("file_roots", file_roots);
     if !load.field("env_only").is_truthy() {

@@ -8,19 +8,20 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use arc_swap::ArcSwapOption;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::getppid;
 use saltern_common::ipc::{self, Generation, Request, ThreadGroup, ToMaster, ToWorker};
 use saltern_common::text::printable;
 use tokio::sync::mpsc::{self, UnboundedSender};
 use tokio::task::JoinSet;
 use zeromq::{DealerSocket, Socket, SocketOptions, SocketRecv, SocketSend};
 
-use crate::context::{Keys, Snapshot};
+use crate::context::Snapshot;
 use crate::fleet::Fleet;
+use crate::keys::Keys;
+use crate::parent::die_with_master;
 use crate::{dispatch, heap, thread_group};
 
 /// What the receive loop shares with the threads that handle requests.
@@ -40,14 +41,6 @@ pub fn run(endpoint: &str, identity: u64, master_pid: i32) -> Result<()> {
         .enable_all()
         .build()?
         .block_on(serve(endpoint, identity))
-}
-
-/// Has the kernel end this process with the master. A DEALER does not notice that its ROUTER has
-/// died, and a stopped process notices nothing.
-pub(crate) fn die_with_master(master_pid: i32) -> Result<()> {
-    prctl::set_pdeathsig(Signal::SIGKILL)?;
-    ensure!(getppid().as_raw() == master_pid, "the master has gone");
-    Ok(())
 }
 
 async fn serve(endpoint: &str, identity: u64) -> Result<()> {

@@ -40,7 +40,7 @@ fn first_python_reaction(content: &str) -> Option<(usize, String)> {
     content.lines().zip(1..).find_map(|(line, number)| {
         let (client, function) = line.trim().split_once(':')?.0.split_once('.')?;
         let needs_python = matches!(client, "runner" | "caller")
-            || (client == "wheel" && !crate::wheel::is_native(function));
+            || (client == "wheel" && !crate::reactions::is_native_wheel(function));
         needs_python.then(|| (number, format!("`{client}.{function}`")))
     })
 }

@@ -14,7 +14,7 @@ use saltern_config::settings::Backend;
 use saltern_store::git::Mirror;
 
 use crate::context::{Context, Deferred};
-use crate::files;
+use crate::{file_server, files};
 
 /// Answers with `services`, which has for each service a digest of each of its files and one of all
 /// pillar files, and with `roots`. `load` has, for each service, the further files that minions are
@@ -61,9 +61,9 @@ fn pillar_digest(config: &Config) -> Result<u64> {
 fn digest_of(context: &Context<'_>, service: &Service, source: &str) -> Result<Option<String>> {
     let path = source.trim_start_matches("salt://");
     let digest = match path.split_once("/?saltenv=") {
-        Some((dir, saltenv)) => files::files_under(context, saltenv, &format!("{dir}/"))
+        Some((dir, saltenv)) => file_server::files_under(context, saltenv, &format!("{dir}/"))
             .map(|names| HashType::Sha256.hex(names.join("\n").as_bytes()).ok()),
-        None => files::digest_of(context, &service.saltenv, path),
+        None => file_server::digest_of(context, &service.saltenv, path),
     };
     digest.or_else(|error| if error.is::<Deferred>() { Err(error) } else { Ok(None) })
 }

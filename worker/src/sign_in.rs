@@ -11,7 +11,8 @@ use saltern_store::KeyState;
 use saltern_store::key_change::{self, Action, Change};
 
 use crate::context::Context;
-use crate::session::{Caller, session_key};
+use crate::keys::session_key;
+use crate::session::Caller;
 use crate::{audit, autosign};
 
 const MAX_PEM: usize = 8192;

@@ -10,7 +10,7 @@ use saltern_common::{Map, Value};
 use tokio::time::timeout;
 
 use super::Profile;
-use super::minion::SimulatedMinion;
+use super::simulated::SimulatedMinion;
 
 const TRIES: u32 = 3;
 /// This is just under the socket's own limit, so that it is the one that ends the wait.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use saltern_common::{Map, Value, map, msgpack, python};
 use tokio::time::sleep;
 
-use super::minion::Connected;
+use super::minion::{Connected, lacks};
 use super::{Profile, highstate, scenery};
 
 /// A real swarm keeps only the pillar keys up to this size, since it runs in one process.
@@ -104,8 +104,4 @@ impl Connected<'_> {
         };
         Ok(pillar)
     }
-}
-
-pub(super) fn lacks(function: &str) -> String {
-    format!("a simulated minion has no {function}")
 }

@@ -1,17 +1,12 @@
-//! One simulated minion.
+//! The life of one simulated minion.
 
-use std::cell::Cell;
 use std::collections::VecDeque;
-use std::net::SocketAddr;
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::Result;
-use anyhow::bail;
-use saltern_client::minion::{Identity, SignIn, Subscription};
-use saltern_client::socket::Socket;
+use saltern_client::minion::{SignIn, Subscription};
 use saltern_common::returns::{State, states};
 use saltern_common::target::{MinionView, Nodegroups, ParseOptions, Target};
 use saltern_common::zmtp::{self, SocketType};
@@ -19,36 +14,18 @@ use saltern_common::{Map, Value, map, probe, python};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::Profile;
 use super::channel::Channel;
-use super::functions::lacks;
+use super::simulated::SimulatedMinion;
+
 use super::highstate::FileCache;
-use super::tally::{EDITION_GROUP, Tally};
+use super::tally::EDITION_GROUP;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
-/// The manual gives a stock minion behind a load balancer this interval too.
-const MOVE_INTERVAL: Duration = Duration::from_millis(200);
-const MOVE_TRIES: u32 = 50;
 const REMEMBERED_JIDS: usize = 1000;
 /// A pillar costs RSA on both sides, so only one request in this many asks for it.
 const REQUESTS_PER_PILLAR: u32 = 16;
 /// A minion that has this many jobs to do stops reading more.
 const MAX_WAITING_JOBS: usize = 1000;
-
-pub(super) struct SimulatedMinion {
-    pub(super) id: String,
-    pub(super) number: u32,
-    pub(super) masters: Arc<[SocketAddr]>,
-    /// How often the minion has gone on to the next of `masters`.
-    pub(super) moves: Cell<usize>,
-    /// Whether a connection that closes is opened again, and counts as no failure.
-    pub(super) roams: bool,
-    pub(super) identity: Arc<Identity>,
-    /// The pause between the minion's own requests. Without it, the minion only answers jobs.
-    pub(super) request_pause: Option<Duration>,
-    pub(super) profile: Profile,
-    pub(super) tally: Arc<Tally>,
-}
 
 /// The state that a minion has for as long as one connection lasts.
 pub(super) struct Connected<'a> {
@@ -110,24 +87,6 @@ impl SimulatedMinion {
             }
         }
         Ok(())
-    }
-
-    pub(super) fn address(&self) -> SocketAddr {
-        self.masters[(self.number as usize + self.moves.get()) % self.masters.len()]
-    }
-
-    /// Connects to the next master that answers, on `port` if that is not its request port.
-    pub(super) async fn move_on(&self, port: Option<u16>, kind: SocketType) -> Result<Socket> {
-        for _ in 0..MOVE_TRIES {
-            sleep(MOVE_INTERVAL).await;
-            self.moves.update(|moves| moves + 1);
-            let mut address = self.address();
-            address.set_port(port.unwrap_or(address.port()));
-            if let Ok(socket) = Socket::connect(address, kind).await {
-                return Ok(socket);
-            }
-        }
-        bail!("no master answers")
     }
 
     async fn connect(&self) -> Result<Connected<'_>> {
@@ -287,4 +246,8 @@ fn return_fields(job: &Map, result: Option<Value>) -> Map {
     };
     fields.extend(job.pick(&["jid", "fun", "user", "metadata"]));
     fields
+}
+
+pub(super) fn lacks(function: &str) -> String {
+    format!("a simulated minion has no {function}")
 }

@@ -8,6 +8,7 @@ mod jobs;
 mod minion;
 mod profile;
 mod scenery;
+mod simulated;
 mod tally;
 
 use std::cell::Cell;
@@ -20,12 +21,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use background::Background;
 pub use jobs::{JobCounts, JobTraffic};
-use minion::SimulatedMinion;
 pub use profile::Profile;
 use saltern_client::minion::Identity;
 use saltern_common::crypto::PrivateKey;
 use saltern_protocol::ClientSettings;
 use saltern_store::disk::{self, Draft, PRIVATE_FILE};
+use simulated::SimulatedMinion;
 pub use tally::{Count, EDITION_GROUP, Tally};
 use tokio::task::JoinSet;
 

@@ -26,9 +26,6 @@ pub type RequestId = u64;
 /// A request or a reply of up to this many bytes needs no share of any budget.
 pub const SMALL_MESSAGE: usize = 64 << 10;
 
-/// How many jids, a microsecond apart, are reserved for the jobs that one event may start.
-pub const JOBS_PER_EVENT: u32 = 64;
-
 /// The `user` of the jobs that rollouts send. Their returns go to the master, and nowhere else.
 pub const ROLLOUT_USER: &str = "saltern-rollout";
 
@@ -343,6 +340,8 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, rmp_serde::decode:
 pub use CallKind as Errand;
 #[doc(hidden)]
 pub use ThreadGroup as Crew;
+
+pub use crate::jid::JOBS_PER_EVENT;
 
 impl Lane {
     #[doc(hidden)]

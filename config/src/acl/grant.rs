@@ -4,8 +4,6 @@ use saltern_common::regex::Regex;
 use saltern_common::{Map, Value, python};
 
 use super::Arguments;
-use super::reader::Reader;
-use crate::settings::Invalid;
 
 /// Functions that may be run: on any minion, or on those of a compound `target`.
 #[derive(Debug, Default)]
@@ -52,18 +50,6 @@ pub(super) enum Pattern {
 }
 
 impl Grant {
-    pub fn parse_list(value: &Value) -> Result<Vec<Self>, Invalid> {
-        Reader::strictly(|reader| reader.grants(value))
-    }
-
-    /// Reads a list that no check has seen, such as a plug-in's. No entry grants more than in Salt.
-    /// Also returns a description of the first flaw, if there is one.
-    pub fn parse_unchecked_list(value: &Value) -> (Vec<Self>, Option<String>) {
-        let mut reader = Reader::default();
-        let grants = reader.grants(value);
-        (grants, reader.first_flaw())
-    }
-
     /// Returns whether the job is granted. `arguments` is its `arg`, with any keyword arguments in
     /// maps marked `__kwarg__`.
     pub fn allows(&self, function: &str, arguments: &[Value]) -> bool {

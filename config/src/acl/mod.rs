@@ -12,12 +12,12 @@ use saltern_common::Value;
 use saltern_common::regex::{NamePattern, Regex};
 use saltern_common::target::{Nodegroups, ParseOptions, Target};
 
-use crate::settings::{Invalid, Setting};
+pub use crate::inspect::access_lists as inspect;
+use crate::parsing::{Invalid, Setting};
 pub use arguments::Arguments;
 pub use grant::{Grant, Verdict};
 use reader::Reader;
-pub use reader::inspect;
-pub(crate) use reader::warnings;
+pub(crate) use reader::{flaws, warnings};
 
 /// The `publisher_acl` setting.
 #[derive(Debug)]

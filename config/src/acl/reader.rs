@@ -6,8 +6,8 @@ use saltern_common::{Map, Value, python};
 
 use super::grant::{ArgumentRule, FunctionRule, Pattern};
 use super::{Blacklist, FunctionsByMinion, Grant, PeerAcl, PublisherAcl, check_targets};
-use crate::settings::{Invalid, Setting, fields};
-use crate::{Files, Loaded, Problem, Report, sdb};
+use crate::parsing::{Invalid, Setting, fields};
+use crate::{Files, Problem, Report, sdb};
 
 const SETTINGS: [&str; 6] =
     ["publisher_acl", "publisher_acl_blacklist", "peer", "peer_run", "mine_get", "external_auth"];
@@ -35,13 +35,7 @@ pub(crate) fn warnings(files: &Files, nodegroups: &Nodegroups) -> Vec<Problem> {
     [errors, warnings].concat()
 }
 
-/// Reports, for `check`, the entries that do not have Salt's effect. They are among the warnings of
-/// `loaded` too.
-pub fn inspect(loaded: &Loaded) -> Report {
-    Report { warnings: Vec::new(), ..flaws(&loaded.files, &loaded.config.nodegroups) }
-}
-
-fn flaws(files: &Files, nodegroups: &Nodegroups) -> Report {
+pub(crate) fn flaws(files: &Files, nodegroups: &Nodegroups) -> Report {
     let settings = &sdb::substitute(&files.settings.pick(&SETTINGS), &files.looked_up);
     let mut reader = Reader::default();
     reader.field(settings, "publisher_acl", Reader::publisher_acl);
@@ -446,4 +440,18 @@ impl Reader {
 
 fn one_or_more(value: &Value) -> &[Value] {
     value.as_list().unwrap_or(std::slice::from_ref(value))
+}
+
+impl Grant {
+    pub fn parse_list(value: &Value) -> Result<Vec<Self>, Invalid> {
+        Reader::strictly(|reader| reader.grants(value))
+    }
+
+    /// Reads a list that no check has seen, such as a plug-in's. No entry grants more than in Salt.
+    /// Also returns a description of the first flaw, if there is one.
+    pub fn parse_unchecked_list(value: &Value) -> (Vec<Self>, Option<String>) {
+        let mut reader = Reader::default();
+        let grants = reader.grants(value);
+        (grants, reader.first_flaw())
+    }
 }

@@ -7,10 +7,11 @@ use std::time::Duration;
 use saltern_common::regex::NamePattern;
 use saltern_common::{GitSource, Map, Value, python};
 
-use crate::{Loaded, Report, secrets};
+pub use crate::inspect::git_remotes as inspect;
+use crate::url_logins::mask_url;
 
 /// In place of a pillar's branch, this stands for the environment that a minion asks for.
-const ASKED_FOR: &str = "__env__";
+pub(crate) const ASKED_FOR: &str = "__env__";
 
 #[derive(Debug, Default)]
 pub struct Remotes {
@@ -34,7 +35,7 @@ pub struct Remote {
     /// The revision that serves the environment `base`.
     base: String,
     /// Whether the remote sets its base itself, rather than taking the global one.
-    has_own_base: bool,
+    pub(crate) has_own_base: bool,
     /// One revision for every environment.
     all_saltenvs: Option<String>,
     /// Whether each branch and tag makes an environment of its name.
@@ -45,7 +46,7 @@ pub struct Remote {
     whitelist: Vec<NamePattern>,
     blacklist: Vec<NamePattern>,
     /// The branch of a pillar remote.
-    branch: String,
+    pub(crate) branch: String,
     /// The `env` of a pillar remote.
     environment: Option<String>,
 }
@@ -73,26 +74,10 @@ impl Remotes {
     }
 }
 
-/// Reports, for `check`, the remotes that saltern serves but with which salt-master and Salt's
-/// runners would fail.
-pub fn inspect(loaded: &Loaded) -> Report {
-    let remotes = loaded.config.git.pillar.iter().flatten();
-    let refused = remotes.filter(|remote| remote.has_own_base && remote.branch != ASKED_FOR);
-    let problem = |remote: &Remote| {
-        let message = format!(
-            "`ext_pillar`: Salt cannot load git_pillar, because the remote for `{}` has a `base`, \
-             which needs the branch `{ASKED_FOR}`; use `env` to name its environment",
-            remote.branch
-        );
-        loaded.files.problem(&["ext_pillar".into()], message)
-    };
-    Report { errors: refused.map(problem).collect(), warnings: Vec::new() }
-}
-
 impl Remote {
     /// Returns the URL, without any login.
     pub fn name(&self) -> String {
-        python::str(&secrets::mask_url(&self.source.url.expose().into()))
+        python::str(&mask_url(&self.source.url.expose().into()))
     }
 
     /// Returns the setting that lists this remote.

@@ -6,7 +6,7 @@ use saltern_common::crypto::{HashType, Secret};
 use saltern_common::{GitSource, Map, Value, python};
 
 use super::{Mount, Remote, Remotes, option};
-use crate::settings::{Backend, Invalid, Seconds, Setting};
+use crate::parsing::{Backend, Invalid, Seconds, Setting};
 
 /// The options that any remote can have.
 const COMMON_OPTIONS: &str = "base fallback root mountpoint ssl_verify refspecs ref_types proxy \

@@ -12,7 +12,7 @@ use saltern_store::AuditLog;
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::commands::{Handlers, Result, run_blocking};
+use super::handlers::{Handlers, Result, run_blocking};
 use super::{Answer, Principal};
 use crate::events::Origin;
 use crate::shared::CommandError;

@@ -1,9 +1,7 @@
 //! What each command does.
 
-use std::cell::{Cell, RefCell};
 use std::os::fd::OwnedFd;
-use std::rc::{Rc, Weak};
-use std::sync::Arc;
+use std::rc::Rc;
 use std::thread;
 use std::time::Duration;
 
@@ -13,89 +11,20 @@ use saltern_common::ipc::Notice;
 use saltern_config::diff::Change;
 use saltern_config::{AnnotatedSettings, Problem};
 use saltern_protocol::RemoteStatus;
-use saltern_protocol::{
-    ClientSettings, Command, Generations, Progress, ReloadReport, Remotes, Workers,
-};
-use tokio::sync::Mutex;
+use saltern_protocol::{ClientSettings, Command, Generations, ReloadReport, Remotes, Workers};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::Answer;
-use super::cluster::{Prepared, needs_leader};
-use super::returns::Folds;
-use crate::audit::Audit;
-use crate::cluster::Cluster;
-use crate::events::Bus;
-use crate::git::Fetcher;
-use crate::hub::HubHandle;
-use crate::index::Index;
-use crate::jobs::Jobs;
-use crate::members::{LeaveRequest, Members};
-use crate::metrics::Metrics;
-use crate::python::Python;
-use crate::reload::{Findings, History, LastReload, ReloadHandle, ReloadKind, Trigger};
-use crate::rollouts::Rollouts;
-use crate::shared::{CommandError, ConfigSource, LiveConfig};
-use crate::state::Store;
-use crate::sys::disk_threads::DiskThreads;
-use crate::tokens::Tokens;
-use crate::workers::{WorkerClient, impact};
+use super::cluster::needs_leader;
+use super::handlers::{Handlers, Result, run_blocking};
 
-const DISK_DEADLINE: Duration = Duration::from_secs(10);
+use crate::members::LeaveRequest;
+use crate::reload::{Findings, History, ReloadKind, Trigger};
+use crate::shared::CommandError;
+use crate::workers::impact;
+
 const RESTART_DEADLINE: Duration = Duration::from_secs(300);
-
-pub(super) type Result<T> = std::result::Result<T, CommandError>;
-
-/// The parts that commands act on.
-pub(crate) struct Handlers {
-    pub(crate) source: ConfigSource,
-    pub(crate) live: LiveConfig,
-    pub(crate) metrics: Metrics,
-    pub(crate) store: Store,
-    pub(crate) tokens: Tokens,
-    pub(crate) folds: Arc<Folds>,
-    pub(crate) git: Fetcher,
-    pub(crate) python: Python,
-    pub(crate) bus: Bus,
-    pub(crate) audit: Rc<Audit>,
-    pub(crate) index: Index,
-    pub(crate) jobs: Rc<Jobs>,
-    pub(crate) members: Rc<Members>,
-    pub(crate) rollouts: Rc<Rollouts>,
-    pub(crate) workers: WorkerClient,
-    pub(crate) hub: HubHandle,
-    pub(crate) reloader: ReloadHandle,
-    pub(crate) last_reload: LastReload,
-    pub(crate) threads: Threads,
-    /// The progress of the latest dry run, for as long as that lasts.
-    pub(crate) dry_run: RefCell<Weak<Cell<Progress>>>,
-    pub(crate) cluster: Option<Rc<Cluster>>,
-    /// This is held for as long as this master takes part in a reload of the whole cluster.
-    pub(crate) cluster_reload: Arc<Mutex<()>>,
-    pub(crate) prepared: RefCell<Option<Prepared>>,
-}
-
-/// Work that may block has threads by what it may hang on, so that one hang stops no other command.
-pub(crate) struct Threads {
-    pub(super) config_files: DiskThreads,
-    pub(super) cache: DiskThreads,
-    pub(super) lookups: DiskThreads,
-    pub(super) audit: DiskThreads,
-    /// These read returns, grains and keys for the HTTP API.
-    pub(super) readers: DiskThreads,
-}
-
-impl Default for Threads {
-    fn default() -> Self {
-        Self {
-            config_files: DiskThreads::new(2),
-            cache: DiskThreads::new(2),
-            lookups: DiskThreads::new(2),
-            audit: DiskThreads::new(2),
-            readers: DiskThreads::new(2),
-        }
-    }
-}
 
 impl Handlers {
     pub(super) async fn run(
@@ -296,16 +225,4 @@ impl Handlers {
 
 fn leave_request(notice: Notice, force: bool) -> LeaveRequest {
     if force { LeaveRequest::Forced(notice) } else { LeaveRequest::IfAllowed(notice) }
-}
-
-/// Runs work that may block on one of `threads`, and waits a limited time for it.
-pub(super) async fn run_blocking<T: Send + 'static>(
-    threads: &DiskThreads,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T> {
-    let done = async { threads.reserve().await?.run(work).await };
-    match timeout(DISK_DEADLINE, done).await {
-        Ok(result) => result.map_err(CommandError::Failed),
-        Err(_) => Err(CommandError::TimedOut("the disk does not answer".into())),
-    }
 }

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::Api;
-use super::commands::{Handlers, Result, run_blocking};
+use super::handlers::{Handlers, Result, run_blocking};
 use crate::metrics::TrafficSample;
 use crate::shared::CommandError;
 use crate::sys::turns::SLICE;

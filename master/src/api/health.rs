@@ -11,8 +11,8 @@ use saltern_protocol::{
 };
 use tokio::time::timeout;
 
-use super::commands::Handlers;
-use crate::format::cluster::messages::{Request, Standing};
+use super::handlers::Handlers;
+use crate::format::v1::cluster::messages::{Request, Standing};
 
 const PATIENCE: Duration = Duration::from_secs(1);
 

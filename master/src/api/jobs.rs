@@ -4,7 +4,7 @@ use saltern_common::{Jid, MinionId, Value, map, msgpack, python};
 use saltern_config::secrets::describe_call;
 use saltern_protocol::{JobFilter, JobList, QueuedJob, QueuedJobs};
 
-use super::commands::{Handlers, Result};
+use super::handlers::{Handlers, Result};
 use crate::jobs::ToQueue;
 use crate::members::jid_of;
 use crate::shared::CommandError;

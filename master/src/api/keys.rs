@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Api;
-use super::commands::{Handlers, Result, run_blocking};
+use super::handlers::{Handlers, Result, run_blocking};
 use crate::shared::CommandError;
 
 const USUAL_LIMIT: usize = 100;

@@ -4,7 +4,7 @@ use saltern_common::crypto::Secret;
 use saltern_common::{Map, map};
 
 use super::Api;
-use super::commands::Result;
+use super::handlers::Result;
 
 /// A function on the master, by which Salt's access lists name a right.
 pub(crate) struct SaltCall {

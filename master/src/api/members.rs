@@ -7,7 +7,7 @@ use saltern_common::{MinionId, glob};
 use saltern_protocol::{MemberReport, MemberReports, MemberStatus, Presence, Selection};
 use tokio::time::timeout;
 
-use super::commands::{Handlers, Result};
+use super::handlers::{Handlers, Result};
 use crate::index::unexplained;
 use crate::shared::CommandError;
 use crate::sys::turns;

@@ -14,7 +14,7 @@ use saltern_protocol::{Outcome, Presence, RolloutState, WorkerState};
 use saltern_store::KeyStore;
 use tokio::time::timeout;
 
-use super::commands::{Handlers, Result, run_blocking};
+use super::handlers::{Handlers, Result, run_blocking};
 use crate::cluster::Cluster;
 use crate::hub::HubStatus;
 use crate::index::key_counts;

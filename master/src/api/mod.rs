@@ -7,6 +7,8 @@ mod audit;
 mod cluster;
 mod commands;
 mod fleet;
+
+mod handlers;
 mod health;
 mod jobs;
 mod keys;
@@ -23,9 +25,9 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-pub(crate) use commands::{Handlers, Threads};
 pub(crate) use fleet::{Fleet, Grains};
 use futures_util::future::LocalBoxFuture;
+pub(crate) use handlers::{Handlers, Threads};
 pub(crate) use keys::{KeyAction, KeyChange, KeyFilter, KeyList};
 pub(crate) use logins::SaltCall;
 pub(crate) use principal::Principal;
@@ -46,7 +48,7 @@ use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 
-use crate::format::cluster::messages::Request;
+use crate::format::v1::cluster::messages::Request;
 use crate::peers::Responder;
 use crate::shared::{CommandError, UpgradeGate};
 

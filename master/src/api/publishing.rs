@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Api;
-use super::commands::Result;
+use super::handlers::Result;
 use crate::shared::{CommandError, Running};
 
 #[derive(Deserialize, JsonSchema)]

@@ -1,7 +1,7 @@
 //! Reads the returns of one job, for a front that cannot reach the job cache.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use saltern_common::event::TRIMMED;
@@ -15,7 +15,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Api;
-use super::commands::{Handlers, Result, run_blocking};
+use super::handlers::{Folds, Handlers, Result, run_blocking};
 use crate::shared::CommandError;
 
 const USUAL_LIMIT: usize = 20;
@@ -66,10 +66,6 @@ struct ResultGroup {
     /// The first 50.
     minions: Vec<String>,
 }
-
-/// The jobs that were looked at last, each with the minions that have been folded in.
-#[derive(Default)]
-pub(crate) struct Folds(Mutex<VecDeque<(Jid, BTreeSet<String>, Fold)>>);
 
 impl Api {
     pub(crate) async fn show_job(&self, jid: Jid, filter: ReturnsFilter) -> Result<JobDetails> {

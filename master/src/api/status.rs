@@ -5,7 +5,7 @@ use saltern_protocol::WorkerState;
 use saltern_protocol::{Health, ReloadReport, Status};
 use saltern_store::KeyStore;
 
-use super::commands::{Handlers, Result, run_blocking};
+use super::handlers::{Handlers, Result, run_blocking};
 use crate::reload::needing_restart;
 use crate::shared::CommandError;
 use crate::sys::dirs::is_full;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use saltern_protocol::{NewToken, Role, TokenInfo, TokenList};
 
-use super::commands::{Handlers, Result};
+use super::handlers::{Handlers, Result};
 use crate::format::tokens::{Token, Tokens};
 use crate::shared::CommandError;
 use crate::tokens::{digest_of, new_secret};

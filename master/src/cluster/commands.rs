@@ -12,7 +12,7 @@ use super::Cluster;
 use super::join::TRIES;
 use super::leaving::MOVE_DEADLINE;
 use super::masters::{self, Masters};
-use crate::format::cluster::records::{ALIVE, MASTERS, Master};
+use crate::format::v1::cluster::records::{ALIVE, MASTERS, Master};
 use crate::members::{self, LeaveRequest};
 use crate::shared::CommandError;
 

@@ -13,7 +13,7 @@ use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::Cluster;
-use crate::format::cluster::records::{ALIVE, IDENTITY, LEADER, MASTERS, Master, SEEDED};
+use crate::format::v1::cluster::records::{ALIVE, IDENTITY, LEADER, MASTERS, Master, SEEDED};
 use crate::shared::CommandError;
 use crate::sys::throttle::Outage;
 

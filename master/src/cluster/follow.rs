@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use super::Cluster;
 use super::masters::Masters;
-use crate::format::cluster::records::{
+use crate::format::v1::cluster::records::{
     IDENTITY, Identity, KEYRING, KEYS, MEMBERS, QUEUE, RELOADS, ROLLOUTS, ROTATION, SEEDED, TOKENS,
 };
 

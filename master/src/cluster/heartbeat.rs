@@ -14,7 +14,7 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::Cluster;
-use crate::format::cluster::messages::{Heartbeat, Message};
+use crate::format::v1::cluster::messages::{Heartbeat, Message};
 use crate::peers::Linked;
 
 const INTERVAL: Duration = Duration::from_millis(250);

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
 use super::Cluster;
-use crate::format::cluster::messages::{self, Job, Message, Request};
+use crate::format::v1::cluster::messages::{self, Job, Message, Request};
 use crate::jobs::ProbeAnswer;
 use crate::peers::Responder;
 use crate::shared::CommandError;

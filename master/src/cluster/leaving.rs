@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Cluster;
 use super::masters::{is_leaving_for_good, is_on_leave};
-use crate::format::cluster::messages::Message;
+use crate::format::v1::cluster::messages::Message;
 use crate::members;
 
 /// A load balancer needs this long to see that the health check fails.

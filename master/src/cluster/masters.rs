@@ -7,7 +7,7 @@ use saltern_cluster::{LeaseId, Record, Revision};
 use saltern_config::cluster::MAX_MASTERS;
 use saltern_protocol::Presence;
 
-use crate::format::cluster::records::{ALIVE, LEADER, MASTERS, Master};
+use crate::format::v1::cluster::records::{ALIVE, LEADER, MASTERS, Master};
 
 #[derive(Default)]
 pub(super) struct Masters {

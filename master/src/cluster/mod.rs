@@ -42,8 +42,8 @@ use tokio::task::spawn_local;
 use tokio_util::sync::CancellationToken;
 
 use crate::events::{Bus, Reactor, SeenReturns};
-use crate::format::cluster::messages::Request;
-use crate::format::cluster::records::{Identity, Keyring};
+use crate::format::v1::cluster::messages::Request;
+use crate::format::v1::cluster::records::{Identity, Keyring};
 use crate::jobs::Jobs;
 use crate::keys::{KeyRotator, KeyUpdate, Serials};
 use crate::members::Members;

@@ -11,7 +11,7 @@ use saltern_cluster::{Record, Revision, Transaction};
 use saltern_common::{Jid, MinionId};
 
 use super::Cluster;
-use crate::format::cluster::records::{QUEUE, QueuedJob};
+use crate::format::v1::cluster::records::{QUEUE, QueuedJob};
 use crate::jobs::ToQueue;
 use crate::members::jid_of;
 use crate::shared::CommandError;

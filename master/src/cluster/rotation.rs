@@ -7,7 +7,7 @@ use saltern_cluster::{Record, Revision, Transaction};
 use saltern_common::crypto::SealingKey;
 
 use super::Cluster;
-use crate::format::cluster::records::{KEYRING, Keyring, ROTATION};
+use crate::format::v1::cluster::records::{KEYRING, Keyring, ROTATION};
 use crate::keys::{Deletions, is_key_old};
 use crate::shared::CommandError;
 

@@ -4,8 +4,8 @@ use saltern_cluster::Transaction;
 use tokio::task::spawn_local;
 
 use super::Cluster;
-use crate::format::cluster::records::TOKENS;
 use crate::format::tokens::Tokens;
+use crate::format::v1::cluster::records::TOKENS;
 use crate::shared::CommandError;
 
 const TRIES: usize = 10;

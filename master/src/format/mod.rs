@@ -9,7 +9,6 @@
 //! change needs a new version beside this one. The types from `saltern_protocol` are frozen too, as
 //! part of the control protocol.
 
-pub(crate) mod cluster;
 pub(crate) mod index;
 pub(crate) mod tokens;
 pub(crate) mod v1;

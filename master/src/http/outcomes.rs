@@ -14,6 +14,7 @@ use saltern_protocol::{
 use super::handlers::members::MemberPage;
 use super::handlers::rollouts::{RolloutPage, RolloutPages};
 use super::handlers::session::SignedIn;
+use super::table::Outcomes;
 use crate::api::{Fleet, FoldedJob, Grains, JobDetails, KeyList, Launched};
 
 const HIDDEN: &str = "(hidden from viewers)";
@@ -55,10 +56,6 @@ const OUTCOME_DETAILS: [&str; 16] = [
     "seconds",
     "service",
 ];
-
-pub(super) trait Outcomes {
-    fn hide_contents(&mut self);
-}
 
 macro_rules! show_whole {
     ($($answer:ty),*) => {$(

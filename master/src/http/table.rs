@@ -20,7 +20,7 @@ use tokio::time::timeout;
 use super::App;
 use super::access::{Access, Caller};
 use super::error::{ApiError, Kind, Result};
-use super::outcomes::Outcomes;
+
 use crate::api::{Answer, Api, Principal};
 
 const MAX_BODY: usize = 64 << 10;
@@ -45,6 +45,10 @@ pub(super) struct Call {
     pub(super) caller: Caller,
     /// What stands in the path's braces, if it has any.
     pub(super) name: String,
+}
+
+pub(super) trait Outcomes {
+    fn hide_contents(&mut self);
 }
 
 impl Call {

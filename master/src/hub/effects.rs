@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout_at};
 use super::Hub;
 use super::launches::RECORD_DEADLINE;
 use crate::events::Origin;
-use crate::format::cluster::messages::{self, Message};
+use crate::format::v1::cluster::messages::{self, Message};
 use crate::index::Note;
 use crate::jobs::{ProbeAnswer, Published};
 use crate::keys::NoticedKey;

@@ -17,6 +17,7 @@ mod handle;
 mod inbox;
 mod launches;
 mod life_cycle;
+mod pending;
 mod reply_budget;
 mod requests;
 
@@ -38,8 +39,8 @@ pub(crate) use handle::{Commit, Confirmation, HubHandle, HubStatus};
 use inbox::Input;
 pub(crate) use inbox::{Inbox, Senders, channels};
 use launches::Launch;
+use pending::Pending;
 use reply_budget::ReplyBudget;
-use requests::Pending;
 use saltern_common::ipc::{Keys, Lane, Notice, RequestId};
 use saltern_common::{MinionId, map};
 use saltern_protocol::WorkerStatus;
@@ -53,8 +54,7 @@ use upgrade::PendingUpgrade;
 use workers::Offer;
 
 use crate::audit::Audit;
-use crate::events::SeenReturns;
-use crate::events::{Bus, EventSockets, Reactor};
+use crate::events::{Bus, EventSockets, Reactor, SeenReturns};
 use crate::index::{Index, Note};
 use crate::jobs::{Jobs, PillarRefresher, own};
 use crate::keys::{KeyRotator, KeyUpdate, NoticedKey};

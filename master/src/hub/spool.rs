@@ -22,7 +22,7 @@ use saltern_store::disk::{self, At, PRIVATE_DIR, PRIVATE_FILE};
 use tokio::sync::mpsc;
 
 use super::Hub;
-use super::requests::Pending;
+use super::pending::Pending;
 use crate::net::Custody;
 use crate::sys::dirs::{free_bytes, private_dir};
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use saltern_common::MinionId;
 
-use crate::format::cluster as wire;
-use crate::format::cluster::messages::Connected;
+use crate::format::v1::cluster as wire;
+use crate::format::v1::cluster::messages::Connected;
 
 /// Jobs are held this long for a minion that a leaving master has let go.
 pub(super) const MOVE_TIME: Duration = Duration::from_secs(60);

@@ -18,7 +18,7 @@ use tokio::time::{sleep, timeout};
 
 use super::rekeying::Outgoing;
 use super::{Jobs, Published};
-use crate::format::cluster::messages::{Job, Message};
+use crate::format::v1::cluster::messages::{Job, Message};
 use crate::net::ConnectionId;
 use crate::peers::Peers;
 use crate::sys::clock;

@@ -10,6 +10,7 @@ use saltern_store::{KeyChanges, KeyState, KeyStore, KeyWatch, disk};
 
 use super::holders::Holders;
 use super::keyring::DirectoryId;
+use super::sighting::Sighting;
 
 /// A key that is incomplete, and no older than this, is still being written.
 const WRITING_TIME: Duration = Duration::from_secs(2);
@@ -27,13 +28,6 @@ pub(super) struct AcceptedKeys {
 pub(super) struct Sightings {
     pub(super) directory: DirectoryId,
     pub(super) keys: Vec<(MinionId, Sighting)>,
-}
-
-pub(super) enum Sighting {
-    Absent,
-    /// The key is there, and has this digest. A key that cannot be read has none, and is not
-    /// thereby another key.
-    Present(Option<String>),
 }
 
 impl AcceptedKeys {

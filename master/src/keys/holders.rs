@@ -8,7 +8,7 @@ use saltern_common::MinionId;
 use saltern_store::disk;
 
 use super::NoticedKey;
-use super::accepted::Sighting;
+use super::sighting::Sighting;
 use crate::format::{v1, v2};
 use crate::state::{Change, Collection, Key, PutError, RecordKind, Store};
 

@@ -10,7 +10,7 @@ use saltern_common::crypto::{SealingKey, Secret};
 use saltern_common::ipc::Keys;
 use saltern_config::Config;
 
-use crate::format::cluster::records;
+use crate::format::v1::cluster::records;
 use crate::format::v1::keyring as wire;
 use crate::state::{RecordKind, Store};
 

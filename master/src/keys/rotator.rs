@@ -13,13 +13,12 @@ use saltern_config::Config;
 use saltern_store::{KeyStore, ROTATION_REQUEST, disk};
 use tokio::sync::mpsc;
 
-use super::Serials;
 use super::accepted::AcceptedKeys;
 use super::holders::Holders;
 use super::keyring::{self, Keyring};
-use super::{Deletions, is_key_old};
-use crate::format::cluster::records;
+use super::{Deletions, NoticedKey, Serials, is_key_old};
 use crate::format::v1;
+use crate::format::v1::cluster::records;
 use crate::state::{PutError, Record, Revision, Store};
 
 /// Serials are reserved ahead, so publishing never waits for a disk. Minions do not mind the gaps.
@@ -35,14 +34,6 @@ const CHANGES_AT_ONCE: usize = 16;
 pub(crate) enum KeyUpdate {
     MinionKeys(Vec<(MinionId, NoticedKey)>),
     Rotated(Keys),
-}
-
-/// What has become of a minion's key.
-#[derive(Clone)]
-pub(crate) enum NoticedKey {
-    /// The minion has the key with this digest, which may or may not be the key that it had.
-    Accepted(String),
-    Deleted,
 }
 
 /// Its methods wait for the disk. A change takes effect even if it cannot be stored, so that a full

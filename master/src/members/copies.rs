@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use saltern_common::MinionId;
 
 use super::Members;
-use crate::format::cluster::messages::Message;
+use crate::format::v1::cluster::messages::Message;
 
 /// How long each master waits for the one before it.
 const TURN: Duration = Duration::from_millis(500);

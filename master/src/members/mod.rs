@@ -38,7 +38,7 @@ use tokio::time::sleep;
 pub(crate) use unsent::Unsent;
 
 use crate::events::{self, Bus, Origin};
-use crate::format::cluster::messages::Connected;
+use crate::format::v1::cluster::messages::Connected;
 use crate::format::v2::MemberRecord;
 use crate::jobs::{Jobs, ProbeAnswer};
 use crate::keys::NoticedKey;

@@ -14,8 +14,8 @@ use saltern_common::{Jid, MinionId, msgpack};
 
 use super::Members;
 use super::table::Table;
-use crate::format::cluster::messages::{Connected, Message, Request};
-use crate::format::cluster::records::{self, MEMBERS, QUEUE};
+use crate::format::v1::cluster::messages::{Connected, Message, Request};
+use crate::format::v1::cluster::records::{self, MEMBERS, QUEUE};
 use crate::jobs::ToQueue;
 use crate::peers::Peers;
 use crate::shared::CommandError;

@@ -19,8 +19,8 @@ use saltern_common::zmtp::{self, Decoder, SocketType};
 use socket2::Socket;
 use tokio::sync::{Notify, mpsc, oneshot};
 
+use super::MemoryStream;
 use super::transport::Transport;
-use super::{ConnectionId, Custody, MemoryStream};
 use crate::sys::os;
 
 /// What a queued piece costs besides its bytes.
@@ -67,6 +67,16 @@ pub(super) struct OpenRequest {
     pub(super) has_left: Arc<AtomicBool>,
     pub(super) reply: oneshot::Receiver<Bytes>,
     pub(super) custody: Option<mpsc::Receiver<Custody>>,
+}
+
+/// Ids rise in the order in which connections are opened.
+pub(crate) type ConnectionId = u64;
+
+/// Where the hub keeps a large request, which then needs no share of the network's budget.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Custody {
+    Memory,
+    Disk,
 }
 
 impl ReadState {

@@ -30,14 +30,14 @@ use tokio_util::sync::CancellationToken;
 use accept::AcceptLoop;
 pub(crate) use accept::accept_local;
 use budget::Budget;
-pub(crate) use connection::{Connection, ConnectionKind, ReadState};
+pub(crate) use connection::{Connection, ConnectionId, ConnectionKind, Custody, ReadState};
 pub(crate) use fanout::Fanout;
 pub(crate) use hand_over::Pieces;
 pub(crate) use listeners::Listeners;
 pub use memory::{Dial, MemoryStream};
-pub(crate) use publish_port::{ConnectionId, PublishPortWatcher};
+pub(crate) use publish_port::PublishPortWatcher;
 use reader::Fault;
-pub(crate) use request_port::{Custody, RawRequest, Requester};
+pub(crate) use request_port::{RawRequest, Requester};
 
 use crate::format::v1;
 use crate::metrics::Metrics;

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::fanout::Registration;
 use super::reader::{Fault, Reader};
-use super::{Connection, ConnectionKind, Network};
+use super::{Connection, ConnectionId, ConnectionKind, Network};
 use crate::sys::clock::monotonic;
 
 /// A peer has one heartbeat to answer a ping, but at least and at most this long.
@@ -19,9 +19,6 @@ const MAX_ANSWER_TIME: Duration = Duration::from_secs(30);
 /// Pings that fall due within this time go out together, which costs a large master much less.
 const PING_GRAIN_NANOS: u32 = 250_000_000;
 const MAX_TOPICS: usize = 16;
-
-/// Ids rise in the order in which connections are opened.
-pub(crate) type ConnectionId = u64;
 
 /// Follows the connections to the publish port.
 ///

@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::connection::OpenRequest;
 use super::reader::{Fault, Reader, TRANSFER_DEADLINE};
-use super::{Connection, Network};
+use super::{Connection, Custody, Network};
 
 /// A reply holds memory that others wait for, so its reader must take some of it this often.
 const MAX_STALL: Duration = Duration::from_secs(20);
@@ -28,13 +28,6 @@ enum News {
     /// It is answered, or left unanswered.
     Ended(Option<Bytes>),
     Taken(Custody),
-}
-
-/// Where the hub keeps a large request, which then needs no share of the network's budget.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Custody {
-    Memory,
-    Disk,
 }
 
 pub(crate) struct RawRequest {

@@ -5,7 +5,7 @@ use std::cell::{Cell, RefCell};
 use saltern_cluster::{LeaseId, Records, Revision, Transaction};
 use tokio::sync::watch;
 
-use crate::format::cluster::records::LEADER;
+use crate::format::v1::cluster::records::LEADER;
 use crate::shared::{CommandError, Lead};
 
 pub(crate) struct Agreement {

@@ -14,7 +14,7 @@ use saltern_config::Config;
 use saltern_store::cache_marks;
 use saltern_store::disk::{self, At, Draft, PRIVATE_FILE, SHARED_FILE};
 
-use crate::format::cluster::messages::{CacheFile, Listed};
+use crate::format::v1::cluster::messages::{CacheFile, Listed};
 
 /// The directories with the data of minions, in the layouts of both series.
 const DATA_DIRS: [&str; 6] =

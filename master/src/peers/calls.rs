@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
 use super::{Peers, encode};
-use crate::format::cluster::messages::{Failure, Message, Request};
+use crate::format::v1::cluster::messages::{Failure, Message, Request};
 use crate::shared::CommandError;
 use crate::sys::turns;
 

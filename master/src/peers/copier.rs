@@ -21,7 +21,7 @@ use tokio::sync::{Notify, oneshot};
 
 use super::cache_files::CacheFiles;
 use super::encode;
-use crate::format::cluster::messages::Batch;
+use crate::format::v1::cluster::messages::Batch;
 use crate::metrics::Metrics;
 
 const MAX_WAITING_BYTES: usize = 256 << 20;

@@ -25,8 +25,8 @@ use saltern_common::MinionId;
 use serde::Serialize;
 use tokio::sync::Notify;
 
-use crate::format::cluster as wire;
-use crate::format::cluster::messages::{Heartbeat, Message};
+use crate::format::v1::cluster as wire;
+use crate::format::v1::cluster::messages::{Heartbeat, Message};
 use crate::metrics::Metrics;
 use crate::shared::{Lead, LiveConfig};
 

@@ -13,7 +13,7 @@ use saltern_common::msgpack;
 
 use super::Rollouts;
 use super::state::State;
-use crate::format::cluster::records::ROLLOUTS;
+use crate::format::v1::cluster::records::ROLLOUTS;
 use crate::format::v2::RolloutRecord;
 use crate::peers::Peers;
 use crate::shared::CommandError;

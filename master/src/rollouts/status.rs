@@ -13,7 +13,7 @@ use super::machine::{Conditions, Count, Group, Hold, Phase, Progress, Rank, Roll
 use super::returns::to_json;
 use super::sources::Sources;
 use super::state::Job;
-use crate::format::cluster::messages::Standing;
+use crate::format::v1::cluster::messages::Standing;
 use crate::shared::CommandError;
 use crate::sys::turns::{self, SLICE};
 

@@ -8,11 +8,10 @@ use tokio::sync::mpsc;
 
 use crate::cluster::join::Joined;
 use crate::cluster::{self, Cluster};
-use crate::format::cluster::messages::Request;
+use crate::format::v1::cluster::messages::Request;
 use crate::hub::{Parts, Senders};
 use crate::metrics::Metrics;
-use crate::peers::Peers;
-use crate::peers::Responder;
+use crate::peers::{Peers, Responder};
 use crate::shared::{Lead, LiveConfig};
 use crate::state::Store;
 use crate::sys::systemd;

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::database::{Batch, Database};
-use super::{PutError, Revision, SharedRevision};
+use super::{Key, PutError, Revision, SharedRevision};
 
 /// A handle on a collection. Its methods wait for the disk, so the hub uses a
 /// [`Writer`](super::Writer).
@@ -26,24 +26,11 @@ pub(crate) struct Collection<T> {
     record: PhantomData<fn(T) -> T>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Key {
-    /// The records of one family can be deleted together.
-    pub(crate) family: String,
-    pub(crate) name: String,
-}
-
 pub(crate) enum Change<T> {
     Put(Key, T),
     Delete(Key),
     DeleteFamily(String),
     DeleteAll,
-}
-
-impl Key {
-    pub(crate) fn new(family: impl ToString, name: impl ToString) -> Self {
-        Self { family: family.to_string(), name: name.to_string() }
-    }
 }
 
 impl<T> Collection<T> {

@@ -9,6 +9,7 @@
 mod collection;
 mod database;
 mod file;
+mod key;
 mod writer;
 
 use std::collections::HashMap;
@@ -23,8 +24,9 @@ use saltern_store::disk;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use collection::{Change, Collection, Key};
+pub(crate) use collection::{Change, Collection};
 use database::Database;
+pub(crate) use key::Key;
 pub(crate) use writer::{Found, Stored, Writer};
 
 use crate::sys::dirs::private_dir;

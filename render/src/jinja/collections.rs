@@ -1,17 +1,20 @@
 //! The filters that work on collections.
 
+use std::rc::Rc;
+
 use minijinja::machinery::ast::BinOpKind;
 
 use super::arguments::{Arguments, given, text_or};
 use super::budget::check_size;
-use super::cursor::Cursor;
-use super::object::Object;
+use super::object::{Cursor, Object, Stage};
 use super::sequences::{self, Case, Direction};
-use super::{filters, methods, operators, predicates};
+use super::{lookup, methods, operators, predicates};
 use crate::error::{Result, unsupported};
 
 /// The most items that `unique`, `union`, `intersect` and `difference` take.
 const MAX_SET_ITEMS: usize = 8192;
+
+type Filter = fn(&Object, Arguments) -> Result<Object>;
 
 /// Follows a filter's `attribute`, such as `address.0`.
 fn attribute(subject: &Object, path: Option<&Object>) -> Result<Object> {
@@ -22,7 +25,7 @@ fn attribute(subject: &Object, path: Option<&Object>) -> Result<Object> {
             Ok(index) => Object::from(index),
             Err(_) => Object::from(step),
         };
-        found = sequences::item(&found, &key)?;
+        found = lookup::item(&found, &key)?;
     }
     Ok(found)
 }
@@ -32,46 +35,12 @@ fn attributes(input: &Object, path: Option<Object>) -> Result<Vec<Object>> {
     input.items()?.iter().map(|item| attribute(item, path.as_ref())).collect()
 }
 
-/// What a lazy filter, such as `map` or `select`, does with each item.
-#[derive(Clone)]
-pub(super) enum Stage {
-    /// `map(attribute=...)`.
-    Attribute { path: Option<Object>, default: Option<Object> },
-    /// `map` with the name of a filter.
-    Filter(Arguments),
-    /// `select` and `selectattr`, or if `keeps` is false, `reject` and `rejectattr`.
-    Select { path: Option<Object>, test: Option<Arguments>, keeps: bool },
-}
-
-impl Stage {
-    /// Returns the output for `item`, or `None` if the item is left out.
-    pub(super) fn apply(&self, item: Object) -> Result<Option<Object>> {
-        match self {
-            Self::Attribute { path, default } => {
-                let found = attribute(&item, path.as_ref())?;
-                match default {
-                    Some(default) if !found.is_defined() => Ok(Some(default.clone())),
-                    _ => Ok(Some(found)),
-                }
-            }
-            Self::Filter(arguments) => filters::apply(&item, arguments.clone()).map(Some),
-            Self::Select { path, test, keeps } => {
-                let subject = attribute(&item, path.as_ref())?;
-                let passes = match test {
-                    Some(test) => predicates::apply(&subject, test.clone())?,
-                    None => subject.truth()?,
-                };
-                Ok((passes == *keeps).then_some(item))
-            }
-        }
-    }
-}
-
 fn generator(input: &Object, stage: Stage) -> Result<Object> {
     Cursor::over(input)?.with_stage(stage).map(Object::generator)
 }
 
-pub(super) fn filter(input: &Object, arguments: Arguments) -> Result<Object> {
+/// `apply` runs the filter that `map` names.
+pub(super) fn filter(input: &Object, arguments: Arguments, apply: Filter) -> Result<Object> {
     let name = arguments.callee.clone();
     match name.as_str() {
         "length" | "count" | "list" | "first" | "last" | "reverse" | "min" | "max" => {
@@ -91,7 +60,7 @@ pub(super) fn filter(input: &Object, arguments: Arguments) -> Result<Object> {
         "sort" => sort(input, arguments),
         "dictsort" => dictsort(input, arguments),
         "unique" | "union" | "intersect" | "difference" => set_operation(input, arguments),
-        "map" => map(input, arguments),
+        "map" => map(input, arguments, apply),
         "select" | "reject" | "selectattr" | "rejectattr" => select(input, arguments),
         _ => unsupported(format!("the filter `{name}`")),
     }
@@ -163,15 +132,16 @@ fn dictsort(input: &Object, arguments: Arguments) -> Result<Object> {
 
     let case = Case::from_argument(case)?;
     let direction = Direction::from_argument(reverse)?;
-    let key = |pair: &Object| sequences::item(pair, &column);
+    let key = |pair: &Object| lookup::item(pair, &column);
     sequences::sorted(pairs, key, case, direction).map(Object::list)
 }
 
-fn map(input: &Object, mut arguments: Arguments) -> Result<Object> {
+fn map(input: &Object, mut arguments: Arguments, apply: Filter) -> Result<Object> {
     if !arguments.positional.is_empty() {
         // The first argument names a filter, and the others are for that filter.
         arguments.callee = arguments.positional.remove(0).as_text()?.into();
-        return generator(input, Stage::Filter(arguments));
+        let apply = Rc::new(move |item| apply(&item, arguments.clone()).map(Some));
+        return generator(input, Stage { apply, makes_items: true });
     }
 
     let ([path], [default]) = arguments.bind(["attribute"], ["default"])?;
@@ -179,7 +149,15 @@ fn map(input: &Object, mut arguments: Arguments) -> Result<Object> {
     if default.is_some() && path.to_text()?.contains('.') {
         return unsupported("`map` with a default and a nested attribute");
     }
-    generator(input, Stage::Attribute { path: given(Some(path)), default })
+    let path = given(Some(path));
+    let apply = Rc::new(move |item| {
+        let found = attribute(&item, path.as_ref())?;
+        match &default {
+            Some(default) if !found.is_defined() => Ok(Some(default.clone())),
+            _ => Ok(Some(found)),
+        }
+    });
+    generator(input, Stage { apply, makes_items: false })
 }
 
 fn select(input: &Object, arguments: Arguments) -> Result<Object> {
@@ -193,7 +171,16 @@ fn select(input: &Object, arguments: Arguments) -> Result<Object> {
         }
         None => None,
     };
-    generator(input, Stage::Select { path, test, keeps: name.starts_with("select") })
+    let keeps = name.starts_with("select");
+    let apply = Rc::new(move |item| {
+        let subject = attribute(&item, path.as_ref())?;
+        let passes = match &test {
+            Some(test) => predicates::apply(&subject, test.clone())?,
+            None => subject.truth()?,
+        };
+        Ok((passes == keeps).then_some(item))
+    });
+    generator(input, Stage { apply, makes_items: false })
 }
 
 /// Takes only lists, because for anything hashable Salt makes a set, whose order differs from run

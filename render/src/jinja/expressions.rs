@@ -10,7 +10,7 @@ use saltern_common::python;
 
 use super::arguments::Arguments;
 use super::object::Object;
-use super::{Evaluator, Scope, filters, methods, operators, predicates, sequences, tags};
+use super::{Evaluator, Scope, filters, lookup, methods, operators, predicates, sequences, tags};
 use crate::error::{Error, Result, unsupported};
 
 const FUNCTIONS: [&str; 4] = ["range", "dict", "namespace", "raise"];
@@ -87,7 +87,7 @@ impl<'a> Evaluator<'a> {
                     Object::Salt(_) | Object::Opts | Object::Module(_) => {
                         self.attribute(&holder, key.as_text()?)
                     }
-                    _ => sequences::item(&holder, &key),
+                    _ => lookup::item(&holder, &key),
                 }
             }
             Expr::Slice(slice) => {
@@ -243,10 +243,10 @@ impl<'a> Evaluator<'a> {
             },
             Object::Module(module) => self.export(*module, name),
             // After a dot, a method wins over a key of the same name.
-            _ if methods::exists(holder, name) => {
+            _ if lookup::has_attribute(holder, name) => {
                 unsupported(format!("the attribute `{name}`, other than to call it"))
             }
-            _ => sequences::item(holder, &name.into()),
+            _ => lookup::item(holder, &name.into()),
         }
     }
 

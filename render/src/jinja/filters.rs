@@ -7,10 +7,10 @@ use super::budget::check_size;
 use super::format::{self, JsonOptions};
 use super::object::Object;
 use super::regexes::{self, Anchor};
-use super::{addresses, collections, dates, methods, operators, salt, text, yaml};
+use super::{addresses, collections, dates, methods, salt, text, yaml};
+use crate::documents;
 use crate::error::{Error, Result, unsupported};
 use crate::parse_cache::Sameness;
-use crate::sls;
 
 pub(super) fn apply(input: &Object, arguments: Arguments) -> Result<Object> {
     let name = arguments.callee.clone();
@@ -69,7 +69,7 @@ pub(super) fn apply(input: &Object, arguments: Arguments) -> Result<Object> {
                 arguments.none()?;
                 output
             }
-            None => collections::filter(input, arguments)?,
+            None => collections::filter(input, arguments, apply)?,
         },
     })
 }
@@ -137,9 +137,9 @@ fn html_safe_json(input: &Object) -> Result<String> {
 /// Reads `text` as `yaml`, `json` or `text`, for the `load_*` filters and the `import_*` tags.
 pub(super) fn load(format: &str, text: &str) -> Result<Object> {
     match format {
-        "yaml" => Ok((&sls::parse_yaml(text, Sameness::Unknown)?.value).into()),
+        "yaml" => Ok((&documents::parse_yaml(text, Sameness::Unknown)?.value).into()),
         "json" if text.trim().is_empty() => Err(Error::new("the JSON is empty")),
-        "json" => Ok((&sls::parse_json(text)?).into()),
+        "json" => Ok((&documents::parse_json(text)?).into()),
         _ => Ok(text.into()),
     }
 }
@@ -185,7 +185,7 @@ fn number(input: &Object, kind: &str) -> Result<Option<Object>> {
             (_, Ok(float)) => float,
             _ => return Ok(None),
         },
-        _ => operators::as_float(input)?,
+        _ => input.as_float()?,
     };
     match kind {
         "int" if float.abs() < 1e30 => Ok(Some(Object::Int(float as i128))),
@@ -200,7 +200,7 @@ fn round(input: &Object, arguments: Arguments) -> Result<Object> {
     let Ok(places @ ..16) = u8::try_from(places) else {
         return unsupported("`round` to this precision");
     };
-    let value = operators::as_float(input)?;
+    let value = input.as_float()?;
     let scale = 10f64.powi(places.into());
 
     // Python rounds up or down through a whole number, which has no negative zero. Adding 0.0

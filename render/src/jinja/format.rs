@@ -4,8 +4,8 @@ use saltern_common::{Value, python};
 
 use super::arguments::Arguments;
 use super::budget::check_size;
+use super::lookup;
 use super::object::Object;
-use super::{operators, sequences};
 use crate::error::{Error, Result, unsupported};
 
 /// Where a value goes in a field that is wider than it.
@@ -40,7 +40,7 @@ pub(super) fn percent(template: &str, values: &Object) -> Result<String> {
             Some((name, after)) => {
                 rest = after;
                 values.as_dict()?;
-                sequences::item(values, &name.into())?
+                lookup::item(values, &name.into())?
             }
             None => match unused.next() {
                 Some(value) => value.clone(),
@@ -140,9 +140,9 @@ fn field(value: &Object, spec: &str, align: Align) -> Result<String> {
         ("s", None) => value.to_text()?.to_string(),
         ("d" | "i", None) => value.as_int()?.to_string(),
         ("x", None) if value.as_int()? >= 0 => format!("{:x}", value.as_int()?),
-        ("f", _) if operators::as_float(value)?.is_finite() => {
+        ("f", _) if value.as_float()?.is_finite() => {
             let precision = precision.map_or(Ok(6), number)?;
-            format!("{:.precision$}", operators::as_float(value)?)
+            format!("{:.precision$}", value.as_float()?)
         }
         _ => return unsupported("this format"),
     };

@@ -10,10 +10,10 @@ use super::arguments::{Arguments, flag, given, text_or};
 use super::inherited::Origin;
 use super::merging::Lists;
 use super::object::Object;
-use super::{Evaluator, Salt, budget};
+use super::{Evaluator, Renderer, Salt, budget};
 use crate::FileSource;
+use crate::documents::{self, File};
 use crate::error::Result;
-use crate::sls::{self, File, Renderer};
 
 pub(super) const NAMES: [&str; 10] = [
     "file.directory_exists",
@@ -89,7 +89,7 @@ impl Evaluator<'_> {
         let is_variable = |(name, _): &mut (String, Object)| !parameters.contains(&name.as_str());
         let mut variables = Map::new();
         for (name, value) in arguments.named.extract_if(.., is_variable) {
-            if !self.inherited.is_plain(&value)? || sls::is_reserved(&name.as_str().into()) {
+            if !self.inherited.is_plain(&value)? || documents::is_reserved(&name.as_str().into()) {
                 return Ok(None);
             }
             variables.set(name, value.to_value()?);

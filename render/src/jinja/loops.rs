@@ -6,9 +6,7 @@ use minijinja::machinery::ast::{ForLoop, Spanned};
 use saltern_common::Value;
 
 use super::Evaluator;
-use super::cursor::Cursor;
-use super::dict::Entries;
-use super::object::Object;
+use super::object::{Cursor, Entries, Object};
 use super::statements::Flow;
 use crate::error::{Error, Result, unsupported};
 

@@ -2,8 +2,7 @@
 
 use saltern_common::python;
 
-use super::dict::set_entry;
-use super::object::Object;
+use super::object::{Object, set_entry};
 use super::{Evaluator, operators};
 use crate::error::{Result, unsupported};
 

@@ -4,33 +4,10 @@ use saltern_common::{Value, python};
 
 use super::arguments::Arguments;
 use super::budget::{ITEM_BYTES, check_size};
-use super::cursor::Cursor;
-use super::dict::set_entry;
-use super::object::{Dict, List, Object};
+use super::object::{Cursor, Dict, List, Object, set_entry};
 use super::sequences::{self, Case, Direction};
-use super::{operators, text};
+use super::{lookup, operators, text};
 use crate::error::{Error, Result, unsupported};
-
-const DICT_METHODS: &str =
-    "clear copy fromkeys get items keys move_to_end pop popitem setdefault update values";
-const LIST_METHODS: &str = "append clear copy count extend index insert pop remove reverse sort";
-const TEXT_METHODS: &str = "capitalize casefold center count encode endswith expandtabs find \
-    format format_map index isalnum isalpha isascii isdecimal isdigit isidentifier islower \
-    isnumeric isprintable isspace istitle isupper join ljust lower lstrip maketrans partition \
-    removeprefix removesuffix replace rfind rindex rjust rpartition rsplit rstrip split \
-    splitlines startswith strip swapcase title translate upper zfill";
-
-/// Whether Python has this attribute, implemented here or not.
-pub(super) fn exists(holder: &Object, name: &str) -> bool {
-    let names = match holder {
-        Object::Dict(_) => DICT_METHODS,
-        Object::List(_) | Object::Tuple(_) => LIST_METHODS,
-        Object::Text(_) => TEXT_METHODS,
-        Object::Namespace(_) => "cycle changed",
-        _ => "",
-    };
-    name.starts_with("__") || names.split(' ').any(|known| known == name)
-}
 
 /// Whether the method `name` may change `holder`.
 pub(super) fn may_change(holder: &Object, name: &str) -> bool {
@@ -179,13 +156,13 @@ fn list_method_on_copy(holder: &Object, list: &List, arguments: Arguments) -> Re
         }
         "insert" => {
             let [index, item] = arguments.required(["", ""])?;
-            let index = sequences::from_start(index.as_int()?, items.len());
+            let index = lookup::from_start(index.as_int()?, items.len());
             items.insert(index.clamp(0, items.len() as i128) as usize, item);
         }
         "pop" => {
             let [index] = arguments.optional([""])?;
             let index = index.map_or(Ok(-1), |index| index.as_int())?;
-            result = match usize::try_from(sequences::from_start(index, items.len())) {
+            result = match usize::try_from(lookup::from_start(index, items.len())) {
                 Ok(index) if index < items.len() => items.remove(index),
                 _ => return Err(Error::new("`pop` of an item that is not there")),
             };

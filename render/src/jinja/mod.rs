@@ -8,9 +8,11 @@ mod addresses;
 mod arguments;
 mod budget;
 mod collections;
-mod cursor;
+mod lookup;
+mod renderer;
+
 mod dates;
-mod dict;
+
 mod expressions;
 mod filters;
 mod format;
@@ -47,13 +49,13 @@ pub(crate) use budget::{Budget, ITEM_BYTES, MAX_DEPTH};
 pub(crate) use guard::Guard;
 use inherited::{Inherited, Origin};
 use object::Object;
-pub(crate) use salt::{Salt, has_function};
+pub(crate) use renderer::Renderer;
+pub(crate) use salt::Salt;
 pub(crate) use tags::standardize;
 pub(crate) use templates::Imports;
 use templates::{Import, Parsed};
 
 use crate::error::Result;
-use crate::sls::Renderer;
 
 pub(crate) struct Template<'a> {
     pub(crate) environment: &'a str,
@@ -142,6 +144,13 @@ fn reachable_variables(
     }
     renderer.salt.add_globals(&mut variables, is_reachable);
     variables
+}
+
+/// Whether saltern has this function of Salt's, for its usual arguments.
+pub(crate) fn has_function(name: &str) -> bool {
+    [&salt::DATA_FUNCTIONS[..], &functions::NAMES, &matching::NAMES]
+        .iter()
+        .any(|names| names.contains(&name))
 }
 
 /// Returns the variables that tell a template where it is.

@@ -7,9 +7,8 @@ use minijinja::machinery::ast::BinOpKind as Operator;
 use saltern_common::{Value, python};
 
 use super::budget::check_size;
-use super::cursor::Cursor;
 use super::format;
-use super::object::Object;
+use super::object::{Cursor, Object};
 use crate::error::{Error, Result, unsupported};
 
 pub(super) fn binary(operator: &Operator, left: &Object, right: &Object) -> Result<Object> {
@@ -39,7 +38,7 @@ pub(super) fn binary(operator: &Operator, left: &Object, right: &Object) -> Resu
         }
         (Operator::Rem, Text(template), _) => format::percent(template, right)?.into(),
         (Operator::Div, ..) | (_, Float(_), _) | (_, _, Float(_)) => {
-            Float(float_arithmetic(operator, as_float(left)?, as_float(right)?)?)
+            Float(float_arithmetic(operator, left.as_float()?, right.as_float()?)?)
         }
         _ => Int(int_arithmetic(operator, left.as_int()?, right.as_int()?)?),
     })
@@ -84,16 +83,6 @@ fn float_arithmetic(operator: &Operator, a: f64, b: f64) -> Result<f64> {
     if result.is_finite() { Ok(result) } else { unsupported("this arithmetic on fractions") }
 }
 
-pub(super) fn as_float(number: &Object) -> Result<f64> {
-    match number {
-        Object::Float(float) => Ok(*float),
-        _ if number.as_int()?.unsigned_abs() > 1 << 53 => {
-            unsupported("a fraction made from a number beyond 53 bits")
-        }
-        _ => Ok(number.as_int()? as f64),
-    }
-}
-
 pub(super) fn equal(left: &Object, right: &Object) -> Result<bool> {
     left.check_limits()?;
     equal_unchecked(left, right)
@@ -112,7 +101,7 @@ fn equal_unchecked(left: &Object, right: &Object) -> Result<bool> {
         (Text(a) | Markup(a), Text(b) | Markup(b)) => Ok(a == b),
         (Bool(_) | Int(_), Bool(_) | Int(_)) => Ok(left.as_int()? == right.as_int()?),
         (Bool(_) | Int(_) | Float(_), Bool(_) | Int(_) | Float(_)) => {
-            Ok(as_float(left)? == as_float(right)?)
+            Ok(left.as_float()? == right.as_float()?)
         }
         (List(a), List(b)) => items_equal(&a.borrow(), &b.borrow()),
         (Tuple(a), Tuple(b)) => items_equal(a, b),
@@ -163,8 +152,9 @@ pub(super) fn compare(left: &Object, right: &Object) -> Result<Ordering> {
             }
             Ok(a.len().cmp(&b.len()))
         }
-        _ => as_float(left)?
-            .partial_cmp(&as_float(right)?)
+        _ => left
+            .as_float()?
+            .partial_cmp(&right.as_float()?)
             .ok_or_else(|| Error::unsupported("the order of NaN")),
     }
 }

@@ -10,7 +10,7 @@ use saltern_config::{Support, sdb, support};
 use super::arguments::{Arguments, flag, given, text_or};
 use super::merging::Lists;
 use super::object::Object;
-use super::{Evaluator, GLOBALS, functions, matching};
+use super::{Evaluator, GLOBALS, has_function, matching};
 use crate::error::{Error, Result, unsupported};
 use crate::helpers::PieceKind;
 
@@ -22,14 +22,8 @@ const SHARED_OPTS: [&str; 7] =
 const COMPUTED_OPTS: [&str; 8] =
     ["minion_id", "pillar", "environment", "get", "items", "keys", "values", "token_dir"];
 
-const DATA_FUNCTIONS: [&str; 4] = ["grains.get", "grains.item", "grains.filter_by", "pillar.get"];
-
-/// Whether saltern has this function of Salt's, for its usual arguments.
-pub(crate) fn has_function(name: &str) -> bool {
-    [&DATA_FUNCTIONS[..], &functions::NAMES, &matching::NAMES]
-        .iter()
-        .any(|names| names.contains(&name))
-}
+pub(super) const DATA_FUNCTIONS: [&str; 4] =
+    ["grains.get", "grains.item", "grains.filter_by", "pillar.get"];
 
 /// The data behind Salt's own template variables.
 pub(crate) struct Salt<'a> {

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::arguments::flag;
 use super::budget::check_size;
 use super::object::Object;
-use super::{methods, operators};
+use super::{lookup, operators};
 use crate::error::{Result, unsupported};
 
 /// The most lists or tuples that can be sorted.
@@ -17,40 +17,6 @@ pub(super) fn check_pairwise(count: usize, limit: usize) -> Result<()> {
         return unsupported(format!("this filter on more than {limit} items"));
     }
     Ok(())
-}
-
-/// Resolves a negative index, which in Python counts from the end.
-pub(super) fn from_start(index: i128, len: usize) -> i128 {
-    if index < 0 { index + len as i128 } else { index }
-}
-
-/// Returns `holder[key]`.
-pub(super) fn item(holder: &Object, key: &Object) -> Result<Object> {
-    let at = |index: i128, len: usize| usize::try_from(from_start(index, len)).ok();
-    let found = match (holder, key) {
-        (Object::Dict(entries) | Object::Namespace(entries), _) => entries.get(key.as_key()?),
-        (Object::List(items), Object::Int(index)) => {
-            at(*index, holder.len()?).and_then(|index| items.borrow().get(index).cloned())
-        }
-        (Object::Tuple(items), Object::Int(index)) => {
-            at(*index, items.len()).and_then(|index| items.get(index).cloned())
-        }
-        (Object::Text(text), Object::Int(index)) => at(*index, holder.len()?)
-            .and_then(|index| text.chars().nth(index))
-            .map(|c| c.to_string().into()),
-        (Object::None | Object::Text(_) | Object::List(_) | Object::Tuple(_), Object::Text(_)) => {
-            None
-        }
-        _ => return holder.refuse("a lookup"),
-    };
-
-    match (found, key) {
-        (Some(found), _) => Ok(found),
-        (None, Object::Text(name)) if methods::exists(holder, name) => {
-            unsupported(format!("the attribute `{name}`, other than to call it"))
-        }
-        (None, _) => Ok(Object::Undefined(format!("the key or index `{}`", key.to_text()?).into())),
-    }
 }
 
 /// Returns the numbers of Python's `range(start, stop, step)`.
@@ -73,7 +39,8 @@ pub(super) fn slice(
     let len = items.len() as i128;
     let first = if step > 0 { 0 } else { len - 1 };
     let end = if step > 0 { len } else { -1 };
-    let clamp = |bound: i128| from_start(bound, items.len()).clamp(first.min(end), first.max(end));
+    let clamp =
+        |bound: i128| lookup::from_start(bound, items.len()).clamp(first.min(end), first.max(end));
     let indices = range_numbers(start.map_or(first, clamp), stop.map_or(end, clamp), step);
     let picked = indices.map(|index| items[index as usize].clone());
 

@@ -16,7 +16,7 @@ use saltern_common::crypto::sha256;
 use super::{Budget, Whitespace, tags};
 use crate::error::Result;
 use crate::parse_cache::Sameness;
-use crate::sls::{self, Renderer};
+use crate::{FileSource, documents};
 
 /// The estimated size of a syntax tree, for each byte of its source.
 const PARSED_BYTES_PER_BYTE: usize = 8;
@@ -80,24 +80,26 @@ pub(super) struct Import {
     yaml: OnceCell<(Rc<str>, Value)>,
 }
 
-impl Renderer<'_> {
-    pub(super) fn import(
+impl Imports {
+    pub(super) fn get(
         &self,
+        source: &dyn FileSource,
+        budget: &Budget,
         environment: &str,
         path: &str,
         whitespace: Whitespace,
     ) -> Result<Option<Rc<Import>>> {
         let key = (environment.into(), path.into(), whitespace);
-        if let Some(known) = self.imports.0.borrow().get(&key) {
+        if let Some(known) = self.0.borrow().get(&key) {
             return Ok(known.clone());
         }
         let parse = |content: Vec<u8>| {
-            let source = sls::decode(&content, path)?;
-            let template = parse_once(path, &source, whitespace, &self.budget)?;
+            let text = documents::decode(&content, path)?;
+            let template = parse_once(path, &text, whitespace, budget)?;
             Ok(Rc::new(Import { template, yaml: OnceCell::new() }))
         };
-        let import = sls::read(self.source, environment, path)?.map(parse).transpose()?;
-        self.imports.0.borrow_mut().insert(key, import.clone());
+        let import = documents::read(source, environment, path)?.map(parse).transpose()?;
+        self.0.borrow_mut().insert(key, import.clone());
         Ok(import)
     }
 }
@@ -111,7 +113,7 @@ impl Import {
         }
         let is_own_content = self.template.borrow_owner().trim_end() == output.trim_end();
         let sameness = if is_own_content { Sameness::Certain } else { Sameness::Unknown };
-        let data = sls::parse_yaml(output, sameness)?.value;
+        let data = documents::parse_yaml(output, sameness)?.value;
         let _ = self.yaml.set((Rc::clone(output), data.clone()));
         Ok(data)
     }

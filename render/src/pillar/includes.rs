@@ -11,8 +11,8 @@ use super::Compiler;
 use super::cache::{Data, Part, RenderCache};
 use super::layer::Layer;
 use super::top::Assignment;
+use crate::documents::{File, is_reserved};
 use crate::error::{Error, Result, unsupported};
-use crate::sls::{File, is_reserved};
 
 const MAX_INCLUDE_DEPTH: usize = 64;
 

@@ -16,9 +16,8 @@ use self::layer::Layer;
 pub use self::layer::merge;
 use crate::error::{Error, Result, unsupported};
 use crate::helpers::{Helpers, NoHelpers};
-use crate::jinja::Salt;
+use crate::jinja::{Renderer, Salt};
 use crate::pieces::{self, Pieces};
-use crate::sls::Renderer;
 use crate::{FileSource, gpg};
 
 /// The minion whose pillar is wanted, and the options that it sent.

@@ -6,8 +6,8 @@ use saltern_common::{Map, Series, Value, python};
 use saltern_config::settings::MergeStrategy;
 
 use super::Compiler;
+use crate::documents::File;
 use crate::error::{Error, Result, unsupported};
-use crate::sls::File;
 
 /// The SLS names, or globs of them, that a minion gets from one environment.
 #[derive(PartialEq, Eq)]

@@ -5,8 +5,8 @@ mod scan;
 use saltern_common::{Map, Value, map};
 use saltern_config::Config;
 
-use crate::jinja::{Guard, Salt};
-use crate::sls::{File, Renderer};
+use crate::documents::File;
+use crate::jinja::{Guard, Renderer, Salt};
 use crate::{Error, FileSource};
 pub use scan::refusable_prints;
 

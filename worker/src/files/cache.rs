@@ -1,9 +1,8 @@
 //! File lists and hashes. They are checked against the disk at every use, so they are never stale.
 
-use std::fs::{self, File, Metadata};
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -13,51 +12,19 @@ use saltern_common::crypto::HashType;
 use saltern_config::Config;
 
 use super::listing::Listing;
-use super::roots::{FoundFile, Root, roots_of};
+use super::root::{FoundFile, Root};
+use super::roots::roots_of;
+use super::stamp::FileStamp;
 use crate::cache::{self, Cache};
 
 const MAX_LISTINGS: usize = 64;
 const MAX_DIGESTS: usize = 50_000;
-/// File times are coarse, so a file this fresh could change again and keep its stamp.
-const SETTLING_SECONDS: i64 = 2;
-
-/// What tells one version of a file from another. It holds the change time, because no tool can
-/// set that back.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct FileStamp {
-    device: u64,
-    inode: u64,
-    size: u64,
-    changed_seconds: i64,
-    changed_nanos: i64,
-}
 
 pub(crate) struct FileCache {
     listings: Cache<Vec<Root>, Arc<Listing>>,
     /// The latest listing of each environment, and when its check against the disk began.
     checked: Cache<String, (Arc<Listing>, Instant)>,
     digests: Cache<PathBuf, (FileStamp, String)>,
-}
-
-impl FileStamp {
-    pub(super) fn of(file: &Metadata) -> Self {
-        Self {
-            device: file.dev(),
-            inode: file.ino(),
-            size: file.size(),
-            changed_seconds: file.ctime(),
-            changed_nanos: file.ctime_nsec(),
-        }
-    }
-
-    pub(crate) fn of_path(path: &Path) -> Option<Self> {
-        fs::metadata(path).ok().as_ref().map(Self::of)
-    }
-
-    /// Whether any change after `time` is sure to give another stamp.
-    pub(crate) fn had_settled_by(self, time: Timestamp) -> bool {
-        self.changed_seconds + SETTLING_SECONDS < time.as_second()
-    }
 }
 
 impl Default for FileCache {
@@ -73,7 +40,7 @@ impl Default for FileCache {
 impl FileCache {
     /// Returns a listing that has every change from before `asked`. So the requests of one batch
     /// share one look at the disk.
-    pub(super) fn listing_since(
+    pub(crate) fn listing_since(
         &self,
         config: &Config,
         environment: &str,
@@ -104,7 +71,7 @@ impl FileCache {
         Ok(listing)
     }
 
-    pub(super) fn known_digest(&self, found: &FoundFile) -> Option<String> {
+    pub(crate) fn known_digest(&self, found: &FoundFile) -> Option<String> {
         let (stamp, digest) = self.digests.get(&found.path)?;
         (stamp == FileStamp::of(&found.metadata)).then_some(digest)
     }
@@ -127,6 +94,8 @@ impl FileCache {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -10,7 +10,7 @@ use saltern_config::Config;
 use saltern_config::git::{Mount, Remote};
 use saltern_store::git::{Mirror, Refs, SaltCache};
 
-use super::roots::Root;
+use super::root::Root;
 use crate::cache::{self, Cache};
 
 /// Requests wait for a fetch until this long after it was asked for.
@@ -130,5 +130,17 @@ fn await_master(config: &Config, remote: &Remote) {
 fn await_fetch(began: Instant, open_for: impl Fn() -> Option<Duration>) {
     while open_for().is_some_and(|age| age.max(began.elapsed()) < FETCH_WAIT) {
         thread::sleep(FETCH_POLL);
+    }
+}
+
+impl Root {
+    /// Returns `None` if the remote has neither that revision nor its fallback.
+    pub(crate) fn of_revision(
+        config: &Config,
+        remote: &Remote,
+        revision: &str,
+        mount: &Mount,
+    ) -> Result<Option<Self>> {
+        Fetched::read(config, remote)?.fetch_if_unknown(config, revision)?.root(revision, mount)
     }
 }

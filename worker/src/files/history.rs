@@ -13,8 +13,8 @@ use saltern_common::crypto::HashType;
 use saltern_config::Config;
 use saltern_store::disk::{self, Draft, PRIVATE_FILE};
 
-use super::cache::FileStamp;
 use super::links::real_path;
+use super::stamp::FileStamp;
 use super::walk::is_absence;
 use crate::cache::{self, Cache};
 

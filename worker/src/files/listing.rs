@@ -7,10 +7,10 @@ use std::{fs, io};
 use saltern_config::Config;
 use saltern_config::settings::Backend;
 
-use super::cache::FileStamp;
 use super::history::RootHistory;
 use super::links;
-use super::roots::Root;
+use super::root::Root;
+use super::stamp::FileStamp;
 use super::walk::{Entry, Links, Unreadable, Walk};
 
 /// Salt lists a loop of links until the kernel refuses, 40 links deep. Two loops make that endless.
@@ -21,11 +21,11 @@ const SYNCED: &str = "_beacons _clouds _engines _executors _grains _log_handlers
     _thorium _tops _utils _wrapper";
 
 #[derive(Default)]
-pub(super) struct Listing {
-    pub(super) files: BTreeSet<String>,
-    pub(super) dirs: BTreeSet<String>,
-    pub(super) empty_dirs: BTreeSet<String>,
-    pub(super) links: BTreeMap<String, String>,
+pub(crate) struct Listing {
+    pub(crate) files: BTreeSet<String>,
+    pub(crate) dirs: BTreeSet<String>,
+    pub(crate) empty_dirs: BTreeSet<String>,
+    pub(crate) links: BTreeMap<String, String>,
     /// The directories and links that were read. The listing holds while they are unchanged.
     pub(super) sources: Vec<(PathBuf, Option<FileStamp>)>,
     /// The directories that are left out, as Salt leaves them out.
@@ -55,7 +55,7 @@ impl Listing {
 
     /// Fails if a minion that asks for this prefix might delete what is left out. A stray
     /// `lost+found` elsewhere stops nothing.
-    pub(super) fn ensure_complete(&self, prefix: &str) -> io::Result<()> {
+    pub(crate) fn ensure_complete(&self, prefix: &str) -> io::Result<()> {
         let matters = |dir: &&Unreadable| {
             let path = Path::new(&dir.relative);
             if dir.relative.is_empty() || path.ends_with("__pycache__") {

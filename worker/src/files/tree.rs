@@ -5,7 +5,8 @@ use std::{fs, io};
 use saltern_config::Config;
 use saltern_render::FileSource;
 
-use super::roots::{FoundFile, Root, confine};
+use super::root::{FoundFile, Root};
+use super::roots::confine;
 use super::walk::{Links, Walk};
 
 const MAX_TEMPLATE: u64 = 16 << 20;

@@ -7,7 +7,6 @@ use saltern_common::{MinionId, Series};
 use saltern_config::Config;
 use saltern_store::{KeyChanges, KeyStore, KeyWatch, Kind, disk};
 
-use super::data::Excerpts;
 use super::watch::DataWatch;
 
 /// What was remembered before the oldest of these changes is worked out afresh.
@@ -36,22 +35,24 @@ impl Tracker {
         Ok(Arc::clone(&self.accepted))
     }
 
-    /// Takes in the changes to the minions' data, and drops the excerpts that they outdate.
-    pub(super) fn follow_data(&mut self, config: &Config, excerpts: &Excerpts) {
+    /// Takes in the changes to the minions' data, and returns them, or `None` if anything may have
+    /// changed.
+    pub(super) fn follow_data(&mut self, config: &Config) -> Option<Vec<(MinionId, Kind)>> {
         let series = config.saltern.salt_version;
         let changes = self.watch_for(series).and_then(DataWatch::changes);
         let Some(changes) = changes else {
             self.data_watch = DataWatch::new(&config.cachedir, series);
-            excerpts.clear();
+
             // No earlier position is in the log any more.
             self.log_start = Position(self.position().0 + 1);
             self.log.clear();
-            return;
+            return None;
         };
-        for (id, kind) in changes {
-            excerpts.remove(&id, kind);
-            self.record(id);
+        let changes = Vec::from_iter(changes);
+        for (id, _) in &changes {
+            self.record(id.clone());
         }
+        Some(changes)
     }
 
     /// Begins to watch a minion's file, and returns whether its changes will be noticed.

@@ -76,12 +76,12 @@ impl Excerpts {
         excerpt
     }
 
-    pub(super) fn remove(&self, id: &MinionId, kind: Kind) {
-        self.0.remove(&(id.clone(), kind));
-    }
-
-    pub(super) fn clear(&self) {
-        self.0.clear();
+    /// Drops the excerpts that changes of the minions' data have outdated.
+    pub(super) fn follow(&self, tracker: &mut Tracker, config: &Config) {
+        let Some(changes) = tracker.follow_data(config) else { return self.0.clear() };
+        for changed in &changes {
+            self.0.remove(changed);
+        }
     }
 }
 

@@ -106,7 +106,7 @@ impl Fleet {
         let key = sha256(format!("{} {}", config.minion_data_cache, target.signature()).as_bytes());
         let known = self.selections.get(&key);
         let mut tracker = lock(&self.tracker);
-        tracker.follow_data(config, &self.excerpts);
+        self.excerpts.follow(&mut tracker, config);
         let accepted = tracker.accepted(config)?;
         let changed = known.as_ref().and_then(|(position, _)| tracker.changed_since(*position));
         let position = tracker.position();
@@ -131,7 +131,7 @@ impl Fleet {
         target: &Target,
         ids: impl IntoIterator<Item = &'a MinionId>,
     ) -> Vec<MinionId> {
-        lock(&self.tracker).follow_data(config, &self.excerpts);
+        self.excerpts.follow(&mut lock(&self.tracker), config);
         Matcher::new(self, config, target).filter(ids)
     }
 

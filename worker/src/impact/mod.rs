@@ -1,51 +1,32 @@
 //! Which minions a change of settings touches.
 //!
 //! That may take each minion's pillar, compiled more than once. So the master deals the minions out
-//! to its workers in slices, and [`reach`] spares those whose pillar cannot have changed.
+//! to its workers in slices, and [`Reach`] spares those whose pillar cannot have changed.
 
 mod groups;
-mod reach;
 
 use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, anyhow};
-use saltern_common::impact::{Impact, ImpactQuery};
+use saltern_common::impact::Impact;
 use saltern_common::target::MinionView;
-use saltern_common::{Map, MinionId, Value, ipc, lock, map, msgpack, python};
+use saltern_common::{Map, MinionId, Value, ipc, map, python};
 use saltern_config::Config;
 use saltern_render::Request;
 use saltern_store::{Environments, KeyStore, MinionData};
 
 use groups::Nodegroups;
-use reach::Reach;
 
+use crate::comparison::{Comparison, ConfigVersion, Reach};
 use crate::context::Context;
+use crate::parent::die_with_master;
 use crate::pillar::{compile_without_side_effects, top_matches};
-use crate::process::die_with_master;
 
 /// A slice ends after this long, so that the minions' own requests get their turn.
 const SLICE_TIME: Duration = Duration::from_millis(250);
-
-/// The latest comparison, with the master's number for it. Its slices share the compiled settings.
-#[derive(Default)]
-pub(crate) struct LatestComparison(Mutex<Option<(u64, Arc<Comparison>)>>);
-
-struct Comparison {
-    /// The earlier settings, oldest first.
-    before: Vec<ConfigVersion>,
-    after: ConfigVersion,
-    reach: Reach,
-}
-
-/// The settings before or after the change.
-struct ConfigVersion {
-    config: Config,
-    settings: Map,
-}
 
 /// A minion as the master has cached it. Its pillar is read only if a nodegroup goes by it.
 struct CachedMinion<'a> {
@@ -97,27 +78,7 @@ fn assess_all(query: &[u8]) -> Result<Impact> {
     Ok(impact)
 }
 
-impl LatestComparison {
-    fn get(&self, number: u64, query: &[u8]) -> Result<Arc<Comparison>> {
-        let mut latest = lock(&self.0);
-        if let Some((_, known)) = latest.as_ref().filter(|(known, _)| *known == number) {
-            return Ok(Arc::clone(known));
-        }
-        let comparison = Arc::new(Comparison::unpack(query)?);
-        *latest = Some((number, Arc::clone(&comparison)));
-        Ok(comparison)
-    }
-}
-
 impl Comparison {
-    fn unpack(query: &[u8]) -> Result<Self> {
-        let ImpactQuery { before, after } = ipc::decode(query)?;
-        let before = before.iter().map(|packed| ConfigVersion::unpack(packed));
-        let before = before.collect::<Result<Vec<_>>>()?;
-        let after = ConfigVersion::unpack(&after)?;
-        Ok(Self { reach: Reach::of(&before, &after), before, after })
-    }
-
     fn nodegroups(&self) -> Nodegroups {
         let oldest = self.before.first().unwrap_or(&self.after);
         Nodegroups::that_may_change(&oldest.config, &self.after.config)
@@ -176,11 +137,6 @@ impl Comparison {
 }
 
 impl ConfigVersion {
-    fn unpack(packed: &[u8]) -> Result<Self> {
-        let settings = msgpack::decode_map(packed)?;
-        Ok(Self { config: Config::from_resolved(&settings)?, settings })
-    }
-
     /// Returns `None` if the pillar needs Python or gpg, since a dry run must set off no plug-in.
     fn pillar(&self, request: &Request<'_>) -> Option<Value> {
         let compiled = compile_without_side_effects(&self.config, &self.settings, request)?;

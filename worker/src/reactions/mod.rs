@@ -7,6 +7,7 @@ mod compile;
 mod review;
 mod run;
 mod sort;
+mod wheel;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -21,12 +22,14 @@ use saltern_config::{Config, Problem, expand_glob};
 use saltern_render::{Rendered, render_reaction, vet_reaction};
 
 use crate::context::{Context, Deferred};
+use crate::file_server;
 use crate::files::{self, FoundFile, Root, Tree};
 use compile::Declarations;
 pub use review::review_reactions;
+pub(crate) use wheel::is_native as is_native_wheel;
 
 /// The `user` of the runner and wheel functions that reactions start.
-pub(crate) const USER: &str = "Reactor";
+const USER: &str = "Reactor";
 const ERROR_TAG: &str = "saltern/reactor/error";
 
 /// Why a reaction did not run.
@@ -130,7 +133,7 @@ fn declare(
     let mut files = Vec::new();
     for reference in references {
         let found = match reference.strip_prefix("salt://") {
-            Some(path) => files::find_on_disk(context, "base", path).map(Vec::from_iter),
+            Some(path) => file_server::find_on_disk(context, "base", path).map(Vec::from_iter),
             None => files_of(context.config, &reference),
         };
         match found {

@@ -10,10 +10,11 @@ use saltern_config::settings::Setting;
 use saltern_config::{NO_PYTHON, yaml};
 
 use super::compile::Reaction;
+
+use super::wheel::{self, KeyCall};
 use crate::access::Rights;
 use crate::context::Context;
 use crate::launch::launch;
-use crate::wheel::{self, KeyCall};
 
 /// What a `local` reaction can say about its job, besides the target and the call.
 const JOB_OPTIONS: [&str; 10] = [

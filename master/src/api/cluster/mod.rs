@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-pub(crate) use reload::Prepared;
+
 use saltern_common::{Map, crypto, msgpack, python};
 use saltern_protocol::{
     ClusterMembers, ClusterRemotes, Command, MasterRemotes, Presence, RemoteStatus, Remotes,
@@ -18,10 +18,10 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
-use super::commands::Result;
+use super::handlers::Result;
 use super::{Answer, Handlers};
 use crate::cluster::Cluster;
-use crate::format::cluster::messages::{Answered, Description, Request};
+use crate::format::v1::cluster::messages::{Answered, Description, Request};
 use crate::members::LeaveRequest;
 use crate::peers::Responder;
 use crate::shared::CommandError;

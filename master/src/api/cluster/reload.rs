@@ -16,16 +16,16 @@ use saltern_protocol::{
     ClusterMembers, ClusterReload, Command, MasterReload, Outcome, ReloadReport,
 };
 use tokio::sync::oneshot;
-use tokio::task::{JoinHandle, spawn_local};
+use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::{COMMAND_DEADLINE, expected_others, from_json};
-use crate::api::commands::Result;
+use crate::api::handlers::{Prepared, Result};
 use crate::api::{Answer, Handlers};
 use crate::cluster::Cluster;
-use crate::format::cluster::messages::Request;
-use crate::format::cluster::records::RELOADS;
-use crate::reload::{Ballot, Findings, OUTVOTED, ReloadKind, Trigger};
+use crate::format::v1::cluster::messages::Request;
+use crate::format::v1::cluster::records::RELOADS;
+use crate::reload::{Ballot, OUTVOTED, ReloadKind, Trigger};
 use crate::shared::CommandError;
 
 /// A master that has voted waits this long to be told the decision, and then looks for it.
@@ -34,13 +34,6 @@ const DECISION_DEADLINE: Duration = Duration::from_secs(320);
 const LOOKUP_DEADLINE: Duration = Duration::from_secs(30);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 const RECORD_LIFETIME: Duration = Duration::from_secs(3600);
-
-/// A reload that this master has voted for.
-pub(crate) struct Prepared {
-    id: String,
-    decision: oneshot::Sender<Option<bool>>,
-    outcome: JoinHandle<Result<Findings>>,
-}
 
 impl Handlers {
     pub(in crate::api) async fn reload_all(&self, dry_run: bool, user: &str) -> Result<Answer> {

@@ -13,7 +13,7 @@ use saltern_store::disk::{self, Draft, SHARED_FILE};
 use saltern_store::{KeyState, KeyStore, master_key};
 
 use super::{Joining, RETRY_DELAY, TRIES};
-use crate::format::cluster::records::{IDENTITY, Identity};
+use crate::format::v1::cluster::records::{IDENTITY, Identity};
 use crate::state::Store;
 
 /// A master that has never joined waits this long for etcd.

@@ -18,8 +18,8 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 use super::masters::{Masters, is_leaving_for_good};
-use crate::format::cluster::records::{ALIVE, Identity, KEYRING, MASTERS, Master, SEEDED};
-use crate::format::cluster::{HandOver, Membership};
+use crate::format::v1::cluster::records::{ALIVE, Identity, KEYRING, MASTERS, Master, SEEDED};
+use crate::format::v1::cluster::{HandOver, Membership};
 use crate::keys::KeyRotator;
 use crate::peers::Connections;
 use crate::state::{RecordKind, Store};

@@ -9,8 +9,8 @@ use saltern_common::MinionId;
 use saltern_store::KeyStore;
 
 use super::files;
-use crate::format::cluster::AgreedKey;
-use crate::format::cluster::records::MinionKeys;
+use crate::format::v1::cluster::AgreedKey;
+use crate::format::v1::cluster::records::MinionKeys;
 use crate::format::v1::keyring::Directory;
 use crate::state::{Change, Collection, Key, PutError, RecordKind, Store};
 

@@ -10,7 +10,7 @@ use saltern_store::disk::{self, At};
 use saltern_store::key_change::{self, Action, Change, Settings};
 use saltern_store::{KeyChanges, KeyState, KeyStore, KeyWatch};
 
-use crate::format::cluster::records::KeyFiles;
+use crate::format::v1::cluster::records::KeyFiles;
 
 /// A key that is incomplete, and no older than this, is still being written.
 const WRITING_TIME: Duration = Duration::from_secs(2);

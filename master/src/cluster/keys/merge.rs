@@ -1,7 +1,7 @@
 //! What becomes of a minion's keys that have changed on this master's disk, in etcd, or in both.
 //! This does no I/O.
 
-use crate::format::cluster::records::{KeyFiles, MinionKeys};
+use crate::format::v1::cluster::records::{KeyFiles, MinionKeys};
 
 /// `base` is what the two last agreed on. Where both have decided since, a refusal wins against an
 /// acceptance, and otherwise etcd wins. So a master that was away brings no deleted key back.

@@ -26,7 +26,7 @@ use tokio::sync::mpsc;
 
 use super::join::Joined;
 use super::{Handles, LINK_TIME};
-use crate::format::cluster::records::{KEYS, KeyFiles, Keyring, MinionKeys, ROTATION};
+use crate::format::v1::cluster::records::{KEYS, KeyFiles, Keyring, MinionKeys, ROTATION};
 use crate::keys::{KeyRotator, KeyUpdate};
 use crate::shared::LiveConfig;
 use crate::sys::throttle::Outage;

@@ -12,8 +12,7 @@ use saltern_protocol::ReloadReport;
 use serde::{Deserialize, Serialize};
 
 use super::keyring::Keyring;
-use super::{members, net, python, rollouts};
-use crate::format::cluster;
+use super::{cluster, members, net, python, rollouts};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct HandOver {

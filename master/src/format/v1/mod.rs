@@ -1,5 +1,6 @@
 //! Version 1 of every format. `tests/cases/formats/1` has samples from the release that wrote it.
 
+pub(crate) mod cluster;
 pub(crate) mod generation;
 mod hand_over;
 pub(crate) mod jobs;

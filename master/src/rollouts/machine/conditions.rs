@@ -8,7 +8,7 @@ use saltern_common::MinionId;
 use saltern_config::services::Policy;
 use saltern_config::strategy::Strategy;
 
-use super::progress::Seen;
+use super::progress::{DownFor, Seen};
 use crate::members::availability::Availability;
 
 /// The time, the settings and the state of the fleet, as they are at one moment.
@@ -31,13 +31,6 @@ pub(crate) struct Conditions<'a> {
     pub(crate) down_elsewhere: &'a dyn Fn(&MinionId) -> Option<DownFor>,
     /// Returns evenly spread numbers that do not repeat, for tickets and for the splay.
     pub(crate) random: &'a dyn Fn() -> u64,
-}
-
-/// Why a rollout has a member down. If several rollouts have, the greatest reason counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum DownFor {
-    Failure,
-    Turn,
 }
 
 impl Conditions<'_> {

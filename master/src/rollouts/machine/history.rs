@@ -10,10 +10,6 @@ use super::rollout::Rollout;
 const MAX_ENTRIES: usize = 20;
 const MAX_CAUSE_CHARS: usize = 200;
 
-/// The oldest is first.
-#[derive(Default)]
-pub(crate) struct History(pub(crate) Vec<PastRollout>);
-
 impl Rollout {
     pub(crate) fn add_to_history(&mut self, event: &RolloutEvent, now: Timestamp) {
         let entries = &mut self.history.0;

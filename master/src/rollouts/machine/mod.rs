@@ -10,6 +10,7 @@
 
 mod advance;
 mod backlog;
+mod catch_up;
 mod checks;
 mod conditions;
 mod events;
@@ -27,11 +28,13 @@ mod tests;
 mod turns;
 
 pub(super) use advance::Advance;
-pub(super) use conditions::{Conditions, DownFor};
+pub(super) use conditions::Conditions;
 pub(super) use events::RolloutEvent;
-pub(super) use history::History;
+
 pub(super) use index::Count;
-pub(super) use progress::{Group, Instruction, InstructionKind, Phase, Progress, Rank, Turn};
+pub(super) use progress::{
+    DownFor, Group, Instruction, InstructionKind, Phase, Progress, Rank, Turn,
+};
 pub(super) use reports::MemberReport;
-pub(super) use rollout::{Hold, Rollout};
+pub(super) use rollout::{History, Hold, Rollout};
 pub(super) use roster::Roster;

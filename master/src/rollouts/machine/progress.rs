@@ -5,8 +5,6 @@ use std::time::Duration;
 use jiff::Timestamp;
 use saltern_protocol::MemberState;
 
-use super::conditions::DownFor;
-
 #[derive(Clone, Default)]
 pub(crate) struct Progress {
     pub(crate) phase: Phase,
@@ -46,6 +44,13 @@ pub(crate) enum Group {
     None,
     #[default]
     Unknown,
+}
+
+/// Why a rollout has a member down. If several rollouts have, the greatest reason counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum DownFor {
+    Failure,
+    Turn,
 }
 
 /// What a rollout knows of a member from outside. It looks again whenever any of this changes.

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 
 use saltern_common::MinionId;
 use saltern_config::strategy::Spread;
+use saltern_protocol::PastRollout;
 
 use super::backlog::{Backlog, Sweep};
 use super::events::{RolloutEvent, RolloutStep};
-use super::history::History;
+
 use super::index::Count;
 use super::progress::{Phase, Progress};
 use super::roster::Roster;
@@ -56,6 +57,10 @@ impl Default for Rollout {
         Self::new(Roster::new(true, []))
     }
 }
+
+/// The oldest is first.
+#[derive(Default)]
+pub(crate) struct History(pub(crate) Vec<PastRollout>);
 
 impl Rollout {
     pub(crate) fn new(members: Roster) -> Self {

@@ -7,10 +7,10 @@ use saltern_common::MinionId;
 use saltern_config::services::Policy;
 
 use super::advance::Advance;
-use super::conditions::{Conditions, DownFor};
+use super::conditions::Conditions;
 use super::events::{RolloutEvent, RolloutStep};
 use super::index::{Count, List, RESEND_INTERVAL};
-use super::progress::{Obstacle, Phase, Progress, Turn};
+use super::progress::{DownFor, Obstacle, Phase, Progress, Turn};
 use super::rollout::Rollout;
 use crate::sys::turns::SLICE;
 

@@ -27,7 +27,7 @@ const HARMLESS_AFTER_SALT: [&str; 7] = [
 const CHOOSE_THE_SYNTAX: [&str; 2] = ["jinja_env", "jinja_sls_env"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Reach {
+pub(crate) enum Reach {
     /// A minion that the top files give the same SLS files as before has the same pillar.
     TopFiles,
     Everything,

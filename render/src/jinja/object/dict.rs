@@ -8,11 +8,11 @@ use std::cell::{OnceCell, Ref, RefCell, RefMut};
 use indexmap::IndexMap;
 use saltern_common::{Map, Value, python};
 
-use super::object::Object;
+use super::Object;
 
 type Opened = IndexMap<Value, Object>;
 
-pub(super) struct Entries {
+pub(crate) struct Entries {
     data: Option<Map>,
     /// The entries of `data` that have been looked up one by one. A second lookup must give the
     /// same list or dict, because the template may have changed it.
@@ -21,7 +21,7 @@ pub(super) struct Entries {
 }
 
 impl Entries {
-    pub(super) fn new(entries: impl IntoIterator<Item = (Value, Object)>) -> Self {
+    pub(crate) fn new(entries: impl IntoIterator<Item = (Value, Object)>) -> Self {
         Self {
             data: None,
             picked: RefCell::default(),
@@ -29,12 +29,12 @@ impl Entries {
         }
     }
 
-    pub(super) fn of_data(data: Map) -> Self {
+    pub(crate) fn of_data(data: Map) -> Self {
         Self { data: Some(data), picked: RefCell::default(), opened: OnceCell::new() }
     }
 
     /// Returns the data, if nothing has looked into it, and so nothing can have changed it.
-    pub(super) fn unopened(&self) -> Option<&Map> {
+    pub(crate) fn unopened(&self) -> Option<&Map> {
         self.closed().filter(|_| self.picked.borrow().is_empty())
     }
 
@@ -42,12 +42,12 @@ impl Entries {
         self.data.as_ref().filter(|_| self.opened.get().is_none())
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.closed().map_or_else(|| self.borrow().len(), |data| data.len())
     }
 
     /// Looks up one key as Python does, without touching the other entries.
-    pub(super) fn get(&self, key: Value) -> Option<Object> {
+    pub(crate) fn get(&self, key: Value) -> Option<Object> {
         let Some(data) = self.closed() else {
             return python::dict_get(&self.borrow(), &key).cloned();
         };
@@ -60,11 +60,11 @@ impl Entries {
         }
     }
 
-    pub(super) fn borrow(&self) -> Ref<'_, Opened> {
+    pub(crate) fn borrow(&self) -> Ref<'_, Opened> {
         self.open().borrow()
     }
 
-    pub(super) fn borrow_mut(&self) -> RefMut<'_, Opened> {
+    pub(crate) fn borrow_mut(&self) -> RefMut<'_, Opened> {
         self.open().borrow_mut()
     }
 
@@ -91,6 +91,6 @@ fn collect(entries: impl IntoIterator<Item = (Value, Object)>) -> Opened {
 
 /// Stores `value` under `key`, or under a key that Python takes to be equal, such as `1` for
 /// `True`.
-pub(super) fn set_entry(entries: &mut Opened, key: Value, value: Object) {
+pub(crate) fn set_entry(entries: &mut Opened, key: Value, value: Object) {
     entries.insert(python::dict_key(entries, key), value);
 }

@@ -8,8 +8,8 @@ use nix::fcntl::OFlag;
 use saltern_common::{Map, Value};
 use saltern_store::disk::{self, At};
 
-use super::confine;
 use crate::context::Context;
+use crate::files::confine;
 use crate::session::Caller;
 
 pub(crate) fn receive(context: &mut Context<'_>, caller: &Caller, load: Map) -> Result<Value> {

@@ -7,8 +7,8 @@ use saltern_common::{Map, Value, map};
 use saltern_config::Config;
 use saltern_config::settings::Backend;
 
-use super::roots::{FoundFile, confine, split_query};
 use crate::context::Context;
+use crate::files::{FoundFile, confine, split_query};
 
 /// Returns what `command` gives for the file, if a plug-in has it before `native` is reached.
 pub(super) fn ask_for_file(

@@ -226,3 +226,7 @@ impl Fields {
         if self.0.field(key).is_nil() { Ok(default) } else { self.get(key) }
     }
 }
+
+pub(crate) fn require(holds: bool, complaint: &str) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid::new(complaint)) }
+}

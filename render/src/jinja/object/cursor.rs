@@ -1,17 +1,18 @@
 //! Python's iterators. They read each item only when it is asked for, so they see what a template
 //! has changed in the meantime.
 
+use std::rc::Rc;
 use std::vec;
 
 use saltern_common::Value;
 
-use super::budget::{ITEM_BYTES, MAX_DEPTH, check_size};
-use super::collections::Stage;
-use super::object::{Dict, List, Object};
+use crate::jinja::budget::{ITEM_BYTES, MAX_DEPTH, check_size};
+
+use super::{Dict, List, Object};
 use crate::error::{Error, Result, unsupported};
 
 #[derive(Clone)]
-pub(super) enum Cursor {
+pub(crate) enum Cursor {
     /// The items of something that cannot change.
     Fixed(vec::IntoIter<Object>),
     Forward {
@@ -34,8 +35,17 @@ pub(super) enum Cursor {
     Staged(Box<Cursor>, Stage),
 }
 
+/// What a lazy filter, such as `map` or `select`, does with each item.
+#[derive(Clone)]
+pub(crate) struct Stage {
+    /// Returns the output for an item, or `None` if the item is left out.
+    pub(crate) apply: Rc<dyn Fn(Object) -> Result<Option<Object>>>,
+    /// Whether the outputs are new values.
+    pub(crate) makes_items: bool,
+}
+
 impl Cursor {
-    pub(super) fn over(collection: &Object) -> Result<Self> {
+    pub(crate) fn over(collection: &Object) -> Result<Self> {
         let of_dict = |entries: &Dict, view| {
             let keys: Vec<_> = entries.borrow().keys().cloned().enumerate().collect();
             Self::Entries {
@@ -56,7 +66,7 @@ impl Cursor {
         })
     }
 
-    pub(super) fn backward_over(collection: &Object) -> Result<Self> {
+    pub(crate) fn backward_over(collection: &Object) -> Result<Self> {
         let remaining = collection.len()?;
         Ok(match Self::over(collection)? {
             Self::Forward { items, .. } => Self::Backward { items, remaining },
@@ -67,7 +77,7 @@ impl Cursor {
         })
     }
 
-    pub(super) fn with_stage(self, stage: Stage) -> Result<Self> {
+    pub(crate) fn with_stage(self, stage: Stage) -> Result<Self> {
         let sources = std::iter::successors(Some(&self), |cursor| match cursor {
             Self::Staged(source, _) => Some(source),
             _ => None,
@@ -78,7 +88,7 @@ impl Cursor {
         Ok(Self::Staged(Box::new(self), stage))
     }
 
-    pub(super) fn advance(&mut self) -> Result<Option<Object>> {
+    pub(crate) fn advance(&mut self) -> Result<Option<Object>> {
         match self {
             Self::Fixed(items) => Ok(items.next()),
             Self::Forward { items, next } => {
@@ -105,7 +115,7 @@ impl Cursor {
             }
             Self::Staged(source, stage) => {
                 while let Some(item) = source.advance()? {
-                    if let Some(output) = stage.apply(item)? {
+                    if let Some(output) = (stage.apply)(item)? {
                         return Ok(Some(output));
                     }
                 }
@@ -115,7 +125,7 @@ impl Cursor {
     }
 
     /// Returns all the items that are left.
-    pub(super) fn drain(mut self) -> Result<Vec<Object>> {
+    pub(crate) fn drain(mut self) -> Result<Vec<Object>> {
         let makes_items = self.makes_items();
         let mut items = Vec::new();
         let mut size = 0;
@@ -132,9 +142,7 @@ impl Cursor {
     /// Whether the items are new values, which take memory of their own.
     fn makes_items(&self) -> bool {
         match self {
-            Self::Staged(source, stage) => {
-                matches!(stage, Stage::Filter(_)) || source.makes_items()
-            }
+            Self::Staged(source, stage) => stage.makes_items || source.makes_items(),
             _ => false,
         }
     }

@@ -1,22 +1,27 @@
 //! The values of a template. As in Python, lists and dicts are shared and can be changed.
 
+mod cursor;
+mod dict;
+
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 
 use saltern_common::{Map, Value, python};
 
+pub(super) use cursor::{Cursor, Stage};
+pub(super) use dict::{Entries, set_entry};
+
 use super::ScopeId;
 use super::budget::{self, ITEM_BYTES, MAX_DEPTH};
-use super::cursor::Cursor;
-use super::dict::Entries;
+
 use crate::error::{Error, Result, unsupported};
 
 pub(super) type List = Rc<RefCell<Vec<Object>>>;
 pub(super) type Dict = Rc<Entries>;
 
 #[derive(Clone)]
-pub(super) enum Object {
+pub(crate) enum Object {
     /// An undefined value, with its description. Any use but a test or `default` fails.
     Undefined(Rc<str>),
     /// The value of `a if false`. It is undefined, but prints as nothing.
@@ -172,6 +177,16 @@ impl Object {
             Self::Int(int) => Ok(*int),
             Self::Bool(flag) => Ok((*flag).into()),
             _ => self.refuse("an operation on whole numbers"),
+        }
+    }
+
+    pub(super) fn as_float(&self) -> Result<f64> {
+        match self {
+            Self::Float(float) => Ok(*float),
+            _ if self.as_int()?.unsigned_abs() > 1 << 53 => {
+                unsupported("a fraction made from a number beyond 53 bits")
+            }
+            _ => Ok(self.as_int()? as f64),
         }
     }
 

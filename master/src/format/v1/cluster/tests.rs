@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::messages::{Message, Request};
 use super::{Membership, records};
 
-const SAMPLES: &str = include_str!("../../../../tests/cases/formats/cluster/1.json");
+const SAMPLES: &str = include_str!("../../../../../tests/cases/formats/cluster/1.json");
 
 /// Reads each sample of a kind as msgpack. Those with `later` have a field that this release lacks.
 fn read<T: DeserializeOwned>(kind: &str) {

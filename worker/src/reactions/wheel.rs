@@ -8,8 +8,9 @@ use saltern_store::KeyState::{self, Accepted, Denied, Pending, Rejected};
 use saltern_store::KeyStore;
 use saltern_store::key_change::{self, Change};
 
+use super::USER;
 use crate::context::Context;
-use crate::{reactions, returns};
+use crate::returns;
 
 /// What a function does to each key that it matches.
 #[derive(Clone, Copy)]
@@ -125,8 +126,7 @@ impl KeyCall {
     /// function.
     pub(crate) fn run(&self, context: &mut Context<'_>, jid: &Jid) -> Result<()> {
         let function = format!("wheel.{}", self.function);
-        let mut data =
-            map! { "fun" => &function, "jid" => jid.as_str(), "user" => reactions::USER };
+        let mut data = map! { "fun" => &function, "jid" => jid.as_str(), "user" => USER };
         data.set("fun_args", self.passed.clone());
         context.fire(format!("salt/wheel/{jid}/new"), data.clone());
 
@@ -141,7 +141,7 @@ impl KeyCall {
         let event = context.pack(format!("salt/wheel/{jid}/ret"), data.clone());
         let master = master_id(context)?;
         let mut load = map! { "id" => &master, "tgt" => &master, "jid" => jid.as_str() };
-        load.extend(map! { "return" => data, "fun" => function, "user" => reactions::USER });
+        load.extend(map! { "return" => data, "fun" => function, "user" => USER });
         if let Err(error) =
             returns::announce_and_keep(context, jid, &master, (&load).into(), |_, _| vec![event])
         {
@@ -165,7 +165,7 @@ impl KeyCall {
         for (state, id) in &report.invalid {
             log::error!("the {} key of {id} is not an RSA key, and is not accepted", state.name());
         }
-        context.fire_key_events(&report, reactions::USER);
+        context.fire_key_events(&report, USER);
         Ok(report.result?)
     }
 

@@ -36,7 +36,7 @@ pub(crate) struct Membership {
 pub(crate) enum AgreedKey {
     Minion(MinionId, records::MinionKeys),
     /// The directory of accepted keys that these records are about.
-    Directory(super::v1::keyring::Directory),
+    Directory(super::keyring::Directory),
 }
 
 /// The cluster's part of an upgrade's hand-over.
