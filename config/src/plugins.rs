@@ -217,7 +217,12 @@ fn read<T: Setting>(settings: &Map, key: &str) -> Result<T, Invalid> {
 fn file_backends(settings: &Map) -> Result<Vec<(usize, String)>, Invalid> {
     let names: Vec<String> = read(settings, "fileserver_backend")?;
     let is_hosted = |name: &String| matches!(Backend::parse(&name.into()), Ok(Backend::Hosted));
-    Ok(names.into_iter().enumerate().filter(|(_, name)| is_hosted(name)).collect())
+    // Salt still takes these short names.
+    let in_full = |name: String| match name.as_str() {
+        "hg" | "minion" | "svn" => name + "fs",
+        _ => name,
+    };
+    Ok(names.into_iter().map(in_full).enumerate().filter(|(_, name)| is_hosted(name)).collect())
 }
 
 fn keys_of(settings: &Map, key: &str) -> Result<Vec<String>, Invalid> {

@@ -19,10 +19,14 @@ from .site import Data, Site
 
 log = logging.getLogger(__name__)
 PROBE = ("saltern", "probe")
+# No entry has this time, so one that is noted with it is read at the next check.
+UNREAD = -1
 POLL_SECONDS = 0.1
 CHECK_SECONDS = 60
 # A cache tells the time of an entry in whole seconds.
 TIME_MARGIN = 2
+# A mark is in one of these directories. An entry that the cache has refused is tried again at each check.
+STAGES = ("changed", "storing", "refused")
 
 
 class Entry(NamedTuple):
@@ -34,19 +38,17 @@ class Entry(NamedTuple):
 
 class Keeper:
     def __init__(self, opts: Data, is_3006: bool) -> None:
-        self.opts = opts
         self.is_3006 = is_3006
         self.kinds = ("data", "mine") if is_3006 else ("grains", "pillar", "mine")
         self.external = salt.cache.Cache(opts)
         self.local = salt.cache.Cache({**opts, "cache": "localfs"})
-        # These stay here, though the cache lacks them, and are tried again at each check.
-        self.refused: set[Entry] = set()
         # A cache's clock may be behind, so a time that has changed counts even if it is old.
         self.times: dict[Entry, Any] = {}
         self.cachedir = Path(opts["cachedir"])
+        self.accepted_keys = Path(opts["pki_dir"], "minions")
         self.dir = self.cachedir / "saltern/cache/v1"
         for kind in self.kinds:
-            for stage in ("changed", "storing"):
+            for stage in STAGES:
                 (self.dir / stage / kind).mkdir(mode=0o700, parents=True, exist_ok=True)
 
         # This file's time is that of the last check. Another cache has another file.
@@ -61,37 +63,43 @@ class Keeper:
         bank, key = self.place(entry)
         return self.cachedir / bank / f"{key}.p"
 
+    def mark(self, stage: str, entry: Entry) -> Path:
+        return self.dir / stage / entry.kind / entry.name
+
+    def marked(self, stage: str) -> list[Entry]:
+        return [Entry(kind, name) for kind in self.kinds for name in os.listdir(self.dir / stage / kind)]
+
+    def move_marks(self, source: str, destination: str) -> None:
+        for entry in self.marked(source):
+            self.mark(source, entry).replace(self.mark(destination, entry))
+
     def is_marked(self, entry: Entry) -> bool:
-        return any((self.dir / stage / entry.kind / entry.name).exists() for stage in ("changed", "storing"))
+        return any(self.mark(stage, entry).exists() for stage in STAGES)
 
     def store_changes(self) -> None:
         """A mark is moved before its file is read, so a later change gets a mark of its own."""
-        for kind in self.kinds:
-            storing = self.dir / "storing" / kind
-            for mark in (self.dir / "changed" / kind).iterdir():
-                mark.replace(storing / mark.name)
-            for mark in storing.iterdir():
-                with self.tolerating(Entry(kind, mark.name)):
-                    self.push(Entry(kind, mark.name))
-                mark.unlink()
+        self.move_marks("changed", "storing")
+        for entry in self.marked("storing"):
+            try:
+                self.push(entry)
+            except Exception as error:
+                # One entry that a working cache refuses, as for its size, must not hold up the others.
+                self.ensure_working()
+                log.error("the cache refuses the %s of %s: %s", entry.kind, entry.name, error)
+                self.mark("storing", entry).replace(self.mark("refused", entry))
+            else:
+                self.mark("refused", entry).unlink(missing_ok=True)
+                self.mark("storing", entry).unlink()
 
-    @contextlib.contextmanager
-    def tolerating(self, entry: Entry) -> Iterator[None]:
-        """One entry that a working cache refuses, as for its size, must not hold up the others."""
-        try:
-            yield
-        except Exception as error:
-            # These fail too if the cache is down, or full.
-            self.external.store(*PROBE, {})
-            self.external.flush(*PROBE)
-            self.refused.add(entry)
-            log.error("the cache refuses the %s of %s: %s", entry.kind, entry.name, error)
+    def ensure_working(self) -> None:
+        """Raises an exception if the cache is down, or full."""
+        self.external.store(*PROBE, {})
+        self.external.flush(*PROBE)
 
     def push(self, entry: Entry) -> None:
-        self.refused.discard(entry)
         if self.path(entry).exists():
             self.external.store(*self.place(entry), self.local.fetch(*self.place(entry)))
-        elif self.is_3006 and not any(self.path(Entry(kind, entry.name)).exists() for kind in self.kinds):
+        elif self.is_3006 and not (self.accepted_keys / entry.name).exists():
             # Salt takes each bank under `minions` for a minion.
             self.external.flush(f"minions/{entry.name}")
         else:
@@ -99,7 +107,7 @@ class Keeper:
 
     def entries(self) -> Iterator[Entry]:
         """Yields what each accepted minion may have, and its pillars of other environments."""
-        accepted = {name for name in os.listdir(Path(self.opts["pki_dir"], "minions")) if not name.startswith(".")}
+        accepted = {name for name in os.listdir(self.accepted_keys) if not name.startswith(".")}
         for name in accepted:
             yield from (Entry(kind, name) for kind in self.kinds)
         if not self.is_3006:
@@ -111,15 +119,19 @@ class Keeper:
         began = time.time()
         last = self.checked.stat().st_mtime if self.checked.exists() else None
         next_store = began
-        for kind, name in self.refused:
-            (self.dir / "changed" / kind / name).touch()
+        self.move_marks("refused", "changed")
         for entry in self.entries():
-            with self.tolerating(entry):
+            try:
                 self.check_entry(entry, last)
+            except Exception as error:
+                self.ensure_working()
+                log.error("cannot take the %s of %s from the cache: %s", entry.kind, entry.name, error)
+                self.times[entry] = UNREAD
             if time.time() > next_store:
                 self.store_changes()
                 next_store = time.time() + POLL_SECONDS
 
+        self.store_changes()
         for other in self.dir.glob("checked-*"):
             if other != self.checked:
                 other.unlink()
@@ -131,12 +143,12 @@ class Keeper:
         written = modified(path)
         updated = self.updated(entry)
         if last is None and written is not None and (updated is None or updated <= written):
-            self.push(entry)
+            self.mark("changed", entry).touch()
             return
         is_as_before = self.times.get(entry, updated) == updated
         self.times[entry] = updated
         is_old = last is not None and updated is not None and updated < last - TIME_MARGIN
-        if entry in self.refused or (written is not None and is_old and is_as_before):
+        if written is not None and is_old and is_as_before:
             return
 
         value = None if updated is None else self.external.fetch(*self.place(entry))
@@ -148,6 +160,8 @@ class Keeper:
             path.unlink(missing_ok=True)
         else:
             self.local.store(*self.place(entry), value)
+            # The masters of a cluster keep the newest version, and this one may be old.
+            os.utime(path, (updated, updated))
 
     def updated(self, entry: Entry) -> Any:
         """Returns None if there is no such entry. In a cache that keeps no times, each counts as new."""

@@ -1,8 +1,12 @@
 //! A `cache` other than `localfs`, as stock commands see it.
 
+use std::os::unix::fs::MetadataExt;
+
+use nix::sys::signal::Signal;
 use saltern_common::map;
 use saltern_tests::{
-    Cluster, FakeMinion, Master, REDIS, Site, Stock, has, on_both_series, start_redis, wait_until,
+    Cluster, FakeMinion, Master, REDIS, Site, Stock, has, on_both_series, signal, start_redis,
+    wait_until,
 };
 use serde_json::{Value as Json, json};
 
@@ -18,6 +22,15 @@ fn report(minion: &mut FakeMinion, role: &str) {
 
 fn mine_of(minion: &mut FakeMinion) -> Json {
     minion.ask("_mine_get", map! { "tgt" => "*", "fun" => "role" }).to_json()
+}
+
+/// Has the keeper compare the two sides, and waits until it has.
+fn check_now(site: &Site) {
+    // It takes each request only when it has done with the one before.
+    for _ in 0..2 {
+        site.write("cache/saltern/cache/v1/check", "");
+        wait_until("the check", || !site.path("cache/saltern/cache/v1/check").exists());
+    }
 }
 
 fn is_cached(stock: Stock, site: &Site, role: &str) -> bool {
@@ -81,7 +94,7 @@ fn what_salt_master_left_in_redis_is_served(stock: Stock) {
     web.sign_in();
     report(&mut web, "shop");
     assert!(is_cached(stock, &site, "shop"));
-    stock_master.end(nix::sys::signal::Signal::SIGTERM);
+    stock_master.end(Signal::SIGTERM);
     drop(stock_master);
 
     let master = site.start();
@@ -111,6 +124,12 @@ fn an_entry_that_a_sites_own_cache_refuses_holds_up_no_other() {
     master.wait_for_log("the cache refuses the mine of large");
     report(&mut master.minion("small"), "shop");
     wait_until("the other", || site.path("stored-mine-small").exists());
+
+    // The refusal outlasts its keeper.
+    let keeper = master.status().python.services[0].pid.unwrap();
+    signal(keeper as i32, Signal::SIGKILL);
+    wait_until("another try", || master.daemon.output().matches("refuses the mine").count() > 1);
+    check_now(&site);
     assert!(site.path("cache/mine/large.p").exists());
 }
 
@@ -150,4 +169,40 @@ fn the_masters_of_a_cluster_share_one_redis() {
     wait_until("the cache", || is_cached(stock, &cluster.sites[1], "shop"));
     stock.runner(&cluster.sites[1], "cache.clear_mine web");
     wait_until("the mine to be cleared on both", || all_have(json!({})));
+}
+
+#[test]
+fn what_the_keeper_could_not_read_or_has_yet_to_read_stays_in_the_cache() {
+    let site = Stock::V3006.plugin_site("cache: own");
+    site.write(
+        "modules/cache/own.py",
+        indoc::indoc! {"
+            import os
+            def store(bank, key, data):
+                pass
+            def fetch(bank, key):
+                if os.path.exists('$ROOT/unreadable'):
+                    raise OSError('reset')
+                return {'role': 'shop'}
+            def flush(bank, key=None):
+                if bank != 'saltern':
+                    with open('$ROOT/flushed', 'a') as file:
+                        print(bank, key, file=file)
+            def contains(bank, key):
+                return key == 'mine'
+            def updated(bank, key):
+                return 1000"},
+    );
+    for file in ["unreadable", "flushed", "cache/saltern/cache/v1/changed/data/web"] {
+        site.write(file, "");
+    }
+    site.write("pki/minions/web", &saltern_tests::identity(0).public_pem);
+    let master = site.start();
+    master.wait_for_log("cannot take the mine of web");
+    std::fs::remove_file(site.path("unreadable")).unwrap();
+    check_now(&site);
+
+    assert_eq!(site.read("flushed"), "minions/web data\n");
+    let taken = std::fs::metadata(site.path("cache/minions/web/mine.p")).unwrap();
+    assert_eq!(taken.mtime(), 1000);
 }

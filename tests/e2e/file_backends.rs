@@ -67,7 +67,7 @@ fn answers(site: &Site) -> Vec<Json> {
 }
 
 fn minionfs_and_a_sites_own_are_served_as_salt_serves_them(stock: Stock) {
-    let order = "[own, roots, minionfs]";
+    let order = "[own, roots, minion]";
     let theirs = site(stock, order);
     let _stock_master = stock.serving_master(&theirs);
     let ours = site(stock, order);
