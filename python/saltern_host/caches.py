@@ -19,6 +19,8 @@ from .site import Data, Site
 
 log = logging.getLogger(__name__)
 PROBE = ("saltern", "probe")
+# A cache that lacks this entry has lost its data, or has never had ours. No runner has cleared it.
+FILLED = ("saltern", "filled")
 # No entry has this time, so one that is noted with it is read at the next check.
 UNREAD = -1
 POLL_SECONDS = 0.1
@@ -81,7 +83,7 @@ class Keeper:
         self.move_marks("changed", "storing")
         for entry in self.marked("storing"):
             try:
-                self.push(entry)
+                self.push_twice(entry)
             except Exception as error:
                 # One entry that a working cache refuses, as for its size, must not hold up the others.
                 self.ensure_working()
@@ -95,6 +97,14 @@ class Keeper:
         """Raises an exception if the cache is down, or full."""
         self.external.store(*PROBE, {})
         self.external.flush(*PROBE)
+
+    def push_twice(self, entry: Entry) -> None:
+        """The cache may have come back since the first try failed."""
+        try:
+            self.push(entry)
+        except Exception:
+            self.ensure_working()
+            self.push(entry)
 
     def push(self, entry: Entry) -> None:
         if self.path(entry).exists():
@@ -115,9 +125,12 @@ class Keeper:
             yield from (Entry("pillar", name) for name in names if name not in accepted)
 
     def check(self) -> None:
-        """Takes what has changed in the external cache. At the first check of a cache, the newer side wins."""
+        """Takes what has changed in the external cache. If that is new or emptied, the newer side wins."""
         began = time.time()
         last = self.checked.stat().st_mtime if self.checked.exists() else None
+        if last is not None and not self.external.contains(*FILLED):
+            log.warning("the cache has lost its data, and is being filled again")
+            last = None
         next_store = began
         self.move_marks("refused", "changed")
         for entry in self.entries():
@@ -132,6 +145,8 @@ class Keeper:
                 next_store = time.time() + POLL_SECONDS
 
         self.store_changes()
+        if last is None:
+            self.external.store(*FILLED, {"version": 1})
         for other in self.dir.glob("checked-*"):
             if other != self.checked:
                 other.unlink()
@@ -157,7 +172,9 @@ class Keeper:
         if is_same or self.is_marked(entry) or modified(path) != written:
             return
         if updated is None:
-            path.unlink(missing_ok=True)
+            # The cache may have been emptied during this check.
+            if written is not None and self.external.contains(*FILLED):
+                path.unlink(missing_ok=True)
         else:
             self.local.store(*self.place(entry), value)
             # The masters of a cluster keep the newest version, and this one may be old.

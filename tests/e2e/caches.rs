@@ -1,11 +1,12 @@
 //! A `cache` other than `localfs`, as stock commands see it.
 
 use std::os::unix::fs::MetadataExt;
+use std::process::Command;
 
 use nix::sys::signal::Signal;
 use saltern_common::map;
 use saltern_tests::{
-    Cluster, FakeMinion, Master, REDIS, Site, Stock, has, on_both_series, signal, start_redis,
+    Cluster, FakeMinion, Master, REDIS, Site, Stock, has, on_both_series, run, signal, start_redis,
     wait_until,
 };
 use serde_json::{Value as Json, json};
@@ -76,6 +77,11 @@ fn runners_read_and_clear_redis_and_its_outage_loses_nothing(stock: Stock) {
     wait_until("what changed meanwhile", || is_cached(stock, &site, "blog"));
     wait_until("health", || site.saltern(&["health"]).code == 0);
 
+    let mut emptying = Command::new("redis-cli");
+    run(emptying.args(site.expand("-h $HOST -p 24579 flushall").split(' '))).ok();
+    check_now(&site);
+    assert!(is_cached(stock, &site, "blog"), "a cache that has lost its data is filled again");
+
     site.saltern(&["key", "delete", "--yes", "web"]).ok();
     let place = if stock.series == 3006 { "minions/web mine" } else { "mine web" };
     wait_until("the data to go with the key", || {
@@ -117,7 +123,7 @@ fn an_entry_that_a_sites_own_cache_refuses_holds_up_no_other() {
             def flush(bank, key=None):
                 pass
             def contains(bank, key):
-                return False"},
+                return bank == 'saltern'"},
     );
     let master = site.start();
     report(&mut master.minion("large"), "shop");
@@ -189,7 +195,7 @@ fn what_the_keeper_could_not_read_or_has_yet_to_read_stays_in_the_cache() {
                     with open('$ROOT/flushed', 'a') as file:
                         print(bank, key, file=file)
             def contains(bank, key):
-                return key == 'mine'
+                return key in ('mine', 'filled')
             def updated(bank, key):
                 return 1000"},
     );

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 
 use crate::audit::Audit;
 use crate::cluster::Cluster;
-use crate::events::Bus;
+use crate::events::{Bus, Reactor};
 use crate::git::Fetcher;
 use crate::hub::HubHandle;
 use crate::index::Index;
@@ -47,6 +47,7 @@ pub(crate) struct Handlers {
     pub(crate) git: Fetcher,
     pub(crate) python: Python,
     pub(crate) bus: Bus,
+    pub(crate) reactor: Rc<Reactor>,
     pub(crate) audit: Rc<Audit>,
     pub(crate) index: Index,
     pub(crate) jobs: Rc<Jobs>,

@@ -22,6 +22,9 @@ impl Handlers {
         problems.extend(status.remotes.iter().flat_map(of_remote));
         problems.extend(of_python(&status.python));
         problems.extend(self.problems_of_cluster(status));
+        if self.reactor.is_paused() {
+            problems.push("reactions are off until `salt-run reactor.set_leader True`".into());
+        }
 
         let index = timeout(PATIENCE, self.index.fresh_state()).await.ok().and_then(Result::ok);
         let index = index.unwrap_or_else(|| self.index.state());

@@ -13,6 +13,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use saltern_common::Map;
+use saltern_common::crypto::Secret;
 use saltern_common::event::{self, Event};
 use saltern_config::Config;
 
@@ -61,6 +62,8 @@ pub(crate) struct BusEvent<'a> {
     pub(crate) origin: Origin,
     /// The program that wrote it, if it came through the socket.
     pub(crate) writer: Option<&'a LocalWriter>,
+    /// Root's key, if the `reactor` runner has sent that. It has been taken out of `body`.
+    pub(crate) runner_key: Option<Secret>,
     /// The tag, unless the event is malformed.
     pub(crate) tag: Option<&'a str>,
     /// The packed event.
@@ -96,9 +99,12 @@ impl Bus {
     }
 
     fn pass_on(&self, body: &[u8], origin: Origin, writer: Option<&LocalWriter>) {
+        let (runner_key, packed) = reactor::take_key(&self.live, body).unzip();
+        let body = packed.as_deref().unwrap_or(body);
         let frame = event::frame(body);
         let event = BusEvent {
             origin,
+            runner_key,
             writer,
             tag: Event::tag_of(body),
             body: frame.slice(frame.len() - body.len()..),

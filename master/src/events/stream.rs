@@ -3,7 +3,6 @@
 use bytes::Bytes;
 use tokio::sync::broadcast;
 
-use super::reactor::RUNNER_TAG;
 use super::{Bus, BusEvent, Subscriber};
 
 const BACKLOG: usize = 1024;
@@ -41,8 +40,8 @@ impl Subscriber for EventStream {
         let Some(tag) = event.tag.filter(|tag| self.readers() > 0 && tag.len() <= MAX_BYTES) else {
             return;
         };
-        // The events of the `reactor` runner hold the key with which root publishes.
-        let _ = self.0.send(if event.body.len() <= MAX_BYTES && !tag.contains(RUNNER_TAG) {
+
+        let _ = self.0.send(if event.body.len() <= MAX_BYTES {
             StreamedEvent::Packed(event.body.clone())
         } else {
             StreamedEvent::TagOnly(tag.into())

@@ -297,6 +297,7 @@ impl Master {
             git,
             python: parts.python.clone(),
             bus: parts.bus.clone(),
+            reactor: parts.reactor.clone(),
             audit: parts.audit.clone(),
             index: parts.index.clone(),
             jobs: parts.jobs.clone(),

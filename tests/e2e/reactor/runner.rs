@@ -25,7 +25,11 @@ fn the_runner_answers_as_on_stock_and_its_rules_hold_until_the_setting_changes(s
     let site = stock.site(SETTINGS);
     site.write("states/new.sls", "echo: {local.test.echo: [tgt: web, arg: [{{ data.data.n }}]]}");
     let master = site.start_installed();
+    let events = master.events();
     assert_eq!(answers(&site), answers(&theirs));
+    let fired = format!("{:?}", events.until_now());
+    assert!(fired.contains("manage/add") && !fired.contains(&site.read("cache/.root_key")));
+    site.saltern(&["health"]).exits(1).says("reactions are off");
 
     let mut web = master.minion("web");
     master.upgrade();

@@ -10,14 +10,14 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use saltern_common::event::Event;
+
 use saltern_common::map;
 
 use edits::Edits;
 use map_file::MapFile;
 pub(crate) use queue::Reaction;
 use queue::{Admission, ReactionQueue};
-pub(super) use runner::TAG as RUNNER_TAG;
+pub(super) use runner::take_key;
 
 use super::{Bus, BusEvent, Origin, Subscriber};
 use crate::format::v1::ReactorEdits;
@@ -68,6 +68,11 @@ impl Reactor {
         self.queue.borrow().looping_tag(now).map(Into::into)
     }
 
+    /// Whether `reactor.set_leader False` has turned the reactions off.
+    pub(crate) fn is_paused(&self) -> bool {
+        self.edits.borrow().is_paused
+    }
+
     pub(crate) fn waiting(&self) -> Vec<Reaction> {
         self.queue.borrow().waiting()
     }
@@ -108,7 +113,7 @@ impl Subscriber for Reactor {
         let running = self.live.running();
         let config = running.config();
         if let Some((_, order)) = tag.split_once(runner::TAG) {
-            if let (Origin::Socket, Some(event)) = (event.origin, Event::unpack(&event.body)) {
+            if event.origin == Origin::Socket {
                 self.answer_runner(&running, order, event, bus);
             }
             return;

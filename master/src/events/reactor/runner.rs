@@ -1,24 +1,41 @@
 //! Answers the events with which Salt's `reactor` runner asks and orders.
 
+use bytes::Bytes;
+use saltern_common::crypto::Secret;
 use saltern_common::event::Event;
 use saltern_common::{Map, Value, map};
 
 use super::Reactor;
 use super::edits::outcome;
-use crate::events::Bus;
-use crate::shared::Running;
+use crate::events::{Bus, BusEvent, pack};
+use crate::shared::{LiveConfig, Running};
 
-/// These events hold root's key, so no reaction or console sees them.
-pub(crate) const TAG: &str = "salt/reactors/manage/";
+pub(super) const TAG: &str = "salt/reactors/manage/";
+
+/// The runner proves itself with the key by which root publishes jobs, and users other than root
+/// may read the bus. Returns that key and the event without it, if this is one of the runner's.
+pub(crate) fn take_key(live: &LiveConfig, body: &[u8]) -> Option<(Secret, Bytes)> {
+    Event::tag_of(body).filter(|tag| tag.contains(TAG))?;
+    let Event { tag, mut data } = Event::unpack(body)?;
+    let key = Secret::new(data.take("key").as_str()?);
+    Some((key, pack(live.running().config(), &tag, data)))
+}
 
 impl Reactor {
     /// `order` is what follows [`TAG`]. The answers have no key, and so are not answered in turn.
-    pub(super) fn answer_runner(&self, running: &Running, order: &str, event: Event, bus: &Bus) {
+    pub(super) fn answer_runner(
+        &self,
+        running: &Running,
+        order: &str,
+        event: &BusEvent<'_>,
+        bus: &Bus,
+    ) {
         let snapshot = &running.snapshot;
-        let offered = event.data.field("key").as_bytes().unwrap_or_default();
+        let Some(offered) = &event.runner_key else { return };
         let mut keys =
             snapshot.administrators.iter().filter_map(|user| snapshot.user_keys.get(user));
-        if keys.any(|key| key.is(offered))
+        if keys.any(|key| key.is(offered.expose().as_bytes()))
+            && let Some(event) = Event::unpack(&event.body)
             && let Some((tag, data)) = self.obey(running, order, &event.data)
         {
             bus.fire(&format!("{TAG}{tag}"), data);
