@@ -14,9 +14,9 @@ use crate::output::Output;
 const SETTINGS_INTRODUCTION: &str = "\
 # Settings
 
-These are the settings that saltern serves, under Salt's own names. All but the five marked \
-*restart* change with a
-reload. For Salt's other keys, `saltern check` says what becomes of each; see \
+These are the settings that saltern serves, under Salt's own names. A reload changes all but \
+those marked *restart*, and
+part of `saltern.cluster`. For Salt's other keys, `saltern check` says what becomes of each; see \
 [Migrating](migrating.md).
 
 This page is the output of `saltern generate settings`.

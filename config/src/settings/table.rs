@@ -225,7 +225,7 @@ settings! {
         fileserver_followsymlinks: bool = "true", Live;
         /// Leave symbolic links out of file lists.
         fileserver_ignoresymlinks: bool = "false", Live;
-        /// Fire `salt/fileserver/*/update` each time a backend is checked for changes.
+        /// Fire `salt/fileserver/*/update` each time `roots` or `gitfs` is checked for changes.
         fileserver_events: bool = "false", Live;
         /// The seconds between checks of `file_roots` for changes, if `fileserver_events` is on.
         roots_update_interval: Seconds = "60", Live;
