@@ -5,6 +5,7 @@ use saltern_common::{Map, Value, glob, python};
 use crate::acl::FunctionsByMinion;
 use crate::parsing::{Backend, Invalid, LogLevel, Setting, entries};
 
+// Callers know this by its path here.
 pub use crate::diff::concerns_host;
 
 /// With any of these settings, every pillar is compiled by Salt.

@@ -4,8 +4,10 @@ use saltern_common::target::{Nodegroups, ParseOptions, Target};
 use saltern_common::{Map, Value};
 
 use crate::parsing::{Fields, Invalid, Setting, entries, fields, require};
-pub use crate::strategy::Policy;
 use crate::strategy::Strategy;
+
+// Callers know this by its path here.
+pub use crate::strategy::Policy;
 
 /// The names of `rollout run`'s rollouts begin with this.
 pub const JOB_PREFIX: &str = "run-";

@@ -10,7 +10,6 @@ use saltern_common::{Map, Value};
 use serde::{Deserialize, Serialize};
 
 use crate::availability::Portion;
-
 use crate::parsing::{Bounded, Invalid, Setting, fields, require};
 
 const DAYS: [&str; 7] = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"];

@@ -144,7 +144,7 @@ fn a_circle_is_found_through_re_exports_and_inner_modules() {
         ("a", "mod inner; struct A;"),
         ("a inner", "use super::{A, super::b::B};"),
         ("b", "fn make() { crate::C::new(); } pub use crate::d::D;"),
-        ("c", "use crate::a::{self}; mod tests { use crate::d::D; }"),
+        ("c", "use crate::a; mod tests { use crate::d::D; }"),
         ("d", "use crate::b::B;"),
     ] {
         let module = module.split_whitespace().map(Into::into).collect();

@@ -3,7 +3,6 @@
 use saltern_common::glob;
 
 pub(crate) const MAX_BATCH: usize = 10_000;
-
 pub(crate) const MAX_TAG: usize = 4096;
 
 /// Listeners take these tags as the master's own word.

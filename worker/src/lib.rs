@@ -6,8 +6,8 @@
 //!
 //! A request comes in through `process`, waits for a thread of its `thread_group`, is authenticated
 //! by `session`, and goes to its handler with a `context`. Start at `dispatch`: its tables name
-//! every command, and the module that serves it. Handlers share `access`, `fleet`, `launch` and
-//! `plugin_host`.
+//! every command, and the module that serves it. Handlers share `access`, `files`, `fleet`,
+//! `launch` and `plugin_host`.
 //!
 //! The other public functions run the same code with no worker: for `saltern check` and
 //! `saltern pillar`.

@@ -15,9 +15,8 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::channel::Channel;
-use super::simulated::SimulatedMinion;
-
 use super::highstate::FileCache;
+use super::simulated::SimulatedMinion;
 use super::tally::EDITION_GROUP;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);

@@ -5,20 +5,17 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
-use anyhow::bail;
+use anyhow::{Result, bail};
 use saltern_client::minion::Identity;
 use saltern_client::socket::Socket;
 use saltern_common::zmtp::SocketType;
 use tokio::time::sleep;
 
 use super::Profile;
-
 use super::tally::Tally;
 
 /// The manual gives a stock minion behind a load balancer this interval too.
 const MOVE_INTERVAL: Duration = Duration::from_millis(200);
-
 const MOVE_TRIES: u32 = 50;
 
 pub(super) struct SimulatedMinion {

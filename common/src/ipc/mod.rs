@@ -19,6 +19,9 @@ pub use lanes::{BATCH_TIME, Lane, ThreadGroup, updates_mine};
 #[doc(hidden)]
 pub use pieces::{Assembler, pieces};
 
+// Callers know this by its path here.
+pub use crate::jid::JOBS_PER_EVENT;
+
 /// The number of a configuration. Each reload that is applied raises it.
 pub type Generation = u64;
 pub type RequestId = u64;
@@ -340,8 +343,6 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, rmp_serde::decode:
 pub use CallKind as Errand;
 #[doc(hidden)]
 pub use ThreadGroup as Crew;
-
-pub use crate::jid::JOBS_PER_EVENT;
 
 impl Lane {
     #[doc(hidden)]

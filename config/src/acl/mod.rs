@@ -12,12 +12,14 @@ use saltern_common::Value;
 use saltern_common::regex::{NamePattern, Regex};
 use saltern_common::target::{Nodegroups, ParseOptions, Target};
 
-pub use crate::inspect::access_lists as inspect;
 use crate::parsing::{Invalid, Setting};
 pub use arguments::Arguments;
 pub use grant::{Grant, Verdict};
 use reader::Reader;
 pub(crate) use reader::{flaws, warnings};
+
+// Callers know this by its path here.
+pub use crate::inspect::access_lists as inspect;
 
 /// The `publisher_acl` setting.
 #[derive(Debug)]

@@ -7,8 +7,10 @@ use std::time::Duration;
 use saltern_common::regex::NamePattern;
 use saltern_common::{GitSource, Map, Value, python};
 
-pub use crate::inspect::git_remotes as inspect;
 use crate::url_logins::mask_url;
+
+// Callers know this by its path here.
+pub use crate::inspect::git_remotes as inspect;
 
 /// In place of a pillar's branch, this stands for the environment that a minion asks for.
 pub(crate) const ASKED_FOR: &str = "__env__";

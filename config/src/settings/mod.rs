@@ -2,7 +2,6 @@
 //! settings page all derive from the tables in this module.
 
 mod compile;
-
 mod table;
 
 use std::sync::LazyLock;

@@ -18,7 +18,6 @@ use tokio::time::timeout;
 use super::Answer;
 use super::cluster::needs_leader;
 use super::handlers::{Handlers, Result, run_blocking};
-
 use crate::members::LeaveRequest;
 use crate::reload::{Findings, History, ReloadKind, Trigger};
 use crate::shared::CommandError;

@@ -7,7 +7,6 @@ mod audit;
 mod cluster;
 mod commands;
 mod fleet;
-
 mod handlers;
 mod health;
 mod jobs;

@@ -20,7 +20,6 @@ use tokio::time::timeout;
 use super::App;
 use super::access::{Access, Caller};
 use super::error::{ApiError, Kind, Result};
-
 use crate::api::{Answer, Api, Principal};
 
 const MAX_BODY: usize = 64 << 10;

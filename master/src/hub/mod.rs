@@ -20,7 +20,6 @@ mod life_cycle;
 mod pending;
 mod reply_budget;
 mod requests;
-
 mod spool;
 mod triage;
 mod upgrade;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use saltern_common::MinionId;
-use saltern_common::ipc::{self};
+use saltern_common::ipc;
 
 use crate::net::Requester;
 use crate::shared::UpgradeGuard;

@@ -7,7 +7,6 @@ const DICT_METHODS: &str =
     "clear copy fromkeys get items keys move_to_end pop popitem setdefault update values";
 
 const LIST_METHODS: &str = "append clear copy count extend index insert pop remove reverse sort";
-
 const TEXT_METHODS: &str = "capitalize casefold center count encode endswith expandtabs find \
     format format_map index isalnum isalpha isascii isdecimal isdigit isidentifier islower \
     isnumeric isprintable isspace istitle isupper join ljust lower lstrip maketrans partition \

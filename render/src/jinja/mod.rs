@@ -8,17 +8,14 @@ mod addresses;
 mod arguments;
 mod budget;
 mod collections;
-mod lookup;
-mod renderer;
-
 mod dates;
-
 mod expressions;
 mod filters;
 mod format;
 mod functions;
 mod guard;
 mod inherited;
+mod lookup;
 mod loops;
 mod matching;
 mod merging;
@@ -29,6 +26,7 @@ mod operators;
 mod predicates;
 mod python;
 mod regexes;
+mod renderer;
 mod salt;
 mod sequences;
 mod statements;

@@ -8,7 +8,7 @@ use saltern_config::Config;
 use saltern_config::settings::Backend;
 use saltern_store::extension;
 
-use super::git::{self};
+use super::git;
 use super::history::RootHistory;
 use super::root::{FoundFile, Root};
 

@@ -10,7 +10,6 @@ use saltern_config::settings::Setting;
 use saltern_config::{NO_PYTHON, yaml};
 
 use super::compile::Reaction;
-
 use super::wheel::{self, KeyCall};
 use crate::access::Rights;
 use crate::context::Context;

@@ -3,12 +3,11 @@
 
 use saltern_common::MinionId;
 
+use super::backlog::Sweep;
 use super::conditions::Conditions;
 use super::index::List;
 use super::progress::{Check, Group, Obstacle, Phase, Progress};
 use super::rollout::Rollout;
-
-use super::backlog::Sweep;
 
 impl Rollout {
     /// Deals with up to `budget` members, and lowers it. Returns whether nothing is left.

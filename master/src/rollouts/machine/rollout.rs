@@ -8,7 +8,6 @@ use saltern_protocol::PastRollout;
 
 use super::backlog::{Backlog, Sweep};
 use super::events::{RolloutEvent, RolloutStep};
-
 use super::index::Count;
 use super::progress::{Phase, Progress};
 use super::roster::Roster;

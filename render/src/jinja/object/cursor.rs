@@ -6,10 +6,9 @@ use std::vec;
 
 use saltern_common::Value;
 
-use crate::jinja::budget::{ITEM_BYTES, MAX_DEPTH, check_size};
-
 use super::{Dict, List, Object};
 use crate::error::{Error, Result, unsupported};
+use crate::jinja::budget::{ITEM_BYTES, MAX_DEPTH, check_size};
 
 #[derive(Clone)]
 pub(crate) enum Cursor {

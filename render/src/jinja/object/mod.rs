@@ -14,7 +14,6 @@ pub(super) use dict::{Entries, set_entry};
 
 use super::ScopeId;
 use super::budget::{self, ITEM_BYTES, MAX_DEPTH};
-
 use crate::error::{Error, Result, unsupported};
 
 pub(super) type List = Rc<RefCell<Vec<Object>>>;
