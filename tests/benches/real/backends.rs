@@ -62,9 +62,9 @@ fn cache(stock: Stock, minions: usize) {
 }
 
 fn files(contender: Contender, backends: &str, paths: &[&str]) {
-    let settings = format!("auto_accept: true\nfile_recv: true\nfileserver_backend: {backends}");
+    let settings = format!("file_recv: true\nfileserver_backend: {backends}");
     let site = match contender {
-        Contender::Saltern => Stock::V3008.plugin_site(&settings),
+        Contender::Saltern => Stock::V3008.plugin_site(&format!("auto_accept: true\n{settings}")),
         Contender::Stock(_) => contender.site(&settings),
     };
     site.write("states/motd", "Welcome.\n");
