@@ -36,8 +36,9 @@ fn check(site: &Site) {
 }
 
 fn cache(stock: Stock, minions: usize) {
-    let site = stock.plugin_site(REDIS);
+    let site = stock.plugin_site(&format!("saltern: {{salt_version: {}}}", stock.series));
     site::accept_with_data(&site, minions);
+    site.configure(REDIS);
     let _redis = start_redis(&site);
     let _master = site.start();
     let filling = timed(|| wait_for_check(&site, SystemTime::UNIX_EPOCH));
