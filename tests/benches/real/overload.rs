@@ -14,8 +14,9 @@ use crate::measure::{milliseconds, timed};
 
 /// This is far below a minion's own, so that the case is over sooner.
 const TIMEOUT: Duration = Duration::from_secs(5);
-/// Each of these pillars takes a renderer about a tenth of a second.
+/// This takes Salt about a fifth of a second, and saltern some milliseconds.
 const SLOW_PILLAR: &str = "{% for n in range(12000) %}\nkey{{ n }}: {{ grains['id'] }}{% endfor %}";
+const IDLE_LOOP: &str = "{% for n in range(90000) %}{% set square = n * n %}{% endfor %}";
 
 fn slow_site(contender: Contender) -> Site {
     let site = site::of(contender, "");
@@ -80,7 +81,8 @@ fn neighbours(contender: Contender, pillars: usize) {
     let site = site::of(contender, "");
     // Stock Salt would not get through slow pillars before a client gives up.
     if let Contender::Saltern = contender {
-        site.write("pillar/app.sls", SLOW_PILLAR);
+        // The queue must outlast the upgrade below, even on a fast machine.
+        site.write("pillar/app.sls", &format!("{IDLE_LOOP}{SLOW_PILLAR}"));
     }
     let _master = contender.start(&site);
     let mut minion = site::minion(&site, "m2");
@@ -95,7 +97,9 @@ fn neighbours(contender: Contender, pillars: usize) {
             "  `members` {members:.0} ms; after an upgrade, {}",
             time_others(&site, &mut minion)
         );
-        assert!(site.json(&["status"])["queued"]["pillars"].as_u64() > Some(0));
+        // A new binary knows no sessions yet, so the requests pass through the lane `general`.
+        let queued = site.json(&["status"])["queued"].take();
+        assert!(["general", "pillars"].iter().any(|lane| queued[lane].as_u64() > Some(0)));
     }
 }
 
