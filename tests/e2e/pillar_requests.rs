@@ -137,8 +137,11 @@ fn an_override_refreshes_the_grains_and_is_never_cached() {
 fn on_3008_pillar_cache_is_kept_and_cleared_for_each_pillarenv() {
     let site = Stock::V3008.plugin_site(&format!("{ANY_ENVIRONMENT}\npillar_cache: true"));
     write_pillar_of_any_environment(&site);
-    let write =
-        |n: u8| site.write("pillar/a.sls", &format!("#!py\ndef run():\n    return {{'n': {n}}}"));
+    // Python keeps its compiled copy of a file that has the same size and second.
+    let write = |n: usize| {
+        let padding = "\n".repeat(n);
+        site.write("pillar/a.sls", &format!("#!py\ndef run():\n    return {{'n': {n}}}{padding}"));
+    };
     let master = site.start();
     let mut minion = master.minion("web1");
     let mut ask = |pillarenv: Option<&str>| {

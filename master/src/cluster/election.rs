@@ -22,6 +22,8 @@ const RENEWAL_INTERVAL: Duration = Duration::from_millis(500);
 const RETRY_DELAY: Duration = Duration::from_millis(100);
 const STEP_INTERVAL: Duration = Duration::from_millis(250);
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
+const SUCCESSOR_WAIT: Duration = Duration::from_secs(1);
+const SUCCESSOR_POLL: Duration = Duration::from_millis(50);
 /// How long a master waits to see its own write, or its successor at work.
 pub(super) const ECHO_DEADLINE: Duration = Duration::from_secs(5);
 
@@ -217,6 +219,11 @@ impl Cluster {
 
     /// Returns once another master leads.
     pub(crate) async fn step_down(&self) -> Result<StepDown> {
+        // A master that has just become ready says so only with its next heartbeat.
+        let deadline = Instant::now() + SUCCESSOR_WAIT;
+        while self.successor().is_none() && Instant::now() < deadline {
+            sleep(SUCCESSOR_POLL).await;
+        }
         let _office = self.election.office.lock().await;
         self.hand_over().await
     }
