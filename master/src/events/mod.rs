@@ -99,14 +99,15 @@ impl Bus {
     }
 
     fn pass_on(&self, body: &[u8], origin: Origin, writer: Option<&LocalWriter>) {
-        let (runner_key, packed) = reactor::take_key(&self.live, body).unzip();
+        let tag = Event::tag_of(body);
+        let (runner_key, packed) = reactor::take_key(&self.live, tag, body).unzip();
         let body = packed.as_deref().unwrap_or(body);
         let frame = event::frame(body);
         let event = BusEvent {
             origin,
             runner_key,
             writer,
-            tag: Event::tag_of(body),
+            tag,
             body: frame.slice(frame.len() - body.len()..),
             frame,
         };

@@ -40,7 +40,6 @@ impl Subscriber for EventStream {
         let Some(tag) = event.tag.filter(|tag| self.readers() > 0 && tag.len() <= MAX_BYTES) else {
             return;
         };
-
         let _ = self.0.send(if event.body.len() <= MAX_BYTES {
             StreamedEvent::Packed(event.body.clone())
         } else {

@@ -10,7 +10,6 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use bytes::Bytes;
-
 use saltern_common::map;
 
 use edits::Edits;

@@ -14,11 +14,15 @@ pub(super) const TAG: &str = "salt/reactors/manage/";
 
 /// The runner proves itself with the key by which root publishes jobs, and users other than root
 /// may read the bus. Returns that key and the event without it, if this is one of the runner's.
-pub(crate) fn take_key(live: &LiveConfig, body: &[u8]) -> Option<(Secret, Bytes)> {
-    Event::tag_of(body).filter(|tag| tag.contains(TAG))?;
-    let Event { tag, mut data } = Event::unpack(body)?;
+pub(crate) fn take_key(
+    live: &LiveConfig,
+    tag: Option<&str>,
+    body: &[u8],
+) -> Option<(Secret, Bytes)> {
+    let tag = tag.filter(|tag| tag.contains(TAG))?;
+    let mut data = Event::unpack(body)?.data;
     let key = Secret::new(data.take("key").as_str()?);
-    Some((key, pack(live.running().config(), &tag, data)))
+    Some((key, pack(live.running().config(), tag, data)))
 }
 
 impl Reactor {
